@@ -1,0 +1,109 @@
+"""How a field is declared, and the checks that every argument class gets from that."""
+
+import dataclasses
+import logging
+import operator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import Field
+from typing import Any, Self
+
+from llm.arguments import values
+from llm.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_BOUNDS = {
+    "at_least": operator.ge,
+    "above": operator.gt,
+    "at_most": operator.le,
+    "below": operator.lt,
+}
+
+
+def option(default: Any, help: str, choices: Sequence[str] = (), **bounds: float) -> Any:
+    """A field. `bounds` may be at_least, above, at_most and below."""
+    metadata = {"help": help, "choices": choices, "bounds": bounds}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def pending(default: Any, feature: str, secret: bool = False) -> Any:
+    """A field of a feature that is not built yet: any value but the default is refused."""
+    metadata = {"pending": feature, "secret": secret}
+    return dataclasses.field(default=default, metadata=metadata, repr=not secret)
+
+
+@dataclasses.dataclass(kw_only=True)
+class Arguments:
+    """Checks its fields when it is built, and reports every fault in one InputError."""
+
+    def __new__(cls, **given: Any) -> Self:
+        self = super().__new__(cls)
+        vars(self)["_given"] = {name for name, value in given.items() if value is not None}
+        return self
+
+    def __post_init__(self) -> None:
+        faults = []
+        for field in dataclasses.fields(self):
+            try:
+                setattr(self, field.name, checked(field, getattr(self, field.name)))
+            except InputError as error:
+                faults += error.faults
+                setattr(self, field.name, field.default)
+        faults += self._resolve()
+        if faults:
+            raise InputError(*faults)
+
+    def is_set(self, name: str) -> bool:
+        """Whether the user gave this field, even if at its default."""
+        return name in vars(self)["_given"] or self.differs(name)
+
+    def differs(self, name: str) -> bool:
+        return bool(getattr(self, name) != getattr(type(self), name))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every field's value, with secrets masked."""
+        record = dataclasses.asdict(self)
+        for field in dataclasses.fields(self):
+            if field.metadata.get("secret") and record[field.name] is not None:
+                record[field.name] = "***"
+        return record
+
+    def unused(self) -> Iterator[tuple[str, str]]:
+        """The fields that are set but have no effect beside the others, each with the reason."""
+        return iter(())
+
+    def _resolve(self) -> Iterator[str]:
+        """Fills in the fields that follow from others, and yields the rules that they break."""
+        return iter(())
+
+
+def checked(field: Field[Any], value: Any) -> Any:
+    """Returns `value` in the field's type, or raises an InputError that names the rule."""
+    if value is None:
+        return field.default
+    subject = field.name if field.metadata.get("secret") else f"{field.name} = {value!r:.80}"
+    try:
+        value = values.convert(value, field.type)
+    except ValueError:
+        raise InputError(f"{subject}: must be {values.describe(field.type)}.") from None
+    if (feature := field.metadata.get("pending")) and value != field.default:
+        raise InputError(f"{subject}: this version has no {feature} yet. Remove the key.")
+    choices = field.metadata.get("choices")
+    items = value if isinstance(value, list) else [value]
+    if choices and any(item not in choices for item in items):
+        raise InputError(f"{subject}: must be one of {', '.join(choices)}.")
+    for rule, bound in field.metadata.get("bounds", {}).items():
+        if not _BOUNDS[rule](value, bound):
+            raise InputError(f"{subject}: must be {rule.replace('_', ' ')} {bound}.")
+    return value
+
+
+def warn_unused(unused: Iterable[tuple[str, str]]) -> None:
+    """Names, in one warning, every field that was set and has no effect."""
+    by_reason = defaultdict(list)
+    for name, reason in dict(unused).items():
+        by_reason[reason].append(name)
+    if by_reason:
+        groups = [f"{', '.join(names)} ({reason})" for reason, names in by_reason.items()]
+        logger.warning("These arguments do not apply here: %s.", "; ".join(groups))

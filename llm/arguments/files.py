@@ -1,0 +1,70 @@
+"""Reads a JSON or YAML config into its keys and values."""
+
+import json
+from typing import Any
+
+from llm.arguments.paths import SHIPPED, locate, shipped_configs
+from llm.errors import InputError
+
+
+def read_config(name: str) -> list[tuple[str, Any]]:
+    """Returns the pairs in the file's order, so that a repeated key can be told."""
+    path = locate(name)
+    if not path.exists():
+        near = [config for config in shipped_configs() if config.endswith(name.lstrip("./"))]
+        way_out = f"The shipped one is {near[0]}" if near else f"Shipped ones start with {SHIPPED}"
+        raise InputError(f"There is no config file {name}. {way_out}")
+    try:
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise InputError(f"Cannot read the config {name}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"The config {name} is not UTF-8 text. Save it as UTF-8.") from None
+    read = _yaml_pairs if path.suffix.lower() in (".yaml", ".yml") else _json_pairs
+    try:
+        pairs = read(name, text)
+    except RecursionError:
+        pairs = None
+    if pairs is None:
+        raise InputError(f'The config {name} must hold keys and values: {{"key": value, ...}}.')
+    return pairs
+
+
+def _json_pairs(name: str, text: str) -> list[tuple[str, Any]] | None:
+    objects: list[list[tuple[str, Any]]] = []
+
+    def keep(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        objects.append(pairs)
+        return dict(pairs)
+
+    try:
+        config = json.loads(text, object_pairs_hook=keep)
+    except json.JSONDecodeError as error:
+        place = f"{name}, line {error.lineno}, column {error.colno}"
+        hint = "JSON allows no comments or trailing commas; a .yaml file does"
+        raise InputError(f"{place}: not valid JSON: {error.msg}. ({hint}.)") from None
+    return objects[-1] if isinstance(config, dict) else None
+
+
+def _yaml_pairs(name: str, text: str) -> list[tuple[str, Any]] | None:
+    import yaml
+
+    # Scalars stay text until a field's type reads them: YAML's own guesses make `no` false.
+    def plain(node: yaml.Node) -> Any:
+        if isinstance(node, yaml.SequenceNode):
+            return [plain(item) for item in node.value]
+        if isinstance(node, yaml.MappingNode):
+            return {str(plain(key)): plain(item) for key, item in node.value}
+        return None if node.tag.endswith(":null") else node.value
+
+    try:
+        root = yaml.compose(text, yaml.SafeLoader)
+    except yaml.YAMLError as error:
+        # The error's own text quotes the line, which may hold a secret.
+        mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
+        place = f"{name}, line {mark.line + 1}" if mark else name
+        raise InputError(f"{place}: not valid YAML: {problem or 'a bad character'}.") from None
+    if not isinstance(root, yaml.MappingNode):
+        return None
+    return [(str(plain(key)), plain(value)) for key, value in root.value]

@@ -1,0 +1,48 @@
+"""The fine-tuning command's arguments, with the rules that span their classes."""
+
+import os
+from collections.abc import Iterator, Sequence
+
+from llm.arguments import (
+    DataArgument,
+    GenerateArgument,
+    ModelArgument,
+    QuantArgument,
+    TrainingArguments,
+)
+from llm.arguments.parser import parse
+from llm.arguments.paths import locate, looks_local
+from llm.errors import Faults
+
+CLASSES = (ModelArgument, DataArgument, TrainingArguments, QuantArgument, GenerateArgument)
+
+
+def parse_finetune(argv: Sequence[str]) -> tuple[ModelArgument, DataArgument, TrainingArguments]:
+    """Parses a command line. Raises one InputError with every fault that needs no torch."""
+    faults = Faults()
+    (model, data, training, *_), rejected = parse(CLASSES, argv, faults)
+    required = {"model_name_or_path": model, "dataset_name_or_path": data, "output_dir": training}
+    for name, arguments in required.items():
+        if arguments and not getattr(arguments, name) and name not in rejected:
+            faults.append(f"{name} is required. Add it to the config, or pass --{name}.")
+    if model:
+        faults += _missing_folders(model)
+    if data and data.dataset_name_or_path and not locate(data.dataset_name_or_path).exists():
+        faults.append(
+            f"dataset_name_or_path = {data.dataset_name_or_path!r}: no such file or folder. "
+            "Paths are relative to the working directory."
+        )
+    if training and not rejected and not training.splits:
+        faults.append("There is nothing to do. Set do_train, do_eval or do_predict.")
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        for name in (name for args in (model, training) if args for name in args.parallel_fields()):
+            faults.append(f"{name}: this version has only data parallelism. Remove the key.")
+    faults.raise_any()
+    return model, data, training
+
+
+def _missing_folders(model: ModelArgument) -> Iterator[str]:
+    for name in ("model_name_or_path", "tokenizer_name_or_path", "lora_path"):
+        path = getattr(model, name)
+        if path and looks_local(path) and not locate(path).is_dir():
+            yield f"{name} = {path!r}: no such folder. Paths are relative to the working directory."

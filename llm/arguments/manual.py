@@ -1,0 +1,77 @@
+"""Usage, `--help` and the reference page, all made from the dataclasses."""
+
+import dataclasses
+import json
+import textwrap
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import Field
+from typing import Any
+
+from llm.arguments.base import Arguments
+from llm.arguments.paths import shipped_configs
+
+Classes = Sequence[type[Arguments]]
+
+
+def usage(verb: str) -> str:
+    lines = [
+        f"usage: sculler {verb} CONFIG [--key value ...]",
+        f"       python run_{verb}.py CONFIG [--key value ...]",
+        "",
+        "CONFIG is a JSON or YAML file, and flags override it. --help lists every key.",
+        "",
+        "shipped configs:",
+        *(f"  {config}" for config in shipped_configs()),
+    ]
+    return "\n".join(lines)
+
+
+def help_text(verb: str, classes: Classes) -> str:
+    lines = [usage(verb)]
+    for cls in classes:
+        if fields := _working(cls):
+            lines += ["", f"{cls.__name__}: {cls.__doc__}"]
+        for field in fields:
+            lines.append(f"  --{field.name} (default: {json.dumps(field.default)})")
+            lines.append(textwrap.indent(textwrap.fill(_meaning(field), 90), " " * 6))
+    lines += ["", "Refused unless at their defaults, because the feature is not built yet:"]
+    for feature, fields in _pending(classes).items():
+        names = ", ".join(field.name for field in fields)
+        lines.append(textwrap.fill(f"  {feature}: {names}", 96, subsequent_indent=" " * 6))
+    return "\n".join(lines)
+
+
+def reference(classes: Classes) -> str:
+    """The tables of docs/arguments.md."""
+    lines = []
+    for cls in classes:
+        if fields := _working(cls):
+            lines += [f"## {cls.__name__}", "", "| Key | Default | Meaning |", "|---|---|---|"]
+            for field in fields:
+                default = "" if field.default is None else f"`{json.dumps(field.default)}`"
+                lines.append(f"| `{field.name}` | {default} | {_meaning(field)} |")
+            lines.append("")
+    lines += ["## Not built yet", "", "These keys are refused unless they have their defaults."]
+    lines += ["", "| Feature | Keys |", "|---|---|"]
+    for feature, fields in _pending(classes).items():
+        lines.append(f"| {feature} | {', '.join(f'`{field.name}`' for field in fields)} |")
+    return "\n".join(lines) + "\n"
+
+
+def _working(cls: type[Arguments]) -> list[Field[Any]]:
+    return [field for field in dataclasses.fields(cls) if "help" in field.metadata]
+
+
+def _pending(classes: Classes) -> dict[str, list[Field[Any]]]:
+    features = defaultdict(list)
+    for cls in classes:
+        for field in dataclasses.fields(cls):
+            if feature := field.metadata.get("pending"):
+                features[feature].append(field)
+    return features
+
+
+def _meaning(field: Field[Any]) -> str:
+    choices = ", ".join(f"`{choice}`" for choice in field.metadata["choices"])
+    return field.metadata["help"] + (f" Choices: {choices}." if choices else "")

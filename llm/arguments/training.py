@@ -1,0 +1,234 @@
+"""How a run trains, evaluates, saves and reports."""
+
+import importlib.util
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from llm.arguments.base import Arguments, option
+
+_STRATEGIES = ("no", "steps", "epoch")
+_METRICS = ("loss", "ppl", "accuracy", "eval_loss", "eval_ppl", "eval_accuracy")
+_SCHEDULES = (
+    "linear",
+    "cosine",
+    "cosine_with_min_lr",
+    "cosine_with_restarts",
+    "polynomial",
+    "constant",
+    "constant_with_warmup",
+    "inverse_sqrt",
+    "warmup_stable_decay",
+)
+_DEGREES = ("tensor_parallel_degree", "pipeline_parallel_degree", "sharding_parallel_degree")
+_NEED_EVALUATION = ("eval_steps", "eval_on_start", "load_best_model_at_end")
+_NEVER_NEEDED = {
+    "eval_accumulation_steps": "evaluation keeps no logits",
+    "unified_checkpoint": "checkpoints are always safetensors",
+    "dataloader_num_workers": "examples are tokenized before training",
+    "distributed_dataloader": "every process reads the data itself",
+    "amp_master_grad": "gradients have their weights' precision",
+    "pipeline_parallel_config": "it configures Paddle's pipeline",
+}
+# What `autotuner_benchmark` does to the other fields.
+_AUTOTUNER = {
+    "do_train": True,
+    "max_steps": 5,
+    "do_eval": False,
+    "do_predict": False,
+    "evaluation_strategy": "no",
+    "eval_on_start": False,
+    "load_best_model_at_end": False,
+    "save_strategy": "no",
+    "resume_from_checkpoint": None,
+    "overwrite_output_dir": False,
+    "report_to": None,
+}
+
+
+@dataclass(kw_only=True)
+class TrainingArguments(Arguments):
+    """The run: its schedule, device, checkpoints and reports."""
+
+    output_dir: str | None = option(None, "The folder for checkpoints and the result. Required.")
+    do_train: bool = option(False, "Train on the train split.")
+    do_eval: bool = option(False, "Score the dev split. `evaluation_strategy` implies it.")
+    do_predict: bool = option(False, "Score the test split at the end.")
+    seed: int = option(42, "Seeds initialisation, dropout and order.", at_least=0, below=2**32)
+    data_seed: int | None = option(None, "Seeds the order alone.", at_least=0, below=2**32)
+
+    per_device_train_batch_size: int = option(8, "Examples in a micro-batch.", at_least=1)
+    per_device_eval_batch_size: int = option(8, "Examples in an evaluation batch.", at_least=1)
+    gradient_accumulation_steps: int = option(1, "Micro-batches in a step.", at_least=1)
+    num_train_epochs: float = option(1.0, "Passes over the data.", above=0)
+    max_steps: int = option(-1, "If positive, the steps to take, whatever the epochs.", at_least=-1)
+
+    learning_rate: float = option(5e-5, "The peak learning rate.", at_least=0)
+    lr_scheduler_type: str = option("linear", "The learning rate's schedule.", _SCHEDULES)
+    lr_scheduler_kwargs: dict[str, Any] | None = option(
+        None, 'The schedule\'s own settings in transformers, such as `{"min_lr": 1e-6}`.'
+    )
+    warmup_steps: int = option(0, "Steps of linear warm-up.", at_least=0)
+    warmup_ratio: float = option(
+        0.0, "Warm-up as a share of all steps, if `warmup_steps` is 0.", at_least=0, at_most=1
+    )
+    optim: str | None = option(
+        None,
+        "The optimizer. Unset: AdamW, fused where the device has it.",
+        ("adamw_torch", "adamw_torch_fused", "adafactor", "sgd"),
+    )
+    weight_decay: float = option(0.0, "Decay of all weights but biases and norms.", at_least=0)
+    adam_beta1: float = option(0.9, "AdamW's first beta.", at_least=0, below=1)
+    adam_beta2: float = option(0.999, "AdamW's second beta.", at_least=0, below=1)
+    adam_epsilon: float = option(1e-8, "AdamW's epsilon.", above=0)
+    max_grad_norm: float = option(1.0, "Clip the gradient to this norm; 0 is off.", at_least=0)
+    max_nonfinite_steps: int = option(
+        3, "Stop after this many steps in a row with a non-finite loss or gradient.", at_least=1
+    )
+
+    device: str = option("auto", "`auto`, `cpu`, `gpu`, `cuda`, `mps`, `npu` or `xpu`; `cuda:N`.")
+    bf16: bool = option(False, "Compute in bfloat16. Trainable weights stay in fp32.")
+    fp16: bool = option(False, "Compute in float16, with loss scaling.")
+    pure_bf16: bool = option(
+        False, "Keep trainable weights, gradients and optimizer state in bfloat16 too."
+    )
+    fp16_opt_level: str = option(
+        "O2", "Under `bf16` or `fp16`, frozen weights are 16-bit (O2) or fp32 (O1).", ("O1", "O2")
+    )
+    scale_loss: float = option(32768.0, "The first loss scale under `fp16`.", above=0)
+    recompute: bool = option(False, "Save memory by recomputing each layer in the backward pass.")
+    fast_path: bool = option(
+        True, "False turns every fast path off: padded batches, and the model's stock code."
+    )
+
+    evaluation_strategy: str | None = option(
+        None, "When to evaluate while training. Unset: `steps` under `do_eval`.", _STRATEGIES
+    )
+    eval_steps: float | None = option(
+        None, "Steps between evaluations; below 1, a share. Unset: `logging_steps`.", above=0
+    )
+    eval_on_start: bool = option(False, "Evaluate before the first step.")
+    load_best_model_at_end: bool = option(False, "End with the weights that scored best.")
+    metric_for_best_model: str | None = option(None, "What is best. Unset: `loss`.", _METRICS)
+    greater_is_better: bool | None = option(None, "Unset: true for accuracy alone.")
+
+    save_strategy: str = option("steps", "When to write a checkpoint.", _STRATEGIES)
+    save_steps: float = option(500, "Steps between checkpoints; below 1, a share.", above=0)
+    save_total_limit: int | None = option(
+        None, "Checkpoints to keep. The newest and the best always stay.", at_least=1
+    )
+    save_dtype: str = option(
+        "auto",
+        "The final full model's dtype. `auto`: the source model's.",
+        ("auto", "float32", "bfloat16", "float16"),
+    )
+    resume_from_checkpoint: str | None = option(
+        None, "A checkpoint's folder, or `true` for the newest. The schedule may then change."
+    )
+    overwrite_output_dir: bool = option(False, "Remove an earlier run's files, and start anew.")
+
+    logging_strategy: str = option("steps", "When to log.", _STRATEGIES)
+    logging_steps: float = option(500, "Steps between logs; below 1, a share.", above=0)
+    logging_first_step: bool = option(False, "Log the first step too.")
+    disable_tqdm: bool = option(False, "Show no progress bar.")
+    report_to: list[str] | None = option(
+        None, "Where else to send the logs.", ("none", "tensorboard", "wandb")
+    )
+    logging_dir: str | None = option(None, "TensorBoard's folder. Unset: `runs` in `output_dir`.")
+    run_name: str | None = option(None, "The run's name. Unset: that of `output_dir`.")
+    run_group: str | None = option(None, "A label for runs that belong together.")
+    benchmark: bool = option(False, "Print the tokens per second, and skip the final save.")
+    autotuner_benchmark: bool = option(
+        False, "Time 5 steps on random weights, padded to `max_length`. Nothing is saved."
+    )
+
+    sharding: str | None = option(None, "No effect in a single process.")
+    sharding_parallel_degree: int = option(-1, "No effect in a single process.", at_least=-1)
+    tensor_parallel_degree: int = option(-1, "No effect in a single process.", at_least=-1)
+    pipeline_parallel_degree: int = option(-1, "No effect in a single process.", at_least=-1)
+    pipeline_parallel_config: str | None = option(None, "Accepted from PaddleNLP; no effect.")
+    eval_accumulation_steps: int | None = option(None, "Accepted from PaddleNLP; no effect.")
+    unified_checkpoint: bool = option(True, "Accepted from PaddleNLP; always so.")
+    amp_master_grad: bool = option(True, "Accepted from PaddleNLP; always so.")
+    dataloader_num_workers: int = option(0, "Accepted from PaddleNLP; no effect.", at_least=0)
+    distributed_dataloader: bool = option(False, "Accepted from PaddleNLP; no effect.")
+
+    def _resolve(self) -> Iterator[str]:
+        forced = _AUTOTUNER if self.autotuner_benchmark else {}
+        self._overridden = [n for n in forced if self.differs(n) and getattr(self, n) != forced[n]]
+        vars(self).update(forced)
+        if self.evaluation_strategy is None:
+            self.evaluation_strategy = "steps" if self.do_eval else "no"
+        elif self.evaluation_strategy != "no" and not self.is_set("do_eval"):
+            self.do_eval = True
+        self.bf16 |= self.pure_bf16
+
+        if self.bf16 and self.fp16:
+            yield "fp16 is set beside bf16 or pure_bf16. Choose one."
+        if not re.fullmatch(r"auto|cpu|mps|(gpu|cuda|npu|xpu)(:\d+)?", self.device):
+            yield f"device = {self.device!r}: must be auto, cpu, gpu, cuda[:N], mps, npu or xpu."
+        if set((self.sharding or "").split()) - {"stage1", "stage2", "stage3", "offload"}:
+            yield f"sharding = {self.sharding!r}: must be stage1, stage2 or stage3, and offload."
+        for name in ("logging_steps", "eval_steps", "save_steps"):
+            if (steps := getattr(self, name) or 0) > 1 and steps != int(steps):
+                yield f"{name} = {steps}: must be a whole number, or a share below 1."
+        if self.max_steps == 0:
+            yield "max_steps = 0: must be positive, or -1 to train for num_train_epochs."
+        declined = self.is_set("do_eval") and not self.do_eval
+        if self.load_best_model_at_end and not self.evaluates_in_training and not declined:
+            yield "load_best_model_at_end needs scores: set evaluation_strategy to steps or epoch."
+        for name in self.reporters:
+            if importlib.util.find_spec(name) is None:
+                yield (
+                    f"report_to = {name!r}: that package is not installed. "
+                    f"Run `pip install {name}`, or install Sculler's extra `[{name}]`."
+                )
+
+    @property
+    def splits(self) -> list[str]:
+        """The splits of the data that this run reads."""
+        asked = {"train": self.do_train, "dev": self.do_eval, "test": self.do_predict}
+        return [split for split, wanted in asked.items() if wanted]
+
+    @property
+    def evaluates_in_training(self) -> bool:
+        return self.do_eval and self.evaluation_strategy != "no"
+
+    @property
+    def reporters(self) -> list[str]:
+        return [name for name in self.report_to or () if name != "none"]
+
+    def parallel_fields(self) -> list[str]:
+        """The fields that ask for sharding or model parallelism."""
+        degrees = [name for name in _DEGREES if getattr(self, name) > 1]
+        return ["sharding", *degrees] if self.sharding else degrees
+
+    def unused(self) -> Iterator[tuple[str, str]]:
+        reasons = _NEVER_NEEDED | dict.fromkeys(self.parallel_fields(), "a single process")
+
+        def unless(applies: object, reason: str, *names: str) -> None:
+            if not applies:
+                reasons.update(dict.fromkeys(names, reason))
+
+        unless(self.bf16 or self.fp16, "bf16 and fp16 are off", "fp16_opt_level")
+        unless(self.fp16, "fp16 is off", "scale_loss")
+        unless(self.max_steps < 0, "max_steps is set", "num_train_epochs")
+        unless(not self.warmup_steps, "warmup_steps is set", "warmup_ratio")
+        warms_up = self.lr_scheduler_type != "constant"
+        unless(warms_up, "the schedule is constant", "warmup_steps", "warmup_ratio")
+        is_adam = self.optim not in ("adafactor", "sgd")
+        unless(is_adam, f"optim is {self.optim}", "adam_beta1", "adam_beta2", "adam_epsilon")
+        unless(self.save_strategy == "steps", "save_strategy is not steps", "save_steps")
+        by_steps = self.evaluation_strategy == "steps"
+        unless(by_steps, "evaluation_strategy is not steps", "eval_steps")
+        logs_by_steps = self.logging_strategy == "steps" or (by_steps and not self.eval_steps)
+        unless(logs_by_steps, "logging_strategy is not steps", "logging_steps")
+        unless("tensorboard" in self.reporters, "report_to lacks tensorboard", "logging_dir")
+        ranking = ("metric_for_best_model", "greater_is_better")
+        unless(self.evaluates_in_training, "nothing is evaluated while training", *ranking)
+        unless(self.do_eval, "do_eval is off", *_NEED_EVALUATION)
+        if self.evaluation_strategy != "no" and not self.do_eval:
+            yield "evaluation_strategy", "do_eval is off"
+        yield from ((name, reason) for name, reason in reasons.items() if self.differs(name))
+        yield from ((name, "autotuner_benchmark is on") for name in self._overridden)

@@ -1,0 +1,1 @@
+"""Atomic saves, the output folder, and model weights on disk."""

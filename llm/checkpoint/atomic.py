@@ -1,0 +1,78 @@
+"""Writes files and folders so that they appear whole or not at all."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+
+from llm.errors import ScullerError, first_line
+
+# Whatever has this prefix is unfinished, and the next run removes it.
+SCRATCH = ".sculler-partial-"
+
+
+def scratch_path(parent: Path) -> Path:
+    return parent / f"{SCRATCH}{uuid.uuid4().hex[:8]}"
+
+
+@contextmanager
+def staging(parent: Path) -> Iterator[Path]:
+    """A hidden folder to write into. It is gone afterwards, unless it was published."""
+    folder = scratch_path(parent)
+    try:
+        folder.mkdir(parents=True)
+        yield folder
+    except ScullerError:
+        raise
+    except Exception as error:  # a full disk is no OSError in safetensors or torch.save
+        raise ScullerError(
+            f"Cannot write to {parent}: {first_line(error)}. Earlier checkpoints are intact. "
+            "Check the disk's free space, then run the same command to resume."
+        ) from error
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def files_in(folder: Path) -> list[str]:
+    files = (path for path in folder.rglob("*") if not path.is_dir())
+    return sorted(path.relative_to(folder).as_posix() for path in files)
+
+
+def publish(staged: Path, destination: Path, last: Sequence[str] = ()) -> None:
+    """Moves the staged files into `destination`, all at once if that folder is new.
+
+    Into a folder that exists they move one by one. `last` names the files by which a reader tells
+    that the rest is there: their old versions go first, and their new ones come last.
+    """
+    names = files_in(staged)
+    for name in names:
+        _flush(staged / name)
+    if not destination.exists():
+        _flush(staged)
+        staged.rename(destination)
+    else:
+        for name in set(last) & set(names):
+            (destination / name).unlink(missing_ok=True)
+        for name in sorted(names, key=lambda name: name in last):
+            (destination / name).parent.mkdir(exist_ok=True)
+            (staged / name).replace(destination / name)
+        _flush(destination)
+    _flush(destination.parent)
+
+
+def write_text(path: Path, text: str) -> None:
+    with staging(path.parent) as staged:
+        (staged / path.name).write_text(text, "utf-8")
+        publish(staged, path.parent)
+
+
+def _flush(path: Path) -> None:
+    """Makes a write outlast a power cut. Not every system can do so for a folder."""
+    with suppress(OSError) if path.is_dir() else nullcontext():
+        descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,93 @@
+"""Saves a model or an adapter in the ecosystem's own format, and reads a checkpoint's back."""
+
+import copy
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
+from safetensors.torch import load_file
+from torch import Tensor
+
+from llm.errors import InputError
+from llm.modeling.precision import dtype_name
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_SHARD_SIZE = "5GB"
+
+
+def save_weights(model: Any, folder: Path, dtype: torch.dtype | None = None) -> None:
+    """Saves a full model in `dtype`, or with None exactly as it is, for `load_weights`."""
+    if isinstance(model, PeftModel):
+        model.save_pretrained(folder, save_embedding_layers=_trains_embeddings(model))
+        (folder / "README.md").unlink(missing_ok=True)  # a blank model card
+    elif dtype is None:
+        model.save_pretrained(folder, max_shard_size=_SHARD_SIZE, save_original_format=False)
+    else:
+        model.save_pretrained(folder, state_dict=_cast(model, dtype), max_shard_size=_SHARD_SIZE)
+        config = copy.deepcopy(model.config)
+        for part in (config, *(getattr(config, name) for name in config.sub_configs)):
+            part.dtype = dtype_name(dtype)
+        config.save_pretrained(folder)
+
+
+def save_text_settings(model: Any, tokenizer: Any, stops: Sequence[int], folder: Path) -> None:
+    """Saves the tokenizer with its template, and a generation config that stops at a turn's end."""
+    tokenizer.save_pretrained(folder)
+    generation = json.loads(model.generation_config.to_json_string(use_diff=True))
+    known = generation.get("eos_token_id", [])
+    known = [known] if isinstance(known, int) else known
+    generation["eos_token_id"] = list(dict.fromkeys([*stops, *known]))
+    if tokenizer.pad_token_id is not None:
+        generation.setdefault("pad_token_id", tokenizer.pad_token_id)
+    generation.pop("_from_model_config", None)
+    (folder / "generation_config.json").write_text(json.dumps(generation, indent=2), "utf-8")
+
+
+def load_weights(model: Any, folder: Path) -> None:
+    """Copies a checkpoint's weights into the model, and checks that none is left out."""
+    if isinstance(model, PeftModel):
+        saved = load_file(folder / "adapter_model.safetensors")
+        expected = get_peft_model_state_dict(model, save_embedding_layers=_trains_embeddings(model))
+        stray = saved.keys() ^ expected.keys()
+        if not stray:
+            set_peft_model_state_dict(model, saved)
+    else:
+        state, stray, filled = model.state_dict(), set(), set()
+        for shard in sorted(folder.glob("model*.safetensors")):
+            for name, tensor in load_file(shard).items():
+                if name in state and state[name].shape == tensor.shape:
+                    filled.add(state[name].copy_(tensor).data_ptr())
+                else:
+                    stray.add(name)
+        # Tied weights are saved once, so it is each storage that must be filled, not each name.
+        stray |= {name for name, p in model.named_parameters() if p.data_ptr() not in filled}
+    if stray:
+        raise InputError(
+            f"{folder} does not fit this model: {len(stray)} weights differ, such as "
+            f"{min(stray)}. Use the model and the arguments that wrote it."
+        )
+
+
+def fingerprint(weights: Iterable[Tensor]) -> str:
+    """An exact checksum of the weights' bits. It is summed on their device, so it is quick."""
+    sums = []
+    for weight in weights:
+        bits = weight.detach().reshape(-1).view(_INTEGERS[weight.element_size()])
+        sums += [part.sum(dtype=torch.int64) for part in bits.split(2**22)]
+    return hashlib.sha256(str(torch.stack(sums).tolist()).encode()).hexdigest()[:16]
+
+
+def _trains_embeddings(model: Any) -> bool:
+    # PEFT's own guess would ask the hub at every save.
+    layer = model.get_input_embeddings()
+    return isinstance(layer, torch.nn.Embedding) and layer.weight.requires_grad
+
+
+def _cast(model: Any, dtype: torch.dtype) -> dict[str, Tensor]:
+    """The state dict with its weights in `dtype`. Tied weights stay one tensor."""
+    copies = {p.data_ptr(): p.detach().to("cpu", dtype) for p in model.parameters()}
+    return {name: copies.get(t.data_ptr(), t) for name, t in model.state_dict().items()}

@@ -1,0 +1,26 @@
+"""`sculler VERB ...` calls `run_VERB.main`."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from llm import __version__
+
+VERBS = {"finetune": "Fine-tune a model, in full or with LoRA"}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    verb, *rest = list(sys.argv[1:] if argv is None else argv) or ["--help"]
+    if verb in VERBS:
+        return importlib.import_module(f"llm.run_{verb}").main(rest)
+    if verb == "--version":
+        print(f"sculler {__version__}")
+    elif verb in ("-h", "--help"):
+        print("usage: sculler COMMAND [CONFIG] [--key value ...]\n\ncommands:")
+        for name, summary in VERBS.items():
+            print(f"  {name:<12}{summary}")
+        print("\n`sculler COMMAND --help` lists a command's arguments.")
+    else:
+        print(f"error: no command {verb!r}. Choose from: {', '.join(VERBS)}.", file=sys.stderr)
+        return 2
+    return 0

@@ -1,0 +1,54 @@
+"""What a command does to its process: logging, the allocator, and errors as exit codes."""
+
+import ctypes
+import logging
+import os
+import platform
+import sys
+from collections.abc import Callable
+
+from llm.errors import ScullerError, first_line
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def run_command(recipe: Callable[[], None]) -> int:
+    """Runs a recipe and returns its exit status. Only a bug of ours shows a traceback."""
+    logger = logging.getLogger("llm")
+    handler = _Console()
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    try:
+        recipe()
+    except ScullerError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return error.exit_code
+    except OSError as error:
+        print(f"error: {first_line(error)}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    finally:
+        logger.removeHandler(handler)
+    return 0
+
+
+def reuse_freed_memory() -> None:
+    """Makes glibc keep large freed buffers, unless the user has tuned it already.
+
+    By default each activation goes back to the kernel and is faulted in again, page by page.
+    """
+    tuned = "GLIBC_TUNABLES" in os.environ or any(key.startswith("MALLOC_") for key in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not tuned:
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**30)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        label = "warning: " if record.levelno >= logging.WARNING else ""
+        tqdm.write(label + record.getMessage(), file=sys.stderr)  # keeps progress bars whole

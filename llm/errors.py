@@ -1,0 +1,58 @@
+"""The errors that a user can mend. Commands print them without a traceback."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+class ScullerError(Exception):
+    """One or more faults, each with its cause and the way out."""
+
+    exit_code = 1
+
+    def __init__(self, *faults: str) -> None:
+        super().__init__(*faults)
+        self.faults = faults
+
+    def __str__(self) -> str:
+        if len(self.faults) == 1:
+            return self.faults[0]
+        return "\n  - ".join([f"{len(self.faults)} faults:", *self.faults])
+
+
+class InputError(ScullerError, ValueError):
+    """An argument, a data file, a model or an output folder cannot be used as it is."""
+
+    exit_code = 2
+
+
+class DivergedError(ScullerError):
+    """Training stopped because the loss or the weights are no longer finite."""
+
+
+class StoppedError(ScullerError):
+    """Training saved a checkpoint and stopped, because a signal asked it to."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.exit_code = 128 + signal_number
+
+
+class Faults(list[str]):
+    """Gathers the faults of independent checks, so that the user sees them all at once."""
+
+    @contextmanager
+    def gather(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self.extend(error.faults)
+
+    def raise_any(self) -> None:
+        if self:
+            raise InputError(*self)
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of another library's error, to quote in one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(". ") if lines else type(error).__name__

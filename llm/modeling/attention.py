@@ -1,0 +1,140 @@
+"""Attention over a flat batch: a token sees its ancestors and its own segment's past.
+
+The layout arrives as a forward argument, so a recomputed layer sees the one that it saw before.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from llm.data.layout import Layout
+from llm.errors import first_line
+from llm.modeling.precision import compute_dtype
+from llm.modeling.varlen import varlen_attention
+
+NAME = "sculler_segments"
+
+
+def segment_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    layout: Layout,
+    use_varlen: bool = False,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """transformers' attention interface: [1, heads, tokens, size] to [1, tokens, heads, size]."""
+    # Under autocast, the rotary embedding may have left queries and keys in fp32.
+    dtype = compute_dtype(value)
+    query, key, value = (x.squeeze(0).transpose(0, 1).to(dtype) for x in (query, key, value))
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    if use_varlen and not dropout and softcap is None:
+        output = varlen_attention(query, key, value, layout, scale, sliding_window)
+    else:
+        output = portable_attention(
+            query, key, value, layout, scale, sliding_window, dropout, softcap
+        )
+    return output.unsqueeze(0), None
+
+
+def portable_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: Layout,
+    scale: float,
+    window: int | None = None,
+    dropout: float = 0.0,
+    softcap: float | None = None,
+) -> Tensor:
+    """Attends a segment at a time, on [tokens, heads, size]: one mask would pay for the square."""
+    if query.device.type != "cpu" or softcap is not None:
+        # Only the CPU's kernel takes grouped heads together with a mask or fp32.
+        groups = query.shape[1] // key.shape[1]
+        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    # One split, not many slices: each slice's gradient would be a tensor of the full length.
+    lengths = [segment.length for segment in layout.segments]
+    queries, keys, values = query.split(lengths), key.split(lengths), value.split(lengths)
+    outputs = []
+    for index, segment in enumerate(layout.segments):
+        q, k, v = queries[index], keys[index], values[index]
+        if segment.ancestors:
+            k = torch.cat([*(keys[ancestor] for ancestor in segment.ancestors), k])
+            v = torch.cat([*(values[ancestor] for ancestor in segment.ancestors), v])
+        outputs.append(_attend(q, k, v, scale, window, dropout, softcap))
+    return torch.cat(outputs)
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    scale: float,
+    window: int | None,
+    dropout: float,
+    softcap: float | None,
+) -> Tensor:
+    """Causal attention, where the queries belong to the last of the keys."""
+    length, past = len(query), len(key) - len(query)
+    windowed = window is not None and window < len(key)
+    mask = None
+    if windowed or softcap is not None or past * 4 > length:
+        mask = torch.ones(length, len(key), dtype=torch.bool, device=query.device).tril(past)
+        if window is not None:
+            mask = mask.triu(past - window + 1)
+    elif past:
+        # A few idle queries make it square, and the causal kernel skips half of a square.
+        query = F.pad(query, (0, 0, 0, 0, past, 0))
+
+    q, k, v = (x.transpose(0, 1).unsqueeze(0) for x in (query, key, value))
+    if mask is not None and softcap is not None:
+        scores = (q @ k.mT * (scale / softcap)).tanh() * softcap
+        weights = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32)
+        output = F.dropout(weights.to(v.dtype), dropout) @ v
+    else:
+        output = F.scaled_dot_product_attention(
+            q, k, v, mask, dropout, mask is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+        )
+    output = output.squeeze(0).transpose(0, 1)
+    return output if len(output) == length else output[-length:]
+
+
+def why_not_varlen(device: torch.device, dtype: torch.dtype, head_size: int) -> str | None:
+    """Tries the variable-length kernel against the portable path. Returns what is wrong, if any."""
+    if dtype == torch.float32:
+        return "it needs bf16 or fp16"
+    layout = Layout()
+    parent = layout.add(21)
+    for length, ancestors in ((9, parent), (40, parent), (17, ())):
+        layout.add(length, ancestors)
+    generator = torch.Generator().manual_seed(0)
+    query, key, value, slope = (
+        torch.randn(layout.length, heads, head_size, generator=generator).to(device, dtype)
+        for heads in (4, 2, 2, 4)
+    )
+
+    def outcome(attend: Any, window: int | None, as_type: torch.dtype) -> Tensor:
+        inputs = [x.to(as_type).detach().requires_grad_() for x in (query, key, value)]
+        output = attend(*inputs, layout, 0.7 * head_size**-0.5, window)
+        gradients = torch.autograd.grad(output, inputs, slope.to(as_type))
+        return torch.cat([x.detach().float().flatten() for x in (output, *gradients)])
+
+    for window in (None, 12):
+        try:
+            with torch.enable_grad():
+                fast = outcome(varlen_attention, window, dtype)
+                exact = outcome(portable_attention, window, torch.float32)
+        except (RuntimeError, TypeError, ValueError, ImportError) as error:
+            return f"it fails here with {type(error).__name__}: {first_line(error):.120}"
+        if not (fast - exact).norm() < 0.02 * exact.norm():
+            return "its result differs from the portable path's"
+    return None

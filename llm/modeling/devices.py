@@ -1,0 +1,96 @@
+"""Finds the device to run on, and measures it."""
+
+import importlib.util
+import os
+import platform
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from llm.errors import InputError, ScullerError
+
+_ACCELERATORS = ("cuda", "npu", "xpu", "mps")
+
+
+def device_counts() -> dict[str, int]:
+    """How many devices there are of each kind of accelerator that is present."""
+    if importlib.util.find_spec("torch_npu"):
+        importlib.import_module("torch_npu")  # this is what adds `torch.npu`
+    modules = {kind: getattr(torch, kind) for kind in _ACCELERATORS if hasattr(torch, kind)}
+    return {
+        kind: module.device_count() for kind, module in modules.items() if module.is_available()
+    }
+
+
+def choose_device(choice: str) -> torch.device:
+    counts = device_counts()
+    kind, _, number = choice.replace("gpu", "cuda").partition(":")
+    if kind == "auto":
+        kind = next(iter(counts), "cpu")
+    if kind == "cpu":
+        return torch.device("cpu")
+    if number and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+        raise InputError(f"device = {choice!r} would put every process on one device. Use {kind}.")
+    index = int(number or os.environ.get("LOCAL_RANK", 0))
+    if index >= counts.get(kind, 0):
+        present = ["cpu", *(f"{name}:{i}" for name, n in counts.items() for i in range(n))]
+        raise InputError(
+            f"device = {choice!r}: there is no {kind}:{index} here. Present: "
+            f"{', '.join(present).replace('mps:0', 'mps')}. Choose one of them, or auto."
+        )
+    return torch.device(kind, index)
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes held so far: by tensors on an accelerator, by the process on a CPU."""
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory()
+    if device.type != "cpu":
+        return getattr(torch, device.type).max_memory_allocated(device)
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+@contextmanager
+def explaining_memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        phrases = ("out of memory", "can't allocate memory")  # each backend has its own
+        if isinstance(error, RuntimeError) and not any(p in str(error).lower() for p in phrases):
+            raise
+        raise ScullerError(
+            "The device ran out of memory. Halve per_device_train_batch_size and double "
+            "gradient_accumulation_steps, which gives the same result; or set recompute, bf16, "
+            "lora, or a lower max_length or per_device_eval_batch_size."
+        ) from None
+
+
+def describe_hardware(device: torch.device) -> dict[str, Any]:
+    on_host = device.type in ("cpu", "mps")
+    name = _processor() if on_host else getattr(torch, device.type).get_device_name(device)
+    return {
+        "device": device.type,
+        "device_name": name,
+        "processor": _processor(),
+        "cpu_cores": psutil.cpu_count(logical=False),
+        "cpu_threads": psutil.cpu_count(),
+        "torch_threads": torch.get_num_threads(),
+        "memory_gib": round(psutil.virtual_memory().total / 2**30, 1),
+    }
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return names[0] if names else platform.processor() or platform.machine()

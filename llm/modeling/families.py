@@ -1,0 +1,78 @@
+"""The model families on the fast path, and what sets each apart.
+
+The fast path goes round a model's own mask and output code, so a family is listed only once the
+tests show that it gives the stock loss and gradients. Any other runs its stock code.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+
+def _unchanged(logits: Tensor, config: Any) -> Tensor:
+    return logits
+
+
+def _soft_capped(logits: Tensor, config: Any) -> Tensor:
+    cap = config.final_logit_softcapping
+    return logits if cap is None else (logits / cap).tanh() * cap
+
+
+@dataclass(frozen=True)
+class Family:
+    # Whether attention goes through transformers' interface, and alone mixes tokens.
+    flat: bool = True
+    # What the model does to its head's output.
+    finish_logits: Callable[[Tensor, Any], Tensor] = _unchanged
+    # Its RMS norms scale by this plus their weight.
+    norm_offset: float = 0.0
+    # Whether positions index a table, so that a longer example cannot run at all.
+    learned_positions: bool = False
+    # The config keys that each of our dropout fields sets.
+    dropouts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+
+
+FAMILIES = {
+    "bloom": Family(flat=False),
+    "cohere": Family(finish_logits=lambda logits, config: logits * config.logit_scale),
+    "gemma": Family(norm_offset=1.0),
+    "gemma2": Family(finish_logits=_soft_capped, norm_offset=1.0),
+    "gemma3": Family(norm_offset=1.0),
+    "gemma3_text": Family(finish_logits=_soft_capped, norm_offset=1.0),
+    "gpt2": Family(
+        learned_positions=True,
+        dropouts={
+            "hidden_dropout_prob": ("resid_pdrop", "embd_pdrop"),
+            "attention_probs_dropout_prob": ("attn_pdrop",),
+        },
+    ),
+    "gpt_neox": Family(),
+    "granite": Family(finish_logits=lambda logits, config: logits / config.logits_scaling),
+    "llama": Family(),
+    "mistral": Family(),
+    "mixtral": Family(),
+    "olmo2": Family(),
+    "opt": Family(
+        learned_positions=True,
+        dropouts={
+            "hidden_dropout_prob": ("dropout",),
+            "attention_probs_dropout_prob": ("attention_dropout",),
+        },
+    ),
+    "phi3": Family(),
+    "qwen2": Family(),
+    "qwen3": Family(),
+    "qwen3_moe": Family(),
+    "smollm3": Family(),
+}
+
+
+def family_of(config: Any) -> Family | None:
+    is_stock = type(config).__module__.startswith("transformers.models.")
+    text = config.get_text_config()
+    is_causal = getattr(text, "is_causal", True) and not getattr(
+        text, "use_bidirectional_attention", False
+    )
+    return FAMILIES.get(config.model_type) if is_stock and is_causal else None

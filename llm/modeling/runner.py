@@ -1,0 +1,195 @@
+"""Runs a model on our batches, by the fastest path that gives its stock result."""
+
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from peft import PeftModel
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import AttentionInterface
+
+from llm.data.batches import Batch
+from llm.errors import InputError
+from llm.modeling import attention
+from llm.modeling.families import family_of
+from llm.modeling.fused_lora import fused_lora_forward
+from llm.modeling.fused_norm import fused_norm_forward
+from llm.modeling.loss import Head, score, summed_loss
+from llm.modeling.precision import Precision
+
+_NOISE = re.compile(r"dropout|layerdrop|jitter")
+
+
+class Runner:
+    """Computes a model's loss. The model is changed only inside `active`, and only this one."""
+
+    def __init__(self, model: Any, precision: Precision, fast: bool = True) -> None:
+        self.model, self.precision = model, precision
+        self.core = model.get_base_model() if isinstance(model, PeftModel) else model
+        self.config = self.core.config.get_text_config()
+        self.device = next(model.parameters()).device
+        self.fallbacks = [precision.fallback] if precision.fallback else []
+        # Why each kernel switch cannot have its fused form, where it cannot.
+        self.unfused: dict[str, str] = {}
+        self.family = family_of(self.core.config) if fast and _is_plain(model) else None
+        self.flat = self.family is not None and self.family.flat
+        self.noisy = _has_noise(model)
+        self.use_varlen = False
+        self._forwards: dict[nn.Module, Callable[..., Tensor]] = {}
+        self._choose_attention(fast)
+        self._fuse(fast)
+
+    def describe(self) -> dict[str, Any]:
+        flat_kernel = "varlen" if self.use_varlen else "per_segment"
+        return {
+            "batches": "flat" if self.flat else "padded",
+            "attention": flat_kernel if self.flat else self._attention,
+            "shared_prefixes": self.flat and not self.noisy,
+            "chunked_loss": self.family is not None,
+            "fused_lora": "use_quick_lora" not in self.unfused,
+            "fused_rms_norm": "use_fused_rms_norm" not in self.unfused,
+        }
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Puts the fast path on the model. It must span the backward pass, which may recompute."""
+        before = self.config._attn_implementation
+        self.config._attn_implementation = self._attention
+        for module, forward in self._forwards.items():
+            vars(module)["forward"] = forward
+        try:
+            yield
+        finally:
+            self.config._attn_implementation = before
+            for module in self._forwards:
+                vars(module).pop("forward", None)
+
+    def loss(self, batch: Batch, expected: Tensor | float = 1.0) -> Tensor:
+        """The loss summed over the targets. An MoE's balancing loss counts once for each."""
+        with self.precision.autocast(self.device):
+            features, outputs = self._forward(batch)
+            if self.family is None:
+                loss = F.cross_entropy(features.float(), batch.targets, reduction="sum")
+            else:
+                loss = summed_loss(self._head(), features, batch.targets, expected)
+            if (balance := self._balancing_loss(outputs, batch)) is not None:
+                loss = loss + balance * self.config.router_aux_loss_coef * len(batch.targets)
+        return loss
+
+    @torch.no_grad()
+    def score(self, batch: Batch) -> Tensor:
+        """The summed cross-entropy, and the number of targets that the model ranks first."""
+        with self.precision.autocast(self.device):
+            return score(self._head(), self._forward(batch)[0], batch.targets)
+
+    def _forward(self, batch: Batch) -> tuple[Tensor, Any]:
+        """Returns what `_head` reads, at the places that predict a target, and all outputs."""
+        inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
+        if batch.layout is None:
+            inputs["attention_mask"] = batch.uses
+        else:
+            inputs |= {"layout": batch.layout, "use_varlen": self.use_varlen}
+        if self.flat:
+            inputs["position_ids"] = batch.position_ids
+        if self.family is None:
+            outputs = self.model(**inputs)
+            features = outputs.logits
+        else:
+            outputs = self.core.get_decoder()(**inputs)
+            features = outputs.last_hidden_state
+        return features.flatten(0, 1).index_select(0, batch.predictors), outputs
+
+    def _head(self) -> Head:
+        if self.family is None:
+            return Head(lambda logits: logits, self.config.vocab_size)
+        layer, finish = self.core.get_output_embeddings(), self.family.finish_logits
+        trained = [weight for weight in layer.parameters() if weight.requires_grad]
+        return Head(lambda x: finish(layer(x), self.config), self.config.vocab_size, trained)
+
+    def _balancing_loss(self, outputs: Any, batch: Batch) -> Tensor | None:
+        if not getattr(self.config, "output_router_logits", False):
+            return None
+        if self.family is None:
+            return getattr(outputs, "aux_loss", None)
+        # The family's own formula. Its mask is a weight, so a shared token counts for each use.
+        formula = sys.modules[type(self.core.get_decoder()).__module__].load_balancing_loss_func
+        experts, top = self.core.num_experts, self.core.num_experts_per_tok
+        return formula(outputs.router_logits, experts, top, batch.uses)
+
+    def _choose_attention(self, fast: bool) -> None:
+        capped = getattr(self.config, "attn_logit_softcapping", None) is not None
+        if not self.flat:
+            # transformers' SDPA cannot soft-cap, and some versions drop the cap without a word.
+            stock = self.config._attn_implementation
+            self._attention = "eager" if capped and stock == "sdpa" else stock
+            if self._attention == "eager":
+                self.unfused["use_flash_attention"] = "this model's stock attention is not fused"
+            if fast:
+                rest = "" if self.family else " and its stock code"
+                self.fallbacks.append(
+                    f"This {self.core.config.model_type} model has no flat path, so it runs on "
+                    f"padded batches{rest}: the same result, more slowly."
+                )
+            return
+        AttentionInterface.register(attention.NAME, attention.segment_attention)
+        self._attention = attention.NAME
+        reason = "the kernel cannot soft-cap attention" if capped else None
+        if self.device.type == "cuda":
+            heads = self.config.num_attention_heads
+            size = getattr(self.config, "head_dim", None) or self.config.hidden_size // heads
+            reason = reason or attention.why_not_varlen(self.device, self.precision.compute, size)
+            self.use_varlen = reason is None
+            if any(getattr(self.config, key, 0) for key in ("attention_dropout", "attn_pdrop")):
+                reason = reason or "the kernel has no dropout"
+            if reason:
+                self.fallbacks.append(f"Attention runs per segment, not in one kernel: {reason}.")
+        if reason:
+            self.unfused["use_flash_attention"] = reason
+
+    def _fuse(self, fast: bool) -> None:
+        modules = [module for module in self.model.modules() if "forward" not in vars(module)]
+        adapted = [module for module in self.model.modules() if isinstance(module, LoraLayer)]
+        loras = {m: forward for m in modules if fast and (forward := fused_lora_forward(m))}
+        if not fast or not adapted:
+            self.unfused["use_quick_lora"] = (
+                "there is no LoRA layer" if fast else "fast_path is off"
+            )
+        elif left := len(adapted) - len(loras):
+            self.unfused["use_quick_lora"] = f"{left} layers are more than plain LoRA"
+            self.fallbacks.append(f"{left} of {len(adapted)} LoRA layers run PEFT's own code.")
+
+        norms = {}
+        if self.family:
+            offset = self.family.norm_offset
+            norms = {m: forward for m in modules if (forward := fused_norm_forward(m, offset))}
+        if not norms:
+            reason = "the model has no RMS norm that we know" if fast else "fast_path is off"
+            self.unfused["use_fused_rms_norm"] = reason
+        self._forwards = loras | norms
+
+
+def _is_plain(model: Any) -> bool:
+    """Whether calling the decoder and the head is all that calling the model would do."""
+    if isinstance(model, PeftModel):
+        config = model.active_peft_config
+        if config.is_prompt_learning:
+            raise InputError("This version cannot train prompt or prefix adapters. Use LoRA.")
+        if config.peft_type != "LORA" or getattr(config, "alora_invocation_tokens", None):
+            return False
+        model = model.get_base_model()
+    return type(model).forward.__module__.startswith("transformers.")
+
+
+def _has_noise(model: nn.Module) -> bool:
+    """Whether training draws random numbers, so that equal prefixes give unequal states."""
+    for module in model.modules():
+        rates = [value for name, value in vars(module).items() if _NOISE.search(name)]
+        rates.append(module.p if isinstance(module, nn.Dropout) else 0)
+        if any(isinstance(rate, float) and rate > 0 for rate in rates):
+            return True
+    return False

@@ -1,0 +1,82 @@
+"""Runs a layout through torch's variable-length flash attention, in one call."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from llm.data.layout import Layout
+
+
+@dataclass(frozen=True)
+class _Plan:
+    query_borders: Tensor
+    key_borders: Tensor
+    longest_query: int
+    longest_key: int
+    # Each segment's keys, its ancestors' first. None where no segment has a parent.
+    key_places: Tensor | None
+
+
+def varlen_attention(
+    query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, window: int | None
+) -> Tensor:
+    """Attends on [tokens, heads, size].
+
+    Ancestors' keys are copied in front of each child's own, and the kernel aligns its causal mask
+    to the last key. Merging two partial attentions would save the copy, but the kernel's backward
+    pass ignores the gradient of the log-sum-exp, and that would be silently wrong.
+    """
+    from torch.nn.attention.varlen import varlen_attn
+
+    if query.device not in layout.derived:
+        layout.derived[query.device] = _plan(layout, query.device)
+    plan = layout.derived[query.device]
+    if plan.key_places is not None:
+        key, value = key.index_select(0, plan.key_places), value.index_select(0, plan.key_places)
+
+    options: dict[str, Any] = {"window_size": (-1 if window is None else window - 1, 0)}
+    if (groups := query.shape[1] // key.shape[1]) > 1:
+        if _takes_groups(varlen_attn):
+            options["enable_gqa"] = True
+        else:
+            key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    output = varlen_attn(
+        query.contiguous(),
+        key.contiguous(),
+        value.contiguous(),
+        plan.query_borders,
+        plan.key_borders,
+        plan.longest_query,
+        plan.longest_key,
+        scale=scale,
+        **options,
+    )
+    return cast(Tensor, output)
+
+
+@functools.cache
+def _takes_groups(kernel: Callable[..., object]) -> bool:
+    return "enable_gqa" in inspect.signature(kernel).parameters  # since torch 2.12
+
+
+def _plan(layout: Layout, device: torch.device) -> _Plan:
+    seen = [layout.places((*s.ancestors, index)) for index, s in enumerate(layout.segments)]
+    queries, keys = [s.length for s in layout.segments], [len(places) for places in seen]
+
+    def send(numbers: Any, dtype: torch.dtype) -> Tensor:
+        return torch.as_tensor(numbers, dtype=dtype).to(device, non_blocking=True)
+
+    return _Plan(
+        query_borders=send([0, *accumulate(queries)], torch.int32),
+        key_borders=send([0, *accumulate(keys)], torch.int32),
+        longest_query=max(queries),
+        longest_key=max(keys),
+        key_places=None if keys == queries else send(np.concatenate(seen), torch.int64),
+    )

@@ -1,0 +1,77 @@
+"""The format of `run.json`, and what it says about the code that ran."""
+
+import importlib.metadata
+import json
+import math
+import platform
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from llm import __version__
+from llm.arguments.paths import PACKAGE
+from llm.errors import InputError
+
+NAME = "run.json"
+FORMAT, VERSION = "sculler-run", 1
+
+_PACKAGES = ("torch", "transformers", "peft", "accelerate", "tokenizers", "datasets", "numpy")
+
+
+def read_record(folder: Path) -> dict[str, Any] | None:
+    """The folder's run record, or None if it has none of ours."""
+    try:
+        record = json.loads((folder / NAME).read_bytes())
+    except (OSError, ValueError):
+        return None
+    if not isinstance(record, dict) or record.get("format") != FORMAT:
+        return None
+    if record["version"] > VERSION:
+        raise InputError(f"{folder / NAME} was written by a newer Sculler. Upgrade to use it.")
+    return record
+
+
+def to_json(content: Any) -> str:
+    """Strict JSON, which any reader takes: a number that is not finite becomes null."""
+
+    def finite(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: finite(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [finite(item) for item in value]
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return json.dumps(finite(content), indent=2, ensure_ascii=False) + "\n"
+
+
+def describe_code() -> dict[str, Any]:
+    return {
+        "sculler": __version__,
+        "commit": _commit(),
+        "packages": {name: _version(name) for name in _PACKAGES},
+        "python": platform.python_version(),
+        "executable": sys.executable,
+        "os": platform.platform(),
+    }
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _commit() -> str | None:
+    """The commit of a clone or of a build, ending in `-dirty` if its files had been edited."""
+    if (PACKAGE / "COMMIT").is_file():
+        return (PACKAGE / "COMMIT").read_text().strip()
+    if not (PACKAGE.parent / ".git").exists():
+        return None
+    describe = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        result = subprocess.run(describe, cwd=PACKAGE, capture_output=True, text=True, check=False)
+    except OSError:
+        return None
+    return result.stdout.strip() or None

@@ -1,0 +1,56 @@
+"""Fine-tunes a model, in full or with LoRA: `python run_finetune.py config/qwen/lora.json`."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+if not __package__:  # run as a script, it uses the code beside it, installed or not
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+
+from llm.arguments import DataArgument, ModelArgument, TrainingArguments, manual
+from llm.arguments.finetune import CLASSES, parse_finetune
+from llm.console import reuse_freed_memory, run_command
+
+
+def finetune(model_args: ModelArgument, data_args: DataArgument, args: TrainingArguments) -> None:
+    # These take seconds to import, so they wait until the arguments are known to be good.
+    from llm.modeling import load_model
+    from llm.modeling.devices import explaining_memory_errors
+    from llm.training import SFTTrainer
+    from llm.training.preflight import preflight
+
+    tokenizer, splits = preflight(model_args, data_args, args)
+    with explaining_memory_errors():
+        trainer = SFTTrainer(
+            load_model(model_args, args),
+            args,
+            train_dataset=splits.get("train"),
+            eval_dataset=splits.get("dev"),
+            processing_class=tokenizer,
+        )
+        if args.do_train:
+            speed = trainer.train().metrics["train_tokens_per_second"]
+            if args.benchmark or args.autotuner_benchmark:
+                trainer.accelerator.print(f"Effective_Tokens_per_second: {speed:.2f}")
+                trainer.accelerator.print("Benchmark done.")
+            else:
+                trainer.save_model()
+        if args.do_eval and "eval_loss" not in trainer.results:
+            trainer.evaluate()
+        if args.do_predict:
+            trainer.predict(splits["test"])
+    trainer.save_results()
+    trainer.accelerator.end_training()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    if not words or {"-h", "--help"} & set(words):
+        print(manual.help_text("finetune", CLASSES) if words else manual.usage("finetune"))
+        return 0
+    reuse_freed_memory()
+    return run_command(lambda: finetune(*parse_finetune(words)))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,5 @@
+"""The trainer."""
+
+from llm.training.trainer import SFTTrainer
+
+__all__ = ["SFTTrainer"]

@@ -1,0 +1,92 @@
+"""What shapes a run's result. A run resumes only from a checkpoint where all of it is the same."""
+
+import json
+import os
+from typing import Any
+
+from peft import PeftModel
+
+from llm.arguments import TrainingArguments
+from llm.checkpoint.weights import fingerprint
+from llm.data import Examples
+from llm.modeling.precision import Precision, dtype_name
+
+Identity = dict[str, Any]
+
+_SCHEDULE = (
+    *("num_train_epochs", "max_steps", "learning_rate", "lr_scheduler_type"),
+    *("lr_scheduler_kwargs", "warmup_steps", "warmup_ratio"),
+)
+# An explicit `resume_from_checkpoint` may change these, and nothing else.
+CHANGEABLE = (*_SCHEDULE, "evaluation_strategy", "eval_steps")
+_FIXED = (
+    *("seed", "data_seed", "optim", "weight_decay", "max_grad_norm"),
+    *("adam_beta1", "adam_beta2", "adam_epsilon"),
+)
+_INCIDENTAL = {
+    *("_name_or_path", "architectures", "transformers_version", "dtype", "use_cache"),
+    *("base_model_name_or_path", "revision", "peft_version", "inference_mode", "auto_mapping"),
+}
+_LORA_NAMES = {"r": "lora_rank", "target_modules": "lora_target"}
+
+
+def run_identity(args: TrainingArguments, train: Examples, dev: Examples | None) -> Identity:
+    """The part that is known before any weights load."""
+    identity = {name: getattr(args, name) for name in (*_SCHEDULE, *_FIXED)}
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    batch = args.per_device_train_batch_size * args.gradient_accumulation_steps * ranks
+    identity |= {
+        "global batch (batch size x accumulation x processes)": batch,
+        "training data (its text, template or lengths)": train.fingerprint(),
+        "zero_padding": train.args.zero_padding,
+        "load_best_model_at_end": args.load_best_model_at_end and args.evaluates_in_training,
+    }
+    if train.args.zero_padding:
+        identity["max_length"] = train.args.max_length
+    if identity["load_best_model_at_end"] and dev is not None:
+        identity |= {
+            "metric_for_best_model": args.metric_for_best_model,
+            "greater_is_better": args.greater_is_better,
+            "dev data": dev.fingerprint(),
+            "evaluation_strategy": args.evaluation_strategy,
+            "eval_steps": args.evaluation_strategy == "steps"
+            and (args.eval_steps or args.logging_steps),
+        }
+    return identity
+
+
+def model_identity(model: Any, precision: Precision, lora_path: str | None) -> Identity:
+    is_lora = isinstance(model, PeftModel)
+    # A new adapter starts at random, and a checkpoint replaces all of it anyway.
+    start = [p for p in model.parameters() if not (is_lora and p.requires_grad)]
+    dtypes = (precision.compute, precision.trainable, precision.frozen)
+    identity: Identity = {
+        "lora": is_lora,
+        "precision (compute, trainable, frozen)": [dtype_name(dtype) for dtype in dtypes],
+        "model (its weights)": fingerprint(start),
+        "lora_path": fingerprint(p for p in model.parameters() if p.requires_grad)
+        if lora_path
+        else None,
+    }
+    identity |= {f"model's {k}": v for k, v in _settings(model.config.to_dict()).items()}
+    if is_lora:
+        adapter = _settings(model.active_peft_config.to_dict())
+        identity |= {_LORA_NAMES.get(key, key): value for key, value in adapter.items()}
+    return identity
+
+
+def differences(saved: Identity, now: Identity) -> dict[str, str]:
+    """Each thing that changed, in words. What only one side knows of is no change."""
+    now = json.loads(json.dumps(now))
+    changed = [name for name in now if name in saved and saved[name] != now[name]]
+    return {name: f"{name} was {saved[name]!r:.60}, and is {now[name]!r:.60}" for name in changed}
+
+
+def _settings(config: dict[Any, Any]) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        if isinstance(value, dict):
+            return _settings(value)
+        return sorted(value) if isinstance(value, set) else value
+
+    settings = {str(key): plain(value) for key, value in config.items() if key not in _INCIDENTAL}
+    return json.loads(json.dumps(settings, default=str))

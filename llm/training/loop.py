@@ -1,0 +1,217 @@
+"""The training loop.
+
+It takes the place of the parent's, because a step is the unit here: its loss is divided by the
+whole step's supervised tokens, and its number alone says where a resumed run goes on.
+"""
+
+import logging
+import math
+import time
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import TrainerControl, TrainerState, set_seed
+
+from llm.checkpoint.checkpoints import Checkpoint
+from llm.checkpoint.weights import load_weights
+from llm.data.steps import Steps
+from llm.errors import DivergedError, InputError, StoppedError, first_line
+from llm.modeling.devices import peak_memory
+from llm.training.meter import Meter, Tally
+from llm.training.saving import check_sound, restore_checkpoint, save_checkpoint
+from llm.training.updates import WAY_OUT
+
+logger = logging.getLogger(__name__)
+
+
+class Loop:
+    """One call of `train`, from its first step or a checkpoint to its last."""
+
+    def __init__(self, trainer: Any, steps: Steps, start: Checkpoint | None) -> None:
+        self.trainer, self.steps, self.args = trainer, steps, trainer.args
+        self.state = self._fresh_state()
+        self.learning_rate = math.nan
+        trainer.state, trainer.control, trainer.meter = self.state, TrainerControl(), Meter()
+        trainer.create_optimizer_and_scheduler(self.state.max_steps)
+        handler = trainer.callback_handler
+        handler.optimizer, handler.lr_scheduler = trainer.optimizer, trainer.lr_scheduler
+        handler.train_dataloader = steps
+        trainer.ranks.copy_from_first(trainer.updater.weights)
+        set_seed((self.args.seed + trainer.ranks.rank) % 2**32)
+        if start:
+            if start.step > self.state.max_steps:
+                raise InputError(
+                    f"{start.path} is past this run's last step, {self.state.max_steps}. "
+                    "Raise max_steps or num_train_epochs."
+                )
+            restore_checkpoint(trainer, start)
+            logger.info(f"Resuming from {start.path}, at step {start.step}.")
+        self.resumed = start.manifest["progress"] if start else {}
+        self.clock = time.perf_counter()
+
+    def run(self, explicit_resume: bool) -> None:
+        trainer, state = self.trainer, self.state
+        self._begin()
+        try:
+            if self.resumed.get("stopped_early") and not explicit_resume:
+                trainer.control.should_training_stop = True
+            if trainer.settings.eval_on_start and self.args.do_eval and not state.global_step:
+                trainer.evaluate()
+            trainer.control.should_evaluate = self.resumed.get("owes_evaluation", False)
+            self._between_steps()
+            first = state.global_step
+            while state.global_step < state.max_steps and not trainer.control.should_training_stop:
+                if state.global_step == first or state.global_step % len(self.steps) == 0:
+                    self._call("on_epoch_begin")
+                self._step()
+                if state.global_step % len(self.steps) == 0 or trainer.control.should_training_stop:
+                    self._call("on_epoch_end")
+                self._between_steps()
+            self._finish()
+        finally:
+            self._call("on_train_end")
+
+    def _fresh_state(self) -> Any:
+        args, first = self.args, self.trainer.ranks.rank == 0
+        by_epochs = math.ceil(round(args.num_train_epochs * len(self.steps), 6))
+        state = TrainerState(is_local_process_zero=first, is_world_process_zero=first)
+        state.max_steps = args.max_steps if args.max_steps > 0 else max(by_epochs, 1)
+        state.num_train_epochs = math.ceil(state.max_steps / len(self.steps))
+        state.train_batch_size = args.per_device_train_batch_size
+        state.compute_steps(args, state.max_steps)
+        return state
+
+    def _call(self, event: str) -> None:
+        trainer = self.trainer
+        notify = getattr(trainer.callback_handler, event)
+        trainer.control = notify(self.args, self.state, trainer.control)
+
+    def _begin(self) -> None:
+        steps, trained = self.steps, sum(weight.numel() for weight in self.trainer.updater.weights)
+        units = "examples"
+        if steps.packs:
+            capacity = len(steps.packs) * steps.dataset.args.max_length
+            units = f"packs, {steps.dataset.lengths.sum() / capacity:.1%} full"
+        logger.info(
+            f"Training {trained:,} parameters on {self.args.device} for {self.state.max_steps:,} "
+            f"steps of {steps.global_batch} {units}."
+        )
+        try:
+            self._call("on_train_begin")
+        except Exception as error:
+            if not type(error).__module__.startswith("wandb"):
+                raise
+            raise InputError(
+                f"report_to: W&B cannot start: {first_line(error)}. Run `wandb login`, or set "
+                "WANDB_MODE=offline."
+            ) from None
+        self.clock = time.perf_counter()
+
+    def _step(self) -> None:
+        trainer, state, updater = self.trainer, self.state, self.trainer.updater
+        began = time.perf_counter()
+        self._call("on_step_begin")
+        batches = self.steps.batches(state.global_step)
+        counts = [(len(b.targets), b.examples, b.tokens, b.input_ids.numel()) for b in batches]
+        own = [sum(column) for column in zip((0, 0, 0, 0), *counts, strict=True)]
+        targets, samples, tokens, computed = map(int, trainer.ranks.total(own))
+
+        trainer.model.train()
+        trainer.model.zero_grad()
+        total = torch.zeros((), device=self.args.device)
+        for batch in batches:
+            total += trainer.training_step(trainer.model, batch, targets)
+            if batch is not batches[-1]:
+                self._call("on_substep_end")
+        trainer.ranks.sum_gradients(updater.weights)
+        (loss,) = trainer.ranks.total([total.item()])
+
+        if applied := updater.clip(trainer.optimizer, loss):
+            self._call("on_pre_optimizer_step")
+            trainer.optimizer.step()
+            self._call("on_optimizer_step")
+        trainer.model.zero_grad()
+        self.learning_rate = float(trainer.optimizer.param_groups[0]["lr"])
+        # A skipped step moves the schedule too, so the rate follows from the step's number.
+        with warnings.catch_warnings(action="ignore"):
+            trainer.lr_scheduler.step()
+        state.global_step += 1
+        state.epoch = state.global_step / len(self.steps)
+        state.num_input_tokens_seen += tokens
+        tally = Tally(
+            steps=1,
+            skipped_steps=int(not applied),
+            loss=loss if applied else 0.0,
+            samples=samples,
+            tokens=tokens,
+            computed_tokens=computed,
+            seconds=time.perf_counter() - began,
+        )
+        trainer.meter.add(tally, max(trainer.ranks.gather(peak_memory(self.args.device))))
+        updater.finish(state.global_step, loss, applied)
+        self._call("on_step_end")
+        if trainer.control.should_epoch_stop:
+            raise InputError("A callback set should_epoch_stop, but epochs cannot end early here.")
+
+    def _between_steps(self) -> None:
+        """Logs, evaluates and saves, as the callbacks ask. Stops here if a signal came."""
+        trainer = self.trainer
+        if trainer.control.should_log and trainer.meter.since_log.steps:
+            rates = {
+                "grad_norm": trainer.updater.gradient_norm,
+                "learning_rate": self.learning_rate,
+            }
+            trainer.log(trainer.meter.take_log() | rates)
+        # An evaluation that a signal cuts short gives no scores, and is owed after resuming.
+        if trainer.control.should_evaluate and (scores := trainer.evaluate()):
+            self._rank(scores)
+        now = time.perf_counter()
+        trainer.meter.runtime += now - self.clock
+        self.clock = now
+
+        signal = trainer.stop_signal()
+        if signal and trainer.settings.autotuner_benchmark:
+            raise StoppedError("Stopped by a signal.", signal)
+        if signal or (trainer.control.should_save and not trainer.updater.bad_steps):
+            path = save_checkpoint(trainer)
+            self._call("on_save")
+            trainer.save_record("running")
+        if signal:
+            again = " without overwrite_output_dir" if trainer.settings.overwrite_output_dir else ""
+            raise StoppedError(
+                f"Stopped by a signal, and saved {path}. Run the same command{again} to resume.",
+                signal,
+            )
+
+    def _rank(self, scores: dict[str, float]) -> None:
+        trainer, state = self.trainer, self.state
+        score = scores[f"eval_{self.args.metric_for_best_model}"]
+        sign = 1 if self.args.greater_is_better else -1
+        is_best = state.best_metric is None or sign * score > sign * state.best_metric
+        if is_best and math.isfinite(scores["eval_loss"]) and not trainer.updater.bad_steps:
+            state.best_metric = score
+            ranked = trainer.settings.metric_for_best_model and self.args.save_strategy != "no"
+            if self.args.load_best_model_at_end or ranked:
+                state.best_global_step = state.global_step
+                trainer.control.should_save = True
+
+    def _finish(self) -> None:
+        trainer, state, run = self.trainer, self.state, self.trainer.meter.run
+        if run.skipped_steps == run.steps:
+            raise DivergedError(f"No step had a finite loss and gradient. {WAY_OUT}")
+        if run.skipped_steps:
+            trainer.note(f"{run.skipped_steps} of {run.steps} steps were skipped as not finite.")
+        final = state.global_step
+        if self.args.load_best_model_at_end and state.best_model_checkpoint:
+            final = state.best_global_step
+            load_weights(trainer.model, Path(state.best_model_checkpoint))
+            logger.info(f"The result is the best checkpoint, that of step {final}.")
+        check_sound(trainer)
+        results = trainer.meter.results()
+        trainer.log(dict(results))
+        # Scores of the final weights, if an evaluation has already given them.
+        logs = [log for log in state.log_history if log["step"] == final and "eval_loss" in log]
+        scores = {key: value for log in logs for key, value in log.items() if key[:5] == "eval_"}
+        trainer.results = results | {"epoch": state.epoch} | scores

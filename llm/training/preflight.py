@@ -1,0 +1,43 @@
+"""The checks that need torch or a tokenizer, but no weights. Their faults come together."""
+
+from typing import Any
+
+from llm.arguments import DataArgument, ModelArgument, TrainingArguments
+from llm.data import Examples, load_splits
+from llm.errors import Faults
+from llm.modeling.devices import choose_device
+from llm.modeling.loading import check_fit, check_lora, load_config, load_tokenizer
+from llm.training import resuming
+from llm.training.identity import run_identity
+from llm.training.parent import check_schedule
+
+
+def preflight(
+    model_args: ModelArgument, data_args: DataArgument, args: TrainingArguments
+) -> tuple[Any, dict[str, Examples]]:
+    """Returns the tokenizer and the splits that the run needs, once nothing is in its way."""
+    faults, writes = Faults(), not args.autotuner_benchmark
+    config = tokenizer = None
+    splits: dict[str, Examples] = {}
+    with faults.gather():
+        choose_device(args.device)
+    with faults.gather():
+        check_schedule(args)
+    with faults.gather():
+        if writes:
+            resuming.check_output(args, model_args, args.do_train)
+            if args.do_train:  # a finished run is refused before the data is read
+                resuming.find_start(args, {}, args.resume_from_checkpoint)
+    with faults.gather():
+        config = load_config(model_args)
+        check_lora(config, model_args)
+    if config is not None:
+        with faults.gather():
+            tokenizer = load_tokenizer(model_args)
+            splits = load_splits(data_args, tokenizer, args.splits)
+            check_fit(config, splits)
+    if writes and "train" in splits and not faults:
+        identity = run_identity(args, splits["train"], splits.get("dev"))
+        resuming.find_start(args, identity, args.resume_from_checkpoint)
+    faults.raise_any()
+    return tokenizer, splits

@@ -1,0 +1,86 @@
+"""Writes what a run was, and how it went: `run.json`, `all_results.json` and the state."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from llm.modeling.devices import describe_hardware
+from llm.modeling.precision import dtype_name
+from llm.reporting import record
+from llm.training.saving import STATE
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def write_records(trainer: Any, status: str) -> None:
+    """Writes `run.json`. A finished run's other records go first, since it vouches for them."""
+    if trainer.ranks.rank or trainer.settings.autotuner_benchmark:
+        return
+    if status == "finished":
+        with trainer.folder.adding() as staged:
+            (staged / "all_results.json").write_text(record.to_json(trainer.results), "utf-8")
+            trainer.state.save_to_json(staged / STATE)
+    with trainer.folder.adding() as staged:
+        (staged / record.NAME).write_text(record.to_json(_record(trainer, status)), "utf-8")
+
+
+def _record(trainer: Any, status: str) -> dict[str, Any]:
+    state, precision = trainer.state, trainer.runner.precision
+    total = sum(weight.numel() for weight in trainer.model.parameters())
+    trainable = sum(weight.numel() for weight in trainer.updater.weights)
+    return {
+        "format": record.FORMAT,
+        "version": record.VERSION,
+        "command": "finetune",
+        "name": trainer.args.run_name,
+        "group": trainer.settings.run_group,
+        "status": status,
+        "trained": bool(trainer.identity),
+        "started": trainer.started,
+        "updated": now(),
+        "resumed_from": trainer.resumed_from,
+        "arguments": trainer.args.resolved,
+        "code": record.describe_code(),
+        "hardware": describe_hardware(trainer.args.device) | {"devices": trainer.ranks.size},
+        "model": {
+            "name": trainer.model.name_or_path,
+            "type": trainer.model.config.model_type,
+            "method": "lora" if hasattr(trainer.model, "peft_config") else "full",
+            "adapter": _adapter(trainer.model),
+            "parameters": total,
+            "trainable_parameters": trainable,
+            "trainable_percent": 100 * trainable / total,
+        },
+        "data": {split: examples.summary() for split, examples in trainer.splits.items()},
+        "execution": {
+            "compute_dtype": dtype_name(precision.compute),
+            "trainable_dtype": dtype_name(precision.trainable),
+            "optimizer": trainer.args.optim.value,
+            "global_batch_size": trainer.get_total_train_batch_size(trainer.args),
+            **trainer.runner.describe(),
+        },
+        "fallbacks": trainer.fallbacks,
+        "progress": {
+            "step": state.global_step,
+            "max_steps": state.max_steps,
+            "epoch": state.epoch,
+            "best_step": state.best_global_step,
+            "best_metric": state.best_metric,
+        },
+        "results": trainer.results,
+        "history": state.log_history,
+    }
+
+
+def _adapter(model: Any) -> dict[str, Any] | None:
+    config = getattr(model, "active_peft_config", None)
+    if config is None or config.peft_type != "LORA":
+        return None
+    targets = config.target_modules
+    return {
+        "rank": config.r,
+        "alpha": config.lora_alpha,
+        "dropout": config.lora_dropout,
+        "targets": targets if isinstance(targets, str) else sorted(targets or ()),
+    }

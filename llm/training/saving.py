@@ -1,0 +1,169 @@
+"""Writes a trainer's whole state as a checkpoint, and restores it."""
+
+import dataclasses
+import json
+import math
+import random
+import warnings
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers.trainer_callback import ExportableState
+
+from llm.arguments import DataArgument
+from llm.checkpoint.checkpoints import Checkpoint, writing_checkpoint
+from llm.checkpoint.weights import load_weights, save_text_settings, save_weights
+from llm.data.batches import Collator
+from llm.data.examples import Example
+from llm.data.templates import stop_tokens
+from llm.errors import DivergedError, InputError, first_line
+from llm.evaluation.heldout import score_batches
+from llm.training.meter import Meter
+from llm.training.updates import WAY_OUT
+
+STATE = "trainer_state.json"
+_OPTIMIZER, _RANDOM = "optimizer.pt", "rng_state.pt"
+_CARRIED = (
+    *("global_step", "epoch", "num_input_tokens_seen", "log_history"),
+    *("best_metric", "best_global_step", "best_model_checkpoint"),
+)
+_PROBE_TOKENS = 16
+
+
+def write_model(trainer: Any, folder: Path, dtype: torch.dtype | None) -> None:
+    save_weights(trainer.model, folder, dtype)
+    if (tokenizer := trainer.processing_class) is not None:
+        save_text_settings(trainer.model, tokenizer, stop_tokens(tokenizer), folder)
+
+
+def check_sound(trainer: Any) -> None:
+    """Refuses to go on with weights that are not finite, or so large that the loss is not."""
+    # No later step has tried the last update, so a few tokens try it here.
+    tokens = np.arange(_PROBE_TOKENS, dtype=np.int32)
+    if trainer.train_dataset is not None:
+        tokens = trainer.train_dataset.example(0).tokens[:_PROBE_TOKENS]
+    probe = Example(tokens, np.arange(len(tokens)) > 0)
+    batches = Collator(DataArgument(), trainer.runner.flat, share=False)([[probe]])
+    loss = score_batches(trainer.runner, batches, trainer.ranks)["loss"]
+    largest = torch.nn.utils.get_total_norm(trainer.updater.weights, math.inf).item()
+    if not (math.isfinite(loss) and math.isfinite(largest)):
+        step = trainer.state.global_step
+        raise DivergedError(f"After step {step}, the model's output is not finite. {WAY_OUT}")
+
+
+def save_checkpoint(trainer: Any) -> Path:
+    check_sound(trainer)
+    state, control = trainer.state, trainer.control
+    path = trainer.folder.path / f"checkpoint-{state.global_step}"
+    if state.best_global_step == state.global_step:
+        state.best_model_checkpoint = str(path.absolute())
+    state.stateful_callbacks = {name: c.state() for name, c in _stateful(trainer).items()}
+    generators = trainer.ranks.gather(_random_state(trainer.args.device))
+    progress = {
+        "meter": dataclasses.asdict(trainer.meter),
+        "updater": trainer.updater.state_dict(),
+        "owes_evaluation": control.should_evaluate,
+        "stopped_early": control.should_training_stop and state.global_step < state.max_steps,
+    }
+
+    def write() -> None:
+        # If it exists, it is the one that we resumed from, only to finish its evaluation.
+        if not Checkpoint.open(path):
+            with writing_checkpoint(
+                path, step=state.global_step, identity=trainer.identity, progress=progress
+            ) as staged:
+                write_model(trainer, staged, None)
+                torch.save(_optimizer_state(trainer), staged / _OPTIMIZER)
+                torch.save(generators, staged / _RANDOM)
+                state.save_to_json(staged / STATE)
+        trainer.folder.rotate(trainer.settings.save_total_limit, state.best_global_step)
+
+    trainer.ranks.on_first(write)
+    return path
+
+
+def restore_checkpoint(trainer: Any, checkpoint: Checkpoint) -> None:
+    """Restores all but the schedule, which is built from the arguments and wound forward."""
+    path, progress = checkpoint.path, checkpoint.manifest["progress"]
+    try:
+        load_weights(trainer.model, path)
+        moments = torch.load(path / _OPTIMIZER, "cpu", weights_only=True)
+        generators = torch.load(path / _RANDOM, "cpu", weights_only=True)
+        saved = json.loads((path / STATE).read_bytes())
+    except InputError:
+        raise
+    except Exception as error:  # safetensors, zip and pickle share no base class
+        raise InputError(
+            f"{path} is damaged: {first_line(error)}. Remove it to resume from an earlier one."
+        ) from None
+
+    with warnings.catch_warnings(action="ignore"):  # that no optimizer step came first
+        for _ in range(checkpoint.step):
+            trainer.lr_scheduler.step()
+    names = _weight_names(trainer)
+    by_index = {index: moments[name] for index, name in enumerate(names) if name in moments}
+    trainer.optimizer.load_state_dict(trainer.optimizer.state_dict() | {"state": by_index})
+    trainer.updater.load_state_dict(progress["updater"])
+    trainer.meter = Meter.from_dict(progress["meter"])
+
+    for name in _CARRIED:
+        setattr(trainer.state, name, saved[name])
+    _find_best(trainer, path)
+    for name, callback in _stateful(trainer).items():
+        vars(callback).update(saved["stateful_callbacks"].get(name, {}).get("attributes", {}))
+    if trainer.ranks.rank < len(generators):
+        _set_random_state(trainer.args.device, generators[trainer.ranks.rank])
+    if len(generators) != trainer.ranks.size:
+        trainer.note("The number of processes changed on resuming, and so did dropout's noise.")
+
+
+def _find_best(trainer: Any, resumed: Path) -> None:
+    """The run's folder may have moved, or the checkpoint may have left it."""
+    state = trainer.state
+    if state.best_model_checkpoint is None:
+        return
+    recorded = Path(state.best_model_checkpoint)
+    for path in (resumed.parent / recorded.name, recorded):
+        if (best := Checkpoint.open(path)) and best.is_complete:
+            state.best_model_checkpoint = str(path.absolute())
+            return
+    trainer.note(f"The best checkpoint, {recorded.name}, is gone. The best is chosen afresh.")
+    state.best_model_checkpoint = state.best_global_step = state.best_metric = None
+
+
+def _stateful(trainer: Any) -> dict[str, Any]:
+    callbacks = trainer.callback_handler.callbacks
+    return {type(c).__name__: c for c in callbacks if isinstance(c, ExportableState)}
+
+
+def _weight_names(trainer: Any) -> list[str]:
+    """The optimizer's weights by name, in the order in which its state dict numbers them."""
+    names = {weight: name for name, weight in trainer.model.named_parameters()}
+    return [names[weight] for group in trainer.optimizer.param_groups for weight in group["params"]]
+
+
+def _optimizer_state(trainer: Any) -> dict[str, Any]:
+    names = _weight_names(trainer)
+    return {names[index]: state for index, state in trainer.optimizer.state_dict()["state"].items()}
+
+
+def _random_state(device: torch.device) -> dict[str, Any]:
+    kind, keys, *rest = np.random.get_state()
+    state = {
+        "python": random.getstate(),
+        "numpy": (kind, np.asarray(keys).tolist(), *rest),
+        "cpu": torch.get_rng_state(),
+    }
+    if device.type != "cpu":
+        state[device.type] = getattr(torch, device.type).get_rng_state(device)
+    return state
+
+
+def _set_random_state(device: torch.device, state: dict[str, Any]) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["cpu"])
+    if device.type != "cpu" and device.type in state:
+        getattr(torch, device.type).set_rng_state(state[device.type], device)

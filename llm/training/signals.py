@@ -1,0 +1,33 @@
+"""Turns SIGINT and SIGTERM into a request to stop, which the loop honours between steps."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+
+class StopRequest:
+    def __init__(self) -> None:
+        self.signal = 0
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        on_main = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGINT, signal.SIGTERM) if on_main else ()
+        before = {number: signal.signal(number, self._handle) for number in numbers}
+        try:
+            yield
+        finally:
+            self.signal = 0
+            for number, handler in before.items():
+                signal.signal(number, handler or signal.SIG_DFL)
+
+    def _handle(self, number: int, frame: object) -> None:
+        # Under torchrun, one Ctrl-C arrives twice: from the terminal, and from the launcher.
+        if self.signal and number == signal.SIGINT and "RANK" not in os.environ:
+            raise KeyboardInterrupt
+        self.signal = number
+        # Not through logging or print, whose locks the interrupted code may hold.
+        with suppress(OSError):
+            os.write(2, b"\nSaving a checkpoint after this step. Ctrl-C again quits at once.\n")

@@ -1,0 +1,281 @@
+"""The public trainer."""
+
+import dataclasses
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
+from os import PathLike
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.integrations import TensorBoardCallback
+from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
+from transformers.trainer_utils import PredictionOutput, TrainOutput
+
+from llm.arguments import TrainingArguments
+from llm.arguments.paths import locate
+from llm.checkpoint import atomic
+from llm.checkpoint.folder import KEYSTONES
+from llm.data import Examples
+from llm.data.batches import Batch, Collator
+from llm.data.steps import Steps
+from llm.errors import InputError, ScullerError, StoppedError
+from llm.evaluation.heldout import score_batches
+from llm.modeling.devices import choose_device
+from llm.modeling.loading import check_fit, origin_of
+from llm.modeling.precision import choose_precision
+from llm.modeling.recompute import enable_recompute
+from llm.modeling.runner import Runner
+from llm.parallel.ranks import Ranks
+from llm.reporting import record
+from llm.training import resuming
+from llm.training.announce import announce
+from llm.training.identity import Identity, model_identity, run_identity
+from llm.training.loop import Loop
+from llm.training.meter import Meter
+from llm.training.parent import check_schedule, parent_arguments
+from llm.training.progress import Progress
+from llm.training.records import now, write_records
+from llm.training.saving import check_sound, write_model
+from llm.training.signals import StopRequest
+from llm.training.updates import Updater
+
+logger = logging.getLogger(__name__)
+
+Dataset = Examples | Iterable[Mapping[str, Any]]
+
+
+class SFTTrainer(transformers.Trainer):
+    """Fine-tunes a causal language model or its LoRA adapter, on the fast path.
+
+    A data set is what `load_splits` returns, or any rows of `input_ids` and `labels`. As in the
+    parent, callbacks work, and `compute_loss`, `training_step`, `create_optimizer` and
+    `create_scheduler` may be overridden. `self.args` is the parent's; ours is `self.settings`.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        args: TrainingArguments,
+        *,
+        train_dataset: Dataset | None = None,
+        eval_dataset: Dataset | None = None,
+        processing_class: Any = None,
+        callbacks: Sequence[Any] | None = None,
+        optimizers: tuple[Any, Any] = (None, None),
+    ) -> None:
+        if not isinstance(args, TrainingArguments):
+            raise InputError("args must be an llm.arguments.TrainingArguments.")
+        if args.do_eval and eval_dataset is None:
+            raise InputError("Evaluation is on, but there is no eval_dataset. Pass one.")
+        check_schedule(args)
+        self.settings, self.origin = args, origin_of(model)
+        self.folder = resuming.output_folder(args)
+        self.splits: dict[str, Examples] = {}
+        self.fallbacks: list[str] = []
+        self.results: dict[str, float] = {}
+        self.identity: Identity = {}
+        self.meter, self.stop = Meter(), StopRequest()
+        self.started = now()
+        self.resumed_from: str | None = None
+
+        device = choose_device(args.device)
+        use_cache = getattr(model.config, "use_cache", True)
+        self.model = model
+        train, dev = self._adopt("train", train_dataset), self._adopt("dev", eval_dataset)
+        groups = (self.origin.args, *(split.args for split in self.splits.values()), args)
+        resolved = {k: v for group in groups if group for k, v in group.to_dict().items()}
+        self.folder.check_writable()
+        super().__init__(
+            model=model,
+            args=parent_arguments(args, device, resolved),
+            train_dataset=train,
+            eval_dataset=dev,
+            processing_class=processing_class,
+            callbacks=list(callbacks or ()),
+            optimizers=optimizers,
+        )
+        model.config.use_cache = use_cache  # the parent turns it off, and that would be saved
+        self._set_up_callbacks()
+
+        precision = choose_precision(args, device)
+        precision.cast(model)
+        if args.recompute:
+            enable_recompute(model)
+        self.ranks = Ranks(device)
+        self.runner = Runner(model, precision, args.fast_path)
+        self.updater = Updater(self.runner, args)
+        announce(self)
+
+    def train(self, resume_from_checkpoint: str | PathLike[str] | bool | None = None) -> Any:
+        """Trains, from the newest checkpoint in `output_dir` if there is one."""
+        if self.train_dataset is None or not self.updater.weights:
+            raise InputError("Training needs a train_dataset, and weights that require gradients.")
+        if self.identity:
+            raise InputError("This trainer has trained already. Build a new one to resume.")
+        args = self.settings
+        asked = "true" if resume_from_checkpoint is True else resume_from_checkpoint
+        explicit = str(asked) if asked else args.resume_from_checkpoint
+        lora_path = self.origin.args.lora_path if self.origin.args else None
+        identity = run_identity(args, self.train_dataset, self.eval_dataset)
+        identity |= model_identity(self.model, self.runner.precision, lora_path)
+
+        writes = not args.autotuner_benchmark
+        lock = self.folder.locked() if writes and self.ranks.rank == 0 else nullcontext()
+        with lock, self.stop.listening():
+            start = None
+            if writes:
+                self.ranks.on_first(lambda: resuming.check_output(args, self.origin.args, True))
+                start = self.ranks.on_first(lambda: resuming.find_start(args, identity, explicit))
+            loop = Loop(self, self.get_train_dataloader(), start)
+            self.resumed_from = str(start.path) if start else None
+            if writes:
+                self.ranks.on_first(lambda: resuming.make_room(args, start))
+            self.identity = identity
+            self.save_record("running")
+            try:
+                loop.run(explicit is not None)
+            except BaseException as error:
+                self.results = self.meter.results()
+                stopped = isinstance(error, StoppedError | KeyboardInterrupt)
+                with suppress(ScullerError):  # the first error is the one to show
+                    self.save_record("interrupted" if stopped else "failed")
+                raise
+            self.save_record("trained")
+        return TrainOutput(self.state.global_step, self.results["train_loss"], dict(self.results))
+
+    def training_step(self, model: Any, inputs: Batch, num_items_in_batch: int) -> Tensor:
+        """Adds a micro-batch's part to the step's gradient, and returns its part of the loss."""
+        with self.runner.active():
+            loss = self.compute_loss(model, inputs.to(self.args.device), num_items_in_batch)
+            (loss * self.updater.scale).backward()
+        return loss.detach()
+
+    def compute_loss(self, model: Any, inputs: Batch, num_items_in_batch: int) -> Tensor:
+        """The micro-batch's summed loss, over the supervised tokens of the whole step."""
+        return (
+            self.runner.loss(inputs, self.updater.scale / num_items_in_batch) / num_items_in_batch
+        )
+
+    def evaluate(
+        self, eval_dataset: Dataset | None = None, metric_key_prefix: str = "eval"
+    ) -> dict[str, float]:
+        """Loss, perplexity and token accuracy on `eval_dataset`, by default the trainer's."""
+        examples = self.eval_dataset if eval_dataset is None else self._adopt(None, eval_dataset)
+        if examples is None:
+            raise InputError("There is no eval_dataset to evaluate. Pass one.")
+        if scores := self._score(examples, metric_key_prefix):
+            self.log(dict(scores))
+            handler = self.callback_handler
+            self.control = handler.on_evaluate(self.args, self.state, self.control, scores)
+        return scores
+
+    def predict(self, test_dataset: Dataset, metric_key_prefix: str = "test") -> Any:
+        """Scores a test set. Only the result's `metrics` is filled, since no logits are kept."""
+        scores = self._score(self._adopt("test", test_dataset), metric_key_prefix)
+        self.log(dict(scores))
+        self.control = self.callback_handler.on_predict(self.args, self.state, self.control, scores)
+        return PredictionOutput(predictions=None, label_ids=None, metrics=scores)
+
+    def save_model(self, output_dir: str | PathLike[str] | None = None) -> None:
+        """Saves the model or adapter with its tokenizer, by default in `output_dir`."""
+        check_sound(self)
+        choice = self.settings.save_dtype
+        dtype = self.origin.dtype if choice == "auto" else getattr(torch, choice)
+        path = self.folder.path if output_dir is None else locate(str(output_dir))
+
+        def write() -> None:
+            if path.resolve() == self.folder.path.resolve():
+                with self.folder.adding(replace_all_but=[record.NAME]) as staged:
+                    write_model(self, staged, dtype)
+            else:
+                with atomic.staging(path if path.is_dir() else path.parent) as staged:
+                    write_model(self, staged, dtype)
+                    atomic.publish(staged, path, last=KEYSTONES)
+
+        self.ranks.on_first(write)
+
+    def save_results(self) -> None:
+        """Writes the results and the state to `output_dir`, and marks the run as finished."""
+        if self.settings.autotuner_benchmark:
+            return
+        if not self.identity:
+            self.ranks.on_first(lambda: resuming.check_output(self.settings, None, trains=False))
+        self.save_record("finished")
+        logger.info(f"Done. The results are in {self.folder.path}.")
+
+    def get_train_dataloader(self) -> Steps:
+        """The steps of an epoch, each a list of this process's micro-batches."""
+        args = self.settings
+        return Steps(
+            self.train_dataset,
+            self._collator(self.train_dataset, share=not self.runner.noisy),
+            args.per_device_train_batch_size,
+            args.gradient_accumulation_steps,
+            seed=args.seed if args.data_seed is None else args.data_seed,
+            rank=self.ranks.rank,
+            world_size=self.ranks.size,
+        )
+
+    def save_record(self, status: str) -> None:
+        write_records(self, status)
+
+    def note(self, fallback: str) -> None:
+        """Warns of a fallback once, and keeps it for the run's record."""
+        if fallback not in self.fallbacks:
+            logger.warning(fallback)
+            self.fallbacks.append(fallback)
+
+    def stop_signal(self) -> int:
+        """The signal that any process has received, or 0."""
+        return max(self.ranks.gather(self.stop.signal))
+
+    def _adopt(self, split: str | None, dataset: Dataset | None) -> Any:
+        if dataset is None:
+            return None
+        examples = dataset if isinstance(dataset, Examples) else Examples.from_rows(dataset)
+        if not len(examples):
+            raise InputError(f"The {split or 'evaluation'} data has no supervised token.")
+        check_fit(self.model.config, {split or "evaluation": examples})
+        for fallback in examples.fallbacks:
+            self.note(fallback)
+        if split:
+            self.splits[split] = examples
+        return examples
+
+    def _collator(self, examples: Examples, share: bool) -> Collator:
+        args = examples.args
+        if self.settings.autotuner_benchmark:
+            args = dataclasses.replace(args, pad_to_max_length=True)
+        return Collator(args, self.runner.flat, share)
+
+    def _score(self, examples: Examples, prefix: str) -> dict[str, float]:
+        """Empty if a signal came first: there may be just enough time left to save."""
+        collator, size = self._collator(examples, True), self.settings.per_device_eval_batch_size
+        steps = Steps(examples, collator, size, rank=self.ranks.rank, world_size=self.ranks.size)
+
+        def batches() -> Iterator[Batch]:
+            for step in steps:
+                if self.stop.signal:
+                    return
+                yield from step
+                self.callback_handler.on_prediction_step(self.args, self.state, self.control)
+
+        self.callback_handler.eval_dataloader = steps
+        scores = score_batches(self.runner, batches(), self.ranks)
+        if scores["samples"] < len(examples):
+            return {}
+        scores = {f"{prefix}_{name}": value for name, value in scores.items()}
+        self.results |= scores
+        return scores
+
+    def _set_up_callbacks(self) -> None:
+        self.pop_callback(DEFAULT_PROGRESS_CALLBACK)
+        self.pop_callback(transformers.PrinterCallback)
+        self.add_callback(Progress())
+        for callback in self.callback_handler.callbacks:
+            if isinstance(callback, TensorBoardCallback):
+                folder = self.settings.logging_dir
+                callback.logging_dir = str(locate(folder) if folder else self.folder.path / "runs")

@@ -1,0 +1,72 @@
+"""Packaging. The settings of the development tools are in pyproject.toml."""
+
+import re
+import subprocess
+from pathlib import Path
+
+from setuptools import find_packages, setup
+from setuptools.command.build_py import build_py
+
+ROOT = Path(__file__).resolve().parent
+VERSION = re.findall(r'__version__ = "(.+)"', (ROOT / "llm/__init__.py").read_text("utf-8"))[0]
+
+
+class BuildWithCommit(build_py):
+    """Stamps the package with its commit, so that an installed copy can name it in run.json."""
+
+    def run(self) -> None:
+        super().run()
+        stamp = Path(self.build_lib, "llm", "COMMIT")
+        if not (ROOT / ".git").exists() or not stamp.parent.is_dir():
+            return
+        describe = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+        try:
+            stamp.write_bytes(subprocess.check_output(describe, cwd=ROOT))
+        except (OSError, subprocess.CalledProcessError):
+            stamp.unlink(missing_ok=True)
+
+
+setup(
+    name="sculler",
+    version=VERSION,
+    description="Fine-tune language models from one JSON file, fast and never silently wrong.",
+    long_description=(ROOT / "README.md").read_text("utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    packages=find_packages(include=["llm", "llm.*", "quantization", "quantization.*"]),
+    package_data={"llm": ["py.typed", "config/*/*.json", "samples/README.md", "samples/*/*.json"]},
+    include_package_data=False,
+    install_requires=[
+        "torch>=2.11,<3",
+        "transformers>=5.17,<6",
+        "accelerate>=1.15,<2",
+        "peft>=0.20,<1",
+        "datasets>=4",
+        "numpy>=1.26",
+        # The packages above already bring these; they are listed because we import them.
+        "filelock",
+        "jinja2",
+        "psutil",
+        "pyyaml",
+        "tqdm",
+    ],
+    extras_require={
+        "tensorboard": ["tensorboard"],
+        "wandb": ["wandb"],
+        "bitsandbytes": ["bitsandbytes"],
+        "auto-gptq": ["auto-gptq"],
+        "dev": [
+            "import-linter",
+            "mypy",
+            "pytest",
+            "pytest-xdist",
+            "ruff",
+            "setuptools>=77",
+            "tensorboard",
+            "types-PyYAML",
+            "wandb",
+        ],
+    },
+    entry_points={"console_scripts": ["sculler = llm.cli:main"]},
+    cmdclass={"build_py": BuildWithCommit},
+)
