@@ -43,7 +43,7 @@ class Arguments:
         return self
 
     def __post_init__(self) -> None:
-        faults = []
+        faults: list[str] = []
         for field in dataclasses.fields(self):
             try:
                 setattr(self, field.name, checked(field, getattr(self, field.name)))

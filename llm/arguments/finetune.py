@@ -10,6 +10,7 @@ from llm.arguments import (
     QuantArgument,
     TrainingArguments,
 )
+from llm.arguments.manual import reference_tables
 from llm.arguments.parser import parse
 from llm.arguments.paths import locate, looks_local
 from llm.errors import Faults
@@ -39,6 +40,15 @@ def parse_finetune(argv: Sequence[str]) -> tuple[ModelArgument, DataArgument, Tr
             faults.append(f"{name}: this version has only data parallelism. Remove the key.")
     faults.raise_any()
     return model, data, training
+
+
+def reference() -> str:
+    """The text of docs/arguments.md."""
+    return (
+        "# Arguments\n\nEvery key of `sculler finetune`. [Fine-tuning](finetuning.md) shows how to "
+        "give them. `make docs`\nwrites this page from the dataclasses in `llm.arguments`.\n\n"
+        + reference_tables(CLASSES)
+    )
 
 
 def _missing_folders(model: ModelArgument) -> Iterator[str]:

@@ -42,8 +42,7 @@ def help_text(verb: str, classes: Classes) -> str:
     return "\n".join(lines)
 
 
-def reference(classes: Classes) -> str:
-    """The tables of docs/arguments.md."""
+def reference_tables(classes: Classes) -> str:
     lines = []
     for cls in classes:
         if fields := _working(cls):

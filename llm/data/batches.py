@@ -12,7 +12,13 @@ from torch import Tensor
 
 from llm.arguments import DataArgument
 from llm.data.examples import Example
-from llm.data.layout import Layout, arrange
+from llm.data.layout import Layout, Stem, arrange, common_length
+
+# A stem costs a pass of its own, which reads every weight however few its tokens are.
+_LEAST_SAVED_BY_STEM = 256
+
+# A pack, or a single example.
+Unit = Sequence[Example]
 
 
 @dataclass
@@ -39,19 +45,45 @@ class Batch:
         return dataclasses.replace(self, **moved)
 
 
+@dataclass
+class Step:
+    """One process's micro-batches in an optimizer step."""
+
+    batches: list[Batch]
+    # The stem that they go on from, if any, and the batch that computes it.
+    stem: tuple[Stem, Batch] | None = None
+
+    def counts(self) -> list[int]:
+        """Its supervised tokens, examples, tokens, and the places that it computes."""
+        each = [(len(b.targets), b.examples, b.tokens, b.input_ids.numel()) for b in self.batches]
+        stem = (0, 0, 0, self.stem[1].input_ids.numel() if self.stem else 0)
+        return [sum(column) for column in zip(stem, *each, strict=True)]
+
+
 @dataclass(frozen=True)
 class Collator:
     args: DataArgument
     flat: bool
-    share: bool
-    pad_token: int = 0
+    # Whether a common prefix may be computed once in a micro-batch, and once in a step.
+    share: bool = False
+    share_stem: bool = False
 
-    def __call__(self, units: Sequence[Sequence[Example]]) -> list[Batch]:
-        """Collates a micro-batch of units, which are packs or single examples."""
-        examples = [example for unit in units for example in unit]
-        budget = len(units) * self.args.max_length
-        if self.flat:
-            return [self._flat(examples, budget if self.args.pad_to_max_length else 0)]
+    def __call__(self, micro_batches: Sequence[Sequence[Unit]]) -> Step:
+        groups = [[example for unit in units for example in unit] for units in micro_batches]
+        budgets = [len(units) * self.args.max_length for units in micro_batches]
+        pairs = list(zip(groups, budgets, strict=True))
+        if not self.flat:
+            return Step([batch for pair in pairs for batch in self._padded_batches(*pair)])
+        if self.args.pad_to_max_length:
+            return Step([self._flat(group, least=budget) for group, budget in pairs])
+        length = _stem_length(groups) if self.share_stem else 0
+        if length * (len(groups) - 1) < _LEAST_SAVED_BY_STEM:
+            return Step([self._flat(group) for group in groups])
+        stem = Stem(length)
+        start = self._flat([groups[0][0][:length]])
+        return Step([self._flat(group, stem) for group in groups], (stem, start))
+
+    def _padded_batches(self, examples: list[Example], budget: int) -> list[Batch]:
         # Padded, packs would outgrow their tokens many times over, so they may give several.
         if self.args.zero_padding:
             examples.sort(key=len, reverse=True)
@@ -67,8 +99,10 @@ class Collator:
     def _rounded(self, length: int) -> int:
         return length + -length % (self.args.pad_to_multiple_of or 1)
 
-    def _flat(self, examples: list[Example], least: int) -> Batch:
+    def _flat(self, examples: list[Example], stem: Stem | None = None, least: int = 0) -> Batch:
+        examples = [example[stem.length :] for example in examples] if stem else examples
         layout, places = arrange([example.tokens for example in examples], self.share)
+        layout.stem = stem
         length = self._rounded(max(layout.length, least))
         while layout.length < length:  # filler, which nothing sees and no loss reads
             layout.add(min(length - layout.length, self.args.max_length))
@@ -86,11 +120,11 @@ class Collator:
         layout: Layout | None,
     ) -> Batch:
         input_ids, position_ids, uses = np.zeros((3, shape[0] * shape[1]), dtype=np.int64)
-        input_ids[:] = self.pad_token
+        past = layout.past if layout else 0
         predictors, targets = [], []
         for example, place in zip(examples, places, strict=True):
             input_ids[place] = example.tokens
-            position_ids[place] = np.arange(len(example))
+            position_ids[place] = np.arange(past, past + len(example))
             uses[place] += 1
             predictors.append(place[:-1][example.supervised[1:]])
             targets.append(example.tokens[1:][example.supervised[1:]])
@@ -102,5 +136,13 @@ class Collator:
             targets=torch.from_numpy(np.concatenate(targets)).long(),
             layout=layout,
             examples=len(examples),
-            tokens=sum(map(len, examples)),
+            tokens=sum(past + len(example) for example in examples),
         )
+
+
+def _stem_length(groups: list[list[Example]]) -> int:
+    """The tokens that all examples start with, short of any whose output a loss reads."""
+    examples = [example for group in groups for example in group]
+    common = [common_length(examples[0].tokens, example.tokens) for example in examples]
+    unread = [int(example.supervised.argmax()) - 1 for example in examples]
+    return min(common + unread, default=0)

@@ -73,7 +73,7 @@ class ChatEncoder:
         prompt_text = render(self.tokenizer, messages[:-1], variables, ask=True)
         text = render(self.tokenizer, messages, variables, ask=False)
         if not text.startswith(prompt_text):
-            text = prompt_text + self._spell_out(messages[-1], prompt_text, text)
+            text = prompt_text + self._spell_out(messages[-1])
         prompt, whole = self._encode(prompt_text), self._encode(text)
         # A token that spans the seam is one that inference can never produce.
         seamless = whole[: len(prompt)] == prompt
@@ -85,7 +85,7 @@ class ChatEncoder:
             end -= reply[::-1].index(self.frame.end_token)
         return _Turn(prompt, reply[:end], reply[end:])
 
-    def _spell_out(self, reply: Message, prompt: str, text: str) -> str:
+    def _spell_out(self, reply: Message) -> str:
         """The reply's text, where the template rewrites the prompt once a reply follows it."""
         if reply.get("tool_calls") or reply.get("reasoning_content"):
             raise RowError(
@@ -96,10 +96,10 @@ class ChatEncoder:
             "The chat template rewrites the prompt once a reply follows. Such replies are "
             "appended, as they are, to the prompt that inference builds."
         )
-        # The prompt may already open the reply, as `<think>` does.
-        agreed = next((i for i, char in enumerate(text) if char != prompt[i]), len(text))
-        opening = prompt[agreed:]
-        return self.frame.before + reply["content"].removeprefix(opening) + self.frame.after
+        content, opened = reply["content"], self.frame.opened
+        if opened and content.startswith(opened):
+            content = content.removeprefix(opened).lstrip("\n")
+        return self.frame.before + content + self.frame.after
 
     def _cut(self, messages: list[Message], variables: dict[str, Any]) -> list[_Turn]:
         """Shortens one exchange: the user's text to `src_length`, then replies on the right."""

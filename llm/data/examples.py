@@ -25,6 +25,9 @@ class Example:
     def __len__(self) -> int:
         return len(self.tokens)
 
+    def __getitem__(self, span: slice) -> "Example":
+        return Example(self.tokens[span], self.supervised[span])
+
 
 class Examples:
     """One split's examples. As a data set, it gives `input_ids` and `labels` like any other."""

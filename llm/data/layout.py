@@ -1,7 +1,8 @@
 """A batch is one flat run of tokens, cut into segments, and a segment may have a parent.
 
 A token sees its ancestors and its own segment's past. Examples that start alike share an
-ancestor, so their common tokens are computed once.
+ancestor, so their common tokens are computed once. What all micro-batches of a step start with
+is their stem: it is computed once for the step, and is every segment's oldest ancestor.
 """
 
 from collections.abc import Sequence
@@ -26,14 +27,27 @@ class Segment:
 
 
 @dataclass
+class Stem:
+    length: int
+    # Each attention module's keys and values for these tokens, while the step lasts.
+    states: dict[Any, Any] = field(default_factory=dict, repr=False)
+
+
+@dataclass
 class Layout:
     segments: list[Segment] = field(default_factory=list)
+    stem: Stem | None = None
     # Where an attention kernel keeps what it derives from the segments, for all layers to use.
     derived: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def length(self) -> int:
         return self.segments[-1].start + self.segments[-1].length if self.segments else 0
+
+    @property
+    def past(self) -> int:
+        """The tokens before this run, whose keys every segment sees."""
+        return self.stem.length if self.stem else 0
 
     def add(self, length: int, ancestors: tuple[int, ...] = ()) -> tuple[int, ...]:
         """Appends a segment. Returns its lineage: its ancestors, then itself."""
@@ -56,7 +70,7 @@ def arrange(
 
     # Sorted, the rows with any one prefix are neighbours.
     order = sorted(range(len(rows)), key=lambda index: rows[index].tobytes())
-    common = [_common_length(rows[a], rows[b]) for a, b in pairwise(order)]
+    common = [common_length(rows[a], rows[b]) for a, b in pairwise(order)]
     places = {}
     # Each group is a range of `order`, whose first `done` tokens lie in `lineage`.
     groups: list[tuple[int, int, int, tuple[int, ...]]] = [(0, len(rows), 0, ())]
@@ -75,7 +89,7 @@ def arrange(
     return layout, [places[index] for index in range(len(rows))]
 
 
-def _common_length(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
+def common_length(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
     length = min(len(a), len(b))
     differences = np.flatnonzero(a[:length] != b[:length])
     return int(differences[0]) if len(differences) else length

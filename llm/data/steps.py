@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from llm.data.batches import Batch, Collator
+from llm.data.batches import Collator, Step
 from llm.data.examples import Examples
 from llm.data.packing import pack
 
 
 class Steps:
-    """A split as a sequence of steps, each a list of this rank's micro-batches.
+    """A split as a sequence of steps.
 
     Which examples are in a step depends on the seed, the step's number and the global batch size
     alone. So a resume needs only that number, and may divide the step differently.
@@ -41,21 +41,19 @@ class Steps:
         """The steps in an epoch. The last takes what is left."""
         return math.ceil(self.units / self.global_batch)
 
-    def __iter__(self) -> Iterator[list[Batch]]:
-        return (self.batches(step) for step in range(len(self)))
+    def __iter__(self) -> Iterator[Step]:
+        return (self.step(number) for number in range(len(self)))
 
-    def batches(self, step: int) -> list[Batch]:
+    def step(self, number: int) -> Step:
         """This rank's part of a step, which is counted from the start of the first epoch."""
-        epoch, index = divmod(step, len(self))
+        epoch, index = divmod(number, len(self))
         chosen = self._order(epoch)[index * self.global_batch : (index + 1) * self.global_batch]
         units = [
             [self.dataset.example(member) for member in self._members(unit)]
             for unit in chosen[self.rank :: self.world_size].tolist()
         ]
         starts = range(0, len(units), self.batch_size)
-        return [
-            b for start in starts for b in self.collator(units[start : start + self.batch_size])
-        ]
+        return self.collator([units[start : start + self.batch_size] for start in starts])
 
     def _members(self, unit: int) -> Sequence[int]:
         return [unit] if self.packs is None else self.packs[unit]

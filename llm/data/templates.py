@@ -63,6 +63,8 @@ class ReplyFrame:
     before: str
     after: str
     end_token: int | None
+    # What a prompt alone ends with, and so opens the reply for the model, such as `<think>`.
+    opened: str
 
 
 def reply_frame(tokenizer: Any) -> ReplyFrame:
@@ -79,7 +81,8 @@ def reply_frame(tokenizer: Any) -> ReplyFrame:
     closing = tokenizer.encode(after, add_special_tokens=False)
     ends = [token for token in closing if token in added and added[token].content.strip()]
     before = head.removeprefix(prompt) if head.startswith(prompt) else ""
-    return ReplyFrame(before, after, ends[0] if ends else None)
+    opened = prompt.removeprefix(head).strip() if prompt.startswith(head) else ""
+    return ReplyFrame(before, after, ends[0] if ends else None, opened)
 
 
 def stop_tokens(tokenizer: Any) -> list[int]:

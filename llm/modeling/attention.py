@@ -26,6 +26,7 @@ def segment_attention(
     *,
     layout: Layout,
     use_varlen: bool = False,
+    keep_states: dict[nn.Module, tuple[Tensor, Tensor]] | None = None,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
@@ -36,6 +37,11 @@ def segment_attention(
     # Under autocast, the rotary embedding may have left queries and keys in fp32.
     dtype = compute_dtype(value)
     query, key, value = (x.squeeze(0).transpose(0, 1).to(dtype) for x in (query, key, value))
+    if keep_states is not None:
+        keep_states.setdefault(module, (key, value))  # a recomputed layer comes by again
+    if layout.stem:
+        stem_key, stem_value = layout.stem.states[module]
+        key, value = torch.cat([stem_key.to(dtype), key]), torch.cat([stem_value.to(dtype), value])
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     if use_varlen and not dropout and softcap is None:
         output = varlen_attention(query, key, value, layout, scale, sliding_window)
@@ -56,20 +62,25 @@ def portable_attention(
     dropout: float = 0.0,
     softcap: float | None = None,
 ) -> Tensor:
-    """Attends a segment at a time, on [tokens, heads, size]: one mask would pay for the square."""
+    """Attends on [tokens, heads, size], with any stem's keys and values first.
+
+    It takes a segment at a time, because one block-diagonal mask pays for the whole square.
+    """
     if query.device.type != "cpu" or softcap is not None:
         # Only the CPU's kernel takes grouped heads together with a mask or fp32.
         groups = query.shape[1] // key.shape[1]
         key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
     # One split, not many slices: each slice's gradient would be a tensor of the full length.
     lengths = [segment.length for segment in layout.segments]
-    queries, keys, values = query.split(lengths), key.split(lengths), value.split(lengths)
+    queries = query.split(lengths)
+    stem_key, *keys = key.split([layout.past, *lengths])
+    stem_value, *values = value.split([layout.past, *lengths])
     outputs = []
     for index, segment in enumerate(layout.segments):
         q, k, v = queries[index], keys[index], values[index]
-        if segment.ancestors:
-            k = torch.cat([*(keys[ancestor] for ancestor in segment.ancestors), k])
-            v = torch.cat([*(values[ancestor] for ancestor in segment.ancestors), v])
+        if segment.ancestors or layout.past:
+            k = torch.cat([stem_key, *(keys[ancestor] for ancestor in segment.ancestors), k])
+            v = torch.cat([stem_value, *(values[ancestor] for ancestor in segment.ancestors), v])
         outputs.append(_attend(q, k, v, scale, window, dropout, softcap))
     return torch.cat(outputs)
 

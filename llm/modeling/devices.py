@@ -36,7 +36,7 @@ def choose_device(choice: str) -> torch.device:
         return torch.device("cpu")
     if number and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
         raise InputError(f"device = {choice!r} would put every process on one device. Use {kind}.")
-    index = int(number or os.environ.get("LOCAL_RANK", 0))
+    index = int(number or os.environ.get("LOCAL_RANK", "0"))
     if index >= counts.get(kind, 0):
         present = ["cpu", *(f"{name}:{i}" for name, n in counts.items() for i in range(n))]
         raise InputError(

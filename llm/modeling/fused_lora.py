@@ -13,7 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from llm.modeling.precision import compute_dtype
 
 
-def fused_lora_forward(layer: nn.Module) -> Callable[..., Tensor] | None:
+def fused_lora_forward(layer: Any) -> Callable[..., Tensor] | None:
     """The forward to give this PEFT layer, or None where it is more than plain LoRA."""
     if type(layer) is not lora.Linear or len(layer.lora_A) != 1 or layer.lora_variant:
         return None

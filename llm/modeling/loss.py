@@ -62,7 +62,8 @@ class _ChunkedLoss(torch.autograd.Function):
         grad_weights: list[Tensor] = []
         for states, tokens in head.chunks(hidden.detach(), targets):
             with torch.enable_grad():
-                states = states.detach().requires_grad_()
+                # A view, since module hooks such as the FLOP counter's refuse a leaf here.
+                states = states.detach().requires_grad_().view_as(states)
                 loss = F.cross_entropy(head.logits(states).float(), tokens, reduction="sum")
                 grad, *grads = torch.autograd.grad(loss * expected, [states, *weights])
             total += loss.detach()

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import AttentionInterface
 
-from llm.data.batches import Batch
+from llm.arguments import DataArgument
+from llm.data.batches import Batch, Collator, Step
 from llm.errors import InputError
 from llm.modeling import attention
 from llm.modeling.families import family_of
@@ -40,6 +41,7 @@ class Runner:
         self.flat = self.family is not None and self.family.flat
         self.noisy = _has_noise(model)
         self.use_varlen = False
+        self._balances = getattr(self.config, "output_router_logits", False)
         self._forwards: dict[nn.Module, Callable[..., Tensor]] = {}
         self._choose_attention(fast)
         self._fuse(fast)
@@ -54,6 +56,39 @@ class Runner:
             "fused_lora": "use_quick_lora" not in self.unfused,
             "fused_rms_norm": "use_fused_rms_norm" not in self.unfused,
         }
+
+    def collator(self, args: DataArgument, training: bool) -> Collator:
+        """A collator that shares all that this model can share and still give its stock result."""
+        share = not (training and self.noisy)
+        # These depend on the whole micro-batch, and a stem belongs to none of them.
+        rope = str(getattr(self.config, "rope_parameters", ""))
+        batchwise = "dynamic" in rope or "longrope" in rope or self._balances
+        return Collator(args, self.flat, share, share_stem=share and not batchwise)
+
+    @contextmanager
+    def computing_stem(self, step: Step) -> Iterator[None]:
+        """Computes a step's stem before its micro-batches, and takes its gradient after them."""
+        if step.stem is None:
+            yield
+            return
+        stem, batch = step.stem
+        kept: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+        with self.active(), self.precision.autocast(self.device):
+            self._forward(batch.to(self.device), keep_states=kept)
+        states = [state[: stem.length] for pair in kept.values() for state in pair]
+        # The micro-batches' gradients gather on detached copies, and go on from there just once.
+        copies = [state.detach().float().requires_grad_(state.requires_grad) for state in states]
+        stem.states.update(zip(kept, zip(copies[::2], copies[1::2], strict=True), strict=True))
+        try:
+            yield
+            if reached := [i for i, copy in enumerate(copies) if copy.grad is not None]:
+                with self.active():
+                    torch.autograd.backward(
+                        [states[i] for i in reached], [copies[i].grad for i in reached]
+                    )
+        finally:
+            stem.states.clear()
+            kept.clear()
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -87,9 +122,9 @@ class Runner:
         with self.precision.autocast(self.device):
             return score(self._head(), self._forward(batch)[0], batch.targets)
 
-    def _forward(self, batch: Batch) -> tuple[Tensor, Any]:
+    def _forward(self, batch: Batch, **extra: Any) -> tuple[Tensor, Any]:
         """Returns what `_head` reads, at the places that predict a target, and all outputs."""
-        inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
+        inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False, **extra}
         if batch.layout is None:
             inputs["attention_mask"] = batch.uses
         else:
@@ -112,7 +147,7 @@ class Runner:
         return Head(lambda x: finish(layer(x), self.config), self.config.vocab_size, trained)
 
     def _balancing_loss(self, outputs: Any, batch: Batch) -> Tensor | None:
-        if not getattr(self.config, "output_router_logits", False):
+        if not self._balances:
             return None
         if self.family is None:
             return getattr(outputs, "aux_loss", None)

@@ -27,7 +27,7 @@ class _Plan:
 def varlen_attention(
     query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, window: int | None
 ) -> Tensor:
-    """Attends on [tokens, heads, size].
+    """Attends on [tokens, heads, size], with any stem's keys and values first.
 
     Ancestors' keys are copied in front of each child's own, and the kernel aligns its causal mask
     to the last key. Merging two partial attentions would save the copy, but the kernel's backward
@@ -68,6 +68,7 @@ def _takes_groups(kernel: Callable[..., object]) -> bool:
 
 def _plan(layout: Layout, device: torch.device) -> _Plan:
     seen = [layout.places((*s.ancestors, index)) for index, s in enumerate(layout.segments)]
+    seen = [np.concatenate([np.arange(layout.past), places + layout.past]) for places in seen]
     queries, keys = [s.length for s in layout.segments], [len(places) for places in seen]
 
     def send(numbers: Any, dtype: torch.dtype) -> Tensor:

@@ -113,18 +113,17 @@ class Loop:
         trainer, state, updater = self.trainer, self.state, self.trainer.updater
         began = time.perf_counter()
         self._call("on_step_begin")
-        batches = self.steps.batches(state.global_step)
-        counts = [(len(b.targets), b.examples, b.tokens, b.input_ids.numel()) for b in batches]
-        own = [sum(column) for column in zip((0, 0, 0, 0), *counts, strict=True)]
-        targets, samples, tokens, computed = map(int, trainer.ranks.total(own))
+        step = self.steps.step(state.global_step)
+        targets, samples, tokens, computed = map(int, trainer.ranks.total(step.counts()))
 
         trainer.model.train()
         trainer.model.zero_grad()
         total = torch.zeros((), device=self.args.device)
-        for batch in batches:
-            total += trainer.training_step(trainer.model, batch, targets)
-            if batch is not batches[-1]:
-                self._call("on_substep_end")
+        with trainer.runner.computing_stem(step):
+            for batch in step.batches:
+                total += trainer.training_step(trainer.model, batch, targets)
+                if batch is not step.batches[-1]:
+                    self._call("on_substep_end")
         trainer.ranks.sum_gradients(updater.weights)
         (loss,) = trainer.ranks.total([total.item()])
 

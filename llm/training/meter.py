@@ -36,7 +36,8 @@ class Meter:
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any]) -> Self:
-        return cls(**saved | {name: Tally(**saved[name]) for name in ("run", "since_log")})
+        run, since_log = Tally(**saved["run"]), Tally(**saved["since_log"])
+        return cls(run, since_log, saved["runtime"], saved["peak_memory"])
 
     def add(self, step: Tally, memory: int) -> None:
         self.run.add(step)

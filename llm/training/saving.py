@@ -15,7 +15,6 @@ from transformers.trainer_callback import ExportableState
 from llm.arguments import DataArgument
 from llm.checkpoint.checkpoints import Checkpoint, writing_checkpoint
 from llm.checkpoint.weights import load_weights, save_text_settings, save_weights
-from llm.data.batches import Collator
 from llm.data.examples import Example
 from llm.data.templates import stop_tokens
 from llm.errors import DivergedError, InputError, first_line
@@ -45,7 +44,7 @@ def check_sound(trainer: Any) -> None:
     if trainer.train_dataset is not None:
         tokens = trainer.train_dataset.example(0).tokens[:_PROBE_TOKENS]
     probe = Example(tokens, np.arange(len(tokens)) > 0)
-    batches = Collator(DataArgument(), trainer.runner.flat, share=False)([[probe]])
+    batches = trainer.runner.collator(DataArgument(), training=False)([[[probe]]]).batches
     loss = score_batches(trainer.runner, batches, trainer.ranks)["loss"]
     largest = torch.nn.utils.get_total_norm(trainer.updater.weights, math.inf).item()
     if not (math.isfinite(loss) and math.isfinite(largest)):

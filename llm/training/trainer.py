@@ -55,6 +55,8 @@ class SFTTrainer(transformers.Trainer):
     `create_scheduler` may be overridden. `self.args` is the parent's; ours is `self.settings`.
     """
 
+    control: transformers.TrainerControl
+
     def __init__(
         self,
         model: Any,
@@ -207,11 +209,11 @@ class SFTTrainer(transformers.Trainer):
         logger.info(f"Done. The results are in {self.folder.path}.")
 
     def get_train_dataloader(self) -> Steps:
-        """The steps of an epoch, each a list of this process's micro-batches."""
+        """The steps of an epoch, each with this process's micro-batches."""
         args = self.settings
         return Steps(
             self.train_dataset,
-            self._collator(self.train_dataset, share=not self.runner.noisy),
+            self._collator(self.train_dataset, training=True),
             args.per_device_train_batch_size,
             args.gradient_accumulation_steps,
             seed=args.seed if args.data_seed is None else args.data_seed,
@@ -245,22 +247,23 @@ class SFTTrainer(transformers.Trainer):
             self.splits[split] = examples
         return examples
 
-    def _collator(self, examples: Examples, share: bool) -> Collator:
+    def _collator(self, examples: Examples, training: bool) -> Collator:
         args = examples.args
         if self.settings.autotuner_benchmark:
             args = dataclasses.replace(args, pad_to_max_length=True)
-        return Collator(args, self.runner.flat, share)
+        return self.runner.collator(args, training)
 
     def _score(self, examples: Examples, prefix: str) -> dict[str, float]:
         """Empty if a signal came first: there may be just enough time left to save."""
-        collator, size = self._collator(examples, True), self.settings.per_device_eval_batch_size
+        collator = self._collator(examples, training=False)
+        size = self.settings.per_device_eval_batch_size
         steps = Steps(examples, collator, size, rank=self.ranks.rank, world_size=self.ranks.size)
 
         def batches() -> Iterator[Batch]:
             for step in steps:
                 if self.stop.signal:
                     return
-                yield from step
+                yield from step.batches
                 self.callback_handler.on_prediction_step(self.args, self.state, self.control)
 
         self.callback_handler.eval_dataloader = steps

@@ -1,0 +1,100 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from llm.run_finetune import main
+from tests import tiny
+
+ROOT = Path(__file__).resolve().parents[1]
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# Tests run side by side, and exact comparisons across processes need one thread count.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+
+def shared_file(name):
+    """Public data and other projects' files, kept beside the checkout where someone has them."""
+    path = ROOT.parent / "shared" / name
+    if not path.exists():
+        pytest.skip(f"needs ../shared/{name}")
+    return path
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def model_dir(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    tiny.model().save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def data_dir(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    for split, count in {"train": 22, "dev": 5, "test": 3}.items():
+        lines = (ROOT / f"llm/samples/tickets/{split}.json").read_text().splitlines()
+        tiny.write_rows(folder / f"{split}.json", map(json.loads, lines[:count]))
+    return folder
+
+
+class Job:
+    """A small fine-tuning command, of 6 steps an epoch, whose keys each call may override."""
+
+    def __init__(self, model_dir, data_dir, out, capsys):
+        self.out, self.capsys = out, capsys
+        self.keys = {
+            "model_name_or_path": model_dir,
+            "dataset_name_or_path": data_dir,
+            "output_dir": out,
+            "do_train": True,
+            "device": "cpu",
+            "per_device_train_batch_size": 2,
+            "gradient_accumulation_steps": 2,
+            "learning_rate": 0.01,
+            "logging_steps": 1,
+            "disable_tqdm": True,
+        }
+
+    def argv(self, **keys):
+        keys = self.keys | keys
+        return [f"--{key}={value}" for key, value in keys.items() if value is not None]
+
+    def run(self, status=0, **keys):
+        """Runs the command in this process, and returns all that it printed."""
+        self.capsys.readouterr()
+        found = main(self.argv(**keys))
+        printed = "".join(self.capsys.readouterr())
+        assert found == status, printed
+        return printed
+
+    def start(self, launcher=(), **keys):
+        command = [sys.executable, *launcher, "-m", "llm.run_finetune", *self.argv(**keys)]
+        environment = os.environ | {"PYTHONUNBUFFERED": "1"}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        return subprocess.Popen(command, cwd=ROOT, env=environment, text=True, **pipes)
+
+    def record(self, folder=None):
+        return json.loads(((folder or self.out) / "run.json").read_text())
+
+    def weights(self, folder=None):
+        (file,) = (folder or self.out).glob("*.safetensors")
+        return file.read_bytes()
+
+    def checkpoints(self):
+        return sorted(int(path.name.split("-")[1]) for path in self.out.glob("checkpoint-*"))
+
+
+@pytest.fixture
+def job(model_dir, data_dir, tmp_path, capsys):
+    return Job(model_dir, data_dir, tmp_path / "out", capsys)

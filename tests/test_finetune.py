@@ -1,0 +1,317 @@
+"""The command and the public trainer, from arguments to results."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load, load_file, save_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from llm.arguments import DataArgument, ModelArgument, TrainingArguments
+from llm.data import load_splits
+from llm.errors import InputError
+from llm.modeling import devices, load_model, load_tokenizer, precision
+from llm.training import SFTTrainer
+from tests import stock, tiny
+
+READER = """
+import sys, torch
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+found = {}
+for folder in sys.argv[2:]:
+    loader = AutoPeftModelForCausalLM if folder.endswith("lora") else AutoModelForCausalLM
+    chat = [{"role": "user", "content": "Where is my kettle?"}]
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    ids = tokenizer.apply_chat_template(chat, return_tensors="pt")["input_ids"]
+    stops = GenerationConfig.from_pretrained(folder).eos_token_id
+    found[folder] = ids, loader.from_pretrained(folder).eval()(ids).logits.detach(), stops
+assert "llm" not in sys.modules
+torch.save(found, sys.argv[1])
+"""
+
+
+def build(model_dir, data_dir, output, lora=False, trainer=SFTTrainer, callbacks=(), **keys):
+    model_args = ModelArgument(model_name_or_path=model_dir, lora=lora)
+    args = TrainingArguments(output_dir=output, **{"learning_rate": 0.01, "device": "cpu"} | keys)
+    tokenizer = load_tokenizer(model_args)
+    splits = load_splits(DataArgument(dataset_name_or_path=data_dir), tokenizer)
+    return trainer(
+        load_model(model_args, args),
+        args,
+        train_dataset=splits["train"],
+        eval_dataset=splits["dev"],
+        processing_class=tokenizer,
+        callbacks=callbacks,
+    )
+
+
+def test_results_load_without_us_and_give_the_same_logits(data_dir, tmp_path):
+    trainers = {}
+    for family in ("llama", "qwen3", "gemma2", "gemma3", "mixtral", "gpt2", "opt", "bloom"):
+        tiny.model(family).save_pretrained(tmp_path / family)
+        tiny.tokenizer().save_pretrained(tmp_path / family)
+        for method in ("full", "lora"):
+            folder = tmp_path / f"{family}-{method}"
+            trainer = build(tmp_path / family, data_dir, folder, method == "lora")
+            trainer.train()
+            trainer.save_model()
+            trainers[str(folder)] = family, trainer
+    subprocess.run([sys.executable, "-c", READER, "found.pt", *trainers], cwd=tmp_path, check=True)
+
+    chat = [{"role": "user", "content": "Where is my kettle?"}]
+    for folder, (ids, logits, stops) in torch.load(tmp_path / "found.pt").items():
+        family, trainer = trainers[folder]
+        assert ids[0].tolist() == trainer.processing_class.apply_chat_template(chat)["input_ids"]
+        assert torch.equal(logits, trainer.model.eval()(ids).logits), folder
+        assert not torch.allclose(logits, tiny.model(family).eval()(ids).logits, atol=1e-3)
+        assert stops[0] == trainer.processing_class.convert_tokens_to_ids("<|im_end|>")
+
+
+def test_a_whole_run_follows_the_stock_trainer(tmp_path):
+    rows, ours, theirs = tiny.token_rows(), tiny.model(), tiny.model()
+    shared = {"max_steps": 5, "learning_rate": 1e-3, "warmup_steps": 2, "weight_decay": 0.5}
+    shared |= {"lr_scheduler_type": "cosine", "max_grad_norm": 0.5, "save_strategy": "no"}
+    shared |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
+    args = TrainingArguments(output_dir=tmp_path / "ours", device="cpu", **shared)
+    loss = SFTTrainer(ours, args, train_dataset=rows).train().training_loss
+    args = transformers.TrainingArguments(tmp_path / "theirs", use_cpu=True, **shared)
+    trainer = transformers.Trainer(theirs, args, stock.padded, rows)
+    assert loss == pytest.approx(trainer.train().training_loss, rel=1e-5)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=2e-5, rtol=0)
+
+
+def test_a_tuned_model_stops_by_itself_where_pad_is_eos(job, tmp_path):
+    rows = [{"src": f"order {n}?", "tgt": f"team {n}"} for n in range(4)]
+    data = tiny.write_rows(tmp_path / "four.json", rows)
+    job.run(dataset_name_or_path=data, chat_template="none", max_steps=60, fast_path=False)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(job.out)
+    model = transformers.AutoModelForCausalLM.from_pretrained(job.out)
+    tokens = model.generate(**tokenizer("order 2?", return_tensors="pt"), max_new_tokens=20)
+    assert tokenizer.decode(tokens[0]) == "order 2?team 2<|endoftext|>"
+    assert tokenizer.chat_template is None
+
+
+def test_what_a_run_leaves_and_records(job):
+    keys = {"lora": True, "lora_rank": 4, "do_eval": True, "do_predict": True, "run_group": "g"}
+    printed = job.run(**keys, warmup_ratio=0.3, disable_tqdm=False)
+    assert "tokens/s" in printed and "GiB" in printed and "6/6 [" in printed
+    assert {path.name for path in job.out.glob("[!.]*")} == {
+        *("adapter_config.json", "adapter_model.safetensors", "generation_config.json"),
+        *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "checkpoint-6"),
+        *("run.json", "all_results.json", "trainer_state.json"),
+    }
+    record = job.record()
+    results, train = record["results"], record["data"]["train"]
+    assert (record["version"], record["status"]) == (1, "finished")
+    assert (record["name"], record["group"], record["arguments"]["lora_rank"]) == ("out", "g", 4)
+    assert record["code"]["packages"]["torch"] == torch.__version__
+    assert record["model"]["adapter"]["alpha"] == 8
+    trained = sum(weight.numel() for weight in load(job.weights()).values())
+    assert record["model"]["trainable_parameters"] == trained
+    assert (train["rows_read"], train["tokens"]) == (22, results["train_tokens"])
+    assert (results["train_samples"], results["eval_samples"], results["test_samples"]) == (
+        22,
+        5,
+        3,
+    )
+    assert json.loads((job.out / "all_results.json").read_text()) == results
+    assert [log["learning_rate"] for log in record["history"] if "loss" in log][:3] == [0, 0.005, 0.01]
+
+
+def test_an_adapter_is_scored_and_trained_further(job, tmp_path):
+    job.run(lora=True, lora_rank=4, lora_target="q_proj,v_proj", do_eval=True)
+    loss, job.keys["lora_path"] = job.record()["results"]["eval_loss"], job.out
+    job.run(do_train=False, do_eval=True, output_dir=tmp_path / "scored")
+    assert job.record(tmp_path / "scored")["results"]["eval_loss"] == loss
+    printed = job.run(do_eval=True, lora_rank=16, output_dir=tmp_path / "further")
+    further = job.record(tmp_path / "further")
+    assert further["results"]["eval_loss"] < loss and further["model"]["adapter"]["rank"] == 4
+    assert "lora_rank (the adapter in lora_path has its own)" in printed
+
+    weights = load_file(job.out / "adapter_model.safetensors")
+    renamed = {name.replace("0.self_attn.q_", "0.self_attn.x_"): w for name, w in weights.items()}
+    save_file(renamed, tmp_path / "further/adapter_model.safetensors")
+    assert "does not fit" in job.run(2, lora_path=tmp_path / "further", output_dir=tmp_path / "x")
+
+
+def test_faults_that_need_torch_come_together_before_weights_load(job, tmp_path, monkeypatch):
+    monkeypatch.setattr("llm.modeling.load_model", None)
+    (tmp_path / "bad.json").write_text('{"src": "a"}')
+    keys = {"device": "npu:7", "lr_scheduler_type": "cosine_with_min_lr", "do_eval": True}
+    keys |= {"lora": True, "lora_target": "q_proj,c_attn", "output_dir": tmp_path / "bad.json/x"}
+    printed = job.run(2, dataset_name_or_path=tmp_path / "bad.json", **keys)
+    expected = ["Present: cpu", "min_lr", "no linear layer c_attn", "line 1", "no dev split"]
+    assert [text for text in [*expected, "write to"] if text not in printed] == []
+
+
+def test_broken_models_are_short_errors(job, model_dir, tmp_path):
+    def refusal(change):
+        folder = shutil.copytree(model_dir, tmp_path / change.__name__)
+        change(folder)
+        return job.run(2, model_name_or_path=folder)
+
+    def no_tokenizer(folder):
+        for file in folder.glob("tokenizer*"):
+            file.unlink()
+
+    def cut_weights(folder):
+        (folder / "model.safetensors").write_bytes(b"cut")
+
+    def missing_weight(folder):
+        weights = load_file(model_dir / "model.safetensors")
+        del weights["model.norm.weight"]
+        save_file(weights, folder / "model.safetensors")
+
+    def remote_code(folder):
+        (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+        config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
+        (folder / "config.json").write_text(json.dumps(config))
+
+    def few_positions(folder):
+        tiny.model("gpt2", n_positions=16).save_pretrained(folder)
+
+    assert "tokenizer" in refusal(no_tokenizer)
+    assert "Cannot load model_name_or_path" in refusal(cut_weights)
+    assert "model.norm.weight" in refusal(missing_weight)
+    assert "trust_remote_code" in refusal(remote_code) and not (tmp_path / "ran").exists()
+    assert "Set max_length to 16" in refusal(few_positions)
+
+
+def test_arguments_without_effect_share_one_warning(job):
+    keys = {"sharding": "stage2", "tensor_parallel_degree": 4, "lora_rank": 8, "scale_loss": 2}
+    keys |= {"eval_accumulation_steps": 16, "hidden_dropout_prob": 0.1, "sequence_parallel": True}
+    (warning,) = [line for line in job.run(**keys).splitlines() if line.startswith("warning")]
+    assert [key for key in keys if key not in warning] == []
+
+
+def test_fallbacks_are_logged_and_recorded(job, model_dir, tmp_path, monkeypatch):
+    monkeypatch.setattr(precision, "has_native_bf16", lambda device: False)
+    tiny.model("bloom").save_pretrained(tmp_path / "bloom")
+    keys = {"model_name_or_path": tmp_path / "bloom", "tokenizer_name_or_path": model_dir}
+    printed = job.run(**keys, bf16=True, use_flash_attention=True)
+    precise, padded, unfused = fallbacks = job.record()["fallbacks"]
+    assert "computes in fp32" in precise and "padded batches" in padded
+    assert unfused.startswith("use_flash_attention cannot be had")
+    assert all(printed.count(fallback) == 1 for fallback in fallbacks)
+
+
+@pytest.mark.parametrize(
+    ("lora", "keys", "frozen", "trainable"),
+    [
+        (True, {"bf16": True}, {torch.bfloat16}, torch.float32),
+        (True, {"bf16": True, "fp16_opt_level": "O1"}, {torch.float32}, torch.float32),
+        (False, {"bf16": True}, set(), torch.float32),
+        (False, {"pure_bf16": True}, set(), torch.bfloat16),
+    ],
+)
+def test_weights_precision(
+    lora, keys, frozen, trainable, model_dir, data_dir, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(precision, "has_native_bf16", lambda device: True)
+    trainer = build(model_dir, data_dir, tmp_path, lora, **keys)
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    assert trainer.evaluate()["eval_loss"] < before
+    assert {p.dtype for p in trainer.model.parameters() if not p.requires_grad} == frozen
+    assert {p.dtype for p in trainer.model.parameters() if p.requires_grad} == {trainable}
+
+
+@pytest.mark.parametrize(("asked", "saved"), [("auto", "bfloat16"), ("float32", "float32")])
+def test_the_result_has_its_sources_dtype_and_checkpoints_fp32(job, asked, saved, tmp_path):
+    tiny.model().bfloat16().save_pretrained(tmp_path / "half")
+    tiny.tokenizer().save_pretrained(tmp_path / "half")
+    job.run(model_name_or_path=tmp_path / "half", save_dtype=asked)
+    final, exact = load(job.weights()), load(job.weights(job.out / "checkpoint-6"))
+    assert {weight.dtype for weight in exact.values()} == {torch.float32}
+    rounded = {name: weight.to(getattr(torch, saved)) for name, weight in exact.items()}
+    torch.testing.assert_close(final, rounded, rtol=0, atol=0)
+    assert json.loads((job.out / "config.json").read_text())["dtype"] == saved
+
+
+def test_benchmark_prints_its_speed_and_saves_no_model(job):
+    printed = job.run(benchmark=True, save_strategy="no")
+    speed = job.record()["results"]["train_tokens_per_second"]
+    assert f"Effective_Tokens_per_second: {speed:.2f}\nBenchmark done." in printed
+    assert not list(job.out.rglob("*.safetensors"))
+
+
+def test_the_autotuner_needs_no_weights_and_writes_nothing(job, tmp_path, monkeypatch):
+    tiny.model().config.save_pretrained(tmp_path / "bare")
+    tiny.tokenizer().save_pretrained(tmp_path / "bare")
+    step, lengths = SFTTrainer.training_step, set()
+
+    def watched(self, model, batch, targets):
+        lengths.add(batch.input_ids.numel())
+        return step(self, model, batch, targets)
+
+    monkeypatch.setattr(SFTTrainer, "training_step", watched)
+    keys = {"model_name_or_path": tmp_path / "bare", "max_length": 128, "do_eval": True}
+    printed = job.run(autotuner_benchmark=True, **keys)
+    assert "step 5/5" in printed and "Benchmark done." in printed and "eval:" not in printed
+    assert lengths == {2 * 128} and not list(job.out.glob("*"))
+
+
+def test_logs_reach_tensorboard_and_wandb(job, tmp_path, monkeypatch):
+    for name in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    with job.start(report_to="tensorboard,wandb", logging_dir=tmp_path / "tb") as process:
+        printed = process.stdout.read()
+    assert process.returncode == 0, printed
+    events = EventAccumulator(str(tmp_path / "tb")).Reload()
+    losses = [log["loss"] for log in job.record()["history"] if "loss" in log]
+    assert [event.value for event in events.Scalars("train/loss")] == pytest.approx(losses)
+    (log,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert b"train/tokens_per_second" in log.read_bytes() and b"lora_rank" in log.read_bytes()
+
+
+def test_callbacks_and_overrides_work_as_in_the_parent(model_dir, data_dir, tmp_path):
+    class Ascending(SFTTrainer):
+        def compute_loss(self, model, inputs, num_items_in_batch):
+            return -super().compute_loss(model, inputs, num_items_in_batch)
+
+    early = [transformers.EarlyStoppingCallback(2)]
+    keys = {"evaluation_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True}
+    trainer = build(model_dir, data_dir, tmp_path, False, Ascending, early, max_steps=9, **keys)
+    assert isinstance(trainer, transformers.Trainer)
+    assert trainer.train().global_step == 3 and trainer.state.best_global_step == 1
+
+
+def test_devices(monkeypatch, model_dir, data_dir, tmp_path, caplog):
+    monkeypatch.setattr(devices, "device_counts", lambda: {"cuda": 2})
+    chosen = [str(devices.choose_device(name)) for name in ("auto", "gpu", "cuda:1", "cpu")]
+    assert chosen == ["cuda:0", "cuda:0", "cuda:1", "cpu"]
+    for absent in ("cuda:2", "mps"):
+        with pytest.raises(InputError, match="Present: cpu, cuda:0, cuda:1"):
+            devices.choose_device(absent)
+    monkeypatch.setattr("llm.training.announce.device_counts", lambda: {"cpu": 2})
+    build(model_dir, data_dir, tmp_path)
+    assert "torchrun --nproc_per_node 2" in caplog.text
+
+
+def test_two_processes_train_as_one_does(job, tmp_path):
+    # 21 rows at 4 a step leave the second process nothing in the last step of an epoch.
+    job.keys |= {"optim": "sgd", "learning_rate": 0.3, "do_eval": True, "save_steps": 5}
+    rows = (job.keys["dataset_name_or_path"] / "train.json").read_text().splitlines()[:21]
+    for split, chosen in {"train": rows, "dev": rows[:3]}.items():
+        tiny.write_rows(tmp_path / f"data/{split}.json", map(json.loads, chosen))
+    job.keys |= {"dataset_name_or_path": tmp_path / "data", "num_train_epochs": 2}
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    with job.start([*torchrun, "--nproc_per_node=2"], gradient_accumulation_steps=1) as process:
+        printed = process.stdout.read()
+    assert process.returncode == 0 and printed.count("step 12/12") == 1, printed
+    assert job.record()["hardware"]["devices"] == 2
+
+    job.run(output_dir=tmp_path / "one")
+    job.run(output_dir=tmp_path / "resumed", resume_from_checkpoint=job.out / "checkpoint-5")
+    for folder in (tmp_path / "one", tmp_path / "resumed"):
+        torch.testing.assert_close(load(job.weights()), load(job.weights(folder)))
+        for key in ("train_loss", "train_tokens", "eval_loss", "eval_samples"):
+            assert job.record()["results"][key] == pytest.approx(job.record(folder)["results"][key])

@@ -1,0 +1,125 @@
+"""The fused operations on their own, and the CUDA path against a stand-in for its kernel."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+import torch.nn.attention.varlen
+
+from llm.arguments import DataArgument
+from llm.modeling import attention, precision
+from llm.modeling.fused_lora import fused_lora_forward
+from llm.modeling.precision import Precision
+from tests import tiny
+from tests.stock import assert_same_step, one_step_trainer, padded, run_step, stock_step, with_lora
+
+ROWS = tiny.token_rows()
+
+
+def torch_2_11(query, key, value, cu_q, cu_k, max_q, max_k, *, scale=None, window_size=(-1, -1)):
+    """varlen_attn as documented, with flash attention's rule that queries align to the last key."""
+    assert query.shape[1] == key.shape[1] and cu_q.dtype == cu_k.dtype == torch.int32
+    assert max_q == cu_q.diff().max() and max_k == cu_k.diff().max() and cu_k[-1] == len(key)
+    left, right = window_size
+    outputs = []
+    for (a, b), (c, d) in zip(pairwise(cu_q.tolist()), pairwise(cu_k.tolist()), strict=True):
+        behind = torch.arange(a - b, 0)[:, None] - torch.arange(c - d, 0)
+        hidden = ((behind > left) & (left >= 0)) | ((-behind > right) & (right >= 0))
+        scores = torch.einsum("qhd,khd->hqk", query[a:b], key[c:d]) * scale
+        weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+        outputs.append(torch.einsum("hqk,khd->qhd", weights, value[c:d]))
+    return torch.cat(outputs)
+
+
+def torch_2_13(query, key, value, *borders, enable_gqa=False, **options):
+    groups = query.shape[1] // key.shape[1] if enable_gqa else 1
+    key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+    return torch_2_11(query, key, value, *borders, **options)
+
+
+@pytest.mark.parametrize("kernel", [torch_2_11, torch_2_13])
+@pytest.mark.parametrize("family", ["qwen2", "mistral", "gpt2"])
+@pytest.mark.parametrize("size", [1, 8])
+def test_gathered_keys_give_the_stock_step(kernel, family, size, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", kernel)
+    monkeypatch.setattr(attention, "portable_attention", None)
+    model = tiny.model(family)
+    batching = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 8 // size}
+    trainer = one_step_trainer(model, ROWS, tmp_path, {"pad_to_multiple_of": 16}, **batching)
+    trainer.runner.use_varlen = True
+    assert_same_step(run_step(trainer), stock_step(model, ROWS))
+
+
+def test_a_kernel_must_prove_itself(monkeypatch):
+    def verdict():
+        return attention.why_not_varlen(torch.device("cpu"), torch.bfloat16, 16)
+
+    def without_window(*args, window_size, **options):
+        return torch_2_11(*args, window_size=(-1, 0), **options)
+
+    assert "fails here" in verdict()  # the real one has no CPU version
+    monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", torch_2_11)
+    assert verdict() is None
+    monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", without_window)
+    assert "differs" in verdict()
+
+
+def test_fused_lora_with_dropout_equals_peft():
+    model = with_lora(tiny.model("qwen2"), lora_dropout=0.3).train()
+    layer = model.get_decoder().layers[0].self_attn.q_proj
+    x, slope = torch.randn(2, 9, 32, requires_grad=True), torch.randn(2, 9, 32)
+    inputs = [x, *(weight for weight in layer.parameters() if weight.requires_grad)]
+
+    def outcome(forward):
+        torch.manual_seed(1)
+        output = forward(x)
+        return output, *torch.autograd.grad(output, inputs, slope)
+
+    torch.testing.assert_close(outcome(fused_lora_forward(layer)), outcome(layer))
+
+
+def test_a_disabled_adapter_is_not_applied(tmp_path):
+    model = with_lora(tiny.model())
+    trainer = one_step_trainer(model, ROWS, tmp_path)
+    with model.disable_adapter():
+        loss = trainer.evaluate(ROWS)["eval_loss"]
+    assert loss == pytest.approx(tiny.model()(**padded(ROWS)).loss.item(), rel=1e-5)
+
+
+def test_dropout_turns_sharing_off_in_training_alone(tmp_path):
+    trainer = one_step_trainer(with_lora(tiny.model(), lora_dropout=0.1), ROWS, tmp_path)
+    results = trainer.train().metrics
+    assert results["train_computed_tokens"] == results["train_tokens"]
+    assert any("Dropout" in fallback for fallback in trainer.fallbacks)
+    assert trainer.runner.collator(DataArgument(), training=False).share
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma2", "gpt2"])
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+def test_bf16_stays_close_to_fp32(family, lora, tmp_path, monkeypatch):
+    monkeypatch.setattr(precision, "has_native_bf16", lambda device: True)
+    model = with_lora(tiny.model(family).bfloat16().float()) if lora else tiny.model(family)
+    stock = stock_step(model, ROWS)
+    for weight in model.parameters():
+        weight.data = weight.data if weight.requires_grad else weight.data.bfloat16()
+    batching = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
+    trainer = one_step_trainer(model, ROWS, tmp_path, bf16=True, recompute=True, **batching)
+    loss, found = run_step(trainer)
+    assert trainer.runner.precision.compute == torch.bfloat16
+    assert loss == pytest.approx(stock[0], rel=5e-3)
+    ours, exact = (torch.cat([g.flatten() for g in each.values()]) for each in (found, stock[1]))
+    assert ours.dtype == torch.float32 and (ours - exact).norm() < 0.05 * exact.norm()
+
+
+def test_fp16_finds_its_loss_scale_and_learns(job, monkeypatch):
+    half = Precision(torch.float16, torch.float32, torch.float16)
+    for module in ("llm.modeling.loading", "llm.training.trainer"):
+        monkeypatch.setattr(f"{module}.choose_precision", lambda *_: half)
+    printed = job.run(fp16=True, lora=True, scale_loss=2**24, num_train_epochs=4, save_steps=12)
+    losses = [log["loss"] for log in job.record()["history"] if log.get("loss")]
+    assert "Step 4 overflowed" in printed
+    assert losses[-1] < losses[0] - 0.2
+    unbroken = job.weights()
+    resume = {"resume_from_checkpoint": job.out / "checkpoint-12"}
+    job.run(fp16=True, lora=True, scale_loss=2**24, num_train_epochs=4, **resume)
+    assert job.weights() == unbroken

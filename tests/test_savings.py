@@ -1,0 +1,97 @@
+"""Each claimed saving, counted in operations or bytes."""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from llm.modeling import loss
+from tests import tiny
+from tests.stock import one_step_trainer, with_lora
+
+ROWS = tiny.token_rows(common=200)
+
+
+class Watch(TorchDispatchMode):
+    """Counts operations, and notes the most logits that any one of them makes."""
+
+    operations = logit_rows = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self.operations += not function.is_view
+        if function is torch.ops.aten._log_softmax.default:
+            self.logit_rows = max(self.logit_rows, len(result))
+        return result
+
+
+def computed_tokens(folder, **arguments):
+    trainer = one_step_trainer(tiny.model(), ROWS, folder, **arguments)
+    return trainer.train().metrics["train_computed_tokens"]
+
+
+def saved_bytes(trainer):
+    storages = {}
+
+    def keep(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        trainer.train()
+    return sum(storage.nbytes() for storage in storages.values())
+
+
+def test_a_prefix_is_computed_once_and_padding_never(tmp_path):
+    lengths = [len(row["input_ids"]) for row in ROWS]
+    assert computed_tokens(tmp_path, fast_path=False) == 8 * max(lengths)
+    one_at_a_time = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
+    assert computed_tokens(tmp_path, **one_at_a_time) == sum(lengths) - 7 * 200
+    # In one batch, the four rows with a longer prefix share that too, and the repeated row is free.
+    assert computed_tokens(tmp_path) == sum(lengths[:7]) - 6 * 200 - 2 * 35
+
+
+def test_the_fast_path_does_a_fraction_of_the_arithmetic(tmp_path):
+    flops = {}
+    for fast in (True, False):
+        trainer = one_step_trainer(with_lora(tiny.model()), ROWS, tmp_path, fast_path=fast)
+        with FlopCounterMode(display=False) as counter:
+            trainer.train()
+        flops[fast] = counter.get_total_flops()
+    assert flops[True] < 0.2 * flops[False]
+
+
+def test_logits_exist_a_chunk_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(loss, "CPU_CHUNK", 20 * tiny.VOCABULARY)
+    trainer = one_step_trainer(tiny.model(), ROWS, tmp_path)
+    with Watch() as watch:
+        trainer.train()
+        trainer.evaluate(ROWS * 5)
+    assert watch.logit_rows == 20
+
+
+def test_fused_layers_run_fewer_operations_and_save_less(tmp_path):
+    def trainer(without=None):
+        built = one_step_trainer(with_lora(tiny.model()), ROWS, tmp_path)
+        forwards = built.runner._forwards.items()
+        built.runner._forwards = {m: f for m, f in forwards if type(m).__name__ != without}
+        return built
+
+    operations = {}
+    for without in (None, "Linear"):
+        built = trainer(without)
+        with Watch() as watch:
+            built.train()
+        operations[without] = watch.operations
+    assert operations[None] < operations["Linear"]
+
+    full, unfused = (one_step_trainer(tiny.model(), ROWS, tmp_path) for _ in range(2))
+    unfused.runner._forwards = {}
+    assert saved_bytes(full) < 0.95 * saved_bytes(unfused)
+
+
+def test_recompute_saves_activations(tmp_path):
+    plain, recomputed = (
+        saved_bytes(one_step_trainer(with_lora(tiny.model()), ROWS, tmp_path, recompute=on))
+        for on in (False, True)
+    )
+    assert recomputed < 0.6 * plain
