@@ -121,7 +121,11 @@ def test_what_a_run_leaves_and_records(job):
         3,
     )
     assert json.loads((job.out / "all_results.json").read_text()) == results
-    assert [log["learning_rate"] for log in record["history"] if "loss" in log][:3] == [0, 0.005, 0.01]
+    assert [log["learning_rate"] for log in record["history"] if "loss" in log][:3] == [
+        0,
+        0.005,
+        0.01,
+    ]
 
 
 def test_an_adapter_is_scored_and_trained_further(job, tmp_path):
