@@ -14,11 +14,15 @@ from llm.console import reuse_freed_memory, run_command
 
 def finetune(model_args: ModelArgument, data_args: DataArgument, args: TrainingArguments) -> None:
     # These take seconds to import, so they wait until the arguments are known to be good.
+    from transformers.utils.logging import disable_progress_bar
+
     from llm.modeling import load_model
     from llm.modeling.devices import explaining_memory_errors
     from llm.training import SFTTrainer
     from llm.training.preflight import preflight
 
+    if args.disable_tqdm:
+        disable_progress_bar()
     tokenizer, splits = preflight(model_args, data_args, args)
     with explaining_memory_errors():
         trainer = SFTTrainer(

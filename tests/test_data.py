@@ -140,6 +140,24 @@ def test_a_long_exchange_keeps_the_templates_own_tokens(load):
     assert reply == "#" * 24
 
 
+def test_behind_a_long_system_prompt_text_and_reply_share_the_room(load):
+    tokenizer = tiny.tokenizer()
+    row = chat("~" * 200, "ok", system="^" * 50)
+    (example,) = load([row], tokenizer, src_length=40, max_length=100)
+    assert replies([example], tokenizer) == ["ok<|im_end|>"] and len(example["labels"]) == 100
+    assert "^" * 50 + "<|im_end|>" in tokenizer.decode(example["input_ids"])
+
+
+def test_what_the_template_leaves_out_is_not_lost_silently(load, caplog):
+    row = chat("q", "a") | {"context": {"city": "Oslo"}}
+    row["messages"][1]["loss"] = False
+    load([row], tiny.tokenizer())
+    assert "not read: city, loss" in caplog.text
+    row["messages"][1]["tool_calls"] = [{"name": "f"}]
+    with pytest.raises(InputError, match=r"line 1: .*tool calls"):
+        load([row], tiny.tokenizer())
+
+
 def test_a_row_with_no_room_for_its_reply_is_counted(load, caplog):
     rows = [chat("q", "a"), chat("~" * 200, "a") | {"id": 2}]
     summary = load(rows, tiny.tokenizer(), max_length=64).summary()

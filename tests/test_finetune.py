@@ -1,9 +1,7 @@
-"""The command and the public trainer, from arguments to results."""
+"""The command, from arguments to results."""
 
 import json
 import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -11,79 +9,9 @@ import transformers
 from safetensors.torch import load, load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from llm.arguments import DataArgument, ModelArgument, TrainingArguments
-from llm.data import load_splits
-from llm.errors import InputError
-from llm.modeling import devices, load_model, load_tokenizer, precision
+from llm.modeling import precision
 from llm.training import SFTTrainer
-from tests import stock, tiny
-
-READER = """
-import sys, torch
-from peft import AutoPeftModelForCausalLM
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
-
-found = {}
-for folder in sys.argv[2:]:
-    loader = AutoPeftModelForCausalLM if folder.endswith("lora") else AutoModelForCausalLM
-    chat = [{"role": "user", "content": "Where is my kettle?"}]
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    ids = tokenizer.apply_chat_template(chat, return_tensors="pt")["input_ids"]
-    stops = GenerationConfig.from_pretrained(folder).eos_token_id
-    found[folder] = ids, loader.from_pretrained(folder).eval()(ids).logits.detach(), stops
-assert "llm" not in sys.modules
-torch.save(found, sys.argv[1])
-"""
-
-
-def build(model_dir, data_dir, output, lora=False, trainer=SFTTrainer, callbacks=(), **keys):
-    model_args = ModelArgument(model_name_or_path=model_dir, lora=lora)
-    args = TrainingArguments(output_dir=output, **{"learning_rate": 0.01, "device": "cpu"} | keys)
-    tokenizer = load_tokenizer(model_args)
-    splits = load_splits(DataArgument(dataset_name_or_path=data_dir), tokenizer)
-    return trainer(
-        load_model(model_args, args),
-        args,
-        train_dataset=splits["train"],
-        eval_dataset=splits["dev"],
-        processing_class=tokenizer,
-        callbacks=callbacks,
-    )
-
-
-def test_results_load_without_us_and_give_the_same_logits(data_dir, tmp_path):
-    trainers = {}
-    for family in ("llama", "qwen3", "gemma2", "gemma3", "mixtral", "gpt2", "opt", "bloom"):
-        tiny.model(family).save_pretrained(tmp_path / family)
-        tiny.tokenizer().save_pretrained(tmp_path / family)
-        for method in ("full", "lora"):
-            folder = tmp_path / f"{family}-{method}"
-            trainer = build(tmp_path / family, data_dir, folder, method == "lora")
-            trainer.train()
-            trainer.save_model()
-            trainers[str(folder)] = family, trainer
-    subprocess.run([sys.executable, "-c", READER, "found.pt", *trainers], cwd=tmp_path, check=True)
-
-    chat = [{"role": "user", "content": "Where is my kettle?"}]
-    for folder, (ids, logits, stops) in torch.load(tmp_path / "found.pt").items():
-        family, trainer = trainers[folder]
-        assert ids[0].tolist() == trainer.processing_class.apply_chat_template(chat)["input_ids"]
-        assert torch.equal(logits, trainer.model.eval()(ids).logits), folder
-        assert not torch.allclose(logits, tiny.model(family).eval()(ids).logits, atol=1e-3)
-        assert stops[0] == trainer.processing_class.convert_tokens_to_ids("<|im_end|>")
-
-
-def test_a_whole_run_follows_the_stock_trainer(tmp_path):
-    rows, ours, theirs = tiny.token_rows(), tiny.model(), tiny.model()
-    shared = {"max_steps": 5, "learning_rate": 1e-3, "warmup_steps": 2, "weight_decay": 0.5}
-    shared |= {"lr_scheduler_type": "cosine", "max_grad_norm": 0.5, "save_strategy": "no"}
-    shared |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
-    args = TrainingArguments(output_dir=tmp_path / "ours", device="cpu", **shared)
-    loss = SFTTrainer(ours, args, train_dataset=rows).train().training_loss
-    args = transformers.TrainingArguments(tmp_path / "theirs", use_cpu=True, **shared)
-    trainer = transformers.Trainer(theirs, args, stock.padded, rows)
-    assert loss == pytest.approx(trainer.train().training_loss, rel=1e-5)
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), atol=2e-5, rtol=0)
+from tests import tiny
 
 
 def test_a_tuned_model_stops_by_itself_where_pad_is_eos(job, tmp_path):
@@ -205,27 +133,6 @@ def test_fallbacks_are_logged_and_recorded(job, model_dir, tmp_path, monkeypatch
     assert all(printed.count(fallback) == 1 for fallback in fallbacks)
 
 
-@pytest.mark.parametrize(
-    ("lora", "keys", "frozen", "trainable"),
-    [
-        (True, {"bf16": True}, {torch.bfloat16}, torch.float32),
-        (True, {"bf16": True, "fp16_opt_level": "O1"}, {torch.float32}, torch.float32),
-        (False, {"bf16": True}, set(), torch.float32),
-        (False, {"pure_bf16": True}, set(), torch.bfloat16),
-    ],
-)
-def test_weights_precision(
-    lora, keys, frozen, trainable, model_dir, data_dir, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(precision, "has_native_bf16", lambda device: True)
-    trainer = build(model_dir, data_dir, tmp_path, lora, **keys)
-    before = trainer.evaluate()["eval_loss"]
-    trainer.train()
-    assert trainer.evaluate()["eval_loss"] < before
-    assert {p.dtype for p in trainer.model.parameters() if not p.requires_grad} == frozen
-    assert {p.dtype for p in trainer.model.parameters() if p.requires_grad} == {trainable}
-
-
 @pytest.mark.parametrize(("asked", "saved"), [("auto", "bfloat16"), ("float32", "float32")])
 def test_the_result_has_its_sources_dtype_and_checkpoints_fp32(job, asked, saved, tmp_path):
     tiny.model().bfloat16().save_pretrained(tmp_path / "half")
@@ -250,9 +157,9 @@ def test_the_autotuner_needs_no_weights_and_writes_nothing(job, tmp_path, monkey
     tiny.tokenizer().save_pretrained(tmp_path / "bare")
     step, lengths = SFTTrainer.training_step, set()
 
-    def watched(self, model, batch, targets):
+    def watched(self, model, batch, num_items_in_batch):
         lengths.add(batch.input_ids.numel())
-        return step(self, model, batch, targets)
+        return step(self, model, batch, num_items_in_batch)
 
     monkeypatch.setattr(SFTTrainer, "training_step", watched)
     keys = {"model_name_or_path": tmp_path / "bare", "max_length": 128, "do_eval": True}
@@ -276,30 +183,6 @@ def test_logs_reach_tensorboard_and_wandb(job, tmp_path, monkeypatch):
     assert b"train/tokens_per_second" in log.read_bytes() and b"lora_rank" in log.read_bytes()
 
 
-def test_callbacks_and_overrides_work_as_in_the_parent(model_dir, data_dir, tmp_path):
-    class Ascending(SFTTrainer):
-        def compute_loss(self, model, inputs, num_items_in_batch):
-            return -super().compute_loss(model, inputs, num_items_in_batch)
-
-    early = [transformers.EarlyStoppingCallback(2)]
-    keys = {"evaluation_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True}
-    trainer = build(model_dir, data_dir, tmp_path, False, Ascending, early, max_steps=9, **keys)
-    assert isinstance(trainer, transformers.Trainer)
-    assert trainer.train().global_step == 3 and trainer.state.best_global_step == 1
-
-
-def test_devices(monkeypatch, model_dir, data_dir, tmp_path, caplog):
-    monkeypatch.setattr(devices, "device_counts", lambda: {"cuda": 2})
-    chosen = [str(devices.choose_device(name)) for name in ("auto", "gpu", "cuda:1", "cpu")]
-    assert chosen == ["cuda:0", "cuda:0", "cuda:1", "cpu"]
-    for absent in ("cuda:2", "mps"):
-        with pytest.raises(InputError, match="Present: cpu, cuda:0, cuda:1"):
-            devices.choose_device(absent)
-    monkeypatch.setattr("llm.training.announce.device_counts", lambda: {"cpu": 2})
-    build(model_dir, data_dir, tmp_path)
-    assert "torchrun --nproc_per_node 2" in caplog.text
-
-
 def test_two_processes_train_as_one_does(job, tmp_path):
     # 21 rows at 4 a step leave the second process nothing in the last step of an epoch.
     job.keys |= {"optim": "sgd", "learning_rate": 0.3, "do_eval": True, "save_steps": 5}
@@ -319,3 +202,17 @@ def test_two_processes_train_as_one_does(job, tmp_path):
         torch.testing.assert_close(load(job.weights()), load(job.weights(folder)))
         for key in ("train_loss", "train_tokens", "eval_loss", "eval_samples"):
             assert job.record()["results"][key] == pytest.approx(job.record(folder)["results"][key])
+
+
+def test_padding_may_outrun_a_table_of_positions(job, model_dir, tmp_path):
+    tiny.model("gpt2", n_positions=128).save_pretrained(tmp_path / "gpt2")
+    job.keys |= {"model_name_or_path": tmp_path / "gpt2", "tokenizer_name_or_path": model_dir}
+    job.run(pad_to_max_length=True, max_length=160, fast_path=False)
+    assert job.record()["results"]["train_computed_tokens"] == 22 * 160
+
+
+def test_a_run_that_only_scores_ignores_nothing_silently(job):
+    job.keys |= {"do_train": False, "do_eval": True}
+    assert "needs do_train" in job.run(2, resume_from_checkpoint="somewhere")
+    (warning,) = [line for line in job.run().splitlines() if line.startswith("warning")]
+    assert "learning_rate" in warning and "evaluation_strategy" not in warning

@@ -184,6 +184,37 @@ def test_a_finished_run_goes_on_only_when_told_to(job):
     assert (job.out / "superseded-1-checkpoint-6/model.safetensors").exists()
 
 
+@pytest.mark.parametrize("output", ["out", "elsewhere"])
+def test_a_command_that_names_a_checkpoint_also_resumes_where_it_stopped(job, output, tmp_path):
+    job.run()
+    job.keys |= {"resume_from_checkpoint": job.out / "checkpoint-6", "max_steps": 12}
+    job.keys |= {"output_dir": tmp_path / output, "save_total_limit": 1}
+    stop_at(job, 9)
+    assert "at step 9" in job.run()
+
+
+def test_old_scores_are_not_given_for_new_dev_data(job, data_dir, tmp_path):
+    job.keys |= {"do_eval": True, "eval_steps": 3}
+    job.run()
+    data = shutil.copytree(data_dir, tmp_path / "data")
+    shutil.copy(data / "test.json", data / "dev.json")
+    job.run(dataset_name_or_path=data, resume_from_checkpoint=True)
+    assert job.record()["results"]["eval_samples"] == 3
+
+
+@pytest.mark.parametrize("event", ["on_train_end", "the save"])
+def test_a_signal_at_the_very_end_still_leaves_the_model(job, event, monkeypatch):
+    def send(*_, **__):
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    if event == "the save":
+        monkeypatch.setattr("llm.training.saving.save_text_settings", send)
+    else:
+        monkeypatch.setattr(Progress, event, send)
+    assert "with the model in" in job.run(143, save_strategy="no")
+    assert job.weights() and "finished run" in job.run(2, save_strategy="no")
+
+
 @pytest.mark.parametrize("damage", ["optimizer.pt", "checkpoint.json"])
 def test_an_incomplete_checkpoint_is_passed_over(job, damage, tmp_path):
     stop_at(job, 4, save_steps=2)
@@ -227,6 +258,8 @@ def test_other_peoples_models_and_our_inputs_are_never_replaced(job, model_dir, 
     weights = job.weights()
     for source in (job.out, job.out / "checkpoint-6"):
         assert "holds this run's model_name_or_path" in job.run(2, model_name_or_path=source)
+    for key in ("tokenizer_name_or_path", "chat_template"):
+        assert f"holds this run's {key}" in job.run(2, **{key: job.out})
     job.run(2, lora=True, lora_target="nothing")
     assert job.weights() == weights
 

@@ -35,6 +35,11 @@ def parse_finetune(argv: Sequence[str]) -> tuple[ModelArgument, DataArgument, Tr
         )
     if training and not rejected and not training.splits:
         faults.append("There is nothing to do. Set do_train, do_eval or do_predict.")
+    if training and training.resume_from_checkpoint and not training.do_train:
+        faults.append(
+            "resume_from_checkpoint needs do_train. To score a checkpoint, pass it as lora_path "
+            "or model_name_or_path."
+        )
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         for name in (name for args in (model, training) if args for name in args.parallel_fields()):
             faults.append(f"{name}: this version has only data parallelism. Remove the key.")

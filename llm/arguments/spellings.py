@@ -32,6 +32,8 @@ def our_key(key: str) -> str:
 def our_value(key: str, value: Any) -> Any:
     if key in ("model_name_or_path", "tokenizer_name_or_path") and isinstance(value, str):
         return value if locate(value).exists() else MODELS.get(value, value)
+    if key == "lora_target" and value in ("all-linear", ["all-linear"]):
+        return "all"
     if key == "resume_from_checkpoint" and str(value).lower() in ("true", "false"):
         return "true" if str(value).lower() == "true" else None
     return value

@@ -3,7 +3,7 @@
 import importlib.util
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from llm.arguments.base import Arguments, option
@@ -23,6 +23,11 @@ _SCHEDULES = (
 )
 _DEGREES = ("tensor_parallel_degree", "pipeline_parallel_degree", "sharding_parallel_degree")
 _NEED_EVALUATION = ("eval_steps", "eval_on_start", "load_best_model_at_end")
+_SCORING = (
+    *("output_dir", "do_train", "do_eval", "do_predict", "seed", "per_device_eval_batch_size"),
+    *("device", "bf16", "fp16", "pure_bf16", "fp16_opt_level", "fast_path"),
+    *("disable_tqdm", "report_to", "logging_dir", "run_name", "run_group"),
+)
 _NEVER_NEEDED = {
     "eval_accumulation_steps": "evaluation keeps no logits",
     "unified_checkpoint": "checkpoints are always safetensors",
@@ -158,7 +163,8 @@ class TrainingArguments(Arguments):
         forced = _AUTOTUNER if self.autotuner_benchmark else {}
         self._overridden = [n for n in forced if self.differs(n) and getattr(self, n) != forced[n]]
         vars(self).update(forced)
-        if self.evaluation_strategy is None:
+        self._given_strategy = self.evaluation_strategy is not None
+        if not self._given_strategy:
             self.evaluation_strategy = "steps" if self.do_eval else "no"
         elif self.evaluation_strategy != "no" and not self.is_set("do_eval"):
             self.do_eval = True
@@ -173,6 +179,8 @@ class TrainingArguments(Arguments):
         for name in ("logging_steps", "eval_steps", "save_steps"):
             if (steps := getattr(self, name) or 0) > 1 and steps != int(steps):
                 yield f"{name} = {steps}: must be a whole number, or a share below 1."
+        if self.benchmark and self.resume_from_checkpoint:
+            yield "benchmark times a run from its start. Remove resume_from_checkpoint."
         if self.max_steps == 0:
             yield "max_steps = 0: must be positive, or -1 to train for num_train_epochs."
         declined = self.is_set("do_eval") and not self.do_eval
@@ -203,6 +211,12 @@ class TrainingArguments(Arguments):
         """The fields that ask for sharding or model parallelism."""
         degrees = [name for name in _DEGREES if getattr(self, name) > 1]
         return ["sharding", *degrees] if self.sharding else degrees
+
+    def training_fields(self) -> list[str]:
+        """The fields that are set, and that a run which only scores has no use for."""
+        names = [field.name for field in fields(self) if field.name not in _SCORING]
+        implied = () if self._given_strategy else ("evaluation_strategy",)
+        return [name for name in names if self.differs(name) and name not in implied]
 
     def unused(self) -> Iterator[tuple[str, str]]:
         reasons = _NEVER_NEEDED | dict.fromkeys(self.parallel_fields(), "a single process")

@@ -1,5 +1,6 @@
 """A run's output folder: which files in it are ours, and which checkpoints it holds."""
 
+import filecmp
 import itertools
 import json
 import os
@@ -19,7 +20,7 @@ from llm.errors import InputError
 _LEDGER, _LEDGER_VERSION = ".sculler-files.json", 1
 _LOCK = ".sculler-lock"
 # Loaders tell a model or an adapter by these, so they are the last to come and the first to go.
-KEYSTONES = ("config.json", "adapter_config.json")
+_KEYSTONES = ("config.json", "adapter_config.json")
 _RESULT_NAMES = re.compile(
     r"(adapter_|generation_|tokenizer_)?config\.json|tokenizer\.(json|model)|chat_template\.jinja"
     r"|(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
@@ -63,12 +64,23 @@ class OutputFolder:
         found = (Checkpoint.open(path) for path in self._entries(names))
         return sorted(filter(None, found), key=lambda checkpoint: checkpoint.step)
 
+    def holds_model(self) -> bool:
+        return any((self.path / name).exists() for name in _KEYSTONES)
+
+    def owns(self, path: Path) -> bool:
+        """Whether a run here may replace or remove this file or folder."""
+        path, here = path.resolve(), self.path.resolve()
+        if path.is_dir():
+            return (path.parent if Checkpoint.open(path) else path) == here
+        in_checkpoint = Checkpoint.open(path.parent) and path.parent.parent == here
+        return bool(in_checkpoint) or (path.parent == here and path.name in self._ledger())
+
     def foreign_results(self) -> list[str]:
         """The model files and checkpoints here that we did not write, and must not replace."""
         ours = self._ledger()
         names = [path.name for path in self._entries(_RESULT_NAMES) if path.name not in ours]
         for path in self._entries(_CHECKPOINT):
-            has_model = any((path / name).exists() for name in KEYSTONES)
+            has_model = any((path / name).exists() for name in _KEYSTONES)
             if has_model and not Checkpoint.open(path) and not self.checkpoints() and not ours:
                 names.append(path.name)
         return names
@@ -79,17 +91,15 @@ class OutputFolder:
         with atomic.staging(self.path) as staged:
             yield staged
             ours, names = self._ledger(), atomic.files_in(staged)
-            if taken := [
-                name for name in names if name not in ours and (self.path / name).exists()
-            ]:
-                raise InputError(
-                    f"{self.path / taken[0]} is not ours to replace. Move it, and run again."
-                )
+            for name in (name for name in names if name not in ours):
+                path = self.path / name
+                if path.exists() and not filecmp.cmp(path, staged / name, shallow=False):
+                    raise InputError(f"{path} is not ours to replace. Move it, and run again.")
             if replace_all_but is not None:
                 self._clear_results(keep=replace_all_but)
             if not self._ledger() >= set(names):
                 self._write_ledger(self._ledger() | set(names))
-            atomic.publish(staged, self.path, last=KEYSTONES)
+            atomic.publish(staged, self.path, last=_KEYSTONES)
 
     def clear(self) -> None:
         """Removes all that we wrote. Checkpoints go first, so a kill leaves nothing to resume."""
@@ -117,7 +127,7 @@ class OutputFolder:
         """Removes the files that we wrote outside checkpoints."""
         names = self._ledger() - set(keep)
         present = [name for name in atomic.files_in(self.path) if name in names]
-        for name in sorted(present, key=lambda name: name not in KEYSTONES):
+        for name in sorted(present, key=lambda name: name not in _KEYSTONES):
             (self.path / name).unlink()
         if names:
             self._write_ledger(self._ledger() - names)

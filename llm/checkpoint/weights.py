@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftModel, get_peft_model_state_dict, set_peft_model_state_dict
+from peft import PeftModel, set_peft_model_state_dict
 from safetensors.torch import load_file
 from torch import Tensor
 
 from llm.errors import InputError
+from llm.modeling.adapters import adapter_state, saves_embeddings
 from llm.modeling.precision import dtype_name
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -22,7 +23,7 @@ _SHARD_SIZE = "5GB"
 def save_weights(model: Any, folder: Path, dtype: torch.dtype | None = None) -> None:
     """Saves a full model in `dtype`, or with None exactly as it is, for `load_weights`."""
     if isinstance(model, PeftModel):
-        model.save_pretrained(folder, save_embedding_layers=_trains_embeddings(model))
+        model.save_pretrained(folder, save_embedding_layers=saves_embeddings(model))
         (folder / "README.md").unlink(missing_ok=True)  # a blank model card
     elif dtype is None:
         model.save_pretrained(folder, max_shard_size=_SHARD_SIZE, save_original_format=False)
@@ -51,8 +52,7 @@ def load_weights(model: Any, folder: Path) -> None:
     """Copies a checkpoint's weights into the model, and checks that none is left out."""
     if isinstance(model, PeftModel):
         saved = load_file(folder / "adapter_model.safetensors")
-        expected = get_peft_model_state_dict(model, save_embedding_layers=_trains_embeddings(model))
-        stray = saved.keys() ^ expected.keys()
+        stray = saved.keys() ^ adapter_state(model).keys()
         if not stray:
             set_peft_model_state_dict(model, saved)
     else:
@@ -79,12 +79,6 @@ def fingerprint(weights: Iterable[Tensor]) -> str:
         bits = weight.detach().reshape(-1).view(_INTEGERS[weight.element_size()])
         sums += [part.sum(dtype=torch.int64) for part in bits.split(2**22)]
     return hashlib.sha256(str(torch.stack(sums).tolist()).encode()).hexdigest()[:16]
-
-
-def _trains_embeddings(model: Any) -> bool:
-    # PEFT's own guess would ask the hub at every save.
-    layer = model.get_input_embeddings()
-    return isinstance(layer, torch.nn.Embedding) and layer.weight.requires_grad
 
 
 def _cast(model: Any, dtype: torch.dtype) -> dict[str, Tensor]:

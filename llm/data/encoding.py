@@ -1,5 +1,6 @@
 """Turns a conversation into tokens, with loss on its replies and their end tokens."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,12 +12,15 @@ from llm.errors import InputError
 
 Tokens = list[int]
 
+_TOOL_KEYS = {"tools", "tool_calls"}
+
 
 @dataclass
 class Encoded:
     # Tokens, and which of them are supervised. Most rows give one such sequence.
     sequences: list[tuple[Tokens, list[bool]]] = field(default_factory=list)
     truncated: bool = False
+    unread_keys: frozenset[str] = frozenset()
 
 
 @dataclass
@@ -33,17 +37,38 @@ class ChatEncoder:
     def __init__(self, tokenizer: Any, args: DataArgument) -> None:
         self.tokenizer, self.args = tokenizer, args
         self.frame = reply_frame(tokenizer)
+        self.names = {
+            "role",
+            "content",
+            "weight",
+            *re.findall(r"\w+", str(tokenizer.chat_template)),
+        }
         self.fallbacks: set[str] = set()
         if self.frame.end_token is None:
             _require_eos(tokenizer)
             self.fallbacks.add("The chat template has no end token, so replies end with EOS.")
 
     def __call__(self, row: Conversation) -> Encoded:
+        given = {
+            key for part in (row.variables, *row.messages) for key in part if part[key] is not None
+        }
+        unread = frozenset(given - self.names)
+        if any(
+            part.get(key) for part in (row.variables, *row.messages) for key in unread & _TOOL_KEYS
+        ):
+            raise RowError(
+                "it has tools or tool calls, which the chat template leaves out. Set "
+                "chat_template to one that writes them"
+            )
+        return Encoded(*self._sequences(row), unread)
+
+    def _sequences(self, row: Conversation) -> tuple[list[tuple[Tokens, list[bool]]], bool]:
+        """The row's sequences, and whether it had to be shortened."""
         last_reply = max(i for i, message in enumerate(row.messages) if is_supervised(message))
         messages = row.messages[: last_reply + 1]
         turns = self._turns(messages, row.variables)
         if self._fits(turns):
-            return Encoded(_chain(turns, self.args.max_length))
+            return _chain(turns, self.args.max_length), False
 
         # Keep the system text, and the most exchanges from the end that fit.
         starts = [i for i, message in enumerate(messages) if message["role"] == "user"] or [0]
@@ -57,7 +82,7 @@ class ChatEncoder:
         if not turns:
             newest = system + messages[starts[-1] :] if starts[1:] else messages
             turns = self._cut(newest, row.variables)
-        return Encoded(_chain(turns, self.args.max_length), truncated=True)
+        return _chain(turns, self.args.max_length), True
 
     def _fits(self, turns: list[_Turn]) -> bool:
         return all(len(turn.prompt) + len(turn.reply) <= self.args.max_length for turn in turns)
@@ -111,9 +136,13 @@ class ChatEncoder:
             closing = render(self.tokenizer, marked, variables, ask=True).partition(MARK)[2]
             asked = render(self.tokenizer, messages[: users[-1] + 1], variables, ask=True)
             end = len(self._encode(asked)) - len(self._encode(closing))
-            if excess < len(self._encode(messages[users[-1]]["content"])):
-                for turn in turns:
-                    del turn.prompt[end - excess : end]
+            text = len(self._encode(messages[users[-1]]["content"]))
+            if excess >= text:
+                # The system text alone fills src_length, so text and reply share what is left.
+                room = self.args.max_length - (len(turns[0].prompt) - text)
+                excess = max(text - max(room // 2, room - len(turns[0].reply)), 0)
+            for turn in turns if excess < text else ():
+                del turn.prompt[end - excess : end]
         for turn in turns:
             del turn.reply[max(self.args.max_length - len(turn.prompt), 0) :]
         return [turn for turn in turns if turn.reply]

@@ -1,6 +1,7 @@
 """Tokenized examples, stored compactly, with an account of where they came from."""
 
 import hashlib
+import logging
 from array import array
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,6 +13,8 @@ from numpy.typing import NDArray
 
 from llm.arguments import DataArgument
 from llm.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 IGNORE = -100
 
@@ -44,6 +47,8 @@ class Examples:
     @classmethod
     def from_rows(cls, rows: Iterable[Mapping[str, Any]], args: DataArgument | None = None) -> Self:
         """Wraps rows of `input_ids` and unshifted `labels`, where -100 means no loss."""
+        if isinstance(rows, Mapping):
+            raise InputError("Give one data set, not a mapping of several.")
         examples = cls(args)
         for number, row in enumerate(rows):
             if "input_ids" not in row or "labels" not in row:
@@ -60,6 +65,8 @@ class Examples:
                     f"{examples.args.max_length}. Use Examples.from_rows with a larger one."
                 )
             examples.add_row([(tokens.tolist(), (labels != IGNORE).tolist())], "no label")
+        if examples.dropped:
+            logger.warning(f"{examples.dropped.total()} rows were dropped: they have no label.")
         return examples
 
     def add_row(self, sequences: Iterable[tuple[Sequence[int], Sequence[bool]]], why: str) -> bool:

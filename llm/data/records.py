@@ -126,4 +126,4 @@ def _text(value: Any, name: str) -> str:
         return value
     if type(value) is int:
         return str(value)
-    raise RowError(f"{name} must be text, and is {json.dumps(value):.40}. Put it in quotes")
+    raise RowError(f"{name} must be text, and is {json.dumps(value):.40}. Write it as one string")

@@ -84,7 +84,7 @@ def _load(path: Path, encoder: ChatEncoder | PlainEncoder, args: DataArgument) -
             if len(faults) == _MOST_FAULTS:
                 raise InputError(*faults, f"{path} was not read past line {number}.") from None
             continue
-        unread |= row.unread_keys
+        unread |= row.unread_keys | encoded.unread_keys
         if examples.add_row(encoded.sequences, _NO_ROOM):
             examples.rows["truncated"] += encoded.truncated
         else:
@@ -95,7 +95,7 @@ def _load(path: Path, encoder: ChatEncoder | PlainEncoder, args: DataArgument) -
     if not len(examples):
         raise InputError(
             f"No row of {path} has room for its reply in max_length = {args.max_length}. "
-            "Raise max_length, or set src_length below it so that prompts are cut."
+            "Raise max_length above src_length, and above the system prompt's length."
         )
     examples.fallbacks = sorted(encoder.fallbacks)
     _report(path, examples, dropped_lines, unread)

@@ -11,7 +11,7 @@ from peft import (
     get_peft_model_state_dict,
     load_peft_weights,
 )
-from torch import nn
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from llm.arguments import ModelArgument
@@ -33,7 +33,35 @@ def add_lora(model: Any, args: ModelArgument) -> Any:
         target_modules=lora_targets(model, args.lora_target),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
     )
-    return get_peft_model(model, config)
+    adapted = get_peft_model(model, config)
+    adapted.saves_embeddings = False
+    return adapted
+
+
+def adapter_state(model: Any) -> dict[str, Tensor]:
+    """What a saved adapter holds."""
+    return get_peft_model_state_dict(model, save_embedding_layers=saves_embeddings(model))
+
+
+def saves_embeddings(model: Any) -> bool | str:
+    """We know it for the adapters that we build. For a user's, PEFT asks the hub at each save."""
+    return getattr(model, "saves_embeddings", "auto")
+
+
+def check_adapter(model: Any) -> None:
+    """Refuses a user's PEFT model that we could not train, or not save whole."""
+    if model.active_peft_config.is_prompt_learning:
+        raise InputError("This version cannot train prompt or prefix adapters. Use LoRA.")
+    if list(model.peft_config) != ["default"]:
+        raise InputError('The model must have one adapter, under PEFT\'s own name "default".')
+    saved = {tensor.data_ptr() for tensor in adapter_state(model).values()}
+    for name, weight in model.named_parameters():
+        # PEFT may save a copy of its own weights, so only the base's can be told this way.
+        if weight.requires_grad and ".default" not in name and weight.data_ptr() not in saved:
+            raise InputError(
+                f"{name} is trainable, but PEFT would not save it with the adapter. Freeze it, "
+                "or name its module in modules_to_save."
+            )
 
 
 def lora_targets(model: Any, asked: list[str] | None) -> list[str]:
@@ -93,5 +121,6 @@ def _load(model: Any, name: str) -> Any:
             f"lora_path = {name!r} does not fit this model: {len(stray)} weights are missing or "
             f"have no place, such as {stray[0]}. Use the model that it was trained on."
         )
+    adapted.saves_embeddings = bool(saved - expected)
     adapted.active_peft_config.base_model_name_or_path = model.name_or_path
     return adapted

@@ -26,16 +26,20 @@ def fused_lora_forward(layer: Any) -> Callable[..., Tensor] | None:
         and not (part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part))
         for part in (base, down, up)
     )
-    is_frozen = not any(weight.requires_grad for weight in base.parameters())
-    if is_plain and is_frozen and up.bias is None:
+    if is_plain and _is_frozen(base) and up.bias is None:
         return functools.partial(_forward, layer, adapter)
     return None
 
 
+def _is_frozen(base: Any) -> bool:
+    return not (base.weight.requires_grad or (base.bias is not None and base.bias.requires_grad))
+
+
 def _forward(layer: Any, adapter: str, x: Tensor) -> Tensor:
-    if layer.disable_adapters or layer.merged or layer.active_adapters != [adapter]:
-        return lora.Linear.forward(layer, x)
     base = layer.base_layer
+    is_on = layer.active_adapters == [adapter] and not (layer.disable_adapters or layer.merged)
+    if not (is_on and _is_frozen(base)):  # either may change in the middle of a run
+        return lora.Linear.forward(layer, x)
     weight = base.weight.T if isinstance(base, Conv1D) else base.weight
     dtype = compute_dtype(x)
     rows = x.reshape(-1, x.shape[-1]).to(dtype)

@@ -15,7 +15,6 @@ from transformers import AttentionInterface
 
 from llm.arguments import DataArgument
 from llm.data.batches import Batch, Collator, Step
-from llm.errors import InputError
 from llm.modeling import attention
 from llm.modeling.families import family_of
 from llm.modeling.fused_lora import fused_lora_forward
@@ -37,7 +36,9 @@ class Runner:
         self.fallbacks = [precision.fallback] if precision.fallback else []
         # Why each kernel switch cannot have its fused form, where it cannot.
         self.unfused: dict[str, str] = {}
-        self.family = family_of(self.core.config) if fast and _is_plain(model) else None
+        known = family_of(self.core.config)
+        self.family = known if fast and _is_plain(model) else None
+        self._takes_positions = known is not None and known.flat
         self.flat = self.family is not None and self.family.flat
         self.noisy = _has_noise(model)
         self.use_varlen = False
@@ -47,7 +48,8 @@ class Runner:
         self._fuse(fast)
 
     def describe(self) -> dict[str, Any]:
-        flat_kernel = "varlen" if self.use_varlen else "per_segment"
+        in_one_call = self.use_varlen and "use_flash_attention" not in self.unfused
+        flat_kernel = "varlen" if in_one_call else "per_segment"
         return {
             "batches": "flat" if self.flat else "padded",
             "attention": flat_kernel if self.flat else self._attention,
@@ -129,7 +131,7 @@ class Runner:
             inputs["attention_mask"] = batch.uses
         else:
             inputs |= {"layout": batch.layout, "use_varlen": self.use_varlen}
-        if self.flat:
+        if self._takes_positions:  # padding's are 0, so they never outrun a table of positions
             inputs["position_ids"] = batch.position_ids
         if self.family is None:
             outputs = self.model(**inputs)
@@ -210,13 +212,13 @@ class Runner:
 
 def _is_plain(model: Any) -> bool:
     """Whether calling the decoder and the head is all that calling the model would do."""
+    if model._forward_hooks or model._forward_pre_hooks:
+        return False
     if isinstance(model, PeftModel):
         config = model.active_peft_config
-        if config.is_prompt_learning:
-            raise InputError("This version cannot train prompt or prefix adapters. Use LoRA.")
         if config.peft_type != "LORA" or getattr(config, "alora_invocation_tokens", None):
             return False
-        model = model.get_base_model()
+        return _is_plain(model.get_base_model())
     return type(model).forward.__module__.startswith("transformers.")
 
 

@@ -30,6 +30,8 @@ def announce(trainer: Any) -> None:
 
 
 def _unused(trainer: Any) -> Iterator[tuple[str, str]]:
+    if trainer.train_dataset is None:
+        yield from ((name, "nothing is trained") for name in trainer.settings.training_fields())
     yield from trainer.settings.unused()
     if isinstance(trainer.model, PeftModel) and trainer.settings.differs("save_dtype"):
         yield "save_dtype", "an adapter is saved as it is"

@@ -20,6 +20,7 @@ from llm.data.steps import Steps
 from llm.errors import DivergedError, InputError, StoppedError, first_line
 from llm.modeling.devices import peak_memory
 from llm.training.meter import Meter, Tally
+from llm.training.records import write_records
 from llm.training.saving import check_sound, restore_checkpoint, save_checkpoint
 from llm.training.updates import WAY_OUT
 
@@ -47,7 +48,9 @@ class Loop:
                     "Raise max_steps or num_train_epochs."
                 )
             restore_checkpoint(trainer, start)
-            logger.info(f"Resuming from {start.path}, at step {start.step}.")
+            if trainer.ranks.rank == 0:  # printed, so that it shows without logging set up
+                print(f"Resuming from {start.path}, at step {start.step}.", flush=True)
+        self.earlier_logs = len(self.state.log_history)
         self.resumed = start.manifest["progress"] if start else {}
         self.clock = time.perf_counter()
 
@@ -121,7 +124,7 @@ class Loop:
         total = torch.zeros((), device=self.args.device)
         with trainer.runner.computing_stem(step):
             for batch in step.batches:
-                total += trainer.training_step(trainer.model, batch, targets)
+                total += trainer.training_step(trainer.model, batch, num_items_in_batch=targets)
                 if batch is not step.batches[-1]:
                     self._call("on_substep_end")
         trainer.ranks.sum_gradients(updater.weights)
@@ -176,7 +179,7 @@ class Loop:
         if signal or (trainer.control.should_save and not trainer.updater.bad_steps):
             path = save_checkpoint(trainer)
             self._call("on_save")
-            trainer.save_record("running")
+            write_records(trainer, "running")
         if signal:
             again = " without overwrite_output_dir" if trainer.settings.overwrite_output_dir else ""
             raise StoppedError(
@@ -211,6 +214,8 @@ class Loop:
         results = trainer.meter.results()
         trainer.log(dict(results))
         # Scores of the final weights, if an evaluation has already given them.
-        logs = [log for log in state.log_history if log["step"] == final and "eval_loss" in log]
+        # An earlier launch's count only where it picked the best: then its dev data was checked.
+        history = state.log_history[0 if self.args.load_best_model_at_end else self.earlier_logs :]
+        logs = [log for log in history if log["step"] == final and "eval_loss" in log]
         scores = {key: value for log in logs for key, value in log.items() if key[:5] == "eval_"}
         trainer.results = results | {"epoch": state.epoch} | scores

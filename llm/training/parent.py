@@ -83,6 +83,15 @@ def parent_arguments(
     return parent
 
 
+def check_unchanged(parent: ParentArguments, built: dict[str, Any]) -> None:
+    """The parent's arguments are a translation, so a change to them would only half apply."""
+    if changed := [name for name, value in vars(parent).items() if built.get(name, value) != value]:
+        raise InputError(
+            f"trainer.args.{changed[0]} was changed. Set it in TrainingArguments, before the "
+            "trainer is built."
+        )
+
+
 def check_schedule(args: TrainingArguments) -> None:
     """Builds the schedule once on a toy optimizer, since only transformers knows its settings."""
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=args.learning_rate or 1.0)

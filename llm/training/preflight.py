@@ -25,7 +25,8 @@ def preflight(
         check_schedule(args)
     with faults.gather():
         if writes:
-            resuming.check_output(args, model_args, args.do_train)
+            folder = resuming.output_folder(args)
+            resuming.check_output(folder, (model_args, data_args), args.do_train)
             if args.do_train:  # a finished run is refused before the data is read
                 resuming.find_start(args, {}, args.resume_from_checkpoint)
     with faults.gather():

@@ -1,5 +1,6 @@
 """Writes what a run was, and how it went: `run.json`, `all_results.json` and the state."""
 
+import dataclasses
 from datetime import UTC, datetime
 from typing import Any
 
@@ -8,6 +9,8 @@ from llm.modeling.precision import dtype_name
 from llm.reporting import record
 from llm.training.saving import STATE
 
+RESULTS = "all_results.json"
+
 
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
@@ -15,14 +18,16 @@ def now() -> str:
 
 def write_records(trainer: Any, status: str) -> None:
     """Writes `run.json`. A finished run's other records go first, since it vouches for them."""
-    if trainer.ranks.rank or trainer.settings.autotuner_benchmark:
-        return
     if status == "finished":
+        write_json(trainer, RESULTS, trainer.results)
+        write_json(trainer, STATE, dataclasses.asdict(trainer.state))
+    write_json(trainer, record.NAME, _record(trainer, status))
+
+
+def write_json(trainer: Any, name: str, content: Any) -> None:
+    if trainer.ranks.rank == 0 and not trainer.settings.autotuner_benchmark:
         with trainer.folder.adding() as staged:
-            (staged / "all_results.json").write_text(record.to_json(trainer.results), "utf-8")
-            trainer.state.save_to_json(staged / STATE)
-    with trainer.folder.adding() as staged:
-        (staged / record.NAME).write_text(record.to_json(_record(trainer, status)), "utf-8")
+            (staged / name).write_text(record.to_json(content), "utf-8")
 
 
 def _record(trainer: Any, status: str) -> dict[str, Any]:
@@ -56,7 +61,7 @@ def _record(trainer: Any, status: str) -> dict[str, Any]:
         "execution": {
             "compute_dtype": dtype_name(precision.compute),
             "trainable_dtype": dtype_name(precision.trainable),
-            "optimizer": trainer.args.optim.value,
+            "optimizer": trainer.optimizer and type(trainer.optimizer).__name__,
             "global_batch_size": trainer.get_total_train_batch_size(trainer.args),
             **trainer.runner.describe(),
         },

@@ -1,8 +1,11 @@
 """Decides what a run does with what is already in its output folder."""
 
+import itertools
 import logging
+from collections.abc import Iterable
 
-from llm.arguments import ModelArgument, TrainingArguments
+from llm.arguments import TrainingArguments
+from llm.arguments.base import Arguments
 from llm.arguments.paths import locate
 from llm.checkpoint.checkpoints import Checkpoint
 from llm.checkpoint.folder import OutputFolder
@@ -12,6 +15,7 @@ from llm.training.identity import CHANGEABLE, Identity, differences
 
 logger = logging.getLogger(__name__)
 
+_INPUTS = ("model_name_or_path", "tokenizer_name_or_path", "lora_path", "chat_template")
 _ANEW = "choose another output_dir, or set overwrite_output_dir to start anew"
 
 
@@ -21,26 +25,32 @@ def output_folder(args: TrainingArguments) -> OutputFolder:
     return OutputFolder(locate(args.output_dir))
 
 
-def check_output(args: TrainingArguments, model: ModelArgument | None, trains: bool) -> None:
-    """Refuses a folder where the run would replace its own input, or someone else's files."""
-    folder = output_folder(args)
+def check_output(
+    folder: OutputFolder, inputs: Iterable[Arguments | None], replaces_run: bool
+) -> None:
+    """Refuses a folder where writing would replace the run's own input, or someone else's work."""
     folder.check_writable()
-    for name in ("model_name_or_path", "lora_path"):
-        source = locate(getattr(model, name, None) or "").resolve()
-        inside = source.parent if Checkpoint.open(source) else source
-        if getattr(model, name, None) and inside == folder.path.resolve():
-            raise InputError(f"output_dir holds this run's {name}. Choose another output_dir.")
+    for group, name in itertools.product(inputs, _INPUTS):
+        if (path := getattr(group, name, None)) and folder.owns(locate(path)):
+            raise InputError(f"{folder.path} holds this run's {name}. Choose another output_dir.")
     if foreign := folder.foreign_results():
         raise InputError(
             f"{folder.path} holds {', '.join(foreign[:3])}, which Sculler did not write and "
             "never replaces. Choose another output_dir."
         )
     earlier = record.read_record(folder.path)
-    if not trains and (folder.checkpoints() or (earlier and earlier["trained"])):
+    if not replaces_run and (folder.checkpoints() or (earlier and earlier["trained"])):
         raise InputError(
-            f"{folder.path} holds a training run, whose record this one would replace. "
+            f"{folder.path} holds a training run, whose results this would replace. "
             "Choose another output_dir."
         )
+
+
+def branch_of(explicit: str | None, start: Checkpoint | None) -> str | None:
+    """The checkpoint that a run was told to start from. Its own checkpoints all name it."""
+    if explicit and explicit != "true":
+        return str(locate(explicit).resolve())
+    return start.manifest["branch"] if start else None
 
 
 def find_start(
@@ -48,31 +58,37 @@ def find_start(
 ) -> Checkpoint | None:
     """The checkpoint to resume from, or None to start anew. It changes nothing on disk."""
     folder = output_folder(args)
+    newest = next((c for c in reversed(folder.checkpoints()) if c.is_complete), None)
     earlier = record.read_record(folder.path)
-    finished = earlier is not None and earlier["trained"] and earlier["status"] == "finished"
-    complete = [checkpoint for checkpoint in folder.checkpoints() if checkpoint.is_complete]
-    if explicit == "true" and not complete:
-        raise InputError(f"resume_from_checkpoint: {folder.path} holds no complete checkpoint.")
-    if explicit:
-        start = complete[-1] if explicit == "true" else _open(explicit)
-        occupied = finished or folder.checkpoints()
-        if occupied and not _lies_in(start, folder) and not args.overwrite_output_dir:
-            raise InputError(
-                f"{folder.path} already holds a run. Remove resume_from_checkpoint to go on with "
-                f"that one, or {_ANEW}."
-            )
-    elif args.overwrite_output_dir:
-        return None
-    elif finished:
-        raise InputError(
-            f"{folder.path} holds a finished run. To train further, set resume_from_checkpoint "
-            f"and a longer schedule. Otherwise {_ANEW}."
-        )
-    elif not complete:
-        return None
-    else:
-        start = complete[-1]
+    status = earlier["status"] if earlier and earlier["trained"] else None
+    # With its model saved and no checkpoint, all that a run could still do is start again.
+    finished = status == "finished" or (status == "trained" and folder.holds_model() and not newest)
+    if not explicit:
+        if args.overwrite_output_dir or not (newest or finished):
+            return None
+        if finished or not newest:
+            further = " To train it further, set resume_from_checkpoint." if newest else ""
+            raise InputError(f"{folder.path} holds a finished run: {_ANEW}.{further}")
+        return _checked(newest, identity, explicit=False)
 
+    if explicit == "true":
+        if not newest:
+            raise InputError(f"resume_from_checkpoint: {folder.path} has no complete checkpoint.")
+        return _checked(newest, identity, explicit=True)
+    # The same command, run again after a stop, must not fall back to where it first began.
+    is_rerun = newest and newest.manifest["branch"] == branch_of(explicit, None) and not finished
+    if newest and is_rerun and not differences(newest.manifest["identity"], identity):
+        return newest
+    start = _open(explicit)
+    if (finished or newest) and not _lies_in(start, folder) and not args.overwrite_output_dir:
+        raise InputError(
+            f"{folder.path} already holds a run. Remove resume_from_checkpoint to go on with "
+            f"that one, or {_ANEW}."
+        )
+    return _checked(start, identity, explicit=True)
+
+
+def _checked(start: Checkpoint, identity: Identity, explicit: bool) -> Checkpoint:
     changes = differences(start.manifest["identity"], identity)
     if refused := [
         text for name, text in changes.items() if not explicit or name not in CHANGEABLE

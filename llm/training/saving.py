@@ -71,7 +71,11 @@ def save_checkpoint(trainer: Any) -> Path:
         # If it exists, it is the one that we resumed from, only to finish its evaluation.
         if not Checkpoint.open(path):
             with writing_checkpoint(
-                path, step=state.global_step, identity=trainer.identity, progress=progress
+                path,
+                step=state.global_step,
+                identity=trainer.identity,
+                branch=trainer.branch,
+                progress=progress,
             ) as staged:
                 write_model(trainer, staged, None)
                 torch.save(_optimizer_state(trainer), staged / _OPTIMIZER)

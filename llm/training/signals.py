@@ -10,14 +10,19 @@ from contextlib import contextmanager, suppress
 class StopRequest:
     def __init__(self) -> None:
         self.signal = 0
+        # A signal that came too late for the last listener to act on.
+        self.missed = 0
 
     @contextmanager
     def listening(self) -> Iterator[None]:
+        self.signal = self.missed
         on_main = threading.current_thread() is threading.main_thread()
         numbers = (signal.SIGINT, signal.SIGTERM) if on_main else ()
         before = {number: signal.signal(number, self._handle) for number in numbers}
         try:
+            self.missed = 0
             yield
+            self.missed = self.signal
         finally:
             self.signal = 0
             for number, handler in before.items():
@@ -30,4 +35,4 @@ class StopRequest:
         self.signal = number
         # Not through logging or print, whose locks the interrupted code may hold.
         with suppress(OSError):
-            os.write(2, b"\nSaving a checkpoint after this step. Ctrl-C again quits at once.\n")
+            os.write(2, b"\nSaving, then stopping. Ctrl-C again quits at once.\n")

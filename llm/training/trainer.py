@@ -3,12 +3,13 @@
 import dataclasses
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from os import PathLike
 from typing import Any
 
 import torch
 import transformers
+from peft import PeftModel
 from torch import Tensor
 from transformers.integrations import TensorBoardCallback
 from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
@@ -16,13 +17,13 @@ from transformers.trainer_utils import PredictionOutput, TrainOutput
 
 from llm.arguments import TrainingArguments
 from llm.arguments.paths import locate
-from llm.checkpoint import atomic
-from llm.checkpoint.folder import KEYSTONES
+from llm.checkpoint.folder import OutputFolder
 from llm.data import Examples
 from llm.data.batches import Batch, Collator
 from llm.data.steps import Steps
-from llm.errors import InputError, ScullerError, StoppedError
+from llm.errors import InputError, StoppedError
 from llm.evaluation.heldout import score_batches
+from llm.modeling.adapters import check_adapter
 from llm.modeling.devices import choose_device
 from llm.modeling.loading import check_fit, origin_of
 from llm.modeling.precision import choose_precision
@@ -32,13 +33,13 @@ from llm.parallel.ranks import Ranks
 from llm.reporting import record
 from llm.training import resuming
 from llm.training.announce import announce
-from llm.training.identity import Identity, model_identity, run_identity
-from llm.training.loop import Loop
+from llm.training.identity import Identity
+from llm.training.launch import launch
 from llm.training.meter import Meter
-from llm.training.parent import check_schedule, parent_arguments
+from llm.training.parent import check_schedule, check_unchanged, parent_arguments
 from llm.training.progress import Progress
-from llm.training.records import now, write_records
-from llm.training.saving import check_sound, write_model
+from llm.training.records import RESULTS, now, write_json, write_records
+from llm.training.saving import STATE, check_sound, write_model
 from llm.training.signals import StopRequest
 from llm.training.updates import Updater
 
@@ -73,6 +74,8 @@ class SFTTrainer(transformers.Trainer):
         if args.do_eval and eval_dataset is None:
             raise InputError("Evaluation is on, but there is no eval_dataset. Pass one.")
         check_schedule(args)
+        if isinstance(model, PeftModel):
+            check_adapter(model)
         self.settings, self.origin = args, origin_of(model)
         self.folder = resuming.output_folder(args)
         self.splits: dict[str, Examples] = {}
@@ -82,6 +85,7 @@ class SFTTrainer(transformers.Trainer):
         self.meter, self.stop = Meter(), StopRequest()
         self.started = now()
         self.resumed_from: str | None = None
+        self.branch: str | None = None
 
         device = choose_device(args.device)
         use_cache = getattr(model.config, "use_cache", True)
@@ -109,6 +113,7 @@ class SFTTrainer(transformers.Trainer):
         self.ranks = Ranks(device)
         self.runner = Runner(model, precision, args.fast_path)
         self.updater = Updater(self.runner, args)
+        self._built_with = dict(vars(self.args))
         announce(self)
 
     def train(self, resume_from_checkpoint: str | PathLike[str] | bool | None = None) -> Any:
@@ -117,96 +122,91 @@ class SFTTrainer(transformers.Trainer):
             raise InputError("Training needs a train_dataset, and weights that require gradients.")
         if self.identity:
             raise InputError("This trainer has trained already. Build a new one to resume.")
-        args = self.settings
-        asked = "true" if resume_from_checkpoint is True else resume_from_checkpoint
-        explicit = str(asked) if asked else args.resume_from_checkpoint
-        lora_path = self.origin.args.lora_path if self.origin.args else None
-        identity = run_identity(args, self.train_dataset, self.eval_dataset)
-        identity |= model_identity(self.model, self.runner.precision, lora_path)
-
-        writes = not args.autotuner_benchmark
-        lock = self.folder.locked() if writes and self.ranks.rank == 0 else nullcontext()
-        with lock, self.stop.listening():
-            start = None
-            if writes:
-                self.ranks.on_first(lambda: resuming.check_output(args, self.origin.args, True))
-                start = self.ranks.on_first(lambda: resuming.find_start(args, identity, explicit))
-            loop = Loop(self, self.get_train_dataloader(), start)
-            self.resumed_from = str(start.path) if start else None
-            if writes:
-                self.ranks.on_first(lambda: resuming.make_room(args, start))
-            self.identity = identity
-            self.save_record("running")
-            try:
-                loop.run(explicit is not None)
-            except BaseException as error:
-                self.results = self.meter.results()
-                stopped = isinstance(error, StoppedError | KeyboardInterrupt)
-                with suppress(ScullerError):  # the first error is the one to show
-                    self.save_record("interrupted" if stopped else "failed")
-                raise
-            self.save_record("trained")
+        check_unchanged(self.args, self._built_with)
+        launch(self, resume_from_checkpoint)
         return TrainOutput(self.state.global_step, self.results["train_loss"], dict(self.results))
 
     def training_step(self, model: Any, inputs: Batch, num_items_in_batch: int) -> Tensor:
         """Adds a micro-batch's part to the step's gradient, and returns its part of the loss."""
         with self.runner.active():
-            loss = self.compute_loss(model, inputs.to(self.args.device), num_items_in_batch)
+            loss = self.compute_loss(
+                model, inputs.to(self.args.device), num_items_in_batch=num_items_in_batch
+            )
             (loss * self.updater.scale).backward()
         return loss.detach()
 
-    def compute_loss(self, model: Any, inputs: Batch, num_items_in_batch: int) -> Tensor:
+    def compute_loss(
+        self, model: Any, inputs: Batch, return_outputs: bool = False, num_items_in_batch: int = 0
+    ) -> Any:
         """The micro-batch's summed loss, over the supervised tokens of the whole step."""
-        return (
-            self.runner.loss(inputs, self.updater.scale / num_items_in_batch) / num_items_in_batch
-        )
+        count = num_items_in_batch or len(inputs.targets)
+        loss = self.runner.loss(inputs, self.updater.scale / count) / count
+        return (loss, None) if return_outputs else loss
 
     def evaluate(
-        self, eval_dataset: Dataset | None = None, metric_key_prefix: str = "eval"
+        self,
+        eval_dataset: Dataset | None = None,
+        ignore_keys: Sequence[str] | None = None,
+        metric_key_prefix: str = "eval",
     ) -> dict[str, float]:
-        """Loss, perplexity and token accuracy on `eval_dataset`, by default the trainer's."""
-        examples = self.eval_dataset if eval_dataset is None else self._adopt(None, eval_dataset)
-        if examples is None:
+        """Loss, perplexity and token accuracy. No output is kept, whatever `ignore_keys` says."""
+        dataset = self.eval_dataset if eval_dataset is None else eval_dataset
+        if dataset is None:
             raise InputError("There is no eval_dataset to evaluate. Pass one.")
-        if scores := self._score(examples, metric_key_prefix):
+        if scores := self._score(dataset, metric_key_prefix):
             self.log(dict(scores))
             handler = self.callback_handler
             self.control = handler.on_evaluate(self.args, self.state, self.control, scores)
         return scores
 
-    def predict(self, test_dataset: Dataset, metric_key_prefix: str = "test") -> Any:
+    def predict(
+        self,
+        test_dataset: Dataset,
+        ignore_keys: Sequence[str] | None = None,
+        metric_key_prefix: str = "test",
+    ) -> Any:
         """Scores a test set. Only the result's `metrics` is filled, since no logits are kept."""
-        scores = self._score(self._adopt("test", test_dataset), metric_key_prefix)
+        scores = self._score(test_dataset, metric_key_prefix)
         self.log(dict(scores))
         self.control = self.callback_handler.on_predict(self.args, self.state, self.control, scores)
         return PredictionOutput(predictions=None, label_ids=None, metrics=scores)
 
     def save_model(self, output_dir: str | PathLike[str] | None = None) -> None:
         """Saves the model or adapter with its tokenizer, by default in `output_dir`."""
-        check_sound(self)
         choice = self.settings.save_dtype
         dtype = self.origin.dtype if choice == "auto" else getattr(torch, choice)
-        path = self.folder.path if output_dir is None else locate(str(output_dir))
+        folder = self.folder if output_dir is None else OutputFolder(locate(str(output_dir)))
 
         def write() -> None:
-            if path.resolve() == self.folder.path.resolve():
-                with self.folder.adding(replace_all_but=[record.NAME]) as staged:
-                    write_model(self, staged, dtype)
-            else:
-                with atomic.staging(path if path.is_dir() else path.parent) as staged:
-                    write_model(self, staged, dtype)
-                    atomic.publish(staged, path, last=KEYSTONES)
+            if not (self.identity and folder.path.resolve() == self.folder.path.resolve()):
+                resuming.check_output(folder, [self.origin.args], replaces_run=False)
+            with folder.adding(replace_all_but=[record.NAME, RESULTS, STATE]) as staged:
+                write_model(self, staged, dtype)
 
-        self.ranks.on_first(write)
+        # Inside `train`, as from a callback, a signal is the loop's to act on.
+        with nullcontext() if self.is_in_train else self.stop.listening():
+            check_sound(self)
+            self.ranks.on_first(write)
+            if not self.is_in_train and (signal := self.stop_signal()):
+                raise StoppedError(f"Stopped by a signal, with the model in {folder.path}.", signal)
 
     def save_results(self) -> None:
         """Writes the results and the state to `output_dir`, and marks the run as finished."""
-        if self.settings.autotuner_benchmark:
-            return
-        if not self.identity:
-            self.ranks.on_first(lambda: resuming.check_output(self.settings, None, trains=False))
-        self.save_record("finished")
-        logger.info(f"Done. The results are in {self.folder.path}.")
+        if not self.settings.autotuner_benchmark:
+            self._claim_folder()
+            write_records(self, "finished")
+            logger.info(f"Done. The results are in {self.folder.path}.")
+
+    def save_metrics(self, split: str, metrics: dict[str, float], combined: bool = True) -> None:
+        self._claim_folder()
+        write_json(self, f"{split}_results.json", metrics)
+        if combined:
+            self.results |= metrics
+            write_json(self, RESULTS, self.results)
+
+    def save_state(self) -> None:
+        self._claim_folder()
+        write_json(self, STATE, dataclasses.asdict(self.state))
 
     def get_train_dataloader(self) -> Steps:
         """The steps of an epoch, each with this process's micro-batches."""
@@ -221,8 +221,12 @@ class SFTTrainer(transformers.Trainer):
             world_size=self.ranks.size,
         )
 
-    def save_record(self, status: str) -> None:
-        write_records(self, status)
+    def get_eval_dataloader(self, eval_dataset: Dataset | None = None) -> Steps:
+        """The batches of an evaluation, one to a step."""
+        examples = self._adopt(None, self.eval_dataset if eval_dataset is None else eval_dataset)
+        collator = self._collator(examples, training=False)
+        size = self.settings.per_device_eval_batch_size
+        return Steps(examples, collator, size, rank=self.ranks.rank, world_size=self.ranks.size)
 
     def note(self, fallback: str) -> None:
         """Warns of a fallback once, and keeps it for the run's record."""
@@ -233,6 +237,11 @@ class SFTTrainer(transformers.Trainer):
     def stop_signal(self) -> int:
         """The signal that any process has received, or 0."""
         return max(self.ranks.gather(self.stop.signal))
+
+    def _claim_folder(self) -> None:
+        """A trainer that has not trained must not write over the records of one that has."""
+        if not self.identity:
+            self.ranks.on_first(lambda: resuming.check_output(self.folder, (), replaces_run=False))
 
     def _adopt(self, split: str | None, dataset: Dataset | None) -> Any:
         if dataset is None:
@@ -253,11 +262,10 @@ class SFTTrainer(transformers.Trainer):
             args = dataclasses.replace(args, pad_to_max_length=True)
         return self.runner.collator(args, training)
 
-    def _score(self, examples: Examples, prefix: str) -> dict[str, float]:
+    def _score(self, dataset: Dataset, prefix: str) -> dict[str, float]:
         """Empty if a signal came first: there may be just enough time left to save."""
-        collator = self._collator(examples, training=False)
-        size = self.settings.per_device_eval_batch_size
-        steps = Steps(examples, collator, size, rank=self.ranks.rank, world_size=self.ranks.size)
+        examples = self._adopt("dev" if prefix == "eval" else prefix, dataset)
+        steps = self.get_eval_dataloader(examples)
 
         def batches() -> Iterator[Batch]:
             for step in steps:

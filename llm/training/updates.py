@@ -21,23 +21,28 @@ class Updater:
 
     def __init__(self, runner: Runner, args: TrainingArguments) -> None:
         self.args = args
-        self.weights = [weight for weight in runner.model.parameters() if weight.requires_grad]
+        self.model = runner.model
         scaled = runner.precision.compute == torch.float16
         self.scaler = torch.amp.GradScaler(runner.device.type, args.scale_loss, enabled=scaled)
         self.scale = args.scale_loss if scaled else 1.0
         self.bad_steps = 0
         self.gradient_norm = math.nan
 
+    @property
+    def weights(self) -> list[Tensor]:
+        return [weight for weight in self.model.parameters() if weight.requires_grad]
+
     def clip(self, optimizer: Any, loss: float) -> bool:
         """Unscales and clips the gradients. Returns whether they are fit to apply."""
+        weights = self.weights
         if self.scaler.is_enabled():
             # The loss is scaled by `self.scale`, and the scaler sets itself up only in `scale`.
-            self.scaler.scale(torch.ones((), device=self.weights[0].device))
+            self.scaler.scale(torch.ones((), device=weights[0].device))
             self.scaler.unscale_(optimizer)
-        gradients = [weight.grad for weight in self.weights if weight.grad is not None]
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
         norm: Tensor = torch.nn.utils.get_total_norm(gradients)
         if self.args.max_grad_norm:
-            torch.nn.utils.clip_grads_with_norm_(self.weights, self.args.max_grad_norm, norm)
+            torch.nn.utils.clip_grads_with_norm_(weights, self.args.max_grad_norm, norm)
         self.gradient_norm = norm.item()
         return math.isfinite(loss) and math.isfinite(self.gradient_norm)
 

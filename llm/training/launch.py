@@ -1,0 +1,60 @@
+"""One launch of a run: it takes the output folder, finds its start, and records how it ended."""
+
+from contextlib import nullcontext, suppress
+from os import PathLike
+from typing import Any
+
+from llm.checkpoint.checkpoints import Checkpoint
+from llm.errors import InputError, ScullerError, StoppedError
+from llm.training import resuming
+from llm.training.identity import Identity, model_identity, run_identity
+from llm.training.loop import Loop
+from llm.training.records import write_records
+
+
+def launch(trainer: Any, resume: str | PathLike[str] | bool | None) -> None:
+    args, ranks = trainer.settings, trainer.ranks
+    explicit = "true" if resume is True else str(resume) if resume else args.resume_from_checkpoint
+    identity, writes = _identity(trainer), not args.autotuner_benchmark
+
+    def find_start() -> Checkpoint | None:
+        inputs = (trainer.origin.args, trainer.train_dataset.args)
+        resuming.check_output(trainer.folder, inputs, replaces_run=True)
+        start = resuming.find_start(args, identity, explicit)
+        if start and resume is False:
+            raise InputError(f"{start.path} is in the way. Set overwrite_output_dir to start anew.")
+        return start
+
+    lock = trainer.folder.locked() if writes and ranks.rank == 0 else nullcontext()
+    with lock, trainer.stop.listening():
+        start = ranks.on_first(find_start) if writes else None
+        loop = Loop(trainer, trainer.get_train_dataloader(), start)
+        # Nothing on disk changes until here, when the run is known to be able to start.
+        if writes:
+            ranks.on_first(lambda: resuming.make_room(args, start))
+        trainer.identity, trainer.branch = identity, resuming.branch_of(explicit, start)
+        trainer.resumed_from = str(start.path) if start else None
+        write_records(trainer, "running")
+        trainer.is_in_train = True
+        try:
+            loop.run(explicit is not None)
+        except BaseException as error:
+            trainer.results = trainer.meter.results()
+            stopped = isinstance(error, StoppedError | KeyboardInterrupt)
+            with suppress(ScullerError):  # the first error is the one to show
+                write_records(trainer, "interrupted" if stopped else "failed")
+            raise
+        finally:
+            trainer.is_in_train = False
+        write_records(trainer, "trained")
+
+
+def _identity(trainer: Any) -> Identity:
+    lora_path = trainer.origin.args.lora_path if trainer.origin.args else None
+    identity = run_identity(trainer.settings, trainer.train_dataset, trainer.eval_dataset)
+    identity |= model_identity(trainer.model, trainer.runner.precision, lora_path)
+    if optimizer := trainer.optimizer:  # the user's own, so the arguments do not describe it
+        identity["optim"] = type(optimizer).__name__
+        rates = [group.get("initial_lr", group["lr"]) for group in optimizer.param_groups]
+        identity["learning_rate"] = [float(rate) for rate in rates]
+    return identity
