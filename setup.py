@@ -47,6 +47,7 @@ setup(
         "filelock",
         "jinja2",
         "psutil",
+        "pyarrow",
         "pyyaml",
         "tqdm",
     ],
@@ -56,6 +57,7 @@ setup(
         "bitsandbytes": ["bitsandbytes"],
         "auto-gptq": ["auto-gptq"],
         "dev": [
+            "hypothesis",
             "import-linter",
             "mypy",
             "pytest",
@@ -63,6 +65,7 @@ setup(
             "ruff",
             "setuptools>=77",
             "tensorboard",
+            "trl",  # for the chat templates that it ships
             "types-PyYAML",
             "wandb",
         ],

@@ -19,10 +19,14 @@ def finetune(model_args: ModelArgument, data_args: DataArgument, args: TrainingA
     from llm.modeling import load_model
     from llm.modeling.devices import explaining_memory_errors
     from llm.training import SFTTrainer
+    from llm.training.dry_run import dry_run
     from llm.training.preflight import preflight
 
     if args.disable_tqdm:
         disable_progress_bar()
+    if args.dry_run:
+        dry_run(model_args, data_args, args)
+        return
     tokenizer, splits = preflight(model_args, data_args, args)
     with explaining_memory_errors():
         trainer = SFTTrainer(

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from huggingface_hub.constants import HF_HOME
+from hypothesis import settings
 
 from llm.run_finetune import main
 from tests import tiny
@@ -16,6 +18,8 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Tests run side by side, and exact comparisons across processes need one thread count.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
 
 
 def shared_file(name):
@@ -29,6 +33,19 @@ def shared_file(name):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def token_cache(tmp_path_factory, monkeypatch):
+    """Each test has its own. The hub's cache stays where it is."""
+    monkeypatch.setenv("HF_HOME", HF_HOME)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(home := tmp_path_factory.mktemp("cache")))
+    return home / "sculler/tokens"
+
+
+@pytest.fixture
+def tokenizer():
+    return tiny.tokenizer()
 
 
 @pytest.fixture(scope="session")

@@ -1,19 +1,19 @@
 """Packing, layouts and the order of steps."""
 
-import json
-
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from llm.arguments import DataArgument, ModelArgument
-from llm.data import Examples, load_splits
+from llm.data import Examples
 from llm.data.batches import Collator
 from llm.data.layout import arrange
 from llm.data.packing import pack
-from llm.data.steps import Steps
+from llm.data.steps import Dealer, Steps
 from llm.modeling import load_tokenizer
-from tests import tiny
 from tests.conftest import SMOLLM, shared_file
+from tests.rows import load_path
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -25,14 +25,18 @@ def test_packs_hold_every_example_once_and_are_full(seed):
     assert lengths.sum() / (len(packs) * 2048) > 0.98
 
 
+@given(st.lists(st.integers(1, 50), min_size=1), st.integers(50, 120))
+def test_no_two_packs_would_fit_in_one(lengths, capacity):
+    packs = pack(np.array(lengths), capacity)
+    assert sorted(index for one in packs for index in one) == list(range(len(lengths)))
+    sizes = sorted(sum(lengths[index] for index in one) for one in packs)
+    assert sizes[-1] <= capacity and (len(sizes) == 1 or sizes[0] + sizes[1] > capacity)
+
+
 @pytest.mark.hub
-def test_dolly_packs_are_full(tmp_path):
-    with shared_file("data/dolly/databricks-dolly-3k.jsonl").open() as file:
-        dolly = [json.loads(line) for line in file]
-    rows = [{"src": f"{r['instruction']}\n\n{r['context']}", "tgt": r["response"]} for r in dolly]
-    args = DataArgument(dataset_name_or_path=tiny.write_rows(tmp_path / "dolly.json", rows))
-    lengths = load_splits(args, load_tokenizer(ModelArgument(model_name_or_path=SMOLLM)))
-    lengths = lengths["train"].lengths
+def test_dolly_packs_are_full():
+    tokenizer = load_tokenizer(ModelArgument(model_name_or_path=SMOLLM))
+    lengths = load_path(shared_file("data/dolly"), tokenizer).lengths
     assert len(lengths) == 3000
     assert lengths.sum() / (len(pack(lengths, 2048)) * 2048) > 0.98
 
@@ -69,8 +73,8 @@ def members(step):
 def test_a_step_has_the_same_examples_however_it_is_divided():
     examples = numbered(21)
     collator = Collator(examples.args, flat=True)
-    whole = Steps(examples, collator, 8, seed=1)
-    ranks = [Steps(examples, collator, 2, 2, 1, rank, world_size=2) for rank in range(2)]
+    whole = Steps(examples, Dealer(collator, 8), seed=1)
+    ranks = [Steps(examples, Dealer(collator, 2, 2, rank, world_size=2), 1) for rank in range(2)]
     steps = [members(whole.step(number)) for number in range(6)]
     for number, expected in enumerate(steps):
         assert sorted(n for rank in ranks for n in members(rank.step(number))) == expected
@@ -94,5 +98,5 @@ def test_a_step_has_the_same_examples_however_it_is_divided():
 )
 def test_batch_shapes(options, flat, shapes):
     examples = numbered(15, max_length=10, **options)
-    step = Steps(examples, Collator(examples.args, flat), 3).step(0)
+    step = Steps(examples, Dealer(Collator(examples.args, flat), 3)).step(0)
     assert [tuple(batch.input_ids.shape) for batch in step.batches] == shapes

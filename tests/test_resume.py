@@ -125,7 +125,7 @@ def test_other_models_and_optimizers_resume_exactly(job, family, optim, tmp_path
 def test_an_evaluation_that_a_signal_cut_short_is_made_up(job, event, tmp_path):
     job.keys |= BEST | {"save_strategy": "no", "per_device_eval_batch_size": 1}
     with signal_after(4, event=event):
-        assert "Run the same command to resume" in job.run(143)
+        assert "run the same command to resume" in job.run(143)
     assert job.record()["status"] == "interrupted" and not (job.out / "config.json").exists()
     job.run()
     job.run(output_dir=tmp_path / "unbroken")

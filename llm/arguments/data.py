@@ -1,14 +1,22 @@
 """Which data to train on, and how it becomes batches."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from datetime import date
+from typing import Any
 
 from llm.arguments.base import Arguments, option, pending
+from llm.arguments.files import encoding_fault
+from llm.errors import InputError
 
 logger = logging.getLogger(__name__)
 
+LAZY_NEEDS_STEPS = "lazy does not count the rows, so it has no epochs. Set max_steps."
+
 _DEPRECATED = {"task_name_or_path": "dataset_name_or_path", "intokens": "zero_padding"}
+_PARTS = ("prompt", "query", "response", "history", "system", "tools", "messages", "text")
+_SYNONYMS = {"src": "prompt", "tgt": "response"}
 
 
 @dataclass(kw_only=True)
@@ -17,16 +25,46 @@ class DataArgument(Arguments):
 
     dataset_name_or_path: str | None = option(
         None,
-        "A JSON Lines file, or a folder with `train.json` and, optionally, `dev.json` and "
-        "`test.json`. Required.",
+        "A file, a glob, a folder, a saved `datasets` folder or a hub's `owner/name`. This or "
+        "`dataset` is required.",
     )
+    task_name: str | None = option(None, "A hub data set's configuration, or a folder's subfolder.")
+    dataset: list[str] | None = option(
+        None, "Several data sets: paths, hub names, or entries of `dataset_info.json`."
+    )
+    eval_dataset: list[str] | None = option(None, "The dev data, named as in `dataset`.")
+    dataset_dir: str = option("data", "The folder of LLaMA-Factory's `dataset_info.json`.")
+    columns: dict[str, Any] | None = option(
+        None, 'Your own names for a row\'s keys, such as `{"prompt": "q", "response": "a"}`.'
+    )
+    encoding: str | None = option(None, "Of text files that are not Unicode, such as `gbk`.")
+    skip_bad_rows: bool = option(False, "Leave bad rows out and count them, instead of failing.")
+
+    val_size: float = option(0.0, "Train rows to hold out as dev; below 1, a share.", at_least=0)
+    dataset_weights: list[float] | None = option(
+        None, "Each `dataset`'s share of the training rows. Unset: every row once an epoch."
+    )
+    train_dataset_mix_ds: list[str] | None = option(
+        None, "General data to blend into training, named as in `dataset`."
+    )
+    train_dataset_mix_ratio: float = option(
+        0.0, "Rows of general data for each row of your own.", at_least=0
+    )
+
     chat_template: str | None = option(
         None,
-        "A Jinja file, or a tokenizer's folder to borrow the template from. `none` trains on "
-        "`src` and `tgt` as they are. Unset: the tokenizer's own, if it has one.",
+        "A Jinja file, PaddleNLP's `chat_template.json`, or a folder or hub model to borrow from. "
+        "`none` joins prompts and replies as they are. Unset: the tokenizer's own, if it has one.",
+    )
+    template_date: str | None = option(
+        None,
+        "Today's date, as `2027-01-31`, for a template that writes it. Unset: the run's first.",
     )
     max_length: int = option(2048, "The most tokens in an example, and in a pack.", at_least=2)
     src_length: int = option(1024, "The tokens that a prompt keeps when it is cut.", at_least=1)
+    long_rows: str = option(
+        "truncate", "What to do with a row that does not fit.", ("truncate", "drop", "fail")
+    )
     zero_padding: bool = option(
         False, "Fill packs of `max_length` tokens with whole examples. Batch sizes count packs."
     )
@@ -35,11 +73,16 @@ class DataArgument(Arguments):
     )
     pad_to_max_length: bool = option(False, "Pad each example, or each pack, to `max_length`.")
 
+    preprocessing_num_workers: int = option(
+        1, "Processes that tokenize, up to one for each core.", at_least=1
+    )
+    data_cache: str | None = option(None, "The token cache. Unset: `~/.cache/sculler/tokens`.")
+    overwrite_cache: bool = option(False, "Tokenize again, even if nothing has changed.")
+    lazy: bool = option(False, "Stream the training data, in constant memory. Needs `max_steps`.")
+
     task_name_or_path: str | None = option(None, "Deprecated name of `dataset_name_or_path`.")
     intokens: bool | None = option(None, "Deprecated name of `zero_padding`.")
 
-    task_name: str | None = pending(None, "hub data sets")
-    lazy: bool = pending(False, "streamed data")
     eval_with_do_generation: bool = pending(False, "evaluation by generation")
     save_generation_output: bool = pending(False, "evaluation by generation")
 
@@ -48,4 +91,67 @@ class DataArgument(Arguments):
             if getattr(self, old) is not None:
                 logger.warning("%s is deprecated and overrides %s. Use %s.", old, new, new)
                 setattr(self, new, getattr(self, old))
-        return iter(())
+        try:
+            self.columns = self.columns and read_columns(self.columns)
+        except InputError as error:
+            yield from error.faults
+        if fault := self.encoding and encoding_fault(self.encoding):
+            yield fault
+        try:
+            self.template_date = self.template_date and str(date.fromisoformat(self.template_date))
+        except ValueError:
+            yield f"template_date = {self.template_date!r}: must be a date such as 2027-01-31."
+        yield from self._mixing_faults()
+
+    def _mixing_faults(self) -> Iterator[str]:
+        count, weights = len(self.dataset or "1"), self.dataset_weights
+        if self.dataset and self.dataset_name_or_path:
+            yield "dataset and dataset_name_or_path are both set. Keep one."
+        for name in ("dataset", "eval_dataset", "train_dataset_mix_ds"):
+            if len(names := getattr(self, name) or ()) > len(set(names)):
+                yield f"{name} names a data set twice. To repeat one, use dataset_weights."
+        if weights and (len(weights) != count or min(weights) <= 0):
+            yield f"dataset_weights = {weights}: give one positive number for each of {count} sets."
+        if self.val_size > 1 and self.val_size != int(self.val_size):
+            yield f"val_size = {self.val_size}: must be a whole number, or a share below 1."
+        if self.val_size and self.eval_dataset:
+            yield "val_size and eval_dataset both give the dev data. Keep one."
+        if self.train_dataset_mix_ratio and not self.train_dataset_mix_ds:
+            yield "train_dataset_mix_ratio needs general data. Name it in train_dataset_mix_ds."
+        if self.lazy and 0 < self.val_size < 1:
+            yield "lazy does not count the rows, so it takes no share. Give val_size in rows."
+        if self.lazy and count > 1 and not weights:
+            yield "lazy does not count the rows, so several data sets need dataset_weights."
+
+    def unused(self, splits: Collection[str] = ("train", "dev")) -> Iterator[tuple[str, str]]:
+        reasons = {}
+        if not (self.dataset or self.eval_dataset or self.train_dataset_mix_ds):
+            reasons["dataset_dir"] = "dataset is not set"
+        if not self.train_dataset_mix_ratio:
+            reasons["train_dataset_mix_ds"] = "train_dataset_mix_ratio is 0"
+        if "dev" not in splits:
+            reasons["eval_dataset"] = "do_eval is off"
+        if "train" not in splits:
+            mixing = ("dataset_weights", "train_dataset_mix_ds", "train_dataset_mix_ratio")
+            reasons |= dict.fromkeys(mixing + ("lazy",) * (not self.val_size), "nothing is trained")
+        elif self.lazy and len(splits) == 1:
+            caching = ("preprocessing_num_workers", "data_cache", "overwrite_cache")
+            reasons |= dict.fromkeys(caching, "lazy tokenizes as it trains")
+        yield from ((name, reason) for name, reason in reasons.items() if self.differs(name))
+
+
+def read_columns(given: Mapping[str, Any]) -> dict[str, str]:
+    columns = {_SYNONYMS.get(part, part): str(key) for part, key in given.items()}
+    if unknown := [part for part in columns if part not in _PARTS]:
+        raise InputError(
+            f"columns: {unknown[0]!r:.40} is no part of a row. Map {', '.join(_PARTS)} to your own "
+            'names, as in {"prompt": "q"}.'
+        )
+    kinds = ({"messages"}, {"text"}, {"prompt", "response", "query", "history"})
+    if sum(bool(kind & columns.keys()) for kind in kinds) > 1 or (
+        "text" in columns and len(columns) > 1
+    ):
+        raise InputError("columns: map either messages, or text, or a prompt and a response.")
+    if len(set(columns.values())) < len(columns):
+        raise InputError("columns: two parts have the same name. For plain text, map text alone.")
+    return columns

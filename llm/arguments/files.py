@@ -1,13 +1,17 @@
 """Reads a JSON or YAML config into its keys and values."""
 
+import codecs
 import json
+import re
 from typing import Any
 
 from llm.arguments.paths import SHIPPED, locate, shipped_configs
 from llm.errors import InputError
 
+_OWN_ENCODING = re.compile(rb"""\bencoding["']?\s*:\s*["']?([\w-]+)""", re.IGNORECASE)
 
-def read_config(name: str) -> list[tuple[str, Any]]:
+
+def read_config(name: str, encoding: str | None = None) -> list[tuple[str, Any]]:
     """Returns the pairs in the file's order, so that a repeated key can be told."""
     path = locate(name)
     if not path.exists():
@@ -15,12 +19,14 @@ def read_config(name: str) -> list[tuple[str, Any]]:
         way_out = f"The shipped one is {near[0]}" if near else f"Shipped ones start with {SHIPPED}"
         raise InputError(f"There is no config file {name}. {way_out}")
     try:
-        data = path.read_bytes()
-        text = data.decode(json.detect_encoding(data))
+        text = _decode(path.read_bytes(), encoding)
     except OSError as error:
         raise InputError(f"Cannot read the config {name}: {error.strerror}.") from None
     except UnicodeDecodeError:
-        raise InputError(f"The config {name} is not UTF-8 text. Save it as UTF-8.") from None
+        raise InputError(
+            f"{name} is not UTF-8 text. Set `encoding` to the file's own, such as gbk or cp1252, "
+            "or save it as UTF-8."
+        ) from None
     read = _yaml_pairs if path.suffix.lower() in (".yaml", ".yml") else _json_pairs
     try:
         pairs = read(name, text)
@@ -29,6 +35,27 @@ def read_config(name: str) -> list[tuple[str, Any]]:
     if pairs is None:
         raise InputError(f'The config {name} must hold keys and values: {{"key": value, ...}}.')
     return pairs
+
+
+def encoding_fault(name: str) -> str | None:
+    try:
+        "".encode(codecs.lookup(name).name)
+    except (LookupError, ValueError):
+        return f"encoding = {name!r:.40}: must be a text encoding, such as gbk, big5 or cp1252."
+    return None
+
+
+def _decode(data: bytes, encoding: str | None) -> str:
+    """As Unicode if it is; else in `encoding`, or in the one that the file itself names."""
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError:
+        named = _OWN_ENCODING.search(data)
+        if not (encoding := encoding or (named[1].decode() if named else None)):
+            raise
+    if fault := encoding_fault(encoding):
+        raise InputError(fault)
+    return data.decode(encoding)
 
 
 def _json_pairs(name: str, text: str) -> list[tuple[str, Any]] | None:

@@ -10,9 +10,10 @@ from llm.arguments import (
     QuantArgument,
     TrainingArguments,
 )
+from llm.arguments.data import LAZY_NEEDS_STEPS
 from llm.arguments.manual import reference_tables
 from llm.arguments.parser import parse
-from llm.arguments.paths import locate, looks_local
+from llm.arguments.paths import data_fault, locate, looks_local
 from llm.errors import Faults
 
 CLASSES = (ModelArgument, DataArgument, TrainingArguments, QuantArgument, GenerateArgument)
@@ -23,16 +24,17 @@ def parse_finetune(argv: Sequence[str]) -> tuple[ModelArgument, DataArgument, Tr
     faults = Faults()
     (model, data, training, *_), rejected = parse(CLASSES, argv, faults)
     required = {"model_name_or_path": model, "dataset_name_or_path": data, "output_dir": training}
+    if "dataset" in rejected or (data and (data.dataset or data.eval_dataset)):
+        del required["dataset_name_or_path"]
     for name, arguments in required.items():
         if arguments and not getattr(arguments, name) and name not in rejected:
             faults.append(f"{name} is required. Add it to the config, or pass --{name}.")
     if model:
         faults += _missing_folders(model)
-    if data and data.dataset_name_or_path and not locate(data.dataset_name_or_path).exists():
-        faults.append(
-            f"dataset_name_or_path = {data.dataset_name_or_path!r}: no such file or folder. "
-            "Paths are relative to the working directory."
-        )
+    if data and (name := data.dataset_name_or_path) and (fault := data_fault(name)):
+        faults.append(f"dataset_name_or_path = {name!r}: {fault}")
+    if data and data.lazy and training and training.do_train and training.max_steps < 0:
+        faults.append(LAZY_NEEDS_STEPS)
     if training and not rejected and not training.splits:
         faults.append("There is nothing to do. Set do_train, do_eval or do_predict.")
     if training and training.resume_from_checkpoint and not training.do_train:

@@ -15,6 +15,9 @@ from llm.errors import Faults
 
 Fields = dict[str, Field[Any]]
 
+# Keys that say the same thing in different ways. A flag for one overrides them all in a config.
+_RIVALS = ({"dataset_name_or_path", "task_name_or_path", "dataset"}, {"val_size", "eval_dataset"})
+
 
 def parse(
     classes: Sequence[type[Arguments]], argv: Sequence[str], faults: Faults
@@ -26,13 +29,16 @@ def parse(
     """
     fields = {field.name: field for cls in classes for field in dataclasses.fields(cls)}
     given: dict[str, Any] = {}
-    if argv and not argv[0].startswith("--"):
-        for key, value in read_config(argv[0]):
-            if our_key(key) in given:
-                faults.append(f"{our_key(key)} is given twice in {argv[0]}. Keep one.")
-            given[our_key(key)] = value
-        argv = argv[1:]
-    given |= _overrides(argv, fields, faults)
+    config = argv[0] if argv and not argv[0].startswith("--") else None
+    flags = _overrides(argv[1:] if config else argv, fields, faults)
+    for key, value in read_config(config, flags.get("encoding")) if config else ():
+        if our_key(key) in given:
+            faults.append(f"{our_key(key)} is given twice in {config}. Keep one.")
+        given[our_key(key)] = value
+    for rivals in _RIVALS:
+        if any(flags.get(key) for key in rivals):
+            given = {key: value for key, value in given.items() if key not in rivals}
+    given |= flags
 
     accepted = {}
     for key, value in given.items():

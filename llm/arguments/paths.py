@@ -1,5 +1,7 @@
 """Paths in arguments. They are relative to the working directory, but for what we ship."""
 
+import glob
+import re
 from pathlib import Path
 
 SHIPPED = "sculler:"
@@ -20,6 +22,28 @@ def shipped_configs() -> list[str]:
 def looks_local(name: str) -> bool:
     """Whether a model's name can only be a path, and never a hub's `owner/name`."""
     return name.startswith((".", "~", "/", SHIPPED)) or name.count("/") > 1 or "\\" in name
+
+
+def looks_like_hub(name: str) -> bool:
+    """Whether this is an `owner/name`, and not a path here with a slip in it."""
+    is_file = re.search(
+        r"\.(jsonl?|ndjson|[ct]sv|parquet|gz|txt|arrow|xlsx?|jinja2?|j2)$", name, re.I
+    )
+    is_pair = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name, re.ASCII)
+    return bool(is_pair and not is_file and not locate(name).parent.is_dir())
+
+
+def data_fault(name: str) -> str | None:
+    """Why a data set's name stands for nothing, if that can be told without the network."""
+    path = locate(name)
+    if path.exists() or looks_like_hub(name) or next(glob.iglob(str(path), recursive=True), None):  # noqa: PTH207
+        return None
+    if "," in name:
+        return "no such file or folder. Several data sets go in `dataset`."
+    return (
+        "no such file or folder. Paths are relative to the working directory, and a hub name "
+        "is owner/name."
+    )
 
 
 def source_of(name: str) -> str:

@@ -1,5 +1,6 @@
 """Other tools' spellings. They become ours before any dataclass is built."""
 
+import re
 from typing import Any
 
 from llm.arguments.paths import locate
@@ -25,7 +26,7 @@ MODELS = {
 
 
 def our_key(key: str) -> str:
-    key = key.strip().replace("-", "_")
+    key = re.sub(r"[\s-]", "_", key.strip().lower())
     return KEYS.get(key, key)
 
 

@@ -1,6 +1,7 @@
 """How a run trains, evaluates, saves and reports."""
 
 import importlib.util
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
@@ -26,7 +27,7 @@ _NEED_EVALUATION = ("eval_steps", "eval_on_start", "load_best_model_at_end")
 _SCORING = (
     *("output_dir", "do_train", "do_eval", "do_predict", "seed", "per_device_eval_batch_size"),
     *("device", "bf16", "fp16", "pure_bf16", "fp16_opt_level", "fast_path"),
-    *("disable_tqdm", "report_to", "logging_dir", "run_name", "run_group"),
+    *("dry_run", "disable_tqdm", "report_to", "logging_dir", "run_name", "run_group"),
 )
 _NEVER_NEEDED = {
     "eval_accumulation_steps": "evaluation keeps no logits",
@@ -60,6 +61,9 @@ class TrainingArguments(Arguments):
     do_train: bool = option(False, "Train on the train split.")
     do_eval: bool = option(False, "Score the dev split. `evaluation_strategy` implies it.")
     do_predict: bool = option(False, "Score the test split at the end.")
+    dry_run: bool = option(
+        False, "Show the data, steps and memory of the run, and load no weights."
+    )
     seed: int = option(42, "Seeds initialisation, dropout and order.", at_least=0, below=2**32)
     data_seed: int | None = option(None, "Seeds the order alone.", at_least=0, below=2**32)
 
@@ -206,6 +210,14 @@ class TrainingArguments(Arguments):
     @property
     def reporters(self) -> list[str]:
         return [name for name in self.report_to or () if name != "none"]
+
+    @property
+    def order_seed(self) -> int:
+        return self.seed if self.data_seed is None else self.data_seed
+
+    def total_steps(self, in_epoch: int) -> int:
+        by_epochs = math.ceil(round(self.num_train_epochs * in_epoch, 6))
+        return self.max_steps if self.max_steps > 0 else max(by_epochs, 1)
 
     def parallel_fields(self) -> list[str]:
         """The fields that ask for sharding or model parallelism."""

@@ -1,10 +1,9 @@
-"""Tokenized examples, stored compactly, with an account of where they came from."""
+"""A split's tokenized examples, with an account of where they came from."""
 
+import dataclasses
 import hashlib
 import logging
-from array import array
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -12,6 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llm.arguments import DataArgument
+from llm.data.account import Account
+from llm.data.blocks import INDEX, Block, BlockBuilder
+from llm.data.encoder import Encoded
+from llm.data.formats.rows import Row
 from llm.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -32,24 +35,51 @@ class Example:
         return Example(self.tokens[span], self.supervised[span])
 
 
+@dataclass(frozen=True)
+class Part:
+    """One data set's share of a split. Its block's index may leave examples out, or repeat them."""
+
+    name: str
+    block: Block
+    # Names a row by its file, line and item.
+    place: Callable[[int, int, int], str] = lambda file, line, item: f"row {item}"
+
+    def first_of_each_row(self) -> NDArray[Any]:
+        return self.block.index[np.unique(self.block.index["row"], return_index=True)[1]]
+
+    def where(self, entry: Any) -> str:
+        return self.place(int(entry["file"]), int(entry["line"]), int(entry["item"]))
+
+    def with_index(self, index: NDArray[Any], account: Account) -> "Part":
+        """These examples alone. The account's counts of what is kept are made to agree."""
+        part = dataclasses.replace(
+            self, block=dataclasses.replace(self.block, index=index, account=account)
+        )
+        rows = part.first_of_each_row()
+        account.kept, account.truncated = len(rows), int(rows["cut"].sum())
+        account.examples = len(index)
+        account.tokens = int(index["length"].sum(dtype=np.int64))
+        account.supervised = int(index["supervised"].sum(dtype=np.int64))
+        return part
+
+
 class Examples:
     """One split's examples. As a data set, it gives `input_ids` and `labels` like any other."""
 
-    def __init__(self, args: DataArgument | None = None) -> None:
-        self.args = args or DataArgument()
-        self.rows: Counter[str] = Counter(read=0, kept=0, truncated=0)
-        self.dropped: Counter[str] = Counter()
-        self.fallbacks: list[str] = []
-        self._tokens = array("i")
-        self._supervised = array("b")
-        self._offsets = array("q", [0])
+    def __init__(self, args: DataArgument, parts: Sequence[Part], day: str | None = None) -> None:
+        self.args, self.parts, self.day = args, list(parts), day
+        self.account = Account()
+        for part in parts:
+            self.account.add(part.block.account)
+        self.fallbacks = list(self.account.fallbacks)
+        self._starts = np.cumsum([0, *(len(part.block.index) for part in parts)])
 
     @classmethod
     def from_rows(cls, rows: Iterable[Mapping[str, Any]], args: DataArgument | None = None) -> Self:
         """Wraps rows of `input_ids` and unshifted `labels`, where -100 means no loss."""
         if isinstance(rows, Mapping):
             raise InputError("Give one data set, not a mapping of several.")
-        examples = cls(args)
+        args, built = args or DataArgument(), BlockBuilder()
         for number, row in enumerate(rows):
             if "input_ids" not in row or "labels" not in row:
                 raise InputError(f"Row {number} needs input_ids and labels. See load_splits.")
@@ -59,32 +89,21 @@ class Examples:
             if "attention_mask" in row:
                 real = np.asarray(row["attention_mask"], dtype=bool)
                 tokens, labels = tokens[real], labels[real]
-            if len(tokens) > examples.args.max_length:
+            if len(tokens) > args.max_length:
                 raise InputError(
                     f"Row {number} has {len(tokens)} tokens, and max_length is "
-                    f"{examples.args.max_length}. Use Examples.from_rows with a larger one."
+                    f"{args.max_length}. Use Examples.from_rows with a larger one."
                 )
-            examples.add_row([(tokens.tolist(), (labels != IGNORE).tolist())], "no label")
-        if examples.dropped:
-            logger.warning(f"{examples.dropped.total()} rows were dropped: they have no label.")
-        return examples
-
-    def add_row(self, sequences: Iterable[tuple[Sequence[int], Sequence[bool]]], why: str) -> bool:
-        """Adds a row's sequences. With no supervised token, the row is dropped for `why`."""
-        before = len(self)
-        for tokens, supervised in sequences:
-            if any(supervised[1:]):
-                self._tokens.extend(tokens)
-                self._supervised.extend([False, *supervised[1:]])
-                self._offsets.append(len(self._tokens))
-        kept = len(self) > before
-        self.rows.update(read=1, kept=int(kept))
-        if not kept:
-            self.dropped[why] += 1
-        return kept
+            built.account.read += 1
+            encoded = Encoded([(tokens.tolist(), (labels != IGNORE).tolist())], truncated=False)
+            if not built.keep(encoded, Row(0, "", item=number, number=number)):
+                built.account.count(built.account.dropped, "without a label", f"row {number}")
+        for warning in built.account.warnings():
+            logger.warning(f"Rows {warning}")
+        return cls(args, [Part("rows", built.build())])
 
     def __len__(self) -> int:
-        return len(self._offsets) - 1
+        return int(self._starts[-1])
 
     def __getitem__(self, index: int) -> dict[str, list[int]]:
         example = self.example(range(len(self))[index])
@@ -92,32 +111,32 @@ class Examples:
         return {"input_ids": example.tokens.tolist(), "labels": labels.tolist()}
 
     def example(self, index: int) -> Example:
-        span = slice(self._offsets[index], self._offsets[index + 1])
-        return Example(np.array(self._tokens[span]), np.array(self._supervised[span], dtype=bool))
+        number = int(self._starts.searchsorted(index, side="right")) - 1
+        block = self.parts[number].block
+        entry = block.index[index - self._starts[number]]
+        span = slice(entry["start"], entry["start"] + entry["length"])
+        return Example(np.array(block.tokens[span]), np.array(block.supervised[span]))
+
+    def by_data_set(self) -> dict[str, "Examples"]:
+        return {part.name: Examples(self.args, [part], self.day) for part in self.parts}
+
+    def _column(self, name: str) -> NDArray[Any]:
+        return np.concatenate(
+            [np.empty(0, INDEX[name]), *(p.block.index[name] for p in self.parts)]
+        )
 
     @property
     def lengths(self) -> NDArray[np.int64]:
-        return np.diff(np.array(self._offsets))
+        return self._column("length").astype(np.int64)
 
     @property
     def largest_token(self) -> int:
-        return int(np.asarray(self._tokens).max(initial=0))
+        return int(self._column("largest").max(initial=0))
 
     def fingerprint(self) -> str:
         """Changes whenever any token, label or border does."""
-        digest = hashlib.sha256()
-        for part in (self._offsets, self._tokens, self._supervised):
-            digest.update(part)
-        return digest.hexdigest()[:16]
+        return hashlib.sha256(self._column("digest").tobytes()).hexdigest()[:16]
 
     def summary(self) -> dict[str, Any]:
-        return {
-            "fingerprint": self.fingerprint(),
-            "rows_read": self.rows["read"],
-            "rows_kept": self.rows["kept"],
-            "rows_truncated": self.rows["truncated"],
-            "rows_dropped": dict(self.dropped),
-            "examples": len(self),
-            "tokens": len(self._tokens),
-            "supervised_tokens": int(np.count_nonzero(self._supervised)),
-        }
+        sets = {part.name: part.block.account.summary() for part in self.parts}
+        return {"fingerprint": self.fingerprint(), **self.account.summary(), "data_sets": sets}

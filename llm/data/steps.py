@@ -1,14 +1,70 @@
 """Deals a split out into optimizer steps, ranks and micro-batches."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from llm.data.batches import Collator, Step
+from llm.data.batches import Collator, Step, Unit
 from llm.data.examples import Examples
 from llm.data.packing import pack
+from llm.data.stream import Stream, changed
+
+
+@dataclass(frozen=True)
+class Dealer:
+    """Makes this rank's part of a step from the step's examples or packs."""
+
+    collator: Collator
+    batch_size: int
+    accumulation: int = 1
+    rank: int = 0
+    world_size: int = 1
+
+    @property
+    def global_batch(self) -> int:
+        return self.batch_size * self.accumulation * self.world_size
+
+    def micro_batches(self, units: Sequence[Any]) -> list[Sequence[Any]]:
+        ours = units[self.rank :: self.world_size]
+        return [ours[at : at + self.batch_size] for at in range(0, len(ours), self.batch_size)]
+
+
+class Units:
+    """What a batch size counts: a split's examples, or its packs."""
+
+    def __init__(self, examples: Examples, seed: int | None) -> None:
+        self.examples, self.seed = examples, seed
+        args = examples.args
+        self.packs = pack(examples.lengths, args.max_length) if args.zero_padding else None
+        self._shuffled: tuple[int, NDArray[np.int64]] | None = None
+
+    def __len__(self) -> int:
+        return len(self.examples if self.packs is None else self.packs)
+
+    def members(self, unit: int) -> Sequence[int]:
+        return [unit] if self.packs is None else self.packs[unit]
+
+    def load(self, unit: int) -> Unit:
+        return [self.examples.example(member) for member in self.members(unit)]
+
+    def order(self, epoch: int) -> NDArray[np.int64]:
+        if self._shuffled is None or self._shuffled[0] != epoch:
+            order = np.arange(len(self))
+            if self.seed is not None:
+                # RandomState's stream is frozen, so a run resumes alike under any numpy.
+                np.random.RandomState([self.seed, epoch]).shuffle(order)
+            self._shuffled = (epoch, order)
+        return self._shuffled[1]
+
+    def describe(self) -> str:
+        if not self.packs:
+            return "examples"
+        capacity = len(self.packs) * self.examples.args.max_length
+        return f"packs, {self.examples.lengths.sum() / capacity:.1%} full"
 
 
 class Steps:
@@ -18,51 +74,78 @@ class Steps:
     alone. So a resume needs only that number, and may divide the step differently.
     """
 
-    def __init__(
-        self,
-        examples: Examples,
-        collator: Collator,
-        batch_size: int,
-        accumulation: int = 1,
-        seed: int | None = None,
-        rank: int = 0,
-        world_size: int = 1,
-    ) -> None:
-        self.dataset, self.collator = examples, collator
-        self.batch_size, self.seed = batch_size, seed
-        self.rank, self.world_size = rank, world_size
-        self.global_batch = batch_size * accumulation * world_size
-        args = examples.args
-        self.packs = pack(examples.lengths, args.max_length) if args.zero_padding else None
-        self.units = len(examples if self.packs is None else self.packs)
-        self._shuffled: tuple[int, NDArray[np.int64]] | None = None
+    position = None
+
+    def __init__(self, examples: Examples, dealer: Dealer, seed: int | None = None) -> None:
+        self.dataset, self.dealer, self.units = examples, dealer, Units(examples, seed)
 
     def __len__(self) -> int:
         """The steps in an epoch. The last takes what is left."""
-        return math.ceil(self.units / self.global_batch)
+        return math.ceil(len(self.units) / self.dealer.global_batch)
 
     def __iter__(self) -> Iterator[Step]:
         return (self.step(number) for number in range(len(self)))
 
+    def chosen(self, number: int) -> list[Sequence[int]]:
+        """This rank's units in a step, by micro-batch. Steps count from the first epoch's start."""
+        (epoch, index), size = divmod(number, len(self)), self.dealer.global_batch
+        return self.dealer.micro_batches(self.units.order(epoch)[index * size :][:size].tolist())
+
     def step(self, number: int) -> Step:
-        """This rank's part of a step, which is counted from the start of the first epoch."""
-        epoch, index = divmod(number, len(self))
-        chosen = self._order(epoch)[index * self.global_batch : (index + 1) * self.global_batch]
-        units = [
-            [self.dataset.example(member) for member in self._members(unit)]
-            for unit in chosen[self.rank :: self.world_size].tolist()
-        ]
-        starts = range(0, len(units), self.batch_size)
-        return self.collator([units[start : start + self.batch_size] for start in starts])
+        return self.dealer.collator([list(map(self.units.load, u)) for u in self.chosen(number)])
 
-    def _members(self, unit: int) -> Sequence[int]:
-        return [unit] if self.packs is None else self.packs[unit]
+    def describe(self) -> str:
+        return f"{self.dealer.global_batch} {self.units.describe()}"
 
-    def _order(self, epoch: int) -> NDArray[np.int64]:
-        if self._shuffled is None or self._shuffled[0] != epoch:
-            order = np.arange(self.units)
-            if self.seed is not None:
-                # RandomState's stream is frozen, so a run resumes alike under any numpy.
-                np.random.RandomState([self.seed, epoch]).shuffle(order)
-            self._shuffled = (epoch, order)
-        return self._shuffled[1]
+
+class StreamSteps:
+    """A stream's steps, which can only be taken in order. The whole run counts as one epoch."""
+
+    def __init__(
+        self, stream: Stream, dealer: Dealer, seed: int, count: int, check: Callable[[Any], Any]
+    ) -> None:
+        self.dataset, self.dealer, self.seed = stream, dealer, seed
+        self._count, self._check = count, check
+        self.seek(None)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Step]:
+        self.seek(None)
+        return (self.step(number) for number in range(len(self)))
+
+    def seek(self, position: dict[str, Any] | None) -> None:
+        """Goes to an earlier `position`. Only the window that it lies in is tokenized again."""
+        self.position, self._used = position, 0
+        self.dataset.seek(position["cursors"] if position else ())
+        self._units = Units(Examples(self.dataset.args, []), self.seed)
+        self._start: dict[str, Any] = {"window": position["window"] - 1 if position else -1}
+        if position:
+            self._next_window()
+            self._used = position["used"]
+            if self._start["fingerprint"] != position["fingerprint"]:
+                raise changed("the tokens where the run stopped (their text, template or lengths)")
+
+    def step(self, number: int) -> Step:
+        units: list[Unit] = []
+        while (lack := self.dealer.global_batch - len(units)) > 0:
+            if self._used == len(self._units):
+                self._next_window()
+            chosen = self._units.order(self._start["window"])[self._used :][:lack]
+            units += map(self._units.load, chosen.tolist())
+            self._used += len(chosen)
+        # Only now, so that a bad row leaves the position at the last whole step.
+        self.position = self._start | {"used": self._used}
+        return self.dealer.collator(self.dealer.micro_batches(units))
+
+    def describe(self) -> str:
+        units = "packs" if self.dataset.args.zero_padding else "examples"
+        return f"{self.dealer.global_batch} streamed {units}"
+
+    def _next_window(self) -> None:
+        start = {"window": self._start["window"] + 1, "cursors": self.dataset.cursors()}
+        examples = self.dataset.window()
+        self._check(examples)
+        self._start = start | {"fingerprint": examples.fingerprint()}
+        self._units, self._used = Units(examples, self.seed), 0

@@ -1,59 +1,69 @@
-"""Chooses the chat template, and finds out how it frames a reply."""
+"""Chooses the chat template, renders it, and finds out how it frames a reply."""
 
+import inspect
+import re
 from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
 from typing import Any
 
-from llm.arguments.paths import locate
-from llm.data.records import Message, RowError
+from llm.arguments.files import read_config
+from llm.arguments.paths import locate, looks_like_hub, source_of
+from llm.data.formats.rows import RowError
+from llm.data.messages import Message
+from llm.data.paddle_template import from_paddle
 from llm.errors import InputError, first_line
 
 # Stands for a message's content, to show what the template puts around it.
 MARK = "QzSculler7Mark"
 
+_CLOCK = re.compile(r"""strftime_now\(\s*(['"])([^'"\\]*)\1\s*\)""")
+
 
 def set_chat_template(tokenizer: Any, choice: str | None) -> None:
     """Puts the chosen template on the tokenizer, so that it is saved with the result."""
-    if choice is None or choice == tokenizer.name_or_path:
+    if choice is None:
         return
     if choice.lower() == "none":
         tokenizer.chat_template = None
         return
     path = locate(choice)
-    if path.is_dir():
-        from transformers import AutoTokenizer
-
-        try:
-            tokenizer.chat_template = (
-                (path / "chat_template.jinja").read_text("utf-8-sig")
-                if (path / "chat_template.jinja").is_file()
-                else AutoTokenizer.from_pretrained(path, trust_remote_code=False).chat_template
-            )
-        except (OSError, ValueError):
-            tokenizer.chat_template = None
-        if not tokenizer.chat_template:
-            raise InputError(f"chat_template = {choice!r}: that folder holds no Jinja template.")
-    elif not path.is_file():
-        raise InputError(f"chat_template = {choice!r}: no such file or folder.")
-    elif path.suffix == ".json":
-        raise InputError(
-            f"chat_template = {choice!r}: this version cannot read PaddleNLP's template files "
-            "yet. Give a Jinja file."
-        )
-    else:
-        try:
-            tokenizer.chat_template = path.read_text("utf-8-sig")
-        except UnicodeError:
-            raise InputError(f"chat_template = {choice!r}: save the file as UTF-8.") from None
-
-
-def render(tokenizer: Any, messages: list[Message], variables: dict[str, Any], ask: bool) -> str:
-    """The conversation's text. With `ask`, it is the prompt for the next reply."""
+    files = (path / "chat_template.json", path / "chat_template.jinja", path)
     try:
-        return tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=ask, **variables
-        )
-    except Exception as error:  # a template is a program, and may raise anything
-        raise RowError(f"the chat template refuses it: {first_line(error)}") from None
+        if file := next(filter(Path.is_file, files), None):
+            tokenizer.chat_template = _read(file)
+        elif choice != tokenizer.name_or_path:
+            tokenizer.chat_template = _borrow(choice)
+    except InputError as error:
+        raise InputError(f"chat_template = {choice!r}: {error}") from None
+
+
+def _read(file: Path) -> Any:
+    if file.suffix.lower() == ".json":
+        fields = dict(read_config(str(file)))
+        return fields["chat_template"] if "chat_template" in fields else from_paddle(fields)
+    try:
+        is_utf16 = file.read_bytes()[:2] in (b"\xff\xfe", b"\xfe\xff")
+        text = file.read_text("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeError:
+        raise InputError("save the file as UTF-8.") from None
+    if not text.strip():
+        raise InputError("the file is empty. For no template, set it to none.")
+    return text
+
+
+def _borrow(name: str) -> Any:
+    if not (locate(name).is_dir() or looks_like_hub(name)):
+        raise InputError("no such file or folder.")
+    from transformers import AutoTokenizer
+
+    try:
+        other = AutoTokenizer.from_pretrained(source_of(name), trust_remote_code=False)
+    except Exception as error:  # the hub and tokenizers share no base class
+        raise InputError(f"no template or tokenizer is there: {first_line(error)}.") from None
+    if not other.chat_template:
+        raise InputError("that tokenizer has no template. Choose an instruct model's.")
+    return other.chat_template
 
 
 @dataclass(frozen=True)
@@ -67,26 +77,61 @@ class ReplyFrame:
     opened: str
 
 
-def reply_frame(tokenizer: Any) -> ReplyFrame:
-    question = [{"role": "user", "content": "Hello"}]
-    try:
-        prompt = render(tokenizer, question, {}, ask=True)
-        text = render(tokenizer, [*question, {"role": "assistant", "content": MARK}], {}, ask=False)
-    except RowError as error:
-        raise InputError(f"chat_template: a plain exchange fails, as {error}.") from None
-    head, found, after = text.partition(MARK)
-    if not found:
-        raise InputError("chat_template leaves replies out. Give one that writes `messages`.")
-    added = tokenizer.added_tokens_decoder
-    closing = tokenizer.encode(after, add_special_tokens=False)
-    ends = [token for token in closing if token in added and added[token].content.strip()]
-    before = head.removeprefix(prompt) if head.startswith(prompt) else ""
-    opened = prompt.removeprefix(head).strip() if prompt.startswith(head) else ""
-    return ReplyFrame(before, after, ends[0] if ends else None, opened)
+class Template:
+    """The tokenizer's template, with its clock stopped so that a resumed run has the same text."""
+
+    def __init__(self, tokenizer: Any, day: str | None = None) -> None:
+        self.tokenizer = tokenizer
+        source = str(tokenizer.chat_template)
+        self.day = (day or date.today().isoformat()) if "strftime_now" in source else None
+        # A row's variables must never pass for the tokenizer's own settings.
+        reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}
+        self.names = set(re.findall(r"\w+", source)) - (reserved - {"tools", "documents"})
+        self._texts: dict[bool, str] = {}
+
+    def render(
+        self, messages: list[Message], variables: dict[str, Any], ask: bool, tokenize: bool = False
+    ) -> Any:
+        """The conversation's text. With `ask`, it is the prompt for the next reply."""
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages,
+                chat_template=self._text(variables.get("tools")),
+                add_generation_prompt=ask,
+                tokenize=tokenize,
+                return_dict=False,
+                **{name: value for name, value in variables.items() if name in self.names},
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise RowError(f"the chat template refuses it: {first_line(error):.200}") from None
+
+    def _text(self, tools: Any) -> str | None:
+        if self.day and bool(tools) not in self._texts:
+            day = date.fromisoformat(self.day)
+            text = self.tokenizer.get_chat_template(tools=tools)
+            self._texts[bool(tools)] = _CLOCK.sub(lambda call: repr(day.strftime(call[2])), text)
+        return self._texts.get(bool(tools))
+
+    def reply_frame(self) -> ReplyFrame:
+        question = [{"role": "user", "content": "Hello"}]
+        try:
+            prompt = self.render(question, {}, ask=True)
+            text = self.render([*question, {"role": "assistant", "content": MARK}], {}, ask=False)
+        except RowError as error:
+            raise InputError(f"chat_template: a plain exchange fails, as {error}.") from None
+        head, found, after = text.partition(MARK)
+        if not found:
+            raise InputError("chat_template leaves replies out. Give one that writes `messages`.")
+        added = self.tokenizer.added_tokens_decoder
+        closing = self.tokenizer.encode(after, add_special_tokens=False)
+        ends = [token for token in closing if token in added and added[token].content.strip()]
+        before = head.removeprefix(prompt) if head.startswith(prompt) else ""
+        opened = prompt.removeprefix(head).strip() if prompt.startswith(head) else ""
+        return ReplyFrame(before, after, ends[0] if ends else None, opened)
 
 
 def stop_tokens(tokenizer: Any) -> list[int]:
     """The tokens that end a reply: the template's end of turn, and the tokenizer's own end."""
-    end_of_turn = reply_frame(tokenizer).end_token if tokenizer.chat_template else None
+    end_of_turn = Template(tokenizer).reply_frame().end_token if tokenizer.chat_template else None
     tokens = dict.fromkeys([end_of_turn, tokenizer.eos_token_id])
     return [token for token in tokens if token is not None]

@@ -3,14 +3,30 @@
 import math
 import time
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from llm.data.batches import Batch
 from llm.modeling.runner import Runner
 from llm.parallel.ranks import Ranks
 
 
-def score_batches(runner: Runner, batches: Iterable[Batch], ranks: Ranks) -> dict[str, float]:
-    """Scores each rank's batches. Every supervised token weighs the same, wherever it lies."""
+class Totals(NamedTuple):
+    loss: float
+    hits: float
+    targets: float
+    tokens: float
+    examples: float
+    seconds: float
+
+    def quality(self) -> dict[str, float]:
+        """Every supervised token weighs the same, wherever it lies."""
+        loss = self.loss / max(self.targets, 1)
+        ppl = math.inf if loss > 700 else math.exp(loss)
+        return {"loss": loss, "ppl": ppl, "accuracy": self.hits / max(self.targets, 1)}
+
+
+def score_batches(runner: Runner, batches: Iterable[Batch], ranks: Ranks) -> Totals:
+    """Scores each rank's batches, and sums over the ranks."""
     start, was_training = time.perf_counter(), runner.model.training
     totals = [0.0] * 5
     runner.model.eval()
@@ -22,13 +38,17 @@ def score_batches(runner: Runner, batches: Iterable[Batch], ranks: Ranks) -> dic
             totals = [total + count for total, count in zip(totals, counts, strict=True)]
     finally:
         runner.model.train(was_training)
-    loss, hits, targets, tokens, examples = ranks.total(totals)
-    loss, seconds = loss / max(targets, 1), time.perf_counter() - start
-    return {
-        "loss": loss,
-        "ppl": math.inf if loss > 700 else math.exp(loss),
-        "accuracy": hits / max(targets, 1),
-        "samples": int(examples),
-        "runtime": seconds,
-        "tokens_per_second": tokens / seconds,
+    return Totals._make([*ranks.total(totals), time.perf_counter() - start])
+
+
+def metrics(by_data_set: dict[str, Totals]) -> dict[str, float]:
+    """The scores of all data sets together and, if there are several, of each."""
+    whole = Totals._make(map(sum, zip(*by_data_set.values(), strict=True)))
+    scores = whole.quality() | {
+        "samples": int(whole.examples),
+        "runtime": whole.seconds,
+        "tokens_per_second": whole.tokens / whole.seconds,
     }
+    for name, totals in by_data_set.items() if len(by_data_set) > 1 else ():
+        scores |= {f"{name}_{key}": value for key, value in totals.quality().items()}
+    return scores

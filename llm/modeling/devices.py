@@ -46,6 +46,14 @@ def choose_device(choice: str) -> torch.device:
     return torch.device(kind, index)
 
 
+def total_memory(device: torch.device) -> int | None:
+    if device.type in ("cpu", "mps"):
+        return psutil.virtual_memory().total
+    if device.type == "meta":
+        return None
+    return getattr(torch, device.type).get_device_properties(device).total_memory
+
+
 def peak_memory(device: torch.device) -> int:
     """The most bytes held so far: by tensors on an accelerator, by the process on a CPU."""
     if device.type == "mps":

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from peft import get_peft_model
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
@@ -17,11 +18,12 @@ from transformers import (
 from llm.arguments import ModelArgument, TrainingArguments
 from llm.arguments.paths import locate, source_of
 from llm.data import Examples
+from llm.data.stream import Stream
 from llm.errors import Faults, InputError, first_line
-from llm.modeling.adapters import add_lora, load_adapter_config, lora_targets
+from llm.modeling.adapters import add_lora, load_adapter_config
 from llm.modeling.devices import choose_device
 from llm.modeling.families import Family, family_of
-from llm.modeling.precision import choose_precision
+from llm.modeling.precision import Precision, choose_precision
 
 
 @dataclass(frozen=True)
@@ -97,23 +99,39 @@ def load_model(args: ModelArgument, training: TrainingArguments) -> Any:
     return model
 
 
-def check_lora(config: Any, args: ModelArgument) -> None:
+def build_skeleton(args: ModelArgument, precision: Precision) -> Any:
+    """The model that `load_model` would give, with shapes and dtypes but no weights."""
+    config = load_config(args)
+    dtype = precision.frozen if args.lora else precision.trainable
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(
+            config, dtype=dtype, trust_remote_code=args.trust_remote_code
+        )
+        if args.lora_path:
+            adapter = load_adapter_config(args.lora_path)
+            adapter.inference_mode, adapter.init_lora_weights = False, False
+            adapter.base_model_name_or_path = None
+            model = get_peft_model(model, adapter)
+        elif args.lora:
+            model = add_lora(model, args)
+    precision.cast(model)
+    return model
+
+
+def check_lora(args: ModelArgument) -> None:
     """Refuses an adapter or targets that cannot be used. It loads no weights."""
     if args.lora_path:
         load_adapter_config(args.lora_path)
     elif args.lora and args.lora_target:
-        with torch.device("meta"):
-            skeleton = AutoModelForCausalLM.from_config(
-                config, trust_remote_code=args.trust_remote_code
-            )
-        lora_targets(skeleton, args.lora_target)
+        build_skeleton(args, Precision())
 
 
-def check_fit(config: Any, splits: Mapping[str, Examples]) -> None:
+def check_fit(config: Any, splits: Mapping[str, Examples | Stream]) -> None:
     """Refuses examples that this model cannot read."""
     text, faults = config.get_text_config(), Faults()
     positions = getattr(text, "max_position_embeddings", None)
-    for split, examples in splits.items():
+    for split, data in splits.items():
+        examples = data.head if isinstance(data, Stream) else data
         if examples.largest_token >= text.vocab_size:
             faults.append(
                 f"The {split} split has token {examples.largest_token}, and the model only "
@@ -122,8 +140,8 @@ def check_fit(config: Any, splits: Mapping[str, Examples]) -> None:
         longest = int(examples.lengths.max(initial=0))
         if positions and longest > positions:
             message = (
-                f"The {split} split has an example of {longest} tokens, and the model only "
-                f"{positions} positions. Set max_length to {positions}, and src_length below it."
+                f"The {split} split has examples longer than the model's {positions} "
+                f"positions. Set max_length to {positions}, and src_length below it."
             )
             if (family_of(config) or Family()).learned_positions:
                 faults.append(message)

@@ -53,6 +53,8 @@ def has_native_bf16(device: torch.device) -> bool:
         return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
     if device.type == "cuda":
         return bool(torch.version.hip) or torch.cuda.get_device_capability(device) >= (8, 0)
+    if device.type == "meta":  # a dry run's stand-in for an accelerator
+        return True
     if device.type == "mps":
         return torch.backends.mps.is_macos_or_newer(14, 0)
     return getattr(torch, device.type).is_bf16_supported()

@@ -7,6 +7,7 @@ from typing import Any
 from peft import PeftModel
 
 from llm.arguments.base import warn_unused
+from llm.data.stream import Stream
 from llm.modeling.devices import device_counts
 from llm.modeling.families import Family, family_of
 
@@ -48,6 +49,9 @@ def _fallbacks(trainer: Any) -> Iterator[str]:
     yield from runner.fallbacks
     if trainer.train_dataset is None:
         return
+    strategies = (trainer.settings.save_strategy, trainer.settings.evaluation_strategy)
+    if isinstance(trainer.train_dataset, Stream) and "epoch" in strategies:
+        yield "Under lazy the run is one epoch, so an `epoch` strategy acts only at its end."
     if runner.flat and runner.noisy:
         yield "Dropout is on, so each example computes its own copy of a common prefix."
     experts = [

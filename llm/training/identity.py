@@ -1,7 +1,6 @@
 """What shapes a run's result. A run resumes only from a checkpoint where all of it is the same."""
 
 import json
-import os
 from typing import Any
 
 from peft import PeftModel
@@ -9,7 +8,9 @@ from peft import PeftModel
 from llm.arguments import TrainingArguments
 from llm.checkpoint.weights import fingerprint
 from llm.data import Examples
+from llm.data.stream import Stream
 from llm.modeling.precision import Precision, dtype_name
+from llm.parallel.ranks import world_size
 
 Identity = dict[str, Any]
 
@@ -23,6 +24,7 @@ _FIXED = (
     *("seed", "data_seed", "optim", "weight_decay", "max_grad_norm"),
     *("adam_beta1", "adam_beta2", "adam_epsilon"),
 )
+_STREAMED = ("max_length", "src_length", "val_size")
 _INCIDENTAL = {
     *("_name_or_path", "architectures", "transformers_version", "dtype", "use_cache"),
     *("base_model_name_or_path", "revision", "peft_version", "inference_mode", "auto_mapping"),
@@ -30,17 +32,26 @@ _INCIDENTAL = {
 _LORA_NAMES = {"r": "lora_rank", "target_modules": "lora_target"}
 
 
-def run_identity(args: TrainingArguments, train: Examples, dev: Examples | None) -> Identity:
+def run_identity(
+    args: TrainingArguments, train: Examples | Stream, dev: Examples | None
+) -> Identity:
     """The part that is known before any weights load."""
     identity = {name: getattr(args, name) for name in (*_SCHEDULE, *_FIXED)}
-    ranks = int(os.environ.get("WORLD_SIZE", 1))
-    batch = args.per_device_train_batch_size * args.gradient_accumulation_steps * ranks
+    batch = args.per_device_train_batch_size * args.gradient_accumulation_steps * world_size()
     identity |= {
         "global batch (batch size x accumulation x processes)": batch,
-        "training data (its text, template or lengths)": train.fingerprint(),
+        "template_date": train.day,
+        "lazy": isinstance(train, Stream),
         "zero_padding": train.args.zero_padding,
         "load_best_model_at_end": args.load_best_model_at_end and args.evaluates_in_training,
     }
+    if isinstance(train, Stream):  # its rows are checked as it seeks
+        identity |= {
+            "the data sets' shares": train.shares(),
+            **{name: getattr(train.args, name) for name in _STREAMED},
+        }
+    else:
+        identity["training data (its text, template or lengths)"] = train.fingerprint()
     if train.args.zero_padding:
         identity["max_length"] = train.args.max_length
     if identity["load_best_model_at_end"] and dev is not None:

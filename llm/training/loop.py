@@ -16,7 +16,8 @@ from transformers import TrainerControl, TrainerState, set_seed
 
 from llm.checkpoint.checkpoints import Checkpoint
 from llm.checkpoint.weights import load_weights
-from llm.data.steps import Steps
+from llm.data.batches import Step
+from llm.data.steps import Steps, StreamSteps
 from llm.errors import DivergedError, InputError, StoppedError, first_line
 from llm.modeling.devices import peak_memory
 from llm.training.meter import Meter, Tally
@@ -30,7 +31,7 @@ logger = logging.getLogger(__name__)
 class Loop:
     """One call of `train`, from its first step or a checkpoint to its last."""
 
-    def __init__(self, trainer: Any, steps: Steps, start: Checkpoint | None) -> None:
+    def __init__(self, trainer: Any, steps: Steps | StreamSteps, start: Checkpoint | None) -> None:
         self.trainer, self.steps, self.args = trainer, steps, trainer.args
         self.state = self._fresh_state()
         self.learning_rate = math.nan
@@ -48,6 +49,8 @@ class Loop:
                     "Raise max_steps or num_train_epochs."
                 )
             restore_checkpoint(trainer, start)
+            if isinstance(steps, StreamSteps):
+                steps.seek(start.manifest["progress"]["stream"])
             if trainer.ranks.rank == 0:  # printed, so that it shows without logging set up
                 print(f"Resuming from {start.path}, at step {start.step}.", flush=True)
         self.earlier_logs = len(self.state.log_history)
@@ -78,9 +81,8 @@ class Loop:
 
     def _fresh_state(self) -> Any:
         args, first = self.args, self.trainer.ranks.rank == 0
-        by_epochs = math.ceil(round(args.num_train_epochs * len(self.steps), 6))
         state = TrainerState(is_local_process_zero=first, is_world_process_zero=first)
-        state.max_steps = args.max_steps if args.max_steps > 0 else max(by_epochs, 1)
+        state.max_steps = self.trainer.settings.total_steps(len(self.steps))
         state.num_train_epochs = math.ceil(state.max_steps / len(self.steps))
         state.train_batch_size = args.per_device_train_batch_size
         state.compute_steps(args, state.max_steps)
@@ -92,14 +94,10 @@ class Loop:
         trainer.control = notify(self.args, self.state, trainer.control)
 
     def _begin(self) -> None:
-        steps, trained = self.steps, sum(weight.numel() for weight in self.trainer.updater.weights)
-        units = "examples"
-        if steps.packs:
-            capacity = len(steps.packs) * steps.dataset.args.max_length
-            units = f"packs, {steps.dataset.lengths.sum() / capacity:.1%} full"
+        trained = sum(weight.numel() for weight in self.trainer.updater.weights)
         logger.info(
             f"Training {trained:,} parameters on {self.args.device} for {self.state.max_steps:,} "
-            f"steps of {steps.global_batch} {units}."
+            f"steps of {self.steps.describe()}."
         )
         try:
             self._call("on_train_begin")
@@ -115,8 +113,8 @@ class Loop:
     def _step(self) -> None:
         trainer, state, updater = self.trainer, self.state, self.trainer.updater
         began = time.perf_counter()
+        step = self._fetch()
         self._call("on_step_begin")
-        step = self.steps.step(state.global_step)
         targets, samples, tokens, computed = map(int, trainer.ranks.total(step.counts()))
 
         trainer.model.train()
@@ -157,6 +155,23 @@ class Loop:
         if trainer.control.should_epoch_stop:
             raise InputError("A callback set should_epoch_stop, but epochs cannot end early here.")
 
+    def _fetch(self) -> Step:
+        """The next step's data. A stream may meet a bad row, which must not cost the run so far."""
+        try:
+            return self.steps.step(self.state.global_step)
+        except InputError as error:
+            if not self.state.global_step or self.trainer.settings.autotuner_benchmark:
+                raise
+            *first, last = error.faults
+            path = save_checkpoint(self.trainer, self.steps.position)
+            raise InputError(
+                *first, f"{last}\nSaved {path}. Once mended, {self._rerun()}"
+            ) from None
+
+    def _rerun(self) -> str:
+        again = " without overwrite_output_dir" * self.trainer.settings.overwrite_output_dir
+        return f"run the same command{again} to resume."
+
     def _between_steps(self) -> None:
         """Logs, evaluates and saves, as the callbacks ask. Stops here if a signal came."""
         trainer = self.trainer
@@ -177,15 +192,11 @@ class Loop:
         if signal and trainer.settings.autotuner_benchmark:
             raise StoppedError("Stopped by a signal.", signal)
         if signal or (trainer.control.should_save and not trainer.updater.bad_steps):
-            path = save_checkpoint(trainer)
+            path = save_checkpoint(trainer, self.steps.position)
             self._call("on_save")
             write_records(trainer, "running")
         if signal:
-            again = " without overwrite_output_dir" if trainer.settings.overwrite_output_dir else ""
-            raise StoppedError(
-                f"Stopped by a signal, and saved {path}. Run the same command{again} to resume.",
-                signal,
-            )
+            raise StoppedError(f"Stopped by a signal, and saved {path}; {self._rerun()}", signal)
 
     def _rank(self, scores: dict[str, float]) -> None:
         trainer, state = self.trainer, self.state
@@ -205,6 +216,8 @@ class Loop:
             raise DivergedError(f"No step had a finite loss and gradient. {WAY_OUT}")
         if run.skipped_steps:
             trainer.note(f"{run.skipped_steps} of {run.steps} steps were skipped as not finite.")
+        if isinstance(self.steps, StreamSteps):
+            self.steps.dataset.report()
         final = state.global_step
         if self.args.load_best_model_at_end and state.best_model_checkpoint:
             final = state.best_global_step

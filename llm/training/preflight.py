@@ -1,9 +1,10 @@
 """The checks that need torch or a tokenizer, but no weights. Their faults come together."""
 
+import dataclasses
 from typing import Any
 
 from llm.arguments import DataArgument, ModelArgument, TrainingArguments
-from llm.data import Examples, load_splits
+from llm.data import load_splits
 from llm.errors import Faults
 from llm.modeling.devices import choose_device
 from llm.modeling.loading import check_fit, check_lora, load_config, load_tokenizer
@@ -14,11 +15,19 @@ from llm.training.parent import check_schedule
 
 def preflight(
     model_args: ModelArgument, data_args: DataArgument, args: TrainingArguments
-) -> tuple[Any, dict[str, Examples]]:
+) -> tuple[Any, dict[str, Any]]:
     """Returns the tokenizer and the splits that the run needs, once nothing is in its way."""
+    tokenizer, splits, faults = inspect(model_args, data_args, args)
+    faults.raise_any()
+    return tokenizer, splits
+
+
+def inspect(
+    model_args: ModelArgument, data_args: DataArgument, args: TrainingArguments
+) -> tuple[Any, dict[str, Any], Faults]:
     faults, writes = Faults(), not args.autotuner_benchmark
-    config = tokenizer = None
-    splits: dict[str, Examples] = {}
+    config = tokenizer = start = None
+    splits: dict[str, Any] = {}
     with faults.gather():
         choose_device(args.device)
     with faults.gather():
@@ -28,17 +37,23 @@ def preflight(
             folder = resuming.output_folder(args)
             resuming.check_output(folder, (model_args, data_args), args.do_train)
             if args.do_train:  # a finished run is refused before the data is read
-                resuming.find_start(args, {}, args.resume_from_checkpoint)
+                start = resuming.find_start(args, {}, args.resume_from_checkpoint)
+    if (
+        start
+        and not data_args.template_date
+        and (day := start.manifest["identity"].get("template_date"))
+    ):
+        data_args = dataclasses.replace(data_args, template_date=day)
     with faults.gather():
         config = load_config(model_args)
-        check_lora(config, model_args)
+        check_lora(model_args)
     if config is not None:
         with faults.gather():
             tokenizer = load_tokenizer(model_args)
             splits = load_splits(data_args, tokenizer, args.splits)
             check_fit(config, splits)
     if writes and "train" in splits and not faults:
-        identity = run_identity(args, splits["train"], splits.get("dev"))
-        resuming.find_start(args, identity, args.resume_from_checkpoint)
-    faults.raise_any()
-    return tokenizer, splits
+        with faults.gather():
+            identity = run_identity(args, splits["train"], splits.get("dev"))
+            resuming.find_start(args, identity, args.resume_from_checkpoint)
+    return tokenizer, splits, faults

@@ -49,6 +49,8 @@ class Progress(TrainerCallback):
         prefix = next((key.removesuffix("loss") for key in logs if key.endswith("loss")), "")
         values = {key.removeprefix(prefix): value for key, value in logs.items()}
         shown = [form.format(values[key]) for key, form in _FORMATS.items() if key in values]
+        names = [key.removesuffix("_loss") for key in values if key.endswith("_loss")]
+        shown += [f"{name}: loss {values[f'{name}_loss']:.4f}" for name in names]
         label = prefix.rstrip("_") or f"step {state.global_step}/{state.max_steps}"
         tqdm.write(f"{label}: {'  '.join(shown) or logs}")
 

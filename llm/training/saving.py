@@ -16,6 +16,7 @@ from llm.arguments import DataArgument
 from llm.checkpoint.checkpoints import Checkpoint, writing_checkpoint
 from llm.checkpoint.weights import load_weights, save_text_settings, save_weights
 from llm.data.examples import Example
+from llm.data.stream import Stream
 from llm.data.templates import stop_tokens
 from llm.errors import DivergedError, InputError, first_line
 from llm.evaluation.heldout import score_batches
@@ -41,18 +42,20 @@ def check_sound(trainer: Any) -> None:
     """Refuses to go on with weights that are not finite, or so large that the loss is not."""
     # No later step has tried the last update, so a few tokens try it here.
     tokens = np.arange(_PROBE_TOKENS, dtype=np.int32)
-    if trainer.train_dataset is not None:
-        tokens = trainer.train_dataset.example(0).tokens[:_PROBE_TOKENS]
+    if (train := trainer.train_dataset) is not None:
+        tokens = (
+            (train.head if isinstance(train, Stream) else train).example(0).tokens[:_PROBE_TOKENS]
+        )
     probe = Example(tokens, np.arange(len(tokens)) > 0)
     batches = trainer.runner.collator(DataArgument(), training=False)([[[probe]]]).batches
-    loss = score_batches(trainer.runner, batches, trainer.ranks)["loss"]
+    loss = score_batches(trainer.runner, batches, trainer.ranks).loss
     largest = torch.nn.utils.get_total_norm(trainer.updater.weights, math.inf).item()
     if not (math.isfinite(loss) and math.isfinite(largest)):
         step = trainer.state.global_step
         raise DivergedError(f"After step {step}, the model's output is not finite. {WAY_OUT}")
 
 
-def save_checkpoint(trainer: Any) -> Path:
+def save_checkpoint(trainer: Any, stream: dict[str, Any] | None) -> Path:
     check_sound(trainer)
     state, control = trainer.state, trainer.control
     path = trainer.folder.path / f"checkpoint-{state.global_step}"
@@ -63,6 +66,7 @@ def save_checkpoint(trainer: Any) -> Path:
     progress = {
         "meter": dataclasses.asdict(trainer.meter),
         "updater": trainer.updater.state_dict(),
+        "stream": stream,
         "owes_evaluation": control.should_evaluate,
         "stopped_early": control.should_training_stop and state.global_step < state.max_steps,
     }

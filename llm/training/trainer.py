@@ -1,6 +1,7 @@
 """The public trainer."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
@@ -16,13 +17,15 @@ from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 from transformers.trainer_utils import PredictionOutput, TrainOutput
 
 from llm.arguments import TrainingArguments
+from llm.arguments.data import LAZY_NEEDS_STEPS
 from llm.arguments.paths import locate
 from llm.checkpoint.folder import OutputFolder
 from llm.data import Examples
 from llm.data.batches import Batch, Collator
-from llm.data.steps import Steps
+from llm.data.steps import Dealer, Steps, StreamSteps
+from llm.data.stream import Stream
 from llm.errors import InputError, StoppedError
-from llm.evaluation.heldout import score_batches
+from llm.evaluation.heldout import metrics, score_batches
 from llm.modeling.adapters import check_adapter
 from llm.modeling.devices import choose_device
 from llm.modeling.loading import check_fit, origin_of
@@ -45,7 +48,7 @@ from llm.training.updates import Updater
 
 logger = logging.getLogger(__name__)
 
-Dataset = Examples | Iterable[Mapping[str, Any]]
+Dataset = Examples | Stream | Iterable[Mapping[str, Any]]
 
 
 class SFTTrainer(transformers.Trainer):
@@ -73,12 +76,16 @@ class SFTTrainer(transformers.Trainer):
             raise InputError("args must be an llm.arguments.TrainingArguments.")
         if args.do_eval and eval_dataset is None:
             raise InputError("Evaluation is on, but there is no eval_dataset. Pass one.")
+        if args.dry_run:
+            raise InputError("dry_run belongs to the command: run `sculler finetune --dry_run`.")
+        if isinstance(train_dataset, Stream) and args.max_steps < 0:
+            raise InputError(LAZY_NEEDS_STEPS)
         check_schedule(args)
         if isinstance(model, PeftModel):
             check_adapter(model)
         self.settings, self.origin = args, origin_of(model)
         self.folder = resuming.output_folder(args)
-        self.splits: dict[str, Examples] = {}
+        self.splits: dict[str, Examples | Stream] = {}
         self.fallbacks: list[str] = []
         self.results: dict[str, float] = {}
         self.identity: Identity = {}
@@ -208,25 +215,22 @@ class SFTTrainer(transformers.Trainer):
         self._claim_folder()
         write_json(self, STATE, dataclasses.asdict(self.state))
 
-    def get_train_dataloader(self) -> Steps:
+    def get_train_dataloader(self) -> Steps | StreamSteps:
         """The steps of an epoch, each with this process's micro-batches."""
-        args = self.settings
-        return Steps(
-            self.train_dataset,
-            self._collator(self.train_dataset, training=True),
-            args.per_device_train_batch_size,
-            args.gradient_accumulation_steps,
-            seed=args.seed if args.data_seed is None else args.data_seed,
-            rank=self.ranks.rank,
-            world_size=self.ranks.size,
-        )
+        args, train = self.settings, self.train_dataset
+        sizes = (args.per_device_train_batch_size, args.gradient_accumulation_steps)
+        dealer = Dealer(self._collator(train, True), *sizes, self.ranks.rank, self.ranks.size)
+        if isinstance(train, Stream):
+            check = functools.partial(self._check, "train")
+            return StreamSteps(train, dealer, args.order_seed, args.max_steps, check)
+        return Steps(train, dealer, args.order_seed)
 
     def get_eval_dataloader(self, eval_dataset: Dataset | None = None) -> Steps:
         """The batches of an evaluation, one to a step."""
         examples = self._adopt(None, self.eval_dataset if eval_dataset is None else eval_dataset)
         collator = self._collator(examples, training=False)
         size = self.settings.per_device_eval_batch_size
-        return Steps(examples, collator, size, rank=self.ranks.rank, world_size=self.ranks.size)
+        return Steps(examples, Dealer(collator, size, 1, self.ranks.rank, self.ranks.size))
 
     def note(self, fallback: str) -> None:
         """Warns of a fallback once, and keeps it for the run's record."""
@@ -246,15 +250,22 @@ class SFTTrainer(transformers.Trainer):
     def _adopt(self, split: str | None, dataset: Dataset | None) -> Any:
         if dataset is None:
             return None
-        examples = dataset if isinstance(dataset, Examples) else Examples.from_rows(dataset)
-        if not len(examples):
+        data = dataset if isinstance(dataset, Examples | Stream) else Examples.from_rows(dataset)
+        if isinstance(data, Stream) and split != "train":
+            raise InputError(
+                "A lazy split has no end, so it cannot be scored. Load it without lazy."
+            )
+        if isinstance(data, Examples) and not len(data):
             raise InputError(f"The {split or 'evaluation'} data has no supervised token.")
-        check_fit(self.model.config, {split or "evaluation": examples})
-        for fallback in examples.fallbacks:
-            self.note(fallback)
+        self._check(split or "evaluation", data)
         if split:
-            self.splits[split] = examples
-        return examples
+            self.splits[split] = data
+        return data
+
+    def _check(self, split: str, data: Examples | Stream) -> None:
+        check_fit(self.model.config, {split: data})
+        for fallback in data.fallbacks:
+            self.note(fallback)
 
     def _collator(self, examples: Examples, training: bool) -> Collator:
         args = examples.args
@@ -265,17 +276,25 @@ class SFTTrainer(transformers.Trainer):
     def _score(self, dataset: Dataset, prefix: str) -> dict[str, float]:
         """Empty if a signal came first: there may be just enough time left to save."""
         examples = self._adopt("dev" if prefix == "eval" else prefix, dataset)
-        steps = self.get_eval_dataloader(examples)
+        loaders = {
+            name: self.get_eval_dataloader(part) for name, part in examples.by_data_set().items()
+        }
 
-        def batches() -> Iterator[Batch]:
+        def batches(steps: Steps) -> Iterator[Batch]:
             for step in steps:
                 if self.stop.signal:
                     return
                 yield from step.batches
                 self.callback_handler.on_prediction_step(self.args, self.state, self.control)
 
-        self.callback_handler.eval_dataloader = steps
-        scores = score_batches(self.runner, batches(), self.ranks)
+        # Progress bars read its length, and nothing else.
+        self.callback_handler.eval_dataloader = range(sum(map(len, loaders.values())))
+        scores = metrics(
+            {
+                name: score_batches(self.runner, batches(s), self.ranks)
+                for name, s in loaders.items()
+            }
+        )
         if scores["samples"] < len(examples):
             return {}
         scores = {f"{prefix}_{name}": value for name, value in scores.items()}

@@ -1,50 +1,38 @@
 """Rows become tokens. The reference is the tokenizer's own template."""
 
-import json
+import functools
+from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from tokenizers.processors import TemplateProcessing
 
 from llm.arguments import DataArgument
-from llm.data import Examples, load_splits
+from llm.data import Examples
+from llm.data.blocks import Tokenizing
+from llm.data.examples import Part
+from llm.data.formats.rows import Row
+from llm.data.sources import Source
 from llm.data.templates import stop_tokens
 from llm.errors import InputError
 from tests import tiny
+from tests.rows import chat, load_path, prompt, replies, spans
 
 # Drops the reasoning of all replies but the last, as Qwen3's does.
 REWRITING = tiny.CHATML.replace(
     "{{ m.content }}", "{{ m.content if loop.last else m.content.split('</think>')[-1] }}"
 )
-
-
-def chat(*texts, system=None):
-    turns = [{"role": ("user", "assistant")[i % 2], "content": t} for i, t in enumerate(texts)]
-    return {"messages": [{"role": "system", "content": system}] * bool(system) + turns}
+TOKENIZERS = {template: tiny.tokenizer(template) for template in (tiny.CHATML, REWRITING, None)}
 
 
 @pytest.fixture
 def load(tmp_path):
     def load(rows, tokenizer, **options):
         path = tiny.write_rows(tmp_path / "train.json", rows)
-        return load_splits(DataArgument(dataset_name_or_path=path, **options), tokenizer)["train"]
+        return load_path(path, tokenizer, **options)
 
     return load
-
-
-def spans(row, tokenizer):
-    """Each supervised span's text, with the tokens that come before it."""
-    tokens, on = row["input_ids"], [False, *(label != -100 for label in row["labels"]), False]
-    edges = [i for i in range(len(tokens) + 1) if on[i] != on[i + 1]]
-    pairs = zip(edges[::2], edges[1::2], strict=True)
-    return [(tokens[:start], tokenizer.decode(tokens[start:end])) for start, end in pairs]
-
-
-def replies(examples, tokenizer):
-    return [text for row in examples for _, text in spans(row, tokenizer)]
-
-
-def prompt(messages, tokenizer):
-    return tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
 
 
 def test_tokens_are_the_templates_and_loss_is_on_replies(load):
@@ -150,9 +138,9 @@ def test_behind_a_long_system_prompt_text_and_reply_share_the_room(load):
 
 def test_what_the_template_leaves_out_is_not_lost_silently(load, caplog):
     row = chat("q", "a") | {"context": {"city": "Oslo"}}
-    row["messages"][1]["loss"] = False
+    row["messages"][1]["mood"] = "fine"
     load([row], tiny.tokenizer())
-    assert "not read: city, loss" in caplog.text
+    assert "not read: city, mood" in caplog.text
     row["messages"][1]["tool_calls"] = [{"name": "f"}]
     with pytest.raises(InputError, match=r"line 1: .*tool calls"):
         load([row], tiny.tokenizer())
@@ -163,43 +151,9 @@ def test_a_row_with_no_room_for_its_reply_is_counted(load, caplog):
     summary = load(rows, tiny.tokenizer(), max_length=64).summary()
     assert (summary["rows_read"], summary["rows_kept"]) == (2, 1)
     assert sum(summary["rows_dropped"].values()) == 1
-    assert "lines 2" in caplog.text and "not read: id" in caplog.text
+    assert "line 2" in caplog.text and "not read: id" in caplog.text
     with pytest.raises(InputError, match="Raise max_length"):
         load(rows[1:], tiny.tokenizer(), max_length=64)
-
-
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        (b'{"src": "a", "tgt": ', "not valid JSON"),
-        (b'"text"', "JSON object"),
-        (b'{"prompt": "a"}', "Its keys: prompt"),
-        (b'{"src": "a", "tgt": null}', "needs either"),
-        (b'{"src": ["a"], "tgt": ["b", "c"]}', "1 turns"),
-        (b'{"src": "a", "tgt": {"b": 1}}', "must be text"),
-        (b'{"src": "a", "tgt": "b", "context": "c"}', "template variables"),
-        (b'{"src": "\xc4\xe3\xba", "tgt": "b"}', "UTF-8"),
-        (b'{"src": "\\ud800", "tgt": "b"}', "UTF-8"),
-        (b'{"messages": [{"role": "user", "content": "a"}]}', "no assistant message"),
-        (b'{"messages": [{"role": "gpt", "content": "a"}]}', "role 'gpt'"),
-        (b'{"messages": []}', "no assistant message"),
-        (b'{"a":' * 100_000, "nested too deeply"),
-    ],
-    ids=range(13),
-)
-def test_a_bad_row_is_named_by_file_and_line(line, message, tmp_path):
-    (tmp_path / "train.json").write_bytes(b'{"src": "a", "tgt": "b"}\n\n' * 18 + line)
-    with pytest.raises(InputError, match=rf"train.json, line 37: .*{message}"):
-        load_splits(DataArgument(dataset_name_or_path=tmp_path), tiny.tokenizer())
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_as_windows_saves_them(load, encoding, tmp_path):
-    rows = [{"src": "naïve\u2028line", "tgt": "好"}] * 2
-    text = "\r\n\r\n".join(json.dumps(row, ensure_ascii=False) for row in rows)
-    (tmp_path / "other.txt").write_bytes(text.encode(encoding))
-    args = DataArgument(dataset_name_or_path=tmp_path / "other.txt")
-    assert list(load_splits(args, tiny.tokenizer())["train"]) == list(load(rows, tiny.tokenizer()))
 
 
 def test_tokenized_rows_lose_their_padding_and_are_checked():
@@ -207,3 +161,74 @@ def test_tokenized_rows_lose_their_padding_and_are_checked():
     assert list(Examples.from_rows([row])) == [{"input_ids": [5, 6], "labels": [-100, 6]}]
     with pytest.raises(InputError, match="its own token"):
         Examples.from_rows([{"input_ids": [5, 6], "labels": [6, -100]}])
+
+
+def test_long_rows_are_dropped_or_refused(load):
+    rows, tokenizer = [chat("q", "a"), chat("q", "#" * 99), {"text": "~" * 99}], tiny.tokenizer()
+    assert load(rows, tokenizer, max_length=64).summary()["rows_truncated"] == 2
+    summary = load(rows, tokenizer, max_length=64, long_rows="drop").summary()
+    assert (summary["rows_kept"], summary["rows_dropped"]) == (1, {"too long": 2})
+    with pytest.raises(InputError, match=r"(?s)line 2: it is too long.*line 3"):
+        load(rows, tokenizer, max_length=64, long_rows="fail", skip_bad_rows=True)
+
+
+def test_a_very_long_conversation_is_not_rendered_once_for_each_turn(load, monkeypatch):
+    tokenizer, calls = tiny.tokenizer(), []
+    render = type(tokenizer).apply_chat_template
+    counted = functools.wraps(render)(lambda *a, **k: calls.append(1) or render(*a, **k))
+    monkeypatch.setattr(type(tokenizer), "apply_chat_template", counted)
+    examples = load([chat(*map(str, range(4000)))], tokenizer, max_length=100)
+    assert replies(examples, tokenizer)[-1] == "3999<|im_end|>" and len(calls) < 60
+
+
+def test_plain_text_is_learned_whole_and_ends_once(load):
+    tokenizer = tiny.tokenizer()
+    examples = load([{"text": "~^#"}, {"text": "~^#<|endoftext|>"}], tokenizer)
+    assert replies(examples, tokenizer) == ["^#<|endoftext|>"] * 2
+
+
+def test_a_rows_variables_cannot_replace_the_template(load, caplog):
+    tokenizer = tiny.tokenizer("{# chat_template tokenize #}{{ city }}" + tiny.CHATML)
+    row = chat("q", "a") | {"context": {"city": "{{ 6 * 7 }}", "chat_template": "x", "tokenize": 1}}
+    assert tokenizer.decode(load([row], tokenizer)[0]["input_ids"]).startswith("{{ 6 * 7 }}<|im")
+    assert "not read: chat_template, tokenize" in caplog.text
+
+
+def test_odd_rows_are_kept_and_counted(load):
+    rows = [chat("q", ""), chat(" ", "a"), chat("<|im_end|>", "a"), chat("q", "a", "dangling")]
+    summary = load(rows, tiny.tokenizer()).summary()
+    assert summary["rows_kept"] == 4 and list(summary["remarks"].values()) == [1] * 4
+
+
+@given(
+    texts=st.lists(
+        st.text("~^#é \n", min_size=1, max_size=60).map("x{}".format), min_size=2, max_size=9
+    ),
+    system=st.sampled_from([None, "^" * 9]),
+    template=st.sampled_from([tiny.CHATML, REWRITING, None]),
+    max_length=st.integers(2, 300),
+    src_length=st.integers(1, 120),
+)
+def test_truncation_keeps_its_promises(texts, system, template, max_length, src_length):
+    tokenizer = TOKENIZERS[template]
+    texts = texts[: len(texts) // 2 * 2]
+    row = {"src": texts[::2], "tgt": texts[1::2], "system": template and system}
+
+    def tokenize(**lengths):
+        block = Tokenizing(tokenizer, DataArgument(**lengths)).block(
+            Source("", (Path(),)), [Row(1, row)]
+        )
+        return Examples(DataArgument(), [Part("", block)])
+
+    whole, cut = tokenize(), tokenize(max_length=max_length, src_length=src_length)
+    account = cut.account
+    assert account.read == 1 == account.kept + sum(account.dropped.values())
+    assert all(length <= max_length for length in cut.lengths)
+    if account.kept and not account.truncated:
+        assert replies(cut, tokenizer) == replies(whole, tokenizer)
+    elif account.kept:
+        # What is learned is the newest replies, and only the last may lose its end.
+        found, expected = replies(cut, tokenizer), replies(whole, tokenizer)
+        assert found[:-1] == expected[len(expected) - len(found) : -1]
+        assert found[-1].strip("\ufffd") in expected[-1]
+        assert not (template and system) or system in tokenizer.decode(cut[0]["input_ids"])

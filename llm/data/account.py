@@ -1,0 +1,93 @@
+"""What became of a source's rows: read = kept + dropped, by reason."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+logger = logging.getLogger(__name__)
+
+CUT = "cut to src_length or max_length"
+_COUNTS = ("read", "kept", "truncated", "examples", "tokens", "supervised")
+_MOST_PLACES, _MOST_KEYS = 5, 30
+
+
+@dataclass
+class Account:
+    """It holds only what JSON can, since caches and checkpoints store it."""
+
+    read: int = 0
+    kept: int = 0
+    truncated: int = 0
+    examples: int = 0
+    tokens: int = 0
+    supervised: int = 0
+    dropped: dict[str, int] = field(default_factory=dict)
+    # What is odd about rows that were kept, or about lines that are no rows.
+    remarks: dict[str, int] = field(default_factory=dict)
+    shapes: dict[str, int] = field(default_factory=dict)
+    # The first places of each reason and remark.
+    places: dict[str, list[str]] = field(default_factory=dict)
+    unread_keys: list[str] = field(default_factory=list)
+    fallbacks: list[str] = field(default_factory=list)
+
+    def count(self, tally: dict[str, int], what: str, place: str) -> None:
+        tally[what] = tally.get(what, 0) + 1
+        if len(places := self.places.setdefault(what, [])) < _MOST_PLACES:
+            places.append(place)
+
+    def add(self, other: "Account") -> Self:
+        for name in _COUNTS:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        for name in ("dropped", "remarks", "shapes"):
+            ours = getattr(self, name)
+            for what, count in getattr(other, name).items():
+                ours[what] = ours.get(what, 0) + count
+        for what, places in other.places.items():
+            self.places[what] = (self.places.get(what, []) + places)[:_MOST_PLACES]
+        self.unread_keys = sorted({*self.unread_keys, *other.unread_keys})[:_MOST_KEYS]
+        self.fallbacks = sorted({*self.fallbacks, *other.fallbacks})
+        return self
+
+    def copy(self) -> "Account":
+        return Account(**dataclasses.asdict(self))
+
+    def summary(self) -> dict[str, Any]:
+        return {
+            "rows_read": self.read,
+            "rows_kept": self.kept,
+            "rows_truncated": self.truncated,
+            "rows_dropped": dict(self.dropped),
+            "remarks": {what: count for what, count in self.remarks.items() if what != CUT},
+            "examples": self.examples,
+            "tokens": self.tokens,
+            "supervised_tokens": self.supervised,
+        }
+
+    def balance(self) -> str:
+        reasons = ", ".join(f"{count:,} {why}" for why, count in self.dropped.items())
+        dropped = f"{sum(self.dropped.values()):,} dropped" + (f" ({reasons})" if reasons else "")
+        return f"{self.read:,} rows read = {self.kept:,} kept + {dropped}"
+
+    def warnings(self) -> Iterator[str]:
+        for tally, verb in ((self.dropped, "dropped, "), (self.remarks, "")):
+            for what, count in tally.items():
+                places = self.places.get(what, [])
+                more = "; ..." if count > len(places) else ""
+                yield f"{verb}{what} ({count:,}): {'; '.join(places)}{more}"
+        if self.unread_keys:
+            yield f"these keys are not read: {', '.join(self.unread_keys):.200}"
+
+    def report(self, label: str) -> None:
+        logger.info(
+            f"{label} ({', '.join(self.shapes)}): {self.balance()}; {self.tokens:,} tokens, "
+            f"{self.supervised:,} supervised"
+        )
+        for warning in self.warnings():
+            logger.warning(printable(f"{label}: {warning.replace(f'{label}, ', '')}"))
+
+
+def printable(text: str) -> str:
+    """Users' text, with nothing in it that a terminal would act on."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

@@ -1,0 +1,226 @@
+"""Tokenizes a run of rows into a block of examples, with an account of every row."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llm.arguments import DataArgument
+from llm.data.account import CUT, Account, printable
+from llm.data.chat_encoder import ChatEncoder
+from llm.data.encoder import Encoded, Encoder
+from llm.data.formats.json_text import parse_json
+from llm.data.formats.rows import Aside, Row, RowError, TooLarge
+from llm.data.messages import is_supervised
+from llm.data.shapes import Conversation
+from llm.data.sources import Source
+from llm.errors import InputError
+
+# One entry for each example. `digest` tells its tokens apart, and `key` its row's text.
+INDEX = np.dtype(
+    [
+        *((name, "<i8") for name in ("start", "row", "line", "item")),
+        *((name, "<i4") for name in ("length", "supervised", "largest", "file")),
+        *((name, "<u8") for name in ("digest", "key")),
+        ("cut", "?"),
+    ]
+)
+BAD, LONG, NO_ROOM = "bad", "too long", "without room for a reply"
+MOST_FAULTS = 10
+_RUN_ROWS, _RUN_CHARACTERS = 512, 2**20
+
+
+@dataclass
+class Block:
+    tokens: NDArray[np.int32]
+    # Which tokens the model learns to predict. An example's first never is.
+    supervised: NDArray[np.bool_]
+    index: NDArray[Any]
+    account: Account
+    faults: list[str] = field(default_factory=list)
+
+
+class BlockBuilder:
+    def __init__(self) -> None:
+        self.account = Account()
+        self.faults: list[str] = []
+        self._tokens: list[NDArray[np.int32]] = [np.empty(0, np.int32)]
+        self._supervised: list[NDArray[np.bool_]] = [np.empty(0, bool)]
+        self._index: list[tuple[Any, ...]] = []
+
+    def keep(self, encoded: Encoded, row: Row, key: int | None = None) -> bool:
+        """Adds a row's sequences. False if none of them has a supervised token."""
+        account, before = self.account, len(self._index)
+        for ids, flags in encoded.sequences:
+            tokens, supervised = np.array(ids, np.int32), np.array(flags, bool)
+            supervised[:1] = False
+            if learned := int(np.count_nonzero(supervised)):
+                digest = _hash(tokens.tobytes() + supervised.tobytes())
+                place = (account.tokens, row.number, row.line, row.item)
+                sizes = (len(tokens), learned, tokens.max(), row.file)
+                self._index.append((*place, *sizes, digest, key or digest, encoded.truncated))
+                self._tokens.append(tokens)
+                self._supervised.append(supervised)
+                account.examples += 1
+                account.tokens += len(tokens)
+                account.supervised += learned
+        kept = len(self._index) > before
+        account.kept += kept
+        account.truncated += kept and encoded.truncated
+        return kept
+
+    def build(self) -> Block:
+        arrays = np.concatenate(self._tokens), np.concatenate(self._supervised)
+        return Block(*arrays, np.array(self._index, INDEX), self.account, self.faults)
+
+
+class Tokenizing:
+    """Rows to blocks, under one tokenizer and one set of arguments."""
+
+    def __init__(self, tokenizer: Any, args: DataArgument) -> None:
+        self.tokenizer, self.args = tokenizer, args
+        self.encoder = (ChatEncoder if tokenizer.chat_template else Encoder)(tokenizer, args)
+        added = tokenizer.added_tokens_decoder.values()
+        specials = [re.escape(token.content) for token in added if token.special]
+        self._special = re.compile("|".join(specials) or "(?!)")
+
+    def runs(self, rows: Iterable[Row]) -> Iterator[list[Row]]:
+        """Groups rows, so that a block's work is about the same whatever their size."""
+        run: list[Row] = []
+        size = 0
+        for row in rows:
+            run.append(row)
+            if isinstance(row.content, TooLarge) and not self.args.skip_bad_rows:
+                break  # the rest of it may be endless
+            size += len(str(row.content))
+            if len(run) == _RUN_ROWS or size > _RUN_CHARACTERS:
+                yield run
+                run, size = [], 0
+        if run:
+            yield run
+
+    def block(self, source: Source, rows: Sequence[Row]) -> Block:
+        built = BlockBuilder()
+        account, unread = built.account, set[str]()
+        readings = [_read(source, row) for row in rows]
+        good = [reading.conversation for reading in readings if isinstance(reading, _Reading)]
+        results = iter(self.encoder.encode(good))
+        for row, reading in zip(rows, readings, strict=True):
+            place = source.place(row.file, row.line, row.item)
+            if isinstance(reading, Aside):
+                account.count(account.remarks, reading.remark, place)
+                continue
+            account.read += 1
+            encoded = reading if isinstance(reading, RowError) else next(results)
+            if isinstance(encoded, RowError):
+                if not self.args.skip_bad_rows:
+                    built.faults.append(printable(f"{place}: {encoded}."))
+                account.count(account.dropped, BAD, f"{place}: {str(encoded).split('. ')[0]}")
+            elif isinstance(reading, _Reading):
+                unread |= reading.conversation.unread_keys | encoded.unread_keys
+                self._place(built, row, place, reading, encoded)
+        account.add(Account(unread_keys=[*unread], fallbacks=[*self.encoder.fallbacks]))
+        return built.build()
+
+    def _place(
+        self, built: BlockBuilder, row: Row, place: str, reading: "_Reading", encoded: Encoded
+    ) -> None:
+        account, conversation = built.account, reading.conversation
+        account.shapes[conversation.shape] = account.shapes.get(conversation.shape, 0) + 1
+        if encoded.truncated and self.args.long_rows != "truncate":
+            account.count(account.dropped, LONG, place)
+            if self.args.long_rows == "fail":
+                limit = "max_length" if self.tokenizer.chat_template else "max_length or src_length"
+                built.faults.append(
+                    f"{place}: it is too long. Raise {limit}, or set long_rows to truncate or drop."
+                )
+        elif not built.keep(encoded, row, reading.key):
+            account.count(account.dropped, NO_ROOM, place)
+        else:
+            remarks = {*encoded.remarks, *self._oddities(conversation), *[CUT] * encoded.truncated}
+            for remark in sorted(remarks):
+                account.count(account.remarks, remark, place)
+
+    def _oddities(self, conversation: Conversation) -> Iterator[str]:
+        for message in conversation.messages:
+            content = message["content"]
+            if self._special.search(content):
+                yield "a message spells out a special token"
+            elif not content.strip() and message["role"] == "user":
+                yield "a prompt is empty"
+            elif not content.strip() and is_supervised(message) and "tool_calls" not in message:
+                yield "a reply is empty"
+
+
+def checked(blocks: Iterable[Block], label: str) -> Iterator[Block]:
+    """Passes blocks on, and then raises for their bad rows: at once if there are many."""
+    faults: list[str] = []
+    has_bad_rows, more = False, ""
+    for block in blocks:
+        faults += block.faults
+        has_bad_rows |= any("set long_rows" not in fault for fault in block.faults)
+        if len(faults) > MOST_FAULTS:
+            more = f"\n{label} has more such rows."
+            break
+        yield block
+    if faults:
+        *first, last = faults[:MOST_FAULTS]
+        way_out = "\nTo leave bad rows out and count them, set skip_bad_rows." * has_bad_rows
+        raise InputError(*first, last + more + way_out)
+
+
+def joined(blocks: Iterable[Block]) -> Block:
+    pieces, account = [BlockBuilder().build()], Account()
+    for block in blocks:
+        block.index["start"] += account.tokens
+        account.add(block.account)
+        pieces.append(block)
+    columns = zip(*((block.tokens, block.supervised, block.index) for block in pieces), strict=True)
+    tokens, supervised, index = map(np.concatenate, columns)
+    return Block(tokens, supervised, index, account)
+
+
+def check_not_empty(account: Account, label: str) -> None:
+    if not account.read:
+        raise InputError(f"{label} has no rows.")
+    if not account.kept:
+        way_out = (
+            f"The first: {printable(account.places[BAD][0])}"
+            if BAD in account.dropped
+            else "Raise max_length above src_length, and above the system prompt's length"
+        )
+        raise InputError(f"No row of {label} is left: {account.balance()}. {way_out}.")
+
+
+@dataclass
+class _Reading:
+    conversation: Conversation
+    key: int
+
+    @classmethod
+    def of(cls, conversation: Conversation) -> Self:
+        content = [conversation.text, conversation.messages, conversation.variables]
+        try:
+            text = json.dumps(content, ensure_ascii=False, sort_keys=True, default=str)
+            return cls(conversation, _hash(text.encode()))
+        except UnicodeEncodeError:
+            raise RowError(r"it has half of a character, such as \ud83d. Remove that") from None
+
+
+def _read(source: Source, row: Row) -> _Reading | RowError | Aside:
+    if isinstance(row.content, RowError | Aside):
+        return row.content
+    try:
+        record = parse_json(row.content) if isinstance(row.content, str) else row.content
+        return _Reading.of(source.spelling.read(record))
+    except RowError as error:
+        return error
+
+
+def _hash(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")

@@ -1,0 +1,186 @@
+"""Keeps a source's tokens on disk, under a key made of all that they depend on."""
+
+import dataclasses
+import hashlib
+import importlib.metadata
+import json
+import logging
+import os
+import re
+import shutil
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+from filelock import FileLock, Timeout
+from tqdm import tqdm
+
+from llm.arguments import DataArgument
+from llm.arguments.paths import locate
+from llm.data.account import Account
+from llm.data.blocks import INDEX, Block, Tokenizing, check_not_empty, checked
+from llm.data.sources import Source
+from llm.data.workers import source_blocks
+from llm.errors import InputError, ScullerError
+
+logger = logging.getLogger(__name__)
+
+FORMAT, VERSION = "sculler-tokens", 1
+_MANIFEST = "tokens.json"
+_FILES = ("tokens.bin", "supervised.bin", "index.bin")
+_ARGUMENTS = ("max_length", "src_length", "long_rows", "skip_bad_rows", "encoding")
+_KEEP_SECONDS = 30 * 24 * 3600
+
+
+def load_tokens(tokenizing: Tokenizing, source: Source) -> Block:
+    """All of a source's examples, mapped from disk."""
+    args = tokenizing.args
+    root, stamps = _root(args), _stamps(source)
+    if reason := _why_uncached(tokenizing, source, root):
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+            block = _write(tokenizing, source, Path(scratch))  # a mapped file outlives its name
+        block.account.fallbacks.append(f"Tokens are not cached: {reason}.")
+        return block
+
+    folder = root / _key(tokenizing, source)
+    with _locked(folder):
+        if not args.overwrite_cache and (cached := _open(folder)):
+            logger.info(f"{source.label}: its tokens are cached in {folder}")
+            return cached
+        _remove_unused(root)
+        try:
+            # Another run may have the old files mapped, so they are unlinked, never rewritten.
+            shutil.rmtree(folder, ignore_errors=True)
+            block = _write(tokenizing, source, folder)
+            if _stamps(source) != stamps:
+                raise InputError(f"{source.label} changed while it was read. Run again.")
+            _seal(folder, block.account)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+    return block
+
+
+def _root(args: DataArgument) -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return locate(args.data_cache or f"{home}/sculler/tokens")
+
+
+def _why_uncached(tokenizing: Tokenizing, source: Source, root: Path) -> str | None:
+    tokenizer = tokenizing.tokenizer
+    is_stock = type(tokenizer).__module__.startswith("transformers.")
+    if not (is_stock and hasattr(tokenizer, "backend_tokenizer")):
+        return "this tokenizer is Python code, so a change to it could go unnoticed"
+    if not source.files:
+        return f"{source.label} has no files to tell a change by"
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=root).close()
+    except OSError as error:
+        if tokenizing.args.data_cache:
+            raise InputError(f"data_cache: cannot write to {root}: {error.strerror}.") from None
+        return f"cannot write to {root}. Set data_cache"
+    return None
+
+
+def _key(tokenizing: Tokenizing, source: Source) -> str:
+    tokenizer = tokenizing.tokenizer
+    switches = ("split_special_tokens", "sanitize_control_tokens", "chat_control_tokens")
+    facts = [
+        [source.label, source.spelling, [(path, _digest(path)) for path in source.files]],
+        [getattr(tokenizing.args, name) for name in _ARGUMENTS],
+        [tokenizer.backend_tokenizer.to_str(), type(tokenizer), tokenizer.special_tokens_map],
+        [getattr(tokenizer, name, None) for name in switches],
+        [tokenizer.chat_template, tokenizing.encoder.day, tokenizing.encoder.opening],
+        [importlib.metadata.version(name) for name in ("transformers", "tokenizers", "jinja2")],
+        [_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))],
+    ]
+    return hashlib.sha256(json.dumps(facts, default=repr).encode()).hexdigest()[:32]
+
+
+def _digest(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _stamps(source: Source) -> list[tuple[int, int]]:
+    return [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, source.files)]
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    lock = FileLock(f"{folder}.lock")
+    try:
+        lock.acquire(timeout=1)
+    except Timeout:
+        logger.info("Waiting for another process, which is tokenizing the same data.")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _write(tokenizing: Tokenizing, source: Source, folder: Path) -> Block:
+    account = Account()
+    try:
+        folder.mkdir(exist_ok=True)
+        with ExitStack() as stack:
+            files = [stack.enter_context((folder / name).open("wb")) for name in _FILES]
+            bar = tqdm(desc=source.label[-40:], unit=" rows", delay=3, leave=False, disable=None)
+            stack.enter_context(bar)
+            for block in checked(source_blocks(tokenizing, source), source.label):
+                block.index["start"] += account.tokens
+                arrays = (block.tokens, block.supervised, block.index)
+                for file, array in zip(files, arrays, strict=True):
+                    file.write(array.tobytes())
+                account.add(block.account)
+                bar.update(block.account.read)
+    except OSError as error:
+        raise ScullerError(
+            f"Cannot write tokens to {folder}: {error.strerror}. Free some space, or set "
+            "data_cache or lazy."
+        ) from None
+    check_not_empty(account, source.label)
+    return _mapped(folder, account)
+
+
+def _mapped(folder: Path, account: Account) -> Block:
+    tokens, supervised, index = (folder / name for name in _FILES)
+    arrays = np.memmap(tokens, np.int32, "r"), np.memmap(supervised, np.bool_, "r")
+    return Block(*arrays, np.fromfile(index, INDEX), account)
+
+
+def _seal(folder: Path, account: Account) -> None:
+    """The manifest comes last. Without it, or with other digests, an entry is built anew."""
+    digests = {name: _digest(folder / name) for name in _FILES}
+    manifest = {"format": FORMAT, "version": VERSION, "files": digests}
+    (folder / _MANIFEST).write_text(json.dumps(manifest | {"account": dataclasses.asdict(account)}))
+
+
+def _open(folder: Path) -> Block | None:
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        manifest = json.loads((folder / _MANIFEST).read_bytes())
+        if manifest["files"] == {name: _digest(folder / name) for name in _FILES}:
+            os.utime(folder)
+            return _mapped(folder, Account(**manifest["account"]))
+    return None
+
+
+def _remove_unused(root: Path) -> None:
+    for folder in root.iterdir():
+        with suppress(OSError):  # a Timeout is one too: the entry is in use
+            is_old = time.time() - folder.stat().st_mtime > _KEEP_SECONDS
+            if is_old and re.fullmatch(r"[0-9a-f]{32}", folder.name) and _is_ours(folder):
+                with FileLock(f"{folder}.lock", timeout=0):
+                    shutil.rmtree(folder)
+
+
+def _is_ours(folder: Path) -> bool:
+    return {path.name for path in folder.iterdir()} <= {_MANIFEST, *_FILES}

@@ -1,0 +1,217 @@
+"""Turns a conversation into tokens by the chat template, with loss on its replies."""
+
+import bisect
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from llm.arguments import DataArgument
+from llm.data.encoder import Encoded, Encoder, Tokens
+from llm.data.formats.rows import RowError
+from llm.data.messages import Message, is_supervised
+from llm.data.shapes import Conversation
+from llm.data.templates import MARK, Template
+
+_TOOL_KEYS = {"tools", "tool_calls"}
+_OUR_KEYS = {"role", "content", "weight", "tool_call_id"}
+# Each reply renders all that came before it, so a long row first finds out how much of it fits.
+_MOST_PLANNED_CHARACTERS = 200_000
+
+
+@dataclass
+class _Turn:
+    prompt: Tokens
+    reply: Tokens
+    # What the template writes after the end token. The model never has to produce it.
+    tail: Tokens
+
+
+class ChatEncoder(Encoder):
+    """Each reply follows the very tokens that inference builds for it."""
+
+    def __init__(self, tokenizer: Any, args: DataArgument) -> None:
+        super().__init__(tokenizer, args)
+        self.template = Template(tokenizer, args.template_date)
+        self.frame, self.day = self.template.reply_frame(), self.template.day
+        if self.frame.end_token is None:
+            self.fallbacks.add("The chat template has no end token, so replies end with EOS.")
+
+    def _plan(self, row: Conversation) -> list[str]:
+        """Each reply's prompt, and then that prompt with the reply. None for a long row."""
+        if row.text is not None:
+            return super()._plan(row)
+        for part in (row.variables, *row.messages):
+            if any(part.get(key) for key in _TOOL_KEYS - self.template.names):
+                raise RowError(
+                    "it has tools or tool calls, which the chat template leaves out. Set "
+                    "chat_template to one that writes them"
+                )
+        messages = self._messages(row)
+        size = sum(len(message["content"]) + 20 for message in messages)
+        if size * sum(map(is_supervised, messages)) > _MOST_PLANNED_CHARACTERS:
+            return []
+        return [
+            text for part in _up_to_replies(messages) for text in self._render(part, row.variables)
+        ]
+
+    def _encode(self, row: Conversation, texts: list[str]) -> Encoded:
+        if row.text is not None:
+            return super()._encode(row, texts)
+        messages, variables = self._messages(row), row.variables
+        if texts:
+            rendered = zip(_up_to_replies(messages), texts[::2], texts[1::2], strict=True)
+            turns = [self._turn(part, variables, both) for part, *both in rendered]
+        else:
+            turns = (
+                self._turns(messages, variables) if self._ends_within(messages, variables) else []
+            )
+        fits = bool(turns) and self._fits(turns)
+        turns = turns if fits else self._shortened(messages, variables)
+
+        keys = {key for message in row.messages for key in message} - _OUR_KEYS
+        unread = frozenset((keys | variables.keys()) - self.template.names)
+        encoded = Encoded(_chain(turns, self.args.max_length), not fits, unread)
+        if len(messages) < len(row.messages):
+            encoded.remarks.add("messages after the last reply are not used")
+        for part in _up_to_replies(messages) if "tool_calls" in keys else ():
+            if part[-1].get("tool_calls") and not self._writes(part, len(part) - 1, variables):
+                encoded.remarks.add("the chat template leaves out the text beside a tool call")
+        return encoded
+
+    def _messages(self, row: Conversation) -> list[Message]:
+        last_reply = max(i for i, message in enumerate(row.messages) if is_supervised(message))
+        renames = "developer" not in self.template.names  # OpenAI's newer name for `system`
+        return [
+            message | {"role": "system"} if renames and message["role"] == "developer" else message
+            for message in row.messages[: last_reply + 1]
+        ]
+
+    def _shortened(self, messages: list[Message], variables: dict[str, Any]) -> list[_Turn]:
+        """Keeps the system text, and the most exchanges from the end that fit."""
+        starts = [i for i, message in enumerate(messages) if message["role"] == "user"] or [0]
+        system = [message for message in messages[: starts[0]] if message["role"] != "assistant"]
+
+        def newest(count: int) -> list[Message]:
+            return system + messages[starts[-count] :]
+
+        counts = range(1, min(len(starts), self.args.max_length))
+        most = bisect.bisect(
+            counts, False, key=lambda n: not self._ends_within(newest(n), variables)
+        )
+        # Where a template drops old reasoning, an earlier turn may be longer than the last.
+        for count in range(most, 0, -1):
+            if self._fits(turns := self._turns(newest(count), variables)):
+                return turns
+        return self._cut(newest(1) if starts[1:] else messages, variables)
+
+    def _fits(self, turns: list[_Turn]) -> bool:
+        return all(len(turn.prompt) + len(turn.reply) <= self.args.max_length for turn in turns)
+
+    def _ends_within(self, messages: list[Message], variables: dict[str, Any]) -> bool:
+        return self._fits([self._turn(messages, variables)])
+
+    def _turns(self, messages: list[Message], variables: dict[str, Any]) -> list[_Turn]:
+        return [self._turn(part, variables) for part in _up_to_replies(messages)]
+
+    def _render(self, messages: list[Message], variables: dict[str, Any]) -> list[str]:
+        prompt = self.template.render(messages[:-1], variables, ask=True)
+        for index in range(len(messages) - 2, -1, -1):
+            role, content = messages[index]["role"], messages[index]["content"]
+            if role == "assistant":
+                break
+            if content.strip() not in prompt and not self._writes(messages[:-1], index, variables):
+                raise RowError(
+                    f"the chat template leaves its {role} message out. Move that text, or set "
+                    "chat_template"
+                )
+        text = self.template.render(messages, variables, ask=False)
+        return [prompt, text if text.startswith(prompt) else prompt + self._spell_out(messages[-1])]
+
+    def _writes(self, messages: list[Message], index: int, variables: dict[str, Any]) -> bool:
+        """Whether a message's text, if it has any, reaches the model in some form."""
+        if not messages[index]["content"].strip():
+            return True
+        marked = [*messages[:index], messages[index] | {"content": MARK}, *messages[index + 1 :]]
+        ask = messages[-1]["role"] != "assistant"
+        return MARK.lower() in self.template.render(marked, variables, ask).lower()
+
+    def _turn(
+        self, messages: list[Message], variables: dict[str, Any], texts: Sequence[str] = ()
+    ) -> _Turn:
+        prompt_text, text = texts or self._render(messages, variables)
+        prompt, whole = self.tokens(prompt_text), self.tokens(text)
+        # A token that spans the seam is one that inference can never produce.
+        seamless = whole[: len(prompt)] == prompt
+        reply = whole[len(prompt) :] if seamless else self._continuation(text[len(prompt_text) :])
+        if getattr(self.tokenizer, "sanitize_control_tokens", False):
+            # Such a tokenizer reads a special token inside a message as text.
+            prompt = self.template.render(messages[:-1], variables, ask=True, tokenize=True)
+        if self.frame.end_token is None:
+            return _Turn(prompt, [*reply, self.eos], [])
+        end = len(reply)
+        if self.frame.end_token in reply:
+            end -= reply[::-1].index(self.frame.end_token)
+        return _Turn(prompt, reply[:end], reply[end:])
+
+    def _continuation(self, text: str) -> Tokens:
+        """Its tokens, without the space that SentencePiece puts at the start of a text."""
+        anchor, both = self.tokens("\n"), self.tokens("\n" + text)
+        return both[len(anchor) :] if both[: len(anchor)] == anchor else self.tokens(text)
+
+    def _spell_out(self, reply: Message) -> str:
+        """The reply's text, where the template rewrites the prompt once a reply follows it."""
+        if reply.get("tool_calls") or reply.get("reasoning_content"):
+            raise RowError(
+                "the chat template writes its last prompt differently once the reply follows, so "
+                "the reply's tool calls or reasoning cannot be placed. Set chat_template"
+            )
+        self.fallbacks.add(
+            "The chat template rewrites the prompt once a reply follows. Such replies are "
+            "appended, as they are, to the prompt that inference builds."
+        )
+        content, opened = reply["content"], self.frame.opened
+        if opened and content.startswith(opened):
+            content = content.removeprefix(opened).lstrip("\n")
+        return self.frame.before + content + self.frame.after
+
+    def _cut(self, messages: list[Message], variables: dict[str, Any]) -> list[_Turn]:
+        """Shortens one exchange: the user's text to `src_length`, then replies on the right."""
+        turns = self._turns(messages, variables)
+        users = [i for i, message in enumerate(messages) if message["role"] == "user"]
+        if users and (excess := len(turns[0].prompt) - self.args.src_length) > 0:
+            # The user's text alone is cut, so that the template's tokens on both sides stay.
+            marked = [*messages[: users[-1]], {**messages[users[-1]], "content": MARK}]
+            closing = self.template.render(marked, variables, ask=True).partition(MARK)[2]
+            asked = self.template.render(messages[: users[-1] + 1], variables, ask=True)
+            end = len(self.tokens(asked)) - len(self.tokens(closing))
+            text = len(self.tokens(messages[users[-1]]["content"]))
+            if excess >= text:
+                # The system text alone fills src_length, so text and reply share what is left.
+                room = self.args.max_length - (len(turns[0].prompt) - text)
+                excess = max(text - max(room // 2, room - len(turns[0].reply)), 0)
+            for turn in turns if excess < text else ():
+                del turn.prompt[end - excess : end]
+        for turn in turns:
+            del turn.reply[max(self.args.max_length - len(turn.prompt), 0) :]
+        return [turn for turn in turns if turn.reply]
+
+
+def _up_to_replies(messages: list[Message]) -> Iterator[list[Message]]:
+    return (messages[: i + 1] for i, message in enumerate(messages) if is_supervised(message))
+
+
+def _chain(turns: Sequence[_Turn], max_length: int) -> list[tuple[Tokens, list[bool]]]:
+    """Joins turns into one sequence for as long as each prompt continues the turn before it.
+
+    A template that rewrites history, as Qwen3's drops earlier reasoning, starts a new sequence.
+    """
+    sequences: list[tuple[Tokens, list[bool]]] = []
+    done: Tokens = []
+    for turn in turns:
+        continues = done and turn.prompt[: len(done)] == done
+        supervised = sequences.pop()[1][: len(done)] if continues else []
+        supervised += [False] * (len(turn.prompt) - len(supervised)) + [True] * len(turn.reply)
+        done = turn.prompt + turn.reply
+        tail = turn.tail[: max_length - len(done)]
+        sequences.append((done + tail, supervised + [False] * len(tail)))
+    return sequences

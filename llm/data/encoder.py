@@ -1,0 +1,122 @@
+"""Turns rows into tokens without a chat template: plain `text`, and prompts with replies."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from llm.arguments import DataArgument
+from llm.data.formats.rows import RowError
+from llm.data.shapes import Conversation
+from llm.data.templates import MARK
+from llm.errors import InputError
+
+Tokens = list[int]
+
+
+@dataclass
+class Encoded:
+    # Tokens, and which of them are supervised. Most rows give one such sequence.
+    sequences: list[tuple[Tokens, list[bool]]]
+    truncated: bool
+    unread_keys: frozenset[str] = frozenset()
+    remarks: set[str] = field(default_factory=set)
+
+
+class Encoder:
+    """Each prompt, then its reply and the end token."""
+
+    # The date that the tokens depend on, if any.
+    day: str | None = None
+
+    def __init__(self, tokenizer: Any, args: DataArgument) -> None:
+        self.tokenizer, self.args = tokenizer, args
+        self.fallbacks: set[str] = set()
+        self._known: dict[str, Tokens] = {}
+        # What the tokenizer puts in front of a text, such as BOS.
+        bare, dressed = self.tokens(MARK), tokenizer.encode(MARK)
+        self.opening = dressed[: dressed.index(bare[0])]
+
+    def encode(self, rows: Sequence[Conversation]) -> list[Encoded | RowError]:
+        """Tokenizes the rows' texts in one call, which runs on every core."""
+        plans = [self._attempt(self._plan, row) for row in rows]
+        texts = list(dict.fromkeys(text for plan in plans for text in self._texts(plan)))
+        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
+        tokens = self.tokenizer(texts, **options)["input_ids"] if texts else []
+        self._known = dict(zip(texts, tokens, strict=True))
+        try:
+            return [
+                plan if isinstance(plan, RowError) else self._attempt(self._encode, row, plan)
+                for row, plan in zip(rows, plans, strict=True)
+            ]
+        finally:
+            self._known = {}
+
+    def tokens(self, text: str) -> Tokens:
+        if text in self._known:
+            return list(self._known[text])
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+    @property
+    def eos(self) -> int:
+        if self.tokenizer.eos_token_id is None:
+            raise InputError(
+                "The tokenizer has no EOS token to end examples with. Set tokenizer_name_or_path, "
+                "or a chat_template that ends each turn with a special token."
+            )
+        return self.tokenizer.eos_token_id
+
+    @staticmethod
+    def _attempt(work: Any, *inputs: Any) -> Any:
+        try:
+            return work(*inputs)
+        except RowError as error:
+            return error
+
+    @staticmethod
+    def _texts(plan: list[str] | RowError) -> Iterable[str]:
+        return () if isinstance(plan, RowError) else plan
+
+    def _plan(self, row: Conversation) -> list[str]:
+        """The texts that `_encode` starts from."""
+        if row.text is not None:
+            return [row.text]
+        if row.from_messages or row.variables or row.messages[0]["role"] != "user":
+            raise InputError(
+                "Rows with messages, `system`, `tools` or template variables need a chat template, "
+                "and there is none. Set chat_template to a Jinja file or an instruct model's "
+                "name, or write the rows as `src` and `tgt`."
+            )
+        return [message["content"] for message in row.messages]
+
+    def _encode(self, row: Conversation, texts: list[str]) -> Encoded:
+        pieces = [self.tokens(text) for text in texts]
+        if row.text is None:
+            return self._exchanges(pieces)
+        # Text that was rendered beforehand may spell out its own first and last token.
+        (text,) = pieces
+        tokens = text if text[: len(self.opening)] == self.opening else self.opening + text
+        tokens += [] if tokens[-1:] == [self.eos] else [self.eos]
+        kept = tokens[: self.args.max_length]
+        return Encoded([(kept, [True] * len(kept))], len(kept) < len(tokens))
+
+    def _exchanges(self, pieces: list[Tokens]) -> Encoded:
+        truncated = False
+        turns: list[tuple[Tokens, Tokens]] = []
+        room = self.args.max_length - len(self.opening)
+        for source, target in reversed(list(zip(pieces[::2], pieces[1::2], strict=True))):
+            # A source loses its start: its end is what the reply follows from.
+            excess = max(len(self.opening) + len(source) - self.args.src_length, 0)
+            source, target = source[excess:], [*target, self.eos]
+            fits = len(source) + len(target) <= room
+            truncated |= bool(excess) or not fits
+            if fits or not turns:
+                turns.insert(0, (source, target[: max(room - len(source), 0)]))
+            if not fits:
+                break
+            room -= len(source) + len(target)
+
+        tokens, supervised = list(self.opening), [False] * len(self.opening)
+        for source, target in turns:
+            tokens += source + target
+            supervised += [False] * len(source) + [True] * len(target)
+        return Encoded([(tokens, supervised)], truncated)

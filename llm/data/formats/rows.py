@@ -1,0 +1,71 @@
+"""What every reader yields, and the limits on a row."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TextIO
+
+MAX_CHARACTERS = 16_000_000
+MAX_DEPTH = 64
+
+TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep. Flatten it"
+SET_ENCODING = "Set `encoding` to the file's own, such as gbk or cp1252, or save it as UTF-8"
+
+
+class RowError(ValueError):
+    """What is wrong with one row. Whoever catches it knows the file and the line."""
+
+
+class TooLarge(RowError):
+    def __str__(self) -> str:
+        return f"it has more than {MAX_CHARACTERS:,} characters. Split it into several rows"
+
+
+class Aside(NamedTuple):
+    """Something in a file that is no row, and that the user should hear of."""
+
+    remark: str
+
+
+class Row(NamedTuple):
+    line: int  # 0 in a format without lines
+    # JSON text is left for a worker to parse.
+    content: str | dict[str, Any] | RowError | Aside
+    item: int = 0  # its place in an array or a table, where the line does not tell it
+    file: int = 0
+    number: int = 0  # among all the rows of its source
+
+
+def bounded_lines(text: TextIO) -> Iterator[str | TooLarge]:
+    """The file's lines. One past the limit is never held whole."""
+    while line := text.readline(MAX_CHARACTERS + 1):
+        if len(line) <= MAX_CHARACTERS:
+            yield line.removeprefix("\ufeff")  # files that were joined keep their marks
+            continue
+        yield TooLarge()
+        while line and not line.endswith("\n"):
+            line = text.readline(MAX_CHARACTERS)
+
+
+def is_decoded(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def check_decoded(text: str) -> None:
+    if not is_decoded(text):
+        raise RowError(f"its bytes do not decode as text. {SET_ENCODING}")
+
+
+def check_depth(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        nests = [v.values() if isinstance(v, dict) else v for v in level if isinstance(v, _NESTS)]
+        if not nests:
+            return
+        level = [item for nest in nests for item in nest]
+    raise RowError(TOO_DEEP)
+
+
+_NESTS = (dict, list, tuple)

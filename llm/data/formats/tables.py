@@ -1,0 +1,120 @@
+"""CSV and TSV. Every cell is text, and an empty one is missing."""
+
+import csv
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple, TextIO
+
+from llm.data.formats import rows
+from llm.data.formats.rows import Aside, Row, RowError, TooLarge
+from llm.errors import InputError
+
+HeaderTest = Callable[[Sequence[str]], bool]
+
+_DELIMITERS = ",;\t|"
+_HEADER_LINES = 50
+_LONGEST_HEADER = 2**16
+
+
+class _Header(NamedTuple):
+    line: int
+    names: list[str]
+    delimiter: str
+    # Whether a space follows each delimiter, and so is no part of a cell.
+    spaced: bool
+
+
+def table_rows(path: Path, text: TextIO, is_header: HeaderTest, usual: str) -> Iterator[Row]:
+    lines = rows.bounded_lines(text)
+    top: list[str] = []
+    for line in itertools.islice(lines, _HEADER_LINES):
+        if isinstance(line, TooLarge):
+            raise InputError(f"{path}, line {len(top) + 1}: {line}.")
+        top.append(line)
+    header = _find_header(path, top, is_header, usual)
+    for number, line in enumerate(top[: header.line - 1], 1):
+        if line.strip(_DELIMITERS + ' "\n') and not line.startswith("sep="):
+            yield Row(number, Aside("lines above the header are not read"))
+
+    for number, cells in _records(path, itertools.chain(top[header.line :], lines), header):
+        names = [cell.strip() for cell in cells]
+        if any(names):
+            is_repeat = names == header.names and len(names) > 1
+            yield Row(number, Aside("the header is repeated") if is_repeat else _row(cells, header))
+
+
+def _find_header(path: Path, top: list[str], is_header: HeaderTest, usual: str) -> _Header:
+    found = []
+    for (number, line), delimiter in itertools.product(enumerate(top, 1), usual + _DELIMITERS):
+        if len(line) < _LONGEST_HEADER:
+            (cells,) = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
+            if is_header(names := [cell.strip() for cell in cells]):
+                spaced = 0 < line.count(delimiter + " ") == line.count(delimiter)
+                found.append(_Header(number, names, delimiter, spaced))
+    if not found:
+        first = next((line.strip() for line in top if line.strip()), "")
+        if not all(map(rows.is_decoded, top)):
+            raise InputError(f"{path} does not decode as text. {rows.SET_ENCODING}.")
+        raise InputError(
+            f"{path} is no JSON, and has no header with columns that we know, such as "
+            f"`prompt,completion`. It starts with {first!r:.120}. Add a header, or name your "
+            'own columns: --columns \'{"prompt": "NAME", "response": "NAME"}\'.'
+        )
+    # A lone word such as "Messages" may be a title above the real header.
+    header = next((h for h in found if sum(map(bool, h.names)) > 1), found[0])
+    if twice := [name for name in header.names if name and header.names.count(name) > 1]:
+        raise InputError(f"{path} has two columns named {twice[0]!r:.40}. Rename one.")
+    return header
+
+
+def _records(
+    path: Path, lines: Iterator[str | TooLarge], header: _Header
+) -> Iterator[tuple[int, list[str]]]:
+    """Each record's cells, with the line that it starts on."""
+    csv.field_size_limit(max(csv.field_size_limit(), rows.MAX_CHARACTERS))
+    number, size = header.line + 1, 0
+    taken: list[str] = []
+
+    def feed() -> Iterator[str]:
+        nonlocal size
+        for line in lines:
+            if isinstance(line, TooLarge) or (size := size + len(line)) > rows.MAX_CHARACTERS:
+                raise InputError(f"{path}, line {number}: {TooLarge()}, or close its quote.")
+            taken.append(line)
+            yield line
+
+    options = {"delimiter": header.delimiter, "skipinitialspace": header.spaced}
+    reader = csv.reader(feed(), "excel", strict=True, **options)  # type: ignore[arg-type]
+    while True:
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error:
+            # Many TSV files quote nothing, so a cell may just start with a quotation.
+            cells = taken[0].removesuffix("\n").split("\t")
+            if header.delimiter != "\t" or len(taken) > 1 or len(cells) != len(header.names):
+                raise InputError(
+                    f"{path}, line {number}: a cell opens a quote that does not end with the "
+                    "cell. Put the whole cell in quotes, and double those inside it. This "
+                    "cannot be skipped, since the next row's start is unknown."
+                ) from None
+        yield number, cells
+        number, size = number + len(taken), 0
+        taken.clear()
+
+
+def _row(cells: list[str], header: _Header) -> dict[str, str | None] | RowError:
+    try:
+        rows.check_decoded("".join(cells))
+    except RowError as error:
+        return error
+    named = len(header.names) - next(i for i, name in enumerate(header.names[::-1]) if name)
+    if any(cell.strip() for cell in cells[named:]):
+        return RowError(
+            f"it has {len(cells)} cells, and the header names {named}. Put a cell that holds "
+            f"{header.delimiter!r} in quotes"
+        )
+    pairs = zip(header.names, cells, strict=False)
+    return {name: cell if cell.strip() else None for name, cell in pairs if name}

@@ -1,0 +1,174 @@
+"""The train split under `lazy`: an endless run of windows, each tokenized when it is reached."""
+
+import dataclasses
+import itertools
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from llm.data.account import Account
+from llm.data.blocks import Tokenizing, check_not_empty, checked, joined
+from llm.data.examples import Examples, Part
+from llm.data.formats.rows import Aside, Row, TooLarge
+from llm.data.mixing import held_out_counts
+from llm.data.picks import Pick
+from llm.errors import InputError
+
+# A checkpoint's position counts in windows, so these two are part of its format.
+WINDOW_ROWS, _WINDOW_CHARACTERS = 4096, 2**25
+_HEAD_ROWS = 128
+
+
+@dataclass
+class Cursor:
+    """How far one source has been read."""
+
+    passes: int = 0
+    # The rows of this pass, and their checksum.
+    rows: int = 0
+    checksum: int = 0
+    # The rows that windows have taken, in all passes.
+    taken: int = 0
+    # Of the first pass alone, so that each row counts once.
+    account: Account = field(default_factory=Account)
+
+
+class _Feed:
+    def __init__(self, pick: Pick, share: float, held: int, encoding: str | None) -> None:
+        self.pick, self.share, self.held, self.encoding = pick, share, held, encoding
+        self.seek(Cursor())
+
+    def open(self) -> Iterator[Row]:
+        """Its rows, past those that are held out."""
+        rows = self.pick.source.rows(self.encoding)
+        for _ in _first(rows, self.held):
+            pass
+        yield from rows
+
+    def seek(self, cursor: Cursor) -> None:
+        """Passes over the rows before the cursor, and checks them, without tokenizing any."""
+        self.cursor, self._rows, checksum = cursor, self.open(), 0
+        for row in itertools.islice(self._rows, cursor.rows):
+            checksum = _checksum(row, checksum)
+        if checksum != cursor.checksum:
+            raise changed(f"the rows of {self.pick.source.label} that were trained on")
+
+    def take(self) -> Row | None:
+        """The next row, or None at the end of a pass."""
+        cursor, row = self.cursor, next(self._rows, None)
+        if row is None:
+            self.seek(dataclasses.replace(cursor, passes=cursor.passes + 1, rows=0, checksum=0))
+        else:
+            cursor.rows, cursor.taken = cursor.rows + 1, cursor.taken + 1
+            cursor.checksum = _checksum(row, cursor.checksum)
+        return row
+
+
+class Stream:
+    def __init__(
+        self, tokenizing: Tokenizing, own: Sequence[Pick], general: Sequence[Pick]
+    ) -> None:
+        self.tokenizing, self.args, self.day = tokenizing, tokenizing.args, tokenizing.encoder.day
+        args, picks = self.args, [*own, *general]
+        if sampled := [pick.name for pick in picks if pick.samples]:
+            raise InputError(f"lazy cannot draw the num_samples of {sampled[0]}. Remove either.")
+        weights = args.dataset_weights or [1.0]
+        shares = [weight / sum(weights) for weight in weights]
+        shares += [args.train_dataset_mix_ratio / len(general) for _ in general]
+        counts = iter(held_out_counts(args.val_size, [1 for pick in own if pick.gives_dev]))
+        self._feeds = [
+            _Feed(pick, share, next(counts) if pick.gives_dev else 0, args.encoding)
+            for pick, share in zip(picks, shares, strict=True)
+        ]
+        self.held_out = [self._held_out(feed) for feed in self._feeds if feed.held]
+        # The first rows show most faults before any weights load.
+        self.head = Examples(args, [self._head(feed) for feed in self._feeds], self.day)
+        self.fallbacks = self.head.fallbacks
+
+    def window(self) -> Examples:
+        """The next rows, in the sources' shares. It ends early where an epoch does."""
+        feeds, size = self._feeds, 0
+        epoch = min(feed.cursor.passes for feed in feeds)
+        taken: dict[tuple[int, int], list[Row]] = {}
+        for _ in range(WINDOW_ROWS):
+            number = min(
+                range(len(feeds)), key=lambda n: (feeds[n].cursor.taken + 1) / feeds[n].share
+            )
+            if row := feeds[number].take():
+                taken.setdefault((number, feeds[number].cursor.passes), []).append(row)
+                size += len(str(row.content))
+                if isinstance(row.content, TooLarge) and not self.args.skip_bad_rows:
+                    break
+            if size > _WINDOW_CHARACTERS or min(feed.cursor.passes for feed in feeds) > epoch:
+                break
+        parts = []
+        for (number, passes), rows in taken.items():
+            parts.append(self._tokenize(feeds[number].pick, rows))
+            if not passes:
+                feeds[number].cursor.account.add(parts[-1].block.account)
+        return Examples(self.args, parts, self.day)
+
+    def cursors(self) -> list[dict[str, Any]]:
+        return [dataclasses.asdict(feed.cursor) for feed in self._feeds]
+
+    def seek(self, cursors: Sequence[dict[str, Any]] = ()) -> None:
+        """Goes to what `cursors` gave, or to the start."""
+        for feed, saved in itertools.zip_longest(self._feeds, cursors):
+            account = Account(**saved["account"]).copy() if saved else Account()
+            feed.seek(Cursor(**(saved or {}) | {"account": account}))
+
+    def shares(self) -> list[float]:
+        return [feed.share for feed in self._feeds]
+
+    def report(self) -> None:
+        for feed in self._feeds:
+            feed.cursor.account.report(feed.pick.source.label)
+
+    def summary(self) -> dict[str, Any]:
+        total, sets = Account(), {}
+        for feed in self._feeds:
+            total.add(feed.cursor.account)
+            sets[feed.pick.name] = feed.cursor.account.summary() | {"passes": feed.cursor.passes}
+        return {"fingerprint": self.head.fingerprint(), **total.summary(), "data_sets": sets}
+
+    def _tokenize(self, pick: Pick, rows: Iterable[Row]) -> Part:
+        source, tokenizing = pick.source, self.tokenizing
+        blocks = (tokenizing.block(source, run) for run in tokenizing.runs(rows))
+        return Part(pick.name, joined(checked(blocks, source.label)), source.place)
+
+    def _held_out(self, feed: _Feed) -> Part:
+        source = feed.pick.source
+        part = self._tokenize(feed.pick, _first(source.rows(feed.encoding), feed.held))
+        check_not_empty(part.block.account, source.label)
+        part.block.account.report(f"{source.label}, held out as dev")
+        return part
+
+    def _head(self, feed: _Feed) -> Part:
+        part, label = (
+            self._tokenize(feed.pick, _first(feed.open(), _HEAD_ROWS)),
+            feed.pick.source.label,
+        )
+        if feed.held and not part.block.account.read:
+            raise InputError(f"val_size leaves nothing of {label} to train on. Lower val_size.")
+        check_not_empty(part.block.account, label)
+        part.block.account.report(f"The start of {label}")
+        return part
+
+
+def changed(what: str) -> InputError:
+    return InputError(
+        f"Cannot resume: {what} have changed. Undo that, choose another output_dir, or set "
+        "overwrite_output_dir to start anew."
+    )
+
+
+def _first(rows: Iterator[Row], count: int) -> Iterator[Row]:
+    while count and (row := next(rows, None)):
+        count -= not isinstance(row.content, Aside)
+        yield row
+
+
+def _checksum(row: Row, before: int) -> int:
+    text = str(row.content) if isinstance(row.content, str | dict) else ""
+    return zlib.crc32(text.encode(errors="backslashreplace") + b"\n", before)

@@ -1,0 +1,140 @@
+"""`--dry_run`: shows what a run would train on, and what it would take. No weights load."""
+
+import dataclasses
+import heapq
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from llm.arguments import DataArgument, ModelArgument, TrainingArguments
+from llm.arguments.base import warn_unused
+from llm.data import Examples, survey
+from llm.data.batches import Step
+from llm.data.steps import Dealer, Steps
+from llm.data.stream import Stream
+from llm.errors import InputError
+from llm.modeling.devices import choose_device, total_memory
+from llm.modeling.loading import build_skeleton
+from llm.modeling.memory import estimate_memory
+from llm.modeling.precision import choose_precision, dtype_name
+from llm.modeling.runner import Runner
+from llm.parallel.ranks import world_size
+from llm.training.preflight import inspect
+
+_SAMPLED_STEPS, _LARGEST_STEPS, _SEARCHED_STEPS = 200, 20, 100_000
+
+
+def dry_run(model_args: ModelArgument, data_args: DataArgument, args: TrainingArguments) -> None:
+    """Prints the report, even if the device or the output folder would stop the run here."""
+    tokenizer, splits, faults = inspect(model_args, data_args, args)
+    if not splits:
+        faults.raise_any()
+    sections = {"Config": _config(model_args, data_args, args)}
+    if isinstance(stream := splits.get("train"), Stream):
+        splits["train"] = stream.window()
+        rows = splits["train"].account.read
+        sections["Scope"] = iter([f"lazy: the figures for train are of its first {rows:,} rows."])
+    sections |= {
+        "Examples": survey.show_examples(next(iter(splits.values())), tokenizer),
+        "Tokens in an example": survey.show_lengths(splits),
+        "Rows": survey.show_rows(splits),
+    }
+    for title, lines in sections.items():
+        _print(title, lines)
+    if "train" in splits:
+        with faults.gather():
+            _plan(model_args, args, splits["train"])
+    warn_unused([*args.unused(), *model_args.unused()])
+    faults[:] = dict.fromkeys(faults)
+    faults.raise_any()
+    print("This was a dry run: no weights were loaded, and output_dir is untouched.")
+
+
+def _print(title: str, lines: Iterable[str]) -> None:
+    print(title, *(f"  {line}" for line in lines), "", sep="\n", flush=True)
+
+
+def _config(*groups: Any) -> Iterator[str]:
+    """The keys that differ from their defaults, and then all that do not."""
+    values = {key: (value, group) for group in groups for key, value in group.to_dict().items()}
+    pairs = {key: f"{json.dumps(key)}: {json.dumps(v)}" for key, (v, _) in values.items()}
+    built = {f.name for g in groups for f in dataclasses.fields(g) if "help" in f.metadata}
+    changed = [key for key, (_, group) in values.items() if group.differs(key)]
+    yield from (pairs[key] for key in changed)
+    line = "Defaults:"
+    for key in (key for key in values if key in built and key not in changed):
+        if len(line) + len(pairs[key]) > 96:
+            yield line
+            line = " "
+        line += f" {pairs[key]},"
+    yield line.removesuffix(",")
+
+
+def _plan(model_args: ModelArgument, args: TrainingArguments, train: Examples) -> None:
+    try:
+        device = choose_device(args.device)
+    except InputError:  # planned for an accelerator that is somewhere else
+        device = torch.device("meta")
+    precision = choose_precision(args, device)
+    runner = Runner(build_skeleton(model_args, precision), precision, args.fast_path)
+    padded = train.args.pad_to_max_length or args.autotuner_benchmark
+    collator = runner.collator(dataclasses.replace(train.args, pad_to_max_length=padded), True)
+    sizes = (args.per_device_train_batch_size, args.gradient_accumulation_steps)
+    steps = Steps(train, Dealer(collator, *sizes, world_size=world_size()), args.order_seed)
+    total = args.total_steps(len(steps))
+    epochs = "" if train.args.lazy else f": {total / len(steps):.3g} epochs of {len(steps):,}"
+    count = f"{total:,} steps{epochs}. A step is {steps.describe()}, on {world_size()} device(s)."
+    _print("Steps", [count, *_savings(steps, total), *runner.fallbacks])
+
+    parts = estimate_memory(runner, args, _largest(steps, total), device.type == "cpu")
+    lines = [f"{size / 2**30:7.2f} GiB  {name}" for name, size in parts.items()]
+    peak, has = sum(parts.values()), total_memory(device)
+    lines.append(f"{peak / 2**30:7.2f} GiB  in all" + (f", of {has / 2**30:.1f}" if has else ""))
+    if has and peak > has:
+        lines.append(
+            "That will not fit. Halve per_device_train_batch_size and double "
+            "gradient_accumulation_steps; or set recompute, bf16, lora or a lower max_length."
+        )
+    where = args.device if device.type == "meta" else device
+    _print(f"Estimated peak memory on {where}, in {dtype_name(precision.compute)}", lines)
+
+
+def _savings(steps: Steps, total: int) -> Iterator[str]:
+    numbers = range(0, total, -(-total // _SAMPLED_STEPS))
+    lengths, units = steps.dataset.lengths, steps.units
+    tokens = padded = computed = shared = 0
+    for number in numbers:
+        for chosen in steps.chosen(number):
+            sizes = lengths[[member for unit in chosen for member in units.members(unit)]]
+            tokens, padded = tokens + int(sizes.sum()), padded + int(sizes.max()) * len(sizes)
+        step = steps.step(number)
+        computed += step.counts()[3]
+        shared += sum(b.tokens - int(b.uses.count_nonzero()) for b in step.batches)
+        shared -= step.stem[0].length if step.stem else 0
+    scope = "" if len(numbers) == total else f", in {len(numbers)} sampled steps"
+    filler = computed - (tokens - shared)
+    yield f"Batches padded to their longest example would compute {padded:,} tokens{scope}."
+    if filler:
+        yield f"  padding computed: {filler:,}"
+    yield f"  padding saved: {max(padded - tokens - filler, 0):,}"
+    yield f"  shared tokens saved: {shared:,}"
+    yield f"  this run computes: {computed:,} ({computed / padded:.0%})"
+
+
+def _largest(steps: Steps, total: int) -> Iterator[Step]:
+    """The steps that have the largest micro-batches, by their tokens and by their longest row."""
+    lengths = steps.dataset.lengths.tolist()
+    members = [[lengths[m] for m in steps.units.members(u)] for u in range(len(steps.units))]
+    sums, longest = list(map(sum, members)), list(map(max, members))
+    sizes = [
+        (max(sum(sums[u] for u in c) for c in chosen), max(longest[u] for c in chosen for u in c))
+        for chosen in map(steps.chosen, range(min(total, _SEARCHED_STEPS)))
+    ]
+    numbers = {
+        number
+        for measure in zip(*sizes, strict=True)
+        for number in heapq.nlargest(_LARGEST_STEPS, range(len(sizes)), key=measure.__getitem__)
+    }
+    return map(steps.step, sorted(numbers))
