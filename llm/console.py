@@ -1,6 +1,7 @@
 """What a command does to its process: logging, the allocator, and errors as exit codes."""
 
 import ctypes
+import io
 import logging
 import os
 import platform
@@ -14,6 +15,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 def run_command(recipe: Callable[[], None]) -> int:
     """Runs a recipe and returns its exit status. Only a bug of ours shows a traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # not every terminal can show every text
+        sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("llm")
     handler = _Console()
     logger.addHandler(handler)

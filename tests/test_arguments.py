@@ -64,6 +64,26 @@ def test_flags_override_the_file(parse):
     assert training.lr_scheduler_kwargs == {"min_lr": 1e-6} and training.recompute is True
 
 
+def test_a_flag_overrides_the_configs_other_way_of_saying_it(parse):
+    data = parse("--dataset", "a", "b", "--val_size", "2", eval_dataset="c")[1]
+    assert (data.dataset, data.dataset_name_or_path, data.eval_dataset) == (["a", "b"], None, None)
+    with pytest.raises(InputError, match="both set"):
+        parse(dataset="a")
+
+
+def test_a_config_as_a_chinese_windows_saves_it(tmp_path):
+    def parse(*flags, **keys):
+        text = json.dumps(BASE | {" Run Name": "客服"} | keys, ensure_ascii=False, indent=2)
+        (tmp_path / "run.json").write_bytes(text.replace("\n", "\r\n").encode("gbk"))
+        return parse_finetune([str(tmp_path / "run.json"), *flags])[2].run_name
+
+    assert parse("--encoding", "gbk") == parse(encoding="gbk") == "客服"
+    with pytest.raises(InputError, match="Set `encoding`"):
+        parse()
+    with pytest.raises(InputError, match="must be a text encoding"):
+        parse(encoding="hex")
+
+
 def test_yaml_is_read_by_each_fields_type(tmp_path):
     lines = [f"{key}: {value}" for key, value in BASE.items()]
     lines += ["learning_rate: 1e-4  # YAML calls this text", "save_strategy: no", "run_name: 007"]

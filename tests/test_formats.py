@@ -212,4 +212,5 @@ def test_tables_as_scripts_write_them(load, tokenizer):
     )
     pandas = ",instruction,output,history\n0,c,d,\"[['a', 'b']]\"\n"
     assert list(load(pandas, "frame.csv")) == list(load('{"src":["a","c"],"tgt":["b","d"]}'))
+    assert list(load('text\na, "b"\n', "one.csv")) == list(load('{"text": "a, \\"b\\""},'))
     assert load("src,tgt\na," + "b" * 200_000, "wide.csv").summary()["rows_truncated"] == 1

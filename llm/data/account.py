@@ -80,8 +80,10 @@ class Account:
             yield f"these keys are not read: {', '.join(self.unread_keys):.200}"
 
     def report(self, label: str) -> None:
+        counted = (f"{count:,} {shape}" for shape, count in self.shapes.items())
+        shapes = ", ".join(counted if len(self.shapes) > 1 else self.shapes)
         logger.info(
-            f"{label} ({', '.join(self.shapes)}): {self.balance()}; {self.tokens:,} tokens, "
+            f"{label} ({shapes}): {self.balance()}; {self.tokens:,} tokens, "
             f"{self.supervised:,} supervised"
         )
         for warning in self.warnings():

@@ -33,8 +33,6 @@ class ChatEncoder(Encoder):
         super().__init__(tokenizer, args)
         self.template = Template(tokenizer, args.template_date)
         self.frame, self.day = self.template.reply_frame(), self.template.day
-        if self.frame.end_token is None:
-            self.fallbacks.add("The chat template has no end token, so replies end with EOS.")
 
     def _plan(self, row: Conversation) -> list[str]:
         """Each reply's prompt, and then that prompt with the reply. None for a long row."""
@@ -147,6 +145,7 @@ class ChatEncoder(Encoder):
             # Such a tokenizer reads a special token inside a message as text.
             prompt = self.template.render(messages[:-1], variables, ask=True, tokenize=True)
         if self.frame.end_token is None:
+            self.fallbacks.add("The chat template has no end token, so replies end with EOS.")
             return _Turn(prompt, [*reply, self.eos], [])
         end = len(reply)
         if self.frame.end_token in reply:

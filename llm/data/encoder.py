@@ -38,6 +38,7 @@ class Encoder:
 
     def encode(self, rows: Sequence[Conversation]) -> list[Encoded | RowError]:
         """Tokenizes the rows' texts in one call, which runs on every core."""
+        self.fallbacks = set()  # those of these rows alone, since each source caches its own
         plans = [self._attempt(self._plan, row) for row in rows]
         texts = list(dict.fromkeys(text for plan in plans for text in self._texts(plan)))
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}

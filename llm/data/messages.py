@@ -139,7 +139,9 @@ def _message(item: Any, name: str, tags: Mapping[str, str]) -> Message:
         raise RowError(f"{name} has the role {said!r:.40}. Use system, user, assistant or tool")
     if "loss" in rest and "weight" not in rest:  # ms-swift's name for it
         rest["weight"] = rest.pop("loss")
-    if rest.get("weight", 1) not in (0, 1):
+    if (weight := rest.pop("weight", 1)) in (0, "0"):
+        rest["weight"] = 0
+    elif weight not in (1, "1"):
         raise RowError(f"{name}: `weight` must be 0 or 1")
     calls = [rest.pop(key, None) for key in ("tool_calls", _CALL)]
     if calls := [call for given in calls if given for call in _calls(given, name)]:

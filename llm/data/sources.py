@@ -79,7 +79,7 @@ def files_source(label: str, files: Sequence[Path]) -> Source:
         raise InputError(f"{label} holds no data file. Those end in {', '.join(SUFFIXES)} or .gz.")
     if odd := [file for file in files if not file.is_file()]:
         raise InputError(f"{odd[0]} is no regular file, so it cannot be read twice. Save it first.")
-    return Source(label, tuple(sorted(files)))
+    return Source(label if files[1:] else str(files[0]), tuple(sorted(files)))
 
 
 def hub_sources(path: str, lazy: bool, /, **options: Any) -> dict[str, Source]:

@@ -49,6 +49,8 @@ def parse_json(text: str) -> Any:
         value = _PARSER.decode(text)
     except json.JSONDecodeError as error:
         problem = f"{error.msg.removesuffix(' at')} at character {error.pos + 1}"
+        is_note = text.startswith(("#", "//", "/*", "```"))
+        problem = "it is a comment or a code fence. Remove it" if is_note else problem
         raise RowError(f"not valid JSON: {problem}") from None
     except RecursionError:
         raise RowError(rows.TOO_DEEP) from None
@@ -66,8 +68,10 @@ def json_rows(path: Path, text: TextIO, start: str) -> Iterator[Row]:
         yield from _Values(path, text).rows()
         return
     for number, line in enumerate(rows.bounded_lines(text), 1):
-        if isinstance(line, TooLarge) or (line := line.strip()):
+        if isinstance(line, TooLarge):
             yield Row(number, line)
+        elif line := line.strip():
+            yield Row(number, line.removesuffix(",") or line)
 
 
 def _spans_lines(start: str) -> bool:

@@ -65,7 +65,8 @@ def _find_header(path: Path, top: list[str], is_header: HeaderTest, usual: str) 
     header = next((h for h in found if sum(map(bool, h.names)) > 1), found[0])
     if twice := [name for name in header.names if name and header.names.count(name) > 1]:
         raise InputError(f"{path} has two columns named {twice[0]!r:.40}. Rename one.")
-    return header
+    # In a single column, a comma can only be part of the text.
+    return header if header.names[1:] else header._replace(delimiter="\x1f", spaced=False)
 
 
 def _records(
