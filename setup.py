@@ -49,6 +49,7 @@ setup(
         "psutil",
         "pyarrow",
         "pyyaml",
+        "safetensors",
         "tqdm",
     ],
     extras_require={

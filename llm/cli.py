@@ -24,3 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"error: no command {verb!r}. Choose from: {', '.join(VERBS)}.", file=sys.stderr)
         return 2
     return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

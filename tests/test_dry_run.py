@@ -63,6 +63,14 @@ def test_it_reports_before_it_refuses(job):
     assert "memory on npu, in bfloat16" in printed and "there is no npu" in printed
 
 
+@pytest.mark.parametrize("family", ["gpt2", "qwen3"])
+def test_another_models_adapter_is_refused(job, tmp_path, family):
+    job.run(lora=True, max_steps=1)
+    tiny.model(family).config.save_pretrained(tmp_path / family)
+    keys = {"model_name_or_path": tmp_path / family, "output_dir": tmp_path / "new"}
+    assert "trained on this model" in job.run(2, dry_run=True, lora_path=job.out, **keys)
+
+
 @pytest.mark.parametrize("lora", [False, True])
 def test_the_estimate_counts_what_autograd_keeps(tmp_path, lora):
     tiny.model(num_hidden_layers=12, vocab_size=tiny.VOCABULARY).save_pretrained(tmp_path)

@@ -126,11 +126,11 @@ TOKENIZER = tiny.tokenizer()
 
 
 def test_rows_do_not_affect_each_other(load, tokenizer):
-    answers = ["1.50", "7", '"007"', "true", "1e3", '["x"]']
+    answers = ["1.50", "7", '"007"', "true", "1e3"]
     text = "[" + ",".join(f'{{"Question": "q", "answer": {a}}}' for a in answers) + ","
     text += '{"messages": [{"role": "user", "content": 5}, {"role": "assistant", "content": "z"}]}]'
     found = [reply.removesuffix("<|im_end|>") for reply in replies(load(text), tokenizer)]
-    assert found == ["1.50", "7", "007", "true", "1e3", "x", "z"]
+    assert found == ["1.50", "7", "007", "true", "1e3", "z"]
 
 
 @pytest.mark.parametrize("name", ["lines.jsonl", "array.jsonl", "plain.csv"])
@@ -154,6 +154,7 @@ def test_gbk_needs_its_name_and_the_error_says_so(load, name):
         (b'{"src": "a", "tgt": "b", "tgt": "c"}', "'tgt' twice"),
         (b'{"src": "a", "tgt": "b", "TGT": "c"}', "two keys"),
         (b'{"src": ["a"], "tgt": ["b", "c"]}', "1 turns"),
+        (b'{"question": ["a", "b"], "answer": ["c", "d"]}', "its own row"),
         (b'{"src": "a", "tgt": {"b": 1}}', "must be text"),
         (b'{"src": "a", "tgt": "b", "images": ["c.png"]}', "only text"),
         (b'{"src": "\\ud800", "tgt": "b"}', "half of a character"),
@@ -164,7 +165,7 @@ def test_gbk_needs_its_name_and_the_error_says_so(load, name):
         (b'{"src": "a", "tgt": "b", "c": ' + b"[" * 64 + b"]" * 64 + b"}", "nested more than 64"),
         (b'{"src": "' + b"a" * MAX_CHARACTERS, "more than 16,000,000 characters"),
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_a_bad_row_is_named_or_skipped_and_counted(load, line, message, caplog):
     content = (GOOD + b"\n") * 18 + line + b"\n" + GOOD
@@ -204,6 +205,21 @@ def test_a_file_that_cannot_be_read_says_why(load, name, content, message):
         load(content, name)
 
 
+@pytest.mark.parametrize(
+    ("content", "options", "warning"),
+    [
+        ('src\ttgt\na\t"b\nc\td\ne\t15"\n', {}, "may hide other rows"),
+        ("src,tgt\n['a'],['b']\n", {}, "look like lists"),
+        ("src,,tgt\na,note,b\n", {}, "not read: column_2"),
+        ("src,tgt\na,b\n", {"columns": {"system": "sytsem"}}, "no row has: sytsem"),
+        ("src,tgt\n" + "a,b\n" * 3 + "a,é\n", {"encoding": "cp1252"}, "is in utf-8"),
+    ],
+)
+def test_a_doubtful_reading_is_named(load, caplog, content, options, warning):
+    load(content, "a.csv", **options)
+    assert warning in caplog.text
+
+
 def test_tables_as_scripts_write_them(load, tokenizer):
     raw = load('src\ttgt\nq\t"Hello," she said\n', "raw.tsv")
     assert replies(raw, tokenizer) == ['"Hello," she said<|im_end|>']
@@ -211,6 +227,11 @@ def test_tables_as_scripts_write_them(load, tokenizer):
         load('{"src":"a","tgt":"b, c"}')
     )
     pandas = ",instruction,output,history\n0,c,d,\"[['a', 'b']]\"\n"
+    with pytest.raises(InputError, match="`history` is text"):
+        load(pandas.replace("', '", "' '"), "numpy.csv")
+    assert "a' '" in tokenizer.decode(
+        load(pandas.replace("'a'", r"'a\' \''"), "q.csv")[0]["input_ids"]
+    )
     assert list(load(pandas, "frame.csv")) == list(load('{"src":["a","c"],"tgt":["b","d"]}'))
     assert list(load('text\na, "b"\n', "one.csv")) == list(load('{"text": "a, \\"b\\""},'))
     assert load("src,tgt\na," + "b" * 200_000, "wide.csv").summary()["rows_truncated"] == 1

@@ -10,6 +10,7 @@ from llm.arguments import DataArgument
 from llm.data import blocks, load_splits, stream
 from llm.data.batches import Collator
 from llm.data.steps import Dealer, StreamSteps
+from llm.errors import InputError
 from tests import tiny
 
 
@@ -79,6 +80,25 @@ def test_a_resume_at_any_step_tokenizes_one_window_at_most(write, tokenizer, pac
         assert len(rows) <= 16
         assert [take(resumed, 1, tokenizer) for _ in range(5)] == seen[step + 1 : step + 6]
         assert resumed.position == positions[step + 5]
+
+
+def test_a_file_that_changes_after_its_first_pass_is_refused(write, tokenizer):
+    steps = steps_of(tokenizer, dataset_name_or_path=write("a", 40))
+    take(steps, 11, tokenizer)
+    write("a", 39)
+    with pytest.raises(InputError, match="were trained on have changed"):
+        steps_of(tokenizer, dataset_name_or_path=write("a", 39)).seek(steps.position)
+    write("a", 0)
+    with pytest.raises(InputError, match="changed while it was read"):
+        take(steps, 30, tokenizer)
+
+
+def test_rows_that_dev_has_too_are_counted_as_they_come(write, tokenizer, tmp_path):
+    train = write("a", 30)
+    (tmp_path / "dev.json").write_text(train.read_text().splitlines()[-1])
+    steps = steps_of(tokenizer, dataset_name_or_path=train, eval_dataset=[tmp_path / "dev.json"])
+    take(steps, 20, tokenizer)
+    assert steps.dataset.summary()["remarks"] == {"a row is in dev or test too": 1}
 
 
 def test_memory_does_not_grow_with_the_rows_read(write, tokenizer):

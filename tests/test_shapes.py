@@ -88,6 +88,13 @@ def test_only_the_completion_of_a_conversational_prompt_is_learned():
         )
         | {"functions": [FUNCTION]},
         sharegpt(
+            ("human", "q"),
+            ("tool_call", {"name": "weather", "args": CALL["arguments"]}),
+            ("tool", "9"),
+            ("gpt", "a"),
+        )
+        | {"tools": [FUNCTION]},
+        sharegpt(
             ("human", "q"), ("function_call", json.dumps(CALL)), ("observation", "9"), ("gpt", "a")
         )
         | {"tools": json.dumps([FUNCTION])},

@@ -41,6 +41,7 @@ def write(tmp_path):
 @pytest.mark.parametrize(
     "paths",
     [
+        ("d/my_train_1.json", "d/my_train_2.json", "d/val.en.json"),
         ("d/train/1.json", "d/train/2.json", "d/dev/x.json"),
         (
             "d/data/train-00000-of-00002.jsonl",
@@ -75,6 +76,17 @@ def test_saved_data_sets(load):
     assert load("saved/validation") == {"train": ["validation0", "validation1"]}
 
 
+def test_splits_that_were_saved_one_by_one_with_typed_columns(load, write, caplog):
+    kinds = {"train": datasets.ClassLabel(names=["no", "yes"]), "dev": datasets.Value("float32")}
+    for split, value in {"train": 1, "dev": 0.1}.items():
+        features = datasets.Features(src=datasets.Value("string"), tgt=kinds[split])
+        datasets.Dataset.from_list([{"src": "q", "tgt": value}], features).save_to_disk(
+            f"d/{split}"
+        )
+    write("d/more/rows.json", "m")
+    assert load("d") == {"train": ["yes"], "dev": ["0.1"]} and "not read: more/" in caplog.text
+
+
 def test_a_hub_name_with_its_configuration(load, write, tmp_path, monkeypatch):
     write("repo/easy/train.jsonl", "easy"), write("repo/hard/train.jsonl", "hard")
     configs = [{"config_name": name, "data_dir": name} for name in ("easy", "hard")]
@@ -89,6 +101,15 @@ def test_a_hub_name_with_its_configuration(load, write, tmp_path, monkeypatch):
     assert load("repo", task_name="easy") == {"train": ["easy0", "easy1"]}
     with pytest.raises(InputError, match=r"needs a task_name out of \['easy', 'hard'\]"):
         load("owner/name")
+    slices = {"a": "train[:1]", "b": "train[1:]"}
+    entries = {
+        k: {"hf_hub_url": "owner/name", "subset": "easy", "split": v} for k, v in slices.items()
+    }
+    (tmp_path / "dataset_info.json").write_text(json.dumps(entries))
+    assert load(dataset="a", eval_dataset="b", dataset_dir=".") == {
+        "train": ["easy0"],
+        "dev": ["easy1"],
+    }
     args = DataArgument(dataset_name_or_path="owner/name", task_name="hard", lazy=True)
     assert len(load_splits(args, tiny.tokenizer())["train"].window()) == 2
 

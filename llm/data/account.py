@@ -30,6 +30,8 @@ class Account:
     # The first places of each reason and remark.
     places: dict[str, list[str]] = field(default_factory=dict)
     unread_keys: list[str] = field(default_factory=list)
+    # The keys that `columns` names, and whether any row has had each.
+    columns: dict[str, bool] = field(default_factory=dict)
     fallbacks: list[str] = field(default_factory=list)
 
     def count(self, tally: dict[str, int], what: str, place: str) -> None:
@@ -47,6 +49,7 @@ class Account:
         for what, places in other.places.items():
             self.places[what] = (self.places.get(what, []) + places)[:_MOST_PLACES]
         self.unread_keys = sorted({*self.unread_keys, *other.unread_keys})[:_MOST_KEYS]
+        self.columns |= {k: had or self.columns.get(k, False) for k, had in other.columns.items()}
         self.fallbacks = sorted({*self.fallbacks, *other.fallbacks})
         return self
 
@@ -76,6 +79,8 @@ class Account:
                 places = self.places.get(what, [])
                 more = "; ..." if count > len(places) else ""
                 yield f"{verb}{what} ({count:,}): {'; '.join(places)}{more}"
+        if absent := [key for key, had in self.columns.items() if not had]:
+            yield f"`columns` names keys that no row has: {', '.join(absent)}"
         if self.unread_keys:
             yield f"these keys are not read: {', '.join(self.unread_keys):.200}"
 

@@ -16,7 +16,7 @@ from llm.data.chat_encoder import ChatEncoder
 from llm.data.encoder import Encoded, Encoder
 from llm.data.formats.json_text import parse_json
 from llm.data.formats.rows import Aside, Row, RowError, TooLarge
-from llm.data.messages import is_supervised
+from llm.data.messages import is_supervised, plain_key
 from llm.data.shapes import Conversation
 from llm.data.sources import Source
 from llm.errors import InputError
@@ -32,6 +32,7 @@ INDEX = np.dtype(
 )
 BAD, LONG, NO_ROOM = "bad", "too long", "without room for a reply"
 MOST_FAULTS = 10
+_LIST = re.compile(r"""\[[{'"].*[}'"]\]""", re.DOTALL)
 _RUN_ROWS, _RUN_CHARACTERS = 512, 2**20
 
 
@@ -124,6 +125,8 @@ class Tokenizing:
             elif isinstance(reading, _Reading):
                 unread |= reading.conversation.unread_keys | encoded.unread_keys
                 self._place(built, row, place, reading, encoded)
+        for key in source.spelling.columns.values():
+            account.columns[key] = any(plain_key(key) in row.keys for row in good)
         account.add(Account(unread_keys=[*unread], fallbacks=[*self.encoder.fallbacks]))
         return built.build()
 
@@ -147,6 +150,8 @@ class Tokenizing:
                 account.count(account.remarks, remark, place)
 
     def _oddities(self, conversation: Conversation) -> Iterator[str]:
+        if sum(bool(_LIST.fullmatch(m["content"])) for m in conversation.messages[-2:]) == 2:
+            yield "a prompt and its reply look like lists, and are learned as text"
         for message in conversation.messages:
             content = message["content"]
             if self._special.search(content):
@@ -192,7 +197,7 @@ def check_not_empty(account: Account, label: str) -> None:
         way_out = (
             f"The first: {printable(account.places[BAD][0])}"
             if BAD in account.dropped
-            else "Raise max_length above src_length, and above the system prompt's length"
+            else "Raise max_length"
         )
         raise InputError(f"No row of {label} is left: {account.balance()}. {way_out}.")
 

@@ -91,6 +91,8 @@ def _key(tokenizing: Tokenizing, source: Source) -> str:
     switches = ("split_special_tokens", "sanitize_control_tokens", "chat_control_tokens")
     facts = [
         [source.label, source.spelling, [(path, _digest(path)) for path in source.files]],
+        # Slices of one data set have the same files.
+        [getattr(source.table, name, None) for name in ("num_rows", "_fingerprint")],
         [getattr(tokenizing.args, name) for name in _ARGUMENTS],
         [tokenizer.backend_tokenizer.to_str(), type(tokenizer), tokenizer.special_tokens_map],
         [getattr(tokenizer, name, None) for name in switches],

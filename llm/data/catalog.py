@@ -13,17 +13,10 @@ from llm.arguments import DataArgument
 from llm.arguments.data import read_columns
 from llm.arguments.files import read_config
 from llm.arguments.paths import data_fault, locate
+from llm.data.folders import CATALOG, WHOLE, data_files
 from llm.data.messages import ROLE_TAGS
 from llm.data.shapes import Spelling
-from llm.data.sources import (
-    CATALOG,
-    WHOLE,
-    Source,
-    data_files,
-    files_source,
-    find_sources,
-    hub_sources,
-)
+from llm.data.sources import Source, files_source, find_sources, hub_sources
 from llm.errors import Faults, InputError
 
 logger = logging.getLogger(__name__)

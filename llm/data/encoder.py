@@ -82,10 +82,9 @@ class Encoder:
         if row.text is not None:
             return [row.text]
         if row.from_messages or row.variables or row.messages[0]["role"] != "user":
-            raise InputError(
-                "Rows with messages, `system`, `tools` or template variables need a chat template, "
-                "and there is none. Set chat_template to a Jinja file or an instruct model's "
-                "name, or write the rows as `src` and `tgt`."
+            raise RowError(
+                "messages, `system`, `tools` and template variables need a chat_template, and "
+                "there is none. Set it to a Jinja file or an instruct model's name"
             )
         return [message["content"] for message in row.messages]
 

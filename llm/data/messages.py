@@ -16,6 +16,8 @@ from llm.data.formats.rows import RowError, check_depth
 
 Message = dict[str, Any]
 
+_STRING = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
 _CALL = "function_call"
 _ROLES = {
     **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
@@ -78,7 +80,7 @@ def as_structure(value: Any, name: str) -> Any:
         return parse_json(value.strip())
     except RowError as error:
         # pandas prints an array without commas, and Python would join its strings silently.
-        if not re.search(r"""['"]\s+['"]""", value):
+        if not re.search(r"'\s*'", _STRING.sub("'", value)):
             try:
                 with warnings.catch_warnings(action="ignore"):
                     literal = ast.literal_eval(value.strip())
@@ -173,8 +175,11 @@ def _calls(value: Any, name: str) -> list[dict[str, Any]]:
         function = call["function"] if isinstance(call, dict) else None
         if not isinstance(function, dict) or "name" not in function:
             raise RowError(f"{name} needs a `name` and `arguments`")
+        key = next((key for key in _ARGUMENTS if key in function), "arguments")
+        if stray := function.keys() - {"name", "type", key} if key not in function else ():
+            raise RowError(f"{name} has `{min(stray):.40}`, but no `arguments`. Rename that key")
         # OpenAI's are JSON text, which templates would quote a second time.
-        arguments = function.get("arguments", function.get("parameters")) or {}
-        function = function | {"arguments": as_structure(arguments, f"`arguments` in {name}")}
+        arguments = as_structure(function.get(key) or {}, f"`{key}` in {name}")
+        function = {k: v for k, v in function.items() if k != key} | {"arguments": arguments}
         calls.append({"type": "function", **call, "function": function})
     return calls

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from llm.arguments import DataArgument
 from llm.arguments.base import warn_unused
 from llm.data.catalog import Catalog, DataSet
-from llm.data.sources import WHOLE, Source
+from llm.data.folders import WHOLE
+from llm.data.sources import Source
 from llm.errors import Faults, InputError
 
 logger = logging.getLogger(__name__)

@@ -19,7 +19,7 @@ class Found(NamedTuple):
 
 def duplicates(split: Examples) -> Found:
     """The rows whose text an earlier row has too."""
-    keys = _keys(split)
+    keys = row_keys(split)
     is_repeat = np.ones(len(keys), bool)
     is_repeat[np.unique(keys, return_index=True)[1]] = False
     return _found(split, is_repeat)
@@ -27,10 +27,10 @@ def duplicates(split: Examples) -> Found:
 
 def overlap(split: Examples, other: Examples) -> Found:
     """The rows of `split` whose text `other` has too."""
-    return _found(split, np.isin(_keys(split), _keys(other)))
+    return _found(split, np.isin(row_keys(split), row_keys(other)))
 
 
-def _keys(split: Examples) -> NDArray[Any]:
+def row_keys(split: Examples) -> NDArray[Any]:
     return np.concatenate([part.first_of_each_row()["key"] for part in split.parts])
 
 

@@ -56,6 +56,7 @@ class Conversation:
     text: str | None = None
     from_messages: bool = False
     shape: str = ""
+    keys: frozenset[str] = frozenset()
     unread_keys: frozenset[str] = frozenset()
 
 
@@ -88,8 +89,11 @@ class Spelling:
             if not (read.text or "").strip():
                 raise RowError(f"{names['text']} is empty")
         else:
+            if keys.get("prompt", "src") != "src" and "prompt" not in self.columns:
+                _refuse_columnar(parts["prompt"], names["prompt"])
             read = _conversation(parts, names, self.tags)
         read.shape = "/".join(shape.values())
+        read.keys = frozenset(row)
         read.unread_keys = frozenset(filled) - set(keys.values())
         return read
 
@@ -172,6 +176,14 @@ def _conversation(
     if "tools" in parts and (tools := read_tools(parts["tools"], is_bare and not is_chat)):
         variables["tools"] = tools
     return Conversation(messages, variables, from_messages=is_chat or "messages" in parts)
+
+
+def _refuse_columnar(prompt: Any, name: str) -> None:
+    """A list of texts here is more likely a whole column than one conversation's turns."""
+    if isinstance(prompt, list) and not any(isinstance(item, dict) for item in prompt):
+        raise RowError(
+            f"{name} is a list. Give each example its own row, or turns as `src` and `tgt`"
+        )
 
 
 def _turns(prompts: Any, replies: Any, names: Mapping[str, str]) -> list[Message]:

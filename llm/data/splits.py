@@ -4,13 +4,15 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from llm.arguments import DataArgument
 from llm.data import mixing
 from llm.data.blocks import Tokenizing
 from llm.data.cache import load_tokens
 from llm.data.examples import Examples, Part
 from llm.data.picks import SPLITS, Pick, pick_sources
-from llm.data.repeats import overlap
+from llm.data.repeats import overlap, row_keys
 from llm.data.stream import Stream
 from llm.data.templates import set_chat_template
 from llm.errors import Faults, InputError
@@ -82,7 +84,11 @@ def _hold_out(args: DataArgument, picks: dict[str, list[Pick]], train: list[Part
 
 
 def _warn_of_overlap(loaded: dict[str, Any]) -> None:
-    if isinstance(train := loaded.get("train"), Examples):
-        for split in loaded.keys() - {"train"}:
-            if (found := overlap(loaded[split], train)).rows:
-                logger.warning(f"Rows of {split} that are trained on too, and flatter it: {found}.")
+    if (train := loaded.get("train")) is None:
+        return
+    for split in sorted(loaded.keys() - {"train"}):
+        if isinstance(train, Stream):  # it counts the rest as it meets them
+            train.scored_keys = np.union1d(train.scored_keys, row_keys(loaded[split]))
+        found = overlap(loaded[split], train.head if isinstance(train, Stream) else train)
+        if found.rows:
+            logger.warning(f"Rows of {split} that are trained on too, and flatter it: {found}.")

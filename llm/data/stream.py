@@ -1,14 +1,18 @@
 """The train split under `lazy`: an endless run of windows, each tokenized when it is reached."""
 
 import dataclasses
+import functools
 import itertools
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from llm.data.account import Account
-from llm.data.blocks import Tokenizing, check_not_empty, checked, joined
+from llm.data.blocks import Block, Tokenizing, check_not_empty, checked, joined
 from llm.data.examples import Examples, Part
 from llm.data.formats.rows import Aside, Row, TooLarge
 from llm.data.mixing import held_out_counts
@@ -28,6 +32,8 @@ class Cursor:
     # The rows of this pass, and their checksum.
     rows: int = 0
     checksum: int = 0
+    # That of a whole pass, once there has been one.
+    whole: int | None = None
     # The rows that windows have taken, in all passes.
     taken: int = 0
     # Of the first pass alone, so that each row counts once.
@@ -37,7 +43,7 @@ class Cursor:
 class _Feed:
     def __init__(self, pick: Pick, share: float, held: int, encoding: str | None) -> None:
         self.pick, self.share, self.held, self.encoding = pick, share, held, encoding
-        self.seek(Cursor())
+        self.cursor, self._rows = Cursor(), self.open()
 
     def open(self) -> Iterator[Row]:
         """Its rows, past those that are held out."""
@@ -48,20 +54,23 @@ class _Feed:
 
     def seek(self, cursor: Cursor) -> None:
         """Passes over the rows before the cursor, and checks them, without tokenizing any."""
-        self.cursor, self._rows, checksum = cursor, self.open(), 0
-        for row in itertools.islice(self._rows, cursor.rows):
-            checksum = _checksum(row, checksum)
-        if checksum != cursor.checksum:
+        self.cursor, self._rows = cursor, self.open()
+        checksum = functools.reduce(_checksum, itertools.islice(self._rows, cursor.rows), 0)
+        whole = functools.reduce(_checksum, self.open(), 0) if cursor.passes else None
+        if (checksum, whole) != (cursor.checksum, cursor.whole):
             raise changed(f"the rows of {self.pick.source.label} that were trained on")
 
     def take(self) -> Row | None:
         """The next row, or None at the end of a pass."""
         cursor, row = self.cursor, next(self._rows, None)
         if row is None:
-            self.seek(dataclasses.replace(cursor, passes=cursor.passes + 1, rows=0, checksum=0))
+            if not cursor.rows or cursor.whole not in (None, cursor.checksum):
+                raise InputError(f"{self.pick.source.label} changed while it was read. Undo that.")
+            cursor.passes, cursor.whole = cursor.passes + 1, cursor.checksum
+            cursor.rows, cursor.checksum, self._rows = 0, 0, self.open()
         else:
             cursor.rows, cursor.taken = cursor.rows + 1, cursor.taken + 1
-            cursor.checksum = _checksum(row, cursor.checksum)
+            cursor.checksum = _checksum(cursor.checksum, row)
         return row
 
 
@@ -85,8 +94,9 @@ class Stream:
         # The first rows show most faults before any weights load.
         self.head = Examples(args, [self._head(feed) for feed in self._feeds], self.day)
         self.fallbacks = self.head.fallbacks
+        self.scored_keys: NDArray[np.uint64] = np.empty(0, np.uint64)
 
-    def window(self) -> Examples:
+    def window(self, repeats: bool = True) -> Examples:
         """The next rows, in the sources' shares. It ends early where an epoch does."""
         feeds, size = self._feeds, 0
         epoch = min(feed.cursor.passes for feed in feeds)
@@ -104,9 +114,10 @@ class Stream:
                 break
         parts = []
         for (number, passes), rows in taken.items():
-            parts.append(self._tokenize(feeds[number].pick, rows))
+            if repeats or not passes:
+                parts.append(self._tokenize(feeds[number].pick, rows))
             if not passes:
-                feeds[number].cursor.account.add(parts[-1].block.account)
+                self._count(parts[-1], feeds[number].cursor.account)
         return Examples(self.args, parts, self.day)
 
     def cursors(self) -> list[dict[str, Any]]:
@@ -132,6 +143,12 @@ class Stream:
             sets[feed.pick.name] = feed.cursor.account.summary() | {"passes": feed.cursor.passes}
         return {"fingerprint": self.head.fingerprint(), **total.summary(), "data_sets": sets}
 
+    def _count(self, part: Part, account: Account) -> None:
+        account.add(part.block.account)
+        rows = part.first_of_each_row()
+        for row in rows[np.isin(rows["key"], self.scored_keys)]:
+            account.count(account.remarks, "a row is in dev or test too", part.where(row))
+
     def _tokenize(self, pick: Pick, rows: Iterable[Row]) -> Part:
         source, tokenizing = pick.source, self.tokenizing
         blocks = (tokenizing.block(source, run) for run in tokenizing.runs(rows))
@@ -145,10 +162,14 @@ class Stream:
         return part
 
     def _head(self, feed: _Feed) -> Part:
-        part, label = (
-            self._tokenize(feed.pick, _first(feed.open(), _HEAD_ROWS)),
-            feed.pick.source.label,
-        )
+        """The first rows, and as many more as it takes to keep one."""
+        rows, label = feed.open(), feed.pick.source.label
+        blocks: list[Block] = []
+        while not any(block.account.kept for block in blocks[-1:]):
+            blocks.append(self._tokenize(feed.pick, _first(rows, _HEAD_ROWS)).block)
+            if not blocks[-1].account.read:
+                break
+        part = Part(feed.pick.name, joined(blocks), feed.pick.source.place)
         if feed.held and not part.block.account.read:
             raise InputError(f"val_size leaves nothing of {label} to train on. Lower val_size.")
         check_not_empty(part.block.account, label)
@@ -169,6 +190,6 @@ def _first(rows: Iterator[Row], count: int) -> Iterator[Row]:
         yield row
 
 
-def _checksum(row: Row, before: int) -> int:
+def _checksum(before: int, row: Row) -> int:
     text = str(row.content) if isinstance(row.content, str | dict) else ""
     return zlib.crc32(text.encode(errors="backslashreplace") + b"\n", before)

@@ -1,6 +1,7 @@
 """Adds a LoRA adapter to a model, new or saved."""
 
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 from peft import (
@@ -11,6 +12,8 @@ from peft import (
     get_peft_model_state_dict,
     load_peft_weights,
 )
+from peft.utils import SAFETENSORS_WEIGHTS_NAME
+from safetensors import safe_open
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -83,7 +86,33 @@ def lora_targets(model: Any, asked: list[str] | None) -> list[str]:
     return list(asked or ())
 
 
-def load_adapter_config(name: str) -> Any:
+def add_skeleton(model: Any, name: str) -> Any:
+    """Gives a model on `meta` a saved adapter's shape, and refuses one that does not fit."""
+    config, file = _load_config(name), Path(source_of(name), SAFETENSORS_WEIGHTS_NAME)
+    config.inference_mode, config.init_lora_weights = False, False
+    config.base_model_name_or_path = None
+    try:
+        adapted = get_peft_model(model, config)
+        if not file.is_file():
+            return adapted
+        with safe_open(file, "pt") as saved:
+            shapes = {key: saved.get_slice(key).get_shape() for key in saved.keys()}  # noqa: SIM118
+    except Exception as error:  # safetensors and PEFT share no base class
+        raise _unfit(name, first_line(error)) from None
+    expected = get_peft_model_state_dict(adapted, save_embedding_layers=False)
+    if any(list(expected[key].shape) != shapes[key] for key in expected.keys() & shapes):
+        raise _unfit(name, "its shapes are not the model's")
+    return adapted
+
+
+def _unfit(name: str, cause: str) -> InputError:
+    return InputError(
+        f"Cannot load lora_path = {name!r}: {cause}. Give a PEFT LoRA adapter that was trained on "
+        "this model."
+    )
+
+
+def _load_config(name: str) -> Any:
     try:
         config = PeftConfig.from_pretrained(source_of(name))
     except (OSError, ValueError, TypeError, KeyError) as error:
@@ -104,16 +133,13 @@ def _matches(target: str, names: Collection[str]) -> bool:
 
 
 def _load(model: Any, name: str) -> Any:
-    path, config = source_of(name), load_adapter_config(name)
+    path, config = source_of(name), _load_config(name)
     try:
         adapted = PeftModel.from_pretrained(model, path, is_trainable=True, config=config)
         saved = load_peft_weights(path, device="cpu").keys()
     except Exception as error:  # the hub, safetensors and PEFT share no base class
         cause = "its shapes are not the model's" if "size mismatch" in str(error) else None
-        raise InputError(
-            f"Cannot load lora_path = {name!r}: {cause or first_line(error)}. Give a PEFT LoRA "
-            "adapter that was trained on this model."
-        ) from None
+        raise _unfit(name, cause or first_line(error)) from None
     # PEFT only warns about weights that it cannot place, and leaves the adapter untrained.
     expected = get_peft_model_state_dict(adapted, save_embedding_layers=False).keys()
     if stray := sorted((expected - saved) | {key for key in saved - expected if "lora_" in key}):

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from peft import get_peft_model
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
@@ -20,7 +19,7 @@ from llm.arguments.paths import locate, source_of
 from llm.data import Examples
 from llm.data.stream import Stream
 from llm.errors import Faults, InputError, first_line
-from llm.modeling.adapters import add_lora, load_adapter_config
+from llm.modeling.adapters import add_lora, add_skeleton
 from llm.modeling.devices import choose_device
 from llm.modeling.families import Family, family_of
 from llm.modeling.precision import Precision, choose_precision
@@ -108,10 +107,7 @@ def build_skeleton(args: ModelArgument, precision: Precision) -> Any:
             config, dtype=dtype, trust_remote_code=args.trust_remote_code
         )
         if args.lora_path:
-            adapter = load_adapter_config(args.lora_path)
-            adapter.inference_mode, adapter.init_lora_weights = False, False
-            adapter.base_model_name_or_path = None
-            model = get_peft_model(model, adapter)
+            model = add_skeleton(model, args.lora_path)
         elif args.lora:
             model = add_lora(model, args)
     precision.cast(model)
@@ -120,9 +116,7 @@ def build_skeleton(args: ModelArgument, precision: Precision) -> Any:
 
 def check_lora(args: ModelArgument) -> None:
     """Refuses an adapter or targets that cannot be used. It loads no weights."""
-    if args.lora_path:
-        load_adapter_config(args.lora_path)
-    elif args.lora and args.lora_target:
+    if args.lora_path or (args.lora and args.lora_target):
         build_skeleton(args, Precision())
 
 

@@ -33,7 +33,7 @@ def dry_run(model_args: ModelArgument, data_args: DataArgument, args: TrainingAr
         faults.raise_any()
     sections = {"Config": _config(model_args, data_args, args)}
     if isinstance(stream := splits.get("train"), Stream):
-        splits["train"] = stream.window()
+        splits["train"] = stream.window(repeats=False)
         rows = splits["train"].account.read
         sections["Scope"] = iter([f"lazy: the figures for train are of its first {rows:,} rows."])
     sections |= {

@@ -1,5 +1,6 @@
 """Reads the rows of one file. Its content tells its format, and its name only breaks a tie."""
 
+import codecs
 import gzip
 import io
 import json
@@ -19,8 +20,6 @@ JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".parquet")
 
 _HEAD = 2**20
-# In another encoding, this many bytes above 127 are never valid UTF-8 by chance.
-_SURELY_UTF8 = 16
 _UNREADABLE = {
     b"PK\x03\x04": "a zip archive or a workbook. Unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
@@ -65,7 +64,7 @@ def _rows(path: Path, file: Any, asked: str | None, is_header: HeaderTest) -> It
             raise InputError(f"{path} is {what}.")
 
     encoding: str = json.detect_encoding(head)  # by a byte-order mark, or UTF-16's zero bytes
-    if asked and encoding == "utf-8" and not _is_surely_utf8(head):
+    if asked and encoding == "utf-8" and not _is_utf8(file):
         encoding = asked
     elif asked and not asked.replace("_", "-").lower().startswith(encoding[:5]):
         yield Row(1, Aside(f"a file is in {encoding}, and was read so, not as {asked}"))
@@ -80,10 +79,15 @@ def _rows(path: Path, file: Any, asked: str | None, is_header: HeaderTest) -> It
             yield from table_rows(path, text, is_header, "\t" if suffix_of(path) == ".tsv" else ",")
 
 
-def _is_surely_utf8(head: bytes) -> bool:
-    whole = head[: head.rfind(b" ") + 1] if len(head) == _HEAD else head
+def _is_utf8(file: Any) -> bool:
+    """Whether its first text beyond ASCII is valid UTF-8, which other encodings hardly ever are."""
     try:
-        whole.decode()
+        while (block := file.read(_HEAD)).isascii():
+            if not block:
+                return False
+        codecs.getincrementaldecoder("utf-8")().decode(block + file.read(_HEAD))
     except UnicodeDecodeError:
         return False
-    return len(whole) - len(whole.decode("ascii", "ignore")) >= _SURELY_UTF8
+    finally:
+        file.seek(0)
+    return True

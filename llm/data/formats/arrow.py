@@ -4,6 +4,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from llm.data.formats import rows
 from llm.data.formats.rows import Row, RowError, TooLarge
 from llm.errors import InputError, first_line
@@ -18,10 +20,23 @@ def parquet_rows(path: Path, file: Any) -> Iterator[Row]:
         for batch in ParquetFile(file, buffer_size=2**20, pre_buffer=False).iter_batches(_BATCH):
             yield from batch.to_pylist()
 
-    return typed_rows(str(path), records())
+    return _typed_rows(str(path), records())
 
 
-def typed_rows(name: str, records: Iterable[dict[str, Any]]) -> Iterator[Row]:
+def dataset_rows(name: str, table: Any) -> Iterator[Row]:
+    """A class label is read as its name, and not as its number."""
+    labels = {key: f.names for key, f in (table.features or {}).items() if hasattr(f, "int2str")}
+
+    def records() -> Iterator[dict[str, Any]]:
+        for record in table:
+            for key, names in labels.items():
+                record[key] = names[record[key]] if record[key] not in (None, -1) else None
+            yield record
+
+    return _typed_rows(name, records())
+
+
+def _typed_rows(name: str, records: Iterable[dict[str, Any]]) -> Iterator[Row]:
     try:
         for item, record in enumerate(records, 1):
             yield Row(0, _checked(record), item)
@@ -46,7 +61,15 @@ def _checked(record: dict[str, Any]) -> dict[str, Any] | RowError:
         if isinstance(value, list | tuple):
             return [plain(item) for item in value]
         size += len(value) if isinstance(value, str) else 1
-        return None if isinstance(value, float) and value != value else value
+        return _number(value) if isinstance(value, float) else value
 
     record = plain(record)
     return record if size <= rows.MAX_CHARACTERS else TooLarge()
+
+
+def _number(value: float) -> float | None:
+    """NaN is missing, and a 32-bit 0.1 is not 0.10000000149011612."""
+    if value != value:
+        return None
+    is_widened = len(repr(value)) > 15 and abs(value) < 1e9 and float(np.float32(value)) == value
+    return float(str(np.float32(value))) if is_widened else value

@@ -38,6 +38,8 @@ def table_rows(path: Path, text: TextIO, is_header: HeaderTest, usual: str) -> I
             yield Row(number, Aside("lines above the header are not read"))
 
     for number, cells in _records(path, itertools.chain(top[header.line :], lines), header):
+        if header.delimiter == "\t" and any("\n" in cell and "\t" in cell for cell in cells):
+            yield Row(number, Aside("a quoted cell has tabs and lines, and may hide other rows"))
         names = [cell.strip() for cell in cells]
         if any(names):
             is_repeat = names == header.names and len(names) > 1
@@ -47,7 +49,7 @@ def table_rows(path: Path, text: TextIO, is_header: HeaderTest, usual: str) -> I
 def _find_header(path: Path, top: list[str], is_header: HeaderTest, usual: str) -> _Header:
     found = []
     for (number, line), delimiter in itertools.product(enumerate(top, 1), usual + _DELIMITERS):
-        if len(line) < _LONGEST_HEADER:
+        if len(line) < _LONGEST_HEADER and not line.startswith("|"):  # Markdown pads its cells
             (cells,) = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
             if is_header(names := [cell.strip() for cell in cells]):
                 spaced = 0 < line.count(delimiter + " ") == line.count(delimiter)
@@ -58,8 +60,8 @@ def _find_header(path: Path, top: list[str], is_header: HeaderTest, usual: str) 
             raise InputError(f"{path} does not decode as text. {rows.SET_ENCODING}.")
         raise InputError(
             f"{path} is no JSON, and has no header with columns that we know, such as "
-            f"`prompt,completion`. It starts with {first!r:.120}. Add a header, or name your "
-            'own columns: --columns \'{"prompt": "NAME", "response": "NAME"}\'.'
+            f"`prompt,completion` or `text`. It starts with {first!r:.120}. Add a header, or "
+            'name your own columns: --columns \'{"prompt": "NAME", "response": "NAME"}\'.'
         )
     # A lone word such as "Messages" may be a title above the real header.
     header = next((h for h in found if sum(map(bool, h.names)) > 1), found[0])
@@ -117,5 +119,5 @@ def _row(cells: list[str], header: _Header) -> dict[str, str | None] | RowError:
             f"it has {len(cells)} cells, and the header names {named}. Put a cell that holds "
             f"{header.delimiter!r} in quotes"
         )
-    pairs = zip(header.names, cells, strict=False)
-    return {name: cell if cell.strip() else None for name, cell in pairs if name}
+    names = [name or f"column {number}" for number, name in enumerate(header.names, 1)]
+    return {name: cell if cell.strip() else None for name, cell in zip(names, cells, strict=False)}
