@@ -60,7 +60,7 @@ def trl(tokenizer: Any, path: str, workers: int) -> Callable[[], int]:
 
     # Its trainer prepares the data as it is built, so it gets a model too small to cost anything.
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
-    model = LlamaForCausalLM(LlamaConfig(len(tokenizer), num_attention_heads=1, **sizes))
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), num_attention_heads=1, **sizes))
     processes = workers if workers > 1 else None
     args = SFTConfig(
         "out", max_length=MAX_LENGTH, dataset_num_proc=processes, use_cpu=True, bf16=False

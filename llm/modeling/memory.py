@@ -13,6 +13,8 @@ from llm.modeling.runner import Runner
 
 # Numbers that an optimizer keeps for each trained one.
 _STATES = {"sgd": 0, "adafactor": 0}
+# Freed temporaries leave holes between the kept tensors. Measured under glibc.
+_CPU_SLACK = 0.38
 
 
 def estimate_memory(
@@ -31,6 +33,7 @@ def estimate_memory(
     # Autocast keeps a 16-bit copy of each wider weight for the backward pass.
     parts["weights"] += sum(w.numel() * shape.size for w in weights if w.itemsize > shape.size)
     if on_cpu:
+        parts["the allocator's gaps"] = round(_CPU_SLACK * parts["activations"])
         parts["Python and libraries"] = psutil.Process().memory_info().rss
     return parts
 
