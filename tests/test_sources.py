@@ -189,5 +189,7 @@ def test_each_data_set_gets_its_own_loss(job, write):
 def test_what_does_not_apply_is_named(load, write, caplog):
     write("d/train.json", "t"), write("d/dev.json", "t", 1)
     load("d", val_size=1, train_dataset_mix_ds="d", template_date="2027-01-31")
+    load("d", ["dev"], eval_dataset="d/train.json")
+    assert "dataset_name_or_path (only eval_dataset" in caplog.text
     for words in ("train_dataset_mix_ds (", "val_size (", "template_date does", "trained on too"):
         assert words in caplog.text

@@ -70,6 +70,8 @@ def pick_sources(
         unused["val_size"] = "the data has a dev split of its own"
     elif args.val_size and "dev" not in wanted:
         logger.warning("val_size holds rows out of training, but do_eval is off: none is scored.")
+    if data_sets and args.eval_dataset and not (picks["train"] or picks["test"]):
+        unused["dataset" if args.dataset else "dataset_name_or_path"] = "only eval_dataset is read"
     for name in ("columns", "task_name"):
         if getattr(args, name) and not catalog.read_a_path:
             unused[name] = "dataset_info.json describes the data"

@@ -12,6 +12,7 @@ from llm.arguments import DataArgument, ModelArgument, TrainingArguments
 from llm.arguments.base import warn_unused
 from llm.data import Examples, survey
 from llm.data.batches import Step
+from llm.data.blocks import check_not_empty
 from llm.data.steps import Dealer, Steps
 from llm.data.stream import Stream
 from llm.errors import InputError
@@ -34,6 +35,7 @@ def dry_run(model_args: ModelArgument, data_args: DataArgument, args: TrainingAr
     sections = {"Config": _config(model_args, data_args, args)}
     if isinstance(stream := splits.get("train"), Stream):
         splits["train"] = stream.window(repeats=False)
+        check_not_empty(splits["train"].account, "the first window")
         rows = splits["train"].account.read
         sections["Scope"] = iter([f"lazy: the figures for train are of its first {rows:,} rows."])
     sections |= {
