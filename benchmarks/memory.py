@@ -30,7 +30,7 @@ def write_rows(path: Path, length: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--lengths", type=int, nargs="+", default=[256, 1024])
+    parser.add_argument("--lengths", type=int, nargs="+", default=[128, 768])
     options, flags = parser.parse_known_args()
     print("| Method | Length | Estimated GiB | Measured GiB | Error |\n|---|---|---|---|---|")
     for method, length in itertools.product(("full", "LoRA"), options.lengths):
