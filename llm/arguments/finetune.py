@@ -1,6 +1,5 @@
 """The fine-tuning command's arguments, with the rules that span their classes."""
 
-import os
 from collections.abc import Iterator, Sequence
 
 from llm.arguments import (
@@ -14,6 +13,7 @@ from llm.arguments.data import LAZY_NEEDS_STEPS
 from llm.arguments.manual import reference_tables
 from llm.arguments.parser import parse
 from llm.arguments.paths import data_fault, locate, looks_local
+from llm.arguments.training import world_size
 from llm.errors import Faults
 
 CLASSES = (ModelArgument, DataArgument, TrainingArguments, QuantArgument, GenerateArgument)
@@ -42,7 +42,7 @@ def parse_finetune(argv: Sequence[str]) -> tuple[ModelArgument, DataArgument, Tr
             "resume_from_checkpoint needs do_train. To score a checkpoint, pass it as lora_path "
             "or model_name_or_path."
         )
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    if world_size() > 1:
         for name in (name for args in (model, training) if args for name in args.parallel_fields()):
             faults.append(f"{name}: this version has only data parallelism. Remove the key.")
     faults.raise_any()

@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
@@ -51,6 +52,11 @@ _AUTOTUNER = {
     "overwrite_output_dir": False,
     "report_to": None,
 }
+
+
+def world_size() -> int:
+    """The run's processes, as the launcher tells it before they have joined."""
+    return int(os.environ.get("WORLD_SIZE", 1))
 
 
 @dataclass(kw_only=True)

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ class Account:
         if len(places := self.places.setdefault(what, [])) < _MOST_PLACES:
             places.append(place)
 
-    def add(self, other: "Account") -> Self:
+    def add(self, other: "Account") -> None:
         for name in _COUNTS:
             setattr(self, name, getattr(self, name) + getattr(other, name))
         for name in ("dropped", "remarks", "shapes"):
@@ -51,7 +51,6 @@ class Account:
         self.unread_keys = sorted({*self.unread_keys, *other.unread_keys})[:_MOST_KEYS]
         self.columns |= {k: had or self.columns.get(k, False) for k, had in other.columns.items()}
         self.fallbacks = sorted({*self.fallbacks, *other.fallbacks})
-        return self
 
     def copy(self) -> "Account":
         return Account(**dataclasses.asdict(self))

@@ -120,22 +120,22 @@ class Examples:
     def by_data_set(self) -> dict[str, "Examples"]:
         return {part.name: Examples(self.args, [part], self.day) for part in self.parts}
 
-    def _column(self, name: str) -> NDArray[Any]:
+    def column(self, name: str) -> NDArray[Any]:
         return np.concatenate(
             [np.empty(0, INDEX[name]), *(p.block.index[name] for p in self.parts)]
         )
 
     @property
     def lengths(self) -> NDArray[np.int64]:
-        return self._column("length").astype(np.int64)
+        return self.column("length").astype(np.int64)
 
     @property
     def largest_token(self) -> int:
-        return int(self._column("largest").max(initial=0))
+        return int(self.column("largest").max(initial=0))
 
     def fingerprint(self) -> str:
         """Changes whenever any token, label or border does."""
-        return hashlib.sha256(self._column("digest").tobytes()).hexdigest()[:16]
+        return hashlib.sha256(self.column("digest").tobytes()).hexdigest()[:16]
 
     def summary(self) -> dict[str, Any]:
         sets = {part.name: part.block.account.summary() for part in self.parts}

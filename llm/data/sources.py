@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from llm.arguments.paths import data_fault, locate, looks_like_hub
+from llm.arguments.paths import locate, looks_like_hub
 from llm.data.folders import SPLIT_NAMES, WHOLE, data_files, split_paths
 from llm.data.formats import SUFFIXES, read_rows
 from llm.data.formats.arrow import dataset_rows
@@ -46,8 +46,6 @@ class Source:
 
 def find_sources(name: str, subset: str | None = None, lazy: bool = False) -> dict[str, Source]:
     """Each split that `name` has. `subset` is a hub data set's configuration."""
-    if fault := data_fault(name):
-        raise InputError(f"{name!r}: {fault}")
     path = locate(name)
     if looks_like_hub(name):
         return hub_sources(name, lazy, name=subset)

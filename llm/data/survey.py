@@ -54,7 +54,7 @@ def show_lengths(splits: Mapping[str, Examples]) -> Iterator[str]:
     yield line("", _PERCENTILES)
     for name, split in splits.items():
         for label, column in ((name, "length"), ("  learned", "supervised")):
-            counts = np.concatenate([part.block.index[column] for part in split.parts])
+            counts = split.column(column)
             ranks = np.percentile(counts, list(_PERCENTILES.values()), method="nearest")
             yield line(label, (f"{count:,}" for count in ranks))
 

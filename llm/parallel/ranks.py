@@ -1,6 +1,5 @@
 """Data parallelism under torchrun: each rank has the whole model and a part of each step."""
 
-import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -13,11 +12,6 @@ from llm.errors import ScullerError
 T = TypeVar("T")
 
 _BUCKET_BYTES = 2**26
-
-
-def world_size() -> int:
-    """The run's processes, as the launcher tells it before they have joined."""
-    return int(os.environ.get("WORLD_SIZE", 1))
 
 
 class Ranks:

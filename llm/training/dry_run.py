@@ -10,6 +10,7 @@ import torch
 
 from llm.arguments import DataArgument, ModelArgument, TrainingArguments
 from llm.arguments.base import warn_unused
+from llm.arguments.training import world_size
 from llm.data import Examples, survey
 from llm.data.batches import Step
 from llm.data.blocks import check_not_empty
@@ -21,7 +22,6 @@ from llm.modeling.loading import build_skeleton
 from llm.modeling.memory import estimate_memory
 from llm.modeling.precision import choose_precision, dtype_name
 from llm.modeling.runner import Runner
-from llm.parallel.ranks import world_size
 from llm.training.preflight import inspect
 
 _SAMPLED_STEPS, _LARGEST_STEPS, _SEARCHED_STEPS = 200, 20, 100_000

@@ -6,11 +6,11 @@ from typing import Any
 from peft import PeftModel
 
 from llm.arguments import TrainingArguments
+from llm.arguments.training import world_size
 from llm.checkpoint.weights import fingerprint
 from llm.data import Examples
 from llm.data.stream import Stream
 from llm.modeling.precision import Precision, dtype_name
-from llm.parallel.ranks import world_size
 
 Identity = dict[str, Any]
 
