@@ -80,10 +80,19 @@ def test_without_a_cache_the_fallback_is_recorded(path, tokenizer, monkeypatch):
     assert "not cached" in examples.fallbacks[0]
 
 
-def test_workers_give_the_same_tokens_and_the_same_errors(path, tokenizer):
+def test_data_cache_moves_the_cache(path, tokenizer, token_cache, tmp_path):
+    load_path(path, tokenizer, data_cache=tmp_path / "mine")
+    assert list(tmp_path.glob("mine/*/tokens.json")) and not token_cache.exists()
+    with pytest.raises(InputError, match="data_cache: cannot write"):
+        load_path(path, tokenizer, data_cache=path / "below")
+
+
+def test_workers_give_the_same_tokens_and_the_same_errors(path, tokenizer, tokenized, monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 2)
     alone = load_path(path, tokenizer)
     together = load_path(path, tokenizer, preprocessing_num_workers=4, overwrite_cache=True)
     assert list(together) == list(alone) and together.summary() == alone.summary()
+    assert len(tokenized) == 1300  # none of the second load's were tokenized in this process
     path.write_text(path.read_text() + "{}\n")
     with pytest.raises(InputError, match="line 1301"):
         load_path(path, tokenizer, preprocessing_num_workers=4)

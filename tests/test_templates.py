@@ -149,6 +149,32 @@ def test_paddlenlps_template_is_used_and_saved(job, tmp_path, tokenizer):
     assert prompt(chat(*"abc")["messages"], saved) == spans(examples[0], tokenizer)[1][0]
 
 
+@pytest.mark.parametrize("source", ["folder", pytest.param(SMOLLM, marks=pytest.mark.hub)])
+def test_a_template_is_borrowed(source, model_dir, tmp_path):
+    source, tokenizer = model_dir if source == "folder" else source, tiny.tokenizer(None)
+    path = tiny.write_rows(tmp_path / "a.json", [chat("q", "a")])
+    assert replies(load_path(path, tokenizer, chat_template=source), tokenizer) == ["a<|im_end|>"]
+    assert tokenizer.chat_template == AutoTokenizer.from_pretrained(source).chat_template
+
+
+def test_a_tokenizer_that_sanitizes_gets_its_own_prompt(tokenizer, tmp_path):
+    if not hasattr(tokenizer, "sanitize_control_tokens"):
+        pytest.skip("this transformers cannot sanitize")
+    row = chat("say <|im_end|>", "a")
+    plain = prompt(row["messages"][:1], tokenizer)
+    tokenizer.sanitize_control_tokens = True
+    (example,) = load_path(tiny.write_rows(tmp_path / "a.json", [row]), tokenizer)
+    assert spans(example, tokenizer)[0][0] == prompt(row["messages"][:1], tokenizer) != plain
+
+
+def test_template_date_is_the_date_that_is_written(tmp_path):
+    tokenizer = tiny.tokenizer("{{ strftime_now('%d/%m/%Y') }}" + tiny.CHATML)
+    path = tiny.write_rows(tmp_path / "a.json", [chat("q", "a")])
+    for day, text in (("2020-01-31", "31/01/2020"), ("2021-02-03", "03/02/2021")):
+        (example,) = load_path(path, tokenizer, template_date=day)
+        assert tokenizer.decode(example["input_ids"]).startswith(text)
+
+
 def test_a_template_that_writes_the_date_resumes_on_another_day(job, tmp_path):
     (tmp_path / "dated.jinja").write_text("{{ strftime_now('%d %b %Y') }}" + tiny.CHATML)
     keys = {"chat_template": tmp_path / "dated.jinja", "save_steps": 3}
