@@ -34,7 +34,15 @@ setup(
     long_description_content_type="text/markdown",
     python_requires=">=3.11",
     packages=find_packages(include=["llm", "llm.*", "quantization", "quantization.*"]),
-    package_data={"llm": ["py.typed", "config/*/*.json", "samples/README.md", "samples/*/*.json"]},
+    package_data={
+        "llm": [
+            "py.typed",
+            "config/*/*.json",
+            "templates/*.jinja",
+            "samples/README.md",
+            "samples/*/*.json",
+        ]
+    },
     include_package_data=False,
     install_requires=[
         "torch>=2.11,<3",
@@ -55,11 +63,17 @@ setup(
     extras_require={
         "tensorboard": ["tensorboard"],
         "wandb": ["wandb"],
-        "bitsandbytes": ["bitsandbytes"],
+        "bitsandbytes": ["bitsandbytes>=0.50"],
+        "aistudio": ["aistudio-sdk>=0.3.9"],
+        "plot": ["matplotlib"],
         "auto-gptq": ["auto-gptq"],
         "dev": [
+            "aistudio-sdk",
+            "bitsandbytes",
+            "galore-torch",  # what our GaLore is compared with
             "hypothesis",
             "import-linter",
+            "matplotlib",
             "mypy",
             "pytest",
             "pytest-xdist",

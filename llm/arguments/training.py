@@ -9,6 +9,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from llm.arguments.base import Arguments, option
+from llm.arguments.methods import lacks_bitsandbytes
 
 _STRATEGIES = ("no", "steps", "epoch")
 _METRICS = ("loss", "ppl", "accuracy", "eval_loss", "eval_ppl", "eval_accuracy")
@@ -22,6 +23,14 @@ _SCHEDULES = (
     "constant_with_warmup",
     "inverse_sqrt",
     "warmup_stable_decay",
+)
+_BNB_OPTIMIZERS = (
+    *("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit"),
+    *("lion_8bit", "paged_lion_8bit"),
+)
+GALORE = (
+    *("galore_rank", "galore_target", "galore_with_embedding"),
+    *("galore_update_interval", "galore_scale"),
 )
 _DEGREES = ("tensor_parallel_degree", "pipeline_parallel_degree", "sharding_parallel_degree")
 _NEED_EVALUATION = ("eval_steps", "eval_on_start", "load_best_model_at_end")
@@ -91,7 +100,7 @@ class TrainingArguments(Arguments):
     optim: str | None = option(
         None,
         "The optimizer. Unset: AdamW, fused where the device has it.",
-        ("adamw_torch", "adamw_torch_fused", "adafactor", "sgd"),
+        ("adamw_torch", "adamw_torch_fused", "adafactor", "sgd", *_BNB_OPTIMIZERS),
     )
     weight_decay: float = option(0.0, "Decay of all weights but biases and norms.", at_least=0)
     adam_beta1: float = option(0.9, "AdamW's first beta.", at_least=0, below=1)
@@ -100,6 +109,18 @@ class TrainingArguments(Arguments):
     max_grad_norm: float = option(1.0, "Clip the gradient to this norm; 0 is off.", at_least=0)
     max_nonfinite_steps: int = option(
         3, "Stop after this many steps in a row with a non-finite loss or gradient.", at_least=1
+    )
+
+    use_galore: bool = option(False, "GaLore: keep the optimizer's state in a low rank.")
+    galore_rank: int = option(128, "That rank.", at_least=1)
+    galore_target: list[str] | None = option(
+        None, "The layers that it covers, such as `mlp`. Unset or `all`: all but the output head."
+    )
+    galore_with_embedding: bool = option(False, "Cover the embeddings and the output head too.")
+    galore_update_interval: int = option(200, "Steps between choices of subspace.", at_least=1)
+    galore_scale: float = option(1.0, "A factor on the low-rank updates.", above=0)
+    galore_optim_per_parameter: bool = option(
+        False, "Hand each gradient to GaLore as soon as it exists, and free it."
     )
 
     device: str = option("auto", "`auto`, `cpu`, `gpu`, `cuda`, `mps`, `npu` or `xpu`; `cuda:N`.")
@@ -151,6 +172,7 @@ class TrainingArguments(Arguments):
         None, "Where else to send the logs.", ("none", "tensorboard", "wandb")
     )
     logging_dir: str | None = option(None, "TensorBoard's folder. Unset: `runs` in `output_dir`.")
+    plot_loss: bool = option(False, "Draw the loss curves in `output_dir`.")
     run_name: str | None = option(None, "The run's name. Unset: that of `output_dir`.")
     run_group: str | None = option(None, "A label for runs that belong together.")
     benchmark: bool = option(False, "Print the tokens per second, and skip the final save.")
@@ -196,6 +218,8 @@ class TrainingArguments(Arguments):
         declined = self.is_set("do_eval") and not self.do_eval
         if self.load_best_model_at_end and not self.evaluates_in_training and not declined:
             yield "load_best_model_at_end needs scores: set evaluation_strategy to steps or epoch."
+        if self.optim in _BNB_OPTIMIZERS and (fault := lacks_bitsandbytes(f"optim = {self.optim}")):
+            yield fault
         for name in self.reporters:
             if importlib.util.find_spec(name) is None:
                 yield (
@@ -251,6 +275,8 @@ class TrainingArguments(Arguments):
         unless(warms_up, "the schedule is constant", "warmup_steps", "warmup_ratio")
         is_adam = self.optim not in ("adafactor", "sgd")
         unless(is_adam, f"optim is {self.optim}", "adam_beta1", "adam_beta2", "adam_epsilon")
+        unless("lion" not in (self.optim or ""), f"optim is {self.optim}", "adam_epsilon")
+        unless(self.use_galore, "use_galore is off", *GALORE, "galore_optim_per_parameter")
         unless(self.save_strategy == "steps", "save_strategy is not steps", "save_steps")
         by_steps = self.evaluation_strategy == "steps"
         unless(by_steps, "evaluation_strategy is not steps", "eval_steps")

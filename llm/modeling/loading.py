@@ -15,13 +15,14 @@ from transformers import (
 )
 
 from llm.arguments import ModelArgument, TrainingArguments
-from llm.arguments.paths import locate, source_of
+from llm.arguments.paths import locate
 from llm.data import Examples
 from llm.data.stream import Stream
-from llm.errors import Faults, InputError, first_line
+from llm.errors import Faults, InputError, ScullerError, first_line
 from llm.modeling.adapters import add_lora, add_skeleton
 from llm.modeling.devices import choose_device
 from llm.modeling.families import Family, family_of
+from llm.modeling.hubs import fetch
 from llm.modeling.precision import Precision, choose_precision
 
 
@@ -46,7 +47,7 @@ def load_config(args: ModelArgument) -> Any:
         )
     with _loading("model_name_or_path", name):
         config = AutoConfig.from_pretrained(
-            source_of(name), trust_remote_code=args.trust_remote_code
+            fetch(name, args, weights=False), trust_remote_code=args.trust_remote_code
         )
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
         raise InputError(f"{name} is a {config.model_type} model. Choose a causal language model.")
@@ -67,7 +68,7 @@ def load_tokenizer(args: ModelArgument) -> Any:
         field, name = "lora_path", args.lora_path
     with _loading(field, name):
         tokenizer = AutoTokenizer.from_pretrained(
-            source_of(name), trust_remote_code=args.trust_remote_code
+            fetch(name, args, weights=False), trust_remote_code=args.trust_remote_code
         )
     # From a folder without tokenizer files, transformers builds one with no vocabulary.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
@@ -90,7 +91,7 @@ def load_model(args: ModelArgument, training: TrainingArguments) -> Any:
         with device:
             model = AutoModelForCausalLM.from_config(config, **options)
     else:
-        model = _load_weights(_model_name(args), config, device, options)
+        model = _load_weights(args, config, device, options)
     if args.lora:
         model = add_lora(model, args)
     precision.cast(model)
@@ -144,10 +145,13 @@ def check_fit(config: Any, splits: Mapping[str, Examples | Stream]) -> None:
     faults.raise_any()
 
 
-def _load_weights(name: str, config: Any, device: torch.device, options: dict[str, Any]) -> Any:
+def _load_weights(
+    args: ModelArgument, config: Any, device: torch.device, options: dict[str, Any]
+) -> Any:
+    name = _model_name(args)
     with _loading("model_name_or_path", name):
         model, report = AutoModelForCausalLM.from_pretrained(
-            source_of(name),
+            fetch(name, args),
             config=config,
             device_map=None if device.type == "cpu" else {"": device},
             weights_only=True,
@@ -172,7 +176,7 @@ def _model_name(args: ModelArgument) -> str:
 def _loading(field: str, name: str) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError:
+    except (torch.OutOfMemoryError, ScullerError):
         raise
     except Exception as error:  # the hub, safetensors, pickle and tokenizers share no base class
         if "trust_remote_code" in str(error):

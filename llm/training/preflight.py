@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from llm.arguments import DataArgument, ModelArgument, TrainingArguments
+from llm.checkpoint.upload import check_upload
 from llm.data import load_splits
 from llm.errors import Faults
 from llm.modeling.devices import choose_device
@@ -32,6 +33,8 @@ def inspect(
         choose_device(args.device)
     with faults.gather():
         check_schedule(args)
+    with faults.gather():
+        check_upload(model_args)
     with faults.gather():
         if writes:
             folder = resuming.output_folder(args)

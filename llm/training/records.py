@@ -7,6 +7,7 @@ from typing import Any
 from llm.modeling.devices import describe_hardware
 from llm.modeling.precision import dtype_name
 from llm.reporting import record
+from llm.reporting.plots import plot_loss
 from llm.training.saving import STATE
 
 RESULTS = "all_results.json"
@@ -21,6 +22,9 @@ def write_records(trainer: Any, status: str) -> None:
     if status == "finished":
         write_json(trainer, RESULTS, trainer.results)
         write_json(trainer, STATE, dataclasses.asdict(trainer.state))
+        if trainer.settings.plot_loss and trainer.ranks.rank == 0:
+            with trainer.folder.adding() as staged:
+                plot_loss(trainer.state.log_history, staged)
     write_json(trainer, record.NAME, _record(trainer, status))
 
 

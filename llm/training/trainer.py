@@ -20,6 +20,7 @@ from llm.arguments import TrainingArguments
 from llm.arguments.data import LAZY_NEEDS_STEPS
 from llm.arguments.paths import locate
 from llm.checkpoint.folder import OutputFolder
+from llm.checkpoint.upload import upload
 from llm.data import Examples
 from llm.data.batches import Batch, Collator
 from llm.data.steps import Dealer, Steps, StreamSteps
@@ -203,6 +204,8 @@ class SFTTrainer(transformers.Trainer):
             self._claim_folder()
             write_records(self, "finished")
             logger.info(f"Done. The results are in {self.folder.path}.")
+            if self.origin.args and self.folder.holds_model():
+                self.ranks.on_first(functools.partial(upload, self.folder, self.origin.args))
 
     def save_metrics(self, split: str, metrics: dict[str, float], combined: bool = True) -> None:
         self._claim_folder()

@@ -1,0 +1,152 @@
+"""Which tuning methods imply each other, which cannot combine, and why."""
+
+import importlib.util
+from collections.abc import Iterator
+from typing import Any
+
+BLOCKWISE = ("nf4", "fp4")
+_BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
+
+_VARIANTS = ("rslora", "use_dora", "pissa", "adalora", "longlora")
+_LORA_SHAPE = ("lora_rank", "lora_alpha", "lora_dropout", "lora_target", *_VARIANTS)
+_ADALORA = (
+    *("adalora_init_r", "adalora_tinit", "adalora_tfinal"),
+    *("adalora_interval", "adalora_orth_reg_weight"),
+)
+_BLOCKS = ("weight_blocksize", "weight_double_quant", "weight_double_quant_block_size")
+_CHUNKING = ("recompute_method", "recompute_num_layers")
+_RECOMPUTE = ("recompute_granularity", "no_recompute_layers", "recompute_use_reentrant", *_CHUNKING)
+_VOCABULARY = ("new_special_tokens", "new_tokens", "resize_vocab")
+
+# A field, those that imply it, and whether a `false` beside them is a fault.
+_IMPLIED = (
+    ("lora", ("lora_path", "adalora", "longlora"), True),
+    ("lora", (*_VARIANTS, "lora_plus_scale"), False),
+    ("prefix_tuning", ("prefix_path",), True),
+    ("resize_vocab", ("new_special_tokens", "new_tokens"), True),
+    ("shift_attn", ("longlora",), False),
+)
+# A field, those that it cannot go with, and the reason.
+_CONFLICTS = (
+    ("prefix_tuning", ("lora",), "PEFT saves one kind of adapter at a time"),
+    ("prefix_tuning", ("shift_attn",), "only the first group of tokens would see the prefix"),
+    (
+        "prefix_tuning",
+        ("additional_target", "freeze_trainable_layers", *_VOCABULARY),
+        "a prefix adapter holds the prefix alone",
+    ),
+    (
+        "llamapro_num_new_blocks",
+        ("lora", "prefix_tuning", "weight_quantize_algo"),
+        "the added layers are trained in full, and saved in a whole float model",
+    ),
+    ("llamapro_num_new_blocks", ("freeze_trainable_layers",), "each chooses the layers to train"),
+    ("adalora", ("use_dora", "pissa", "rslora"), "AdaLoRA has its own factors, start and scale"),
+    ("adalora", ("lora_path",), "a saved adapter's ranks are fixed"),
+    ("pissa", ("weight_quantize_algo",), "PiSSA rewrites the base's weights, which are packed"),
+    ("lora_path", _VOCABULARY[:2], "a saved adapter has no rows for them; merge it first"),
+)
+
+
+def resolve(args: Any) -> Iterator[str]:
+    """Switches on what a ModelArgument's fields imply, and yields the rules that they break."""
+    for name, causes, strict in _IMPLIED:
+        if (cause := next(filter(args.differs, causes), None)) and not getattr(args, name):
+            if not args.is_set(name):
+                setattr(args, name, True)
+            elif strict:
+                yield f"{cause} is given, but {name} is false. Set {name}, or remove {cause}."
+    for name, others, reason in _CONFLICTS:
+        if getattr(args, name) and (other := next((o for o in others if getattr(args, o)), None)):
+            yield f"{name} cannot go with {other}: {reason}. Remove one."
+    for name in ("lora_target", "freeze_trainable_modules"):
+        names = getattr(args, name)
+        if names is not None and (not names or ("all" in names and len(names) > 1)):
+            yield f"{name} = {names}: give either `all` or the layers' names."
+    if args.freeze_trainable_layers == 0:
+        yield "freeze_trainable_layers = 0: that would train no layer. Give a count, or remove it."
+    if args.use_llama_pro and (args.freeze_trainable_layers or 0) < 1:
+        yield (
+            "use_llama_pro needs the count of added layers in freeze_trainable_layers. To add "
+            "layers now, set llamapro_num_new_blocks instead."
+        )
+    if args.adalora and (args.adalora_init_r or args.lora_rank + 1) <= args.lora_rank:
+        yield f"adalora_init_r = {args.adalora_init_r}: must be above lora_rank, to prune from."
+    for name in ("adalora_tinit", "adalora_tfinal"):
+        if (steps := getattr(args, name)) > 1 and steps != int(steps):
+            yield f"{name} = {steps}: must be a whole number, or a share below 1."
+    if min(args.no_recompute_layers or [0]) < 0:
+        yield f"no_recompute_layers = {args.no_recompute_layers}: layers count from 0."
+    if args.recompute_method == "block" and not args.is_set("recompute_num_layers"):
+        yield "recompute_method = 'block' recomputes the first N layers. Set recompute_num_layers."
+    if not all(map(str.strip, [*(args.new_tokens or ()), *(args.new_special_tokens or ())])):
+        yield "A new token is blank. Remove it."
+    if args.weight_quantize_algo in BLOCKWISE:
+        yield from _block_faults(args)
+
+
+def _block_faults(args: Any) -> Iterator[str]:
+    if args.weight_blocksize not in _BLOCK_SIZES:
+        sizes = ", ".join(map(str, _BLOCK_SIZES))
+        yield f"weight_blocksize = {args.weight_blocksize}: bitsandbytes has only {sizes}."
+    if args.weight_double_quant and args.differs("weight_double_quant_block_size"):
+        size = args.weight_double_quant_block_size
+        yield f"weight_double_quant_block_size = {size}: bitsandbytes has only 256. Remove the key."
+    if fault := lacks_bitsandbytes(f"weight_quantize_algo = {args.weight_quantize_algo!r}"):
+        yield fault
+
+
+def lacks_bitsandbytes(subject: str) -> str | None:
+    if importlib.util.find_spec("bitsandbytes"):
+        return None
+    return f"{subject} needs bitsandbytes, which is not installed. Run `pip install bitsandbytes`."
+
+
+def conflicts(args: Any, training: Any) -> Iterator[str]:
+    """The rules that a ModelArgument and a TrainingArguments break together."""
+    if args.weight_quantize_algo and training.do_train and not args.has_adapter:
+        yield "weight_quantize_algo packs the weights, which then cannot be trained. Set lora."
+    if training.use_galore and args.has_adapter:
+        yield "use_galore trains the weights themselves, so it takes no adapter. Remove one."
+    if args.shift_attn and not training.fast_path:
+        yield "shift_attn is part of the fast path's attention. Remove it, or set fast_path."
+
+
+def unused(args: Any) -> Iterator[tuple[str, str]]:
+    reasons: dict[str, str] = {}
+
+    def unless(applies: object, reason: str, *names: str) -> None:
+        if not applies:
+            reasons.update(dict.fromkeys(names, reason))
+
+    unless(args.pissa, "pissa is off", "pissa_iter")
+    unless(args.adalora, "adalora is off", *_ADALORA)
+    unless(args.neftune, "neftune is off", "neftune_noise_alpha")
+    stretches = args.rope_scaling or args.shift_attn or args.longlora
+    unless(stretches, "rope_scaling and shift_attn are off", "model_max_length")
+    unless(not args.trains_all, "every weight is trained", "additional_target")
+    chooses = args.freeze_trainable_layers or args.llamapro_num_new_blocks
+    unless(chooses and not args.lora, "no layers are trained in full", "freeze_trainable_modules")
+    unless(args.weight_double_quant, "weight_double_quant is off", _BLOCKS[-1])
+    unless(args.weight_quantize_algo in BLOCKWISE, "only nf4 and fp4 have blocks", *_BLOCKS)
+    unless(not args.prefix_path, "the adapter in prefix_path has its own", "num_prefix_tokens")
+    unless(args.prefix_tuning, "prefix_tuning is off", "num_prefix_tokens")
+    own = (*_LORA_SHAPE, "pissa_iter", "additional_target", "freeze_trainable_layers")
+    unless(not args.lora_path, "the adapter in lora_path has its own", *own)
+    unless(args.lora, "lora is off", *_LORA_SHAPE, "lora_plus_scale", "use_quick_lora")
+    for name, reason in reasons.items():
+        if args.is_set(name) and getattr(args, name) is not False:
+            yield name, reason
+
+
+def unused_in_run(args: Any, training: Any, trains: bool) -> Iterator[tuple[str, str]]:
+    """A ModelArgument's fields that this run gives no effect."""
+    idle: dict[str, str] = {}
+    if args.recompute_granularity != "full":
+        idle |= dict.fromkeys(_CHUNKING, "recompute_granularity is not full")
+    if not training.recompute:
+        idle |= dict.fromkeys(_RECOMPUTE, "recompute is off")
+    if not trains:
+        in_training = (*_RECOMPUTE, "neftune", "shift_attn", "lora_plus_scale")
+        idle |= dict.fromkeys(in_training, "nothing is trained")
+    yield from ((name, reason) for name, reason in idle.items() if args.differs(name))
