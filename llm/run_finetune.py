@@ -1,4 +1,4 @@
-"""Fine-tunes a model, in full or with LoRA: `python run_finetune.py config/qwen/lora.json`."""
+"""Fine-tunes a model or an adapter: `python run_finetune.py config/qwen/lora.json`."""
 
 import sys
 from collections.abc import Sequence
@@ -22,6 +22,8 @@ def finetune(model_args: ModelArgument, data_args: DataArgument, args: TrainingA
     from llm.training.dry_run import dry_run
     from llm.training.preflight import preflight
 
+    if model_args.rope_scaling or model_args.shift_attn or model_args.longlora:
+        model_args.model_max_length = model_args.model_max_length or data_args.max_length
     if args.disable_tqdm:
         disable_progress_bar()
     if args.dry_run:

@@ -7,12 +7,12 @@ from transformers import TrainerCallback
 
 from llm.arguments import DataArgument, TrainingArguments
 from llm.data import Examples
-from llm.modeling.adapters import lora_targets
+from llm.modeling.lora import lora_targets
 from llm.training import SFTTrainer
 
 
 def with_lora(model, **options):
-    options = {"target_modules": lora_targets(model, None), "r": 4, "lora_alpha": 12} | options
+    options = {"target_modules": lora_targets(model, None)[0], "r": 4, "lora_alpha": 12} | options
     options["fan_in_fan_out"] = model.config.model_type == "gpt2"
     adapted = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **options))
     with torch.no_grad():  # with B at zero, A would get no gradient to compare

@@ -8,7 +8,7 @@ import torch.nn.attention.varlen
 
 from llm.arguments import DataArgument
 from llm.modeling import attention, precision
-from llm.modeling.fused_lora import fused_lora_forward
+from llm.modeling.fused_linear import fused_lora_forward
 from llm.modeling.precision import Precision
 from tests import tiny
 from tests.stock import assert_same_step, one_step_trainer, padded, run_step, stock_step, with_lora

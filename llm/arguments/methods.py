@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 BLOCKWISE = ("nf4", "fp4")
+PACKINGS = (*BLOCKWISE, "weight_only_int8", "weight_only_int4", "none")
 _BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 
 _VARIANTS = ("rslora", "use_dora", "pissa", "adalora", "longlora")
@@ -43,13 +44,12 @@ _CONFLICTS = (
     ("llamapro_num_new_blocks", ("freeze_trainable_layers",), "each chooses the layers to train"),
     ("adalora", ("use_dora", "pissa", "rslora"), "AdaLoRA has its own factors, start and scale"),
     ("adalora", ("lora_path",), "a saved adapter's ranks are fixed"),
-    ("pissa", ("weight_quantize_algo",), "PiSSA rewrites the base's weights, which are packed"),
-    ("lora_path", _VOCABULARY[:2], "a saved adapter has no rows for them; merge it first"),
 )
 
 
 def resolve(args: Any) -> Iterator[str]:
     """Switches on what a ModelArgument's fields imply, and yields the rules that they break."""
+    yield from resolve_packing(args)
     for name, causes, strict in _IMPLIED:
         if (cause := next(filter(args.differs, causes), None)) and not getattr(args, name):
             if not args.is_set(name):
@@ -81,11 +81,13 @@ def resolve(args: Any) -> Iterator[str]:
         yield "recompute_method = 'block' recomputes the first N layers. Set recompute_num_layers."
     if not all(map(str.strip, [*(args.new_tokens or ()), *(args.new_special_tokens or ())])):
         yield "A new token is blank. Remove it."
-    if args.weight_quantize_algo in BLOCKWISE:
-        yield from _block_faults(args)
 
 
-def _block_faults(args: Any) -> Iterator[str]:
+def resolve_packing(args: Any) -> Iterator[str]:
+    if args.weight_quantize_algo == "none":
+        args.weight_quantize_algo = None
+    if args.weight_quantize_algo not in BLOCKWISE:
+        return
     if args.weight_blocksize not in _BLOCK_SIZES:
         sizes = ", ".join(map(str, _BLOCK_SIZES))
         yield f"weight_blocksize = {args.weight_blocksize}: bitsandbytes has only {sizes}."
@@ -127,16 +129,23 @@ def unused(args: Any) -> Iterator[tuple[str, str]]:
     unless(not args.trains_all, "every weight is trained", "additional_target")
     chooses = args.freeze_trainable_layers or args.llamapro_num_new_blocks
     unless(chooses and not args.lora, "no layers are trained in full", "freeze_trainable_modules")
-    unless(args.weight_double_quant, "weight_double_quant is off", _BLOCKS[-1])
-    unless(args.weight_quantize_algo in BLOCKWISE, "only nf4 and fp4 have blocks", *_BLOCKS)
     unless(not args.prefix_path, "the adapter in prefix_path has its own", "num_prefix_tokens")
     unless(args.prefix_tuning, "prefix_tuning is off", "num_prefix_tokens")
-    own = (*_LORA_SHAPE, "pissa_iter", "additional_target", "freeze_trainable_layers")
+    own = (*_LORA_SHAPE, "pissa_iter", "additional_target", "freeze_trainable_layers", *_VOCABULARY)
     unless(not args.lora_path, "the adapter in lora_path has its own", *own)
     unless(args.lora, "lora is off", *_LORA_SHAPE, "lora_plus_scale", "use_quick_lora")
     for name, reason in reasons.items():
         if args.is_set(name) and getattr(args, name) is not False:
             yield name, reason
+    yield from unused_packing(args)
+
+
+def unused_packing(args: Any) -> Iterator[tuple[str, str]]:
+    if args.weight_quantize_algo not in BLOCKWISE:
+        reason = "weight_quantize_algo is not nf4 or fp4"
+        yield from ((name, reason) for name in _BLOCKS if args.differs(name))
+    elif args.differs(_BLOCKS[-1]):
+        yield _BLOCKS[-1], "weight_double_quant is off"
 
 
 def unused_in_run(args: Any, training: Any, trains: bool) -> Iterator[tuple[str, str]]:

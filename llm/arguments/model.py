@@ -112,8 +112,8 @@ class ModelArgument(HubArgument):
 
     weight_quantize_algo: str | None = option(
         None,
-        "QLoRA: keep the frozen linear layers packed.",
-        ("nf4", "fp4", "weight_only_int8", "weight_only_int4"),
+        "QLoRA: keep the frozen linear layers packed. Unset: as a saved adapter was trained.",
+        methods.PACKINGS,
     )
     weight_blocksize: int = option(64, "Weights that share a scale, under `nf4` and `fp4`.")
     weight_double_quant: bool = option(False, "Quantize those scales too, to 8 bits.")
@@ -151,12 +151,17 @@ class ModelArgument(HubArgument):
         yield from methods.resolve(self)
 
     @property
-    def adapter_path(self) -> str | None:
-        return self.lora_path or self.prefix_path
+    def adapter_field(self) -> str | None:
+        """The field that names a saved adapter, if one does."""
+        return "lora_path" if self.lora_path else "prefix_path" if self.prefix_path else None
 
     @property
     def has_adapter(self) -> bool:
         return self.lora or self.prefix_tuning
+
+    @property
+    def starts_pissa(self) -> bool:
+        return self.pissa and self.lora and not self.lora_path
 
     @property
     def trains_all(self) -> bool:

@@ -9,20 +9,27 @@ from typing import Any
 
 import torch
 from peft import PeftModel, set_peft_model_state_dict
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from llm.checkpoint.adalora import save_as_lora
 from llm.errors import InputError
 from llm.modeling.adapters import adapter_state, saves_embeddings
 from llm.modeling.precision import dtype_name
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SHARD_SIZE = "5GB"
+# All of AdaLoRA's factors, since a pruned rank may come back.
+_UNPRUNED = "adalora.safetensors"
 
 
 def save_weights(model: Any, folder: Path, dtype: torch.dtype | None = None) -> None:
     """Saves a full model in `dtype`, or with None exactly as it is, for `load_weights`."""
-    if isinstance(model, PeftModel):
+    if _is_adalora(model):
+        save_as_lora(model, folder)
+        if dtype is None:
+            save_file({n: p.detach() for n, p in _trained(model).items()}, folder / _UNPRUNED)
+    elif isinstance(model, PeftModel):
         model.save_pretrained(folder, save_embedding_layers=saves_embeddings(model))
         (folder / "README.md").unlink(missing_ok=True)  # a blank model card
     elif dtype is None:
@@ -50,7 +57,11 @@ def save_text_settings(model: Any, tokenizer: Any, stops: Sequence[int], folder:
 
 def load_weights(model: Any, folder: Path) -> None:
     """Copies a checkpoint's weights into the model, and checks that none is left out."""
-    if isinstance(model, PeftModel):
+    if _is_adalora(model):
+        saved = load_file(folder / _UNPRUNED)
+        if not (stray := saved.keys() ^ _trained(model).keys()):
+            model.load_state_dict(saved, strict=False)
+    elif isinstance(model, PeftModel):
         saved = load_file(folder / "adapter_model.safetensors")
         stray = saved.keys() ^ adapter_state(model).keys()
         if not stray:
@@ -79,6 +90,14 @@ def fingerprint(weights: Iterable[Tensor]) -> str:
         bits = weight.detach().reshape(-1).view(_INTEGERS[weight.element_size()])
         sums += [part.sum(dtype=torch.int64) for part in bits.split(2**22)]
     return hashlib.sha256(str(torch.stack(sums).tolist()).encode()).hexdigest()[:16]
+
+
+def _is_adalora(model: Any) -> bool:
+    return isinstance(model, PeftModel) and model.peft_type == "ADALORA"
+
+
+def _trained(model: Any) -> dict[str, Tensor]:
+    return {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
 
 def _cast(model: Any, dtype: torch.dtype) -> dict[str, Tensor]:

@@ -67,6 +67,8 @@ class Collator:
     # Whether a common prefix may be computed once in a micro-batch, and once in a step.
     share: bool = False
     share_stem: bool = False
+    # The length of the model's learned prefix, after which positions start.
+    prefix: int = 0
 
     def __call__(self, micro_batches: Sequence[Sequence[Unit]]) -> Step:
         groups = [[example for unit in units for example in unit] for units in micro_batches]
@@ -102,7 +104,7 @@ class Collator:
     def _flat(self, examples: list[Example], stem: Stem | None = None, least: int = 0) -> Batch:
         examples = [example[stem.length :] for example in examples] if stem else examples
         layout, places = arrange([example.tokens for example in examples], self.share)
-        layout.stem = stem
+        layout.stem, layout.prefix = stem, self.prefix
         length = self._rounded(max(layout.length, least))
         while layout.length < length:  # filler, which nothing sees and no loss reads
             layout.add(min(length - layout.length, self.args.max_length))
@@ -120,7 +122,7 @@ class Collator:
         layout: Layout | None,
     ) -> Batch:
         input_ids, position_ids, uses = np.zeros((3, shape[0] * shape[1]), dtype=np.int64)
-        past = layout.past if layout else 0
+        past = layout.past if layout else self.prefix
         predictors, targets = [], []
         for example, place in zip(examples, places, strict=True):
             input_ids[place] = example.tokens
@@ -136,7 +138,7 @@ class Collator:
             targets=torch.from_numpy(np.concatenate(targets)).long(),
             layout=layout,
             examples=len(examples),
-            tokens=sum(past + len(example) for example in examples),
+            tokens=sum(past - self.prefix + len(example) for example in examples),
         )
 
 

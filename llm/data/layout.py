@@ -29,7 +29,7 @@ class Segment:
 @dataclass
 class Stem:
     length: int
-    # Each attention module's keys and values for these tokens, while the step lasts.
+    # Each attention module's keys and values up to its last token, while the step lasts.
     states: dict[Any, Any] = field(default_factory=dict, repr=False)
 
 
@@ -37,6 +37,8 @@ class Stem:
 class Layout:
     segments: list[Segment] = field(default_factory=list)
     stem: Stem | None = None
+    # The length of a learned prefix, which comes before all else.
+    prefix: int = 0
     # Where an attention kernel keeps what it derives from the segments, for all layers to use.
     derived: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
 
@@ -47,7 +49,7 @@ class Layout:
     @property
     def past(self) -> int:
         """The tokens before this run, whose keys every segment sees."""
-        return self.stem.length if self.stem else 0
+        return self.prefix + (self.stem.length if self.stem else 0)
 
     def add(self, length: int, ancestors: tuple[int, ...] = ()) -> tuple[int, ...]:
         """Appends a segment. Returns its lineage: its ancestors, then itself."""

@@ -3,6 +3,8 @@
 The layout arrives as a forward argument, so a recomputed layer sees the one that it saw before.
 """
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from torch.nn import functional as F
 from llm.data.layout import Layout
 from llm.errors import first_line
 from llm.modeling.precision import compute_dtype
+from llm.modeling.shifted import Attend, shifted_attention
 from llm.modeling.varlen import varlen_attention
 
 NAME = "sculler_segments"
@@ -27,6 +30,8 @@ def segment_attention(
     layout: Layout,
     use_varlen: bool = False,
     keep_states: dict[nn.Module, tuple[Tensor, Tensor]] | None = None,
+    shift_group: int = 0,
+    recompute: Callable[..., Tensor] | None = None,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
@@ -39,16 +44,24 @@ def segment_attention(
     query, key, value = (x.squeeze(0).transpose(0, 1).to(dtype) for x in (query, key, value))
     if keep_states is not None:
         keep_states.setdefault(module, (key, value))  # a recomputed layer comes by again
-    if layout.stem:
-        stem_key, stem_value = layout.stem.states[module]
-        key, value = torch.cat([stem_key.to(dtype), key]), torch.cat([stem_value.to(dtype), value])
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    attend: Attend
     if use_varlen and not dropout and softcap is None:
-        output = varlen_attention(query, key, value, layout, scale, sliding_window)
+        attend = functools.partial(varlen_attention, scale=scale, window=sliding_window)
     else:
-        output = portable_attention(
-            query, key, value, layout, scale, sliding_window, dropout, softcap
+        attend = functools.partial(
+            portable_attention, scale=scale, window=sliding_window, dropout=dropout, softcap=softcap
         )
+    if shift_group:
+        attend = functools.partial(shifted_attention, attend, shift_group)
+
+    def core(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if layout.stem:
+            stem_key, stem_value = layout.stem.states[module]
+            k, v = torch.cat([stem_key.to(dtype), k]), torch.cat([stem_value.to(dtype), v])
+        return attend(q, k, v, layout)
+
+    output = recompute(core, query, key, value) if recompute else core(query, key, value)
     return output.unsqueeze(0), None
 
 
@@ -62,7 +75,7 @@ def portable_attention(
     dropout: float = 0.0,
     softcap: float | None = None,
 ) -> Tensor:
-    """Attends on [tokens, heads, size], with any stem's keys and values first.
+    """Attends on [tokens, heads, size], with any prefix's and stem's keys and values first.
 
     It takes a segment at a time, because one block-diagonal mask pays for the whole square.
     """

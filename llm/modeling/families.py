@@ -4,6 +4,7 @@ The fast path goes round a model's own mask and output code, so a family is list
 tests show that it gives the stock loss and gradients. Any other runs its stock code.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -28,6 +29,8 @@ class Family:
     finish_logits: Callable[[Tensor, Any], Tensor] = _unchanged
     # Its RMS norms scale by this plus their weight.
     norm_offset: float = 0.0
+    # Whether any rotary embedding pairs a head's first half with its second.
+    rotates_halves: bool = True
     # Whether positions index a table, so that a longer example cannot run at all.
     learned_positions: bool = False
     # The config keys that each of our dropout fields sets.
@@ -36,7 +39,9 @@ class Family:
 
 FAMILIES = {
     "bloom": Family(flat=False),
-    "cohere": Family(finish_logits=lambda logits, config: logits * config.logit_scale),
+    "cohere": Family(
+        finish_logits=lambda logits, config: logits * config.logit_scale, rotates_halves=False
+    ),
     "gemma": Family(norm_offset=1.0),
     "gemma2": Family(finish_logits=_soft_capped, norm_offset=1.0),
     "gemma3": Family(norm_offset=1.0),
@@ -67,6 +72,25 @@ FAMILIES = {
     "qwen3_moe": Family(),
     "smollm3": Family(),
 }
+
+
+# Families that transformers lacks, by `model_type`: their name, their hub names, and the way out.
+_LACKING = {
+    "baichuan": ("Baichuan", r"baichuan-inc/baichuan2?-\d", "a copy converted to Llama's layout"),
+    "chatglm": ("ChatGLM", r"(thudm|zai-org)/chatglm", "a GLM-4 model whose name ends in -hf"),
+    "qwen": ("Qwen-1", r"qwen/qwen-\d", "Qwen1.5 or later"),
+}
+
+
+def lacking_family(hub_name: str = "", model_type: str = "") -> str | None:
+    """Why a model cannot be loaded without remote code, if it is of a family that we know of."""
+    for kind, (family, pattern, instead) in _LACKING.items():
+        if kind == model_type or re.match(pattern, hub_name, re.IGNORECASE):
+            return (
+                f"transformers has no {family} model. Use {instead}. trust_remote_code would run "
+                "the model's own code, which was written for transformers 4"
+            )
+    return None
 
 
 def family_of(config: Any) -> Family | None:

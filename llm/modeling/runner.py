@@ -2,50 +2,84 @@
 
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from peft import PeftModel
-from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import AttentionInterface
 
-from llm.arguments import DataArgument
+from llm.arguments import DataArgument, ModelArgument
 from llm.data.batches import Batch, Collator, Step
+from llm.errors import InputError
 from llm.modeling import attention
+from llm.modeling.anatomy import core_of
 from llm.modeling.families import family_of
-from llm.modeling.fused_lora import fused_lora_forward
-from llm.modeling.fused_norm import fused_norm_forward
+from llm.modeling.fusing import Fusions
 from llm.modeling.loss import Head, score, summed_loss
+from llm.modeling.neftune import adding_noise
 from llm.modeling.precision import Precision
+from llm.modeling.prefix import PrefixCache, prefix_length
+from llm.modeling.recompute import Recompute
 
-_NOISE = re.compile(r"dropout|layerdrop|jitter")
+_DROPOUT = re.compile(r"dropout|layerdrop|jitter")
 
 
 class Runner:
     """Computes a model's loss. The model is changed only inside `active`, and only this one."""
 
-    def __init__(self, model: Any, precision: Precision, fast: bool = True) -> None:
-        self.model, self.precision = model, precision
-        self.core = model.get_base_model() if isinstance(model, PeftModel) else model
+    def __init__(
+        self,
+        model: Any,
+        precision: Precision,
+        fast: bool = True,
+        args: ModelArgument | None = None,
+        recompute: bool = False,
+    ) -> None:
+        args = args or ModelArgument()
+        self.model, self.precision, self.core = model, precision, core_of(model)
         self.config = self.core.config.get_text_config()
         self.device = next(model.parameters()).device
         self.fallbacks = [precision.fallback] if precision.fallback else []
-        # Why each kernel switch cannot have its fused form, where it cannot.
-        self.unfused: dict[str, str] = {}
         known = family_of(self.core.config)
         self.family = known if fast and _is_plain(model) else None
         self._takes_positions = known is not None and known.flat
         self.flat = self.family is not None and self.family.flat
-        self.noisy = _has_noise(model)
+        self.prefix = prefix_length(model)
+        self.noise_alpha = args.neftune_noise_alpha if args.neftune else 0.0
+        self.shift_group = (args.model_max_length or 0) // 4 if args.shift_attn else 0
+        if self.shift_group and not self.flat:
+            raise InputError(
+                f"shift_attn needs flat batches, and this {self.core.config.model_type} model "
+                "runs on padded ones. Set shift_attn to false."
+            )
+        # What makes equal prefixes give unequal states in training, or cuts examples in groups.
+        obstacles = {"Dropout": _has_dropout(model), "NEFTune": args.neftune}
+        obstacles["Shifted attention"] = args.shift_attn
+        self.unshared_by = next((name for name, is_on in obstacles.items() if is_on), None)
         self.use_varlen = False
         self._balances = getattr(self.config, "output_router_logits", False)
-        self._forwards: dict[nn.Module, Callable[..., Tensor]] = {}
+
+        fusions = Fusions(model, self.family, fast, args)
+        # Why each kernel switch cannot have its fused form, where it cannot.
+        self.unfused, self._forwards = fusions.unfused, fusions.forwards
         self._choose_attention(fast)
-        self._fuse(fast)
+        self.fallbacks += fusions.fallbacks
+        self.recompute = None
+        if recompute:
+            self.recompute = Recompute(
+                self.core,
+                args,
+                fusions.forwards,
+                has_core=self.flat,
+                has_prefix=bool(self.prefix),
+                balances=self._balances,
+            )
+            self._forwards = self._forwards | self.recompute.forwards
+            self.fallbacks += self.recompute.fallbacks
 
     def describe(self) -> dict[str, Any]:
         in_one_call = self.use_varlen and "use_flash_attention" not in self.unfused
@@ -53,19 +87,26 @@ class Runner:
         return {
             "batches": "flat" if self.flat else "padded",
             "attention": flat_kernel if self.flat else self._attention,
-            "shared_prefixes": self.flat and not self.noisy,
+            "shared_prefixes": self.flat and not self.unshared_by,
             "chunked_loss": self.family is not None,
             "fused_lora": "use_quick_lora" not in self.unfused,
             "fused_rms_norm": "use_fused_rms_norm" not in self.unfused,
+            "fused_rope": "use_fused_rope" not in self.unfused,
+            "fused_qkv": "fuse_attention_qkv" not in self.unfused,
+            "fused_ffn": "fuse_attention_ffn" not in self.unfused,
+            "recompute": self.recompute and self.recompute.describe(),
         }
 
     def collator(self, args: DataArgument, training: bool) -> Collator:
         """A collator that shares all that this model can share and still give its stock result."""
-        share = not (training and self.noisy)
+        share = not (training and self.unshared_by)
         # These depend on the whole micro-batch, and a stem belongs to none of them.
         rope = str(getattr(self.config, "rope_parameters", ""))
         batchwise = "dynamic" in rope or "longrope" in rope or self._balances
-        return Collator(args, self.flat, share, share_stem=share and not batchwise)
+        # A reentrant checkpoint's first pass has no gradients, and a stem's keys come from that.
+        reentrant = self.recompute is not None and self.recompute.reentrant
+        stem = share and not (batchwise or reentrant)
+        return Collator(args, self.flat, share, stem, self.prefix)
 
     @contextmanager
     def computing_stem(self, step: Step) -> Iterator[None]:
@@ -77,7 +118,7 @@ class Runner:
         kept: dict[nn.Module, tuple[Tensor, Tensor]] = {}
         with self.active(), self.precision.autocast(self.device):
             self._forward(batch.to(self.device), keep_states=kept)
-        states = [state[: stem.length] for pair in kept.values() for state in pair]
+        states = [state[: self.prefix + stem.length] for pair in kept.values() for state in pair]
         # The micro-batches' gradients gather on detached copies, and go on from there just once.
         copies = [state.detach().float().requires_grad_(state.requires_grad) for state in states]
         stem.states.update(zip(kept, zip(copies[::2], copies[1::2], strict=True), strict=True))
@@ -97,6 +138,7 @@ class Runner:
         """Puts the fast path on the model. It must span the backward pass, which may recompute."""
         before = self.config._attn_implementation
         self.config._attn_implementation = self._attention
+        hooked = {m: vars(m)["forward"] for m in self._forwards if "forward" in vars(m)}
         for module, forward in self._forwards.items():
             vars(module)["forward"] = forward
         try:
@@ -105,10 +147,12 @@ class Runner:
             self.config._attn_implementation = before
             for module in self._forwards:
                 vars(module).pop("forward", None)
+            for module, forward in hooked.items():
+                vars(module)["forward"] = forward
 
     def loss(self, batch: Batch, expected: Tensor | float = 1.0) -> Tensor:
         """The loss summed over the targets. An MoE's balancing loss counts once for each."""
-        with self.precision.autocast(self.device):
+        with self.precision.autocast(self.device), self._noise(batch):
             features, outputs = self._forward(batch)
             if self.family is None:
                 loss = F.cross_entropy(features.float(), batch.targets, reduction="sum")
@@ -124,17 +168,25 @@ class Runner:
         with self.precision.autocast(self.device):
             return score(self._head(), self._forward(batch)[0], batch.targets)
 
+    def _noise(self, batch: Batch) -> AbstractContextManager[None]:
+        if self.noise_alpha and self.model.training:
+            return adding_noise(self.core.get_input_embeddings(), batch, self.noise_alpha)
+        return nullcontext()
+
     def _forward(self, batch: Batch, **extra: Any) -> tuple[Tensor, Any]:
         """Returns what `_head` reads, at the places that predict a target, and all outputs."""
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False, **extra}
         if batch.layout is None:
-            inputs["attention_mask"] = batch.uses
+            inputs["attention_mask"] = F.pad(batch.uses, (self.prefix, 0), value=1)
         else:
             inputs |= {"layout": batch.layout, "use_varlen": self.use_varlen}
+            inputs["shift_group"] = self.shift_group if self.model.training else 0
+        if self.prefix and not (batch.layout and batch.layout.stem):  # a stem has it already
+            inputs["past_key_values"] = PrefixCache(self.model)
         if self._takes_positions:  # padding's are 0, so they never outrun a table of positions
             inputs["position_ids"] = batch.position_ids
         if self.family is None:
-            outputs = self.model(**inputs)
+            outputs = (self.core if self.prefix else self.model)(**inputs)
             features = outputs.logits
         else:
             outputs = self.core.get_decoder()(**inputs)
@@ -188,27 +240,6 @@ class Runner:
         if reason:
             self.unfused["use_flash_attention"] = reason
 
-    def _fuse(self, fast: bool) -> None:
-        modules = [module for module in self.model.modules() if "forward" not in vars(module)]
-        adapted = [module for module in self.model.modules() if isinstance(module, LoraLayer)]
-        loras = {m: forward for m in modules if fast and (forward := fused_lora_forward(m))}
-        if not fast or not adapted:
-            self.unfused["use_quick_lora"] = (
-                "there is no LoRA layer" if fast else "fast_path is off"
-            )
-        elif left := len(adapted) - len(loras):
-            self.unfused["use_quick_lora"] = f"{left} layers are more than plain LoRA"
-            self.fallbacks.append(f"{left} of {len(adapted)} LoRA layers run PEFT's own code.")
-
-        norms = {}
-        if self.family:
-            offset = self.family.norm_offset
-            norms = {m: forward for m in modules if (forward := fused_norm_forward(m, offset))}
-        if not norms:
-            reason = "the model has no RMS norm that we know" if fast else "fast_path is off"
-            self.unfused["use_fused_rms_norm"] = reason
-        self._forwards = loras | norms
-
 
 def _is_plain(model: Any) -> bool:
     """Whether calling the decoder and the head is all that calling the model would do."""
@@ -216,16 +247,16 @@ def _is_plain(model: Any) -> bool:
         return False
     if isinstance(model, PeftModel):
         config = model.active_peft_config
-        if config.peft_type != "LORA" or getattr(config, "alora_invocation_tokens", None):
+        is_ours = config.peft_type in ("LORA", "ADALORA", "PREFIX_TUNING")
+        if not is_ours or getattr(config, "alora_invocation_tokens", None):
             return False
         return _is_plain(model.get_base_model())
     return type(model).forward.__module__.startswith("transformers.")
 
 
-def _has_noise(model: nn.Module) -> bool:
-    """Whether training draws random numbers, so that equal prefixes give unequal states."""
+def _has_dropout(model: nn.Module) -> bool:
     for module in model.modules():
-        rates = [value for name, value in vars(module).items() if _NOISE.search(name)]
+        rates = [value for name, value in vars(module).items() if _DROPOUT.search(name)]
         rates.append(module.p if isinstance(module, nn.Dropout) else 0)
         if any(isinstance(rate, float) and rate > 0 for rate in rates):
             return True

@@ -27,7 +27,7 @@ class _Plan:
 def varlen_attention(
     query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, window: int | None
 ) -> Tensor:
-    """Attends on [tokens, heads, size], with any stem's keys and values first.
+    """Attends on [tokens, heads, size], with any prefix's and stem's keys and values first.
 
     Ancestors' keys are copied in front of each child's own, and the kernel aligns its causal mask
     to the last key. Merging two partial attentions would save the copy, but the kernel's backward

@@ -1,17 +1,25 @@
 """Tells the user, before the first step, where a run differs from what they asked for."""
 
+import json
 import logging
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from peft import PeftModel
 
 from llm.arguments.base import warn_unused
+from llm.arguments.methods import unused_in_run
 from llm.data.stream import Stream
+from llm.modeling.anatomy import core_of, expert_weights
 from llm.modeling.devices import device_counts
 from llm.modeling.families import Family, family_of
+from llm.modeling.lora import experts_obstacle
+from llm.modeling.vocabulary import untrained
 
 logger = logging.getLogger(__name__)
+
+_SEARCHED_EXAMPLES = 2000
 
 
 def announce(trainer: Any) -> None:
@@ -31,13 +39,23 @@ def announce(trainer: Any) -> None:
 
 
 def _unused(trainer: Any) -> Iterator[tuple[str, str]]:
-    if trainer.train_dataset is None:
-        yield from ((name, "nothing is trained") for name in trainer.settings.training_fields())
-    yield from trainer.settings.unused()
-    if isinstance(trainer.model, PeftModel) and trainer.settings.differs("save_dtype"):
+    args, trains = trainer.settings, trainer.train_dataset is not None
+    if args.galore_optim_per_parameter and (reason := trainer.updater.why_gradients_stay):
+        yield "galore_optim_per_parameter", reason
+    if not trains:
+        yield from ((name, "nothing is trained") for name in args.training_fields())
+    yield from args.unused()
+    if isinstance(trainer.model, PeftModel) and args.differs("save_dtype"):
         yield "save_dtype", "an adapter is saved as it is"
+    if trainer.optimizer and args.use_galore:
+        yield "use_galore", "the optimizer is your own"
     if model_args := trainer.origin.args:
         yield from model_args.unused()
+        yield from unused_in_run(model_args, args, trains)
+        if trainer.optimizer and model_args.differs("lora_plus_scale"):
+            yield "lora_plus_scale", "the optimizer is your own"
+        if model_args.rope_scaling and not trainer.origin.changes.config:
+            yield "rope_scaling", f"{model_args.model_max_length} positions need none"
         read = (family_of(trainer.model.config) or Family()).dropouts
         for name in ("hidden_dropout_prob", "attention_probs_dropout_prob"):
             if model_args.is_set(name) and name not in read:
@@ -45,22 +63,40 @@ def _unused(trainer: Any) -> Iterator[tuple[str, str]]:
 
 
 def _fallbacks(trainer: Any) -> Iterator[str]:
-    runner = trainer.runner
+    runner, origin, args = trainer.runner, trainer.origin, trainer.settings
     yield from runner.fallbacks
+    if origin.saved_changes and origin.saved_changes.packing not in (None, origin.changes.packing):
+        packing = json.dumps(vars(origin.saved_changes.packing))
+        yield f"The adapter was trained on another base than this run's: {packing}."
     if trainer.train_dataset is None:
         return
-    strategies = (trainer.settings.save_strategy, trainer.settings.evaluation_strategy)
+    strategies = (args.save_strategy, args.evaluation_strategy)
     if isinstance(trainer.train_dataset, Stream) and "epoch" in strategies:
         yield "Under lazy the run is one epoch, so an `epoch` strategy acts only at its end."
-    if runner.flat and runner.noisy:
-        yield "Dropout is on, so each example computes its own copy of a common prefix."
-    experts = [
-        p for name, p in trainer.model.named_parameters() if "experts" in name and p.ndim > 2
-    ]
-    adapts_experts = any("experts" in name for name in _trained_names(trainer.model))
-    if experts and not adapts_experts:
-        yield "LoRA reaches linear layers only, so this model's experts stay frozen."
+    if runner.flat and runner.unshared_by:
+        yield f"{runner.unshared_by} is on, so each example computes a common prefix for itself."
+    if (args.optim or "").startswith("paged") and runner.device.type == "cpu":
+        yield f"A CPU has nowhere to page to, so {args.optim} is not paged."
+    obstacle = origin.args and not origin.args.lora_path and experts_obstacle(origin.args)
+    if obstacle and origin.args.lora and expert_weights(core_of(trainer.model)):
+        yield f"PEFT cannot adapt MoE experts under {obstacle}, so they stay frozen."
+    yield from _unlearnable_tokens(trainer)
 
 
-def _trained_names(model: Any) -> list[str]:
-    return [name for name, weight in model.named_parameters() if weight.requires_grad]
+def _unlearnable_tokens(trainer: Any) -> Iterator[str]:
+    """A base model's chat tokens often have rows that were never trained."""
+    if (tokenizer := trainer.processing_class) is None:
+        return
+    train = trainer.train_dataset
+    examples = train.head if isinstance(train, Stream) else train
+    sample = map(examples.example, range(0, len(examples), -(-len(examples) // _SEARCHED_EXAMPLES)))
+    supervised = np.concatenate([example.tokens[example.supervised] for example in sample])
+    added = np.intersect1d(supervised, list(tokenizer.added_tokens_decoder)).tolist()
+    if tokens := tokenizer.convert_ids_to_tokens(list(untrained(trainer.model, added))):
+        way_out = f"Train those rows with new_special_tokens: {json.dumps(tokens)}"
+        if trainer.runner.prefix or (trainer.origin.args and trainer.origin.args.lora_path):
+            way_out = "Use an instruct model, or a new LoRA adapter with new_special_tokens"
+        yield (
+            f"The model may never learn to write {', '.join(tokens)}: each has an output row that "
+            f"is frozen, and cannot be told from other untrained ones. {way_out}."
+        )

@@ -10,6 +10,7 @@ import torch
 
 from llm.arguments import DataArgument, ModelArgument, TrainingArguments
 from llm.arguments.base import warn_unused
+from llm.arguments.methods import unused_in_run
 from llm.arguments.training import world_size
 from llm.data import Examples, survey
 from llm.data.batches import Step
@@ -22,6 +23,7 @@ from llm.modeling.loading import build_skeleton
 from llm.modeling.memory import estimate_memory
 from llm.modeling.precision import choose_precision, dtype_name
 from llm.modeling.runner import Runner
+from llm.training.optimizers import galore_weights
 from llm.training.preflight import inspect
 
 _SAMPLED_STEPS, _LARGEST_STEPS, _SEARCHED_STEPS = 200, 20, 100_000
@@ -48,7 +50,9 @@ def dry_run(model_args: ModelArgument, data_args: DataArgument, args: TrainingAr
     if "train" in splits:
         with faults.gather():
             _plan(model_args, args, splits["train"])
-    warn_unused([*args.unused(), *model_args.unused()])
+    warn_unused(
+        [*args.unused(), *model_args.unused(), *unused_in_run(model_args, args, args.do_train)]
+    )
     faults[:] = dict.fromkeys(faults)
     faults.raise_any()
     print("This was a dry run: no weights were loaded, and output_dir is untouched.")
@@ -80,7 +84,8 @@ def _plan(model_args: ModelArgument, args: TrainingArguments, train: Examples) -
     except InputError:  # planned for an accelerator that is somewhere else
         device = torch.device("meta")
     precision = choose_precision(args, device)
-    runner = Runner(build_skeleton(model_args, precision), precision, args.fast_path)
+    skeleton = build_skeleton(model_args, precision)
+    runner = Runner(skeleton, precision, args.fast_path, model_args, args.recompute)
     padded = train.args.pad_to_max_length or args.autotuner_benchmark
     collator = runner.collator(dataclasses.replace(train.args, pad_to_max_length=padded), True)
     sizes = (args.per_device_train_batch_size, args.gradient_accumulation_steps)
@@ -90,7 +95,8 @@ def _plan(model_args: ModelArgument, args: TrainingArguments, train: Examples) -
     count = f"{total:,} steps{epochs}. A step is {steps.describe()}, on {world_size()} device(s)."
     _print("Steps", [count, *_savings(steps, total), *runner.fallbacks])
 
-    parts = estimate_memory(runner, args, _largest(steps, total), device.type == "cpu")
+    low_rank = galore_weights(skeleton, args) if args.use_galore else []
+    parts = estimate_memory(runner, args, _largest(steps, total), device.type == "cpu", low_rank)
     lines = [f"{size / 2**30:7.2f} GiB  {name}" for name, size in parts.items()]
     peak, has = sum(parts.values()), total_memory(device)
     lines.append(f"{peak / 2**30:7.2f} GiB  in all" + (f", of {has / 2**30:.1f}" if has else ""))

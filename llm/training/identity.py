@@ -1,5 +1,6 @@
 """What shapes a run's result. A run resumes only from a checkpoint where all of it is the same."""
 
+import hashlib
 import json
 from typing import Any
 
@@ -10,7 +11,9 @@ from llm.arguments.training import world_size
 from llm.checkpoint.weights import fingerprint
 from llm.data import Examples
 from llm.data.stream import Stream
+from llm.modeling.loading import origin_of
 from llm.modeling.precision import Precision, dtype_name
+from llm.training.method import method_settings
 
 Identity = dict[str, Any]
 
@@ -29,7 +32,11 @@ _INCIDENTAL = {
     *("_name_or_path", "architectures", "transformers_version", "dtype", "use_cache"),
     *("base_model_name_or_path", "revision", "peft_version", "inference_mode", "auto_mapping"),
 }
-_LORA_NAMES = {"r": "lora_rank", "target_modules": "lora_target"}
+_LORA_NAMES = {
+    "r": "lora_rank",
+    "num_virtual_tokens": "num_prefix_tokens",
+    "target_modules": "lora_target",
+}
 
 
 def run_identity(
@@ -66,21 +73,25 @@ def run_identity(
     return identity
 
 
-def model_identity(model: Any, precision: Precision, lora_path: str | None) -> Identity:
-    is_lora = isinstance(model, PeftModel)
+def model_identity(model: Any, precision: Precision, args: TrainingArguments) -> Identity:
+    is_adapted, model_args = isinstance(model, PeftModel), origin_of(model).args
     # A new adapter starts at random, and a checkpoint replaces all of it anyway.
-    start = [p for p in model.parameters() if not (is_lora and p.requires_grad)]
+    start = [p for p in model.parameters() if not (is_adapted and p.requires_grad)]
+    trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
     dtypes = (precision.compute, precision.trainable, precision.frozen)
     identity: Identity = {
-        "lora": is_lora,
+        "lora": is_adapted and not model.active_peft_config.is_prompt_learning,
+        "prefix_tuning": is_adapted and model.active_peft_config.is_prompt_learning,
+        **method_settings(model, args),
         "precision (compute, trainable, frozen)": [dtype_name(dtype) for dtype in dtypes],
         "model (its weights)": fingerprint(start),
         "lora_path": fingerprint(p for p in model.parameters() if p.requires_grad)
-        if lora_path
+        if model_args and model_args.adapter_field
         else None,
+        "the set of trained weights": hashlib.sha256(str(trained).encode()).hexdigest()[:16],
     }
     identity |= {f"model's {k}": v for k, v in _settings(model.config.to_dict()).items()}
-    if is_lora:
+    if is_adapted:
         adapter = _settings(model.active_peft_config.to_dict())
         identity |= {_LORA_NAMES.get(key, key): value for key, value in adapter.items()}
     return identity

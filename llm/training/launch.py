@@ -50,9 +50,8 @@ def launch(trainer: Any, resume: str | PathLike[str] | bool | None) -> None:
 
 
 def _identity(trainer: Any) -> Identity:
-    lora_path = trainer.origin.args.lora_path if trainer.origin.args else None
     identity = run_identity(trainer.settings, trainer.train_dataset, trainer.eval_dataset)
-    identity |= model_identity(trainer.model, trainer.runner.precision, lora_path)
+    identity |= model_identity(trainer.model, trainer.runner.precision, trainer.settings)
     if optimizer := trainer.optimizer:  # the user's own, so the arguments do not describe it
         identity["optim"] = type(optimizer).__name__
         rates = [group.get("initial_lr", group["lr"]) for group in optimizer.param_groups]

@@ -21,7 +21,9 @@ from llm.data.steps import Steps, StreamSteps
 from llm.errors import DivergedError, InputError, StoppedError, first_line
 from llm.modeling.devices import peak_memory
 from llm.training.meter import Meter, Tally
+from llm.training.method import count_trained
 from llm.training.records import write_records
+from llm.training.rules import rule_for
 from llm.training.saving import check_sound, restore_checkpoint, save_checkpoint
 from llm.training.updates import WAY_OUT
 
@@ -36,6 +38,7 @@ class Loop:
         self.state = self._fresh_state()
         self.learning_rate = math.nan
         trainer.state, trainer.control, trainer.meter = self.state, TrainerControl(), Meter()
+        trainer.rule = rule_for(trainer.model, trainer.origin.args, self.state.max_steps)
         trainer.create_optimizer_and_scheduler(self.state.max_steps)
         handler = trainer.callback_handler
         handler.optimizer, handler.lr_scheduler = trainer.optimizer, trainer.lr_scheduler
@@ -94,7 +97,7 @@ class Loop:
         trainer.control = notify(self.args, self.state, trainer.control)
 
     def _begin(self) -> None:
-        trained = sum(weight.numel() for weight in self.trainer.updater.weights)
+        trained = count_trained(self.trainer.model)
         logger.info(
             f"Training {trained:,} parameters on {self.args.device} for {self.state.max_steps:,} "
             f"steps of {self.steps.describe()}."
@@ -120,17 +123,19 @@ class Loop:
         trainer.model.train()
         trainer.model.zero_grad()
         total = torch.zeros((), device=self.args.device)
-        with trainer.runner.computing_stem(step):
+        with updater.taking_gradients(trainer.optimizer, step), trainer.runner.computing_stem(step):
             for batch in step.batches:
                 total += trainer.training_step(trainer.model, batch, num_items_in_batch=targets)
                 if batch is not step.batches[-1]:
                     self._call("on_substep_end")
         trainer.ranks.sum_gradients(updater.weights)
+        trainer.rule.before_update(updater.scale)
         (loss,) = trainer.ranks.total([total.item()])
 
         if applied := updater.clip(trainer.optimizer, loss):
             self._call("on_pre_optimizer_step")
             trainer.optimizer.step()
+            trainer.rule.after_update(state.global_step + 1)
             self._call("on_optimizer_step")
         trainer.model.zero_grad()
         self.learning_rate = float(trainer.optimizer.param_groups[0]["lr"])
@@ -180,7 +185,7 @@ class Loop:
                 "grad_norm": trainer.updater.gradient_norm,
                 "learning_rate": self.learning_rate,
             }
-            trainer.log(trainer.meter.take_log() | rates)
+            trainer.log(trainer.meter.take_log() | rates | trainer.rule.log())
         # An evaluation that a signal cuts short gives no scores, and is owed after resuming.
         if trainer.control.should_evaluate and (scores := trainer.evaluate()):
             self._rank(scores)

@@ -8,9 +8,14 @@ from llm.checkpoint.upload import check_upload
 from llm.data import load_splits
 from llm.errors import Faults
 from llm.modeling.devices import choose_device
-from llm.modeling.loading import check_fit, check_lora, load_config, load_tokenizer
+from llm.modeling.fit import check_fit
+from llm.modeling.loading import build_skeleton, load_tokenizer
+from llm.modeling.precision import Precision
+from llm.modeling.pretrained import load_config
+from llm.modeling.runner import Runner
 from llm.training import resuming
 from llm.training.identity import run_identity
+from llm.training.optimizers import galore_weights
 from llm.training.parent import check_schedule
 
 
@@ -27,7 +32,7 @@ def inspect(
     model_args: ModelArgument, data_args: DataArgument, args: TrainingArguments
 ) -> tuple[Any, dict[str, Any], Faults]:
     faults, writes = Faults(), not args.autotuner_benchmark
-    config = tokenizer = start = None
+    config = skeleton = tokenizer = start = None
     splits: dict[str, Any] = {}
     with faults.gather():
         choose_device(args.device)
@@ -49,12 +54,16 @@ def inspect(
         data_args = dataclasses.replace(data_args, template_date=day)
     with faults.gather():
         config = load_config(model_args)
-        check_lora(model_args)
+        skeleton = build_skeleton(model_args, Precision())
+        Runner(skeleton, Precision(), args.fast_path, model_args, args.recompute)  # for its faults
+        if args.use_galore and args.do_train:
+            galore_weights(skeleton, args)
     if config is not None:
         with faults.gather():
             tokenizer = load_tokenizer(model_args)
             splits = load_splits(data_args, tokenizer, args.splits)
-            check_fit(config, splits)
+            if skeleton is not None:
+                check_fit(skeleton, splits)
     if writes and "train" in splits and not faults:
         with faults.gather():
             identity = run_identity(args, splits["train"], splits.get("dev"))

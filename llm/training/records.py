@@ -8,6 +8,7 @@ from llm.modeling.devices import describe_hardware
 from llm.modeling.precision import dtype_name
 from llm.reporting import record
 from llm.reporting.plots import plot_loss
+from llm.training.method import describe_model
 from llm.training.saving import STATE
 
 RESULTS = "all_results.json"
@@ -36,8 +37,6 @@ def write_json(trainer: Any, name: str, content: Any) -> None:
 
 def _record(trainer: Any, status: str) -> dict[str, Any]:
     state, precision = trainer.state, trainer.runner.precision
-    total = sum(weight.numel() for weight in trainer.model.parameters())
-    trainable = sum(weight.numel() for weight in trainer.updater.weights)
     return {
         "format": record.FORMAT,
         "version": record.VERSION,
@@ -52,15 +51,7 @@ def _record(trainer: Any, status: str) -> dict[str, Any]:
         "arguments": trainer.args.resolved,
         "code": record.describe_code(),
         "hardware": describe_hardware(trainer.args.device) | {"devices": trainer.ranks.size},
-        "model": {
-            "name": trainer.model.name_or_path,
-            "type": trainer.model.config.model_type,
-            "method": "lora" if hasattr(trainer.model, "peft_config") else "full",
-            "adapter": _adapter(trainer.model),
-            "parameters": total,
-            "trainable_parameters": trainable,
-            "trainable_percent": 100 * trainable / total,
-        },
+        "model": describe_model(trainer.model, trainer.settings),
         "data": {split: examples.summary() for split, examples in trainer.splits.items()},
         "execution": {
             "compute_dtype": dtype_name(precision.compute),
@@ -79,17 +70,4 @@ def _record(trainer: Any, status: str) -> dict[str, Any]:
         },
         "results": trainer.results,
         "history": state.log_history,
-    }
-
-
-def _adapter(model: Any) -> dict[str, Any] | None:
-    config = getattr(model, "active_peft_config", None)
-    if config is None or config.peft_type != "LORA":
-        return None
-    targets = config.target_modules
-    return {
-        "rank": config.r,
-        "alpha": config.lora_alpha,
-        "dropout": config.lora_dropout,
-        "targets": targets if isinstance(targets, str) else sorted(targets or ()),
     }

@@ -15,7 +15,13 @@ from llm.training.identity import CHANGEABLE, Identity, differences
 
 logger = logging.getLogger(__name__)
 
-_INPUTS = ("model_name_or_path", "tokenizer_name_or_path", "lora_path", "chat_template")
+_INPUTS = (
+    "model_name_or_path",
+    "tokenizer_name_or_path",
+    "lora_path",
+    "prefix_path",
+    "chat_template",
+)
 _ANEW = "choose another output_dir, or set overwrite_output_dir to start anew"
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from peft import PeftModel
 from transformers.trainer_callback import ExportableState
 
 from llm.arguments import DataArgument
@@ -24,7 +25,7 @@ from llm.training.meter import Meter
 from llm.training.updates import WAY_OUT
 
 STATE = "trainer_state.json"
-_OPTIMIZER, _RANDOM = "optimizer.pt", "rng_state.pt"
+_OPTIMIZER, _RANDOM, _METHOD = "optimizer.pt", "rng_state.pt", "method.pt"
 _CARRIED = (
     *("global_step", "epoch", "num_input_tokens_seen", "log_history"),
     *("best_metric", "best_global_step", "best_model_checkpoint"),
@@ -34,6 +35,8 @@ _PROBE_TOKENS = 16
 
 def write_model(trainer: Any, folder: Path, dtype: torch.dtype | None) -> None:
     save_weights(trainer.model, folder, dtype)
+    if isinstance(trainer.model, PeftModel):
+        trainer.origin.changes.write(folder)
     if (tokenizer := trainer.processing_class) is not None:
         save_text_settings(trainer.model, tokenizer, stop_tokens(tokenizer), folder)
 
@@ -84,6 +87,8 @@ def save_checkpoint(trainer: Any, stream: dict[str, Any] | None) -> Path:
                 write_model(trainer, staged, None)
                 torch.save(_optimizer_state(trainer), staged / _OPTIMIZER)
                 torch.save(generators, staged / _RANDOM)
+                if method := trainer.rule.state_dict():
+                    torch.save(method, staged / _METHOD)
                 state.save_to_json(staged / STATE)
         trainer.folder.rotate(trainer.settings.save_total_limit, state.best_global_step)
 
@@ -98,6 +103,8 @@ def restore_checkpoint(trainer: Any, checkpoint: Checkpoint) -> None:
         load_weights(trainer.model, path)
         moments = torch.load(path / _OPTIMIZER, "cpu", weights_only=True)
         generators = torch.load(path / _RANDOM, "cpu", weights_only=True)
+        if trainer.rule.state_dict():
+            trainer.rule.load_state_dict(torch.load(path / _METHOD, "cpu", weights_only=True))
         saved = json.loads((path / STATE).read_bytes())
     except InputError:
         raise

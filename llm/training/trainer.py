@@ -29,9 +29,9 @@ from llm.errors import InputError, StoppedError
 from llm.evaluation.heldout import metrics, score_batches
 from llm.modeling.adapters import check_adapter
 from llm.modeling.devices import choose_device
-from llm.modeling.loading import check_fit, origin_of
+from llm.modeling.fit import check_fit
+from llm.modeling.loading import origin_of
 from llm.modeling.precision import choose_precision
-from llm.modeling.recompute import enable_recompute
 from llm.modeling.runner import Runner
 from llm.parallel.ranks import Ranks
 from llm.reporting import record
@@ -40,9 +40,11 @@ from llm.training.announce import announce
 from llm.training.identity import Identity
 from llm.training.launch import launch
 from llm.training.meter import Meter
+from llm.training.optimizers import adapt_optimizer
 from llm.training.parent import check_schedule, check_unchanged, parent_arguments
 from llm.training.progress import Progress
 from llm.training.records import RESULTS, now, write_json, write_records
+from llm.training.rules import Rule
 from llm.training.saving import STATE, check_sound, write_model
 from llm.training.signals import StopRequest
 from llm.training.updates import Updater
@@ -53,7 +55,7 @@ Dataset = Examples | Stream | Iterable[Mapping[str, Any]]
 
 
 class SFTTrainer(transformers.Trainer):
-    """Fine-tunes a causal language model or its LoRA adapter, on the fast path.
+    """Fine-tunes a causal language model or its adapter, on the fast path.
 
     A data set is what `load_splits` returns, or any rows of `input_ids` and `labels`. As in the
     parent, callbacks work, and `compute_loss`, `training_step`, `create_optimizer` and
@@ -61,6 +63,7 @@ class SFTTrainer(transformers.Trainer):
     """
 
     control: transformers.TrainerControl
+    optimizer: Any
 
     def __init__(
         self,
@@ -90,7 +93,7 @@ class SFTTrainer(transformers.Trainer):
         self.fallbacks: list[str] = []
         self.results: dict[str, float] = {}
         self.identity: Identity = {}
-        self.meter, self.stop = Meter(), StopRequest()
+        self.meter, self.stop, self.rule = Meter(), StopRequest(), Rule()
         self.started = now()
         self.resumed_from: str | None = None
         self.branch: str | None = None
@@ -116,10 +119,8 @@ class SFTTrainer(transformers.Trainer):
 
         precision = choose_precision(args, device)
         precision.cast(model)
-        if args.recompute:
-            enable_recompute(model)
         self.ranks = Ranks(device)
-        self.runner = Runner(model, precision, args.fast_path)
+        self.runner = Runner(model, precision, args.fast_path, self.origin.args, args.recompute)
         self.updater = Updater(self.runner, args)
         self._built_with = dict(vars(self.args))
         announce(self)
@@ -133,6 +134,12 @@ class SFTTrainer(transformers.Trainer):
         check_unchanged(self.args, self._built_with)
         launch(self, resume_from_checkpoint)
         return TrainOutput(self.state.global_step, self.results["train_loss"], dict(self.results))
+
+    def create_optimizer(self, model: Any = None) -> Any:
+        if self.optimizer is None:
+            plain = super().create_optimizer()
+            self.optimizer = adapt_optimizer(plain, self.model, self.origin.args, self.settings)
+        return self.optimizer
 
     def training_step(self, model: Any, inputs: Batch, num_items_in_batch: int) -> Tensor:
         """Adds a micro-batch's part to the step's gradient, and returns its part of the loss."""
@@ -266,7 +273,7 @@ class SFTTrainer(transformers.Trainer):
         return data
 
     def _check(self, split: str, data: Examples | Stream) -> None:
-        check_fit(self.model.config, {split: data})
+        check_fit(self.model, {split: data})
         for fallback in data.fallbacks:
             self.note(fallback)
 

@@ -2,14 +2,18 @@
 
 import logging
 import math
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from llm.arguments import TrainingArguments
+from llm.arguments.training import world_size
+from llm.data.batches import Step
 from llm.errors import DivergedError
 from llm.modeling.runner import Runner
+from llm.training.galore import GaLore
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +36,19 @@ class Updater:
     def weights(self) -> list[Tensor]:
         return [weight for weight in self.model.parameters() if weight.requires_grad]
 
+    @property
+    def why_gradients_stay(self) -> str | None:
+        """Why GaLore cannot free a gradient in the backward pass, if it cannot."""
+        if self.args.gradient_accumulation_steps > 1 or world_size() > 1:
+            return "gradients must be summed first, over micro-batches or devices"
+        return "fp16 must unscale all gradients first" if self.scaler.is_enabled() else None
+
+    def taking_gradients(self, optimizer: Any, step: Step) -> AbstractContextManager[None]:
+        if not isinstance(optimizer, GaLore):
+            return nullcontext()
+        early = self.args.galore_optim_per_parameter and not self.why_gradients_stay
+        return optimizer.taking_gradients(early and len(step.batches) == 1)
+
     def clip(self, optimizer: Any, loss: float) -> bool:
         """Unscales and clips the gradients. Returns whether they are fit to apply."""
         weights = self.weights
@@ -40,6 +57,9 @@ class Updater:
             self.scaler.scale(torch.ones((), device=weights[0].device))
             self.scaler.unscale_(optimizer)
         gradients = [weight.grad for weight in weights if weight.grad is not None]
+        if isinstance(optimizer, GaLore):  # a projection is linear, so it can be clipped instead
+            gradients += optimizer.freed_norms
+            weights += optimizer.stand_ins.values()
         norm: Tensor = torch.nn.utils.get_total_norm(gradients)
         if self.args.max_grad_norm:
             torch.nn.utils.clip_grads_with_norm_(weights, self.args.max_grad_norm, norm)

@@ -1,0 +1,75 @@
+"""Finds the parts of a transformers model, whatever its family calls them."""
+
+from typing import Any
+
+from peft import PeftModel
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from llm.errors import InputError
+
+LINEAR = (nn.Linear, Conv1D)
+
+_ROUTERS = {"gate", "router", "shared_expert_gate"}
+_ATTENTION = ("self_attn", "attn", "attention", "self_attention")
+
+
+def core_of(model: Any) -> Any:
+    """The transformers model inside any adapter."""
+    return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+def decoder_layers(model: Any, purpose: str) -> nn.ModuleList:
+    count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    for module in model.get_decoder().modules():
+        if isinstance(module, nn.ModuleList) and len(module) == count:
+            return module
+    raise InputError(
+        f"{purpose}: this {model.config.model_type} model has no plain list of layers. Remove it."
+    )
+
+
+def attention_of(layer: nn.Module) -> nn.Module | None:
+    return next((module for name, module in layer.named_children() if name in _ATTENTION), None)
+
+
+def inner_linears(model: Any) -> dict[str, Any]:
+    """The decoder's linear layers by name, without the output head and MoE routers."""
+    inside = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, LINEAR) and module in inside and last(name) not in _ROUTERS
+    }
+
+
+def expert_weights(model: Any) -> dict[str, nn.Parameter]:
+    """An MoE's experts are 3-D parameters, a matrix for each, and no linear layers."""
+    return {name: p for name, p in model.named_parameters() if ".experts." in name and p.ndim == 3}
+
+
+def name_of(model: nn.Module, module: nn.Module) -> str:
+    return next(name for name, other in model.named_modules() if other is module)
+
+
+def end_names(model: Any) -> tuple[str, str]:
+    """The names of the embedding and the output head."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    return name_of(model, embedding), name_of(model, head)
+
+
+def is_tied(model: Any) -> bool:
+    return model.get_input_embeddings().weight is model.get_output_embeddings().weight
+
+
+def last(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+def ends_in(name: str, target: str) -> bool:
+    """PEFT's rule for a target: it is the name's last parts."""
+    return f".{name}".endswith(f".{target}")
+
+
+def lies_in(name: str, target: str) -> bool:
+    return f".{target}." in f".{name}."

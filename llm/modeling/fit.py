@@ -1,0 +1,36 @@
+"""Whether a model can read a run's examples."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from llm.data import Examples
+from llm.data.stream import Stream
+from llm.errors import Faults
+from llm.modeling.families import Family, family_of
+from llm.modeling.prefix import prefix_length
+
+
+def check_fit(model: Any, splits: Mapping[str, Examples | Stream]) -> None:
+    """Refuses examples that this model cannot read. It may be a skeleton."""
+    text, prefix, faults = model.config.get_text_config(), prefix_length(model), Faults()
+    positions = getattr(text, "max_position_embeddings", None)
+    if positions and (rope := getattr(text, "rope_parameters", None) or {}):
+        positions = int(positions * (rope["factor"] if rope.get("rope_type") == "dynamic" else 1))
+    for split, data in splits.items():
+        examples = data.head if isinstance(data, Stream) else data
+        if examples.largest_token >= text.vocab_size:
+            faults.append(
+                f"The {split} split has token {examples.largest_token}, and the model only "
+                f"{text.vocab_size} tokens. Use the model's own tokenizer, or set resize_vocab."
+            )
+        if positions and int(examples.lengths.max(initial=0)) + prefix > positions:
+            message = (
+                f"The {split} split has examples longer than the model's {positions} positions"
+                f"{f', less {prefix} for the prefix' if prefix else ''}. Set max_length to "
+                f"{positions - prefix}, and src_length below it."
+            )
+            if (family_of(model.config) or Family()).learned_positions:
+                faults.append(message)
+            elif message not in examples.fallbacks:
+                examples.fallbacks.append(message)
+    faults.raise_any()

@@ -1,0 +1,125 @@
+"""LoRA layers as one product each, and layers that read the same input as one for all."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from peft.tuners import adalora, lora
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from llm.modeling.packed import PackedLinear
+from llm.modeling.product import Update, product
+
+Forwards = dict[nn.Module, Callable[..., Tensor]]
+
+
+def fused_lora_forward(layer: Any) -> Callable[..., Tensor] | None:
+    """The forward to give this PEFT layer, or None where it is more than plain LoRA or AdaLoRA."""
+    return functools.partial(_alone, layer) if _is_plain_lora(layer) else None
+
+
+def why_not_joined(layers: Sequence[Any]) -> str | None:
+    if not all(_is_plain(layer) or _is_plain_lora(layer) for layer in layers):
+        return "the layers are more than linear layers with plain LoRA"
+    if len({_is_frozen(_base(layer)) for layer in layers}) > 1:
+        return "only some of the layers are trained"
+    if any(isinstance(part, nn.Dropout) for layer in layers for part in layer.modules()):
+        return "under lora_dropout, each layer has an input of its own"
+    return None
+
+
+def joined_forwards(layers: Sequence[Any]) -> Forwards:
+    """The first of these layers to be called computes all outputs, and the rest fetch theirs."""
+    waiting: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+    widths = [_base(layer).out_features for layer in layers]
+
+    def forward(layer: Any, x: Tensor) -> Tensor:
+        if not all(map(_is_ready, layers)):
+            return type(layer).forward(layer, x)
+        if layer not in waiting or waiting[layer][0] is not x:
+            outputs = _together(layers, x).split(widths, -1)
+            waiting.update((each, (x, y)) for each, y in zip(layers, outputs, strict=True))
+        return waiting.pop(layer)[1]
+
+    return {layer: functools.partial(forward, layer) for layer in layers}
+
+
+def _alone(layer: Any, x: Tensor) -> Tensor:
+    if not _is_ready(layer):
+        return type(layer).forward(layer, x)
+    base = layer.base_layer
+    return product(x, functools.partial(_weight, base), base.bias, _update(layer))
+
+
+def _together(layers: Sequence[Any], x: Tensor) -> Tensor:
+    bases = [_base(layer) for layer in layers]
+
+    def weight(dtype: torch.dtype) -> Tensor:
+        return torch.cat([_weight(base, dtype) for base in bases])
+
+    bias = update = None
+    if any(base.bias is not None for base in bases):
+        bias = torch.cat([x.new_zeros(b.out_features) if b.bias is None else b.bias for b in bases])
+    updates = [_update(layer) for layer in layers]
+    if adapted := [each for each in updates if each]:
+        ups = [
+            each.up * each.scale if each else adapted[0].up.new_zeros(base.out_features, 0)
+            for each, base in zip(updates, bases, strict=True)
+        ]
+        downs = [each.down for each in adapted]
+        update = Update(torch.cat(downs), torch.block_diag(*ups), 1.0, adapted[0].dropout)
+    trained = [] if all(map(_is_frozen, bases)) else [base.weight for base in bases]
+    return product(x, weight, bias, update, trained)
+
+
+def _base(layer: Any) -> Any:
+    return getattr(layer, "base_layer", layer)
+
+
+def _weight(base: Any, dtype: torch.dtype) -> Tensor:
+    if isinstance(base, PackedLinear):
+        return base.unpack(dtype)
+    return (base.weight.T if isinstance(base, Conv1D) else base.weight).to(dtype)
+
+
+def _update(layer: Any) -> Update | None:
+    if _base(layer) is layer:
+        return None
+    (name,) = layer.lora_A
+    down, up = layer.lora_A[name], layer.lora_B[name]
+    if isinstance(layer, adalora.SVDLinear):
+        down = down * (layer.lora_E[name] / (layer.ranknum[name] + 1e-5))
+    else:
+        down, up = down.weight, up.weight
+    return Update(down, up, layer.scaling[name], layer.lora_dropout[name])
+
+
+def _is_plain(layer: Any) -> bool:
+    """Reading raw weights is right only where nothing else quantizes, shards or hooks them."""
+    is_float = type(layer) in (nn.Linear, Conv1D) and type(layer.weight) is nn.Parameter
+    is_hooked = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
+    return (is_float or isinstance(layer, PackedLinear)) and not is_hooked
+
+
+def _is_plain_lora(layer: Any) -> bool:
+    if type(layer) not in (lora.Linear, adalora.SVDLinear) or "forward" in vars(layer):
+        return False
+    if len(layer.lora_A) != 1 or layer.lora_variant:
+        return False
+    factors = [*layer.lora_A.children(), *layer.lora_B.children()]
+    are_plain = all(_is_plain(factor) and factor.bias is None for factor in factors)
+    return are_plain and _is_plain(layer.base_layer) and _is_frozen(layer.base_layer)
+
+
+def _is_frozen(base: Any) -> bool:
+    return not any(weight.requires_grad for weight in base.parameters())
+
+
+def _is_ready(layer: Any) -> bool:
+    """An adapter may be switched off, or its base thawed, in the middle of a run."""
+    if _base(layer) is layer:
+        return True
+    is_on = layer.active_adapters == list(layer.lora_A) and not layer.disable_adapters
+    return is_on and not layer.merged and _is_frozen(layer.base_layer)

@@ -1,0 +1,85 @@
+"""Chooses the fused form of each module that has one, and says why where a switch cannot."""
+
+from collections.abc import Callable
+from typing import Any
+
+from peft.tuners.lora import LoraLayer, ParamWrapper
+from torch import nn
+
+from llm.arguments import ModelArgument
+from llm.modeling.anatomy import attention_of, core_of, decoder_layers
+from llm.modeling.families import Family
+from llm.modeling.fused_linear import fused_lora_forward, joined_forwards, why_not_joined
+from llm.modeling.fused_norm import fused_norm_forward
+from llm.modeling.fused_rope import fused_rope_forward
+
+# Each switch's layers, and the names of those that a family has built as one already.
+_JOINS = {
+    "fuse_attention_qkv": (
+        ("q_proj", "k_proj", "v_proj"),
+        {"qkv_proj", "c_attn", "query_key_value"},
+    ),
+    "fuse_attention_ffn": (("gate_proj", "up_proj"), {"gate_up_proj"}),
+}
+_SWITCHES = ("use_quick_lora", "use_fused_rms_norm", "use_fused_rope", *_JOINS)
+
+
+class Fusions:
+    def __init__(self, model: Any, family: Family | None, fast: bool, args: ModelArgument) -> None:
+        self.forwards: dict[nn.Module, Callable[..., Any]] = {}
+        self.fallbacks: list[str] = []
+        reason = "this model runs its stock code" if fast else "fast_path is off"
+        self.unfused = dict.fromkeys(_SWITCHES, reason)
+        if fast:
+            self._settle("use_quick_lora", self._lora(model))
+        if family is None:
+            return
+        layers = decoder_layers(core_of(model), "fast_path")
+        self._settle("use_fused_rms_norm", self._norms(model, family))
+        self._settle("use_fused_rope", self._rope(layers, family))
+        for switch in _JOINS:
+            self._settle(switch, self._join(layers, switch, getattr(args, switch)))
+
+    def _settle(self, switch: str, obstacle: str | None) -> None:
+        if obstacle:
+            self.unfused[switch] = obstacle
+        else:
+            del self.unfused[switch]
+
+    def _add(self, modules: Any, choose: Callable[[Any], Callable[..., Any] | None]) -> int:
+        found = {m: forward for m in modules if "forward" not in vars(m) and (forward := choose(m))}
+        self.forwards |= found
+        return len(found)
+
+    def _lora(self, model: Any) -> str | None:
+        adapted = [m for m in model.modules() if isinstance(m, LoraLayer)]
+        adapted = [layer for layer in adapted if not isinstance(layer, ParamWrapper)]
+        if left := len(adapted) - self._add(adapted, fused_lora_forward):
+            self.fallbacks.append(f"{left} of {len(adapted)} LoRA layers run PEFT's own code.")
+            return f"{left} layers are more than plain LoRA"
+        return None if adapted else "no linear layer has LoRA"
+
+    def _norms(self, model: Any, family: Family) -> str | None:
+        found = self._add(model.modules(), lambda m: fused_norm_forward(m, family.norm_offset))
+        return None if found else "the model has no RMS norm that we know"
+
+    def _rope(self, layers: nn.ModuleList, family: Family) -> str | None:
+        if not family.rotates_halves:
+            return "this family rotates neighbouring numbers, not halves"
+        found = self._add(filter(None, map(attention_of, layers)), fused_rope_forward)
+        return None if found else "the model has no rotary embedding that we know"
+
+    def _join(self, layers: nn.ModuleList, switch: str, asked: bool) -> str | None:
+        names, built_in = _JOINS[switch]
+        owners = [module for layer in layers for module in layer.children()]
+        groups = [[getattr(m, n) for n in names] for m in owners if hasattr(m, names[0])]
+        if not groups:
+            parts = {part for name, _ in layers.named_parameters() for part in name.split(".")}
+            return None if parts & built_in else f"the model has no {' and '.join(names)}"
+        if not asked:
+            return "it was not asked for"
+        if obstacle := next(filter(None, map(why_not_joined, groups)), None):
+            return obstacle
+        for group in groups:
+            self.forwards |= joined_forwards(group)
+        return None

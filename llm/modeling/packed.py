@@ -1,0 +1,150 @@
+"""QLoRA's frozen linear layers. They stay packed, and are unpacked for one product at a time."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers.pytorch_utils import Conv1D
+
+from llm.arguments.methods import BLOCKWISE, lacks_bitsandbytes
+from llm.errors import InputError
+from llm.modeling.anatomy import expert_weights, inner_linears
+from llm.modeling.product import product
+from quantization.rounding import pack_nibbles, round_rows, unpack_nibbles
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Its fields are the arguments of the same names."""
+
+    weight_quantize_algo: str
+    weight_blocksize: int = 64
+    weight_double_quant: bool = False
+
+    @classmethod
+    def of(cls, args: Any) -> "Packing | None":
+        if args.weight_quantize_algo in BLOCKWISE:
+            return cls(args.weight_quantize_algo, args.weight_blocksize, args.weight_double_quant)
+        return cls(args.weight_quantize_algo) if args.weight_quantize_algo else None
+
+    def pack(self, layer: Any, dtype: torch.dtype) -> "PackedLinear":
+        kind = _Blockwise if self.weight_quantize_algo in BLOCKWISE else _PerChannel
+        return kind(layer, self, dtype)
+
+
+class PackedLinear(nn.Linear):
+    """To PEFT it is an ordinary linear layer, whose `weight` cannot be set."""
+
+    def __init__(self, layer: Any, packing: Packing, dtype: torch.dtype) -> None:
+        nn.Module.__init__(self)
+        weight = layer.weight.detach().float()
+        weight = weight.T.contiguous() if isinstance(layer, Conv1D) else weight
+        self.out_features, self.in_features = weight.shape
+        self.packing, self.dtype = packing, dtype
+        self.register_parameter("bias", layer.bias)
+        for name, tensor in self._pack(weight).items():
+            self.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        return self.unpack(self.dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return product(x, self.unpack, self.bias)
+
+    def unpack(self, dtype: torch.dtype) -> Tensor:
+        raise NotImplementedError
+
+    def _pack(self, weight: Tensor) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+
+class _PerChannel(PackedLinear):
+    levels: Tensor
+    steps: Tensor
+
+    def _pack(self, weight: Tensor) -> dict[str, Tensor]:
+        self.bits = int(self.packing.weight_quantize_algo[-1])
+        levels, steps = round_rows(weight, self.bits)
+        return {"levels": pack_nibbles(levels) if self.bits == 4 else levels, "steps": steps}
+
+    def unpack(self, dtype: torch.dtype) -> Tensor:
+        levels = unpack_nibbles(self.levels, self.in_features) if self.bits == 4 else self.levels
+        return levels.float().mul_(self.steps).to(dtype)
+
+
+class _Blockwise(PackedLinear):
+    """bitsandbytes' kernels, on a matrix whose rows are the blocks.
+
+    On the weight's own shape, its AVX-512 kernel unpacks wrong values, without a word, where a
+    block spans two rows.
+    """
+
+    levels: Tensor
+    scales: Tensor
+    scales_of_scales: Tensor
+    offset: Tensor
+
+    def _pack(self, weight: Tensor) -> dict[str, Tensor]:
+        from bitsandbytes.functional import quantize_4bit
+
+        size = self.packing.weight_blocksize
+        levels, state = quantize_4bit(
+            F.pad(weight.flatten(), (0, -weight.numel() % size)).view(-1, size),
+            blocksize=size,
+            compress_statistics=self.packing.weight_double_quant,
+            quant_type=self.packing.weight_quantize_algo,
+        )
+        tensors = {"levels": levels, "scales": state.absmax}
+        if state.nested:
+            tensors |= {"scales_of_scales": state.state2.absmax, "offset": state.offset}
+            self.register_buffer("scale_code", state.state2.code, persistent=False)
+        return tensors
+
+    def unpack(self, dtype: torch.dtype) -> Tensor:
+        from bitsandbytes.functional import QuantState, dequantize_4bit, dequantize_blockwise
+
+        scales, size = self.scales, self.packing.weight_blocksize
+        if self.packing.weight_double_quant:
+            outer = QuantState(
+                self.scales_of_scales, code=self.scale_code, blocksize=256, dtype=torch.float32
+            )
+            scales = dequantize_blockwise(scales, outer) + self.offset
+        state = QuantState(
+            scales,
+            torch.Size((len(scales), size)),
+            blocksize=size,
+            quant_type=self.packing.weight_quantize_algo,
+            dtype=dtype,
+        )
+        flat = dequantize_4bit(self.levels, state).flatten()
+        return flat[: self.out_features * self.in_features].view(self.out_features, -1)
+
+
+def packable_layers(model: Any, packing: Packing) -> dict[str, Any]:
+    """The layers to pack. It refuses a model where that would save little."""
+    subject = f"weight_quantize_algo = {packing.weight_quantize_algo!r}"
+    if packing.weight_quantize_algo in BLOCKWISE and (fault := lacks_bitsandbytes(subject)):
+        raise InputError(fault)
+    layers = inner_linears(model)
+    linear = sum(layer.weight.numel() for layer in layers.values())
+    experts = sum(weight.numel() for weight in expert_weights(model).values())
+    if experts >= linear:
+        raise InputError(
+            f"{subject} packs linear layers alone, and {experts / (experts + linear or 1):.0%} of "
+            "this model's layer weights are MoE experts, which would stay float. Remove the key; "
+            "bf16 and recompute still save memory."
+        )
+    return layers
+
+
+def count_parameters(model: nn.Module) -> int:
+    """The weights of the float model, however they are stored."""
+    total = sum(weight.numel() for weight in model.parameters())
+    for layer in model.modules():
+        if isinstance(layer, PackedLinear):
+            stored = sum(p.numel() for name, p in layer.named_parameters() if name != "bias")
+            total += layer.out_features * layer.in_features - stored
+    return total

@@ -1,0 +1,162 @@
+"""Loads what a model's folder or hub repository holds: its config, tokenizer and weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from tqdm import tqdm
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+)
+from transformers.utils.logging import is_progress_bar_enabled
+
+from llm.arguments import ModelArgument
+from llm.arguments.paths import locate
+from llm.errors import InputError, ScullerError, first_line
+from llm.modeling.families import Family, family_of, lacking_family
+from llm.modeling.hubs import fetch
+from llm.modeling.packed import Packing, packable_layers
+from llm.modeling.reading import WeightReader, check_complete, find_file
+
+
+def load_config(args: ModelArgument) -> Any:
+    name = model_name(args)
+    if (locate(name) / "adapter_config.json").is_file():
+        raise InputError(
+            f"model_name_or_path = {name!r} is an adapter. Pass it as lora_path or prefix_path, "
+            "with its base model as model_name_or_path."
+        )
+    with loading("model_name_or_path", name):
+        if not (args.trust_remote_code or locate(name).is_dir()):
+            _refuse_lacking(name, hub_name=name)
+        source = fetch(name, args, weights=False)
+        if not args.trust_remote_code:
+            kind = PreTrainedConfig.get_config_dict(source)[0].get("model_type", "")
+            _refuse_lacking(name, model_type=kind)
+        config = AutoConfig.from_pretrained(source, trust_remote_code=args.trust_remote_code)
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
+        raise InputError(f"{name} is a {config.model_type} model. Choose a causal language model.")
+    if getattr(config, "quantization_config", None):
+        raise InputError(
+            f"{name} is saved quantized, which this version cannot read. Use the float model; "
+            "weight_quantize_algo packs it as it loads."
+        )
+    for field, keys in (family_of(config) or Family()).dropouts.items():
+        if args.is_set(field):
+            config.update(dict.fromkeys(keys, getattr(args, field)))
+    return config
+
+
+def read_tokenizer(field: str, args: ModelArgument) -> Any:
+    name = getattr(args, field) or model_name(args)
+    with loading(field, name):
+        tokenizer = AutoTokenizer.from_pretrained(
+            fetch(name, args, weights=False), trust_remote_code=args.trust_remote_code
+        )
+    # From a folder without tokenizer files, transformers builds one with no vocabulary.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise InputError(f"{name} holds no tokenizer. Set tokenizer_name_or_path.")
+    return tokenizer
+
+
+def build_random(
+    args: ModelArgument,
+    config: Any,
+    dtype: torch.dtype,
+    device: torch.device,
+    packing: Packing | None,
+) -> Any:
+    with device:
+        model = _build(args, config, dtype)
+    if packing:
+        for name, layer in packable_layers(model, packing).items():
+            model.set_submodule(name, packing.pack(layer, dtype))
+    return model
+
+
+def load_float(args: ModelArgument, config: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    name = model_name(args)
+    with loading("model_name_or_path", name):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            fetch(name, args),
+            config=config,
+            dtype=dtype,
+            device_map=None if device.type == "cpu" else {"": device},
+            weights_only=True,
+            output_loading_info=True,
+            trust_remote_code=args.trust_remote_code,
+        )
+    check_complete(name, sorted(report["missing_keys"]))
+    return model
+
+
+def load_packed(
+    args: ModelArgument, config: Any, dtype: torch.dtype, device: torch.device, packing: Packing
+) -> Any:
+    """Packs each layer as it is read, from the file's own values whatever `dtype` is."""
+    with init_empty_weights(include_buffers=False):
+        model = _build(args, config, dtype)
+    layers, name = packable_layers(model, packing), model_name(args)
+    for layer in layers.values():
+        layer.weight.data = layer.weight.data.float()
+    with loading("model_name_or_path", name):
+        reader = WeightReader(source := fetch(name, args))
+        for filled in progress(reader, model, "Packing weights"):
+            for key in filled:
+                if layer := layers.pop(path := key.removesuffix(".weight"), None):
+                    model.set_submodule(path, packing.pack(layer.to(device), dtype))
+        if find_file(source, "generation_config.json"):
+            model.generation_config = GenerationConfig.from_pretrained(source)
+    missing = {key for key, tensor in model.state_dict().items() if tensor.is_meta}
+    model.tie_weights(missing_keys=missing, recompute_mapping=False)
+    check_complete(name, [key for key, tensor in model.state_dict().items() if tensor.is_meta])
+    return model.to(device).eval()
+
+
+def progress(reader: WeightReader, model: Any, title: str) -> Iterator[list[str]]:
+    is_off = None if is_progress_bar_enabled() else True  # None is off without a terminal
+    yield from tqdm(reader.fill(model), title, len(reader.layers), leave=False, disable=is_off)
+
+
+def model_name(args: ModelArgument) -> str:
+    if not args.model_name_or_path:
+        raise InputError("model_name_or_path is required.")
+    return args.model_name_or_path
+
+
+def _build(args: ModelArgument, config: Any, dtype: torch.dtype) -> Any:
+    with loading("model_name_or_path", model_name(args)):
+        return AutoModelForCausalLM.from_config(
+            config, dtype=dtype, trust_remote_code=args.trust_remote_code
+        )
+
+
+def _refuse_lacking(name: str, **signs: str) -> None:
+    if cause := lacking_family(**signs):
+        raise InputError(f"Cannot load model_name_or_path = {name!r}: {cause}.")
+
+
+@contextmanager
+def loading(field: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except (torch.OutOfMemoryError, ScullerError):
+        raise
+    except Exception as error:  # the hub, safetensors, pickle and tokenizers share no base class
+        if "trust_remote_code" in str(error):
+            cause = "it comes with its own Python code. If you trust that, set trust_remote_code"
+        elif locate(name).is_dir():
+            cause = f"{first_line(error)}. Check that the folder holds a whole Hugging Face model"
+        else:
+            cause = (
+                f"it is no folder here, and the hub says: {first_line(error)}. Check the name and "
+                "the network; a gated model needs `hf auth login`"
+            )
+        raise InputError(f"Cannot load {field} = {name!r}: {cause}.") from None

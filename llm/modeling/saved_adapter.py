@@ -1,0 +1,96 @@
+"""Opens a saved PEFT adapter, and puts it on a model only if all of it fits."""
+
+import copy
+from typing import Any
+
+from peft import PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict, load_peft_weights
+
+from llm.arguments.hub import HubArgument
+from llm.errors import InputError, ScullerError, first_line
+from llm.modeling import base_changes
+from llm.modeling.anatomy import end_names
+from llm.modeling.base_changes import BaseChanges
+from llm.modeling.hubs import fetch
+from llm.modeling.prefix import check_prefix
+from llm.modeling.reading import find_file
+
+_KINDS = {"lora_path": ("LORA", "LoRA"), "prefix_path": ("PREFIX_TUNING", "prefix tuning")}
+
+
+class SavedAdapter:
+    def __init__(self, field: str, args: HubArgument, also: tuple[str, ...] = ()) -> None:
+        """Opens the adapter that this field names. `also` are other PEFT types to accept."""
+        self.subject = f"{field} = {getattr(args, field)!r}"
+        self.source = fetch(getattr(args, field), args)
+        try:
+            self.config = PeftConfig.from_pretrained(self.source)
+            self.weights = load_peft_weights(self.source, device="cpu")
+            changes = find_file(self.source, base_changes.NAME)
+        except Exception as error:  # the hub, safetensors and PEFT share no base class
+            raise InputError(
+                f"Cannot load {self.subject}: {first_line(error)}. Give a PEFT adapter's folder."
+            ) from None
+        kind, label = _KINDS[field]
+        if self.config.peft_type not in (kind, *also):
+            found = self.config.peft_type.value
+            raise InputError(f"{self.subject} is a {found} adapter, not {label}.")
+        self.changes = BaseChanges.read(changes)
+        if getattr(self.config, "prefix_projection", False):  # PEFT saves the network's output
+            self.config.prefix_projection = False
+
+    def rows(self, model: Any) -> int:
+        """The size of vocabulary that the adapter needs, or 0 if it has no rows of its own."""
+        indices = getattr(self.config, "trainable_token_indices", None) or []
+        lists = indices.values() if isinstance(indices, dict) else [indices]
+        ends = [f"{name}.weight" for name in end_names(model)]
+        whole = [len(tensor) for key, tensor in self.weights.items() if base_name(key) in ends]
+        return max([0, *whole, *(max(tokens) + 1 for tokens in lists if tokens)])
+
+    def attach(self, model: Any, trainable: bool = True) -> Any:
+        """On `meta` it gives the model the adapter's shape, and checks that."""
+        config, is_skeleton = copy.deepcopy(self.config), model.device.type == "meta"
+        config.base_model_name_or_path = model.name_or_path
+        if config.is_prompt_learning:
+            check_prefix(model, config.num_virtual_tokens)
+        try:
+            if is_skeleton:
+                config.inference_mode, config.init_lora_weights = False, False
+                adapted = get_peft_model(model, config)
+            else:
+                adapted = PeftModel.from_pretrained(
+                    model, self.source, config=config, is_trainable=trainable
+                )
+            expected = (
+                get_peft_model_state_dict(adapted, save_embedding_layers=False)
+                if not config.is_prompt_learning
+                else {}
+            )
+        except ScullerError:
+            raise
+        except Exception as error:
+            cause = "its shapes are not the model's" if "size mismatch" in str(error) else None
+            raise self._unfit(cause or first_line(error)) from None
+        saved = self.weights.keys()
+        if any(expected[key].shape != self.weights[key].shape for key in expected.keys() & saved):
+            raise self._unfit("its shapes are not the model's")
+        # PEFT only warns about weights that it cannot place, and leaves the adapter untrained.
+        if stray := sorted(
+            (expected - saved) | {key for key in saved - expected if "lora_" in key}
+        ):
+            raise InputError(
+                f"{self.subject} does not fit this model: {len(stray)} weights are missing or "
+                f"have no place, such as {stray[0]}. Use the model that it was trained on."
+            )
+        adapted.saves_embeddings = bool(expected and saved - expected)
+        return adapted
+
+    def _unfit(self, cause: str) -> InputError:
+        return InputError(
+            f"Cannot load {self.subject}: {cause}. Give a PEFT adapter that was trained on this "
+            "model."
+        )
+
+
+def base_name(key: str) -> str:
+    """What the base model calls a weight that an adapter holds in full."""
+    return key.removeprefix("base_model.model.").replace(".base_layer", "")
