@@ -21,16 +21,17 @@ _BOUNDS = {
 }
 
 
-def option(default: Any, help: str, choices: Sequence[str] = (), **bounds: float) -> Any:
-    """A field. `bounds` may be at_least, above, at_most and below."""
-    metadata = {"help": help, "choices": choices, "bounds": bounds}
-    return dataclasses.field(default=default, metadata=metadata)
-
-
-def pending(default: Any, feature: str, secret: bool = False) -> Any:
-    """A field of a feature that is not built yet: any value but the default is refused."""
-    metadata = {"pending": feature, "secret": secret}
+def option(
+    default: Any, help: str, choices: Sequence[str] = (), *, secret: bool = False, **bounds: float
+) -> Any:
+    """A field. `bounds` may be at_least, above, at_most and below. A secret is never shown."""
+    metadata = {"help": help, "choices": choices, "bounds": bounds, "secret": secret}
     return dataclasses.field(default=default, metadata=metadata, repr=not secret)
+
+
+def pending(default: Any, feature: str) -> Any:
+    """A field of a feature that is not built yet: any value but the default is refused."""
+    return dataclasses.field(default=default, metadata={"pending": feature})
 
 
 @dataclasses.dataclass(kw_only=True)

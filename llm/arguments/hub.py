@@ -1,17 +1,76 @@
 """Where a model comes from, and where a result is uploaded to."""
 
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from llm.arguments.base import Arguments, pending
+from llm.arguments.base import Arguments, option
+from llm.arguments.paths import locate
+
+# Each switch that uploads, with the fields that describe its repository. The first is its name.
+UPLOADS = {
+    "push_to_hub": ("hub_model_id", "hub_private_repo"),
+    "save_to_aistudio": ("aistudio_repo_id", "aistudio_repo_private", "aistudio_repo_license"),
+}
+# The fields of subclasses that take a folder or a name on a hub.
+_SOURCES = ("model_name_or_path", "tokenizer_name_or_path", "lora_path", "prefix_path")
+
+
+def is_repo_id(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII))
 
 
 @dataclass(kw_only=True)
 class HubArgument(Arguments):
     """The fields that every command with a model and a result has."""
 
-    from_aistudio: bool = pending(False, "AI Studio support")
-    save_to_aistudio: bool = pending(False, "AI Studio support")
-    aistudio_repo_id: str | None = pending(None, "AI Studio support")
-    aistudio_repo_private: bool = pending(True, "AI Studio support")
-    aistudio_repo_license: str = pending("Apache License 2.0", "AI Studio support")
-    aistudio_token: str | None = pending(None, "AI Studio support", secret=True)
+    push_to_hub: bool = option(False, "Upload the saved result to the Hugging Face hub.")
+    hub_model_id: str | None = option(None, "The repository there, as `owner/name`.")
+    hub_private_repo: bool = option(True, "Create it private, and refuse one that is public.")
+    hub_token: str | None = option(
+        None, "For uploads and gated models. Unset: `HF_TOKEN`, or the saved login.", secret=True
+    )
+
+    from_aistudio: bool = option(False, "Download models, tokenizers and adapters from AI Studio.")
+    save_to_aistudio: bool = option(False, "Upload the saved result to AI Studio.")
+    aistudio_repo_id: str | None = option(None, "The repository there, as `owner/name`.")
+    aistudio_repo_private: bool = option(True, "Create it private, and refuse one that is public.")
+    aistudio_repo_license: str = option("Apache License 2.0", "The license to create it with.")
+    aistudio_token: str | None = option(
+        None,
+        "For uploads and private models. Unset: `AISTUDIO_ACCESS_TOKEN`, or the saved login.",
+        secret=True,
+    )
+
+    def _resolve(self) -> Iterator[str]:
+        for switch in self.uploads:
+            field = UPLOADS[switch][0]
+            if (name := getattr(self, field)) is None:
+                yield f"{switch} needs {field}. Set it to the repository's owner/name."
+            elif not is_repo_id(name):
+                yield f"{field} = {name!r:.80}: must be owner/name, in letters, digits and ._-"
+        if self.save_to_aistudio and not self.aistudio_repo_license.strip():
+            yield "aistudio_repo_license is empty. Name a license, or remove the key."
+        for field in ("hub_token", "aistudio_token"):
+            if (token := getattr(self, field)) is not None and not re.fullmatch(r"[!-~]+", token):
+                yield f"{field}: must be one word in ASCII. Copy it again, or remove the key."
+
+    @property
+    def uploads(self) -> list[str]:
+        """The switches that ask for an upload."""
+        return [switch for switch in UPLOADS if getattr(self, switch)]
+
+    def unused(self) -> Iterator[tuple[str, str]]:
+        for switch, fields in UPLOADS.items():
+            if switch not in self.uploads:
+                yield from ((name, f"{switch} is off") for name in fields if self.is_set(name))
+        sources = filter(None, (getattr(self, field, None) for field in _SOURCES))
+        downloads = any(not locate(source).is_dir() for source in sources)
+        if self.from_aistudio and not downloads:
+            yield "from_aistudio", "the model is a folder here"
+        if self.hub_token and not (self.push_to_hub or (downloads and not self.from_aistudio)):
+            yield "hub_token", "no model comes from Hugging Face or goes to it"
+        if self.aistudio_token and not (
+            self.save_to_aistudio or (downloads and self.from_aistudio)
+        ):
+            yield "aistudio_token", "no model comes from AI Studio or goes to it"
