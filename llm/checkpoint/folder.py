@@ -67,6 +67,10 @@ class OutputFolder:
     def holds_model(self) -> bool:
         return any((self.path / name).exists() for name in _KEYSTONES)
 
+    def results(self) -> list[str]:
+        """The names of the files that we wrote here, outside checkpoints."""
+        return sorted(self._ledger())
+
     def owns(self, path: Path) -> bool:
         """Whether a run here may replace or remove this file or folder."""
         path, here = path.resolve(), self.path.resolve()

@@ -1,12 +1,168 @@
-"""Uploads a saved result to the hubs that the arguments name."""
+"""Uploads a saved result to the hubs that the arguments name.
 
-from llm.arguments.hub import HubArgument
+It is also the command that retries an upload: `python -m llm.checkpoint.upload FOLDER --key value`.
+"""
+
+import json
+import logging
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from llm.arguments.base import warn_unused
+from llm.arguments.hub import UPLOADS, HubArgument
+from llm.arguments.parser import parse
+from llm.arguments.paths import PACKAGE, locate, looks_local
+from llm.checkpoint.destinations import DESTINATIONS, Destination
 from llm.checkpoint.folder import OutputFolder
+from llm.console import run_command
+from llm.errors import Faults, InputError, ScullerError
+from llm.modeling.hub_errors import HubError, without_token
+
+_MODULE = "llm.checkpoint.upload"  # not `__name__`, which a command's module loses
+logger = logging.getLogger(_MODULE)
+
+# They describe the machine and its paths.
+_STAY_HERE = ("run.json", "trainer_state.json")
+# Left over from another model, these would be loaded with the new files, or in their place.
+_MISLEADING = {
+    *("config.json", "adapter_config.json", "model.safetensors", "chat_template.jinja"),
+    *("tokenizer.json", "added_tokens.json", "special_tokens_map.json"),
+}
 
 
 def check_upload(args: HubArgument) -> None:
-    """Refuses, before any work is done, an upload that could not succeed."""
+    """Refuses, before any work is done, an upload that could not succeed. It creates nothing."""
+    faults = Faults()
+    for switch in args.uploads if os.environ.get("RANK", "0") == "0" else ():
+        with faults.gather():
+            repo = DESTINATIONS[switch](args)
+            try:
+                with without_token(repo.token):
+                    _inspect(repo)
+            except HubError as error:
+                raise InputError(f"{switch}: cannot upload to {repo}: {error}.") from None
+    faults.raise_any()
 
 
 def upload(folder: OutputFolder, args: HubArgument) -> None:
-    """Uploads the folder's result."""
+    """Uploads the folder's result. One hub's failure does not keep it from the other."""
+    if not args.uploads:
+        return
+    names = _result(folder)
+    failures = {}
+    with folder.locked():
+        for switch in args.uploads:
+            try:
+                repo = DESTINATIONS[switch](args)
+                with without_token(repo.token):
+                    _send(repo, folder.path, names)
+            except InputError as error:  # from Python, no preflight has looked for the SDK
+                failures[switch] = str(error)
+            except HubError as error:
+                failures[switch] = f"Cannot upload to {repo}: {error}."
+    if failures:
+        has_token = args.hub_token or args.aistudio_token
+        token = ", with the token added or in the environment" if has_token else ""
+        raise ScullerError(
+            f"{' '.join(failures.values())} The result is safe in {folder.path}. To upload it"
+            f"{token}, run:\n  {_retry_command(folder, args, list(failures))}"
+        )
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+
+    def recipe() -> None:
+        if not words or words[0].startswith("-"):
+            raise InputError(f"Give the result's folder: python -m {_MODULE} FOLDER --key value")
+        faults = Faults()
+        (args,), _ = parse([HubArgument], words[1:], faults)
+        faults.raise_any()
+        if not args.uploads:
+            raise InputError(f"There is nothing to do. Set {' or '.join(UPLOADS)}.")
+        warn_unused(args.unused())
+        upload(OutputFolder(locate(words[0])), args)
+
+    return run_command(recipe)
+
+
+def _inspect(repo: Destination) -> bool | None:
+    """Whether the repository is public, or None if it is yet to be created."""
+    if not repo.token:
+        raise HubError(f"there is no token. Set {repo.login}")
+    public = repo.is_public()
+    if public and repo.private:
+        raise HubError(
+            f"it is public. Set {repo.private_field} to false to publish there, or choose "
+            "another repository"
+        )
+    return public
+
+
+def _send(repo: Destination, folder: Path, names: Sequence[str]) -> None:
+    logger.info(f"Uploading {len(names)} files to {repo}.")
+    if (public := _inspect(repo)) is None:
+        repo.create()
+        public = _inspect(repo)  # an account's policy may overrule what was asked
+    else:
+        _, _, *settings = UPLOADS[repo.switch]
+        warn_unused((name, f"{repo} exists") for name in settings if repo.args.is_set(name))
+    if not (public or repo.private):
+        logger.warning(f"{repo} is private and stays so. Publish it on the website.")
+    if stale := sorted(_MISLEADING.intersection(repo.files()) - set(names)):
+        raise HubError(
+            f"it holds another model's {', '.join(stale)}, which would be loaded with this one. "
+            "Delete that there, or choose another repository"
+        )
+    with tempfile.TemporaryDirectory() as scratch:
+        repo.commit(_for_others(repo, folder, names, Path(scratch)))
+    logger.info(f"Uploaded to {repo}, which is {'public' if public else 'private'}.")
+
+
+def _result(folder: OutputFolder) -> list[str]:
+    names = [name for name in folder.results() if name not in _STAY_HERE]
+    if not (names and folder.holds_model()):
+        raise InputError(f"{folder.path} holds no result of Sculler's. Give a run's output_dir.")
+    if gone := [name for name in names if not (folder.path / name).is_file()]:
+        raise InputError(f"{folder.path} has lost {gone[0]}. Put it back to upload the result.")
+    return names
+
+
+def _for_others(
+    repo: Destination, folder: Path, names: Sequence[str], scratch: Path
+) -> Mapping[str, Path]:
+    """The weights where they lie, and then copies of the rest, which name no local folder."""
+    files = {name: folder / name for name in names if name.endswith(".safetensors")}
+    for name in [name for name in names if name not in files]:
+        (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+        files[name] = shutil.copyfile(folder / name, scratch / name)
+    if file := files.get("adapter_config.json"):
+        config = json.loads(file.read_bytes())
+        if (base := config.get("base_model_name_or_path")) and looks_local(base):
+            config["base_model_name_or_path"] = known = repo.name_of(Path(base))
+            file.write_text(json.dumps(config, indent=2), "utf-8")
+            if not known:
+                logger.warning(
+                    f"The adapter's base, {base}, has no name on {repo.hub}, so the uploaded "
+                    "adapter_config.json names none. Its users must load the base themselves."
+                )
+    return files
+
+
+def _retry_command(folder: OutputFolder, args: HubArgument, switches: Sequence[str]) -> str:
+    words = [sys.executable, "-m", _MODULE, str(folder.path.absolute())]
+    for switch in switches:
+        words.append(f"--{switch}")
+        words += [f"--{key}={getattr(args, key)}" for key in UPLOADS[switch] if args.differs(key)]
+    if (PACKAGE.parent / "setup.py").is_file():  # a clone may not be installed
+        words = ["env", f"PYTHONPATH={PACKAGE.parent}", *words]
+    return shlex.join(words)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
