@@ -53,6 +53,7 @@ setup(
         "numpy>=1.26",
         # The packages above already bring these; they are listed because we import them.
         "filelock",
+        "huggingface_hub",
         "jinja2",
         "psutil",
         "pyarrow",
@@ -64,7 +65,7 @@ setup(
         "tensorboard": ["tensorboard"],
         "wandb": ["wandb"],
         "bitsandbytes": ["bitsandbytes>=0.50"],
-        "aistudio": ["aistudio-sdk>=0.3.9"],
+        "aistudio": ["aistudio-sdk>=0.3.9,<0.4"],
         "plot": ["matplotlib"],
         "auto-gptq": ["auto-gptq"],
         "dev": [

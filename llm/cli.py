@@ -6,7 +6,10 @@ from collections.abc import Sequence
 
 from llm import __version__
 
-VERBS = {"finetune": "Fine-tune a model, in full or with LoRA"}
+VERBS = {
+    "finetune": "Fine-tune a model, in full or with an adapter",
+    "merge": "Merge a LoRA adapter into its base model",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

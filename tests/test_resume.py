@@ -277,7 +277,7 @@ def test_a_full_disk_is_a_short_error_and_loses_nothing(job, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(torch, "save", fail)
-        assert "Earlier checkpoints are intact" in job.run(1)
+        assert "What was saved before is intact" in job.run(1)
     assert job.checkpoints() == [2] and not list(job.out.glob(f"{atomic.SCRATCH}*"))
     assert "Resuming" in job.run()
 

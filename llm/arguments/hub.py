@@ -5,15 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from llm.arguments.base import Arguments, option
-from llm.arguments.paths import locate
+from llm.arguments.paths import SOURCES, locate
 
 # Each switch that uploads, with the fields that describe its repository. The first is its name.
 UPLOADS = {
     "push_to_hub": ("hub_model_id", "hub_private_repo"),
     "save_to_aistudio": ("aistudio_repo_id", "aistudio_repo_private", "aistudio_repo_license"),
 }
-# The fields of subclasses that take a folder or a name on a hub.
-_SOURCES = ("model_name_or_path", "tokenizer_name_or_path", "lora_path", "prefix_path")
 
 
 def is_repo_id(name: str) -> bool:
@@ -64,7 +62,7 @@ class HubArgument(Arguments):
         for switch, fields in UPLOADS.items():
             if switch not in self.uploads:
                 yield from ((name, f"{switch} is off") for name in fields if self.is_set(name))
-        sources = filter(None, (getattr(self, field, None) for field in _SOURCES))
+        sources = filter(None, (getattr(self, field, None) for field in SOURCES))
         downloads = any(not locate(source).is_dir() for source in sources)
         if self.from_aistudio and not downloads:
             yield "from_aistudio", "the model is a folder here"

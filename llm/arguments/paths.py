@@ -6,6 +6,8 @@ from pathlib import Path
 
 SHIPPED = "sculler:"
 PACKAGE = Path(__file__).resolve().parents[1]
+# The fields that take a folder, or a name on a hub.
+SOURCES = ("model_name_or_path", "tokenizer_name_or_path", "lora_path", "prefix_path")
 
 
 def locate(path: str) -> Path:
@@ -22,6 +24,16 @@ def shipped_configs() -> list[str]:
 def looks_local(name: str) -> bool:
     """Whether a model's name can only be a path, and never a hub's `owner/name`."""
     return name.startswith((".", "~", "/", SHIPPED)) or name.count("/") > 1 or "\\" in name
+
+
+def missing_folders(args: object) -> list[str]:
+    """A fault for each model, tokenizer or adapter whose name is a path to nothing."""
+    paths = {name: path for name in SOURCES if (path := getattr(args, name, None))}
+    return [
+        f"{name} = {path!r}: no such folder. Paths are relative to the working directory."
+        for name, path in paths.items()
+        if looks_local(path) and not locate(path).is_dir()
+    ]
 
 
 def looks_like_hub(name: str) -> bool:

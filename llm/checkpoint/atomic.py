@@ -28,8 +28,8 @@ def staging(parent: Path) -> Iterator[Path]:
         raise
     except Exception as error:  # a full disk is no OSError in safetensors or torch.save
         raise ScullerError(
-            f"Cannot write to {parent}: {first_line(error)}. Earlier checkpoints are intact. "
-            "Check the disk's free space, then run the same command to resume."
+            f"Cannot write to {parent}: {first_line(error)}. What was saved before is intact. "
+            "Check the disk's free space, then run the same command again."
         ) from error
     finally:
         shutil.rmtree(folder, ignore_errors=True)

@@ -36,10 +36,14 @@ def save_weights(model: Any, folder: Path, dtype: torch.dtype | None = None) -> 
         model.save_pretrained(folder, max_shard_size=_SHARD_SIZE, save_original_format=False)
     else:
         model.save_pretrained(folder, state_dict=_cast(model, dtype), max_shard_size=_SHARD_SIZE)
-        config = copy.deepcopy(model.config)
-        for part in (config, *(getattr(config, name) for name in config.sub_configs)):
-            part.dtype = dtype_name(dtype)
-        config.save_pretrained(folder)
+        save_config(model.config, dtype, folder)
+
+
+def save_config(config: Any, dtype: torch.dtype, folder: Path) -> None:
+    config = copy.deepcopy(config)
+    for part in (config, *(getattr(config, name) for name in config.sub_configs)):
+        part.dtype = dtype_name(dtype)
+    config.save_pretrained(folder)
 
 
 def save_text_settings(model: Any, tokenizer: Any, stops: Sequence[int], folder: Path) -> None:

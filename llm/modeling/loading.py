@@ -40,7 +40,7 @@ def load_tokenizer(args: ModelArgument) -> Any:
     """Loads `tokenizer_name_or_path`, else an adapter's, else the model's, and adds new tokens."""
     name = "tokenizer_name_or_path" if args.tokenizer_name_or_path else "model_name_or_path"
     adapter = None if args.tokenizer_name_or_path else args.adapter_field
-    if adapter and pretrained.has_file(adapter, args, "tokenizer_config.json"):
+    if adapter and pretrained.file_of(adapter, args, "tokenizer_config.json"):
         name = adapter
     tokenizer = pretrained.read_tokenizer(name, args)
     vocabulary.add_tokens(tokenizer, args)
@@ -65,6 +65,8 @@ def _make(args: ModelArgument, precision: Precision, device: torch.device, is_ra
     if args.adapter_field:
         saved = SavedAdapter(args.adapter_field, args)
     changes = (saved.changes if saved else BaseChanges()).under(args)
+    if saved and changes.packing:
+        saved.check_leaves_base("weight_quantize_algo")
     config.update(changes.config)
     config.update(rope := stretched_rope(config, args))
     changes = BaseChanges(changes.packing, changes.config | rope)

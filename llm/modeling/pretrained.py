@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,26 +22,26 @@ from llm.arguments import ModelArgument
 from llm.arguments.paths import locate
 from llm.errors import InputError, ScullerError, first_line
 from llm.modeling.families import Family, family_of, lacking_family
-from llm.modeling.hubs import fetch
+from llm.modeling.hubs import fetch, hub_options
 from llm.modeling.packed import Packing, packable_layers
 from llm.modeling.reading import WeightReader, check_complete, find_file
 
 
 def load_config(args: ModelArgument) -> Any:
     name = model_name(args)
-    if (locate(name) / "adapter_config.json").is_file():
-        raise InputError(
-            f"model_name_or_path = {name!r} is an adapter. Pass it as lora_path or prefix_path, "
-            "with its base model as model_name_or_path."
-        )
     with loading("model_name_or_path", name):
         if not (args.trust_remote_code or locate(name).is_dir()):
             _refuse_lacking(name, hub_name=name)
         source = fetch(name, args, weights=False)
+        if Path(source, "adapter_config.json").is_file():
+            raise InputError(
+                f"model_name_or_path = {name!r} is an adapter. Pass it as lora_path or "
+                "prefix_path, with its base model as model_name_or_path."
+            )
         if not args.trust_remote_code:
-            kind = PreTrainedConfig.get_config_dict(source)[0].get("model_type", "")
-            _refuse_lacking(name, model_type=kind)
-        config = AutoConfig.from_pretrained(source, trust_remote_code=args.trust_remote_code)
+            written, _ = PreTrainedConfig.get_config_dict(source, **hub_options(args))
+            _refuse_lacking(name, model_type=written.get("model_type", ""))
+        config = AutoConfig.from_pretrained(source, **_options(args))
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
         raise InputError(f"{name} is a {config.model_type} model. Choose a causal language model.")
     if getattr(config, "quantization_config", None):
@@ -57,13 +58,24 @@ def load_config(args: ModelArgument) -> Any:
 def read_tokenizer(field: str, args: ModelArgument) -> Any:
     name = getattr(args, field) or model_name(args)
     with loading(field, name):
-        tokenizer = AutoTokenizer.from_pretrained(
-            fetch(name, args, weights=False), trust_remote_code=args.trust_remote_code
-        )
+        source = fetch(name, args, weights=False)
+        tokenizer = AutoTokenizer.from_pretrained(source, **_options(args))
     # From a folder without tokenizer files, transformers builds one with no vocabulary.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise InputError(f"{name} holds no tokenizer. Set tokenizer_name_or_path.")
     return tokenizer
+
+
+def read_generation(field: str, args: ModelArgument) -> Any:
+    """The generation config of the model or adapter that this field names, or None."""
+    with loading(field, getattr(args, field)):
+        file = file_of(field, args, "generation_config.json")
+        return file and GenerationConfig.from_pretrained(file.parent)
+
+
+def file_of(field: str, args: ModelArgument, file: str) -> Path | None:
+    with loading(field, name := getattr(args, field)):
+        return find_file(fetch(name, args, weights=False), file, **hub_options(args))
 
 
 def build_random(
@@ -91,7 +103,7 @@ def load_float(args: ModelArgument, config: Any, dtype: torch.dtype, device: tor
             device_map=None if device.type == "cpu" else {"": device},
             weights_only=True,
             output_loading_info=True,
-            trust_remote_code=args.trust_remote_code,
+            **_options(args),
         )
     check_complete(name, sorted(report["missing_keys"]))
     return model
@@ -107,13 +119,12 @@ def load_packed(
     for layer in layers.values():
         layer.weight.data = layer.weight.data.float()
     with loading("model_name_or_path", name):
-        reader = WeightReader(source := fetch(name, args))
+        reader = WeightReader(fetch(name, args), **hub_options(args))
         for filled in progress(reader, model, "Packing weights"):
             for key in filled:
                 if layer := layers.pop(path := key.removesuffix(".weight"), None):
                     model.set_submodule(path, packing.pack(layer.to(device), dtype))
-        if find_file(source, "generation_config.json"):
-            model.generation_config = GenerationConfig.from_pretrained(source)
+    model.generation_config = read_generation("model_name_or_path", args) or model.generation_config
     missing = {key for key, tensor in model.state_dict().items() if tensor.is_meta}
     model.tie_weights(missing_keys=missing, recompute_mapping=False)
     check_complete(name, [key for key, tensor in model.state_dict().items() if tensor.is_meta])
@@ -129,6 +140,10 @@ def model_name(args: ModelArgument) -> str:
     if not args.model_name_or_path:
         raise InputError("model_name_or_path is required.")
     return args.model_name_or_path
+
+
+def _options(args: ModelArgument) -> dict[str, Any]:
+    return {"trust_remote_code": args.trust_remote_code, **hub_options(args)}
 
 
 def _build(args: ModelArgument, config: Any, dtype: torch.dtype) -> Any:

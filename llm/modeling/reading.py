@@ -37,7 +37,8 @@ class WeightReader:
         self.source = source
         self.layers: dict[str, list[tuple[Path, str]]] = defaultdict(list)
         self._pickled: tuple[Path, dict[str, Tensor]] | None = None
-        for file in self._files(hub):
+        self.files = self._find_files(hub)
+        for file in self.files:
             for key in self._keys(file):
                 layer = _LAYER.match(key)
                 self.layers[layer[0] if layer else key].append((file, key))
@@ -62,7 +63,7 @@ class WeightReader:
             filled = present - report.missing_keys
             yield [name for name in names if name in filled]
 
-    def _files(self, hub: dict[str, Any]) -> list[Path]:
+    def _find_files(self, hub: dict[str, Any]) -> list[Path]:
         for name in _WEIGHTS:
             if file := find_file(self.source, name, **hub):
                 return [file]

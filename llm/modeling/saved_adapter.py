@@ -10,22 +10,24 @@ from llm.errors import InputError, ScullerError, first_line
 from llm.modeling import base_changes
 from llm.modeling.anatomy import end_names
 from llm.modeling.base_changes import BaseChanges
-from llm.modeling.hubs import fetch
+from llm.modeling.hubs import fetch, hub_options
 from llm.modeling.prefix import check_prefix
 from llm.modeling.reading import find_file
 
 _KINDS = {"lora_path": ("LORA", "LoRA"), "prefix_path": ("PREFIX_TUNING", "prefix tuning")}
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_REWRITING = ("layer_replication", "alora_invocation_tokens")
 
 
 class SavedAdapter:
     def __init__(self, field: str, args: HubArgument, also: tuple[str, ...] = ()) -> None:
         """Opens the adapter that this field names. `also` are other PEFT types to accept."""
         self.subject = f"{field} = {getattr(args, field)!r}"
-        self.source = fetch(getattr(args, field), args)
+        self.source, self.hub = fetch(getattr(args, field), args), hub_options(args)
         try:
-            self.config = PeftConfig.from_pretrained(self.source)
-            self.weights = load_peft_weights(self.source, device="cpu")
-            changes = find_file(self.source, base_changes.NAME)
+            self.config = PeftConfig.from_pretrained(self.source, **self.hub)
+            self.weights = load_peft_weights(self.source, device="cpu", **self.hub)
+            changes = find_file(self.source, base_changes.NAME, **self.hub)
         except Exception as error:  # the hub, safetensors and PEFT share no base class
             raise InputError(
                 f"Cannot load {self.subject}: {first_line(error)}. Give a PEFT adapter's folder."
@@ -37,6 +39,17 @@ class SavedAdapter:
         self.changes = BaseChanges.read(changes)
         if getattr(self.config, "prefix_projection", False):  # PEFT saves the network's output
             self.config.prefix_projection = False
+
+    def check_leaves_base(self, purpose: str) -> None:
+        """Some of PEFT's adapters rewrite the base as they load, or act on some tokens only."""
+        start = getattr(self.config, "init_lora_weights", True)
+        keys = [key for key in _REWRITING if getattr(self.config, key, None)]
+        keys += [f"init_lora_weights = {start}"] if start not in _PLAIN_STARTS else []
+        if keys:
+            raise InputError(
+                f"{self.subject} has {keys[0]}, so it is more than a sum with the base's weights, "
+                f"as {purpose} needs. Load it in PEFT, and merge or convert it there."
+            )
 
     def rows(self, model: Any) -> int:
         """The size of vocabulary that the adapter needs, or 0 if it has no rows of its own."""
@@ -58,7 +71,7 @@ class SavedAdapter:
                 adapted = get_peft_model(model, config)
             else:
                 adapted = PeftModel.from_pretrained(
-                    model, self.source, config=config, is_trainable=trainable
+                    model, self.source, config=config, is_trainable=trainable, **self.hub
                 )
             expected = (
                 get_peft_model_state_dict(adapted, save_embedding_layers=False)

@@ -6,6 +6,7 @@ import math
 import platform
 import subprocess
 import sys
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,37 @@ from llm.errors import InputError
 NAME = "run.json"
 FORMAT, VERSION = "sculler-run", 1
 
-_PACKAGES = ("torch", "transformers", "peft", "accelerate", "tokenizers", "datasets", "numpy")
+_PACKAGES = (
+    "torch",
+    "transformers",
+    "peft",
+    "accelerate",
+    "tokenizers",
+    "datasets",
+    "numpy",
+    "bitsandbytes",
+)
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+def heading(
+    command: str, name: str, group: str | None, status: str, started: str
+) -> dict[str, Any]:
+    """What every command's record starts with."""
+    return {
+        "format": FORMAT,
+        "version": VERSION,
+        "command": command,
+        "name": name,
+        "group": group,
+        "status": status,
+        "started": started,
+        "updated": now(),
+        "code": describe_code(),
+    }
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:

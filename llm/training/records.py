@@ -1,7 +1,6 @@
 """Writes what a run was, and how it went: `run.json`, `all_results.json` and the state."""
 
 import dataclasses
-from datetime import UTC, datetime
 from typing import Any
 
 from llm.modeling.devices import describe_hardware
@@ -12,10 +11,6 @@ from llm.training.method import describe_model
 from llm.training.saving import STATE
 
 RESULTS = "all_results.json"
-
-
-def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 def write_records(trainer: Any, status: str) -> None:
@@ -37,19 +32,11 @@ def write_json(trainer: Any, name: str, content: Any) -> None:
 
 def _record(trainer: Any, status: str) -> dict[str, Any]:
     state, precision = trainer.state, trainer.runner.precision
-    return {
-        "format": record.FORMAT,
-        "version": record.VERSION,
-        "command": "finetune",
-        "name": trainer.args.run_name,
-        "group": trainer.settings.run_group,
-        "status": status,
+    name, group = trainer.args.run_name, trainer.settings.run_group
+    return record.heading("finetune", name, group, status, trainer.started) | {
         "trained": bool(trainer.identity),
-        "started": trainer.started,
-        "updated": now(),
         "resumed_from": trainer.resumed_from,
         "arguments": trainer.args.resolved,
-        "code": record.describe_code(),
         "hardware": describe_hardware(trainer.args.device) | {"devices": trainer.ranks.size},
         "model": describe_model(trainer.model, trainer.settings),
         "data": {split: examples.summary() for split, examples in trainer.splits.items()},

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 from llm.arguments import TrainingArguments
 from llm.arguments.base import Arguments
-from llm.arguments.paths import locate
+from llm.arguments.merge import MergeArgument
+from llm.arguments.paths import SOURCES, locate
 from llm.checkpoint.checkpoints import Checkpoint
 from llm.checkpoint.folder import OutputFolder
 from llm.errors import InputError
@@ -15,17 +16,11 @@ from llm.training.identity import CHANGEABLE, Identity, differences
 
 logger = logging.getLogger(__name__)
 
-_INPUTS = (
-    "model_name_or_path",
-    "tokenizer_name_or_path",
-    "lora_path",
-    "prefix_path",
-    "chat_template",
-)
+_INPUTS = (*SOURCES, "chat_template")
 _ANEW = "choose another output_dir, or set overwrite_output_dir to start anew"
 
 
-def output_folder(args: TrainingArguments) -> OutputFolder:
+def output_folder(args: TrainingArguments | MergeArgument) -> OutputFolder:
     if not args.output_dir:
         raise InputError("output_dir is required.")
     return OutputFolder(locate(args.output_dir))

@@ -43,7 +43,7 @@ from llm.training.meter import Meter
 from llm.training.optimizers import adapt_optimizer
 from llm.training.parent import check_schedule, check_unchanged, parent_arguments
 from llm.training.progress import Progress
-from llm.training.records import RESULTS, now, write_json, write_records
+from llm.training.records import RESULTS, write_json, write_records
 from llm.training.rules import Rule
 from llm.training.saving import STATE, check_sound, write_model
 from llm.training.signals import StopRequest
@@ -94,7 +94,7 @@ class SFTTrainer(transformers.Trainer):
         self.results: dict[str, float] = {}
         self.identity: Identity = {}
         self.meter, self.stop, self.rule = Meter(), StopRequest(), Rule()
-        self.started = now()
+        self.started = record.now()
         self.resumed_from: str | None = None
         self.branch: str | None = None
 
@@ -211,8 +211,9 @@ class SFTTrainer(transformers.Trainer):
             self._claim_folder()
             write_records(self, "finished")
             logger.info(f"Done. The results are in {self.folder.path}.")
-            if self.origin.args and self.folder.holds_model():
-                self.ranks.on_first(functools.partial(upload, self.folder, self.origin.args))
+            # The other ranks do not wait, since a long upload would time them out.
+            if self.ranks.rank == 0 and self.origin.args and self.folder.holds_model():
+                upload(self.folder, self.origin.args)
 
     def save_metrics(self, split: str, metrics: dict[str, float], combined: bool = True) -> None:
         self._claim_folder()

@@ -1,0 +1,73 @@
+"""The merge command's arguments."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from llm.arguments import methods
+from llm.arguments.base import option
+from llm.arguments.hub import HubArgument
+from llm.arguments.model import ModelArgument
+from llm.arguments.parser import parse
+from llm.arguments.paths import missing_folders
+from llm.arguments.training import TrainingArguments
+from llm.errors import Faults
+
+
+def _as_in(cls: type, name: str) -> Any:
+    """A field that means here what it means in fine-tuning."""
+    field = next(field for field in dataclasses.fields(cls) if field.name == name)
+    return dataclasses.field(default=field.default, metadata=field.metadata)
+
+
+@dataclasses.dataclass(kw_only=True)
+class MergeArgument(HubArgument):
+    """The adapter, its base, and the merged model."""
+
+    lora_path: str | None = option(None, "The PEFT adapter's folder or name. Required.")
+    output_dir: str | None = option(None, "The folder for the merged model. Required.")
+    model_name_or_path: str | None = option(
+        None, "The base. Unset: the one that the adapter names."
+    )
+    trust_remote_code: bool = _as_in(ModelArgument, "trust_remote_code")
+    save_dtype: str = _as_in(TrainingArguments, "save_dtype")
+    max_shard_size: float | None = option(
+        None, "In GB. Unset: that of the base's largest file, up to 5.", above=0
+    )
+    overwrite_output_dir: bool = option(False, "Replace an earlier merge, once this one is whole.")
+    device: str = option("auto", "Where a QLoRA base is quantized again, as in fine-tuning.")
+    disable_tqdm: bool = _as_in(TrainingArguments, "disable_tqdm")
+
+    weight_quantize_algo: str | None = option(
+        None,
+        "Merge into the base as this rounds it. Unset: as the adapter was trained.",
+        methods.PACKINGS,
+    )
+    weight_blocksize: int = _as_in(ModelArgument, "weight_blocksize")
+    weight_double_quant: bool = _as_in(ModelArgument, "weight_double_quant")
+    weight_double_quant_block_size: int = _as_in(ModelArgument, "weight_double_quant_block_size")
+
+    def _resolve(self) -> Iterator[str]:
+        yield from super()._resolve()
+        yield from methods.resolve_packing(self)
+        TrainingArguments(device=self.device)  # for its fault
+
+    def unused(self) -> Iterator[tuple[str, str]]:
+        yield from super().unused()
+        yield from methods.unused_packing(self)
+
+    def for_loading(self) -> ModelArgument:
+        shared = ("model_name_or_path", "lora_path", "trust_remote_code")
+        hub = ("hub_token", "from_aistudio", "aistudio_token")
+        return ModelArgument(**{name: getattr(self, name) for name in (*shared, *hub)})
+
+
+def parse_merge(argv: Sequence[str]) -> MergeArgument:
+    faults = Faults()
+    (args,), rejected = parse([MergeArgument], argv, faults)
+    for name in ("lora_path", "output_dir") if args else ():
+        if not getattr(args, name) and name not in rejected:
+            faults.append(f"{name} is required. Add it to the config, or pass --{name}.")
+    faults += missing_folders(args) if args else []
+    faults.raise_any()
+    return args

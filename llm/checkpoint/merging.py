@@ -1,0 +1,181 @@
+"""Merges an adapter into its base, a layer at a time. The arithmetic is PEFT's own."""
+
+import copy
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.pytorch_utils import Conv1D
+
+from llm.arguments.merge import MergeArgument
+from llm.checkpoint.shards import write_shards
+from llm.checkpoint.weights import save_config
+from llm.errors import InputError
+from llm.modeling import anatomy, pretrained, vocabulary
+from llm.modeling.devices import choose_device
+from llm.modeling.hubs import fetch, hub_options
+from llm.modeling.packed import packable_layers
+from llm.modeling.precision import dtype_name
+from llm.modeling.reading import WeightReader, check_complete
+from llm.modeling.saved_adapter import SavedAdapter, base_name
+
+_META = torch.device("meta")
+_LARGEST_SHARD = 5 * 10**9
+
+
+class Merger:
+    """Building one checks that the adapter fits the base, and reads none of the base's weights."""
+
+    def __init__(self, args: MergeArgument) -> None:
+        self.args, self.device = args, choose_device(args.device)
+        adapter = SavedAdapter("lora_path", args, also=("ADALORA",))
+        adapter.check_leaves_base("a merge")
+        args.model_name_or_path = args.model_name_or_path or adapter.config.base_model_name_or_path
+        if not args.model_name_or_path:
+            raise InputError(f"{adapter.subject} names no base. Set model_name_or_path.")
+        self.changes = adapter.changes.under(args)
+        config = pretrained.load_config(args.for_loading())
+        config.update(self.changes.config)
+        auto = config.dtype or torch.float32
+        self.dtype = auto if args.save_dtype == "auto" else getattr(torch, args.save_dtype)
+
+        # The files are read into `plain`. `adapted` holds the adapter, and borrows each layer.
+        self.plain, self.adapted = (
+            pretrained.build_random(
+                args.for_loading(), copy.deepcopy(config), torch.float32, _META, None
+            )
+            for _ in range(2)
+        )
+        self.packed = (
+            packable_layers(self.plain, self.changes.packing) if self.changes.packing else {}
+        )
+        with _META:
+            vocabulary.grow(self.adapted, adapter.rows(self.adapted))
+        self.owners = dict(self.adapted.named_modules())
+        self.whole = {base_name(key): tensor for key, tensor in adapter.weights.items()}
+        self.shapes = {name: tensor.shape for name, tensor in self.adapted.state_dict().items()}
+        self._fill_with_blanks()
+        adapter.attach(self.adapted, trainable=False)
+        self.tuners: dict[nn.Module, list[Any]] = defaultdict(list)
+        for layer in self.adapted.modules():
+            if isinstance(layer, BaseTunerLayer):
+                self.tuners[layer.get_base_layer()].append(layer)
+        # The squared sizes of the adapter's update, and of what saving rounds off.
+        self.update = self.rounding = 0.0
+
+    def write(self, folder: Path) -> dict[str, float]:
+        """Writes the weights and the config, and returns the figures for the record."""
+        name = pretrained.model_name(self.args.for_loading())
+        with pretrained.loading("model_name_or_path", name):
+            reader = WeightReader(fetch(name, self.args), **hub_options(self.args))
+        limit = min(max(file.stat().st_size for file in reader.files), _LARGEST_SHARD)
+        limit = round(self.args.max_shard_size * 1e9) if self.args.max_shard_size else limit
+        shards = write_shards(self._tensors(reader, name), folder, limit)
+        self.adapted.config.architectures = [type(self.plain).__name__]
+        save_config(self.adapted.config, self.dtype, folder)
+        share = math.sqrt(self.rounding / self.update) if self.update else 0.0
+        return {"shards": shards, "update_norm": math.sqrt(self.update), "rounding_share": share}
+
+    def _tensors(self, reader: WeightReader, source: str) -> Iterator[tuple[str, Tensor]]:
+        embedding, head = (f"{name}.weight" for name in anatomy.end_names(self.plain))
+        tied = {embedding, head} if anatomy.is_tied(self.plain) else set()
+        missing = set(self.shapes) - tied
+        ends: dict[str, Tensor] = {}
+        with pretrained.loading("model_name_or_path", source):
+            for names in pretrained.progress(reader, self.plain, "Merging"):
+                layer = self._take(names)
+                missing -= layer.keys()
+                ends |= {name: layer.pop(name) for name in tied & layer.keys()}
+                yield from self._on_disk(self._merged(layer))
+        check_complete(source, sorted(missing | (set() if ends else tied)))
+        if tied:  # an adapter may treat the two uses of one matrix differently
+            either = next(iter(ends.values()))
+            ends = self._merged({name: ends.get(name, either) for name in (embedding, head)})
+            if torch.equal(ends[embedding], ends[head]):
+                del ends[head]
+            else:
+                for config in (self.adapted.config, self.adapted.config.get_text_config()):
+                    config.tie_word_embeddings = False
+            yield from self._on_disk(ends)
+
+    def _take(self, names: list[str]) -> dict[str, Tensor]:
+        """Takes a layer that was just read out of `plain`, as training saw it."""
+        layer = {}
+        for name in names:
+            path, _, field = name.rpartition(".")
+            module = self.plain.get_submodule(path)
+            layer[name] = tensor = getattr(module, field)
+            if self.changes.packing and path in self.packed and field == "weight":
+                rounded = self.changes.packing.pack(module.to(self.device), torch.float32).weight
+                layer[name] = (rounded.T if isinstance(module, Conv1D) else rounded).cpu()
+            if isinstance(tensor, nn.Parameter):
+                setattr(module, field, nn.Parameter(tensor.to(_META), requires_grad=False))
+        return {name: tensor.detach().cpu() for name, tensor in layer.items()}
+
+    def _merged(self, layer: dict[str, Tensor]) -> dict[str, Tensor]:
+        by_owner: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        for name, tensor in layer.items():
+            path, _, field = name.rpartition(".")
+            if tensor.ndim and (more := self.shapes[name][0] - len(tensor)):  # the adapter has them
+                tensor = F.pad(tensor, (0, 0) * (tensor.ndim - 1) + (0, more))
+            by_owner[path][field] = self.whole.get(name, tensor).to(tensor.dtype)
+        merged = {}
+        for path, before in by_owner.items():
+            owner = self.owners[path]
+            for field, exact in self._merge_module(owner, before).items():
+                is_weight = field in owner._parameters
+                saved = merged[f"{path}.{field}"] = exact.to(
+                    self.dtype if is_weight else exact.dtype, copy=True
+                )
+                if not saved.isfinite().all():
+                    raise InputError(
+                        f"{path}.{field} is not finite in {dtype_name(self.dtype)}. Set save_dtype "
+                        "to float32; if that fails too, the adapter or the base is damaged."
+                    )
+                if exact is not before[field]:
+                    self.update += (exact - before[field]).norm().item() ** 2
+                    self.rounding += (exact - saved).norm().item() ** 2
+        return merged
+
+    @torch.no_grad()
+    def _merge_module(self, owner: nn.Module, before: dict[str, Tensor]) -> dict[str, Tensor]:
+        if owner not in self.tuners:
+            return before
+        blanks = {field: getattr(owner, field) for field in before if field in owner._parameters}
+        for field in blanks:
+            setattr(owner, field, nn.Parameter(before[field].clone(), requires_grad=False))
+        for tuner in self.tuners[owner]:
+            tuner.merge()
+        after = before | {field: getattr(owner, field).detach() for field in blanks}
+        for field, blank in blanks.items():
+            setattr(owner, field, blank)
+        return after
+
+    def _on_disk(self, layer: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """Under the names and in the layout that the base has on disk."""
+        for name, tensor in revert_weight_conversion(self.plain, layer).items():
+            is_part = tensor.nbytes < tensor.untyped_storage().nbytes()  # as one expert of many is
+            yield name, tensor.clone() if is_part else tensor
+
+    def _fill_with_blanks(self) -> None:
+        """PEFT loads an adapter only onto real weights, so each gets one zero for all places."""
+        blanks: dict[Tensor, nn.Parameter] = {}
+        weights = list(self.adapted.named_parameters(remove_duplicate=False))
+        written = {weight for name, weight in weights if name in self.whole}
+        for name, weight in weights:
+            if weight not in blanks:
+                blank = (
+                    torch.empty(weight.shape)
+                    if weight in written
+                    else torch.zeros(()).expand(weight.shape)
+                )
+                blanks[weight] = nn.Parameter(blank, requires_grad=False)
+            path, _, field = name.rpartition(".")
+            setattr(self.owners[path], field, blanks[weight])

@@ -1,0 +1,86 @@
+"""Merges an adapter into its base: `python run_merge.py --lora_path IN --output_dir OUT`."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+if not __package__:  # run as a script, it uses the code beside it, installed or not
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+
+from llm.arguments import manual
+from llm.arguments.base import warn_unused
+from llm.arguments.merge import MergeArgument, parse_merge
+from llm.console import run_command
+from llm.errors import InputError
+from llm.reporting import record
+
+logger = logging.getLogger("llm.run_merge")  # not `__name__`, which a script loses
+
+_NOTABLE_ROUNDING = 0.25
+
+
+def merge(args: MergeArgument) -> None:
+    # These take seconds to import, so they wait until the arguments are known to be good.
+    from transformers.utils.logging import disable_progress_bar
+
+    from llm.checkpoint.merging import Merger
+    from llm.checkpoint.upload import check_upload, upload
+    from llm.modeling import load_tokenizer
+    from llm.modeling.precision import dtype_name
+    from llm.modeling.pretrained import read_generation
+    from llm.training.resuming import check_output, output_folder
+
+    if args.disable_tqdm:
+        disable_progress_bar()
+    started, merger, folder = record.now(), Merger(args), output_folder(args)
+    check_output(folder, [args], replaces_run=False)
+    if folder.holds_model() and not args.overwrite_output_dir:
+        raise InputError(
+            f"{folder.path} holds a model. Choose another output_dir, or set overwrite_output_dir."
+        )
+    check_upload(args)
+    idle = [("device", "the base is float")] * (args.differs("device") and not merger.packed)
+    warn_unused([*args.unused(), *idle])
+    sources = args.for_loading()
+    tokenizer = load_tokenizer(sources)
+    generation = read_generation("lora_path", sources) or read_generation(
+        "model_name_or_path", sources
+    )
+
+    with folder.locked(), folder.adding(replace_all_but=()) as staged:
+        results, fallbacks = merger.write(staged), []
+        if (share := results["rounding_share"]) > _NOTABLE_ROUNDING:
+            fallbacks.append(
+                f"Saving in {dtype_name(merger.dtype)} rounds the weights by {share:.0%} of the "
+                "adapter's update. save_dtype: float32 keeps it exact."
+            )
+            logger.warning(fallbacks[-1])
+        tokenizer.save_pretrained(staged)
+        if generation:
+            (staged / "generation_config.json").write_text(generation.to_json_string(), "utf-8")
+        packing = merger.changes.packing
+        content = record.heading(
+            "merge", folder.path.absolute().name, None, "finished", started
+        ) | {
+            "trained": False,
+            "arguments": args.to_dict() | (vars(packing) if packing else {}),
+            "fallbacks": fallbacks,
+            "results": results,
+        }
+        (staged / record.NAME).write_text(record.to_json(content), "utf-8")
+    base = f"the base as {packing.weight_quantize_algo} rounds it" if packing else "the base"
+    logger.info(f"Merged into {base}. The model is in {folder.path}.")
+    upload(folder, args)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    if not words or {"-h", "--help"} & set(words):
+        print(manual.help_text("merge", [MergeArgument]))
+        return 0
+    return run_command(lambda: merge(parse_merge(words)))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
