@@ -23,7 +23,8 @@ def check_adapter(model: Any) -> None:
     config = model.active_peft_config
     if config.is_prompt_learning and getattr(config, "prefix_projection", True):
         raise InputError("Of PEFT's prompt adapters, only a prefix without projection is trained.")
-    if config.is_prompt_learning and model.get_base_model().is_gradient_checkpointing:
+    checkpoints = any(vars(module).get("gradient_checkpointing") for module in model.modules())
+    if config.is_prompt_learning and checkpoints:
         raise InputError("The model's own checkpointing drops the prefix. Use recompute instead.")
     if list(model.peft_config) != ["default"]:
         raise InputError('The model must have one adapter, under PEFT\'s own name "default".')

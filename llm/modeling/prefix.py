@@ -1,5 +1,6 @@
 """Prefix tuning: learned keys and values that every example sees before its own."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -21,10 +22,9 @@ def add_prefix(model: Any, length: int) -> Any:
     if table.is_meta:
         return adapted
     tokens = torch.randint(text.vocab_size, (1, length)).to(table.device)
+    decoder, cache = model.eval().get_decoder(), DynamicCache()
     with torch.no_grad():
-        model.eval().get_decoder()(
-            tokens, past_key_values=(cache := DynamicCache()), use_cache=True
-        )
+        decoder(tokens, use_cache=True, **{cache_keyword(decoder): cache})
         states = [state[0] for layer in cache.layers for state in (layer.keys, layer.values)]
         table.copy_(torch.stack(states).permute(2, 0, 1, 3).flatten(1))
     return adapted
@@ -45,6 +45,11 @@ def check_prefix(model: Any, length: int) -> None:
 def prefix_length(model: Any) -> int:
     has_prefix = isinstance(model, PeftModel) and model.peft_type == "PREFIX_TUNING"
     return model.active_peft_config.num_virtual_tokens if has_prefix else 0
+
+
+def cache_keyword(model: Any) -> str:
+    """transformers 5.24 renamed it."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 class PrefixCache(DynamicCache):

@@ -22,7 +22,7 @@ from llm.modeling.fusing import Fusions
 from llm.modeling.loss import Head, score, summed_loss
 from llm.modeling.neftune import adding_noise
 from llm.modeling.precision import Precision
-from llm.modeling.prefix import PrefixCache, prefix_length
+from llm.modeling.prefix import PrefixCache, cache_keyword, prefix_length
 from llm.modeling.recompute import Recompute
 
 _DROPOUT = re.compile(r"dropout|layerdrop|jitter")
@@ -182,7 +182,7 @@ class Runner:
             inputs |= {"layout": batch.layout, "use_varlen": self.use_varlen}
             inputs["shift_group"] = self.shift_group if self.model.training else 0
         if self.prefix and not (batch.layout and batch.layout.stem):  # a stem has it already
-            inputs["past_key_values"] = PrefixCache(self.model)
+            inputs[cache_keyword(self.core)] = PrefixCache(self.model)
         if self._takes_positions:  # padding's are 0, so they never outrun a table of positions
             inputs["position_ids"] = batch.position_ids
         if self.family is None:
