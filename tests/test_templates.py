@@ -185,3 +185,69 @@ def test_a_template_that_writes_the_date_resumes_on_another_day(job, tmp_path):
         assert job.weights() == weights
         job.run(**keys, overwrite_output_dir=True)
         assert job.weights() != weights
+
+
+def test_enable_thinking_false_closes_the_block_and_leaves_reasoning_out(tmp_path, caplog):
+    tokenizer, row = real_tokenizer("qwen3"), chat("q", "<think>\nhm\n</think>\n\none")
+    own = row | {"chat_template_kwargs": {"enable_thinking": True}}
+    path = tiny.write_rows(tmp_path / "train.json", [row, own])
+    thought = row["messages"][1]["content"] + "<|im_end|>"
+    assert replies(load_path(path, tokenizer), tokenizer) == [thought] * 2
+    examples = load_path(path, tokenizer, enable_thinking=False)
+    assert replies(examples, tokenizer) == ["one<|im_end|>", thought]
+    options = {"add_generation_prompt": True, "enable_thinking": False}
+    asked = tokenizer.apply_chat_template(row["messages"][:1], **options)["input_ids"]
+    assert spans(examples[0], tokenizer)[0][0] == asked
+    assert "reasoning is left out, since enable_thinking is false (1)" in caplog.text
+    assert "does not apply" not in caplog.text
+    plain = tiny.tokenizer()
+    assert replies(load_path(path, plain, enable_thinking=False), plain) == [thought] * 2
+    assert "enable_thinking does not apply" in caplog.text
+
+
+REAL = {"qwen": "qwen2_5", "smollm2": "smollm2", "llama3": "llama3", "gemma3": "gemma3"}
+
+
+@pytest.mark.parametrize("family", REAL)
+def test_a_base_model_gets_the_tokens_of_its_familys_real_template(family, tmp_path):
+    rows = [chat("q1", "one", "q2", "two"), chat("q", "a", system="Be brief.")]
+    path, tokenizer = tiny.write_rows(tmp_path / "train.json", rows), real_tokenizer(REAL[family])
+    real, tokenizer.chat_template = list(load_path(path, tokenizer)), None
+    assert list(load_path(path, tokenizer, base_template=family)) == real
+
+
+@pytest.mark.parametrize(
+    ("family", "text"),
+    [
+        ("default", "System: s$\nHuman: q$\nAssistant:a$\nHuman: r$\nAssistant:b$\n"),
+        (
+            "alpaca",
+            "s\n\n### Instruction:\nq\n\n### Response:\na$\n\n"
+            "### Instruction:\nr\n\n### Response:\nb$\n\n",
+        ),
+        ("mistral", "<s>[INST] s\n\nq[/INST] a$[INST] r[/INST] b$"),
+        ("llama2", "<s>[INST] <<SYS>>\ns\n<</SYS>>\n\nq [/INST] a $<s>[INST] r [/INST] b $"),
+    ],
+)
+def test_families_without_special_tokens(family, text, tmp_path):
+    path = tiny.write_rows(tmp_path / "train.json", [chat(*"qarb", system="s")])
+    tokenizer = tiny.tokenizer(None)
+    tokenizer.add_special_tokens({"bos_token": "<s>", "eos_token": "$"})
+    (example,) = examples = load_path(path, tokenizer, base_template=family)
+    assert tokenizer.decode(example["input_ids"]) == text
+    assert [reply.replace(" ", "") for reply in replies(examples, tokenizer)] == ["a$", "b$"]
+
+
+def test_a_family_is_only_for_a_tokenizer_without_a_template(tmp_path, caplog):
+    path, tokenizer = tiny.write_rows(tmp_path / "train.json", [chat("q", "a")]), tiny.tokenizer()
+    for family in ("qwen", "glm4", "alpaca"):
+        assert "chat_template" not in caplog.text
+        load_path(path, tokenizer, base_template=family)
+        assert tokenizer.chat_template == tiny.CHATML
+    assert "set chat_template to sculler:templates/alpaca.jinja" in caplog.text
+    load_path(path, tokenizer, base_template="qwen", chat_template="sculler:templates/alpaca.jinja")
+    assert "### Instruction" in tokenizer.chat_template
+    faults = {"glm4": "no family.*Use default", "gemma": "'<start_of_turn>,<end", "llama2": "bos"}
+    for family, message in faults.items():
+        with pytest.raises(InputError, match=message):
+            load_path(path, tiny.tokenizer(None), base_template=family)

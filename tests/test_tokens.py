@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tokenizers.processors import TemplateProcessing
 
 from llm.arguments import DataArgument
-from llm.data import Examples
+from llm.data import Examples, load_splits
 from llm.data.blocks import Tokenizing
 from llm.data.examples import Part
 from llm.data.formats.rows import Row
@@ -232,3 +232,76 @@ def test_truncation_keeps_its_promises(texts, system, template, max_length, src_
         assert found[:-1] == expected[len(expected) - len(found) : -1]
         assert found[-1].strip("\ufffd") in expected[-1]
         assert not (template and system) or system in tokenizer.decode(cut[0]["input_ids"])
+
+
+@pytest.mark.parametrize("template", [tiny.CHATML, None], ids=["chat", "plain"])
+def test_mask_history_and_train_on_prompt_change_only_the_labels(load, template):
+    tokenizer, rows = TOKENIZERS[template], [{"src": ["q1", "q2"], "tgt": ["one", "two"]}]
+    (usual,), (last,), (every,) = (
+        load(rows, tokenizer, **options)
+        for options in ({}, {"mask_history": True}, {"train_on_prompt": True})
+    )
+    assert usual["input_ids"] == last["input_ids"] == every["input_ids"]
+    assert spans(last, tokenizer) == spans(usual, tokenizer)[1:]
+    assert every["labels"] == [-100, *every["input_ids"][1:]]
+    with pytest.raises(InputError, match="Keep one"):
+        DataArgument(mask_history=True, train_on_prompt=True)
+
+
+def test_default_system_fills_in_where_a_row_has_none(load):
+    tokenizer, rows = tiny.tokenizer(), [chat("q", "a"), chat("q", "a", system="Own.")]
+    given = load([chat("q", "a", system="Usual."), rows[1]], tokenizer)
+    assert list(load(rows, tokenizer)) != list(given)
+    assert list(load(rows, tokenizer, default_system="Usual.")) == list(given)
+    with pytest.raises(InputError, match="default_system needs a chat template"):
+        load(rows, TOKENIZERS[None], default_system="Usual.")
+
+
+@pytest.mark.parametrize("template", [tiny.CHATML, None], ids=["chat", "plain"])
+def test_balance_keeps_the_start_and_shares_the_rest(load, template):
+    tokenizer = TOKENIZERS[template]
+
+    def kept(src, tgt, **options):
+        options |= {"max_length": 120, "long_rows": "balance"}
+        examples = load([{"src": src, "tgt": tgt}], tokenizer, **options)
+        ((example,), account) = examples, examples.account
+        assert account.truncated == 1 and 110 < len(example["input_ids"]) <= 120
+        text = tokenizer.decode(example["input_ids"])
+        return text.count("?"), text.count("!"), replies(examples, tokenizer)
+
+    # `?` and `!` are a token each.
+    assert kept("?" * 2000, "!" * 10)[1] == 10
+    assert kept("?" * 10, "!" * 2000)[0] == 10
+    asked, replied, _ = kept("?" * 300, "!" * 900)
+    assert replied / asked == pytest.approx(3, abs=0.2)
+    turns = ["a", "?" * 10, "c"], ["one", "!" * 2000, "three"]
+    first, second = kept(*turns)[2]
+    assert first.startswith("one") and set(second) == {"!"}
+    (last,) = kept(["a", "?" * 2000], ["one", "two"], mask_history=True)[2]
+    assert last.startswith("two")
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_max_samples_takes_the_first_rows_and_counts_the_rest(load, workers):
+    tokenizer, rows = tiny.tokenizer(), [chat("q", f"a{number}") for number in range(5)]
+    for count, dropped in {2: {"past max_samples": 3}, 9: {}}.items():
+        examples = load(rows, tokenizer, max_samples=count, preprocessing_num_workers=workers)
+        assert replies(examples, tokenizer) == [f"a{n}<|im_end|>" for n in range(5)][:count]
+        assert (examples.account.read, examples.account.dropped) == (5, dropped)
+    assert len(load([*rows, {"bad": 1}], tokenizer, max_samples=5)) == 5
+
+
+def test_max_samples_limits_each_data_set_and_its_num_samples(tmp_path):
+    tiny.write_rows(tmp_path / "rows.json", [chat("q", f"a{number}") for number in range(5)])
+    entries = {"a": {"file_name": "rows.json"}, "b": {"file_name": "rows.json", "num_samples": 9}}
+    tiny.write_rows(tmp_path / "dataset_info.json", [entries])
+    args = DataArgument(dataset=["a", "b"], dataset_dir=tmp_path, max_samples=3)
+    sets = load_splits(args, tiny.tokenizer())["train"].summary()["data_sets"]
+    assert [(found["rows_read"], found["rows_kept"]) for found in sets.values()] == [(5, 3)] * 2
+
+
+def test_a_stream_is_tailored_as_a_cached_split_is(load):
+    tokenizer, rows = tiny.tokenizer(), [chat("q1", "one", "q2", "two")]
+    options = {"mask_history": True, "default_system": "Usual."}
+    streamed = load(rows, tokenizer, lazy=True, **options).window()
+    assert list(streamed) == list(load(rows, tokenizer, **options)) != list(load(rows, tokenizer))

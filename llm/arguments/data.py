@@ -39,6 +39,7 @@ class DataArgument(Arguments):
     )
     encoding: str | None = option(None, "Of text files that are not Unicode, such as `gbk`.")
     skip_bad_rows: bool = option(False, "Leave bad rows out and count them, instead of failing.")
+    max_samples: int | None = option(None, "Use only each data set's first N rows.", at_least=1)
 
     val_size: float = option(0.0, "Train rows to hold out as dev; below 1, a share.", at_least=0)
     dataset_weights: list[float] | None = option(
@@ -56,6 +57,15 @@ class DataArgument(Arguments):
         "A Jinja file, PaddleNLP's `chat_template.json`, or a folder or hub model to borrow from. "
         "`none` joins prompts and replies as they are. Unset: the tokenizer's own, if it has one.",
     )
+    base_template: str | None = option(
+        None, "The family, such as `qwen` or `llama3`, whose template a tokenizer without one gets."
+    )
+    default_system: str | None = option(None, "The system prompt of conversations that have none.")
+    enable_thinking: bool | None = option(
+        None, "The switch of a template such as Qwen3's. False also leaves replies' reasoning out."
+    )
+    train_on_prompt: bool = option(False, "Learn every token of a conversation.")
+    mask_history: bool = option(False, "Learn only a conversation's last reply.")
     template_date: str | None = option(
         None,
         "Today's date, as `2027-01-31`, for a template that writes it. Unset: the run's first.",
@@ -63,7 +73,10 @@ class DataArgument(Arguments):
     max_length: int = option(2048, "The most tokens in an example, and in a pack.", at_least=2)
     src_length: int = option(1024, "The tokens that a prompt keeps when it is cut.", at_least=1)
     long_rows: str = option(
-        "truncate", "What to do with a row that does not fit.", ("truncate", "drop", "fail")
+        "truncate",
+        "What to do with a row that does not fit. `truncate` keeps a conversation's end; `balance` "
+        "keeps its start, and needs no `src_length`.",
+        ("truncate", "balance", "drop", "fail"),
     )
     zero_padding: bool = option(
         False, "Fill packs of `max_length` tokens with whole examples. Batch sizes count packs."
@@ -101,6 +114,10 @@ class DataArgument(Arguments):
             self.template_date = self.template_date and str(date.fromisoformat(self.template_date))
         except ValueError:
             yield f"template_date = {self.template_date!r}: must be a date such as 2027-01-31."
+        if self.train_on_prompt and self.mask_history:
+            yield "train_on_prompt learns every token, and mask_history the last reply. Keep one."
+        if self.lazy and self.max_samples:
+            yield "max_samples cannot go with lazy, which max_steps limits. Remove one."
         yield from self._mixing_faults()
 
     def _mixing_faults(self) -> Iterator[str]:
@@ -129,6 +146,12 @@ class DataArgument(Arguments):
             reasons["dataset_dir"] = "dataset is not set"
         if not self.train_dataset_mix_ratio:
             reasons["train_dataset_mix_ds"] = "train_dataset_mix_ratio is 0"
+        if self.long_rows == "balance":
+            reasons["src_length"] = "long_rows is balance"
+        if self.chat_template:
+            reasons["base_template"] = "chat_template is set"
+        if not self.default_system:
+            reasons["default_system"] = "an empty one cannot remove the chat template's own"
         if "dev" not in splits:
             reasons["eval_dataset"] = "do_eval is off"
         if "train" not in splits:

@@ -135,7 +135,7 @@ class Tokenizing:
     ) -> None:
         account, conversation = built.account, reading.conversation
         account.shapes[conversation.shape] = account.shapes.get(conversation.shape, 0) + 1
-        if encoded.truncated and self.args.long_rows != "truncate":
+        if encoded.truncated and self.args.long_rows in ("drop", "fail"):
             account.count(account.dropped, LONG, place)
             if self.args.long_rows == "fail":
                 limit = "max_length" if self.tokenizer.chat_template else "max_length or src_length"

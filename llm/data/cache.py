@@ -31,7 +31,10 @@ logger = logging.getLogger(__name__)
 FORMAT, VERSION = "sculler-tokens", 1
 _MANIFEST = "tokens.json"
 _FILES = ("tokens.bin", "supervised.bin", "index.bin")
-_ARGUMENTS = ("max_length", "src_length", "long_rows", "skip_bad_rows", "encoding")
+_ARGUMENTS = (
+    *("max_length", "src_length", "long_rows", "skip_bad_rows", "encoding"),
+    *("default_system", "enable_thinking", "train_on_prompt", "mask_history"),
+)
 _KEEP_SECONDS = 30 * 24 * 3600
 
 
@@ -90,7 +93,8 @@ def _key(tokenizing: Tokenizing, source: Source) -> str:
     tokenizer = tokenizing.tokenizer
     switches = ("split_special_tokens", "sanitize_control_tokens", "chat_control_tokens")
     facts = [
-        [source.label, source.spelling, [(path, _digest(path)) for path in source.files]],
+        [source.label, source.spelling, source.limit],
+        [(path, _digest(path)) for path in source.files],
         # Slices of one data set have the same files.
         [getattr(source.table, name, None) for name in ("num_rows", "_fingerprint")],
         [getattr(tokenizing.args, name) for name in _ARGUMENTS],

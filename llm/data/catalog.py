@@ -67,7 +67,15 @@ class Catalog:
                 else:
                     found.append(DataSet(short, self._path(name, general)))
         faults.raise_any()
-        return found
+        return [self._limited(data) for data in found]
+
+    def _limited(self, data: DataSet) -> DataSet:
+        if not (limit := self.args.max_samples):
+            return data
+        if data.samples:  # they are drawn from all of its rows
+            return dataclasses.replace(data, samples=min(data.samples, limit))
+        splits = {key: dataclasses.replace(rows, limit=limit) for key, rows in data.splits.items()}
+        return dataclasses.replace(data, splits=splits)
 
     def _path(self, name: str, general: bool) -> dict[str, Source]:
         if general:

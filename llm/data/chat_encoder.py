@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from llm.arguments import DataArgument
-from llm.data.encoder import Encoded, Encoder, Tokens
+from llm.data.encoder import Encoded, Encoder, Tokens, prompt_share
 from llm.data.formats.rows import RowError
 from llm.data.messages import Message, is_supervised
 from llm.data.shapes import Conversation
+from llm.data.tailoring import THINKING, last_reply_alone
 from llm.data.templates import MARK, Template
 
 _TOOL_KEYS = {"tools", "tool_calls"}
@@ -33,6 +34,7 @@ class ChatEncoder(Encoder):
         super().__init__(tokenizer, args)
         self.template = Template(tokenizer, args.template_date)
         self.frame, self.day = self.template.reply_frame(), self.template.day
+        self.can_think = THINKING in self.template.names
 
     def _plan(self, row: Conversation) -> list[str]:
         """Each reply's prompt, and then that prompt with the reply. None for a long row."""
@@ -64,7 +66,8 @@ class ChatEncoder(Encoder):
                 self._turns(messages, variables) if self._ends_within(messages, variables) else []
             )
         fits = bool(turns) and self._fits(turns)
-        turns = turns if fits else self._shortened(messages, variables)
+        shorten = self._oldest if self.args.long_rows == "balance" else self._newest
+        turns = turns if fits else shorten(messages, variables)
 
         keys = {key for message in row.messages for key in message} - _OUR_KEYS
         unread = frozenset((keys | variables.keys()) - self.template.names)
@@ -84,7 +87,17 @@ class ChatEncoder(Encoder):
             for message in row.messages[: last_reply + 1]
         ]
 
-    def _shortened(self, messages: list[Message], variables: dict[str, Any]) -> list[_Turn]:
+    def _oldest(self, messages: list[Message], variables: dict[str, Any]) -> list[_Turn]:
+        """Keeps the replies from the start that fit, and what there is room for of the next."""
+        turns: list[_Turn] = []
+        for part in _up_to_replies(messages):
+            if not self._fits([turn := self._turn(part, variables)]):
+                shorten = self._cut if turns else self._newest
+                return turns + shorten(last_reply_alone(part), variables)
+            turns.append(turn)
+        return turns
+
+    def _newest(self, messages: list[Message], variables: dict[str, Any]) -> list[_Turn]:
         """Keeps the system text, and the most exchanges from the end that fit."""
         starts = [i for i, message in enumerate(messages) if message["role"] == "user"] or [0]
         system = [message for message in messages[: starts[0]] if message["role"] != "assistant"]
@@ -174,19 +187,22 @@ class ChatEncoder(Encoder):
         return self.frame.before + content + self.frame.after
 
     def _cut(self, messages: list[Message], variables: dict[str, Any]) -> list[_Turn]:
-        """Shortens one exchange: the user's text to `src_length`, then replies on the right."""
+        """Shortens one exchange: the user's text to its share, then replies on the right."""
         turns = self._turns(messages, variables)
         users = [i for i, message in enumerate(messages) if message["role"] == "user"]
-        if users and (excess := len(turns[0].prompt) - self.args.src_length) > 0:
+        excess = len(turns[0].prompt) - self.args.src_length
+        if users and (excess > 0 or self.args.long_rows == "balance"):
             # The user's text alone is cut, so that the template's tokens on both sides stay.
             marked = [*messages[: users[-1]], {**messages[users[-1]], "content": MARK}]
             closing = self.template.render(marked, variables, ask=True).partition(MARK)[2]
             asked = self.template.render(messages[: users[-1] + 1], variables, ask=True)
             end = len(self.tokens(asked)) - len(self.tokens(closing))
             text = len(self.tokens(messages[users[-1]]["content"]))
-            if excess >= text:
+            room = self.args.max_length - (len(turns[0].prompt) - text)
+            if self.args.long_rows == "balance":
+                excess = max(text - max(prompt_share(text, len(turns[0].reply), room), 1), 0)
+            elif excess >= text:
                 # The system text alone fills src_length, so text and reply share what is left.
-                room = self.args.max_length - (len(turns[0].prompt) - text)
                 excess = max(text - max(room // 2, room - len(turns[0].reply)), 0)
             for turn in turns if excess < text else ():
                 del turn.prompt[end - excess : end]

@@ -7,6 +7,7 @@ from typing import Any
 from llm.arguments import DataArgument
 from llm.data.formats.rows import RowError
 from llm.data.shapes import Conversation
+from llm.data.tailoring import tailored
 from llm.data.templates import MARK
 from llm.errors import InputError
 
@@ -27,6 +28,8 @@ class Encoder:
 
     # The date that the tokens depend on, if any.
     day: str | None = None
+    # Whether the template reads `enable_thinking`.
+    can_think = False
 
     def __init__(self, tokenizer: Any, args: DataArgument) -> None:
         self.tokenizer, self.args = tokenizer, args
@@ -39,6 +42,7 @@ class Encoder:
     def encode(self, rows: Sequence[Conversation]) -> list[Encoded | RowError]:
         """Tokenizes the rows' texts in one call, which runs on every core."""
         self.fallbacks = set()  # those of these rows alone, since each source caches its own
+        rows = [tailored(row, self.args, self.can_think) for row in rows]
         plans = [self._attempt(self._plan, row) for row in rows]
         texts = list(dict.fromkeys(text for plan in plans for text in self._texts(plan)))
         options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
@@ -46,7 +50,7 @@ class Encoder:
         self._known = dict(zip(texts, tokens, strict=True))
         try:
             return [
-                plan if isinstance(plan, RowError) else self._attempt(self._encode, row, plan)
+                plan if isinstance(plan, RowError) else self._attempt(self._finish, row, plan)
                 for row, plan in zip(rows, plans, strict=True)
             ]
         finally:
@@ -88,6 +92,13 @@ class Encoder:
             )
         return [message["content"] for message in row.messages]
 
+    def _finish(self, row: Conversation, texts: list[str]) -> Encoded:
+        encoded = self._encode(row, texts)
+        encoded.remarks |= row.remarks
+        if self.args.train_on_prompt:
+            encoded.sequences = [(tokens, [True] * len(tokens)) for tokens, _ in encoded.sequences]
+        return encoded
+
     def _encode(self, row: Conversation, texts: list[str]) -> Encoded:
         pieces = [self.tokens(text) for text in texts]
         if row.text is None:
@@ -100,23 +111,39 @@ class Encoder:
         return Encoded([(kept, [True] * len(kept))], len(kept) < len(tokens))
 
     def _exchanges(self, pieces: list[Tokens]) -> Encoded:
+        pairs = list(zip(pieces[::2], pieces[1::2], strict=True))
+        balances = self.args.long_rows == "balance"
+        from_the_start = balances and not self.args.mask_history
         truncated = False
         turns: list[tuple[Tokens, Tokens]] = []
         room = self.args.max_length - len(self.opening)
-        for source, target in reversed(list(zip(pieces[::2], pieces[1::2], strict=True))):
+        for source, reply in pairs if from_the_start else reversed(pairs):
+            target = [*reply, self.eos]
+            most = self.args.src_length - len(self.opening)
+            most = prompt_share(len(source), len(target), room) if balances else most
             # A source loses its start: its end is what the reply follows from.
-            excess = max(len(self.opening) + len(source) - self.args.src_length, 0)
-            source, target = source[excess:], [*target, self.eos]
-            fits = len(source) + len(target) <= room
+            excess = max(len(source) - most, 0)
+            source = source[excess:]
+            fits = len(source) + len(target) <= room and not (balances and excess)
             truncated |= bool(excess) or not fits
-            if fits or not turns:
-                turns.insert(0, (source, target[: max(room - len(source), 0)]))
+            if fits or not turns or (from_the_start and source):
+                turns.append((source, target[: max(room - len(source), 0)]))
             if not fits:
                 break
             room -= len(source) + len(target)
 
         tokens, supervised = list(self.opening), [False] * len(self.opening)
-        for source, target in turns:
+        for number, (source, target) in enumerate(turns if from_the_start else turns[::-1], 1):
+            learned = number == len(turns) or not self.args.mask_history
             tokens += source + target
-            supervised += [False] * len(source) + [True] * len(target)
+            supervised += [False] * len(source) + [learned] * len(target)
         return Encoded([(tokens, supervised)], truncated)
+
+
+def prompt_share(prompt: int, reply: int, room: int) -> int:
+    """The prompt's part of the room. A side below half of it stays whole, or else both shrink."""
+    if 2 * reply < room:
+        return room - reply
+    if 2 * prompt < room:
+        return prompt
+    return room * prompt // max(prompt + reply, 1)

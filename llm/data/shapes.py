@@ -58,6 +58,7 @@ class Conversation:
     shape: str = ""
     keys: frozenset[str] = frozenset()
     unread_keys: frozenset[str] = frozenset()
+    remarks: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)

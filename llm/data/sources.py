@@ -12,7 +12,7 @@ from llm.arguments.paths import locate, looks_like_hub
 from llm.data.folders import SPLIT_NAMES, WHOLE, data_files, split_paths
 from llm.data.formats import SUFFIXES, read_rows
 from llm.data.formats.arrow import dataset_rows
-from llm.data.formats.rows import Row
+from llm.data.formats.rows import Aside, Row
 from llm.data.shapes import Spelling
 from llm.errors import InputError, first_line
 
@@ -28,6 +28,8 @@ class Source:
     # A data set of the `datasets` library. Its files, if it has any, are its Arrow files.
     table: Any = None
     spelling: Spelling = field(default_factory=Spelling)
+    # The first rows that are used, if not all.
+    limit: int | None = None
 
     def rows(self, encoding: str | None) -> Iterator[Row]:
         readers = (
@@ -42,6 +44,13 @@ class Source:
     def place(self, file: int, line: int, item: int) -> str:
         name = self.files[file] if self.table is None else self.label
         return f"{name}{f', line {line}' * bool(line)}{f', row {item}' * bool(item)}"
+
+
+def first_rows(rows: Iterator[Row], count: int) -> Iterator[Row]:
+    """Takes so many rows, and the lines between them that are no rows."""
+    while count and (row := next(rows, None)):
+        count -= not isinstance(row.content, Aside)
+        yield row
 
 
 def find_sources(name: str, subset: str | None = None, lazy: bool = False) -> dict[str, Source]:

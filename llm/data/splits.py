@@ -8,6 +8,7 @@ import numpy as np
 
 from llm.arguments import DataArgument
 from llm.data import mixing
+from llm.data.base_templates import supply_template
 from llm.data.blocks import Tokenizing
 from llm.data.cache import load_tokens
 from llm.data.examples import Examples, Part
@@ -25,15 +26,15 @@ def load_splits(
 ) -> dict[str, Any]:
     """`Examples` for the named splits of `train`, `dev` and `test`; by default, those that exist.
 
-    The tokenizer is given the template that `args.chat_template` chooses. With `args.lazy`, the
-    train split is a stream, which only the trainer reads.
+    The tokenizer is given the template that the arguments choose. With `args.lazy`, the train
+    split is a stream, which only the trainer reads.
     """
     faults = Faults()
     picks = tokenizing = None
     with faults.gather():
         picks = pick_sources(args, splits, faults)
     with faults.gather():
-        set_chat_template(tokenizer, args.chat_template)
+        _choose_template(args, tokenizer)
         tokenizing = Tokenizing(tokenizer, args)
     if picks is None or tokenizing is None:
         raise InputError(*faults)
@@ -59,7 +60,20 @@ def load_splits(
     _warn_of_overlap(loaded)
     if args.template_date and not day:
         logger.warning("template_date does not apply here: the chat template writes no date.")
+    if args.enable_thinking is not None and not tokenizing.encoder.can_think:
+        logger.warning("enable_thinking does not apply here: the chat template has no such switch.")
     return loaded
+
+
+def _choose_template(args: DataArgument, tokenizer: Any) -> None:
+    if args.chat_template is not None:
+        set_chat_template(tokenizer, args.chat_template)
+    elif args.base_template:
+        supply_template(tokenizer, args.base_template)
+    if args.default_system and not tokenizer.chat_template:
+        raise InputError(
+            "default_system needs a chat template. Set chat_template or base_template."
+        )
 
 
 def _load(tokenizing: Tokenizing, picks: Sequence[Pick], faults: Faults) -> list[Part]:

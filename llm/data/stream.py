@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from llm.data.account import Account
 from llm.data.blocks import Block, Tokenizing, check_not_empty, checked, joined
 from llm.data.examples import Examples, Part
-from llm.data.formats.rows import Aside, Row, TooLarge
+from llm.data.formats.rows import Row, TooLarge
 from llm.data.mixing import held_out_counts
 from llm.data.picks import Pick
+from llm.data.sources import first_rows
 from llm.errors import InputError
 
 # A checkpoint's position counts in windows, so these two are part of its format.
@@ -48,7 +49,7 @@ class _Feed:
     def open(self) -> Iterator[Row]:
         """Its rows, past those that are held out."""
         rows = self.pick.source.rows(self.encoding)
-        for _ in _first(rows, self.held):
+        for _ in first_rows(rows, self.held):
             pass
         yield from rows
 
@@ -156,7 +157,7 @@ class Stream:
 
     def _held_out(self, feed: _Feed) -> Part:
         source = feed.pick.source
-        part = self._tokenize(feed.pick, _first(source.rows(feed.encoding), feed.held))
+        part = self._tokenize(feed.pick, first_rows(source.rows(feed.encoding), feed.held))
         check_not_empty(part.block.account, source.label)
         part.block.account.report(f"{source.label}, held out as dev")
         return part
@@ -166,7 +167,7 @@ class Stream:
         rows, label = feed.open(), feed.pick.source.label
         blocks: list[Block] = []
         while not any(block.account.kept for block in blocks[-1:]):
-            blocks.append(self._tokenize(feed.pick, _first(rows, _HEAD_ROWS)).block)
+            blocks.append(self._tokenize(feed.pick, first_rows(rows, _HEAD_ROWS)).block)
             if not blocks[-1].account.read:
                 break
         part = Part(feed.pick.name, joined(blocks), feed.pick.source.place)
@@ -182,12 +183,6 @@ def changed(what: str) -> InputError:
         f"Cannot resume: {what} have changed. Undo that, choose another output_dir, or set "
         "overwrite_output_dir to start anew."
     )
-
-
-def _first(rows: Iterator[Row], count: int) -> Iterator[Row]:
-    while count and (row := next(rows, None)):
-        count -= not isinstance(row.content, Aside)
-        yield row
 
 
 def _checksum(before: int, row: Row) -> int:

@@ -6,20 +6,41 @@ import signal
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 
-from llm.data.blocks import Block, Tokenizing
-from llm.data.formats.rows import Row
-from llm.data.sources import Source
+from llm.data.blocks import Block, BlockBuilder, Tokenizing
+from llm.data.formats.rows import Aside, Row
+from llm.data.sources import Source, first_rows
 from llm.errors import ScullerError
 
+_PAST_LIMIT = "past max_samples"
 _job: tuple[Tokenizing, Source]  # set in each worker
 
 
 def source_blocks(tokenizing: Tokenizing, source: Source) -> Iterator[Block]:
-    runs = tokenizing.runs(source.rows(tokenizing.args.encoding))
+    rows = source.rows(tokenizing.args.encoding)
+    used = first_rows(rows, source.limit) if source.limit else rows
+    yield from _tokenized(tokenizing, source, tokenizing.runs(used))
+    if source.limit:
+        yield _left_out(source, rows)
+
+
+def _left_out(source: Source, rows: Iterable[Row]) -> Block:
+    """Counts rows, without parsing them."""
+    built = BlockBuilder()
+    for row in rows:
+        if not isinstance(row.content, Aside):
+            place = source.place(row.file, row.line, row.item)
+            built.account.read += 1
+            built.account.count(built.account.dropped, _PAST_LIMIT, place)
+    return built.build()
+
+
+def _tokenized(
+    tokenizing: Tokenizing, source: Source, runs: Iterable[list[Row]]
+) -> Iterator[Block]:
     workers = min(tokenizing.args.preprocessing_num_workers, os.cpu_count() or 1)
     if workers == 1:
         yield from (tokenizing.block(source, run) for run in runs)

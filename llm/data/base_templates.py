@@ -1,0 +1,80 @@
+"""Gives a family's chat template to a base model's tokenizer, which has none."""
+
+import json
+import logging
+from typing import Any, NamedTuple
+
+from llm.arguments.paths import SHIPPED, locate
+from llm.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+
+class _Family(NamedTuple):
+    file: str
+    # What tells a template of this family from others.
+    sign: str
+    # Those that it writes, besides BOS and EOS. Each must be one token.
+    tokens: tuple[str, ...] = ()
+    system: str | None = None
+
+
+_CHATML = _Family("chatml", "<|im_start|>", ("<|im_start|>", "<|im_end|>"))
+_LLAMA3_TOKENS = ("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>")
+_GEMMA = _Family("gemma", "<start_of_turn>", ("<start_of_turn>", "<end_of_turn>"))
+FAMILIES = {
+    "default": _Family("default", "Human: "),
+    "alpaca": _Family("alpaca", "### Instruction"),
+    **dict.fromkeys(("chatml", "qwen3_nothink", "smollm", "yi"), _CHATML),
+    "qwen": _CHATML._replace(
+        system="You are Qwen, created by Alibaba Cloud. You are a helpful assistant."
+    ),
+    "smollm2": _CHATML._replace(
+        system="You are a helpful AI assistant named SmolLM, trained by Hugging Face"
+    ),
+    "llama2": _Family("llama2", "[INST]"),
+    "llama3": _Family("llama3", "<|start_header_id|>", _LLAMA3_TOKENS),
+    "mistral": _Family("mistral", "[INST]"),
+    **dict.fromkeys(("gemma", "gemma2", "gemma3"), _GEMMA),
+}
+
+
+def supply_template(tokenizer: Any, name: str) -> None:
+    """Puts it on the tokenizer, so that it is saved with the result. One that is there stays."""
+    family = FAMILIES.get(name)
+    if tokenizer.chat_template:
+        if family and family.sign not in str(tokenizer.chat_template):
+            logger.warning(
+                f"The tokenizer's own chat template is used, and it is not of the family {name}. "
+                f"To replace it, set chat_template to {_path(family)}."
+            )
+        return
+    if family is None:
+        raise InputError(
+            f"The tokenizer has no chat template, and {name!r:.40} is no family that has one "
+            f"here. Use {', '.join(FAMILIES)}; or set chat_template to an instruct model's name."
+        )
+    text = locate(_path(family)).read_text("utf-8")
+    _check_tokens(tokenizer, name, family, text)
+    if family.system:
+        text = f"{{%- set default_system = {json.dumps(family.system)} %}}\n{text}"
+    tokenizer.chat_template = text
+    logger.info(f"The tokenizer has no chat template, so it gets that of the family {name}.")
+
+
+def _path(family: _Family) -> str:
+    return f"{SHIPPED}templates/{family.file}.jinja"
+
+
+def _check_tokens(tokenizer: Any, name: str, family: _Family, text: str) -> None:
+    if lacking := [token for token in family.tokens if token not in tokenizer.get_added_vocab()]:
+        raise InputError(
+            f"The {name} template writes special tokens that the tokenizer lacks. Add them with "
+            f"--new_special_tokens '{','.join(lacking)}', or use the family `default`."
+        )
+    for token in ("bos_token", "eos_token"):
+        if token in text and getattr(tokenizer, token) is None:
+            raise InputError(
+                f"The {name} template writes a {token}, and the tokenizer has none. Use the "
+                "model's own family, or set chat_template."
+            )
