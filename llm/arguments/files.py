@@ -1,33 +1,22 @@
-"""Reads a JSON or YAML config into its keys and values."""
+"""Reads a config: JSON or YAML into its keys and values, and a file of flags into words."""
 
 import codecs
 import json
 import re
+import shlex
 from typing import Any
 
 from llm.arguments.paths import SHIPPED, locate, shipped_configs
 from llm.errors import InputError
 
-_OWN_ENCODING = re.compile(rb"""\bencoding["']?\s*:\s*["']?([\w-]+)""", re.IGNORECASE)
+_OWN_ENCODING = re.compile(rb"""(?:\bencoding["']?\s*:|--encoding=?)\s*["']?([\w-]+)""", re.I)
+_QUOTE_OR_COMMENT = re.compile(r"""("(?:\\.|[^"\\])*"|'[^']*')|(?<!\S)#.*""")
 
 
 def read_config(name: str, encoding: str | None = None) -> list[tuple[str, Any]]:
     """Returns the pairs in the file's order, so that a repeated key can be told."""
-    path = locate(name)
-    if not path.exists():
-        near = [config for config in shipped_configs() if config.endswith(name.lstrip("./"))]
-        way_out = f"The shipped one is {near[0]}" if near else f"Shipped ones start with {SHIPPED}"
-        raise InputError(f"There is no config file {name}. {way_out}")
-    try:
-        text = _decode(path.read_bytes(), encoding)
-    except OSError as error:
-        raise InputError(f"Cannot read the config {name}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise InputError(
-            f"{name} is not UTF-8 text. Set `encoding` to the file's own, such as gbk or cp1252, "
-            "or save it as UTF-8."
-        ) from None
-    read = _yaml_pairs if path.suffix.lower() in (".yaml", ".yml") else _json_pairs
+    text = _text(name, encoding)
+    read = _yaml_pairs if name.lower().endswith((".yaml", ".yml")) else _json_pairs
     try:
         pairs = read(name, text)
     except RecursionError:
@@ -37,12 +26,38 @@ def read_config(name: str, encoding: str | None = None) -> list[tuple[str, Any]]
     return pairs
 
 
+def read_words(name: str, encoding: str | None = None) -> list[str]:
+    """Splits as a shell does, with its quotes, comments and continued lines, but no variables."""
+    text = _QUOTE_OR_COMMENT.sub(r"\1", _text(name, encoding))
+    try:
+        return shlex.split(re.sub(r"\\\r?\n", " ", text))
+    except ValueError as error:
+        raise InputError(f"{name}: {str(error).lower()}. Quote its flags as in a shell.") from None
+
+
 def encoding_fault(name: str) -> str | None:
     try:
         "".encode(codecs.lookup(name).name)
     except (LookupError, ValueError):
         return f"encoding = {name!r:.40}: must be a text encoding, such as gbk, big5 or cp1252."
     return None
+
+
+def _text(name: str, encoding: str | None) -> str:
+    path = locate(name)
+    if not path.exists():
+        near = [config for config in shipped_configs() if config.endswith(name.lstrip("./"))]
+        way_out = f"The shipped one is {near[0]}" if near else f"Shipped ones start with {SHIPPED}"
+        raise InputError(f"There is no config file {name}. {way_out}")
+    try:
+        return _decode(path.read_bytes(), encoding)
+    except OSError as error:
+        raise InputError(f"Cannot read the config {name}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(
+            f"{name} is not UTF-8 text. Set `encoding` to the file's own, such as gbk or cp1252, "
+            "or save it as UTF-8."
+        ) from None
 
 
 def _decode(data: bytes, encoding: str | None) -> str:

@@ -11,7 +11,8 @@ from llm.arguments import (
 )
 from llm.arguments.data import LAZY_NEEDS_STEPS
 from llm.arguments.manual import reference_tables
-from llm.arguments.parser import parse
+from llm.arguments.methods import conflicts
+from llm.arguments.parser import build, read
 from llm.arguments.paths import data_fault, locate, looks_local
 from llm.arguments.training import world_size
 from llm.errors import Faults
@@ -22,30 +23,11 @@ CLASSES = (ModelArgument, DataArgument, TrainingArguments, QuantArgument, Genera
 def parse_finetune(argv: Sequence[str]) -> tuple[ModelArgument, DataArgument, TrainingArguments]:
     """Parses a command line. Raises one InputError with every fault that needs no torch."""
     faults = Faults()
-    (model, data, training, *_), rejected = parse(CLASSES, argv, faults)
-    required = {"model_name_or_path": model, "dataset_name_or_path": data, "output_dir": training}
-    if "dataset" in rejected or (data and (data.dataset or data.eval_dataset)):
-        del required["dataset_name_or_path"]
-    for name, arguments in required.items():
-        if arguments and not getattr(arguments, name) and name not in rejected:
-            faults.append(f"{name} is required. Add it to the config, or pass --{name}.")
-    if model:
-        faults += _missing_folders(model)
-    if data and (name := data.dataset_name_or_path) and (fault := data_fault(name)):
-        faults.append(f"dataset_name_or_path = {name!r}: {fault}")
-    if data and data.lazy and training and training.do_train and training.max_steps < 0:
-        faults.append(LAZY_NEEDS_STEPS)
-    if training and not rejected and not training.splits:
-        faults.append("There is nothing to do. Set do_train, do_eval or do_predict.")
-    if training and training.resume_from_checkpoint and not training.do_train:
-        faults.append(
-            "resume_from_checkpoint needs do_train. To score a checkpoint, pass it as lora_path "
-            "or model_name_or_path."
-        )
-    if world_size() > 1:
-        for name in (name for args in (model, training) if args for name in args.parallel_fields()):
-            faults.append(f"{name}: this version has only data parallelism. Remove the key.")
+    given = read(CLASSES, argv, faults)
+    model, data, training, *_ = build(CLASSES, given, faults)
+    faults += map(given.as_typed, _run_faults(model, data, training, given.rejected))
     faults.raise_any()
+    training.also_unused(given.idle)
     return model, data, training
 
 
@@ -56,6 +38,38 @@ def reference() -> str:
         "give them. `make docs`\nwrites this page from the dataclasses in `llm.arguments`.\n\n"
         + reference_tables(CLASSES)
     )
+
+
+def _run_faults(
+    model: ModelArgument | None,
+    data: DataArgument | None,
+    training: TrainingArguments | None,
+    rejected: set[str],
+) -> Iterator[str]:
+    required = {"model_name_or_path": model, "dataset_name_or_path": data, "output_dir": training}
+    if "dataset" in rejected or (data and (data.dataset or data.eval_dataset)):
+        del required["dataset_name_or_path"]
+    for name, arguments in required.items():
+        if arguments and not getattr(arguments, name) and name not in rejected:
+            yield f"{name} is required. Add it to the config, or pass --{name}."
+    if model:
+        yield from _missing_folders(model)
+    if model and training:
+        yield from conflicts(model, training)
+    if data and (path := data.dataset_name_or_path) and (fault := data_fault(path)):
+        yield f"dataset_name_or_path = {path!r}: {fault}"
+    if data and data.lazy and training and training.do_train and training.max_steps < 0:
+        yield LAZY_NEEDS_STEPS
+    if training and not rejected and not training.splits:
+        yield "There is nothing to do. Set do_train, do_eval or do_predict."
+    if training and training.resume_from_checkpoint and not training.do_train:
+        yield (
+            "resume_from_checkpoint needs do_train. To score a checkpoint, pass it as lora_path "
+            "or model_name_or_path."
+        )
+    if world_size() > 1:
+        for name in (name for args in (model, training) if args for name in args.parallel_fields()):
+            yield f"{name}: this version has only data parallelism. Remove the key."
 
 
 def _missing_folders(model: ModelArgument) -> Iterator[str]:

@@ -19,7 +19,7 @@ def usage(verb: str) -> str:
         f"usage: sculler {verb} CONFIG [--key value ...]",
         f"       python run_{verb}.py CONFIG [--key value ...]",
         "",
-        "CONFIG is a JSON or YAML file, and flags override it. --help lists every key.",
+        "CONFIG is a JSON, YAML or .args file, and flags override it. --help lists every key.",
         "",
         "shipped configs:",
         *(f"  {config}" for config in shipped_configs()),

@@ -1,92 +1,104 @@
 """Turns `CONFIG --key value ...` into argument dataclasses."""
 
 import dataclasses
-import difflib
+import re
 import typing
 from collections.abc import Sequence
-from dataclasses import Field
 from typing import Any
 
-from llm.arguments.base import Arguments, checked
-from llm.arguments.files import read_config
-from llm.arguments.spellings import our_key, our_value
+from llm.arguments.base import Arguments, warn_unused
+from llm.arguments.files import read_config, read_words
+from llm.arguments.translation import KEYS, Fields, Translation, rule_for, translate
 from llm.arguments.values import without_none
-from llm.errors import Faults
+from llm.errors import Faults, InputError
 
-Fields = dict[str, Field[Any]]
-
-# Keys that say the same thing in different ways. A flag for one overrides them all in a config.
-_RIVALS = ({"dataset_name_or_path", "task_name_or_path", "dataset"}, {"val_size", "eval_dataset"})
+Classes = Sequence[type[Arguments]]
 
 
-def parse(
-    classes: Sequence[type[Arguments]], argv: Sequence[str], faults: Faults
-) -> tuple[list[Any], set[str]]:
+def parse(classes: Classes, argv: Sequence[str], faults: Faults) -> tuple[list[Any], set[str]]:
     """Returns an instance of each class, and the keys whose values had to be left out.
 
     Faults go to `faults`, so that a command can add its own before it reports them. A class
     whose fields contradict each other is returned as None.
     """
+    given = read(classes, argv, faults)
+    instances = build(classes, given, faults)
+    if not faults:
+        warn_unused(given.idle.items())
+    return instances, given.rejected
+
+
+def read(classes: Classes, argv: Sequence[str], faults: Faults) -> Translation:
+    """The first half of `parse`, for a command that has a warning of its own to add to."""
     fields = {field.name: field for cls in classes for field in dataclasses.fields(cls)}
-    given: dict[str, Any] = {}
-    config = argv[0] if argv and not argv[0].startswith("--") else None
-    flags = _overrides(argv[1:] if config else argv, fields, faults)
-    for key, value in read_config(config, flags.get("encoding")) if config else ():
-        if our_key(key) in given:
-            faults.append(f"{our_key(key)} is given twice in {config}. Keep one.")
-        given[our_key(key)] = value
-    for rivals in _RIVALS:
-        if any(flags.get(key) for key in rivals):
-            given = {key: value for key, value in given.items() if key not in rivals}
-    given |= flags
+    name = argv[0] if argv and not argv[0].startswith("--") else None
+    flags = _flags(argv[1:] if name else argv, fields, faults)
+    config: dict[str, Any] = {}
+    if name and name.lower().endswith(".args"):
+        config = _flags(read_words(name, flags.get("encoding")), fields, faults)
+    elif name:
+        for key, value in read_config(name, flags.get("encoding")):
+            if _plain(key) in config:
+                faults.append(f"{_plain(key)} is given twice in {name}. Keep one.")
+            config[_plain(key)] = value
+    return translate(config, flags, fields, faults)
 
-    accepted = {}
-    for key, value in given.items():
-        if key not in fields:
-            faults.append(_unknown(key, fields))
-        elif (value := our_value(key, value)) is not None:
-            with faults.gather():
-                accepted[key] = checked(fields[key], value)
 
+def build(classes: Classes, given: Translation, faults: Faults) -> list[Any]:
     instances: list[Any] = [None] * len(classes)
     for index, cls in enumerate(classes):
-        names = {field.name for field in dataclasses.fields(cls)}
-        with faults.gather():
-            instances[index] = cls(**{key: accepted[key] for key in names & accepted.keys()})
-    return instances, {key for key in given.keys() - accepted.keys() if given[key] is not None}
+        names = {field.name for field in dataclasses.fields(cls)} & given.values.keys()
+        try:
+            instances[index] = cls(**{name: given.values[name] for name in names})
+        except InputError as error:
+            faults += map(given.as_typed, error.faults)
+    return instances
 
 
-def _overrides(argv: Sequence[str], fields: Fields, faults: Faults) -> dict[str, Any]:
-    flags: list[tuple[str, list[str]]] = []
-    for word in argv:
-        if word.startswith("--"):
-            key, equals, value = word[2:].partition("=")
-            flags.append((our_key(key), [value] if equals else []))
-        elif flags:
-            flags[-1][1].append(word)
-        else:
-            faults.append(f"Unexpected {word!r}. Give one config file, then --key value pairs.")
+def _plain(key: str) -> str:
+    return re.sub(r"[\s-]", "_", key.strip().lower())
 
+
+def _flags(argv: Sequence[str], fields: Fields, faults: Faults) -> dict[str, Any]:
+    """Each key's last value, in the order in which those came."""
     given: dict[str, Any] = {}
-    for key, words in flags:
-        kind = without_none(fields[key].type) if key in fields else None
-        negated = fields.get(key.removeprefix("no_"))
-        if kind is None and negated and without_none(negated.type) is bool and not words:
-            given[negated.name] = False
-        elif not words and (kind is bool or key == "resume_from_checkpoint"):
-            given[key] = True
+    for key, words in _grouped(argv, faults):
+        kind, negated = _kind(key, fields), key.removeprefix("no_")
+        value: Any
+        if not words and kind is None and _kind(negated, fields) in (bool, Any):
+            key, value = negated, False
+        elif not words and (kind in (bool, Any) or key == "resume_from_checkpoint"):
+            value = True
         elif len(words) == 1:
-            given[key] = None if words == ["null"] else words[0]
-        elif kind is None or (words and typing.get_origin(kind) is list):
-            given[key] = words
+            value = None if words == ["null"] else words[0]
+        elif kind is None or (words and (kind is Any or typing.get_origin(kind) is list)):
+            value = words
         else:
             faults.append(f"--{key} takes one value, and got {len(words)}.")
+            continue
+        given.pop(key, None)
+        given[key] = value
     return given
 
 
-def _unknown(key: str, fields: Fields) -> str:
-    near = difflib.get_close_matches(key.lower(), fields, n=1, cutoff=0.7)
-    near = near or [name for name in fields if key and name.startswith(key.lower())]
-    near = near or difflib.get_close_matches(key.lower(), fields, n=1, cutoff=0.5)
-    way_out = f"Did you mean {near[0]}?" if near else "--help lists the keys."
-    return f"Unknown key {key!r:.80}. {way_out}"
+def _grouped(argv: Sequence[str], faults: Faults) -> list[tuple[str, list[str]]]:
+    groups: list[tuple[str, list[str]]] = []
+    has_dashes = False
+    for word in argv:
+        has_dashes |= word.startswith("--")
+        # LLaMA-Factory overrides a YAML file with `key=value`.
+        if word.startswith("--") or (not has_dashes and re.match(r"\w+=", word)):
+            key, equals, value = word.removeprefix("--").partition("=")
+            groups.append((_plain(key), [value] if equals else []))
+        elif has_dashes:
+            groups[-1][1].append(word)
+        else:
+            faults.append(f"Unexpected {word!r}. Give one config file, then --key value pairs.")
+    return groups
+
+
+def _kind(key: str, fields: Fields) -> Any:
+    """A key's type; Any where a translation rule reads it, and None if it is unknown."""
+    if (name := KEYS.get(key, key)) in fields:
+        return without_none(fields[name].type)
+    return Any if key in KEYS or rule_for(key, fields) else None

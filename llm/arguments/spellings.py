@@ -1,13 +1,23 @@
-"""Other tools' spellings. They become ours before any dataclass is built."""
+"""Other tools' spellings, but for LLaMA-Factory's own. They become ours before any is checked."""
 
-import re
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from llm.arguments.paths import locate
+from llm.arguments.rules import Given, Meaning, Rule, always_so, each, idle, lacks, reads_as
+from llm.arguments.training import world_size
 
 KEYS = {
+    # transformers
     "eval_strategy": "evaluation_strategy",
     "gradient_checkpointing": "recompute",
+    # ms-swift
+    "use_rslora": "rslora",
+    "lora_lr_ratio": "lora_plus_scale",
+    "lora_target_modules": "lora_target",
+    "adalora_target_r": "lora_rank",
+    "adalora_deltat": "adalora_interval",
+    "galore_update_proj_gap": "galore_update_interval",
 }
 
 # PaddleNLP's model names, and Hugging Face's for the same weights.
@@ -25,16 +35,98 @@ MODELS = {
 }
 
 
-def our_key(key: str) -> str:
-    key = re.sub(r"[\s-]", "_", key.strip().lower())
-    return KEYS.get(key, key)
-
-
 def our_value(key: str, value: Any) -> Any:
     if key in ("model_name_or_path", "tokenizer_name_or_path") and isinstance(value, str):
         return value if locate(value).exists() else MODELS.get(value, value)
-    if key == "lora_target" and value in ("all-linear", ["all-linear"]):
+    if key == "lora_target" and value in ("all-linear", ["all-linear"], "ALL", ["ALL"]):
         return "all"
+    if key == "recompute_granularity" and value == "selective":
+        return "core_attn"
     if key == "resume_from_checkpoint" and str(value).lower() in ("true", "false"):
         return "true" if str(value).lower() == "true" else None
     return value
+
+
+def megatron_defaults(
+    said: Mapping[str, Any], ours: Mapping[str, Any]
+) -> Iterator[tuple[str, Any]]:
+    """Megatron has no switch for recompute: to say how is what turns it on."""
+    says_how = said.get("recompute_method") or said.get("recompute_granularity") == "selective"
+    if says_how and ours.get("do_train"):
+        yield "recompute", True
+
+
+def _recompute_activations(given: Given) -> Meaning:
+    return {"recompute": True, "recompute_granularity": "core_attn"} if given.read(bool) else {}
+
+
+def _warmup_steps(given: Given) -> Meaning:
+    """transformers 5 reads a value below 1 as a share."""
+    return {"warmup_ratio" if 0 < given.read(float) < 1 else "warmup_steps": given.value}
+
+
+def _recompute_kwargs(given: Given) -> Meaning:
+    settings = given.read(dict)
+    if settings.keys() - {"use_reentrant"}:
+        raise given.fault("only use_reentrant can be set. Remove the others.")
+    return {"recompute_use_reentrant": settings["use_reentrant"]} if settings else {}
+
+
+def _sharding(given: Given) -> Meaning:
+    rule = idle("a single process") if world_size() == 1 else lacks("sharding yet")
+    return rule(given)
+
+
+def _use_cpu(given: Given) -> Meaning:
+    return {"device": "cpu"} if given.read(bool) else {}
+
+
+def _sampling(given: Given) -> Meaning:
+    if reads_as(given.value, "group_by_length"):
+        return _NO_PADDING
+    return lacks("order but a shuffled one", off="random")(given)
+
+
+_NO_PADDING = "batches have no padding"
+_OWN_LOOP = "it configures transformers' own loop"
+
+RULES: dict[str, Rule] = {
+    # Megatron
+    "recompute_activations": _recompute_activations,
+    # transformers' TrainingArguments and Seq2SeqTrainingArguments
+    "warmup_steps": _warmup_steps,
+    "gradient_checkpointing_kwargs": _recompute_kwargs,
+    "train_sampling_strategy": _sampling,
+    **each("use_cpu no_cuda", _use_cpu),
+    **each("deepspeed fsdp fsdp_config parallelism_config", _sharding),
+    **each("include_num_input_tokens_seen include_tokens_per_second", always_so),
+    "label_smoothing_factor": lacks("label smoothing"),
+    "dataloader_drop_last": lacks("way to drop an epoch's last rows"),
+    "ignore_data_skip": lacks("way to resume at the start of the data"),
+    "auto_find_batch_size": lacks("search for a batch size", "--dry_run estimates the memory"),
+    "optim_args": lacks("optim_args", "Set the optimizer's own keys, such as adam_beta1"),
+    "optim_target_modules": lacks("optim_target_modules", "Set use_galore and galore_target"),
+    "predict_with_generate": lacks("evaluation by generation yet", "do_eval scores the loss"),
+    "hub_revision": lacks("upload to a branch", off="main"),
+    "average_tokens_across_devices": idle("the loss is the mean over all devices", off=True),
+    "save_only_model": idle("a checkpoint holds all that a resume needs"),
+    "save_safetensors": idle("weights are always safetensors", off=True),
+    "hub_strategy": idle("only the result is uploaded", off="end"),
+    "hub_always_push": idle("only the result is uploaded"),
+    "eval_delay": idle("every evaluation is run"),
+    "local_rank": idle("torchrun sets up the processes", off=-1),
+    "ddp_*": idle("torchrun sets up the processes"),
+    "dataloader_*": idle("examples are tokenized before training"),
+    **each("group_by_length sortish_sampler length_column_name", idle(_NO_PADDING)),
+    **each("bf16_full_eval fp16_full_eval", idle("evaluation has training's precision")),
+    **each("tf32 full_determinism torch_compile*", idle("torch's own settings are left alone")),
+    **each("use_liger_kernel liger_kernel_config", idle("the fast path has its own kernels")),
+    **each("project trackio_*", idle("logs go to report_to")),
+    **each("generation_* use_cache", idle("nothing is generated")),
+    **each("log_level log_level_replica log_on_each_node logging_nan_inf_filter", idle(_OWN_LOOP)),
+    **each("debug skip_memory_metrics torch_empty_cache_steps accelerator_config", idle(_OWN_LOOP)),
+    **each("remove_unused_columns label_names prediction_loss_only", idle(_OWN_LOOP)),
+    **each("batch_eval_metrics include_for_metrics eval_do_concat_batches", idle(_OWN_LOOP)),
+    **each("eval_use_gather_object save_on_each_node enable_jit_checkpoint", idle(_OWN_LOOP)),
+    "restore_callback_states_from_checkpoint": idle(_OWN_LOOP),
+}

@@ -4,7 +4,7 @@ import importlib.util
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -195,6 +195,7 @@ class TrainingArguments(Arguments):
         forced = _AUTOTUNER if self.autotuner_benchmark else {}
         self._overridden = [n for n in forced if self.differs(n) and getattr(self, n) != forced[n]]
         vars(self).update(forced)
+        self._also_unused: Mapping[str, str] = {}
         self._given_strategy = self.evaluation_strategy is not None
         if not self._given_strategy:
             self.evaluation_strategy = "steps" if self.do_eval else "no"
@@ -220,6 +221,11 @@ class TrainingArguments(Arguments):
             yield "load_best_model_at_end needs scores: set evaluation_strategy to steps or epoch."
         if self.optim in _BNB_OPTIMIZERS and (fault := lacks_bitsandbytes(f"optim = {self.optim}")):
             yield fault
+        if self.plot_loss and importlib.util.find_spec("matplotlib") is None:
+            yield (
+                "plot_loss needs matplotlib, which is not installed. "
+                "Run `pip install matplotlib`, or install Sculler's extra `[plot]`."
+            )
         for name in self.reporters:
             if importlib.util.find_spec(name) is None:
                 yield (
@@ -260,7 +266,12 @@ class TrainingArguments(Arguments):
         implied = () if self._given_strategy else ("evaluation_strategy",)
         return [name for name in names if self.differs(name) and name not in implied]
 
+    def also_unused(self, reasons: Mapping[str, str]) -> None:
+        """Has the run's warning name these keys too, which are no fields."""
+        self._also_unused = reasons
+
     def unused(self) -> Iterator[tuple[str, str]]:
+        yield from self._also_unused.items()
         reasons = _NEVER_NEEDED | dict.fromkeys(self.parallel_fields(), "a single process")
 
         def unless(applies: object, reason: str, *names: str) -> None:

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 import types
 import typing
 from typing import Any
@@ -68,7 +69,7 @@ def _items(value: Any) -> list[Any]:
         return list(value)
     if not isinstance(value, str):
         return [value]
-    if value.startswith("["):
+    if re.match(r'\[\s*["\d\]-]', value):  # JSON, and not a token such as [PAD]
         return json.loads(value)
     return [item.strip() for item in value.split(",") if item.strip()]
 

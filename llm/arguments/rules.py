@@ -1,0 +1,87 @@
+"""The kinds of row in a translation table."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from llm.arguments import values
+from llm.errors import InputError
+
+
+@dataclass(frozen=True)
+class Given:
+    """A key in another tool's spelling, with all that its meaning may depend on."""
+
+    key: str
+    value: Any
+    # Every key that was given, unchecked.
+    others: Mapping[str, Any]
+    # The command's own.
+    fields: Collection[str]
+
+    def read(self, kind: Any) -> Any:
+        try:
+            return values.convert(self.value, kind)
+        except ValueError:
+            raise self.fault(f"must be {values.describe(kind)}.") from None
+
+    def fault(self, why: str) -> InputError:
+        return InputError(f"{self.key} = {self.value!r:.80}: {why}")
+
+
+# Our keys and values that say the same, or else the reason why the key does not apply.
+Meaning = Mapping[str, Any] | str
+Rule = Callable[[Given], Meaning]
+
+
+def reads_as(value: Any, wanted: Any) -> bool:
+    """Whether a value, which may still be text, is the wanted one."""
+    try:
+        return value is not None and values.convert(value, type(wanted)) == wanted
+    except ValueError:
+        return False
+
+
+def each(keys: str, rule: Rule) -> dict[str, Rule]:
+    """One rule for several keys. A `*` in one stands for any text."""
+    return dict.fromkeys(keys.split(), rule)
+
+
+def always_so(given: Given) -> Meaning:
+    """A switch for a figure that every run reports."""
+    return {}
+
+
+def idle(reason: str, off: Any = False) -> Rule:
+    """A key that changes nothing that is learned. Unless it is off, the warning names it."""
+    return lambda given: {} if _is_off(given, off) else reason
+
+
+def lacks(feature: str, way_out: str = "Remove the key", off: Any = False) -> Rule:
+    """A key that changes the result in a way that we cannot. Unless it is off, it is refused."""
+
+    def rule(given: Given) -> Meaning:
+        if not _is_off(given, off):
+            raise given.fault(f"this version has no {feature}. {way_out}.")
+        return {}
+
+    return rule
+
+
+def choice(meanings: Mapping[str, Meaning], lacking: Mapping[str, str] | None = None) -> Rule:
+    """A key whose words each have a meaning, or name a feature that is `lacking`."""
+
+    def rule(given: Given) -> Meaning:
+        word, choices = str(given.value).lower(), ", ".join(meanings)
+        if lacking and word in lacking:
+            raise given.fault(f"this version has no {lacking[word]}. It has: {choices}.")
+        if word not in meanings:
+            raise given.fault(f"must be one of {choices}.")
+        return meanings[word]
+
+    return rule
+
+
+def _is_off(given: Given, off: Any) -> bool:
+    is_zero = off is False and reads_as(given.value, 0.0)
+    return is_zero or given.value in ("", []) or reads_as(given.value, off)
