@@ -77,7 +77,7 @@ def merge(args: MergeArgument) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     if not words or {"-h", "--help"} & set(words):
-        print(manual.help_text("merge", [MergeArgument]))
+        print(manual.help_text("merge", [MergeArgument]) if words else manual.usage("merge"))
         return 0
     return run_command(lambda: merge(parse_merge(words)))
 

@@ -37,7 +37,8 @@ def train_stock(model, steps, after_step=lambda step: None, **options):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_prefix_equals_pefts_with_packing_and_recompute(family, tmp_path, subtests):
     config = PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=5)
-    model = get_peft_model(tiny.model(family), config)
+    window = {"sliding_window": 50} if "sliding_window" in tiny.CONFIGS[family] else {}
+    model = get_peft_model(tiny.model(family, **window), config)
     stock = stock_step(model, ROWS)
     (gradient,) = stock[1].values()
     assert gradient.view(5, 4, -1).abs().sum((0, 2)).all()  # each layer's keys and values

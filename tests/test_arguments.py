@@ -161,7 +161,7 @@ def test_bad_values(parse, keys, message):
         ("a.json", "[1]", "keys and values"),
         ("a.yaml", "", "keys and values"),
         ("a.yaml", "a: 1\naistudio_token: SECRET: x", "line 2"),
-        ("a.json", '{"aistudio_token": ["SECRET"]}', "aistudio_token: must be text"),
+        ("a.json", '{"aistudio_token": "SECRET x"}', "aistudio_token: must be one word"),
     ],
 )
 def test_bad_files_are_named_and_show_no_secret(name, text, message, tmp_path, capsys):

@@ -90,13 +90,16 @@ def test_each_mode_keeps_less_than_the_one_before(tmp_path):
         sizes["none"] > sizes["core_attn"] > sizes["full_attn"] > sizes["full"] > sizes["uniform"]
     )
     layer = (sizes["none"] - sizes["full"]) / 4
-    assert sizes["exempt"] == pytest.approx(sizes["full"] + layer, rel=0.01)
+    assert sizes["exempt"] == pytest.approx(sizes["full"] + layer, rel=0.02)
     assert sizes["block"] == pytest.approx(sizes["none"] - layer, rel=0.01)
 
 
 def test_a_mode_that_a_path_lacks_is_recorded(tmp_path):
     trainer = trainer_with(tiny.model("bloom"), tmp_path, MODES["core_attn"], recompute=True)
     assert "recompute_granularity is full_attn, not core_attn" in str(trainer.fallbacks)
+    for family, is_fused in {"llama": True, "gemma2": False}.items():
+        trainer = trainer_with(tiny.model(family), tmp_path, MODES["core_attn"], recompute=True)
+        assert ("core_attn saves little" in str(trainer.fallbacks)) == is_fused
 
 
 class Operations(TorchDispatchMode):

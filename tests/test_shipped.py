@@ -21,14 +21,19 @@ def run(*command, **options):
     return result.stdout
 
 
-@pytest.mark.parametrize("config", shipped_configs())
+@pytest.mark.parametrize("config", shipped_configs("finetune"))
 def test_every_config_runs_from_any_folder(config, model_dir, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert cli.main(["finetune", config, f"--model_name_or_path={model_dir}"]) == 0
+    flags = [f"--model_name_or_path={model_dir}", "--num_train_epochs=0.5"]
+    flags += ["--galore_rank=8"] * ("galore" in config)
+    assert cli.main(["finetune", config, *flags]) == 0
     (file,) = tmp_path.glob("checkpoints/*/run.json")
     record = json.loads(file.read_text())
     assert record["results"]["eval_loss"] < record["history"][0]["loss"]
     assert not any(split["rows_dropped"] for split in record["data"].values())
+    if config.endswith("/lora.json"):
+        assert cli.main(["merge", config.replace("lora.json", "merge.json")]) == 0
+        assert list(tmp_path.glob("checkpoints/*_merged/model.safetensors"))
 
 
 @pytest.mark.hub

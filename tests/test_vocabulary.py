@@ -37,9 +37,7 @@ def test_new_rows_start_near_the_mean_and_are_trained(keys, family, count, tmp_p
     start = ends(trainer_for(base, tmp_path / "out", **keys).model)
     for rows, stock in zip(start, ends(tiny.model(family)), strict=True):
         assert len(rows) == max(512, KNOWN + count) and torch.equal(rows[:KNOWN], stock[:KNOWN])
-        assert (rows[new] - stock[:KNOWN].mean(0)).std() == pytest.approx(
-            0.1 * stock.std(), rel=0.2
-        )
+        assert 0.08 < (rows[new] - stock[:KNOWN].mean(0)).std() / stock.std() < 0.12
 
     tokens = [7, *range(KNOWN, KNOWN + count), 9]
     rows = [{"input_ids": tokens, "labels": tokens}]

@@ -11,9 +11,10 @@ from llm.arguments import (
 )
 from llm.arguments.data import LAZY_NEEDS_STEPS
 from llm.arguments.manual import reference_tables
+from llm.arguments.merge import MergeArgument
 from llm.arguments.methods import conflicts
 from llm.arguments.parser import build, read
-from llm.arguments.paths import data_fault, locate, looks_local
+from llm.arguments.paths import data_fault, missing_folders
 from llm.arguments.training import world_size
 from llm.errors import Faults
 
@@ -34,9 +35,9 @@ def parse_finetune(argv: Sequence[str]) -> tuple[ModelArgument, DataArgument, Tr
 def reference() -> str:
     """The text of docs/arguments.md."""
     return (
-        "# Arguments\n\nEvery key of `sculler finetune`. [Fine-tuning](finetuning.md) shows how to "
-        "give them. `make docs`\nwrites this page from the dataclasses in `llm.arguments`.\n\n"
-        + reference_tables(CLASSES)
+        "# Arguments\n\nEvery key of `sculler finetune` and, last, of `sculler merge`.\n"
+        "[Fine-tuning](finetuning.md) shows how to give them. `make docs` writes this page from\n"
+        "the dataclasses in `llm.arguments`.\n\n" + reference_tables((*CLASSES, MergeArgument))
     )
 
 
@@ -53,9 +54,12 @@ def _run_faults(
         if arguments and not getattr(arguments, name) and name not in rejected:
             yield f"{name} is required. Add it to the config, or pass --{name}."
     if model:
-        yield from _missing_folders(model)
+        yield from missing_folders(model)
     if model and training:
         yield from conflicts(model, training)
+        if not training.do_train or training.benchmark or training.autotuner_benchmark:
+            for key in model.uploads:
+                yield f"{key}: this run saves no model to upload. Remove the key."
     if data and (path := data.dataset_name_or_path) and (fault := data_fault(path)):
         yield f"dataset_name_or_path = {path!r}: {fault}"
     if data and data.lazy and training and training.do_train and training.max_steps < 0:
@@ -70,10 +74,3 @@ def _run_faults(
     if world_size() > 1:
         for name in (name for args in (model, training) if args for name in args.parallel_fields()):
             yield f"{name}: this version has only data parallelism. Remove the key."
-
-
-def _missing_folders(model: ModelArgument) -> Iterator[str]:
-    for name in ("model_name_or_path", "tokenizer_name_or_path", "lora_path"):
-        path = getattr(model, name)
-        if path and looks_local(path) and not locate(path).is_dir():
-            yield f"{name} = {path!r}: no such folder. Paths are relative to the working directory."

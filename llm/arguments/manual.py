@@ -22,7 +22,7 @@ def usage(verb: str) -> str:
         "CONFIG is a JSON, YAML or .args file, and flags override it. --help lists every key.",
         "",
         "shipped configs:",
-        *(f"  {config}" for config in shipped_configs()),
+        *(f"  {config}" for config in shipped_configs(verb)),
     ]
     return "\n".join(lines)
 
@@ -35,8 +35,9 @@ def help_text(verb: str, classes: Classes) -> str:
         for field in fields:
             lines.append(f"  --{field.name} (default: {json.dumps(field.default)})")
             lines.append(textwrap.indent(textwrap.fill(_meaning(field), 90), " " * 6))
-    lines += ["", "Refused unless at their defaults, because the feature is not built yet:"]
-    for feature, fields in _pending(classes).items():
+    if pending := _pending(classes):
+        lines += ["", "Refused unless at their defaults, because the feature is not built yet:"]
+    for feature, fields in pending.items():
         names = ", ".join(field.name for field in fields)
         lines.append(textwrap.fill(f"  {feature}: {names}", 96, subsequent_indent=" " * 6))
     return "\n".join(lines)

@@ -10,7 +10,7 @@ from llm.arguments.hub import HubArgument
 from llm.arguments.model import ModelArgument
 from llm.arguments.parser import parse
 from llm.arguments.paths import missing_folders
-from llm.arguments.training import TrainingArguments
+from llm.arguments.training import TrainingArguments, device_faults
 from llm.errors import Faults
 
 
@@ -50,7 +50,7 @@ class MergeArgument(HubArgument):
     def _resolve(self) -> Iterator[str]:
         yield from super()._resolve()
         yield from methods.resolve_packing(self)
-        TrainingArguments(device=self.device)  # for its fault
+        yield from device_faults(self.device)
 
     def unused(self) -> Iterator[tuple[str, str]]:
         yield from super().unused()

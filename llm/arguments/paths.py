@@ -16,8 +16,10 @@ def locate(path: str) -> Path:
     return Path(path).expanduser()
 
 
-def shipped_configs() -> list[str]:
+def shipped_configs(verb: str | None = None) -> list[str]:
+    """All, or one command's. A config is for fine-tuning unless it is named after another."""
     files = sorted(PACKAGE.glob("config/*/*.json"))
+    files = [f for f in files if verb in (None, f.stem if f.stem == "merge" else "finetune")]
     return [SHIPPED + file.relative_to(PACKAGE).as_posix() for file in files]
 
 

@@ -48,7 +48,7 @@ def each(keys: str, rule: Rule) -> dict[str, Rule]:
 
 
 def always_so(given: Given) -> Meaning:
-    """A switch for a figure that every run reports."""
+    """A switch for what every run does anyway."""
     return {}
 
 

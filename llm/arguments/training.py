@@ -63,6 +63,11 @@ _AUTOTUNER = {
 }
 
 
+def device_faults(device: str) -> Iterator[str]:
+    if not re.fullmatch(r"auto|cpu|mps|(gpu|cuda|npu|xpu)(:\d+)?", device):
+        yield f"device = {device!r}: must be auto, cpu, gpu, cuda[:N], mps, npu or xpu."
+
+
 def world_size() -> int:
     """The run's processes, as the launcher tells it before they have joined."""
     return int(os.environ.get("WORLD_SIZE", 1))
@@ -205,8 +210,7 @@ class TrainingArguments(Arguments):
 
         if self.bf16 and self.fp16:
             yield "fp16 is set beside bf16 or pure_bf16. Choose one."
-        if not re.fullmatch(r"auto|cpu|mps|(gpu|cuda|npu|xpu)(:\d+)?", self.device):
-            yield f"device = {self.device!r}: must be auto, cpu, gpu, cuda[:N], mps, npu or xpu."
+        yield from device_faults(self.device)
         if set((self.sharding or "").split()) - {"stage1", "stage2", "stage3", "offload"}:
             yield f"sharding = {self.sharding!r}: must be stage1, stage2 or stage3, and offload."
         for name in ("logging_steps", "eval_steps", "save_steps"):

@@ -1,5 +1,6 @@
 """The rotary embedding as one autograd node, which turns each half in place of copying it."""
 
+import inspect
 import types
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +13,7 @@ _STOCK = "apply_rotary_pos_emb"
 
 def fused_rope_forward(attention: nn.Module) -> Callable[..., Any] | None:
     """The module's own forward, calling our rotation. None if it calls no rotation by that name."""
-    stock = type(attention).forward
+    stock = inspect.unwrap(type(attention).forward)  # its wrapper only renames old keywords
     if _STOCK not in stock.__code__.co_names:
         return None
     # The rotation is a global of the model's file. A copy of the globals leaves other models be.

@@ -42,6 +42,14 @@ def check_prefix(model: Any, length: int) -> None:
         raise InputError(f"num_prefix_tokens = {length}: the model has {positions} positions.")
 
 
+def prefix_shape(model: Any) -> tuple[int, int]:
+    """The model's layers, and the numbers in one token's keys."""
+    text = model.config.get_text_config()
+    size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+    heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
+    return text.num_hidden_layers, heads * size
+
+
 def prefix_length(model: Any) -> int:
     has_prefix = isinstance(model, PeftModel) and model.peft_type == "PREFIX_TUNING"
     return model.active_peft_config.num_virtual_tokens if has_prefix else 0

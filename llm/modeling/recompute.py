@@ -54,6 +54,7 @@ class Recompute:
         fused: Mapping[nn.Module, Forward],
         *,
         has_core: bool,
+        keeps_scores: bool,
         has_prefix: bool,
         balances: bool,
     ) -> None:
@@ -66,6 +67,11 @@ class Recompute:
             self._fall_back("full", "we know no attention module in this model")
         if self.granularity == "core_attn" and not has_core:
             self._fall_back("full_attn", "padded batches run the model's own attention code")
+        if self.granularity == "core_attn" and not keeps_scores:
+            self.fallbacks.append(
+                "core_attn saves little here, since fused attention keeps no scores anyway. "
+                "recompute_granularity: full_attn or full saves more."
+            )
         if self.reentrant and balances and self.granularity == "full":
             self.reentrant = False
             self.fallbacks.append(

@@ -75,6 +75,7 @@ class Runner:
                 args,
                 fusions.forwards,
                 has_core=self.flat,
+                keeps_scores="use_flash_attention" in self.unfused or _drops_scores(self.config),
                 has_prefix=bool(self.prefix),
                 balances=self._balances,
             )
@@ -233,7 +234,7 @@ class Runner:
             size = getattr(self.config, "head_dim", None) or self.config.hidden_size // heads
             reason = reason or attention.why_not_varlen(self.device, self.precision.compute, size)
             self.use_varlen = reason is None
-            if any(getattr(self.config, key, 0) for key in ("attention_dropout", "attn_pdrop")):
+            if _drops_scores(self.config):
                 reason = reason or "the kernel has no dropout"
             if reason:
                 self.fallbacks.append(f"Attention runs per segment, not in one kernel: {reason}.")
@@ -252,6 +253,10 @@ def _is_plain(model: Any) -> bool:
             return False
         return _is_plain(model.get_base_model())
     return type(model).forward.__module__.startswith("transformers.")
+
+
+def _drops_scores(config: Any) -> bool:
+    return any(getattr(config, key, 0) for key in ("attention_dropout", "attn_pdrop"))
 
 
 def _has_dropout(model: nn.Module) -> bool:

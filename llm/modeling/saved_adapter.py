@@ -6,12 +6,12 @@ from typing import Any
 from peft import PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict, load_peft_weights
 
 from llm.arguments.hub import HubArgument
-from llm.errors import InputError, ScullerError, first_line
+from llm.errors import InputError, first_line
 from llm.modeling import base_changes
 from llm.modeling.anatomy import end_names
 from llm.modeling.base_changes import BaseChanges
 from llm.modeling.hubs import fetch, hub_options
-from llm.modeling.prefix import check_prefix
+from llm.modeling.prefix import check_prefix, prefix_shape
 from llm.modeling.reading import find_file
 
 _KINDS = {"lora_path": ("LORA", "LoRA"), "prefix_path": ("PREFIX_TUNING", "prefix tuning")}
@@ -61,25 +61,29 @@ class SavedAdapter:
 
     def attach(self, model: Any, trainable: bool = True) -> Any:
         """On `meta` it gives the model the adapter's shape, and checks that."""
-        config, is_skeleton = copy.deepcopy(self.config), model.device.type == "meta"
+        config, expected = copy.deepcopy(self.config), {}
         config.base_model_name_or_path = model.name_or_path
-        if config.is_prompt_learning:
+        if is_prefix := config.is_prompt_learning:
             check_prefix(model, config.num_virtual_tokens)
+            if (config.num_layers, config.token_dim) != prefix_shape(model):
+                raise self._unfit("its shapes are not the model's")
         try:
-            if is_skeleton:
+            if model.device.type == "meta":
                 config.inference_mode, config.init_lora_weights = False, False
                 adapted = get_peft_model(model, config)
             else:
                 adapted = PeftModel.from_pretrained(
-                    model, self.source, config=config, is_trainable=trainable, **self.hub
+                    model,
+                    self.source,
+                    config=config,
+                    is_trainable=trainable and not is_prefix,
+                    **self.hub,
                 )
-            expected = (
-                get_peft_model_state_dict(adapted, save_embedding_layers=False)
-                if not config.is_prompt_learning
-                else {}
-            )
-        except ScullerError:
-            raise
+            if is_prefix:  # PEFT loads one only for inference
+                config.inference_mode = not trainable
+                adapted.prompt_encoder.requires_grad_(trainable)
+            else:
+                expected = get_peft_model_state_dict(adapted, save_embedding_layers=False)
         except Exception as error:
             cause = "its shapes are not the model's" if "size mismatch" in str(error) else None
             raise self._unfit(cause or first_line(error)) from None

@@ -12,7 +12,8 @@ from llm.errors import InputError
 from llm.modeling.anatomy import core_of
 
 # A row this much like another gives nearly the same logit, whatever the layers below it learn.
-_ALIKE = 0.99
+# The cosine for SmolLM2's end of turn is 0.9999 in the base model, and 0.991 once it is trained.
+_ALIKE = 0.999
 _ROWS_AT_ONCE = 2**13
 
 

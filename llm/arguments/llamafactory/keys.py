@@ -136,7 +136,7 @@ _METHOD: dict[str, Rule] = {
     "early_stopping_steps": lacks("early stopping", "load_best_model_at_end keeps the best"),
     "disable_shuffling": lacks("order but a shuffled one"),
     "freeze_language_model": lacks("training of anything but the language model"),
-    "pissa_convert": idle("a PiSSA adapter is saved in one form"),
+    "pissa_convert": always_so,
     "loraplus_lr_embedding": idle("LoRA+ speeds up B alone", off=1e-6),
     **each("oft_* module_dropout", idle("there is no OFT")),
     **each("apollo_* badam_* asft_alpha eaft_alpha", idle("their method is off")),
