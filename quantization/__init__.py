@@ -1,1 +1,1 @@
-"""The home of Sculler's quantization algorithms and file formats. It exports nothing yet."""
+"""Sculler's quantization algorithms. None of it is public yet."""
