@@ -11,6 +11,7 @@ from llm.modeling import attention, precision
 from llm.modeling.fused_linear import fused_lora_forward
 from llm.modeling.precision import Precision
 from tests import tiny
+from tests.methods import METHODS, trainer_for
 from tests.stock import assert_same_step, one_step_trainer, padded, run_step, stock_step, with_lora
 
 ROWS = tiny.token_rows()
@@ -48,6 +49,20 @@ def test_gathered_keys_give_the_stock_step(kernel, family, size, tmp_path, monke
     trainer = one_step_trainer(model, ROWS, tmp_path, {"pad_to_multiple_of": 16}, **batching)
     trainer.runner.use_varlen = True
     assert_same_step(run_step(trainer), stock_step(model, ROWS))
+
+
+@pytest.mark.parametrize("method", ["prefix", "longlora"])
+def test_prefixes_and_shifted_groups_take_the_kernel_too(method, model_dir, tmp_path, monkeypatch):
+    def step(use_varlen):
+        keys = METHODS[method] | {"recompute": True, "recompute_granularity": "core_attn"}
+        trainer = trainer_for(model_dir, tmp_path / str(use_varlen), **keys)
+        trainer.runner.use_varlen = use_varlen
+        return run_step(trainer)
+
+    portable = step(False)
+    monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", torch_2_11)
+    monkeypatch.setattr(attention, "portable_attention", None)
+    assert_same_step(step(True), portable)
 
 
 def test_a_kernel_must_prove_itself(monkeypatch):

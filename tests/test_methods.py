@@ -1,13 +1,16 @@
 """Each method resumes exactly, reloads without Sculler, and combines or is refused."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
 
 from llm.errors import InputError
+from llm.modeling import precision
 from tests import tiny
-from tests.conftest import shared_file
+from tests.conftest import ROOT, shared_file
 from tests.methods import (
     GALORE,
     METHODS,
@@ -98,6 +101,7 @@ def test_every_pair_gives_the_plain_gradient_or_is_refused(
     ("keys", "reason"),
     [
         ({"lora": True, "prefix_tuning": True}, "one kind of adapter"),
+        ({"pissa": True, "prefix_tuning": True}, "with lora (which pissa implies)"),
         ({"prefix_tuning": True, "new_tokens": "x"}, "holds the prefix alone"),
         ({"prefix_tuning": True, "shift_attn": True}, "only the first group"),
         ({"llamapro_num_new_blocks": 1, "use_dora": True}, "trained in full"),
@@ -238,3 +242,46 @@ def test_the_variants_default_alphas(base, tmp_path):
         scale(rslora=True, pissa=True, lora_alpha=6)
     )
     assert not arguments(base, tmp_path, lora=False, rslora=True)[0].lora
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("method", EVERY)
+def test_bf16_keeps_fp32_updates_and_stays_close(method, device, base, tmp_path, monkeypatch):
+    monkeypatch.setattr(precision, "has_native_bf16", lambda device: True)
+    keys = EVERY[method] | {"device": device, "max_steps": 2, "learning_rate": 0.003}
+    exact = trained(base, tmp_path / "fp32", **keys)
+    fused = {"fuse_attention_qkv": True, "fuse_attention_ffn": True, "recompute": True}
+    half = trained(base, tmp_path / "bf16", bf16=True, **keys, **fused)
+    assert {weight.dtype for weight in half.updater.weights} == {torch.float32}
+    assert half.results["train_loss"] == pytest.approx(exact.results["train_loss"], rel=2e-3)
+    assert half.updater.gradient_norm == pytest.approx(exact.updater.gradient_norm, rel=0.1)
+
+
+IN_RANKS = """
+import sys
+from pathlib import Path
+from tests.test_methods import EVERY, RANKED, trained
+
+for method in RANKED:
+    trained(sys.argv[1], Path(sys.argv[2], method), per_device_train_batch_size=4, **EVERY[method])
+"""
+RANKED = ("adalora", "pissa", "prefix", "galore", "tokens", "nf4")
+
+
+def test_two_ranks_train_as_one(base, tmp_path):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
+    script = [
+        "--local-addr=127.0.0.1",
+        "--no-python",
+        sys.executable,
+        "-c",
+        IN_RANKS,
+        base,
+        tmp_path,
+    ]
+    subprocess.run([*torchrun, *script], cwd=ROOT, check=True)
+    for method in RANKED:
+        one = trained(base, tmp_path / f"one-{method}", **EVERY[method]).model
+        torch.testing.assert_close(
+            logits(load_stock(tmp_path / method)), logits(one), atol=1e-3, rtol=0
+        )

@@ -8,7 +8,7 @@ BLOCKWISE = ("nf4", "fp4")
 PACKINGS = (*BLOCKWISE, "weight_only_int8", "weight_only_int4", "none")
 _BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 
-_VARIANTS = ("rslora", "use_dora", "pissa", "adalora", "longlora")
+_VARIANTS = ("rslora", "use_dora", "pissa", "adalora")
 _LORA_SHAPE = ("lora_rank", "lora_alpha", "lora_dropout", "lora_target", *_VARIANTS)
 _ADALORA = (
     *("adalora_init_r", "adalora_tinit", "adalora_tfinal"),
@@ -50,15 +50,18 @@ _CONFLICTS = (
 def resolve(args: Any) -> Iterator[str]:
     """Switches on what a ModelArgument's fields imply, and yields the rules that they break."""
     yield from resolve_packing(args)
+    labels = {}
     for name, causes, strict in _IMPLIED:
         if (cause := next(filter(args.differs, causes), None)) and not getattr(args, name):
             if not args.is_set(name):
                 setattr(args, name, True)
+                labels[name] = f"{name} (which {cause} implies)"
             elif strict:
                 yield f"{cause} is given, but {name} is false. Set {name}, or remove {cause}."
     for name, others, reason in _CONFLICTS:
         if getattr(args, name) and (other := next((o for o in others if getattr(args, o)), None)):
-            yield f"{name} cannot go with {other}: {reason}. Remove one."
+            pair = " cannot go with ".join(labels.get(each, each) for each in (name, other))
+            yield f"{pair}: {reason}. Remove one."
     for name in ("lora_target", "freeze_trainable_modules"):
         names = getattr(args, name)
         if names is not None and (not names or ("all" in names and len(names) > 1)):

@@ -48,6 +48,16 @@ def expert_weights(model: Any) -> dict[str, nn.Parameter]:
     return {name: p for name, p in model.named_parameters() if ".experts." in name and p.ndim == 3}
 
 
+def positions_of(config: Any) -> int | None:
+    """The longest text that the model is made for, if it has a limit."""
+    text = config.get_text_config()
+    positions = getattr(text, "max_position_embeddings", None)
+    rope = getattr(text, "rope_parameters", None) or {}
+    return positions and int(
+        positions * (rope["factor"] if rope.get("rope_type") == "dynamic" else 1)
+    )
+
+
 def name_of(model: nn.Module, module: nn.Module) -> str:
     return next(name for name, other in model.named_modules() if other is module)
 

@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from llm.arguments import ModelArgument
 from llm.errors import InputError, first_line
+from llm.modeling.anatomy import positions_of
 from llm.modeling.packed import Packing
 
 NAME, VERSION = "base_changes.json", 1
@@ -49,10 +50,10 @@ class BaseChanges:
 def stretched_rope(config: Any, args: ModelArgument) -> dict[str, Any]:
     """The config's keys for `model_max_length` positions. Empty if it has that many already."""
     kind = args.rope_scaling or ("linear" if args.longlora and not args.lora_path else None)
-    if (kind or args.shift_attn) and not args.model_max_length:
+    length, positions = args.model_max_length or 0, positions_of(config)
+    if (kind or args.shift_attn) and not length:
         raise InputError("rope_scaling and shift_attn need model_max_length. Set it to max_length.")
-    positions = getattr(config, "max_position_embeddings", None) or math.inf
-    if not kind or (args.model_max_length or 0) <= positions:
+    if not kind or not positions or length <= positions:
         return {}
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") != "default":
@@ -61,7 +62,7 @@ def stretched_rope(config: Any, args: ModelArgument) -> dict[str, Any]:
             f"rope_scaling: this {config.model_type} model's positions {state}. Keep max_length "
             f"within {positions:,}."
         )
-    factor = math.ceil(args.model_max_length / positions)  # type: ignore[operator]
+    factor = math.ceil(length / positions)
     rope = rope | {"rope_type": kind, "factor": float(factor)}
     if kind in ("yarn", "llama3"):
         rope["original_max_position_embeddings"] = positions

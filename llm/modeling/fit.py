@@ -6,6 +6,7 @@ from typing import Any
 from llm.data import Examples
 from llm.data.stream import Stream
 from llm.errors import Faults
+from llm.modeling.anatomy import positions_of
 from llm.modeling.families import Family, family_of
 from llm.modeling.prefix import prefix_length
 
@@ -13,9 +14,7 @@ from llm.modeling.prefix import prefix_length
 def check_fit(model: Any, splits: Mapping[str, Examples | Stream]) -> None:
     """Refuses examples that this model cannot read. It may be a skeleton."""
     text, prefix, faults = model.config.get_text_config(), prefix_length(model), Faults()
-    positions = getattr(text, "max_position_embeddings", None)
-    if positions and (rope := getattr(text, "rope_parameters", None) or {}):
-        positions = int(positions * (rope["factor"] if rope.get("rope_type") == "dynamic" else 1))
+    positions = positions_of(model.config)
     for split, data in splits.items():
         examples = data.head if isinstance(data, Stream) else data
         if examples.largest_token >= text.vocab_size:

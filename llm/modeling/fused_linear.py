@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from peft.tuners import adalora, lora
+from peft.tuners.lora.variants import DoraLinearVariant
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -16,8 +17,8 @@ Forwards = dict[nn.Module, Callable[..., Tensor]]
 
 
 def fused_lora_forward(layer: Any) -> Callable[..., Tensor] | None:
-    """The forward to give this PEFT layer, or None where it is more than plain LoRA or AdaLoRA."""
-    return functools.partial(_alone, layer) if _is_plain_lora(layer) else None
+    """The forward to give this PEFT layer, or None where it is more than LoRA, AdaLoRA or DoRA."""
+    return functools.partial(_alone, layer) if _is_plain_lora(layer, or_dora=True) else None
 
 
 def why_not_joined(layers: Sequence[Any]) -> str | None:
@@ -25,7 +26,7 @@ def why_not_joined(layers: Sequence[Any]) -> str | None:
         return "the layers are more than linear layers with plain LoRA"
     if len({_is_frozen(_base(layer)) for layer in layers}) > 1:
         return "only some of the layers are trained"
-    if any(isinstance(part, nn.Dropout) for layer in layers for part in layer.modules()):
+    if any(map(_drops, layers)):
         return "under lora_dropout, each layer has an input of its own"
     return None
 
@@ -49,8 +50,18 @@ def joined_forwards(layers: Sequence[Any]) -> Forwards:
 def _alone(layer: Any, x: Tensor) -> Tensor:
     if not _is_ready(layer):
         return type(layer).forward(layer, x)
-    base = layer.base_layer
-    return product(x, functools.partial(_weight, base), base.bias, _update(layer))
+    base, update = layer.base_layer, _update(layer)
+    weight = functools.partial(_weight, base)
+    if not (update and layer.lora_variant):
+        return product(x, weight, base.bias, update)
+    (lengths,) = layer.lora_magnitude_vector.values()
+    with torch.no_grad():  # DoRA takes no gradient through the rows' norms
+        merged = torch.addmm(weight(update.up.dtype), update.up, update.down, alpha=update.scale)
+    output = product(x, weight, None, update)
+    ratio = lengths.weight / torch.linalg.vector_norm(merged, dim=1, dtype=torch.float32)
+    # As a sum, since 16 bits would round a ratio so near to 1.
+    output = torch.addcmul(output, output, (ratio - 1).to(output.dtype))
+    return output if base.bias is None else output.add_(base.bias)
 
 
 def _together(layers: Sequence[Any], x: Tensor) -> Tensor:
@@ -103,14 +114,21 @@ def _is_plain(layer: Any) -> bool:
     return (is_float or isinstance(layer, PackedLinear)) and not is_hooked
 
 
-def _is_plain_lora(layer: Any) -> bool:
+def _is_plain_lora(layer: Any, or_dora: bool = False) -> bool:
     if type(layer) not in (lora.Linear, adalora.SVDLinear) or "forward" in vars(layer):
         return False
-    if len(layer.lora_A) != 1 or layer.lora_variant:
+    # Under dropout, DoRA needs a second product with the base.
+    kinds = [type(variant) for variant in layer.lora_variant.values()]
+    is_dora = or_dora and kinds == [DoraLinearVariant] and not _drops(layer)
+    if len(layer.lora_A) != 1 or (kinds and not is_dora):
         return False
     factors = [*layer.lora_A.children(), *layer.lora_B.children()]
     are_plain = all(_is_plain(factor) and factor.bias is None for factor in factors)
     return are_plain and _is_plain(layer.base_layer) and _is_frozen(layer.base_layer)
+
+
+def _drops(layer: Any) -> bool:
+    return any(isinstance(part, nn.Dropout) for part in layer.modules())
 
 
 def _is_frozen(base: Any) -> bool:

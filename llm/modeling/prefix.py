@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from llm.errors import InputError
+from llm.modeling.anatomy import positions_of
 
 
 def add_prefix(model: Any, length: int) -> Any:
@@ -38,7 +39,7 @@ def check_prefix(model: Any, length: int) -> None:
             f"prefix_tuning needs plain attention in every layer, which this {text.model_type} "
             "model lacks. Use lora."
         )
-    if length >= (positions := getattr(text, "max_position_embeddings", None) or length + 1):
+    if (positions := positions_of(model.config)) and length >= positions:
         raise InputError(f"num_prefix_tokens = {length}: the model has {positions} positions.")
 
 
