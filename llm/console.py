@@ -38,15 +38,23 @@ def run_command(recipe: Callable[[], None]) -> int:
 
 
 def reuse_freed_memory() -> None:
-    """Makes glibc keep large freed buffers, unless the user has tuned it already.
+    """For speed. By default each large activation is faulted in anew, page by page."""
+    _tune_glibc({_M_MMAP_THRESHOLD: 2**30, _M_TRIM_THRESHOLD: -1})
 
-    By default each activation goes back to the kernel and is faulted in again, page by page.
+
+def return_freed_memory() -> None:
+    """For memory. In the heap, a freed tensor's place is too tight to align another of its size.
+
+    So what a layer frees would not serve the next, and recomputing or unpacking would save nothing.
     """
+    _tune_glibc({_M_MMAP_THRESHOLD: 2**20})
+
+
+def _tune_glibc(settings: dict[int, int]) -> None:
     tuned = "GLIBC_TUNABLES" in os.environ or any(key.startswith("MALLOC_") for key in os.environ)
     if platform.libc_ver()[0] == "glibc" and not tuned:
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_THRESHOLD, 2**30)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)  # never
+        for setting in settings.items():
+            ctypes.CDLL(None).mallopt(*setting)
 
 
 class _Console(logging.Handler):

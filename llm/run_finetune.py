@@ -9,7 +9,8 @@ if not __package__:  # run as a script, it uses the code beside it, installed or
 
 from llm.arguments import DataArgument, ModelArgument, TrainingArguments, manual
 from llm.arguments.finetune import CLASSES, parse_finetune
-from llm.console import reuse_freed_memory, run_command
+from llm.arguments.methods import saves_memory
+from llm.console import return_freed_memory, reuse_freed_memory, run_command
 
 
 def finetune(model_args: ModelArgument, data_args: DataArgument, args: TrainingArguments) -> None:
@@ -24,6 +25,7 @@ def finetune(model_args: ModelArgument, data_args: DataArgument, args: TrainingA
 
     if model_args.rope_scaling or model_args.shift_attn or model_args.longlora:
         model_args.model_max_length = model_args.model_max_length or data_args.max_length
+    (return_freed_memory if saves_memory(model_args, args) else reuse_freed_memory)()
     if args.disable_tqdm:
         disable_progress_bar()
     if args.dry_run:
@@ -58,7 +60,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not words or {"-h", "--help"} & set(words):
         print(manual.help_text("finetune", CLASSES) if words else manual.usage("finetune"))
         return 0
-    reuse_freed_memory()
     return run_command(lambda: finetune(*parse_finetune(words)))
 
 

@@ -86,7 +86,7 @@ def test_the_estimate_counts_what_autograd_keeps(tmp_path, lora):
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda t: t), trainer.runner.active():
         trainer.runner.loss(step.batches[0])
-    parts = estimate_memory(trainer.runner, args, [step], on_cpu=True)
+    parts = estimate_memory(trainer.runner, args, [step], on_cpu=True, low_rank=[])
     assert parts["weights"] == sum(weight.nbytes for weight in model.parameters())
     measured = sum(storage.nbytes() for storage in kept.values())
     assert parts["weights"] + parts["activations"] == pytest.approx(measured, rel=0.25)

@@ -101,6 +101,11 @@ def resolve_packing(args: Any) -> Iterator[str]:
         yield fault
 
 
+def saves_memory(args: Any, training: Any) -> bool:
+    """Whether the run trades time for memory, by making in each layer what it frees again."""
+    return bool(training.recompute or args.weight_quantize_algo)
+
+
 def lacks_bitsandbytes(subject: str) -> str | None:
     if importlib.util.find_spec("bitsandbytes"):
         return None

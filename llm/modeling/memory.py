@@ -7,9 +7,11 @@ import psutil
 import torch
 from torch import Tensor
 
-from llm.arguments import TrainingArguments
+from llm.arguments import ModelArgument, TrainingArguments
+from llm.arguments.methods import saves_memory
 from llm.arguments.training import world_size
 from llm.data.batches import Batch, Step
+from llm.modeling.loading import origin_of
 from llm.modeling.loss import CPU_CHUNK, DEVICE_CHUNK
 from llm.modeling.runner import Runner
 
@@ -41,7 +43,10 @@ def estimate_memory(
     if args.galore_optim_per_parameter and args.gradient_accumulation_steps == world_size() == 1:
         parts["gradients"] -= sum(sorted(weight.nbytes for weight in low_rank)[:-1])
     if on_cpu:
-        parts["the allocator's gaps"] = round(_CPU_SLACK * parts["activations"])
+        slack = (
+            0 if saves_memory(origin_of(runner.model).args or ModelArgument(), args) else _CPU_SLACK
+        )
+        parts["the allocator's gaps"] = round(slack * parts["activations"])
         parts["Python and libraries"] = psutil.Process().memory_info().rss
     return parts
 

@@ -88,9 +88,12 @@ class _Blockwise(PackedLinear):
     offset: Tensor
 
     def _pack(self, weight: Tensor) -> dict[str, Tensor]:
-        from bitsandbytes.functional import quantize_4bit
+        from bitsandbytes.functional import quantize_4bit, quantize_blockwise
 
         size = self.packing.weight_blocksize
+        if weight.is_meta:  # its first call caches a table on that device, for all later ones
+            with torch.device("cpu"):
+                quantize_blockwise(torch.ones(1, 256))
         levels, state = quantize_4bit(
             F.pad(weight.flatten(), (0, -weight.numel() % size)).view(-1, size),
             blocksize=size,
