@@ -5,7 +5,6 @@ meanwhile, and compare only figures from one run.
 """
 
 import argparse
-import importlib.metadata
 import json
 import os
 import subprocess
@@ -16,9 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from peers import python_for
 
 HERE = Path(__file__).resolve().parent
-PEERS = {"trl": "trl==1.20.0", "ms-swift": "ms-swift==4.6.0"}
+PEERS = ["trl", "ms-swift"]
 
 
 @dataclass(frozen=True)
@@ -30,23 +30,6 @@ class Setting:
     def __str__(self) -> str:
         allocator = ", Sculler's allocator setting" if self.tuned_allocator else ""
         return f"{self.tool}, batch {self.batch} x {16 // self.batch}{allocator}"
-
-
-def python_for(tool: str, peers: Path) -> Path:
-    """A peer's interpreter. Its environment is built on first use, with the torch that we use."""
-    if tool not in PEERS:
-        return Path(sys.executable)
-    folder = peers / tool
-    python = folder / "bin/python"
-    if not (folder / "ready").exists():
-        print(f"Installing {PEERS[tool]} in {folder}", file=sys.stderr)
-        torch = f"torch=={importlib.metadata.version('torch').partition('+')[0]}"
-        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        subprocess.run(
-            [python, "-m", "pip", "install", "-q", torch, "peft", PEERS[tool]], check=True
-        )
-        (folder / "ready").touch()
-    return python
 
 
 def measure(setting: Setting, model: str, data: Path, peers: Path) -> dict[str, Any] | None:
@@ -86,7 +69,7 @@ def main() -> int:
         help="a Llama-type model with a ChatML template, as ms-swift is told to expect",
     )
     parser.add_argument("--peers", type=Path, default=HERE / ".peers", help="their environments")
-    parser.add_argument("--only", nargs="*", choices=PEERS, default=list(PEERS), help="these peers")
+    parser.add_argument("--only", nargs="*", choices=PEERS, default=PEERS, help="these peers")
     parser.add_argument(
         "--tuned-only", action="store_true", help="skip TRL at batch 4, which needs the most memory"
     )

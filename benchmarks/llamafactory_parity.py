@@ -166,7 +166,9 @@ def compare(folder: Path) -> None:
     report = [f"{len(peer['keys'])} keys, of which unknown here: {', '.join(unknown) or 'none'}"]
     for case in TOKENIZED | TRAINED:
         argv = [str(folder / f"{case}.yaml"), "--output_dir", str(folder / "ours")]
-        model_args, data_args, args = parse_finetune([*argv, "--data_cache", str(folder / "cache")])
+        model_args, data_args, args, _ = parse_finetune(
+            [*argv, "--data_cache", str(folder / "cache")]
+        )
         tokenizer = load_tokenizer(model_args)
         own, rows = load_splits(data_args, tokenizer, ["train"])["train"], peer[case]["rows"]
         report.append(f"{case}: {differences(own, rows, tokenizer)}")

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 import llm
-from llm.arguments import DataArgument, ModelArgument, TrainingArguments
+from llm.arguments import DataArgument, GenerateArgument, ModelArgument, TrainingArguments
 from llm.data import load_splits
+from llm.inference import Predictor
 from llm.modeling import load_model, load_tokenizer
 from llm.training import SFTTrainer
 
@@ -15,11 +16,8 @@ SAMPLES = Path(llm.__file__).parent / "samples/tickets"
 
 
 def answer(model: Any, tokenizer: Any, ticket: str) -> str:
-    chat = [{"role": "user", "content": ticket}]
-    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
-    tokens = model.eval().generate(**prompt.to(model.device), max_new_tokens=30, do_sample=False)
-    reply = tokenizer.decode(tokens[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
-    return " ".join(reply.split())
+    (reply,) = Predictor(model, tokenizer, GenerateArgument(max_new_tokens=30)).generate([ticket])
+    return " ".join(reply.text.split())
 
 
 def main(output_dir: str) -> None:

@@ -7,13 +7,18 @@ from pathlib import Path
 if not __package__:  # run as a script, it uses the code beside it, installed or not
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from llm.arguments import DataArgument, ModelArgument, TrainingArguments, manual
+from llm.arguments import DataArgument, GenerateArgument, ModelArgument, TrainingArguments, manual
 from llm.arguments.finetune import CLASSES, parse_finetune
 from llm.arguments.methods import saves_memory
 from llm.console import return_freed_memory, reuse_freed_memory, run_command
 
 
-def finetune(model_args: ModelArgument, data_args: DataArgument, args: TrainingArguments) -> None:
+def finetune(
+    model_args: ModelArgument,
+    data_args: DataArgument,
+    args: TrainingArguments,
+    gen_args: GenerateArgument,
+) -> None:
     # These take seconds to import, so they wait until the arguments are known to be good.
     from transformers.utils.logging import disable_progress_bar
 
@@ -29,7 +34,7 @@ def finetune(model_args: ModelArgument, data_args: DataArgument, args: TrainingA
     if args.disable_tqdm:
         disable_progress_bar()
     if args.dry_run:
-        dry_run(model_args, data_args, args)
+        dry_run(model_args, data_args, args, gen_args)
         return
     tokenizer, splits = preflight(model_args, data_args, args)
     with explaining_memory_errors():
@@ -39,6 +44,7 @@ def finetune(model_args: ModelArgument, data_args: DataArgument, args: TrainingA
             train_dataset=splits.get("train"),
             eval_dataset=splits.get("dev"),
             processing_class=tokenizer,
+            gen_args=gen_args,
         )
         if args.do_train:
             speed = trainer.train().metrics["train_tokens_per_second"]
@@ -51,14 +57,15 @@ def finetune(model_args: ModelArgument, data_args: DataArgument, args: TrainingA
             trainer.evaluate()
         if args.do_predict:
             trainer.predict(splits["test"])
+        if args.eval_tasks:
+            trainer.accelerator.print(trainer.evaluate_tasks())
     trainer.save_results()
     trainer.accelerator.end_training()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    if not words or {"-h", "--help"} & set(words):
-        print(manual.help_text("finetune", CLASSES) if words else manual.usage("finetune"))
+    if manual.printed_help("finetune", CLASSES, words):
         return 0
     return run_command(lambda: finetune(*parse_finetune(words)))
 

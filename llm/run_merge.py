@@ -11,7 +11,8 @@ if not __package__:  # run as a script, it uses the code beside it, installed or
 from llm.arguments import manual
 from llm.arguments.base import warn_unused
 from llm.arguments.merge import MergeArgument, parse_merge
-from llm.console import run_command
+from llm.arguments.paths import locate
+from llm.console import return_freed_memory, run_command
 from llm.errors import InputError
 from llm.reporting import record
 
@@ -60,11 +61,12 @@ def merge(args: MergeArgument) -> None:
         if generation:
             (staged / "generation_config.json").write_text(generation.to_json_string(), "utf-8")
         packing = merger.changes.packing
+        arguments = args.to_dict() | (vars(packing) if packing else {})
         content = record.heading(
             "merge", folder.path.absolute().name, None, "finished", started
         ) | {
             "trained": False,
-            "arguments": args.to_dict() | (vars(packing) if packing else {}),
+            "arguments": arguments | record.prompting_in(locate(args.lora_path or "")),
             "fallbacks": fallbacks,
             "results": results,
         }
@@ -76,9 +78,9 @@ def merge(args: MergeArgument) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    if not words or {"-h", "--help"} & set(words):
-        print(manual.help_text("merge", [MergeArgument]) if words else manual.usage("merge"))
+    if manual.printed_help("merge", [MergeArgument], words):
         return 0
+    return_freed_memory()
     return run_command(lambda: merge(parse_merge(words)))
 
 

@@ -186,7 +186,7 @@ def test_megatrons_way_to_recompute_turns_it_on(parse):
         ({"stage": "stf"}, "stage = 'stf': must be one of sft"),
         ({"finetuning_type": "oft"}, "has no OFT"),
         ({"use_badam": True}, "use_badam = 'true': this version has no BAdam"),
-        ({"predict_with_generate": True}, "no evaluation by generation"),
+        ({"num_beams": 4}, "no beam search"),
         ({"model_revision": "v2"}, "Download it"),
         ({"adapter_name_or_path": "a,b"}, "one adapter"),
         ({"quantization_bit": 3}, "must be one of 4, 8"),
@@ -217,13 +217,23 @@ def test_harmless_keys_are_named_unless_off(parse, monkeypatch):
         "export_dir": "merged",
         "flash_attn": "disabled",
     }
-    on |= {"top_p": 0.7, "max_length": 9, "freeze_trainable_layers": 2, "freeze_extra_modules": "a"}
+    on |= {
+        "length_penalty": 0.7,
+        "max_length": 9,
+        "freeze_trainable_layers": 2,
+        "freeze_extra_modules": "a",
+    }
     found = parse(stage="sft", cutoff_len=64, **on)
     found.has(output_dir="out", max_length=64, freeze_trainable_layers=None)
     assert found.unused.keys() == on.keys()
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(InputError, match=r"deepspeed = .* no sharding"):
         parse(deepspeed="z3.json")
+
+
+def test_its_generation_keys_are_ours(parse):
+    found = parse(stage="sft", predict_with_generate=True, do_sample=True, top_p=0.7, num_beams=1)
+    found.has(eval_with_do_generation=True, save_generation_output=True, top_k=50, top_p=0.7)
 
 
 def test_the_tables_hide_no_field_and_name_only_real_ones():

@@ -24,16 +24,22 @@ def run(*command, **options):
 @pytest.mark.parametrize("config", shipped_configs("finetune"))
 def test_every_config_runs_from_any_folder(config, model_dir, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    flags = [f"--model_name_or_path={model_dir}", "--num_train_epochs=0.5"]
+    flags = [f"--model_name_or_path={model_dir}", "--num_train_epochs=0.5", "--eval_on_start"]
     flags += ["--galore_rank=8"] * ("galore" in config)
     assert cli.main(["finetune", config, *flags]) == 0
     (file,) = tmp_path.glob("checkpoints/*/run.json")
     record = json.loads(file.read_text())
-    assert record["results"]["eval_loss"] < record["history"][0]["loss"]
+    assert record["results"]["eval_loss"] < record["history"][0]["eval_loss"]
     assert not any(split["rows_dropped"] for split in record["data"].values())
     if config.endswith("/lora.json"):
         assert cli.main(["merge", config.replace("lora.json", "merge.json")]) == 0
         assert list(tmp_path.glob("checkpoints/*_merged/model.safetensors"))
+        assert cli.main(["generate", config.replace("lora.json", "generate.json")]) == 0
+        assert list(tmp_path.glob("checkpoints/*_replies.jsonl"))
+        (tmp_path / "quiz.csv").write_text("Why?,a,b,c,d,A\n")
+        local = ["--data_path=quiz.csv,quiz.csv", "--num_fewshot=0"]
+        assert cli.main(["eval", config.replace("lora.json", "eval.json"), *local]) == 0
+        assert list(tmp_path.glob("checkpoints/*_eval/report.txt"))
 
 
 @pytest.mark.hub

@@ -2,14 +2,18 @@
 
 from llm.arguments.data import DataArgument
 from llm.arguments.generate import GenerateArgument
+from llm.arguments.inference import InferenceArgument
 from llm.arguments.model import ModelArgument
 from llm.arguments.quant import QuantArgument
+from llm.arguments.tasks import TaskArgument
 from llm.arguments.training import TrainingArguments
 
 __all__ = [
     "DataArgument",
     "GenerateArgument",
+    "InferenceArgument",
     "ModelArgument",
     "QuantArgument",
+    "TaskArgument",
     "TrainingArguments",
 ]

@@ -22,11 +22,28 @@ _BOUNDS = {
 
 
 def option(
-    default: Any, help: str, choices: Sequence[str] = (), *, secret: bool = False, **bounds: float
+    default: Any,
+    help: str,
+    choices: Sequence[str] = (),
+    *,
+    secret: bool = False,
+    verbatim: bool = False,
+    **bounds: float,
 ) -> Any:
-    """A field. `bounds` may be at_least, above, at_most and below. A secret is never shown."""
-    metadata = {"help": help, "choices": choices, "bounds": bounds, "secret": secret}
+    """A field. `bounds` may be at_least, above, at_most and below.
+
+    A secret is never shown, and a verbatim list's text is never split at commas.
+    """
+    kinds = {"secret": secret, "verbatim": verbatim}
+    metadata = {"help": help, "choices": choices, "bounds": bounds, **kinds}
     return dataclasses.field(default=default, metadata=metadata, repr=not secret)
+
+
+def as_in(cls: type, name: str) -> Any:
+    """A field that means what it means in another class."""
+    field = next(field for field in dataclasses.fields(cls) if field.name == name)
+    metadata = {**field.metadata, "as_in": True}
+    return dataclasses.field(default=field.default, metadata=metadata, repr=field.repr)
 
 
 def pending(default: Any, feature: str) -> Any:
@@ -57,7 +74,11 @@ class Arguments:
 
     def is_set(self, name: str) -> bool:
         """Whether the user gave this field, even if at its default."""
-        return name in vars(self)["_given"] or self.differs(name)
+        return self.was_given(name) or self.differs(name)
+
+    def was_given(self, name: str) -> bool:
+        """The same, but false where it only follows from another field."""
+        return name in vars(self)["_given"]
 
     def differs(self, name: str) -> bool:
         return bool(getattr(self, name) != getattr(type(self), name))
@@ -84,6 +105,8 @@ def checked(field: Field[Any], value: Any) -> Any:
     if value is None:
         return field.default
     subject = field.name if field.metadata.get("secret") else f"{field.name} = {value!r:.80}"
+    if field.metadata.get("verbatim") and isinstance(value, str) and not values.is_array(value):
+        value = [value]
     try:
         value = values.convert(value, field.type)
     except ValueError:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import date
 from typing import Any
 
-from llm.arguments.base import Arguments, option, pending
+from llm.arguments.base import Arguments, option
 from llm.arguments.files import encoding_fault
 from llm.errors import InputError
 
@@ -93,11 +93,13 @@ class DataArgument(Arguments):
     overwrite_cache: bool = option(False, "Tokenize again, even if nothing has changed.")
     lazy: bool = option(False, "Stream the training data, in constant memory. Needs `max_steps`.")
 
+    eval_with_do_generation: bool = option(
+        False, "Also generate each scored row's last reply, for ROUGE and BLEU."
+    )
+    save_generation_output: bool = option(False, "Write those to `generated_output.json`.")
+
     task_name_or_path: str | None = option(None, "Deprecated name of `dataset_name_or_path`.")
     intokens: bool | None = option(None, "Deprecated name of `zero_padding`.")
-
-    eval_with_do_generation: bool = pending(False, "evaluation by generation")
-    save_generation_output: bool = pending(False, "evaluation by generation")
 
     def _resolve(self) -> Iterator[str]:
         for old, new in _DEPRECATED.items():
@@ -116,6 +118,8 @@ class DataArgument(Arguments):
             yield f"template_date = {self.template_date!r}: must be a date such as 2027-01-31."
         if self.train_on_prompt and self.mask_history:
             yield "train_on_prompt learns every token, and mask_history the last reply. Keep one."
+        if self.train_on_prompt and self.eval_with_do_generation:
+            yield "train_on_prompt leaves no prompt for eval_with_do_generation. Keep one."
         if self.lazy and self.max_samples:
             yield "max_samples cannot go with lazy, which max_steps limits. Remove one."
         yield from self._mixing_faults()
@@ -154,6 +158,11 @@ class DataArgument(Arguments):
             reasons["default_system"] = "an empty one cannot remove the chat template's own"
         if "dev" not in splits:
             reasons["eval_dataset"] = "do_eval is off"
+        if not self.eval_with_do_generation:
+            reasons["save_generation_output"] = "eval_with_do_generation is off"
+        elif not {"dev", "test"} & set(splits):
+            generating = ("eval_with_do_generation", "save_generation_output")
+            reasons |= dict.fromkeys(generating, "do_eval and do_predict are off")
         if "train" not in splits:
             mixing = ("dataset_weights", "train_dataset_mix_ds", "train_dataset_mix_ratio")
             reasons |= dict.fromkeys(mixing + ("lazy",) * (not self.val_size), "nothing is trained")

@@ -10,34 +10,40 @@ from llm.arguments import (
     TrainingArguments,
 )
 from llm.arguments.data import LAZY_NEEDS_STEPS
-from llm.arguments.manual import reference_tables
+from llm.arguments.evaluate import EVAL_CLASSES
+from llm.arguments.inference import GENERATE_CLASSES
+from llm.arguments.manual import Classes, reference_tables
 from llm.arguments.merge import MergeArgument
 from llm.arguments.methods import conflicts
 from llm.arguments.parser import build, read
 from llm.arguments.paths import data_fault, missing_folders
-from llm.arguments.training import world_size
+from llm.arguments.training import TEXT_METRICS, world_size
 from llm.errors import Faults
 
 CLASSES = (ModelArgument, DataArgument, TrainingArguments, QuantArgument, GenerateArgument)
 
 
-def parse_finetune(argv: Sequence[str]) -> tuple[ModelArgument, DataArgument, TrainingArguments]:
+def parse_finetune(
+    argv: Sequence[str],
+) -> tuple[ModelArgument, DataArgument, TrainingArguments, GenerateArgument]:
     """Parses a command line. Raises one InputError with every fault that needs no torch."""
     faults = Faults()
     given = read(CLASSES, argv, faults)
-    model, data, training, *_ = build(CLASSES, given, faults)
+    model, data, training, _, sampling = build(CLASSES, given, faults)
     faults += map(given.as_typed, _run_faults(model, data, training, given.rejected))
     faults.raise_any()
     training.also_unused(given.idle)
-    return model, data, training
+    return model, data, training, sampling
 
 
 def reference() -> str:
     """The text of docs/arguments.md."""
+    commands: dict[str, Classes] = {"finetune": CLASSES, "merge": (MergeArgument,)}
+    commands |= {"generate": GENERATE_CLASSES, "eval": EVAL_CLASSES}
     return (
-        "# Arguments\n\nEvery key of `sculler finetune` and, last, of `sculler merge`.\n"
-        "[Fine-tuning](finetuning.md) shows how to give them. `make docs` writes this page from\n"
-        "the dataclasses in `llm.arguments`.\n\n" + reference_tables((*CLASSES, MergeArgument))
+        "# Arguments\n\nAll commands' keys. [Fine-tuning](finetuning.md) shows how to set them.\n"
+        "`make docs` writes this page from the dataclasses in `llm.arguments`.\n\n"
+        + reference_tables(commands)
     )
 
 
@@ -64,6 +70,9 @@ def _run_faults(
         yield f"dataset_name_or_path = {path!r}: {fault}"
     if data and data.lazy and training and training.do_train and training.max_steps < 0:
         yield LAZY_NEEDS_STEPS
+    if data and training and training.best_metric in TEXT_METRICS:
+        needed = f"metric_for_best_model = {training.best_metric!r} needs eval_with_do_generation."
+        yield from [f"{needed} Set it, or choose loss."] * (not data.eval_with_do_generation)
     if training and not rejected and not training.splits:
         yield "There is nothing to do. Set do_train, do_eval or do_predict."
     if training and training.resume_from_checkpoint and not training.do_train:

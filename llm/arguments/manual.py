@@ -4,7 +4,7 @@ import dataclasses
 import json
 import textwrap
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import Field
 from typing import Any
 
@@ -12,6 +12,13 @@ from llm.arguments.base import Arguments
 from llm.arguments.paths import shipped_configs
 
 Classes = Sequence[type[Arguments]]
+
+
+def printed_help(verb: str, classes: Classes, words: Sequence[str]) -> bool:
+    """Prints the usage for an empty command line, or the help for one that asks."""
+    if asks := not words or bool({"-h", "--help"} & set(words)):
+        print(help_text(verb, classes) if words else usage(verb))
+    return asks
 
 
 def usage(verb: str) -> str:
@@ -43,15 +50,21 @@ def help_text(verb: str, classes: Classes) -> str:
     return "\n".join(lines)
 
 
-def reference_tables(classes: Classes) -> str:
+def reference_tables(commands: Mapping[str, Classes]) -> str:
     lines = []
-    for cls in classes:
-        if fields := _working(cls):
-            lines += [f"## {cls.__name__}", "", "| Key | Default | Meaning |", "|---|---|---|"]
-            for field in fields:
-                default = "" if field.default is None else f"`{json.dumps(field.default)}`"
+    classes = list(dict.fromkeys(cls for each in commands.values() for cls in each))
+    for cls in filter(_working, classes):
+        verbs = " and ".join(f"`{verb}`" for verb in commands if cls in commands[verb])
+        lines += [f"## {cls.__name__}", "", f"For {verbs}.", ""]
+        lines += ["| Key | Default | Meaning |", "|---|---|---|"]
+        borrowed = []
+        for field in _working(cls):
+            default = "" if field.default is None else f"`{json.dumps(field.default)}`"
+            if "as_in" in field.metadata:
+                borrowed.append(f"`{field.name}`")
+            else:
                 lines.append(f"| `{field.name}` | {default} | {_meaning(field)} |")
-            lines.append("")
+        lines += [f"| {', '.join(borrowed)} | | As in fine-tuning. |", ""] if borrowed else [""]
     lines += ["## Not built yet", "", "These keys are refused unless they have their defaults."]
     lines += ["", "| Feature | Keys |", "|---|---|"]
     for feature, fields in _pending(classes).items():

@@ -2,22 +2,15 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from llm.arguments import methods
-from llm.arguments.base import option
+from llm.arguments.base import as_in, option
 from llm.arguments.hub import HubArgument
 from llm.arguments.model import ModelArgument
 from llm.arguments.parser import parse
 from llm.arguments.paths import missing_folders
 from llm.arguments.training import TrainingArguments, device_faults
 from llm.errors import Faults
-
-
-def _as_in(cls: type, name: str) -> Any:
-    """A field that means here what it means in fine-tuning."""
-    field = next(field for field in dataclasses.fields(cls) if field.name == name)
-    return dataclasses.field(default=field.default, metadata=field.metadata)
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -29,23 +22,23 @@ class MergeArgument(HubArgument):
     model_name_or_path: str | None = option(
         None, "The base. Unset: the one that the adapter names."
     )
-    trust_remote_code: bool = _as_in(ModelArgument, "trust_remote_code")
-    save_dtype: str = _as_in(TrainingArguments, "save_dtype")
+    trust_remote_code: bool = as_in(ModelArgument, "trust_remote_code")
+    save_dtype: str = as_in(TrainingArguments, "save_dtype")
     max_shard_size: float | None = option(
         None, "In GB. Unset: that of the base's largest file, up to 5.", above=0
     )
     overwrite_output_dir: bool = option(False, "Replace an earlier merge, once this one is whole.")
     device: str = option("auto", "Where a QLoRA base is quantized again, as in fine-tuning.")
-    disable_tqdm: bool = _as_in(TrainingArguments, "disable_tqdm")
+    disable_tqdm: bool = as_in(TrainingArguments, "disable_tqdm")
 
     weight_quantize_algo: str | None = option(
         None,
         "Merge into the base as this rounds it. Unset: as the adapter was trained.",
         methods.PACKINGS,
     )
-    weight_blocksize: int = _as_in(ModelArgument, "weight_blocksize")
-    weight_double_quant: bool = _as_in(ModelArgument, "weight_double_quant")
-    weight_double_quant_block_size: int = _as_in(ModelArgument, "weight_double_quant_block_size")
+    weight_blocksize: int = as_in(ModelArgument, "weight_blocksize")
+    weight_double_quant: bool = as_in(ModelArgument, "weight_double_quant")
+    weight_double_quant_block_size: int = as_in(ModelArgument, "weight_double_quant_block_size")
 
     def _resolve(self) -> Iterator[str]:
         yield from super()._resolve()

@@ -19,7 +19,8 @@ def locate(path: str) -> Path:
 def shipped_configs(verb: str | None = None) -> list[str]:
     """All, or one command's. A config is for fine-tuning unless it is named after another."""
     files = sorted(PACKAGE.glob("config/*/*.json"))
-    files = [f for f in files if verb in (None, f.stem if f.stem == "merge" else "finetune")]
+    others = ("merge", "generate", "eval")
+    files = [f for f in files if verb in (None, f.stem if f.stem in others else "finetune")]
     return [SHIPPED + file.relative_to(PACKAGE).as_posix() for file in files]
 
 

@@ -11,6 +11,7 @@ KEYS = {
     # transformers
     "eval_strategy": "evaluation_strategy",
     "gradient_checkpointing": "recompute",
+    "stop": "stop_strings",
     # ms-swift
     "use_rslora": "rslora",
     "lora_lr_ratio": "lora_plus_scale",
@@ -42,6 +43,8 @@ def our_value(key: str, value: Any) -> Any:
         return "all"
     if key == "recompute_granularity" and value == "selective":
         return "core_attn"
+    if key == "eval_tasks" and isinstance(value, list | str) and "{" not in value:
+        return {"task": value}
     if key == "resume_from_checkpoint" and str(value).lower() in ("true", "false"):
         return "true" if str(value).lower() == "true" else None
     return value
@@ -81,6 +84,17 @@ def _use_cpu(given: Given) -> Meaning:
     return {"device": "cpu"} if given.read(bool) else {}
 
 
+def _predict_with_generate(given: Given) -> Meaning:
+    return dict.fromkeys(("eval_with_do_generation", "save_generation_output"), given.read(bool))
+
+
+def _do_sample(given: Given) -> Meaning:
+    """transformers samples among 50 tokens, unless it is told otherwise."""
+    if not given.read(bool):
+        return {"top_k": 1}
+    return {} if given.others.get("top_k") is not None else {"top_k": 50}
+
+
 def _sampling(given: Given) -> Meaning:
     if reads_as(given.value, "group_by_length"):
         return _NO_PADDING
@@ -106,7 +120,9 @@ RULES: dict[str, Rule] = {
     "auto_find_batch_size": lacks("search for a batch size", "--dry_run estimates the memory"),
     "optim_args": lacks("optim_args", "Set the optimizer's own keys, such as adam_beta1"),
     "optim_target_modules": lacks("optim_target_modules", "Set use_galore and galore_target"),
-    "predict_with_generate": lacks("evaluation by generation yet", "do_eval scores the loss"),
+    "predict_with_generate": _predict_with_generate,
+    "do_sample": _do_sample,
+    **each("num_beams generation_num_beams", lacks("beam search", off=1)),
     "hub_revision": lacks("upload to a branch", off="main"),
     "average_tokens_across_devices": idle("the loss is the mean over all devices", off=True),
     "save_only_model": idle("a checkpoint holds all that a resume needs"),
@@ -122,7 +138,8 @@ RULES: dict[str, Rule] = {
     **each("tf32 full_determinism torch_compile*", idle("torch's own settings are left alone")),
     **each("use_liger_kernel liger_kernel_config", idle("the fast path has its own kernels")),
     **each("project trackio_*", idle("logs go to report_to")),
-    **each("generation_* use_cache", idle("nothing is generated")),
+    "generation_*": idle("max_new_tokens and the sampling keys say how to generate"),
+    "use_cache": idle("generation always has a cache, and training never", off=True),
     **each("log_level log_level_replica log_on_each_node logging_nan_inf_filter", idle(_OWN_LOOP)),
     **each("debug skip_memory_metrics torch_empty_cache_steps accelerator_config", idle(_OWN_LOOP)),
     **each("remove_unused_columns label_names prediction_loss_only", idle(_OWN_LOOP)),

@@ -10,9 +10,12 @@ from typing import Any
 
 from llm.arguments.base import Arguments, option
 from llm.arguments.methods import lacks_bitsandbytes
+from llm.arguments.tasks import TASK_SCORES, TaskArgument
+from llm.errors import InputError
 
 _STRATEGIES = ("no", "steps", "epoch")
-_METRICS = ("loss", "ppl", "accuracy", "eval_loss", "eval_ppl", "eval_accuracy")
+TEXT_METRICS = ("rouge1", "rouge2", "rougel", "bleu4")
+_LOWER_IS_BETTER = ("loss", "ppl", "ppl_perplexity")
 _SCHEDULES = (
     "linear",
     "cosine",
@@ -38,6 +41,7 @@ _SCORING = (
     *("output_dir", "do_train", "do_eval", "do_predict", "seed", "per_device_eval_batch_size"),
     *("device", "bf16", "fp16", "pure_bf16", "fp16_opt_level", "fast_path"),
     *("dry_run", "disable_tqdm", "report_to", "logging_dir", "run_name", "run_group"),
+    "eval_tasks",
 )
 _NEVER_NEEDED = {
     "eval_accumulation_steps": "evaluation keeps no logits",
@@ -55,6 +59,7 @@ _AUTOTUNER = {
     "do_predict": False,
     "evaluation_strategy": "no",
     "eval_on_start": False,
+    "eval_tasks": None,
     "load_best_model_at_end": False,
     "save_strategy": "no",
     "resume_from_checkpoint": None,
@@ -151,8 +156,16 @@ class TrainingArguments(Arguments):
     )
     eval_on_start: bool = option(False, "Evaluate before the first step.")
     load_best_model_at_end: bool = option(False, "End with the weights that scored best.")
-    metric_for_best_model: str | None = option(None, "What is best. Unset: `loss`.", _METRICS)
-    greater_is_better: bool | None = option(None, "Unset: true for accuracy alone.")
+    metric_for_best_model: str | None = option(
+        None, "What is best: a score such as `accuracy`, `rougel` or `mmlu_acc`. Unset: `loss`."
+    )
+    greater_is_better: bool | None = option(None, "Unset: true, but for losses and perplexities.")
+    eval_tasks: dict[str, Any] | None = option(
+        None, 'Benchmarks to score: their names, or a `TaskArgument` as `{"task": "mmlu", ...}`.'
+    )
+    eval_tasks_strategy: str = option(
+        "end", "Score them at the end, or at each evaluation too.", ("end", "evaluation")
+    )
 
     save_strategy: str = option("steps", "When to write a checkpoint.", _STRATEGIES)
     save_steps: float = option(500, "Steps between checkpoints; below 1, a share.", above=0)
@@ -223,6 +236,7 @@ class TrainingArguments(Arguments):
         declined = self.is_set("do_eval") and not self.do_eval
         if self.load_best_model_at_end and not self.evaluates_in_training and not declined:
             yield "load_best_model_at_end needs scores: set evaluation_strategy to steps or epoch."
+        yield from self._score_faults(declined)
         if self.optim in _BNB_OPTIMIZERS and (fault := lacks_bitsandbytes(f"optim = {self.optim}")):
             yield fault
         if self.plot_loss and importlib.util.find_spec("matplotlib") is None:
@@ -236,6 +250,37 @@ class TrainingArguments(Arguments):
                     f"report_to = {name!r}: that package is not installed. "
                     f"Run `pip install {name}`, or install Sculler's extra `[{name}]`."
                 )
+
+    def _score_faults(self, declined: bool) -> Iterator[str]:
+        try:
+            tasks = self.tasks
+        except InputError as error:
+            yield from error.faults
+            return
+        scores = ["loss", "ppl", "accuracy", *TEXT_METRICS]
+        if tasks and self.eval_tasks_strategy == "evaluation":
+            scores += [f"{task}_{name}" for task in tasks.task or () for name in TASK_SCORES[task]]
+            if not (self.evaluates_in_training or declined):
+                yield "eval_tasks_strategy = 'evaluation' needs some. Set evaluation_strategy."
+        if self.best_metric not in scores:
+            yield (
+                f"metric_for_best_model = {self.metric_for_best_model!r}: must be one of "
+                f"{', '.join(scores)}. A benchmark's needs eval_tasks_strategy: evaluation."
+            )
+
+    @property
+    def tasks(self) -> TaskArgument | None:
+        keys = self.eval_tasks
+        return None if keys is None else TaskArgument.nested(keys, "eval_tasks")
+
+    @property
+    def best_metric(self) -> str:
+        return (self.metric_for_best_model or "loss").removeprefix("eval_")
+
+    @property
+    def wants_greater(self) -> bool:
+        given = self.greater_is_better
+        return self.best_metric not in _LOWER_IS_BETTER if given is None else given
 
     @property
     def splits(self) -> list[str]:
@@ -300,7 +345,10 @@ class TrainingArguments(Arguments):
         unless("tensorboard" in self.reporters, "report_to lacks tensorboard", "logging_dir")
         ranking = ("metric_for_best_model", "greater_is_better")
         unless(self.evaluates_in_training, "nothing is evaluated while training", *ranking)
-        unless(self.do_eval, "do_eval is off", *_NEED_EVALUATION)
+        unless(self.do_eval, "do_eval is off", *_NEED_EVALUATION, "eval_tasks_strategy")
+        unless(self.eval_tasks, "eval_tasks is not set", "eval_tasks_strategy")
+        if tasks := self.tasks:
+            yield from ((f"{name} in eval_tasks", reason) for name, reason in tasks.unused())
         if self.evaluation_strategy != "no" and not self.do_eval:
             yield "evaluation_strategy", "do_eval is off"
         yield from ((name, reason) for name, reason in reasons.items() if self.differs(name))

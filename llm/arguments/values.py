@@ -52,6 +52,11 @@ def convert(value: Any, annotation: Any) -> Any:
     raise ValueError(value)
 
 
+def is_array(text: str) -> bool:
+    """Whether it is a JSON list, and not a token such as [PAD]."""
+    return bool(re.match(r'\[\s*["\d\]-]', text))
+
+
 def _number(value: Any, kind: type) -> float:
     if kind is int and isinstance(value, int):
         return value
@@ -69,7 +74,7 @@ def _items(value: Any) -> list[Any]:
         return list(value)
     if not isinstance(value, str):
         return [value]
-    if re.match(r'\[\s*["\d\]-]', value):  # JSON, and not a token such as [PAD]
+    if is_array(value):
         return json.loads(value)
     return [item.strip() for item in value.split(",") if item.strip()]
 

@@ -34,11 +34,11 @@ class OutputFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    def check_writable(self) -> None:
+    def check_writable(self, field: str = "output_dir") -> None:
         path = self.path.absolute()
         nearest = next(folder for folder in (path, *path.parents) if folder.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
-            raise InputError(f"output_dir: {nearest} is no folder that you can write to.")
+            raise InputError(f"{field}: {nearest} is no folder that you can write to.")
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -4,7 +4,9 @@ import json
 import logging
 from typing import Any, NamedTuple
 
+from llm.arguments import DataArgument
 from llm.arguments.paths import SHIPPED, locate
+from llm.data.templates import set_chat_template
 from llm.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -37,6 +39,17 @@ FAMILIES = {
     "mistral": _Family("mistral", "[INST]"),
     **dict.fromkeys(("gemma", "gemma2", "gemma3"), _GEMMA),
 }
+
+
+def choose_template(args: DataArgument, tokenizer: Any) -> None:
+    if args.chat_template is not None:
+        set_chat_template(tokenizer, args.chat_template)
+    elif args.base_template:
+        supply_template(tokenizer, args.base_template)
+    if args.default_system and not tokenizer.chat_template:
+        raise InputError(
+            "default_system needs a chat template. Set chat_template or base_template."
+        )
 
 
 def supply_template(tokenizer: Any, name: str) -> None:

@@ -153,7 +153,7 @@ class ChatEncoder(Encoder):
         prompt, whole = self.tokens(prompt_text), self.tokens(text)
         # A token that spans the seam is one that inference can never produce.
         seamless = whole[: len(prompt)] == prompt
-        reply = whole[len(prompt) :] if seamless else self._continuation(text[len(prompt_text) :])
+        reply = whole[len(prompt) :] if seamless else self.continuation(text[len(prompt_text) :])
         if getattr(self.tokenizer, "sanitize_control_tokens", False):
             # Such a tokenizer reads a special token inside a message as text.
             prompt = self.template.render(messages[:-1], variables, ask=True, tokenize=True)
@@ -164,11 +164,6 @@ class ChatEncoder(Encoder):
         if self.frame.end_token in reply:
             end -= reply[::-1].index(self.frame.end_token)
         return _Turn(prompt, reply[:end], reply[end:])
-
-    def _continuation(self, text: str) -> Tokens:
-        """Its tokens, without the space that SentencePiece puts at the start of a text."""
-        anchor, both = self.tokens("\n"), self.tokens("\n" + text)
-        return both[len(anchor) :] if both[: len(anchor)] == anchor else self.tokens(text)
 
     def _spell_out(self, reply: Message) -> str:
         """The reply's text, where the template rewrites the prompt once a reply follows it."""

@@ -61,6 +61,11 @@ class Encoder:
             return list(self._known[text])
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
 
+    def continuation(self, text: str) -> Tokens:
+        """Its tokens, without the space that SentencePiece puts at the start of a text."""
+        anchor, both = self.tokens("\n"), self.tokens("\n" + text)
+        return both[len(anchor) :] if both[: len(anchor)] == anchor else self.tokens(text)
+
     @property
     def eos(self) -> int:
         if self.tokenizer.eos_token_id is None:

@@ -35,6 +35,8 @@ _SHAPES: list[dict[str, str]] = [
     ),
     {"text": "text"},
 ]
+# A row that is only to be answered needs no reply.
+_UNANSWERED = [{"prompt": shape["prompt"]} for shape in _SHAPES if "prompt" in shape]
 _CHAT_KEYS = {key for shape in _SHAPES[:-1] for key in shape.values()}
 _OPTIONAL = {
     "system": ("system", "system_prompt"),
@@ -67,6 +69,7 @@ class Spelling:
 
     columns: Mapping[str, str] = field(default_factory=dict)
     tags: Mapping[str, str] = field(default_factory=dict)
+    needs_reply: bool = True
 
     def is_header(self, names: Sequence[str]) -> bool:
         return self._shape({plain_key(name[:200]) for name in names}) is not None
@@ -92,7 +95,7 @@ class Spelling:
         else:
             if keys.get("prompt", "src") != "src" and "prompt" not in self.columns:
                 _refuse_columnar(parts["prompt"], names["prompt"])
-            read = _conversation(parts, names, self.tags)
+            read = _conversation(parts, names, self.tags, self.needs_reply)
         read.shape = "/".join(shape.values())
         read.keys = frozenset(row)
         read.unread_keys = frozenset(filled) - set(keys.values())
@@ -103,10 +106,11 @@ class Spelling:
 
     def _candidates(self) -> list[dict[str, str]]:
         mapped = self._mapped("messages", "text", "prompt", "response")
-        return [shape | mapped for shape in _SHAPES if mapped.keys() <= shape.keys()]
+        shapes = _SHAPES if self.needs_reply else [*_SHAPES[:-1], *_UNANSWERED, _SHAPES[-1]]
+        return [shape | mapped for shape in shapes if mapped.keys() <= shape.keys()]
 
     def _shape(self, keys: Collection[str], given: Collection[str] = ()) -> dict[str, str] | None:
-        for shape in self._candidates() if self.columns else _SHAPES:
+        for shape in self._candidates() if self.columns or not self.needs_reply else _SHAPES:
             if all(key in keys for key in shape.values()) and len({*shape.values()}) == len(shape):
                 # Half of a pair is a broken row, even if a `text` column stands beside it.
                 is_fallback = "text" in shape and "text" not in self.columns
@@ -139,7 +143,7 @@ class Spelling:
 
 
 def _conversation(
-    parts: dict[str, Any], names: dict[str, str], tags: Mapping[str, str]
+    parts: dict[str, Any], names: dict[str, str], tags: Mapping[str, str], needs_reply: bool
 ) -> Conversation:
     parts = {p: v for p, v in parts.items() if p not in _OPTIONAL or v not in ("", [], {})}
     context = parts.pop("context", {})
@@ -157,6 +161,8 @@ def _conversation(
         messages = read_messages(parts["messages"], names["messages"], tags)
     elif is_chat:
         messages = _prompt_and_completion(parts, names, tags)
+    elif "response" not in parts:
+        messages = [{"role": "user", "content": as_text(prompt, names["prompt"])}]
     else:
         messages = _turns(prompt, parts["response"], names)
     for gap, passage in passages:
@@ -166,7 +172,8 @@ def _conversation(
     if "history" in parts:
         messages[:0] = _history(parts["history"], names["history"], tags)
 
-    _check_replies(messages)
+    if needs_reply or not messages:
+        _check_replies(messages)
     for system in filter(None, (parts.get("system"), variables.pop("system", None))):
         message = {"role": "system", "content": as_text(system, "`system`")}
         if messages[0]["role"] != "system":
@@ -206,7 +213,8 @@ def _prompt_and_completion(
 ) -> list[Message]:
     """TRL's form, where both sides are messages and only the completion is learned."""
     before = read_messages(parts["prompt"], names["prompt"], tags)
-    after = parts["response"]
+    if (after := parts.get("response")) is None:
+        return before
     after = after if isinstance(after, list) else [{"role": "assistant", "content": after}]
     return [m | {"weight": 0} for m in before] + read_messages(after, names["response"], tags)
 

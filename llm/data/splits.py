@@ -8,14 +8,13 @@ import numpy as np
 
 from llm.arguments import DataArgument
 from llm.data import mixing
-from llm.data.base_templates import supply_template
+from llm.data.base_templates import choose_template
 from llm.data.blocks import Tokenizing
 from llm.data.cache import load_tokens
 from llm.data.examples import Examples, Part
 from llm.data.picks import SPLITS, Pick, pick_sources
 from llm.data.repeats import overlap, row_keys
 from llm.data.stream import Stream
-from llm.data.templates import set_chat_template
 from llm.errors import Faults, InputError
 
 logger = logging.getLogger(__name__)
@@ -34,7 +33,7 @@ def load_splits(
     with faults.gather():
         picks = pick_sources(args, splits, faults)
     with faults.gather():
-        _choose_template(args, tokenizer)
+        choose_template(args, tokenizer)
         tokenizing = Tokenizing(tokenizer, args)
     if picks is None or tokenizing is None:
         raise InputError(*faults)
@@ -63,17 +62,6 @@ def load_splits(
     if args.enable_thinking is not None and not tokenizing.encoder.can_think:
         logger.warning("enable_thinking does not apply here: the chat template has no such switch.")
     return loaded
-
-
-def _choose_template(args: DataArgument, tokenizer: Any) -> None:
-    if args.chat_template is not None:
-        set_chat_template(tokenizer, args.chat_template)
-    elif args.base_template:
-        supply_template(tokenizer, args.base_template)
-    if args.default_system and not tokenizer.chat_template:
-        raise InputError(
-            "default_system needs a chat template. Set chat_template or base_template."
-        )
 
 
 def _load(tokenizing: Tokenizing, picks: Sequence[Pick], faults: Faults) -> list[Part]:

@@ -58,6 +58,17 @@ def positions_of(config: Any) -> int | None:
     )
 
 
+def steady_length(config: Any) -> int | None:
+    """Where the rotary embedding starts to depend on a batch's longest text, if it ever does."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    for each in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        if each.get("rope_type") == "longrope":
+            return each["original_max_position_embeddings"]
+        if each.get("rope_type") == "dynamic":
+            return config.max_position_embeddings
+    return None
+
+
 def name_of(model: nn.Module, module: nn.Module) -> str:
     return next(name for name, other in model.named_modules() if other is module)
 

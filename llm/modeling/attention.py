@@ -29,7 +29,8 @@ def segment_attention(
     *,
     layout: Layout,
     use_varlen: bool = False,
-    keep_states: dict[nn.Module, tuple[Tensor, Tensor]] | None = None,
+    keep_states: Callable[[nn.Module, tuple[Tensor, Tensor]], object] | None = None,
+    slots: Callable[..., Tensor] | None = None,
     shift_group: int = 0,
     recompute: Callable[..., Tensor] | None = None,
     scaling: float | None = None,
@@ -43,7 +44,7 @@ def segment_attention(
     dtype = compute_dtype(value)
     query, key, value = (x.squeeze(0).transpose(0, 1).to(dtype) for x in (query, key, value))
     if keep_states is not None:
-        keep_states.setdefault(module, (key, value))  # a recomputed layer comes by again
+        keep_states(module, (key, value))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     attend: Attend
     if use_varlen and not dropout and softcap is None:
@@ -61,7 +62,10 @@ def segment_attention(
             k, v = torch.cat([stem_key.to(dtype), k]), torch.cat([stem_value.to(dtype), v])
         return attend(q, k, v, layout)
 
-    output = recompute(core, query, key, value) if recompute else core(query, key, value)
+    if slots:
+        output = slots(module, core, query, key, value, scale, sliding_window, softcap)
+    else:
+        output = recompute(core, query, key, value) if recompute else core(query, key, value)
     return output.unsqueeze(0), None
 
 
@@ -121,15 +125,19 @@ def _attend(
 
     q, k, v = (x.transpose(0, 1).unsqueeze(0) for x in (query, key, value))
     if mask is not None and softcap is not None:
-        scores = (q @ k.mT * (scale / softcap)).tanh() * softcap
-        weights = scores.masked_fill(~mask, -torch.inf).softmax(-1, dtype=torch.float32)
-        output = F.dropout(weights.to(v.dtype), dropout) @ v
+        output = F.dropout(capped_weights(q, k, mask, scale, softcap), dropout) @ v
     else:
         output = F.scaled_dot_product_attention(
             q, k, v, mask, dropout, mask is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
         )
     output = output.squeeze(0).transpose(0, 1)
     return output if len(output) == length else output[-length:]
+
+
+def capped_weights(query: Tensor, key: Tensor, seen: Tensor, scale: float, cap: float) -> Tensor:
+    """Attention weights under a soft cap, which no fused kernel has."""
+    scores = (query @ key.mT * (scale / cap)).tanh() * cap
+    return scores.masked_fill(~seen, -torch.inf).softmax(-1, dtype=torch.float32).to(key.dtype)
 
 
 def why_not_varlen(device: torch.device, dtype: torch.dtype, head_size: int) -> str | None:

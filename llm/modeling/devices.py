@@ -15,6 +15,10 @@ import torch
 from llm.errors import InputError, ScullerError
 
 _ACCELERATORS = ("cuda", "npu", "xpu", "mps")
+_IN_TRAINING = (
+    "Halve per_device_train_batch_size and double gradient_accumulation_steps, which gives the "
+    "same result; or set recompute, bf16, lora, or a lower max_length or per_device_eval_batch_size"
+)
 
 
 def device_counts() -> dict[str, int]:
@@ -46,6 +50,15 @@ def choose_device(choice: str) -> torch.device:
     return torch.device(kind, index)
 
 
+def input_device(model: Any) -> torch.device:
+    """Where a model takes its input, even if it is spread over several devices."""
+    embedding = model.get_input_embeddings()
+    hooks = (getattr(module, "_hf_hook", None) for module in embedding.modules())
+    places = (getattr(hook, "execution_device", None) for hook in hooks)
+    place = next((place for place in places if place is not None), None)
+    return next(embedding.parameters()).device if place is None else torch.device(place)
+
+
 def total_memory(device: torch.device) -> int | None:
     if device.type in ("cpu", "mps"):
         return psutil.virtual_memory().total
@@ -69,18 +82,14 @@ def peak_memory(device: torch.device) -> int:
 
 
 @contextmanager
-def explaining_memory_errors() -> Iterator[None]:
+def explaining_memory_errors(way_out: str = _IN_TRAINING) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         phrases = ("out of memory", "can't allocate memory")  # each backend has its own
         if isinstance(error, RuntimeError) and not any(p in str(error).lower() for p in phrases):
             raise
-        raise ScullerError(
-            "The device ran out of memory. Halve per_device_train_batch_size and double "
-            "gradient_accumulation_steps, which gives the same result; or set recompute, bf16, "
-            "lora, or a lower max_length or per_device_eval_batch_size."
-        ) from None
+        raise ScullerError(f"The device ran out of memory. {way_out}.") from None
 
 
 def describe_hardware(device: torch.device) -> dict[str, Any]:

@@ -52,15 +52,19 @@ def load_model(args: ModelArgument, training: TrainingArguments) -> Any:
     Faults(conflicts(args, training)).raise_any()
     device = choose_device(training.device)
     set_seed(training.seed)
-    return _make(args, choose_precision(training, device), device, training.autotuner_benchmark)
+    return make_model(
+        args, choose_precision(training, device), device, training.autotuner_benchmark
+    )
 
 
 def build_skeleton(args: ModelArgument, precision: Precision) -> Any:
     """The model that `load_model` would give, with shapes and dtypes but no weights."""
-    return _make(args, precision, torch.device("meta"), is_random=True)
+    return make_model(args, precision, torch.device("meta"), is_random=True)
 
 
-def _make(args: ModelArgument, precision: Precision, device: torch.device, is_random: bool) -> Any:
+def make_model(
+    args: ModelArgument, precision: Precision, device: torch.device, is_random: bool
+) -> Any:
     config, saved = pretrained.load_config(args), None
     if args.adapter_field:
         saved = SavedAdapter(args.adapter_field, args)

@@ -77,6 +77,6 @@ class PrefixCache(DynamicCache):
     def update(self, key: Tensor, value: Tensor, layer: int, *_: Any, **__: Any) -> Any:
         own = self.table.view(self.shape)[:, layer].permute(1, 2, 0, 3)
         return tuple(
-            torch.cat([first.to(rest.dtype).expand(len(rest), -1, -1, -1), rest], 2)
+            torch.cat([first.to(rest).expand(len(rest), -1, -1, -1), rest], 2)
             for first, rest in zip(own, (key, value), strict=True)
         )

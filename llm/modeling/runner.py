@@ -16,7 +16,8 @@ from llm.arguments import DataArgument, ModelArgument
 from llm.data.batches import Batch, Collator, Step
 from llm.errors import InputError
 from llm.modeling import attention
-from llm.modeling.anatomy import core_of
+from llm.modeling.anatomy import core_of, steady_length
+from llm.modeling.devices import input_device
 from llm.modeling.families import family_of
 from llm.modeling.fusing import Fusions
 from llm.modeling.loss import Head, score, summed_loss
@@ -42,7 +43,7 @@ class Runner:
         args = args or ModelArgument()
         self.model, self.precision, self.core = model, precision, core_of(model)
         self.config = self.core.config.get_text_config()
-        self.device = next(model.parameters()).device
+        self.device = input_device(model)
         self.fallbacks = [precision.fallback] if precision.fallback else []
         known = family_of(self.core.config)
         self.family = known if fast and _is_plain(model) else None
@@ -102,8 +103,7 @@ class Runner:
         """A collator that shares all that this model can share and still give its stock result."""
         share = not (training and self.unshared_by)
         # These depend on the whole micro-batch, and a stem belongs to none of them.
-        rope = str(getattr(self.config, "rope_parameters", ""))
-        batchwise = "dynamic" in rope or "longrope" in rope or self._balances
+        batchwise = steady_length(self.config) is not None or self._balances
         # A reentrant checkpoint's first pass has no gradients, and a stem's keys come from that.
         reentrant = self.recompute is not None and self.recompute.reentrant
         stem = share and not (batchwise or reentrant)
@@ -118,7 +118,8 @@ class Runner:
         stem, batch = step.stem
         kept: dict[nn.Module, tuple[Tensor, Tensor]] = {}
         with self.active(), self.precision.autocast(self.device):
-            self._forward(batch.to(self.device), keep_states=kept)
+            # A recomputed layer comes by again, and its first states must stay.
+            self.forward(batch.to(self.device), keep_states=kept.setdefault)
         states = [state[: self.prefix + stem.length] for pair in kept.values() for state in pair]
         # The micro-batches' gradients gather on detached copies, and go on from there just once.
         copies = [state.detach().float().requires_grad_(state.requires_grad) for state in states]
@@ -154,11 +155,11 @@ class Runner:
     def loss(self, batch: Batch, expected: Tensor | float = 1.0) -> Tensor:
         """The loss summed over the targets. An MoE's balancing loss counts once for each."""
         with self.precision.autocast(self.device), self._noise(batch):
-            features, outputs = self._forward(batch)
+            features, outputs = self.forward(batch)
             if self.family is None:
                 loss = F.cross_entropy(features.float(), batch.targets, reduction="sum")
             else:
-                loss = summed_loss(self._head(), features, batch.targets, expected)
+                loss = summed_loss(self.head(), features, batch.targets, expected)
             if (balance := self._balancing_loss(outputs, batch)) is not None:
                 loss = loss + balance * self.config.router_aux_loss_coef * len(batch.targets)
         return loss
@@ -167,15 +168,15 @@ class Runner:
     def score(self, batch: Batch) -> Tensor:
         """The summed cross-entropy, and the number of targets that the model ranks first."""
         with self.precision.autocast(self.device):
-            return score(self._head(), self._forward(batch)[0], batch.targets)
+            return score(self.head(), self.forward(batch)[0], batch.targets)
 
     def _noise(self, batch: Batch) -> AbstractContextManager[None]:
         if self.noise_alpha and self.model.training:
             return adding_noise(self.core.get_input_embeddings(), batch, self.noise_alpha)
         return nullcontext()
 
-    def _forward(self, batch: Batch, **extra: Any) -> tuple[Tensor, Any]:
-        """Returns what `_head` reads, at the places that predict a target, and all outputs."""
+    def forward(self, batch: Batch, **extra: Any) -> tuple[Tensor, Any]:
+        """Returns what `head` reads, at the places that predict a target, and all outputs."""
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False, **extra}
         if batch.layout is None:
             inputs["attention_mask"] = F.pad(batch.uses, (self.prefix, 0), value=1)
@@ -192,9 +193,9 @@ class Runner:
         else:
             outputs = self.core.get_decoder()(**inputs)
             features = outputs.last_hidden_state
-        return features.flatten(0, 1).index_select(0, batch.predictors), outputs
+        return features.flatten(0, 1).index_select(0, batch.predictors.to(features.device)), outputs
 
-    def _head(self) -> Head:
+    def head(self) -> Head:
         if self.family is None:
             return Head(lambda logits: logits, self.config.vocab_size)
         layer, finish = self.core.get_output_embeddings(), self.family.finish_logits

@@ -63,7 +63,16 @@ def read_record(folder: Path) -> dict[str, Any] | None:
     return record
 
 
-def to_json(content: Any) -> str:
+def prompting_in(folder: Path) -> dict[str, Any]:
+    """How a model's or a checkpoint's prompts were built, beyond what its tokenizer holds."""
+    is_checkpoint = (folder / "checkpoint.json").is_file()
+    found = read_record(folder.absolute().parent if is_checkpoint else folder)
+    arguments = found["arguments"] if found else {}
+    names = ("default_system", "enable_thinking")
+    return {name: arguments[name] for name in names if arguments.get(name) not in (None, "")}
+
+
+def to_json(content: Any, indent: int | None = 2) -> str:
     """Strict JSON, which any reader takes: a number that is not finite becomes null."""
 
     def finite(value: Any) -> Any:
@@ -73,7 +82,7 @@ def to_json(content: Any) -> str:
             return [finite(item) for item in value]
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
-    return json.dumps(finite(content), indent=2, ensure_ascii=False) + "\n"
+    return json.dumps(finite(content), indent=indent, ensure_ascii=False) + "\n"
 
 
 def describe_code() -> dict[str, Any]:

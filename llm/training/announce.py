@@ -45,6 +45,7 @@ def _unused(trainer: Any) -> Iterator[tuple[str, str]]:
     if not trains:
         yield from ((name, "nothing is trained") for name in args.training_fields())
     yield from args.unused()
+    yield from trainer.judge.sampling.unused(trainer.judge.generates)
     if isinstance(trainer.model, PeftModel) and args.differs("save_dtype"):
         yield "save_dtype", "an adapter is saved as it is"
     if trainer.optimizer and args.use_galore:

@@ -205,7 +205,8 @@ class Loop:
 
     def _rank(self, scores: dict[str, float]) -> None:
         trainer, state = self.trainer, self.state
-        score = scores[f"eval_{self.args.metric_for_best_model}"]
+        if (score := scores.get(f"eval_{self.args.metric_for_best_model}")) is None:
+            raise InputError("metric_for_best_model needs eval_with_do_generation. Set that.")
         sign = 1 if self.args.greater_is_better else -1
         is_best = state.best_metric is None or sign * score > sign * state.best_metric
         if is_best and math.isfinite(scores["eval_loss"]) and not trainer.updater.bad_steps:
@@ -235,5 +236,7 @@ class Loop:
         # An earlier launch's count only where it picked the best: then its dev data was checked.
         history = state.log_history[0 if self.args.load_best_model_at_end else self.earlier_logs :]
         logs = [log for log in history if log["step"] == final and "eval_loss" in log]
+        if final != state.global_step and trainer.eval_dataset.args.save_generation_output:
+            logs = []  # the saved texts are those of later weights, so all must be scored again
         scores = {key: value for log in logs for key, value in log.items() if key[:5] == "eval_"}
         trainer.results = results | {"epoch": state.epoch} | scores

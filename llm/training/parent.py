@@ -58,7 +58,6 @@ def parent_arguments(
     args: TrainingArguments, device: torch.device, resolved: dict[str, Any]
 ) -> ParentArguments:
     output, evaluates = locate(args.output_dir or ""), args.evaluates_in_training
-    metric = (args.metric_for_best_model or "loss").removeprefix("eval_")
     fused = "adamw_torch_fused" if device.type in ("cuda", "cpu") else "adamw_torch"
     parent = ParentArguments(
         **{name: getattr(args, name) for name in _SAME},
@@ -69,10 +68,8 @@ def parent_arguments(
         warmup_share=args.warmup_ratio,
         lr_scheduler_kwargs=args.lr_scheduler_kwargs or {},
         eval_strategy=args.evaluation_strategy if evaluates else "no",
-        metric_for_best_model=metric,
-        greater_is_better=(
-            metric == "accuracy" if args.greater_is_better is None else args.greater_is_better
-        ),
+        metric_for_best_model=args.best_metric,
+        greater_is_better=args.wants_greater,
         report_to=args.reporters,
         use_cpu=device.type == "cpu",
         chosen_device=str(device),

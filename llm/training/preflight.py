@@ -7,6 +7,7 @@ from llm.arguments import DataArgument, ModelArgument, TrainingArguments
 from llm.checkpoint.upload import check_upload
 from llm.data import load_splits
 from llm.errors import Faults
+from llm.evaluation.benchmarks import Benchmarks
 from llm.modeling.devices import choose_device
 from llm.modeling.fit import check_fit
 from llm.modeling.loading import build_skeleton, load_tokenizer
@@ -15,6 +16,7 @@ from llm.modeling.pretrained import load_config
 from llm.modeling.runner import Runner
 from llm.training import resuming
 from llm.training.identity import run_identity
+from llm.training.judge import exchanges
 from llm.training.optimizers import galore_weights
 from llm.training.parent import check_schedule
 
@@ -64,6 +66,11 @@ def inspect(
             splits = load_splits(data_args, tokenizer, args.splits)
             if skeleton is not None:
                 check_fit(skeleton, splits)
+            for split in splits.keys() - {"train"} if data_args.eval_with_do_generation else ():
+                exchanges(splits[split])
+    if tokenizer and args.tasks:
+        with faults.gather():
+            Benchmarks(args.tasks, tokenizer)
     if writes and "train" in splits and not faults:
         with faults.gather():
             identity = run_identity(args, splits["train"], splits.get("dev"))

@@ -5,10 +5,15 @@ from typing import Any
 from tqdm.auto import tqdm
 from transformers import TrainerCallback
 
+from llm.arguments.tasks import TASK_SCORES
+from llm.arguments.training import TEXT_METRICS
+
+_TASK_SCORES = [f"{task}_{name}" for task, names in TASK_SCORES.items() for name in names]
 _FORMATS = {
     "loss": "loss {:.4f}",
     "ppl": "ppl {:.4g}",
     "accuracy": "accuracy {:.4f}",
+    **{name: f"{name} {{:.4f}}" for name in (*TEXT_METRICS, *_TASK_SCORES)},
     "grad_norm": "grad_norm {:.3g}",
     "learning_rate": "lr {:.3g}",
     "tokens_per_second": "{:,.0f} tokens/s",
@@ -47,6 +52,7 @@ class Progress(TrainerCallback):
             return
         # Scores come under a prefix, such as `eval_`; a step's own figures come bare.
         prefix = next((key.removesuffix("loss") for key in logs if key.endswith("loss")), "")
+        prefix = prefix or "eval_" * any(key.startswith("eval_") for key in logs)
         values = {key.removeprefix(prefix): value for key, value in logs.items()}
         shown = [form.format(values[key]) for key, form in _FORMATS.items() if key in values]
         names = [key.removesuffix("_loss") for key in values if key.endswith("_loss")]

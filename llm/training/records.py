@@ -21,13 +21,20 @@ def write_records(trainer: Any, status: str) -> None:
         if trainer.settings.plot_loss and trainer.ranks.rank == 0:
             with trainer.folder.adding() as staged:
                 plot_loss(trainer.state.log_history, staged)
+        if trainer.judge.report and trainer.ranks.rank == 0:
+            with trainer.folder.adding() as staged:
+                trainer.judge.report.write(staged)
     write_json(trainer, record.NAME, _record(trainer, status))
 
 
 def write_json(trainer: Any, name: str, content: Any) -> None:
+    write_text(trainer, name, record.to_json(content))
+
+
+def write_text(trainer: Any, name: str, text: str) -> None:
     if trainer.ranks.rank == 0 and not trainer.settings.autotuner_benchmark:
         with trainer.folder.adding() as staged:
-            (staged / name).write_text(record.to_json(content), "utf-8")
+            (staged / name).write_text(text, "utf-8")
 
 
 def _record(trainer: Any, status: str) -> dict[str, Any]:
@@ -56,5 +63,6 @@ def _record(trainer: Any, status: str) -> dict[str, Any]:
             "best_metric": state.best_metric,
         },
         "results": trainer.results,
+        "tasks": trainer.judge.report and trainer.judge.report.tasks,
         "history": state.log_history,
     }

@@ -16,7 +16,7 @@ from transformers.integrations import TensorBoardCallback
 from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 from transformers.trainer_utils import PredictionOutput, TrainOutput
 
-from llm.arguments import TrainingArguments
+from llm.arguments import GenerateArgument, TrainingArguments
 from llm.arguments.data import LAZY_NEEDS_STEPS
 from llm.arguments.paths import locate
 from llm.checkpoint.folder import OutputFolder
@@ -26,6 +26,8 @@ from llm.data.batches import Batch, Collator
 from llm.data.steps import Dealer, Steps, StreamSteps
 from llm.data.stream import Stream
 from llm.errors import InputError, StoppedError
+from llm.evaluation import Report
+from llm.evaluation.answers import AbandonedError
 from llm.evaluation.heldout import metrics, score_batches
 from llm.modeling.adapters import check_adapter
 from llm.modeling.devices import choose_device
@@ -38,12 +40,13 @@ from llm.reporting import record
 from llm.training import resuming
 from llm.training.announce import announce
 from llm.training.identity import Identity
+from llm.training.judge import GENERATED, Judge
 from llm.training.launch import launch
 from llm.training.meter import Meter
 from llm.training.optimizers import adapt_optimizer
 from llm.training.parent import check_schedule, check_unchanged, parent_arguments
 from llm.training.progress import Progress
-from llm.training.records import RESULTS, write_json, write_records
+from llm.training.records import RESULTS, write_json, write_records, write_text
 from llm.training.rules import Rule
 from llm.training.saving import STATE, check_sound, write_model
 from llm.training.signals import StopRequest
@@ -75,6 +78,7 @@ class SFTTrainer(transformers.Trainer):
         processing_class: Any = None,
         callbacks: Sequence[Any] | None = None,
         optimizers: tuple[Any, Any] = (None, None),
+        gen_args: GenerateArgument | None = None,
     ) -> None:
         if not isinstance(args, TrainingArguments):
             raise InputError("args must be an llm.arguments.TrainingArguments.")
@@ -102,7 +106,8 @@ class SFTTrainer(transformers.Trainer):
         use_cache = getattr(model.config, "use_cache", True)
         self.model = model
         train, dev = self._adopt("train", train_dataset), self._adopt("dev", eval_dataset)
-        groups = (self.origin.args, *(split.args for split in self.splits.values()), args)
+        data_args = (split.args for split in self.splits.values())
+        groups = (self.origin.args, *data_args, gen_args, args)
         resolved = {k: v for group in groups if group for k, v in group.to_dict().items()}
         self.folder.check_writable()
         super().__init__(
@@ -122,6 +127,7 @@ class SFTTrainer(transformers.Trainer):
         self.ranks = Ranks(device)
         self.runner = Runner(model, precision, args.fast_path, self.origin.args, args.recompute)
         self.updater = Updater(self.runner, args)
+        self.judge = Judge(self, gen_args or GenerateArgument(seed=args.seed))
         self._built_with = dict(vars(self.args))
         announce(self)
 
@@ -164,7 +170,10 @@ class SFTTrainer(transformers.Trainer):
         ignore_keys: Sequence[str] | None = None,
         metric_key_prefix: str = "eval",
     ) -> dict[str, float]:
-        """Loss, perplexity and token accuracy. No output is kept, whatever `ignore_keys` says."""
+        """Loss, perplexity, token accuracy, and what else the arguments ask for at each evaluation.
+
+        No logits are kept, whatever `ignore_keys` says.
+        """
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
         if dataset is None:
             raise InputError("There is no eval_dataset to evaluate. Pass one.")
@@ -186,6 +195,14 @@ class SFTTrainer(transformers.Trainer):
         self.control = self.callback_handler.on_predict(self.args, self.state, self.control, scores)
         return PredictionOutput(predictions=None, label_ids=None, metrics=scores)
 
+    def evaluate_tasks(self) -> Report:
+        """Scores the benchmarks of `eval_tasks`. `save_results` then writes their report."""
+        report = self.judge.score_tasks()
+        scores = {f"eval_{name}": value for name, value in report.results.items()}
+        self.results |= scores
+        self.log(dict(scores))
+        return report
+
     def save_model(self, output_dir: str | PathLike[str] | None = None) -> None:
         """Saves the model or adapter with its tokenizer, by default in `output_dir`."""
         choice = self.settings.save_dtype
@@ -195,7 +212,7 @@ class SFTTrainer(transformers.Trainer):
         def write() -> None:
             if not (self.identity and folder.path.resolve() == self.folder.path.resolve()):
                 resuming.check_output(folder, [self.origin.args], replaces_run=False)
-            with folder.adding(replace_all_but=[record.NAME, RESULTS, STATE]) as staged:
+            with folder.adding(replace_all_but=[record.NAME, RESULTS, STATE, GENERATED]) as staged:
                 write_model(self, staged, dtype)
 
         # Inside `train`, as from a callback, a signal is the loop's to act on.
@@ -308,8 +325,27 @@ class SFTTrainer(transformers.Trainer):
         )
         if scores["samples"] < len(examples):
             return {}
+        try:
+            scores |= self._judged(examples, prefix)
+        except AbandonedError:
+            return {}
         scores = {f"{prefix}_{name}": value for name, value in scores.items()}
         self.results |= scores
+        return scores
+
+    def _judged(self, examples: Examples, prefix: str) -> dict[str, float]:
+        scores: dict[str, float] = {}
+        if examples.args.eval_with_do_generation:
+            scores, lines = self.judge.score_texts(examples)
+            if examples.args.save_generation_output:
+                self._claim_folder()
+                write_text(self, GENERATED, lines)
+        if (
+            prefix == "eval"
+            and self.judge.benchmarks
+            and self.settings.eval_tasks_strategy != "end"
+        ):
+            scores |= self.judge.score_tasks().results
         return scores
 
     def _set_up_callbacks(self) -> None:

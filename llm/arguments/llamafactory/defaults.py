@@ -30,7 +30,7 @@ def is_its_config(config: Collection[str], flags: Collection[str]) -> bool:
 def false_friends(config: Keys, flags: Keys) -> Iterator[tuple[str, str | None]]:
     """The keys of its config that do nothing there, and would here; with a reason, unless off."""
     both = {**config, **flags}
-    reasons: dict[str, str | None] = dict.fromkeys(("top_k", "top_p"), "nothing is generated")
+    reasons: dict[str, str | None] = {}
     if "cutoff_len" in config:
         reasons["max_length"] = "beside cutoff_len it is for generation"
     if both.get("finetuning_type") != "freeze" and not reads_as(both.get("use_llama_pro"), True):

@@ -105,6 +105,10 @@ def _export(name: str, **beside: Any) -> Rule:
     return lambda given: {name: given.value, **beside} if is_export(given.fields) else _MERGE
 
 
+def _infer_dtype(given: Given) -> Meaning:
+    return {"dtype": given.value} if "dtype" in given.fields else _export("save_dtype")(given)
+
+
 _MERGE = "it is for `sculler merge`"
 _FLASH = {"use_flash_attention": True}
 _EAGER = "attention is chosen to suit the model"
@@ -199,7 +203,7 @@ _EXPORT: dict[str, Rule] = {
     "export_size": _export("max_shard_size"),
     "export_device": _export("device"),
     "export_hub_model_id": _export("hub_model_id", push_to_hub=True),
-    "infer_dtype": _export("save_dtype"),
+    "infer_dtype": _infer_dtype,
     "export_legacy_format": lacks("format but safetensors"),
     "export_quantization_bit": lacks("GPTQ export yet"),
     "export_quantization_*": idle("export_quantization_bit is not set"),
@@ -210,10 +214,10 @@ _SERVICES: dict[str, Rule] = {
     **each("ray_* master_addr master_port", idle("torchrun sets up the processes")),
     **each("use_swanlab swanlab_*", idle("logs go to report_to")),
     **each("enable_torch_profiler profiler_* profile_modules", idle("there is no profiler")),
-    **each(
-        "do_sample temperature num_beams eval_num_beams max_new_tokens repetition_penalty "
-        "length_penalty skip_special_tokens use_kv_cache infer_backend vllm_* sglang_*",
-        idle("nothing is generated"),
-    ),
+    "eval_num_beams": lacks("beam search", off=1),
+    "length_penalty": idle("there is no beam search", off=1.0),
+    "skip_special_tokens": idle("replies never show special tokens", off=True),
+    "use_kv_cache": idle("generation always has a cache", off=True),
+    **each("infer_backend vllm_* sglang_*", idle("Sculler generates itself", off="huggingface")),
 }
 RULES = _METHOD | _MODEL | _DATA | _EXPORT | _SERVICES

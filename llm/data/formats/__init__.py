@@ -6,7 +6,8 @@ import io
 import json
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -35,10 +36,29 @@ def suffix_of(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def read_rows(path: Path, encoding: str | None, is_header: HeaderTest) -> Iterator[Row]:
+def read_rows(
+    path: Path, encoding: str | None, is_header: HeaderTest, unnamed: Sequence[str] = ()
+) -> Iterator[Row]:
+    """`unnamed` are the columns of a benchmark's table, which may lack a header.
+
+    Its cells keep their carriage returns, as they do for other tools' published scores.
+    """
+    with _reading(path) as file:
+        yield from _rows(path, file, encoding, is_header, unnamed)
+
+
+def read_text(path: Path, encoding: str | None) -> str:
+    with _reading(path) as file:
+        _refuse_binary(path, head := file.read(_HEAD))
+        file.seek(0)
+        return io.TextIOWrapper(file, _encoding(head, file, encoding)).read()
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[Any]:
     try:
         with _open(path) as file:
-            yield from _rows(path, file, encoding, is_header)
+            yield file
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is damaged: {first_line(error)}. Copy it again.") from None
     except OSError as error:
@@ -53,30 +73,41 @@ def _open(path: Path) -> Any:
     return gzip.open(path) if is_gzip else path.open("rb")
 
 
-def _rows(path: Path, file: Any, asked: str | None, is_header: HeaderTest) -> Iterator[Row]:
+def _refuse_binary(path: Path, head: bytes) -> None:
+    for magic, what in _UNREADABLE.items():
+        if head.startswith(magic):
+            raise InputError(f"{path} is {what}.")
+
+
+def _encoding(head: bytes, file: Any, asked: str | None) -> str:
+    found = json.detect_encoding(head)  # by a byte-order mark, or UTF-16's zero bytes
+    return asked if asked and found == "utf-8" and not _is_utf8(file) else found
+
+
+def _rows(
+    path: Path, file: Any, asked: str | None, is_header: HeaderTest, unnamed: Sequence[str]
+) -> Iterator[Row]:
     head = file.read(_HEAD)
     file.seek(0)
     if head.startswith(b"PAR1"):
         yield from parquet_rows(path, file)
         return
-    for magic, what in _UNREADABLE.items():
-        if head.startswith(magic):
-            raise InputError(f"{path} is {what}.")
-
-    encoding: str = json.detect_encoding(head)  # by a byte-order mark, or UTF-16's zero bytes
-    if asked and encoding == "utf-8" and not _is_utf8(file):
-        encoding = asked
-    elif asked and not asked.replace("_", "-").lower().startswith(encoding[:5]):
+    _refuse_binary(path, head)
+    encoding = _encoding(head, file, asked)
+    if asked and asked != encoding and not asked.replace("_", "-").lower().startswith(encoding[:5]):
         yield Row(1, Aside(f"a file is in {encoding}, and was read so, not as {asked}"))
     start = head.decode(encoding, "ignore").lstrip("\ufeff \t\r\n")
     if not start:
         return
     # Bytes that do not decode travel on, to be reported with their line.
-    with io.TextIOWrapper(file, encoding, errors="surrogateescape") as text:
-        if re.match(r'\{\s*"|\[\s*[{\[\]]', start) or suffix_of(path) in JSON_SUFFIXES:
+    is_json = re.match(r'\{\s*"|\[\s*[{\[\]]', start) or suffix_of(path) in JSON_SUFFIXES
+    newline = "" if unnamed and not is_json else None
+    with io.TextIOWrapper(file, encoding, "surrogateescape", newline) as text:
+        if is_json:
             yield from json_rows(path, text, start)
         else:
-            yield from table_rows(path, text, is_header, "\t" if suffix_of(path) == ".tsv" else ",")
+            usual = "\t" if suffix_of(path) == ".tsv" else ","
+            yield from table_rows(path, text, is_header, usual, unnamed)
 
 
 def _is_utf8(file: Any) -> bool:

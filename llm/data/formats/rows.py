@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, TextIO
 
 MAX_CHARACTERS = 16_000_000
 MAX_DEPTH = 64
+# Files that were joined keep their byte-order marks.
+MARK = "\ufeff"
 
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep. Flatten it"
 SET_ENCODING = "Set `encoding` to the file's own, such as gbk or cp1252, or save it as UTF-8"
@@ -34,11 +36,11 @@ class Row(NamedTuple):
     number: int = 0  # among all the rows of its source
 
 
-def bounded_lines(text: TextIO) -> Iterator[str | TooLarge]:
-    """The file's lines. One past the limit is never held whole."""
+def bounded_lines(text: TextIO, mark: str = MARK) -> Iterator[str | TooLarge]:
+    """The file's lines, without a leading `mark`. One past the limit is never held whole."""
     while line := text.readline(MAX_CHARACTERS + 1):
         if len(line) <= MAX_CHARACTERS:
-            yield line.removeprefix("\ufeff")  # files that were joined keep their marks
+            yield line.removeprefix(mark)
             continue
         yield TooLarge()
         while line and not line.endswith("\n"):

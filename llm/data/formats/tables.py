@@ -18,23 +18,26 @@ _LONGEST_HEADER = 2**16
 
 
 class _Header(NamedTuple):
-    line: int
+    line: int  # 0 where the file has none
     names: list[str]
     delimiter: str
     # Whether a space follows each delimiter, and so is no part of a cell.
     spaced: bool
 
 
-def table_rows(path: Path, text: TextIO, is_header: HeaderTest, usual: str) -> Iterator[Row]:
-    lines = rows.bounded_lines(text)
+def table_rows(
+    path: Path, text: TextIO, is_header: HeaderTest, usual: str, unnamed: Sequence[str]
+) -> Iterator[Row]:
+    lines = rows.bounded_lines(text, mark="")  # inside a cell, a mark is text
     top: list[str] = []
     for line in itertools.islice(lines, _HEADER_LINES):
         if isinstance(line, TooLarge):
             raise InputError(f"{path}, line {len(top) + 1}: {line}.")
         top.append(line)
-    header = _find_header(path, top, is_header, usual)
-    for number, line in enumerate(top[: header.line - 1], 1):
-        if line.strip(_DELIMITERS + ' "\n') and not line.startswith("sep="):
+    unmarked = [line.removeprefix(rows.MARK) for line in top]
+    header = _find_header(path, unmarked, is_header, usual, unnamed)
+    for number, line in enumerate(unmarked[: header.line][:-1], 1):
+        if line.strip(_DELIMITERS + ' "\r\n') and not line.startswith("sep="):
             yield Row(number, Aside("lines above the header are not read"))
 
     for number, cells in _records(path, itertools.chain(top[header.line :], lines), header):
@@ -46,7 +49,9 @@ def table_rows(path: Path, text: TextIO, is_header: HeaderTest, usual: str) -> I
             yield Row(number, Aside("the header is repeated") if is_repeat else _row(cells, header))
 
 
-def _find_header(path: Path, top: list[str], is_header: HeaderTest, usual: str) -> _Header:
+def _find_header(
+    path: Path, top: list[str], is_header: HeaderTest, usual: str, unnamed: Sequence[str]
+) -> _Header:
     found = []
     for (number, line), delimiter in itertools.product(enumerate(top, 1), usual + _DELIMITERS):
         if len(line) < _LONGEST_HEADER and not line.startswith("|"):  # Markdown pads its cells
@@ -54,6 +59,8 @@ def _find_header(path: Path, top: list[str], is_header: HeaderTest, usual: str) 
             if is_header(names := [cell.strip() for cell in cells]):
                 spaced = 0 < line.count(delimiter + " ") == line.count(delimiter)
                 found.append(_Header(number, names, delimiter, spaced))
+    if unnamed and not found:
+        return _Header(0, list(unnamed), usual, spaced=False)
     if not found:
         first = next((line.strip() for line in top if line.strip()), "")
         if not all(map(rows.is_decoded, top)):
@@ -84,8 +91,8 @@ def _records(
         for line in lines:
             if isinstance(line, TooLarge) or (size := size + len(line)) > rows.MAX_CHARACTERS:
                 raise InputError(f"{path}, line {number}: {TooLarge()}, or close its quote.")
-            taken.append(line)
-            yield line
+            taken.append(line if taken else line.removeprefix(rows.MARK))
+            yield taken[-1]
 
     options = {"delimiter": header.delimiter, "skipinitialspace": header.spaced}
     reader = csv.reader(feed(), "excel", strict=True, **options)  # type: ignore[arg-type]
@@ -96,7 +103,7 @@ def _records(
             return
         except csv.Error:
             # Many TSV files quote nothing, so a cell may just start with a quotation.
-            cells = taken[0].removesuffix("\n").split("\t")
+            cells = taken[0].rstrip("\r\n").split("\t")
             if header.delimiter != "\t" or len(taken) > 1 or len(cells) != len(header.names):
                 raise InputError(
                     f"{path}, line {number}: a cell opens a quote that does not end with the "

@@ -1,0 +1,25 @@
+"""The tools that we compare with, each in an environment of its own."""
+
+import importlib.metadata
+import subprocess
+import sys
+from pathlib import Path
+
+PEERS = {"trl": "trl==1.20.0", "ms-swift": "ms-swift==4.6.0", "lm-eval": "lm-eval[hf]==0.4.13"}
+
+
+def python_for(tool: str, peers: Path) -> Path:
+    """A peer's interpreter. Its environment is built on first use, with the torch that we use."""
+    if tool not in PEERS:
+        return Path(sys.executable)
+    folder = peers / tool
+    python = folder / "bin/python"
+    if not (folder / "ready").exists():
+        print(f"Installing {PEERS[tool]} in {folder}", file=sys.stderr)
+        torch = f"torch=={importlib.metadata.version('torch').partition('+')[0]}"
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run(
+            [python, "-m", "pip", "install", "-q", torch, "peft", PEERS[tool]], check=True
+        )
+        (folder / "ready").touch()
+    return python

@@ -1,0 +1,35 @@
+"""The eval command's arguments."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from llm.arguments.base import Arguments, as_in, option
+from llm.arguments.inference import InferenceArgument
+from llm.arguments.parser import parse
+from llm.arguments.tasks import TaskArgument
+from llm.arguments.training import TrainingArguments
+from llm.errors import Faults
+
+
+@dataclasses.dataclass(kw_only=True)
+class ReportArgument(Arguments):
+    """Where the results go."""
+
+    output_dir: str | None = option(None, "The folder for scores and predictions. Required.")
+    overwrite_output_dir: bool = option(False, "Replace an earlier evaluation.")
+    run_name: str | None = as_in(TrainingArguments, "run_name")
+    run_group: str | None = as_in(TrainingArguments, "run_group")
+
+
+EVAL_CLASSES = (InferenceArgument, TaskArgument, ReportArgument)
+
+
+def parse_eval(argv: Sequence[str]) -> tuple[InferenceArgument, TaskArgument, ReportArgument]:
+    faults = Faults()
+    (model, tasks, output), rejected = parse(EVAL_CLASSES, argv, faults)
+    faults += model.faults(rejected) if model else ()
+    for name, args in (("task", tasks), ("output_dir", output)):
+        if args and not getattr(args, name) and name not in rejected:
+            faults.append(f"{name} is required. Add it to the config, or pass --{name}.")
+    faults.raise_any()
+    return model, tasks, output

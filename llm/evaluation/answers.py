@@ -1,0 +1,80 @@
+"""Gets the model's answers: shared among the ranks, and from a journal where it has them."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from tqdm import tqdm
+
+from llm.arguments import GenerateArgument
+from llm.data.encoder import Tokens
+from llm.evaluation.journal import Journal
+from llm.evaluation.loading import digest
+from llm.inference.decoding import Decoding, Draft
+from llm.inference.engine import Engine
+from llm.inference.generation import generate
+from llm.inference.scoring import Choices, score_choices
+from llm.parallel.ranks import Ranks
+
+
+class AbandonedError(Exception):
+    """An engine's heartbeat raises it on one rank, and `Answers` then on all."""
+
+
+@dataclass
+class Answers:
+    engine: Engine
+    tokenizer: Any
+    ranks: Ranks | None = None
+    journal: Journal | None = None
+    quiet: bool = False
+    # How many came from the journal.
+    resumed: int = 0
+    _bar: Any = field(default=None, init=False)
+
+    def counting(self, title: str, total: int) -> Any:
+        """The progress bar for the answers that follow, as a context."""
+        is_off = self.quiet or bool(self.ranks and self.ranks.rank)
+        self._bar = tqdm(desc=title, total=total, leave=False, disable=is_off)
+        return self._bar
+
+    def scores(self, asked: Sequence[Choices]) -> list[list[float]]:
+        def work(numbers: list[int], done: Callable[[int, Any], None]) -> None:
+            some = [asked[number] for number in numbers]
+            score_choices(self.engine, some, lambda index, scores: done(numbers[index], scores))
+
+        return self._collect(asked, work)
+
+    def texts(self, asked: Sequence[tuple[Tokens, int]], args: GenerateArgument) -> list[Any]:
+        """For each prompt and the room for its reply: the text, and why it ended."""
+
+        def work(numbers: list[int], done: Callable[[int, Any], None]) -> None:
+            drafts = [Draft(n, self.engine.row(asked[n][0]), asked[n][1]) for n in numbers]
+            decoding = Decoding(self.engine.runner.model, self.tokenizer, args)
+            generate(self.engine, decoding, drafts, lambda n, r: done(n, [r.text, r.finish_reason]))
+
+        return self._collect(asked, work)
+
+    def _collect(self, asked: Sequence[Any], work: Callable[..., None]) -> list[Any]:
+        journal, ranks = self.journal, self.ranks
+        keys = [digest(repr(each)) for each in asked] if journal else []
+        known = journal.answers if journal else {}
+        found = {number: known[key] for number, key in enumerate(keys) if key in known}
+        self.resumed += len(found)
+        self._bar.update(len(found))
+        rank, size = (ranks.rank, ranks.size) if ranks else (0, 1)
+
+        def done(number: int, answer: Any) -> None:
+            found[number] = answer
+            self._bar.update(size)
+            if journal:
+                journal.add(keys[number], answer)
+
+        with suppress(AbandonedError):
+            work([number for number in range(len(asked)) if number not in found][rank::size], done)
+        for part in ranks.gather(found) if ranks else ():
+            found |= part
+        if len(found) < len(asked):
+            raise AbandonedError
+        return [found[number] for number in range(len(asked))]

@@ -1,0 +1,149 @@
+"""Runs the benchmarks that the arguments name."""
+
+import difflib
+import logging
+from collections import defaultdict
+from typing import Any
+
+from llm.arguments import DataArgument, TaskArgument
+from llm.arguments.base import warn_unused
+from llm.arguments.inference import BATCH_SIZE
+from llm.arguments.tasks import TASK_SCORES
+from llm.errors import Faults, InputError
+from llm.evaluation import grading
+from llm.evaluation.answers import Answers
+from llm.evaluation.asking import Asker
+from llm.evaluation.loading import Exam, Text, digest, load_exam, load_text
+from llm.evaluation.perplexity import perplexity
+from llm.evaluation.report import Report
+from llm.evaluation.tasks import SCORING, TASKS
+from llm.inference.engine import Engine
+from llm.inference.loading import prompting_of
+
+logger = logging.getLogger(__name__)
+
+
+def evaluate(
+    model: Any,
+    tokenizer: Any,
+    args: TaskArgument,
+    *,
+    batch_size: int = BATCH_SIZE,
+    fast_path: bool = True,
+    data_args: DataArgument | None = None,
+) -> Report:
+    """Scores a causal model or PEFT adapter in memory, and leaves it as it was.
+
+    Under `apply_chat_template`, `data_args` gives `default_system` and `enable_thinking`.
+    """
+    benchmarks = Benchmarks(args, tokenizer)
+    warn_unused(args.unused())
+    answers = Answers(Engine.of(model, batch_size, fast_path), tokenizer)
+    report = benchmarks.run(answers, data_args or prompting_of(model))
+    report.fallbacks[:0] = answers.engine.runner.fallbacks
+    for fallback in report.fallbacks:
+        logger.warning(fallback)
+    return report
+
+
+class Benchmarks:
+    """Building one reads and checks all of the data, and needs no model."""
+
+    def __init__(self, args: TaskArgument, tokenizer: Any) -> None:
+        self.args, self.data, faults = args, dict[str, Exam | Text](), Faults()
+        if not args.task:
+            raise InputError("task is required.")
+        for name in args.task:
+            with faults.gather():
+                self.data[name] = (load_text if name == "ppl" else load_exam)(TASKS[name], args)
+        exams = [data for data in self.data.values() if isinstance(data, Exam)]
+        if exams and args.apply_chat_template and not tokenizer.chat_template:
+            faults.append(
+                "apply_chat_template is set, and the tokenizer has no chat template. Remove the "
+                "key, or set chat_template."
+            )
+        faults.raise_any()
+        if "subjects" not in dict(args.unused()):
+            _check_subjects(args.subjects or [], exams)
+
+    def run(self, answers: Answers, prompting: DataArgument) -> Report:
+        report = Report()
+        for name, data in self.data.items():
+            if isinstance(data, Text):
+                report.tasks[name], predictions = perplexity(data, answers, self.args)
+            else:
+                report.tasks[name], predictions = self._sit(data, answers, prompting, report)
+            report.predictions += predictions
+        report.usage = answers.engine.usage.summary() | {"resumed_answers": answers.resumed}
+        return report
+
+    def _sit(
+        self, exam: Exam, answers: Answers, prompting: DataArgument, report: Report
+    ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+        args, task, positions = self.args, exam.task, answers.engine.positions
+        limit = min(args.max_length or positions, positions)
+        if limit < (args.max_length or 0):
+            report.fallbacks.append(f"{task.name}: max_length is cut to the model's {limit:,}.")
+        chat = prompting if args.apply_chat_template else None
+        asker = Asker(exam, answers.tokenizer, chat, limit, args.max_new_tokens)
+        with answers.counting(task.name, sum(map(len, exam.questions.values()))):
+            marked = {s: list(grading.predictions(asker, answers, s)) for s in exam.questions}
+        every = [prediction for some in marked.values() for prediction in some]
+
+        counts = {
+            "questions": len(every),
+            "with_fewer_shots": sum(each["shots"] < exam.num_fewshot for each in every),
+            "truncated": sum(each["truncated"] for each in every),
+        }
+        if counts["with_fewer_shots"] or counts["truncated"]:
+            report.fallbacks.append(
+                f"{task.name}: to fit {limit:,} tokens, {counts['with_fewer_shots']:,} of "
+                f"{len(every):,} prompts lose shots, and {counts['truncated']:,} their start."
+            )
+        if task.scoring == "number":
+            counts["answers_cut"] = sum(each["finish_reason"] == "length" for each in every)
+        scores, categories = TASK_SCORES[task.name], defaultdict(list)
+        for subject in filter(exam.category, marked):
+            categories[exam.category(subject)].append(marked[subject])
+        part = {
+            "source": exam.source,
+            "protocol": self._protocol(exam, answers.tokenizer, chat),
+            "counts": counts,
+            "scores": grading.averages(list(marked.values()), scores),
+            "categories": {k: grading.averages(v, scores) for k, v in sorted(categories.items())},
+            "subjects": {
+                subject: {"category": exam.category(subject)} | grading.averages([some], scores)
+                for subject, some in marked.items()
+            },
+        }
+        return part, every
+
+    def _protocol(self, exam: Exam, tokenizer: Any, chat: DataArgument | None) -> dict[str, Any]:
+        """Two scores compare only if all of this is the same."""
+        task, args = exam.task, self.args
+        generating = {"max_new_tokens": args.max_new_tokens, "stop_strings": grading.STOP_STRINGS}
+        return {
+            "split": exam.split,
+            "data_fingerprint": exam.fingerprint(),
+            "subjects": exam.picked_by or None,
+            "limit": args.limit,
+            "num_fewshot": exam.num_fewshot,
+            "max_length": args.max_length,
+            "header": task.header,
+            "question": task.question,
+            "chat_template": chat and digest(str(tokenizer.chat_template)),
+            "default_system": chat and chat.default_system,
+            "enable_thinking": chat and chat.enable_thinking,
+            "scoring": SCORING[task.scoring],
+            **(generating if task.scoring == "number" else {}),
+        }
+
+
+def _check_subjects(wanted: list[str], exams: list[Exam]) -> None:
+    if unknown := [name for name in wanted if not any(name in e.picked_by for e in exams)]:
+        known = sorted({name for e in exams for name in (*e.questions, *e.task.categories)})
+        near = difflib.get_close_matches(unknown[0], known, n=3) or known
+        raise InputError(f"subjects: there is no {unknown[0]!r:.60}. Try {', '.join(near):.300}.")
+    for exam in exams if wanted else ():
+        if not exam.picked_by and len(exam.questions) > 1:
+            logger.warning(f"subjects names none of {exam.task.name}'s, so all of them are scored.")

@@ -1,0 +1,103 @@
+"""Finds a benchmark's files, and tells each one's split and subject from its path."""
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from llm.arguments import TaskArgument
+from llm.arguments.paths import locate
+from llm.data.formats import SUFFIXES, suffix_of
+from llm.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+# Each split's files, by subject.
+Files = dict[str, dict[str, list[Path]]]
+
+SPLITS = {name: name for name in ("test", "dev", "train")}
+SPLITS |= dict.fromkeys(("val", "valid", "validation"), "val")
+# AI2 ships each split as both JSON Lines and CSV, so the earlier suffix wins.
+QUESTION_SUFFIXES = SUFFIXES
+TEXT_SUFFIXES = (".txt", ".raw", ".tokens", *SUFFIXES)
+_SPLIT_WORD = re.compile(rf"(?:^|[-_. ])({'|'.join(SPLITS)})(?=$|[-_. ])", re.IGNORECASE)
+_SHARD = re.compile(r"-\d+-of-\d+(-\w+)?$")
+_NO_DATA = re.compile(r"[._~].*|(readme|licen[sc]e).*|(subject_mapping|dataset_infos?)\.json")
+_FOLDERS = {"ppl": "wikitext|ppl", "arc": "(ai2.)?arc", "ceval": "c.?eval"}
+# The same questions again, as their authors ship them beside the rest.
+_COPIES = {"all", "socratic", "auxiliary", "auxiliary_train"}
+
+
+def path_for(task: str, args: TaskArgument) -> Path | None:
+    tasks, paths = args.task or [], args.data_path
+    if not paths:
+        return None
+    if len(paths) > 1:
+        return locate(paths[tasks.index(task)])
+    root, pattern = locate(paths[0]), rf"({_FOLDERS.get(task, task)})\b.*"
+    inside = sorted(path for path in root.iterdir() if path.is_dir()) if root.is_dir() else []
+    named = [path for path in inside if re.fullmatch(pattern, path.name, re.IGNORECASE)]
+    if len(named) == 1 and not re.search("easy|challenge", named[0].name, re.IGNORECASE):
+        return named[0]
+    if len(tasks) > 1:
+        raise InputError(
+            f"data_path = {paths[0]!r} has no one folder named {task}. Give a path for each task."
+        )
+    return root
+
+
+def find_files(path: Path, suffixes: Sequence[str]) -> Files:
+    """A file, or those of a folder and of the folders in it."""
+    if (path / "data").is_dir():
+        path /= "data"
+    found: Files = {}
+    files = sorted(_walk(path, suffixes, depth=2)) if path.is_dir() else [path]
+    for file in files:
+        split, subject = _tell(file)
+        found.setdefault(split, {}).setdefault(subject, []).append(file)
+    for by_subject in found.values():
+        for subject in by_subject.keys() & _COPIES if by_subject.keys() - _COPIES else ():
+            del by_subject[subject]
+        for subject, same in by_subject.items() if path.is_dir() else ():
+            best = min(map(suffix_of, same), key=suffixes.index)
+            by_subject[subject] = [file for file in same if suffix_of(file) == best]
+    return found
+
+
+def choose_split(path: Path, found: Files, splits: Sequence[str]) -> str:
+    split = next((split for split in splits if split in found), None)
+    if split is None:
+        raise InputError(f"{path} holds no data file to score. Name the file, or its folder.")
+    if split and "" in found:
+        names = ", ".join(file.name for files in found[""].values() for file in files)
+        logger.warning(f"{path}: these name no split, and are not read: {names:.200}.")
+    return split
+
+
+def files_around(path: Path) -> Files:
+    """Where the shots may be: in the folder above a split's, or else beside the scored files."""
+    folder = (path if path.is_dir() else path.parent).absolute()
+    if folder.name.lower() not in SPLITS:
+        return find_files(folder, QUESTION_SUFFIXES)
+    beside = (each for each in sorted(folder.parent.iterdir()) if each.name.lower() in SPLITS)
+    return {k: v for each in beside for k, v in find_files(each, QUESTION_SUFFIXES).items()}
+
+
+def _walk(folder: Path, suffixes: Sequence[str], depth: int) -> Iterator[Path]:
+    for path in folder.iterdir():
+        if _NO_DATA.fullmatch(path.name.lower()):
+            continue
+        if path.is_dir():
+            yield from _walk(path, suffixes, depth - 1) if depth > 1 else ()
+        elif suffix_of(path) in suffixes:
+            yield path
+
+
+def _tell(file: Path) -> tuple[str, str]:
+    stem, folder = _SHARD.sub("", Path(file.name.removesuffix(".gz")).stem), file.absolute().parent
+    split = SPLITS.get(folder.name.lower())
+    for word in reversed(list(_SPLIT_WORD.finditer(stem))):
+        if split in (None, SPLITS[word[1].lower()]):
+            rest = (stem[: word.start()] + stem[word.end() :]).strip("-_. ")
+            return SPLITS[word[1].lower()], rest or (folder.parent if split else folder).name
+    return split or "", stem

@@ -1,0 +1,179 @@
+"""Loads a benchmark's questions and shots, or a text, from files or from the hub."""
+
+import dataclasses
+import hashlib
+import logging
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from llm.arguments import TaskArgument
+from llm.data.account import printable
+from llm.data.blocks import MOST_FAULTS
+from llm.data.formats import SUFFIXES, read_rows, read_text, suffix_of
+from llm.data.formats.json_text import parse_json
+from llm.data.formats.rows import Aside, RowError
+from llm.data.messages import as_text, plain_key
+from llm.data.sources import Source, hub_sources
+from llm.errors import InputError
+from llm.evaluation import finding
+from llm.evaluation.questions import UNNAMED_COLUMNS, Question, is_header, read_question
+from llm.evaluation.tasks import Task
+
+logger = logging.getLogger(__name__)
+
+BySubject = dict[str, list[Question]]
+
+
+@dataclass
+class Exam:
+    task: Task
+    source: str
+    split: str
+    questions: BySubject
+    shots: BySubject
+    num_fewshot: int
+    # The names in `subjects` that picked some of it.
+    picked_by: list[str]
+
+    def category(self, subject: str) -> str | None:
+        return self.questions[subject][0].category or self.task.categories.get(subject)
+
+    def fingerprint(self) -> str:
+        """The same for the same questions and shots, whatever their files' layout."""
+        rows = [
+            (subject, [(q.text, q.choices, q.answer) for q in questions])
+            for part in (self.questions, self.shots)
+            for subject, questions in part.items()
+        ]
+        return digest(repr(rows))
+
+
+@dataclass
+class Text:
+    source: str
+    split: str
+    text: str
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
+
+
+def load_exam(task: Task, args: TaskArgument) -> Exam:
+    path = finding.path_for(task.name, args)
+    count = task.shots if args.num_fewshot is None else args.num_fewshot
+    if path:
+        found = finding.find_files(path, finding.QUESTION_SUFFIXES)
+        split = finding.choose_split(path, found, task.splits)
+        scored = _file_sources(found[split])
+    else:
+        split, scored = task.splits[0], _hub_sources(task, task.splits[0], args)
+    questions = _read(task, scored, args)
+    exam = Exam(task, str(path.absolute()) if path else task.hub, split, questions, {}, count, [])
+
+    names = {s: {plain_key(s), plain_key(exam.category(s) or "")} for s in questions}
+    exam.picked_by = [n for n in args.subjects or () if _picks([n], set().union(*names.values()))]
+    chosen = [s for s in sorted(questions) if _picks(exam.picked_by, names[s])]
+    exam.questions = {subject: questions[subject][: args.limit] for subject in chosen}
+    if count:
+        solved = _read(task, _shot_sources(task, path, split, args), args)
+        exam.shots = {subject: solved.get(subject, [])[:count] for subject in chosen}
+        if short := [subject for subject in chosen if len(exam.shots[subject]) < count]:
+            raise InputError(
+                f"{task.name}: {printable(short[0])} has {len(exam.shots[short[0]])} solved "
+                f"examples in a {' or '.join(task.shot_splits)} split beside {exam.source}, and "
+                f"num_fewshot is {count}. Add that split, or lower num_fewshot."
+            )
+    return exam
+
+
+def load_text(task: Task, args: TaskArgument) -> Text:
+    """Rows of `text` are joined by blank lines, as quantization papers join WikiText's."""
+    path, split = finding.path_for(task.name, args), "test"
+    if path:
+        found = finding.find_files(path, finding.TEXT_SUFFIXES)
+        sources = _file_sources(found[split := finding.choose_split(path, found, task.splits)])
+    else:
+        sources = _hub_sources(task, split, args)
+    parts = []
+    for _, source in sources:
+        if source.table is None and suffix_of(source.files[0]) not in SUFFIXES:
+            parts.append(read_text(source.files[0], args.encoding))
+        else:
+            parts += _parsed(source, source.rows(args.encoding), _text_of)
+    return Text(str(path.absolute()) if path else task.hub, split, "\n\n".join(parts))
+
+
+def _picks(wanted: Iterable[str], names: set[str]) -> bool:
+    return not wanted or any(plain_key(name) in names for name in wanted)
+
+
+def _text_of(record: Any) -> str:
+    if not isinstance(record, dict) or "text" not in record:
+        raise RowError("it has no `text`. Give plain text, or rows with that key")
+    return as_text(record["text"] or "", "`text`")
+
+
+def _file_sources(by_subject: dict[str, list[Path]]) -> list[tuple[str, Source]]:
+    return [(name, Source(str(f), (f,))) for name, files in by_subject.items() for f in files]
+
+
+def _hub_sources(task: Task, split: str, args: TaskArgument) -> list[tuple[str, Source]]:
+    names = {c: {plain_key(c), task.categories.get(c, "")} for c in task.hub_configs}
+    configs = [c for c in names if _picks(args.subjects or (), names[c])] or names
+    try:
+        return [
+            (config, source)
+            for config in configs
+            for source in hub_sources(task.hub, False, name=config, split=split).values()
+        ]
+    except InputError as error:
+        raise InputError(f"{error} Or give the files of {task.name} in data_path.") from None
+
+
+def _shot_sources(
+    task: Task, path: Path | None, scored: str, args: TaskArgument
+) -> list[tuple[str, Source]]:
+    if path is None:
+        return _hub_sources(task, task.shot_splits[0], args)
+    around = finding.files_around(path)
+    split = next((name for name in task.shot_splits if name in around and name != scored), None)
+    return _file_sources(around[split]) if split else []
+
+
+def _read(task: Task, sources: list[tuple[str, Source]], args: TaskArgument) -> BySubject:
+    by_subject: BySubject = {}
+    has_choices = task.scoring != "number"
+    for name, source in sources:
+        if source.table is None:
+            unnamed = UNNAMED_COLUMNS if has_choices else ("question", "answer")
+            rows = read_rows(source.files[0], args.encoding, is_header, unnamed)
+        else:
+            rows = source.rows(None)
+        for question in _parsed(source, rows, lambda row: read_question(row, has_choices)):
+            subject = (question.subject or name) if has_choices else task.name
+            by_subject.setdefault(subject, []).append(
+                dataclasses.replace(question, subject=subject)
+            )
+    return by_subject
+
+
+def _parsed(source: Source, rows: Iterator[Any], read: Any) -> list[Any]:
+    """A score over fewer rows would not be the benchmark's, so no bad row is skipped."""
+    found, faults = [], []
+    for row in rows:
+        place = source.place(row.file, row.line, row.item)
+        try:
+            if isinstance(content := row.content, RowError):
+                raise content
+            if isinstance(content, Aside):
+                logger.warning(printable(f"{place}: {content.remark}."))
+            else:
+                found.append(read(parse_json(content) if isinstance(content, str) else content))
+        except RowError as error:
+            faults.append(printable(f"{place}: {error}."))
+    if faults or not found:
+        raise InputError(*faults[: MOST_FAULTS // 2] or [f"{source.label} has no rows."])
+    return found

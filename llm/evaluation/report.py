@@ -1,0 +1,96 @@
+"""What the benchmarks gave: as numbers, as tables, and as files."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from llm.arguments.tasks import TASK_SCORES
+from llm.data.account import printable
+from llm.reporting.record import to_json
+
+
+@dataclass
+class Report:
+    FILES = ("report.txt", "predictions.jsonl")
+
+    # For each task: its source, protocol, counts and scores, and those of subjects and categories.
+    tasks: dict[str, dict[str, Any]] = field(default_factory=dict)
+    predictions: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    usage: dict[str, float] = field(default_factory=dict)
+    fallbacks: list[str] = field(default_factory=list)
+
+    @property
+    def results(self) -> dict[str, float]:
+        """Each task's overall scores, as in `mmlu_acc` and `mmlu_macro_acc_stderr`."""
+        return {
+            f"{task}_{name}": value
+            for task, part in self.tasks.items()
+            for name, value in part["scores"].items()
+            if name != "questions"
+        }
+
+    def __str__(self) -> str:
+        parts = (_perplexity(p) if n == "ppl" else _exam(n, p) for n, p in self.tasks.items())
+        return "\n\n".join("\n".join(lines) for lines in parts)
+
+    def write(self, folder: Path) -> None:
+        tables, predictions = (folder / name for name in self.FILES)
+        tables.write_text(f"{self}\n", "utf-8")
+        with predictions.open("w", encoding="utf-8") as file:
+            file.writelines(to_json(each, indent=None) for each in self.predictions)
+
+
+def _title(task: str, part: dict[str, Any]) -> str:
+    protocol = part["protocol"]
+    split = f", {protocol['split']} split" * bool(protocol["split"])
+    return printable(f"{task}: {part['source']}{split}")
+
+
+def _perplexity(part: dict[str, Any]) -> Iterator[str]:
+    protocol, counts = part["protocol"], part["counts"]
+    yield _title("ppl", part)
+    yield (
+        f"{counts['windows']:,} windows of {protocol['window']:,} tokens, and "
+        f"{counts['tokens_left_over']:,} left over; {protocol['scoring']}"
+    )
+    yield f"perplexity {part['scores']['perplexity']:.4f}"
+
+
+def _exam(task: str, part: dict[str, Any]) -> Iterator[str]:
+    protocol, counts, names = part["protocol"], part["counts"], TASK_SCORES[task]
+    yield _title(task, part)
+    form = "in the chat template" if protocol["chat_template"] else "without a chat template"
+    limit = f", each subject's first {protocol['limit']}" * bool(protocol["limit"])
+    yield f"{protocol['num_fewshot']}-shot{limit}, {form}: {protocol['question']!r}"
+    yield f"Scoring: {protocol['scoring']}"
+    if odd := [f"{n:,} {k.replace('_', ' ')}" for k, n in counts.items() if n and k != "questions"]:
+        yield f"Of {counts['questions']:,} questions: {', '.join(odd)}"
+
+    def row(label: str, kind: str, scores: dict[str, Any], macro: str = "") -> list[str]:
+        cells = [_percent(scores[macro + name], scores[f"{macro}{name}_stderr"]) for name in names]
+        return [printable(label), printable(kind), f"{scores['questions']:,}", *cells]
+
+    def averaged(label: str, scores: dict[str, Any]) -> list[list[str]]:
+        if f"macro_{names[0]}" not in scores:
+            return [row(label, "", scores)]
+        return [row(label, "weighted", scores), row(label, "macro", scores, "macro_")]
+
+    subjects = [row(name, each["category"] or "", each) for name, each in part["subjects"].items()]
+    blocks = [
+        [["", "", "questions", *(f"{name}, %" for name in names)]],
+        subjects if subjects[1:] or task != "gsm8k" else [],
+        [each for name, scores in part["categories"].items() for each in averaged(name, scores)],
+        averaged("all", part["scores"]),
+    ]
+    widths = [max(map(len, column)) for column in zip(*(r for b in blocks for r in b), strict=True)]
+    for block in filter(None, blocks):
+        yield "" if block is blocks[0] else "-" * (sum(widths) + 2 * len(widths) - 2)
+        for cells in block:
+            sized = enumerate(zip(cells, widths, strict=True))
+            yield "  ".join(cell.ljust(w) if n < 2 else cell.rjust(w) for n, (cell, w) in sized)
+
+
+def _percent(share: float, error: float) -> str:
+    return f"{100 * share:.2f}" + (" " * 9 if math.isnan(error) else f" +- {100 * error:5.2f}")

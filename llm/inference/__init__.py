@@ -1,0 +1,7 @@
+"""Runs a finished model: loads whatever was saved, generates text, and scores continuations."""
+
+from llm.inference.decoding import Reply
+from llm.inference.loading import load_pretrained
+from llm.inference.predictor import Predictor
+
+__all__ = ["Predictor", "Reply", "load_pretrained"]

@@ -1,0 +1,121 @@
+"""Generates replies in a batch that is refilled as its rows finish."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import GenerationConfig
+
+from llm.inference.decoding import Decoding, Draft, Reply
+from llm.inference.engine import Engine
+from llm.inference.slots import Slots
+
+OnDone = Callable[[int, Reply], None]
+
+
+def generate(
+    engine: Engine, decoding: Decoding, drafts: Sequence[Draft], on_done: OnDone, keep: bool = False
+) -> None:
+    """Replies come in any order. With `keep`, a lone prompt's keys stay for the next call."""
+
+    def advance(some: Sequence[Draft], logits: Tensor) -> None:
+        decoding.advance(some, logits)
+        for draft in some:
+            if draft.reply:
+                engine.usage.prompt_tokens += len(draft.prompt)
+                engine.usage.generated_tokens += len(draft.tokens)
+                on_done(draft.number, draft.reply)
+
+    # Longest first: neighbours waste little attention, and any lack of memory shows at once.
+    drafts = sorted(drafts, key=lambda draft: -len(draft.prompt))
+    fast = [draft for draft in drafts if engine.runner.flat and _is_steady(engine, draft)]
+    if fast:
+        with engine.running():
+            _in_slots(engine, deque(fast), advance, keep)
+    if rest := [d for d in drafts if not (engine.runner.flat and _is_steady(engine, d))]:
+        for batch in _stock_batches(engine, rest):
+            with engine.running(stock=True):
+                _by_the_model(engine, batch, advance)
+            with engine.running():
+                engine.relax()
+
+
+def _is_steady(engine: Engine, draft: Draft) -> bool:
+    return len(draft.prompt) + draft.room - 1 <= engine.steady
+
+
+def _in_slots(
+    engine: Engine, waiting: deque[Draft], advance: Callable[..., None], keep: bool
+) -> None:
+    stem = engine.stem_for([draft.prompt[:-1] for draft in waiting], keep)
+    shared, head = stem.length if stem else 0, engine.runner.head()
+    slots = Slots(min(engine.batch_size, len(waiting)), stem, engine.runner.prefix + shared)
+    running: list[Draft] = []
+    while waiting or running:
+        arriving, room = list[Draft](), engine.most_tokens
+        while waiting and len(running) + len(arriving) < slots.count:
+            if (room := room - (len(waiting[0].prompt) - shared)) < 0 and arriving:
+                break
+            arriving.append(waiting.popleft())
+        batch, places = engine.lay_out([draft.prompt for draft in arriving], stem)
+        latest = torch.tensor([[d.tokens[-1] for d in running], slots.lengths], dtype=torch.int64)
+        batch.input_ids = torch.cat([latest[:1], batch.input_ids], 1)
+        batch.position_ids = torch.cat([latest[1:], batch.position_ids], 1)
+        ends = [len(running) + int(place[-1]) for place in places]
+        batch.predictors = torch.tensor([*range(len(running)), *ends])
+        slots.begin(places)
+        running += arriving
+        advance(running, head.logits(engine.features(batch, slots=slots.attend)))
+        unfinished = [slot for slot, draft in enumerate(running) if not draft.reply]
+        running = [running[slot] for slot in slots.keep(unfinished)]
+
+
+def _stock_batches(engine: Engine, drafts: list[Draft]) -> Iterator[list[Draft]]:
+    """Padding would move a row away from a learned prefix, or past the model's last position."""
+    limit = 0 if engine.runner.prefix else min(engine.positions, engine.steady)
+    batch: list[Draft] = []
+    for draft in drafts:
+        if batch:
+            length = len(batch[0].prompt) + max(each.room for each in (*batch, draft))
+            if len(batch) == engine.batch_size or length > limit:
+                yield batch
+                batch = []
+        batch.append(draft)
+    yield batch
+
+
+def _by_the_model(engine: Engine, drafts: list[Draft], advance: Callable[..., None]) -> None:
+    """The model's own `generate` keeps the cache, and is handed each token that we choose."""
+
+    def choose(_: Tensor, logits: Tensor) -> Tensor:
+        engine.heartbeat()
+        engine.usage.computed_tokens += len(drafts) if drafts[0].tokens else tokens.numel()
+        if live := [row for row, draft in enumerate(drafts) if not draft.reply]:
+            advance([drafts[row] for row in live], logits[live])
+        forced = torch.full_like(logits, -torch.inf)
+        forced[range(len(drafts)), [draft.tokens[-1] for draft in drafts]] = 0
+        return forced
+
+    def is_done(so_far: Tensor, *_: Any, **__: Any) -> Tensor:
+        return torch.tensor([bool(draft.reply) for draft in drafts], device=so_far.device)
+
+    runner, rows = engine.runner, [torch.from_numpy(draft.prompt).long() for draft in drafts]
+    tokens, mask = (
+        pad_sequence(column, batch_first=True, padding_side="left").to(runner.device)
+        for column in (rows, [torch.ones_like(row) for row in rows])
+    )
+    own = runner.core.generation_config  # its penalties and limits would act before ours
+    runner.core.generation_config = GenerationConfig(pad_token_id=0, use_cache=True)
+    try:
+        runner.model.generate(
+            input_ids=tokens,
+            attention_mask=mask,
+            max_new_tokens=max(draft.room for draft in drafts),
+            logits_processor=[choose],
+            stopping_criteria=[is_done],
+        )
+    finally:
+        runner.core.generation_config = own

@@ -1,0 +1,143 @@
+"""Loads whatever was saved, to run it: a model, a checkpoint, or an adapter with its base."""
+
+import json
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from llm.arguments import DataArgument, InferenceArgument, ModelArgument
+from llm.arguments.inference import TEMPLATE_FIELDS
+from llm.arguments.paths import locate, looks_local, source_of
+from llm.checkpoint.weights import fingerprint
+from llm.data.base_templates import choose_template
+from llm.data.tailoring import THINKING
+from llm.errors import InputError
+from llm.inference.placing import place, should_spread
+from llm.modeling import pretrained
+from llm.modeling.anatomy import core_of
+from llm.modeling.devices import choose_device
+from llm.modeling.loading import build_skeleton, load_tokenizer, make_model
+from llm.modeling.packed import count_parameters
+from llm.modeling.precision import Precision, dtype_name, has_native_bf16
+from llm.reporting.record import prompting_in
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Loaded:
+    """`load_pretrained` leaves it on the model."""
+
+    prompting: DataArgument
+    description: dict[str, Any] = field(default_factory=dict)
+    fallbacks: list[str] = field(default_factory=list)
+
+
+def prompting_of(model: Any) -> DataArgument:
+    return getattr(model, "sculler_loaded", Loaded(DataArgument())).prompting
+
+
+def load_pretrained(args: InferenceArgument) -> tuple[Any, Any]:
+    """The model, frozen and on its devices, and its tokenizer."""
+    loader = Loader(args)
+    return loader.load(), loader.tokenizer
+
+
+class Loader:
+    """Building one reads no weights of the base, so that other faults can show first."""
+
+    def __init__(self, args: InferenceArgument) -> None:
+        self.args, self.device = args, choose_device(args.device)
+        self.sources = _with_base(args)
+        self.config = pretrained.load_config(self.sources)
+        self.tokenizer = load_tokenizer(self.sources)
+        self.prompting = self._prompting()
+        choose_template(self.prompting, self.tokenizer)
+
+    def unused(self, asks_in_template: bool = True) -> Iterator[tuple[str, str]]:
+        args = self.args
+        yield from args.unused()
+        if not asks_in_template:
+            names = filter(args.differs, TEMPLATE_FIELDS)
+            yield from ((name, "apply_chat_template is off") for name in names)
+        elif args.differs("enable_thinking") and THINKING not in str(self.tokenizer.chat_template):
+            yield "enable_thinking", "the chat template has no such switch"
+
+    def load(self) -> Any:
+        args, sources, fallbacks = self.args, self.sources, list[str]()
+        dtype = self._dtype(fallbacks)
+        precision = Precision(dtype, dtype, dtype)
+        spreads = should_spread(args, self.device, lambda: build_skeleton(sources, precision))
+        model = make_model(
+            sources, precision, torch.device("cpu") if spreads else self.device, False
+        )
+        model.requires_grad_(False).eval()
+        if adapter := sources.adapter_field:
+            saved = pretrained.read_generation(adapter, sources)
+            core_of(model).generation_config = saved or model.generation_config
+        origin = model.sculler_origin
+        description = {
+            "name": source_of(pretrained.model_name(sources)),
+            "adapter": adapter and source_of(getattr(sources, adapter)),
+            "type": model.config.model_type,
+            "parameters": count_parameters(model),
+            "packing": origin.changes.packing and vars(origin.changes.packing),
+            "fingerprint": fingerprint(model.parameters()),
+        }
+        if origin.saved_changes and origin.saved_changes.packing not in (
+            None,
+            origin.changes.packing,
+        ):
+            fallbacks.append("The adapter was trained on a base that was packed otherwise.")
+        if spreads:
+            fallbacks += place(model, args, self.device)
+        for fallback in fallbacks:
+            logger.warning(fallback)
+        model.sculler_loaded = Loaded(self.prompting, description, fallbacks)
+        return model
+
+    def _dtype(self, fallbacks: list[str]) -> torch.dtype:
+        on_cpu = self.device.type == "cpu"
+        if self.args.dtype != "auto":
+            return getattr(torch, self.args.dtype)
+        own = torch.float32 if on_cpu else self.config.dtype or torch.float32
+        if own == torch.bfloat16 and not has_native_bf16(self.device):
+            fallbacks.append(f"This device has no {dtype_name(own)}, so the model runs in float16.")
+            return torch.float16
+        return own
+
+    def _prompting(self) -> DataArgument:
+        """A model must be asked as it was tuned, and its tokenizer holds only the template."""
+        given = {name: getattr(self.args, name) for name in TEMPLATE_FIELDS}
+        source = getattr(self.sources, self.sources.adapter_field or "model_name_or_path")
+        is_plain = (self.args.chat_template or "").lower() == "none"
+        for name, value in {} if is_plain else prompting_in(locate(source)).items():
+            if given[name] is None:
+                logger.info(f"As in the model's tuning, {name} = {json.dumps(value):.200}.")
+                given[name] = value
+        return DataArgument(**given)
+
+
+def _with_base(args: InferenceArgument) -> ModelArgument:
+    sources = args.for_loading()
+    named = sources.adapter_field or "model_name_or_path"
+    name = getattr(sources, named) or pretrained.model_name(sources)
+    if sources.adapter_field and sources.model_name_or_path:
+        return sources
+    file = pretrained.file_of(named, sources, "adapter_config.json")
+    if not (file or sources.adapter_field):
+        return sources
+    with pretrained.loading(named, name):
+        config = json.loads(file.read_bytes()) if file else {}
+    adapter = "prefix_path" if config.get("peft_type") == "PREFIX_TUNING" else "lora_path"
+    base = config.get("base_model_name_or_path")
+    if not base or (looks_local(base) and not locate(base).is_dir()):
+        state = f"names the base {base}, which is not here" if base else "names no base model"
+        raise InputError(
+            f"{name} {state}. Pass the adapter as {adapter}, and its base as model_name_or_path."
+        )
+    logger.info(f"{name} is an adapter of {base}.")
+    return args.for_loading(**{named: None} | {adapter: name, "model_name_or_path": base})

@@ -1,0 +1,103 @@
+"""Answers prompts, built as training builds them."""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llm.arguments import DataArgument, GenerateArgument
+from llm.arguments.inference import BATCH_SIZE
+from llm.data.formats.rows import RowError
+from llm.data.prompts import Prompt, Prompter
+from llm.data.shapes import Conversation, Spelling
+from llm.errors import Faults
+from llm.inference.decoding import Decoding, Draft, Reply
+from llm.inference.engine import Engine
+from llm.inference.generation import generate
+from llm.inference.loading import prompting_of
+
+logger = logging.getLogger(__name__)
+
+_NEW_TOKENS = 512
+
+Asked = str | dict[str, Any] | list[dict[str, Any]]
+
+
+class Predictor:
+    """Generates with any causal model or PEFT adapter. After further training, build a new one."""
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        args: GenerateArgument | None = None,
+        *,
+        batch_size: int = BATCH_SIZE,
+        fast_path: bool = True,
+        data_args: DataArgument | None = None,
+    ) -> None:
+        """`data_args` gives `default_system` and `enable_thinking`."""
+        self.model, self.tokenizer, self.args = model, tokenizer, args or GenerateArgument()
+        self.engine = Engine.of(model, batch_size, fast_path)
+        self.new_tokens = self.args.max_new_tokens or _NEW_TOKENS
+        positions = self.engine.positions
+        limit = positions - min(self.new_tokens, positions // 2)
+        self.prompter = Prompter(tokenizer, data_args or prompting_of(model), limit)
+        self._answered = 0
+        for fallback in self.engine.runner.fallbacks:
+            logger.warning(fallback)
+
+    def generate(self, prompts: Sequence[Asked]) -> list[Reply]:
+        """A prompt is a user's text, a list of messages, or a row in any training format."""
+        return self.complete(self._build([prompts] if isinstance(prompts, str) else prompts))
+
+    def stream(self, prompt: Asked, on_text: Callable[[str], None]) -> Reply:
+        """Hands each piece of the reply to `on_text`. A chat's earlier turns are not run again."""
+        return self.complete(self._build([prompt]), on_text=on_text)[0]
+
+    def complete(
+        self,
+        prompts: Sequence[Prompt],
+        on_done: Callable[[], object] = lambda: None,
+        on_text: Callable[[str], None] | None = None,
+    ) -> list[Reply]:
+        """Rows are numbered over all calls, so that asking again samples anew."""
+        engine, first, replies = self.engine, self._answered, {}
+        self._answered += len(prompts)
+        if cut := sum(prompt.truncated for prompt in prompts):
+            logger.warning(
+                f"{cut:,} of {len(prompts):,} prompts are cut to {self.prompter.limit:,} tokens, "
+                "to leave room for max_new_tokens."
+            )
+        drafts = [
+            Draft(number, row, min(self.new_tokens, engine.positions - len(row)))
+            for number, row in enumerate((engine.row(prompt.tokens) for prompt in prompts), first)
+        ]
+
+        def finish(number: int, reply: Reply) -> None:
+            truncated = prompts[number - first].truncated
+            replies[number] = dataclasses.replace(reply, prompt_truncated=truncated)
+            on_done()
+
+        decoding = Decoding(self.model, self.tokenizer, self.args, on_text)
+        generate(engine, decoding, drafts, finish, keep=on_text is not None)
+        return [replies[draft.number] for draft in drafts]
+
+    def _build(self, asked: Sequence[Asked]) -> list[Prompt]:
+        rows, faults = [], Faults()
+        for number, prompt in enumerate(asked, 1):
+            try:
+                rows.append(self._conversation(prompt))
+            except RowError as error:
+                faults.append(f"Prompt {number}: {error}.")
+        faults.raise_any()
+        built = self.prompter.build(rows)
+        faults += [f"Prompt {n}: {p}." for n, p in enumerate(built, 1) if isinstance(p, RowError)]
+        faults.raise_any()
+        return [prompt for prompt in built if isinstance(prompt, Prompt)]
+
+    def _conversation(self, prompt: Asked) -> Conversation:
+        key = "prompt" if isinstance(prompt, str) else "messages"
+        return Spelling(needs_reply=False).read(
+            prompt if isinstance(prompt, dict) else {key: prompt}
+        )

@@ -1,0 +1,145 @@
+"""A file of prompts in, and JSON Lines of replies out, row for row."""
+
+import dataclasses
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from llm.arguments.inference import PromptArgument
+from llm.arguments.paths import locate
+from llm.checkpoint.folder import OutputFolder
+from llm.data.account import Account, printable
+from llm.data.blocks import BAD, MOST_FAULTS
+from llm.data.folders import WHOLE
+from llm.data.formats import read_text, suffix_of
+from llm.data.formats.json_text import parse_json
+from llm.data.formats.rows import Aside, Row, RowError, check_decoded
+from llm.data.prompts import Prompt, Prompter
+from llm.data.shapes import Conversation, Spelling
+from llm.data.sources import Source, find_sources, first_rows
+from llm.errors import InputError
+from llm.inference.decoding import Reply
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class _Entry:
+    place: str
+    record: Any
+    # What it has become so far.
+    state: Conversation | Prompt | RowError
+
+
+class PromptFile:
+    def __init__(self, args: PromptArgument) -> None:
+        self.args, self.account, self.entries = args, Account(), list[_Entry]()
+        spelling = Spelling(args.columns or {}, needs_reply=False)
+        self.source = source = dataclasses.replace(_source(args), spelling=spelling)
+        rows = _lines(source.files[0], args) if _is_lines(source) else source.rows(args.encoding)
+        for row in first_rows(rows, args.max_samples) if args.max_samples else rows:
+            place = source.place(row.file, row.line, row.item)
+            if isinstance(row.content, Aside):
+                self.account.count(self.account.remarks, row.content.remark, place)
+            else:
+                self.entries.append(_entry(place, row.content, spelling))
+        if not self.entries:
+            raise InputError(f"{source.label} has no rows.")
+        self._check()
+
+    def prompts(self, prompter: Prompter) -> list[Prompt]:
+        """Those of the rows that are sound."""
+        sound = [(e, e.state) for e in self.entries if isinstance(e.state, Conversation)]
+        unread = sorted({key for _, row in sound for key in row.unread_keys})
+        for (entry, _), built in zip(sound, prompter.build([r for _, r in sound]), strict=True):
+            entry.state = built
+        self._check()
+        for entry in self.entries:
+            if isinstance(entry.state, RowError):
+                self.account.count(self.account.dropped, BAD, entry.place)
+        self.account.add(Account(unread_keys=unread))
+        for warning in self.account.warnings():
+            logger.warning(printable(f"{self.source.label}: {warning}"))
+        return [entry.state for entry in self.entries if isinstance(entry.state, Prompt)]
+
+    def lines(self, replies: Sequence[Reply]) -> Iterator[str]:
+        waiting = iter(replies)
+        for entry in self.entries:
+            if isinstance(entry.state, Prompt):
+                yield reply_line(entry.record, next(waiting), entry.state.reference)
+            else:
+                yield _line({"error": printable(f"{entry.place}: {entry.state}."), "output": None})
+
+    def _check(self) -> None:
+        bad = [entry for entry in self.entries if isinstance(entry.state, RowError)]
+        if bad and (not self.args.skip_bad_rows or len(bad) == len(self.entries)):
+            *first, last = (printable(f"{e.place}: {e.state}.") for e in bad[:MOST_FAULTS])
+            count = f"\n{len(bad):,} of {len(self.entries):,} rows are bad."
+            way_out = " skip_bad_rows answers the rest." * (len(bad) < len(self.entries))
+            raise InputError(*first, last + count + way_out)
+
+
+def reply_line(record: Any, reply: Reply, reference: str | None = None) -> str:
+    content = {"input": record, "output": reply.text}
+    content |= {} if reference is None else {"tgt": reference}
+    return _line(
+        content
+        | {
+            "finish_reason": reply.finish_reason,
+            "prompt_tokens": reply.prompt_tokens,
+            "prompt_truncated": reply.prompt_truncated,
+            "output_tokens": len(reply.tokens),
+        }
+    )
+
+
+def check_destination(args: PromptArgument, inputs: Sequence[Path]) -> None:
+    if args.output_file:
+        path = locate(args.output_file)
+        OutputFolder(path.parent).check_writable("output_file")
+        if path.exists() and (not path.is_file() or any(map(path.samefile, inputs))):
+            raise InputError(
+                f"output_file = {str(path)!r} is the input, or no file. Choose another."
+            )
+        if path.exists() and not args.overwrite_output_file:
+            raise InputError(f"{path} exists. Choose another, or set overwrite_output_file.")
+
+
+def _line(content: dict[str, Any]) -> str:
+    return json.dumps(content, ensure_ascii=False, default=str) + "\n"
+
+
+def _source(args: PromptArgument) -> Source:
+    sources = find_sources(args.dataset_name_or_path or "", args.task_name)
+    split = next((name for name in (WHOLE, "test", "dev", "train") if name in sources), None)
+    if split is None:
+        raise InputError(
+            f"{args.dataset_name_or_path} has no test, dev or train split. Name a file."
+        )
+    if split != WHOLE:
+        logger.info(f"Answering {sources[split].label}.")
+    return sources[split]
+
+
+def _is_lines(source: Source) -> bool:
+    return source.table is None and [suffix_of(file) for file in source.files] == [".txt"]
+
+
+def _lines(path: Path, args: PromptArgument) -> Iterator[Row]:
+    for number, line in enumerate(read_text(path, args.encoding).split("\n"), 1):
+        if line.strip():
+            yield Row(number, line if line.startswith('{"') else {"prompt": line})
+
+
+def _entry(place: str, content: str | dict[str, Any] | RowError, spelling: Spelling) -> _Entry:
+    try:
+        if isinstance(content, RowError):
+            raise content
+        record = parse_json(content) if isinstance(content, str) else content
+        check_decoded(_line({"input": record}))
+        return _Entry(place, record, spelling.read(record))
+    except RowError as error:
+        return _Entry(place, None, error)

@@ -1,0 +1,57 @@
+"""Replies in a terminal, shown as they come: to one prompt, or in a chat."""
+
+import logging
+import re
+import sys
+from contextlib import suppress
+from typing import Any
+
+from llm.errors import InputError
+from llm.inference.decoding import Reply
+from llm.inference.predictor import Predictor
+
+logger = logging.getLogger(__name__)
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def answer(predictor: Predictor, prompt: Any) -> Reply:
+    try:
+        reply = predictor.stream(prompt, _show)
+    finally:
+        print(flush=True)
+    if reply.finish_reason == "length":
+        logger.warning(f"The reply is cut at {len(reply.tokens)} tokens. See max_new_tokens.")
+    return reply
+
+
+def chat(predictor: Predictor) -> None:
+    """Each line of standard input is a turn."""
+    if is_typed := sys.stdin.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401  (it gives `input` editing and a history)
+        logger.info("/clear starts anew, /exit or Ctrl-D ends, and Ctrl-C drops a reply.")
+    history: list[list[str]] = []
+    while True:
+        try:
+            line = input("> " if is_typed else "")
+        except EOFError:
+            return
+        if line.strip() == "/exit":
+            return
+        if line.strip() == "/clear":
+            history.clear()
+        elif line.strip():
+            try:
+                history.append([line, answer(predictor, {"prompt": line, "history": history}).text])
+            except (KeyboardInterrupt, InputError) as error:
+                if not is_typed:
+                    raise
+                logger.warning(f"{error} That turn is dropped.".lstrip())
+
+
+def _show(text: str) -> None:
+    """A terminal would act on control characters, so it gets their names."""
+    if sys.stdout.isatty():
+        text = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+    print(text, end="", flush=True)

@@ -1,0 +1,62 @@
+"""Scores a model: `python run_eval.py --model_name_or_path M --task mmlu --output_dir OUT`."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+if not __package__:  # run as a script, it uses the code beside it, installed or not
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+
+from llm.arguments import InferenceArgument, TaskArgument, manual
+from llm.arguments.base import warn_unused
+from llm.arguments.evaluate import EVAL_CLASSES, ReportArgument, parse_eval
+from llm.console import reuse_freed_memory, run_command
+
+logger = logging.getLogger("llm.run_eval")  # not `__name__`, which a script loses
+
+
+def evaluate(model_args: InferenceArgument, task_args: TaskArgument, args: ReportArgument) -> None:
+    # These take seconds to import, so they wait until the arguments are known to be good.
+    from transformers.utils.logging import disable_progress_bar
+
+    from llm.evaluation.answers import Answers
+    from llm.evaluation.benchmarks import Benchmarks
+    from llm.evaluation.output import Output
+    from llm.inference.engine import OUT_OF_MEMORY, Engine
+    from llm.inference.loading import Loader
+    from llm.modeling.devices import explaining_memory_errors
+
+    if model_args.disable_tqdm:
+        disable_progress_bar()
+    output = Output(args, model_args, task_args)
+    loader = Loader(model_args)
+    benchmarks = Benchmarks(task_args, loader.tokenizer)
+    warn_unused([*loader.unused(task_args.apply_chat_template), *task_args.unused()])
+
+    with explaining_memory_errors(OUT_OF_MEMORY):
+        engine = Engine.of(loader.load(), model_args.batch_size, model_args.fast_path)
+        for fallback in engine.runner.fallbacks:
+            logger.warning(fallback)
+        with output.running(engine) as journal:
+            answers = Answers(engine, loader.tokenizer, None, journal, model_args.disable_tqdm)
+            report = benchmarks.run(answers, loader.prompting)
+            output.finish(engine, report)
+
+    print(report, flush=True)
+    for fallback in report.fallbacks:
+        logger.warning(fallback)
+    speed = f" at {report.usage['tokens_per_second']:,.0f} tokens/s" * bool(engine.usage.seconds)
+    logger.info(f"Done{speed}. The results are in {output.folder.path}.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    if manual.printed_help("eval", EVAL_CLASSES, words):
+        return 0
+    reuse_freed_memory()
+    return run_command(lambda: evaluate(*parse_eval(words)))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
