@@ -34,7 +34,7 @@ def finetune(
     if args.disable_tqdm:
         disable_progress_bar()
     if args.dry_run:
-        dry_run(model_args, data_args, args, gen_args)
+        dry_run(model_args, data_args, args)
         return
     tokenizer, splits = preflight(model_args, data_args, args)
     with explaining_memory_errors():

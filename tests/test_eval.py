@@ -2,6 +2,7 @@
 
 import json
 import math
+import signal
 import statistics
 
 import pytest
@@ -144,7 +145,10 @@ def test_prompts_that_do_not_fit_lose_shots_and_then_their_start(data, tokenizer
     header = HEADER.replace("world religions", "astronomy")
     prompt = header + f"{ASK.format('dev 0')} A\n\n" + ASK.format("test 3" + " order" * 3)
     report = score(
-        data, "mmlu", subjects="astronomy", max_length=len(tokenizer.encode(prompt + " A"))
+        data,
+        "mmlu",
+        subjects="astronomy",
+        max_length=max(len(tokenizer.encode(f"{prompt} {letter}")) for letter in "ABCD"),
     )
     shots = [each["shots"] for each in report.predictions]
     assert shots == [1, 1, 1, 1, 0, 0, 0] and "7 of 7 prompts lose shots" in caplog.text
@@ -287,6 +291,28 @@ def test_scoring_leaves_training_as_it_was_and_ends_with_the_benchmarks(job, dat
     assert logged[-1] == pytest.approx(expected.results["ppl_perplexity"], rel=1e-5)
     assert record["results"]["eval_mmlu_acc"] == expected.results["mmlu_acc"]
     assert len(predictions) == 15 and record["tasks"]["mmlu"]["protocol"]["num_fewshot"] == 1
+
+
+def test_a_signal_cuts_generation_short_and_the_rerun_owes_it(job, monkeypatch):
+    job.keys |= GENERATING | {"eval_steps": 3, "max_new_tokens": 4}
+    features = Engine.features
+
+    def signalled(*args, **keys):
+        signal.raise_signal(signal.SIGTERM)
+        return features(*args, **keys)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Engine, "features", signalled)
+        job.run(128 + signal.SIGTERM)
+    assert job.checkpoints() == [3] and not (job.out / "generated_output.json").exists()
+    job.run()
+    assert [log["step"] for log in job.record()["history"] if "eval_bleu4" in log] == [3, 6]
+
+
+def test_a_run_that_only_predicts_generates_too(job):
+    keys = GENERATING | {"do_train": False, "do_eval": False, "do_predict": True}
+    assert "nothing is generated" not in job.run(**keys, max_new_tokens=3)
+    assert len(generated(job.out)) == 3 and "test_rougel" in job.record()["results"]
 
 
 def test_two_ranks_score_as_one_does(job, data, tmp_path):

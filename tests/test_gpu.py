@@ -4,8 +4,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from llm.arguments import GenerateArgument, InferenceArgument
+from llm.inference import Predictor, load_pretrained
+from llm.inference.engine import Engine
+from llm.inference.scoring import Choices
 from tests import tiny
 from tests.stock import assert_same_step, one_step_trainer, run_step, stock_step, with_lora
+from tests.test_decoding import ENDS, MODELS, PROMPTS, replies, scores, stock_reply, stock_score
 
 pytestmark = pytest.mark.gpu
 
@@ -52,3 +57,28 @@ def test_the_command_learns_and_resumes(job, half, lora):
     job.run(do_eval=True, resume_from_checkpoint=job.out / "checkpoint-9")
     resumed = job.record()["results"]["eval_loss"]
     assert resumed == pytest.approx(record["results"]["eval_loss"], rel=2e-2)
+
+
+@pytest.mark.parametrize("name", ["qwen2", "gemma2", "mixtral", "gpt2", "bloom", "lora", "prefix"])
+def test_generating_and_scoring_equal_stock(name):
+    model = MODELS[name]().cuda()
+    model.generation_config.eos_token_id = ENDS
+    expected = [stock_reply(model, prompt, eos_token_id=ENDS) for prompt in PROMPTS]
+    assert [reply.tokens for reply in replies(model)[0]] == expected
+    assert all(reply.tokens for reply in replies(model, top_p=0.9, repetition_penalty=1.2)[0])
+    asked = [Choices(prompt, [[7], [8, 9]]) for prompt in PROMPTS]
+    exact = [[stock_score(model, q.prompt, c) for c in q.continuations] for q in asked]
+    torch.testing.assert_close(scores(Engine.of(model, 4), asked), exact, atol=1e-3, rtol=0)
+    half = model.to(torch.bfloat16)
+    torch.testing.assert_close(scores(Engine.of(half, 4), asked), exact, atol=0.3, rtol=0)
+    assert all(reply.tokens for reply in replies(half)[0])
+
+
+def test_a_model_spills_from_the_gpu_to_the_host(model_dir):
+    def answer(**keys):
+        model, tokenizer = load_pretrained(InferenceArgument(model_name_or_path=model_dir, **keys))
+        predictor = Predictor(model, tokenizer, GenerateArgument(max_new_tokens=9))
+        return model, predictor.generate(["Hi", "Where is my parcel?"])
+
+    model, found = answer(max_memory={"0": "140KB", "cpu": "1GB"})
+    assert "cpu" in model.hf_device_map.values() and found == answer()[1]

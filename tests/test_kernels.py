@@ -6,13 +6,16 @@ import pytest
 import torch
 import torch.nn.attention.varlen
 
-from llm.arguments import DataArgument
+from llm.arguments import DataArgument, GenerateArgument
+from llm.data.prompts import Prompt
+from llm.inference import Predictor
 from llm.modeling import attention, precision
 from llm.modeling.fused_linear import fused_lora_forward
 from llm.modeling.precision import Precision
 from tests import tiny
 from tests.methods import METHODS, trainer_for
 from tests.stock import assert_same_step, one_step_trainer, padded, run_step, stock_step, with_lora
+from tests.test_decoding import ENDS, MODELS, PLAIN, PROMPTS, stock_reply
 
 ROWS = tiny.token_rows()
 
@@ -49,6 +52,18 @@ def test_gathered_keys_give_the_stock_step(kernel, family, size, tmp_path, monke
     trainer = one_step_trainer(model, ROWS, tmp_path, {"pad_to_multiple_of": 16}, **batching)
     trainer.runner.use_varlen = True
     assert_same_step(run_step(trainer), stock_step(model, ROWS))
+
+
+@pytest.mark.parametrize("name", ["qwen2", "prefix"])
+def test_prompts_take_the_kernel_beside_rows_that_are_running(name, monkeypatch):
+    monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", torch_2_11)
+    monkeypatch.setattr(attention, "portable_attention", None)
+    model = MODELS[name]()
+    model.generation_config.eos_token_id = ENDS
+    predictor = Predictor(model, PLAIN, GenerateArgument(max_new_tokens=20), batch_size=3)
+    predictor.engine.runner.use_varlen = True
+    found = [reply.tokens for reply in predictor.complete([Prompt(row) for row in PROMPTS])]
+    assert found == [stock_reply(model, row, eos_token_id=ENDS) for row in PROMPTS]
 
 
 @pytest.mark.parametrize("method", ["prefix", "longlora"])

@@ -133,11 +133,15 @@ def test_copies_beside_the_original_files_are_not_scored_twice(tmp_path):
     assert cells(load("arc", file.parent)) == {"ARC-Easy": [("?", "a", "b", 1)]}
 
 
-def test_a_split_is_never_its_own_shots(tmp_path):
+def test_shots_come_neither_from_the_scored_split_nor_from_other_data(tmp_path):
     (tmp_path / "dev").mkdir()
     (tmp_path / "dev/law_dev.csv").write_text("q,a,b,c,d,A\n" * 5)
     with pytest.raises(InputError, match="law has 0 solved examples"):
         load("mmlu", tmp_path / "dev")
+    for name in ("sums_test.jsonl", "other/train.jsonl"):
+        tiny.write_rows(tmp_path / name, [{"question": "?", "answer": "1"}] * 5)
+    with pytest.raises(InputError, match="has 0 solved examples"):
+        load("gsm8k", tmp_path / "sums_test.jsonl")
 
 
 def test_the_hubs_layouts(monkeypatch):

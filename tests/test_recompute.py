@@ -161,3 +161,11 @@ def test_a_switch_that_cannot_be_had_says_why(family, options, lacking, tmp_path
     model = with_lora(tiny.model(family), **options)
     trainer = trainer_with(model, tmp_path, JOINED | {"use_fused_rope": True})
     assert [note.split()[0] for note in trainer.fallbacks if "cannot be had" in note] == lacking
+
+
+def test_the_command_returns_freed_memory_only_where_it_saves_some(job, monkeypatch):
+    thresholds = []
+    monkeypatch.setattr("llm.console._tune_glibc", lambda keys: thresholds.append(keys[-3]))
+    for keys in ({}, {"recompute": True}, {"weight_quantize_algo": "weight_only_int8"}):
+        job.run(lora=True, max_steps=1, overwrite_output_dir=True, **keys)
+    assert thresholds == [2**30, 2**20, 2**20]

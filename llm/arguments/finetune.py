@@ -32,7 +32,7 @@ def parse_finetune(
     model, data, training, _, sampling = build(CLASSES, given, faults)
     faults += map(given.as_typed, _run_faults(model, data, training, given.rejected))
     faults.raise_any()
-    training.also_unused(given.idle)
+    training.also_unused(given.idle | dict(sampling.unused(data.eval_with_do_generation)))
     return model, data, training, sampling
 
 

@@ -17,8 +17,6 @@ Files = dict[str, dict[str, list[Path]]]
 
 SPLITS = {name: name for name in ("test", "dev", "train")}
 SPLITS |= dict.fromkeys(("val", "valid", "validation"), "val")
-# AI2 ships each split as both JSON Lines and CSV, so the earlier suffix wins.
-QUESTION_SUFFIXES = SUFFIXES
 TEXT_SUFFIXES = (".txt", ".raw", ".tokens", *SUFFIXES)
 _SPLIT_WORD = re.compile(rf"(?:^|[-_. ])({'|'.join(SPLITS)})(?=$|[-_. ])", re.IGNORECASE)
 _SHARD = re.compile(r"-\d+-of-\d+(-\w+)?$")
@@ -46,8 +44,11 @@ def path_for(task: str, args: TaskArgument) -> Path | None:
     return root
 
 
-def find_files(path: Path, suffixes: Sequence[str]) -> Files:
-    """A file, or those of a folder and of the folders in it."""
+def find_files(path: Path, suffixes: Sequence[str] = SUFFIXES) -> Files:
+    """A file, or those of a folder and of the folders in it.
+
+    AI2 ships each split as both JSON Lines and CSV, so among namesakes the earlier suffix wins.
+    """
     if (path / "data").is_dir():
         path /= "data"
     found: Files = {}
@@ -78,9 +79,9 @@ def files_around(path: Path) -> Files:
     """Where the shots may be: in the folder above a split's, or else beside the scored files."""
     folder = (path if path.is_dir() else path.parent).absolute()
     if folder.name.lower() not in SPLITS:
-        return find_files(folder, QUESTION_SUFFIXES)
+        return find_files(folder)
     beside = (each for each in sorted(folder.parent.iterdir()) if each.name.lower() in SPLITS)
-    return {k: v for each in beside for k, v in find_files(each, QUESTION_SUFFIXES).items()}
+    return {k: v for each in beside for k, v in find_files(each).items()}
 
 
 def _walk(folder: Path, suffixes: Sequence[str], depth: int) -> Iterator[Path]:

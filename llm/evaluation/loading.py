@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -65,7 +65,7 @@ def load_exam(task: Task, args: TaskArgument) -> Exam:
     path = finding.path_for(task.name, args)
     count = task.shots if args.num_fewshot is None else args.num_fewshot
     if path:
-        found = finding.find_files(path, finding.QUESTION_SUFFIXES)
+        found = finding.find_files(path)
         split = finding.choose_split(path, found, task.splits)
         scored = _file_sources(found[split])
     else:
@@ -78,7 +78,7 @@ def load_exam(task: Task, args: TaskArgument) -> Exam:
     chosen = [s for s in sorted(questions) if _picks(exam.picked_by, names[s])]
     exam.questions = {subject: questions[subject][: args.limit] for subject in chosen}
     if count:
-        solved = _read(task, _shot_sources(task, path, split, args), args)
+        solved = _read(task, _shot_sources(task, path, split, dict(scored), args), args)
         exam.shots = {subject: solved.get(subject, [])[:count] for subject in chosen}
         if short := [subject for subject in chosen if len(exam.shots[subject]) < count]:
             raise InputError(
@@ -134,13 +134,16 @@ def _hub_sources(task: Task, split: str, args: TaskArgument) -> list[tuple[str, 
 
 
 def _shot_sources(
-    task: Task, path: Path | None, scored: str, args: TaskArgument
+    task: Task, path: Path | None, scored: str, names: Container[str], args: TaskArgument
 ) -> list[tuple[str, Source]]:
     if path is None:
         return _hub_sources(task, task.shot_splits[0], args)
     around = finding.files_around(path)
-    split = next((name for name in task.shot_splits if name in around and name != scored), None)
-    return _file_sources(around[split]) if split else []
+    for split in (split for split in task.shot_splits if split != scored):
+        # Only files named like the scored ones, since the folder may hold any other data too.
+        if files := {name: each for name, each in around.get(split, {}).items() if name in names}:
+            return _file_sources(files)
+    return []
 
 
 def _read(task: Task, sources: list[tuple[str, Source]], args: TaskArgument) -> BySubject:

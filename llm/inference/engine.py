@@ -65,10 +65,11 @@ class Engine:
 
     @classmethod
     def of(cls, model: Any, batch_size: int, fast: bool = True) -> Self:
-        """Computes in the dtype of the model's embedding."""
+        """Computes in the narrowest dtype that the model's weights have."""
         if type(batch_size) is not int or batch_size < 1:
             raise InputError(f"batch_size = {batch_size!r}: must be at least 1.")
-        dtype = next(model.get_input_embeddings().parameters()).dtype
+        dtypes = {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
+        dtype = min(dtypes, key=lambda each: each.itemsize)
         return cls(Runner(model, Precision(dtype, dtype, dtype), fast), batch_size)
 
     @contextmanager

@@ -60,6 +60,8 @@ class Loader:
     def unused(self, asks_in_template: bool = True) -> Iterator[tuple[str, str]]:
         args = self.args
         yield from args.unused()
+        if args.device_map and self.device.type == "cpu":
+            yield "device_map", "there is no accelerator"
         if not asks_in_template:
             names = filter(args.differs, TEMPLATE_FIELDS)
             yield from ((name, "apply_chat_template is off") for name in names)
@@ -87,11 +89,7 @@ class Loader:
             "packing": origin.changes.packing and vars(origin.changes.packing),
             "fingerprint": fingerprint(model.parameters()),
         }
-        if origin.saved_changes and origin.saved_changes.packing not in (
-            None,
-            origin.changes.packing,
-        ):
-            fallbacks.append("The adapter was trained on a base that was packed otherwise.")
+        fallbacks += origin.fallbacks()
         if spreads:
             fallbacks += place(model, args, self.device)
         for fallback in fallbacks:

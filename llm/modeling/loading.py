@@ -1,5 +1,7 @@
 """Makes the model that the arguments describe: loaded, packed or expanded, and adapted."""
 
+import json
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -30,6 +32,11 @@ class Origin:
     changes: BaseChanges = field(default_factory=BaseChanges)
     # Those that a saved adapter was trained under.
     saved_changes: BaseChanges | None = None
+
+    def fallbacks(self) -> Iterator[str]:
+        if self.saved_changes and self.saved_changes.packing not in (None, self.changes.packing):
+            packing = json.dumps(vars(self.saved_changes.packing))
+            yield f"The adapter was trained on another base than this run's: {packing}."
 
 
 def origin_of(model: Any) -> Origin:

@@ -45,7 +45,7 @@ def _unused(trainer: Any) -> Iterator[tuple[str, str]]:
     if not trains:
         yield from ((name, "nothing is trained") for name in args.training_fields())
     yield from args.unused()
-    yield from trainer.judge.sampling.unused(trainer.judge.generates)
+    yield from trainer.judge.sampling.unused(trainer.judge.generates or args.do_predict)
     if isinstance(trainer.model, PeftModel) and args.differs("save_dtype"):
         yield "save_dtype", "an adapter is saved as it is"
     if trainer.optimizer and args.use_galore:
@@ -66,9 +66,7 @@ def _unused(trainer: Any) -> Iterator[tuple[str, str]]:
 def _fallbacks(trainer: Any) -> Iterator[str]:
     runner, origin, args = trainer.runner, trainer.origin, trainer.settings
     yield from runner.fallbacks
-    if origin.saved_changes and origin.saved_changes.packing not in (None, origin.changes.packing):
-        packing = json.dumps(vars(origin.saved_changes.packing))
-        yield f"The adapter was trained on another base than this run's: {packing}."
+    yield from origin.fallbacks()
     if trainer.train_dataset is None:
         return
     strategies = (args.save_strategy, args.evaluation_strategy)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from llm.arguments import DataArgument, GenerateArgument, ModelArgument, TrainingArguments
+from llm.arguments import DataArgument, ModelArgument, TrainingArguments
 from llm.arguments.base import warn_unused
 from llm.arguments.methods import unused_in_run
 from llm.arguments.training import world_size
@@ -29,12 +29,7 @@ from llm.training.preflight import inspect
 _SAMPLED_STEPS, _LARGEST_STEPS, _SEARCHED_STEPS = 200, 20, 100_000
 
 
-def dry_run(
-    model_args: ModelArgument,
-    data_args: DataArgument,
-    args: TrainingArguments,
-    gen_args: GenerateArgument,
-) -> None:
+def dry_run(model_args: ModelArgument, data_args: DataArgument, args: TrainingArguments) -> None:
     """Prints the report, even if the device or the output folder would stop the run here."""
     tokenizer, splits, faults = inspect(model_args, data_args, args)
     if not splits:
@@ -55,8 +50,9 @@ def dry_run(
     if "train" in splits:
         with faults.gather():
             _plan(model_args, args, splits["train"])
-    unused = [*args.unused(), *gen_args.unused(data_args.eval_with_do_generation)]
-    warn_unused([*unused, *model_args.unused(), *unused_in_run(model_args, args, args.do_train)])
+    warn_unused(
+        [*args.unused(), *model_args.unused(), *unused_in_run(model_args, args, args.do_train)]
+    )
     faults[:] = dict.fromkeys(faults)
     faults.raise_any()
     print("This was a dry run: no weights were loaded, and output_dir is untouched.")

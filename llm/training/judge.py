@@ -27,7 +27,7 @@ class Judge:
         self.trainer, self.sampling = trainer, sampling
         tasks = trainer.settings.tasks
         self.benchmarks = Benchmarks(tasks, self._tokenizer("eval_tasks")) if tasks else None
-        self.report: Report | None = None
+        self._report: Report | None = None
         self._scored_weights = ""
         if self.generates and "dev" in trainer.splits:
             self._tokenizer("eval_with_do_generation")
@@ -40,6 +40,11 @@ class Judge:
     @property
     def generates(self) -> bool:
         return any(split.args.eval_with_do_generation for split in self.trainer.splits.values())
+
+    @property
+    def report(self) -> Report | None:
+        """The benchmarks' last report, if it is of the weights as they are now."""
+        return self._report if self._report and self._weights() == self._scored_weights else None
 
     def score_texts(self, examples: Examples) -> tuple[dict[str, float], str]:
         """ROUGE and BLEU, and the lines of `generated_output.json`."""
@@ -65,13 +70,15 @@ class Judge:
         """The same weights are not scored twice."""
         if self.benchmarks is None:
             raise InputError("There is no benchmark to score. Set eval_tasks.")
-        weights = fingerprint(self.trainer.model.parameters())
-        if self.report is None or weights != self._scored_weights:
-            self.report = self.benchmarks.run(self._answers("eval_tasks"), self.data_args)
-            self._scored_weights = weights
-            for fallback in self.report.fallbacks:
+        if (report := self.report) is None:
+            report = self.benchmarks.run(self._answers("eval_tasks"), self.data_args)
+            self._report, self._scored_weights = report, self._weights()
+            for fallback in report.fallbacks:
                 self.trainer.note(fallback)
-        return self.report
+        return report
+
+    def _weights(self) -> str:
+        return fingerprint(self.trainer.model.parameters())
 
     def _tokenizer(self, purpose: str) -> Any:
         if self.trainer.processing_class is None:

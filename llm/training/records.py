@@ -15,16 +15,17 @@ RESULTS = "all_results.json"
 
 def write_records(trainer: Any, status: str) -> None:
     """Writes `run.json`. A finished run's other records go first, since it vouches for them."""
+    report = trainer.judge.report
     if status == "finished":
         write_json(trainer, RESULTS, trainer.results)
         write_json(trainer, STATE, dataclasses.asdict(trainer.state))
         if trainer.settings.plot_loss and trainer.ranks.rank == 0:
             with trainer.folder.adding() as staged:
                 plot_loss(trainer.state.log_history, staged)
-        if trainer.judge.report and trainer.ranks.rank == 0:
+        if report and trainer.ranks.rank == 0:
             with trainer.folder.adding() as staged:
-                trainer.judge.report.write(staged)
-    write_json(trainer, record.NAME, _record(trainer, status))
+                report.write(staged)
+    write_json(trainer, record.NAME, _record(trainer, status) | {"tasks": report and report.tasks})
 
 
 def write_json(trainer: Any, name: str, content: Any) -> None:
@@ -63,6 +64,5 @@ def _record(trainer: Any, status: str) -> dict[str, Any]:
             "best_metric": state.best_metric,
         },
         "results": trainer.results,
-        "tasks": trainer.judge.report and trainer.judge.report.tasks,
         "history": state.log_history,
     }

@@ -197,7 +197,10 @@ class SFTTrainer(transformers.Trainer):
 
     def evaluate_tasks(self) -> Report:
         """Scores the benchmarks of `eval_tasks`. `save_results` then writes their report."""
-        report = self.judge.score_tasks()
+        try:
+            report = self.judge.score_tasks()
+        except AbandonedError:
+            raise StoppedError("Stopped by a signal.", self.stop_signal()) from None
         scores = {f"eval_{name}": value for name, value in report.results.items()}
         self.results |= scores
         self.log(dict(scores))
