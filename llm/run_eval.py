@@ -40,7 +40,7 @@ def evaluate(model_args: InferenceArgument, task_args: TaskArgument, args: Repor
             logger.warning(fallback)
         with output.running(engine) as journal:
             answers = Answers(engine, loader.tokenizer, None, journal, model_args.disable_tqdm)
-            report = benchmarks.run(answers, loader.prompting)
+            report = benchmarks.run(answers)
             output.finish(engine, report)
 
     print(report, flush=True)

@@ -11,6 +11,7 @@ from llm.arguments import DataArgument, GenerateArgument, ModelArgument, Trainin
 from llm.arguments.finetune import CLASSES, parse_finetune
 from llm.arguments.methods import saves_memory
 from llm.console import return_freed_memory, reuse_freed_memory, run_command
+from llm.errors import ScullerError
 
 
 def finetune(
@@ -57,8 +58,14 @@ def finetune(
             trainer.evaluate()
         if args.do_predict:
             trainer.predict(splits["test"])
+    try:
         if args.eval_tasks:
-            trainer.accelerator.print(trainer.evaluate_tasks())
+            with explaining_memory_errors("Score the saved model with `sculler eval`"):
+                trainer.accelerator.print(trainer.evaluate_tasks())
+    except ScullerError as error:  # the run's own results must not be lost with it
+        trainer.note(f"eval_tasks failed: {error}")
+        trainer.save_results()
+        raise
     trainer.save_results()
     trainer.accelerator.end_training()
 

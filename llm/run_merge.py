@@ -11,7 +11,6 @@ if not __package__:  # run as a script, it uses the code beside it, installed or
 from llm.arguments import manual
 from llm.arguments.base import warn_unused
 from llm.arguments.merge import MergeArgument, parse_merge
-from llm.arguments.paths import locate
 from llm.console import return_freed_memory, run_command
 from llm.errors import InputError
 from llm.reporting import record
@@ -61,12 +60,11 @@ def merge(args: MergeArgument) -> None:
         if generation:
             (staged / "generation_config.json").write_text(generation.to_json_string(), "utf-8")
         packing = merger.changes.packing
-        arguments = args.to_dict() | (vars(packing) if packing else {})
         content = record.heading(
             "merge", folder.path.absolute().name, None, "finished", started
         ) | {
             "trained": False,
-            "arguments": arguments | record.prompting_in(locate(args.lora_path or "")),
+            "arguments": args.to_dict() | (vars(packing) if packing else {}),
             "fallbacks": fallbacks,
             "results": results,
         }

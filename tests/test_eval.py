@@ -11,16 +11,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from llm import cli
-from llm.arguments import TaskArgument
+from llm.arguments import DataArgument, TaskArgument
+from llm.data.base_templates import choose_template
 from llm.evaluation import evaluate
+from llm.evaluation.asking import Asker
 from llm.evaluation.grading import extract_numbers
 from llm.evaluation.journal import NAME as JOURNAL
+from llm.evaluation.loading import load_exam
+from llm.evaluation.tasks import TASKS
 from llm.evaluation.text_metrics import text_metrics
-from llm.inference.engine import Engine
+from llm.inference.engine import Engine, NotFiniteError
 from tests import tiny
 from tests.conftest import SMOLLM, shared_file
 from tests.methods import load_stock, save_base
 from tests.test_decoding import stock_reply, stock_score, untied
+from tests.test_templates import real_tokenizer
 
 SIZES = {"astronomy": 7, "college_physics": 3, "world_religions": 4}
 HEADER = "The following are multiple choice questions (with answers) about world religions.\n\n"
@@ -105,6 +110,19 @@ def test_in_the_chat_template_shots_are_turns(data, tokenizer):
     chat = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
     assert report.predictions[0]["log_probabilities"] == expected_scores(prompt, "ABCD")
+
+
+@pytest.mark.parametrize(
+    ("name", "thinks"),
+    [("qwen3", None), ("qwen3", False), ("qwen3", True), ("deepseek_r1_distill", None)],
+)
+def test_choices_follow_reasoning_that_is_empty_and_closed(name, thinks, data):
+    tokenizer = real_tokenizer(name)
+    choose_template(DataArgument(enable_thinking=thinks), tokenizer)
+    exam = load_exam(TASKS["arc"], TaskArgument(task="arc", data_path=[str(data)]))
+    asked = Asker(exam, tokenizer, True, 999, 0).ask("ARC-Easy")[0]
+    text = tokenizer.decode(asked.prompt + asked.continuations[1])
+    assert text.endswith("<think>\n\n</think>\n\nmy parcel") and text.count("think>") == 2
 
 
 def test_arc_scores_the_choices_texts(data):
@@ -309,6 +327,24 @@ def test_a_signal_cuts_generation_short_and_the_rerun_owes_it(job, monkeypatch):
     assert [log["step"] for log in job.record()["history"] if "eval_bleu4" in log] == [3, 6]
 
 
+def test_an_overflow_costs_only_its_scores(job, data, monkeypatch):
+    def overflow(*_, **__):
+        raise NotFiniteError
+
+    monkeypatch.setattr(Engine, "features", overflow)
+    tasks = json.dumps({"task": "arc", "data_path": str(data)})
+    job.run(1, **GENERATING, eval_steps=3, metric_for_best_model="bleu4", eval_tasks=tasks)
+    record = job.record()
+    assert record["results"]["eval_bleu4"] is None is record["progress"]["best_metric"]
+    assert record["status"] == "finished" and "eval_tasks failed" in record["fallbacks"][-1]
+
+
+def test_a_templates_empty_reasoning_is_no_part_of_the_scored_text(job, tmp_path):
+    (tmp_path / "t.jinja").write_text(real_tokenizer("qwen3").chat_template)
+    job.run(**GENERATING, do_train=False, chat_template=tmp_path / "t.jinja", max_new_tokens=2)
+    assert all(line["tgt"].startswith("team: ") for line in generated(job.out))
+
+
 def test_a_run_that_only_predicts_generates_too(job):
     keys = GENERATING | {"do_train": False, "do_eval": False, "do_predict": True}
     assert "nothing is generated" not in job.run(**keys, max_new_tokens=3)
@@ -347,6 +383,8 @@ def test_a_runs_scoring_is_checked_before_it_trains(job, data, tmp_path):
     assert "must be one of" in job.run(
         2, do_eval=True, metric_for_best_model="mmlu_acc", eval_tasks="mmlu"
     )
+    tight = json.dumps({"task": "gsm8k", "data_path": str(data), "max_length": 256})
+    assert "no room for a question" in job.run(2, eval_tasks=tight)
     assert "no prompt" in job.run(2, **GENERATING, train_on_prompt=True)
     plain = tiny.write_rows(tmp_path / "text.json", [{"text": "a b c"}])
     assert "not plain text" in job.run(2, **GENERATING, eval_dataset=plain)

@@ -1,11 +1,13 @@
 """`sculler generate`, on everything that the other commands save."""
 
 import io
+import itertools
 import json
 import shutil
 
 import pytest
 import torch
+from tokenizers import decoders
 
 from llm import cli
 from llm.arguments import DataArgument, GenerateArgument, InferenceArgument
@@ -58,7 +60,7 @@ def run(model_dir, capsys):
 
 def stock_text(model, tokenizer, chat=QUESTION):
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-    return tokenizer.decode(stock_reply(model, prompt, 8), skip_special_tokens=True)
+    return tokenizer.decode(stock_reply(model, prompt, 8))
 
 
 def lines(text):
@@ -113,7 +115,7 @@ def test_a_prompt_is_what_training_puts_before_the_last_reply(template, tmp_path
     args = DataArgument(dataset_name_or_path=tiny.write_rows(tmp_path / "rows.json", rows))
     args.mask_history, args.default_system = True, template and "Be kind"
     examples = load_splits(args, tokenizer)["train"]
-    built = Prompter(tokenizer, args).build([Spelling(needs_reply=False).read(row) for row in rows])
+    built = Prompter(tokenizer).build([Spelling(needs_reply=False).read(row) for row in rows])
     for prompt, example in zip(built, map(examples.example, range(len(rows))), strict=True):
         assert prompt.tokens == example.tokens[: example.supervised.argmax()].tolist()
         assert prompt.reference == tokenizer.decode(example.tokens[example.supervised][:-1])
@@ -212,7 +214,28 @@ def test_dtype_and_packing_reach_the_model(model_dir):
     assert Predictor(model, tokenizer, GenerateArgument(max_new_tokens=3)).generate("Hi")[0].tokens
 
 
+def test_a_very_long_system_prompt_and_bad_bytes(run):
+    assert "cannot be cut" in run("--prompt=Hi", "--default_system", "word " * 2500, status=2).err
+    assert "not valid text" in run("--prompt=\udcff", status=2).err
+
+
+def test_a_reply_keeps_special_tokens_and_a_text_its_first_space():
+    model, tokenizer = untied(), tiny.tokenizer()
+    backend = tokenizer.backend_tokenizer
+    backend.decoder = decoders.Sequence([decoders.ByteLevel(), decoders.Strip(" ", 1)])
+    tokens = itertools.cycle([*tokenizer.encode(" my"), 1])
+    model.lm_head.register_forward_hook(
+        lambda _, __, y: y.index_fill(-1, torch.tensor(next(tokens)), 99)
+    )
+    args = GenerateArgument(max_new_tokens=len(tokenizer.encode(" my")) + 1)
+    found = Predictor(model, tokenizer, args).generate([{"text": "Where is"}, "Where is"])
+    assert [reply.text for reply in found] == [" my<|im_start|>", "my<|im_start|>"]
+
+
 def test_arguments():
+    sizes = {"0": "20gb", "1": "1.5 GiB", "cpu": "99"}
+    assert InferenceArgument(max_memory=sizes).room == {0: 2 * 10**10, 1: 3 * 2**29, "cpu": 99}
+
     def sampling(*flags):
         return parse_generate(["--model_name_or_path=a/b", *flags])[2]
 

@@ -118,6 +118,21 @@ def test_a_bad_question_is_an_error_with_its_line(row, fault, tmp_path):
         load("choice", tiny.write_rows(tmp_path / "q.jsonl", [good, {"question": "?"} | row]))
 
 
+def test_own_answers_are_all_letters_or_texts_and_no_file_or_category_is_lost(tmp_path):
+    rows = [
+        {"question": "?", "choices": ["the", "a", "an"], "answer": each} for each in ("a", "an")
+    ]
+    tiny.write_rows(tmp_path / "all.jsonl", rows)
+    tiny.write_rows(tmp_path / "license_exam.jsonl", rows[:1])
+    tiny.write_rows(tmp_path / "data/q.jsonl", [rows[1] | {"category": each} for each in "xy"])
+    found = {s: [q.answer for q in qs] for s, qs in load("choice", tmp_path).questions.items()}
+    assert found == {"all": [1, 2], "license_exam": [0], "x": [2], "y": [2]}
+    for name in ("a_test.txt", "b_test.txt"):
+        (tmp_path / name).write_text("text")
+    with pytest.raises(InputError, match="test split of a, b"):
+        load("ppl", tmp_path)
+
+
 def test_copies_beside_the_original_files_are_not_scored_twice(tmp_path):
     row = {"question": "?", "answer": "#### 1"}
     for name in ("test", "test_socratic", "train", "train_socratic"):

@@ -21,6 +21,12 @@ TEMPLATE_FIELDS = ("chat_template", "base_template", "default_system", "enable_t
 _READING = ("task_name", "columns", "encoding", "skip_bad_rows", "max_samples")
 
 
+def _bytes(size: object) -> int | None:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I)?B)?", str(size).upper())
+    power = " KMGT".index(found[2] or " ") if found else 0
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** power) if found else None
+
+
 @dataclasses.dataclass(kw_only=True)
 class InferenceArgument(Arguments):
     """The model to run, and where."""
@@ -78,12 +84,17 @@ class InferenceArgument(Arguments):
         if (self.device_map or self.max_memory) and ":" in self.device:
             yield f"device = {self.device!r} is one device, and device_map uses all. Keep one."
         for place, size in (self.max_memory or {}).items():
-            is_size = re.fullmatch(r"\d+|\d+(\.\d+)?[KMG]i?B", str(size), re.IGNORECASE)
-            if not (is_size and re.fullmatch(r"\d+|cpu", str(place))):
+            if not (_bytes(size) is not None and re.fullmatch(r"\d+|cpu", str(place))):
                 yield (
                     f"max_memory has {place!r:.40}: {size!r:.40}. Map a device's number, or cpu, "
                     'to a size such as "20GiB".'
                 )
+
+    @property
+    def room(self) -> dict[str | int, int | None]:
+        """`max_memory` as accelerate takes it. It would read a small b as bits."""
+        sizes = (self.max_memory or {}).items()
+        return {key if key == "cpu" else int(key): _bytes(size) for key, size in sizes}
 
     def unused(self) -> Iterator[tuple[str, str]]:
         names = {field.name for field in dataclasses.fields(self)}

@@ -1,4 +1,4 @@
-"""Gives a family's chat template to a base model's tokenizer, which has none."""
+"""Sets a tokenizer up for chats, with a family's template where a base model has none."""
 
 import json
 import logging
@@ -10,6 +10,9 @@ from llm.data.templates import set_chat_template
 from llm.errors import InputError
 
 logger = logging.getLogger(__name__)
+
+_PROMPTING = ("default_system", "enable_thinking")
+_SAVED_AS, _VERSION = "sculler_prompting", 1
 
 
 class _Family(NamedTuple):
@@ -50,6 +53,18 @@ def choose_template(args: DataArgument, tokenizer: Any) -> None:
         raise InputError(
             "default_system needs a chat template. Set chat_template or base_template."
         )
+    tokenizer.init_kwargs.pop(_SAVED_AS, None)
+    settings = {name: getattr(args, name) for name in _PROMPTING}
+    if given := {name: value for name, value in settings.items() if value not in (None, "")}:
+        tokenizer.init_kwargs[_SAVED_AS] = {"version": _VERSION, **given}
+
+
+def prompting_of(tokenizer: Any) -> dict[str, Any]:
+    """The arguments that shape a prompt besides the template. They are saved in its config."""
+    saved = tokenizer.init_kwargs.get(_SAVED_AS, {"version": _VERSION})
+    if saved["version"] > _VERSION:
+        raise InputError("The tokenizer was saved by a newer Sculler. Upgrade to use it.")
+    return {name: saved[name] for name in _PROMPTING if name in saved}
 
 
 def supply_template(tokenizer: Any, name: str) -> None:

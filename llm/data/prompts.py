@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llm.arguments import DataArgument
+from llm.data.base_templates import prompting_of
 from llm.data.chat_encoder import ChatEncoder
 from llm.data.encoder import Encoded, Encoder, Tokens
 from llm.data.formats.rows import RowError
@@ -21,16 +22,18 @@ class Prompt:
     # The reply that the row came with, if any.
     reference: str | None = None
     truncated: bool = False
+    # Whether the reply goes on in the middle of a text.
+    is_open: bool = False
 
 
 class Prompter:
     """A longer prompt than `limit` loses its oldest turns, and then the end of its text."""
 
-    def __init__(self, tokenizer: Any, args: DataArgument, limit: int = NO_LIMIT) -> None:
+    def __init__(self, tokenizer: Any, limit: int = NO_LIMIT) -> None:
         kind = ChatEncoder if tokenizer.chat_template else Encoder
-        settings = {name: getattr(args, name) for name in ("default_system", "enable_thinking")}
-        settings |= {"template_date": args.template_date, "mask_history": True}
-        self.limit, self.encoder = limit, kind(tokenizer, DataArgument(**settings))
+        settings: dict[str, Any] = prompting_of(tokenizer) | {"mask_history": True}
+        uncut = DataArgument(**settings, src_length=NO_LIMIT, max_length=NO_LIMIT)
+        self.limit, self.encoder = limit, kind(tokenizer, uncut)
         # The stand-in reply must not take any of the prompt's room.
         (trial,) = self.encoder.encode(
             [Conversation([{"role": "user", "content": "x"}, _STAND_IN])]
@@ -69,4 +72,4 @@ class Prompter:
         opening, tokens = self.encoder.opening, self.encoder.tokens(text)
         tokens = tokens[len(opening) :] if tokens[: len(opening)] == opening else tokens
         room = self.limit - len(opening)
-        return Prompt(opening + tokens[-room:], truncated=len(tokens) > room)
+        return Prompt(opening + tokens[-room:], truncated=len(tokens) > room, is_open=True)

@@ -112,11 +112,13 @@ class Template:
             self._texts[bool(tools)] = _CLOCK.sub(lambda call: repr(day.strftime(call[2])), text)
         return self._texts.get(bool(tools))
 
-    def reply_frame(self) -> ReplyFrame:
+    def reply_frame(self, **variables: Any) -> ReplyFrame:
         question = [{"role": "user", "content": "Hello"}]
         try:
-            prompt = self.render(question, {}, ask=True)
-            text = self.render([*question, {"role": "assistant", "content": MARK}], {}, ask=False)
+            prompt = self.render(question, variables, ask=True)
+            text = self.render(
+                [*question, {"role": "assistant", "content": MARK}], variables, ask=False
+            )
         except RowError as error:
             raise InputError(f"chat_template: a plain exchange fails, as {error}.") from None
         head, found, after = text.partition(MARK)

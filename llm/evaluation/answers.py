@@ -1,7 +1,6 @@
 """Gets the model's answers: shared among the ranks, and from a journal where it has them."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,7 +11,7 @@ from llm.data.encoder import Tokens
 from llm.evaluation.journal import Journal
 from llm.evaluation.loading import digest
 from llm.inference.decoding import Decoding, Draft
-from llm.inference.engine import Engine
+from llm.inference.engine import Engine, NotFiniteError
 from llm.inference.generation import generate
 from llm.inference.scoring import Choices, score_choices
 from llm.parallel.ranks import Ranks
@@ -71,10 +70,15 @@ class Answers:
             if journal:
                 journal.add(keys[number], answer)
 
-        with suppress(AbandonedError):
+        is_finite = True
+        try:
             work([number for number in range(len(asked)) if number not in found][rank::size], done)
-        for part in ranks.gather(found) if ranks else ():
-            found |= part
+        except (AbandonedError, NotFiniteError) as error:  # all ranks must hear of it
+            is_finite = isinstance(error, AbandonedError)
+        for part, was_finite in ranks.gather((found, is_finite)) if ranks else ():
+            found, is_finite = found | part, is_finite and was_finite
+        if not is_finite:
+            raise NotFiniteError
         if len(found) < len(asked):
             raise AbandonedError
         return [found[number] for number in range(len(asked))]

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from llm.arguments import DataArgument
-from llm.data.chat_encoder import ChatEncoder
+from llm.data.base_templates import prompting_of
 from llm.data.encoder import Encoder, Tokens
 from llm.data.formats.rows import RowError
 from llm.data.prompts import Prompter
 from llm.data.shapes import Conversation
+from llm.data.templates import Template
 from llm.errors import InputError
 from llm.evaluation.loading import Exam
 from llm.evaluation.questions import LETTERS, Question
@@ -26,21 +27,15 @@ class Asked:
 
 
 class Asker:
-    def __init__(
-        self, exam: Exam, tokenizer: Any, chat: DataArgument | None, limit: int, new_tokens: int
-    ) -> None:
+    def __init__(self, exam: Exam, tokenizer: Any, chat: bool, limit: int, new_tokens: int) -> None:
         """`limit` is for a prompt and its answer, and `new_tokens` an answer that is generated."""
         self.exam, self.task, self.tokenizer = exam, exam.task, tokenizer
         self.limit, self.new_tokens = limit, new_tokens
         self.encoder = Encoder(tokenizer, DataArgument())
-        self.prompter = Prompter(tokenizer, chat) if chat else None
-        # A template may write something of its own first, such as empty reasoning.
-        encoder = self.prompter and self.prompter.encoder
-        before = encoder.frame.before if isinstance(encoder, ChatEncoder) else " "
-        self.lead = (
-            self.encoder.continuation(before.rstrip(" ")) if exam.task.scoring != "number" else []
-        )
-        self.gap = before.removeprefix(before.rstrip(" "))
+        self.prompter = Prompter(tokenizer) if chat else None
+        before = _before_answer(tokenizer) if chat and exam.task.scoring != "number" else " "
+        self.gap = before.removeprefix(lead := before.rstrip(" "))
+        self.lead, self.skips_reasoning = self.encoder.continuation(lead), "</think>" in lead
         self._tokens = functools.cache(self._continuation)
 
     def ask(self, subject: str) -> list[Asked]:
@@ -59,7 +54,7 @@ class Asker:
             if (room := self._room(each) - len(opening)) < 1:
                 raise InputError(
                     f"{self.task.name}: an answer leaves no room for its question in "
-                    f"{self.limit:,} tokens. Raise max_length, or lower max_new_tokens."
+                    f"{self.limit:,} tokens. Raise max_length."
                 )
             each.prompt, each.truncated = opening + each.prompt[-room:], True
         return asked
@@ -99,6 +94,12 @@ class Asker:
 
     def _solution(self, shot: Question) -> str:
         return shot.answer if isinstance(shot.answer, str) else self.answers(shot)[shot.answer]
+
+
+def _before_answer(tokenizer: Any) -> str:
+    """What stands between the prompt and a reply, such as reasoning, which must stay empty."""
+    frame = Template(tokenizer).reply_frame(**prompting_of(tokenizer))
+    return "\n</think>\n\n" if frame.opened == "<think>" else frame.before
 
 
 def _chat(header: str, turns: list[str]) -> Conversation:

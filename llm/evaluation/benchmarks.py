@@ -5,10 +5,11 @@ import logging
 from collections import defaultdict
 from typing import Any
 
-from llm.arguments import DataArgument, TaskArgument
+from llm.arguments import TaskArgument
 from llm.arguments.base import warn_unused
 from llm.arguments.inference import BATCH_SIZE
 from llm.arguments.tasks import TASK_SCORES
+from llm.data.base_templates import prompting_of
 from llm.errors import Faults, InputError
 from llm.evaluation import grading
 from llm.evaluation.answers import Answers
@@ -18,7 +19,6 @@ from llm.evaluation.perplexity import perplexity
 from llm.evaluation.report import Report
 from llm.evaluation.tasks import SCORING, TASKS
 from llm.inference.engine import Engine
-from llm.inference.loading import prompting_of
 
 logger = logging.getLogger(__name__)
 
@@ -30,16 +30,12 @@ def evaluate(
     *,
     batch_size: int = BATCH_SIZE,
     fast_path: bool = True,
-    data_args: DataArgument | None = None,
 ) -> Report:
-    """Scores a causal model or PEFT adapter in memory, and leaves it as it was.
-
-    Under `apply_chat_template`, `data_args` gives `default_system` and `enable_thinking`.
-    """
+    """Scores a causal model or PEFT adapter in memory, and leaves it as it was."""
     benchmarks = Benchmarks(args, tokenizer)
     warn_unused(args.unused())
     answers = Answers(Engine.of(model, batch_size, fast_path), tokenizer)
-    report = benchmarks.run(answers, data_args or prompting_of(model))
+    report = benchmarks.run(answers)
     report.fallbacks[:0] = answers.engine.runner.fallbacks
     for fallback in report.fallbacks:
         logger.warning(fallback)
@@ -66,26 +62,43 @@ class Benchmarks:
         if "subjects" not in dict(args.unused()):
             _check_subjects(args.subjects or [], exams)
 
-    def run(self, answers: Answers, prompting: DataArgument) -> Report:
+    def check_fit(self, positions: int) -> None:
+        args = self.args
+        if "ppl" in self.data and (length := args.ppl_length or 0) > positions:
+            raise InputError(
+                f"ppl_length = {length}: the model has {positions} positions. Lower it."
+            )
+        limit = min(args.max_length or positions, positions)
+        if "gsm8k" in self.data and args.max_new_tokens + 2 > limit:
+            raise InputError(
+                f"max_new_tokens = {args.max_new_tokens} leaves gsm8k no room for a question in "
+                f"{limit:,} tokens. Lower it, or raise max_length."
+            )
+
+    def run(self, answers: Answers) -> Report:
+        self.check_fit(answers.engine.positions)
         report = Report()
         for name, data in self.data.items():
             if isinstance(data, Text):
-                report.tasks[name], predictions = perplexity(data, answers, self.args)
+                report.tasks[name], predictions = perplexity(
+                    data, answers, self.args, report.fallbacks
+                )
             else:
-                report.tasks[name], predictions = self._sit(data, answers, prompting, report)
+                report.tasks[name], predictions = self._sit(data, answers, report)
             report.predictions += predictions
         report.usage = answers.engine.usage.summary() | {"resumed_answers": answers.resumed}
         return report
 
     def _sit(
-        self, exam: Exam, answers: Answers, prompting: DataArgument, report: Report
+        self, exam: Exam, answers: Answers, report: Report
     ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
         args, task, positions = self.args, exam.task, answers.engine.positions
         limit = min(args.max_length or positions, positions)
         if limit < (args.max_length or 0):
             report.fallbacks.append(f"{task.name}: max_length is cut to the model's {limit:,}.")
-        chat = prompting if args.apply_chat_template else None
-        asker = Asker(exam, answers.tokenizer, chat, limit, args.max_new_tokens)
+        asker = Asker(exam, answers.tokenizer, args.apply_chat_template, limit, args.max_new_tokens)
+        if asker.skips_reasoning:
+            report.fallbacks.append(f"{task.name}: choices are scored after empty reasoning.")
         with answers.counting(task.name, sum(map(len, exam.questions.values()))):
             marked = {s: list(grading.predictions(asker, answers, s)) for s in exam.questions}
         every = [prediction for some in marked.values() for prediction in some]
@@ -95,7 +108,7 @@ class Benchmarks:
             "with_fewer_shots": sum(each["shots"] < exam.num_fewshot for each in every),
             "truncated": sum(each["truncated"] for each in every),
         }
-        if counts["with_fewer_shots"] or counts["truncated"]:
+        if is_cut := bool(counts["with_fewer_shots"] or counts["truncated"]):
             report.fallbacks.append(
                 f"{task.name}: to fit {limit:,} tokens, {counts['with_fewer_shots']:,} of "
                 f"{len(every):,} prompts lose shots, and {counts['truncated']:,} their start."
@@ -107,7 +120,7 @@ class Benchmarks:
             categories[exam.category(subject)].append(marked[subject])
         part = {
             "source": exam.source,
-            "protocol": self._protocol(exam, answers.tokenizer, chat),
+            "protocol": self._protocol(asker, limit if is_cut else None),
             "counts": counts,
             "scores": grading.averages(list(marked.values()), scores),
             "categories": {k: grading.averages(v, scores) for k, v in sorted(categories.items())},
@@ -118,9 +131,14 @@ class Benchmarks:
         }
         return part, every
 
-    def _protocol(self, exam: Exam, tokenizer: Any, chat: DataArgument | None) -> dict[str, Any]:
+    def _protocol(self, asker: Asker, cut_to: int | None) -> dict[str, Any]:
         """Two scores compare only if all of this is the same."""
-        task, args = exam.task, self.args
+        exam, task, args = asker.exam, asker.task, self.args
+        chat = asker.prompter and {
+            "fingerprint": digest(str(asker.tokenizer.chat_template)),
+            "date": asker.prompter.encoder.day,
+            **prompting_of(asker.tokenizer),
+        }
         generating = {"max_new_tokens": args.max_new_tokens, "stop_strings": grading.STOP_STRINGS}
         return {
             "split": exam.split,
@@ -128,12 +146,10 @@ class Benchmarks:
             "subjects": exam.picked_by or None,
             "limit": args.limit,
             "num_fewshot": exam.num_fewshot,
-            "max_length": args.max_length,
+            "cut_to": cut_to,
             "header": task.header,
             "question": task.question,
-            "chat_template": chat and digest(str(tokenizer.chat_template)),
-            "default_system": chat and chat.default_system,
-            "enable_thinking": chat and chat.enable_thinking,
+            "chat_template": chat,
             "scoring": SCORING[task.scoring],
             **(generating if task.scoring == "number" else {}),
         }

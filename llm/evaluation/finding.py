@@ -20,10 +20,9 @@ SPLITS |= dict.fromkeys(("val", "valid", "validation"), "val")
 TEXT_SUFFIXES = (".txt", ".raw", ".tokens", *SUFFIXES)
 _SPLIT_WORD = re.compile(rf"(?:^|[-_. ])({'|'.join(SPLITS)})(?=$|[-_. ])", re.IGNORECASE)
 _SHARD = re.compile(r"-\d+-of-\d+(-\w+)?$")
-_NO_DATA = re.compile(r"[._~].*|(readme|licen[sc]e).*|(subject_mapping|dataset_infos?)\.json")
+_NO_DATA = re.compile(r"[._~].*|(readme|licen[sc]e)(\.txt)?|(subject_mapping|dataset_infos?)\.json")
 _FOLDERS = {"ppl": "wikitext|ppl", "arc": "(ai2.)?arc", "ceval": "c.?eval"}
-# The same questions again, as their authors ship them beside the rest.
-_COPIES = {"all", "socratic", "auxiliary", "auxiliary_train"}
+_COPIES = {"all", "socratic"}
 
 
 def path_for(task: str, args: TaskArgument) -> Path | None:
@@ -45,24 +44,29 @@ def path_for(task: str, args: TaskArgument) -> Path | None:
 
 
 def find_files(path: Path, suffixes: Sequence[str] = SUFFIXES) -> Files:
-    """A file, or those of a folder and of the folders in it.
-
-    AI2 ships each split as both JSON Lines and CSV, so among namesakes the earlier suffix wins.
-    """
-    if (path / "data").is_dir():
+    """A file, or those of a folder and of the folders in it."""
+    if (path / "data").is_dir() and not any(_walk(path, suffixes, depth=1)):
         path /= "data"
     found: Files = {}
     files = sorted(_walk(path, suffixes, depth=2)) if path.is_dir() else [path]
     for file in files:
         split, subject = _tell(file)
         found.setdefault(split, {}).setdefault(subject, []).append(file)
-    for by_subject in found.values():
-        for subject in by_subject.keys() & _COPIES if by_subject.keys() - _COPIES else ():
-            del by_subject[subject]
-        for subject, same in by_subject.items() if path.is_dir() else ():
-            best = min(map(suffix_of, same), key=suffixes.index)
-            by_subject[subject] = [file for file in same if suffix_of(file) == best]
     return found
+
+
+def without_copies(by_subject: dict[str, list[Path]]) -> dict[str, list[Path]]:
+    """Authors ship the same questions again: all in one file, reworded, or as CSV beside JSON."""
+    kept = {}
+    for subject, files in by_subject.items():
+        tables = [file for file in files if suffix_of(file) == ".csv"]
+        if subject not in _COPIES or by_subject.keys() <= _COPIES:
+            kept[subject] = [file for file in files if file not in tables] or tables
+    if left := [
+        f.name for s, files in by_subject.items() for f in files if f not in kept.get(s, ())
+    ]:
+        logger.info(f"These repeat other files, and are not read: {', '.join(left):.200}.")
+    return kept
 
 
 def choose_split(path: Path, found: Files, splits: Sequence[str]) -> str:

@@ -18,7 +18,7 @@ from llm.data.messages import as_text, plain_key
 from llm.data.sources import Source, hub_sources
 from llm.errors import InputError
 from llm.evaluation import finding
-from llm.evaluation.questions import UNNAMED_COLUMNS, Question, is_header, read_question
+from llm.evaluation.questions import UNNAMED_COLUMNS, Question, is_header, read_question, settled
 from llm.evaluation.tasks import Task
 
 logger = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ def load_exam(task: Task, args: TaskArgument) -> Exam:
     if path:
         found = finding.find_files(path)
         split = finding.choose_split(path, found, task.splits)
-        scored = _file_sources(found[split])
+        scored = _file_sources(task, found[split])
     else:
         split, scored = task.splits[0], _hub_sources(task, task.splits[0], args)
     questions = _read(task, scored, args)
@@ -94,7 +94,10 @@ def load_text(task: Task, args: TaskArgument) -> Text:
     path, split = finding.path_for(task.name, args), "test"
     if path:
         found = finding.find_files(path, finding.TEXT_SUFFIXES)
-        sources = _file_sources(found[split := finding.choose_split(path, found, task.splits)])
+        if (split := finding.choose_split(path, found, task.splits)) and len(found[split]) > 1:
+            names = ", ".join(found[split])
+            raise InputError(f"{path} has the {split} split of {names:.200}. Name one's file.")
+        sources = _file_sources(task, found[split])
     else:
         sources = _hub_sources(task, split, args)
     parts = []
@@ -116,7 +119,9 @@ def _text_of(record: Any) -> str:
     return as_text(record["text"] or "", "`text`")
 
 
-def _file_sources(by_subject: dict[str, list[Path]]) -> list[tuple[str, Source]]:
+def _file_sources(task: Task, by_subject: dict[str, list[Path]]) -> list[tuple[str, Source]]:
+    if task.name not in ("choice", "ppl"):
+        by_subject = finding.without_copies(by_subject)
     return [(name, Source(str(f), (f,))) for name, files in by_subject.items() for f in files]
 
 
@@ -142,7 +147,7 @@ def _shot_sources(
     for split in (split for split in task.shot_splits if split != scored):
         # Only files named like the scored ones, since the folder may hold any other data too.
         if files := {name: each for name, each in around.get(split, {}).items() if name in names}:
-            return _file_sources(files)
+            return _file_sources(task, files)
     return []
 
 
@@ -155,11 +160,16 @@ def _read(task: Task, sources: list[tuple[str, Source]], args: TaskArgument) -> 
             rows = read_rows(source.files[0], args.encoding, is_header, unnamed)
         else:
             rows = source.rows(None)
-        for question in _parsed(source, rows, lambda row: read_question(row, has_choices)):
-            subject = (question.subject or name) if has_choices else task.name
+        questions = _parsed(source, rows, lambda row: read_question(row, has_choices))
+        for question in settled(questions):
+            own = question.subject or question.category
+            subject = (own or name) if has_choices else task.name
             by_subject.setdefault(subject, []).append(
                 dataclasses.replace(question, subject=subject)
             )
+    for subject, questions in by_subject.items():
+        if len({question.category for question in questions}) > 1:
+            raise InputError(f"The subject {subject!r:.60} has several categories. Give it one.")
     return by_subject
 
 

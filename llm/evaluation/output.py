@@ -15,6 +15,7 @@ from llm.evaluation.journal import Journal
 from llm.evaluation.loading import digest
 from llm.evaluation.report import Report
 from llm.inference.engine import Engine
+from llm.inference.placing import devices_of
 from llm.modeling.devices import describe_hardware, peak_memory
 from llm.modeling.precision import dtype_name
 from llm.reporting import record
@@ -81,7 +82,7 @@ class Output:
         content["execution"] |= report.usage
         content["results"] = report.results | {
             "inference_tokens_per_second": report.usage["tokens_per_second"],
-            "peak_memory_gib": peak_memory(engine.runner.device) / 2**30,
+            "peak_memory_gib": sum(map(peak_memory, devices_of(engine.runner.model))) / 2**30,
         }
         with self.folder.adding() as staged:
             report.write(staged)
@@ -102,7 +103,8 @@ class Output:
         return record.heading("eval", name, self.args.run_group, status, self.started) | {
             "trained": False,
             "arguments": self.arguments,
-            "hardware": describe_hardware(runner.device) | {"devices": len({*places.values()})},
+            "hardware": describe_hardware(runner.device)
+            | {"devices": len(devices_of(runner.model))},
             "model": loaded.description,
             "execution": {
                 "compute_dtype": dtype_name(runner.precision.compute),

@@ -13,16 +13,19 @@ _USUAL_LENGTH = 2048
 
 
 def perplexity(
-    text: Text, answers: Answers, args: TaskArgument
+    text: Text, answers: Answers, args: TaskArgument, fallbacks: list[str]
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """The task's part of a report, and each window's loss."""
-    positions = answers.engine.positions
-    length = args.ppl_length or min(_USUAL_LENGTH, positions)
-    if length > positions:
-        raise InputError(f"ppl_length = {length}: the model has {positions} positions. Lower it.")
+    length = args.ppl_length or min(_USUAL_LENGTH, answers.engine.positions)
     tokens = answers.tokenizer.encode(text.text, add_special_tokens=False, verbose=False)
     if (length := min(length, len(tokens))) < 2:
         raise InputError(f"{text.source} has fewer than two tokens. Give a longer text.")
+    if length < (args.ppl_length or 0):
+        fallbacks.append(
+            f"ppl: the text has {length:,} tokens, so that is its one window's length."
+        )
+    if answers.engine.runner.config.model_type.startswith("gemma"):
+        fallbacks.append("ppl: windows have no BOS token, which makes Gemma's far too high.")
     starts = range(0, len(tokens) - length + 1, length)[: args.limit]
     with answers.counting("ppl", len(starts)):
         scores = answers.scores(

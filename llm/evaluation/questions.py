@@ -2,7 +2,7 @@
 
 import string
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from llm.data.formats.rows import RowError, check_decoded
@@ -11,6 +11,7 @@ from llm.data.messages import as_structure, as_text, plain_key, with_plain_keys
 LETTERS = string.ascii_uppercase
 # MMLU's files have no header.
 UNNAMED_COLUMNS = ("question", "A", "B", "C", "D", "answer")
+_NAMES = ("id", "subject", "category")
 _ANSWER_KEYS = ("answer", "answerkey", "answer_key", "label")
 
 
@@ -23,6 +24,9 @@ class Question:
     id: str | None = None
     subject: str | None = None
     category: str | None = None
+    # The choice whose text is the answer, if one's is, and whether it can be read only so.
+    by_text: int | None = None
+    needs_text: bool = False
 
 
 def is_header(names: Sequence[str]) -> bool:
@@ -39,14 +43,28 @@ def read_question(record: Any, has_choices: bool) -> Question:
     answer = next((row[key] for key in _ANSWER_KEYS if row.get(key, "") != ""), None)
     if answer is None:
         raise RowError(f"it has no `answer`, only {', '.join(row):.200}. Use a split with answers")
-    names = [as_text(row[k], f"`{k}`") if k in row else None for k in ("id", "subject", "category")]
+    names: dict[str, Any] = {k: as_text(row[k], f"`{k}`") for k in _NAMES if k in row}
     if has_choices:
         choices, labels = _choices(row, {plain_key(key) for key in record})
-        question = Question(text, choices, _place(answer, choices, labels), *names)
+        by_label, by_text = _places(answer, choices, labels)
+        place = by_text if by_label is None else by_label
+        if place is None:
+            way_out = f"Use {', '.join(labels):.80}"
+            raise RowError(f"its answer {answer!r:.40} names no one choice. {way_out}")
+        question = Question(
+            text, choices, place, by_text=by_text, needs_text=by_label is None, **names
+        )
     else:
-        question = Question(text, (), as_text(answer, "`answer`"), *names)
-    check_decoded("".join([text, *question.choices, str(question.answer), *filter(None, names)]))
+        question = Question(text, (), as_text(answer, "`answer`"), **names)
+    check_decoded("".join([text, *question.choices, str(question.answer), *names.values()]))
     return question
+
+
+def settled(questions: list[Question]) -> list[Question]:
+    """The answer "a" may be a letter or a choice's text. It is a text if the file's others are."""
+    if not any(question.needs_text for question in questions):
+        return questions
+    return [q if q.by_text is None else replace(q, answer=q.by_text) for q in questions]
 
 
 def _choices(row: dict[str, Any], keys: set[str]) -> tuple[tuple[str, ...], list[str]]:
@@ -73,16 +91,14 @@ def _choices(row: dict[str, Any], keys: set[str]) -> tuple[tuple[str, ...], list
     return choices, [str(label) for label in labels or LETTERS[: len(listed)]]
 
 
-def _place(answer: Any, choices: Sequence[str], labels: list[str]) -> int:
-    """A label wins over a choice's text. A JSON integer counts from 0, as on the hub."""
-    word = as_text(answer, "`answer`").strip()
+def _places(answer: Any, choices: Sequence[str], labels: list[str]) -> tuple[int | None, ...]:
+    """As a label, and as a choice's text. A JSON integer counts from 0, as on the hub."""
+    word, by_label = as_text(answer, "`answer`").strip(), None
     if word.upper() in (upper := [label.upper() for label in labels]):
-        return upper.index(word.upper())
-    if type(answer) is int and 0 <= answer < len(choices):
-        return answer
+        by_label = upper.index(word.upper())
+    elif type(answer) is int and 0 <= answer < len(choices):
+        by_label = answer
     texts = [choice.strip() for choice in choices]
     # A small number may be a place, from 0 or from 1, as well as a choice's text.
-    is_unclear = word.isdecimal() and len(word) < 3 and int(word) <= len(choices)
-    if texts.count(word) == 1 and not is_unclear:
-        return texts.index(word)
-    raise RowError(f"its answer {word!r:.40} names no one choice. Use {', '.join(labels):.80}")
+    is_unclear = by_label is None and word in map(str, range(len(choices) + 1))
+    return by_label, texts.index(word) if texts.count(word) == 1 and not is_unclear else None

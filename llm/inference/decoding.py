@@ -11,7 +11,7 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 from llm.arguments import GenerateArgument
 from llm.data.templates import stop_tokens
-from llm.inference.engine import Row, not_finite
+from llm.inference.engine import NotFiniteError, Row
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Draft:
     number: int
     prompt: Row
     room: int
+    is_open: bool = False
     tokens: list[int] = field(default_factory=list)
     reply: Reply | None = None
     shown: int = 0
@@ -47,13 +48,15 @@ class Decoding:
         tokenizer: Any,
         args: GenerateArgument,
         on_text: Callable[[str], None] | None = None,
+        shows_special: bool = False,
     ) -> None:
+        self.shows_special = shows_special
         self.tokenizer, self.args, self.on_text = tokenizer, args, on_text
         own = model.generation_config
         self.penalty = args.repetition_penalty or own.repetition_penalty or 1.0
         self.stops = args.stop_strings or []
         known = own.eos_token_id if isinstance(own.eos_token_id, list) else [own.eos_token_id]
-        # Text never shows a special token, so one that is a stop string must be told by its id.
+        # Text may not show a special token, so one that is a stop string must be told by its id.
         added = tokenizer.added_tokens_decoder.items()
         named = [number for number, token in added if token.special and token.content in self.stops]
         self.ends = {*stop_tokens(tokenizer), *known, *named}
@@ -67,7 +70,7 @@ class Decoding:
         """Gives each draft a token, and its reply if that was the last."""
         for draft, token in zip(drafts, self._choose(drafts, logits.float()), strict=True):
             if token < 0:
-                raise not_finite()
+                raise NotFiniteError
             draft.tokens.append(token)
             is_full = len(draft.tokens) == draft.room
             reason = "end" if token in self.ends else "length" if is_full else None
@@ -101,7 +104,11 @@ class Decoding:
 
     def _read(self, draft: Draft, reason: str | None) -> None:
         spoken = draft.tokens[:-1] if reason == "end" else draft.tokens
-        text = decode(self.tokenizer, spoken)
+        text = decode(self.tokenizer, spoken, self.shows_special)
+        if draft.is_open:  # alone, SentencePiece would drop the space that it starts with
+            anchor = draft.prompt[-4:].tolist()
+            before, both = (decode(self.tokenizer, t, True) for t in (anchor, anchor + spoken))
+            text = both.removeprefix(before) if both.startswith(before) else text
         if stops := [text.index(stop) for stop in self.stops if stop in text]:
             text, reason = text[: min(stops)], "stop"
         if reason:
@@ -117,5 +124,6 @@ class Decoding:
         return text[: len(text) - max(begun, default=0)]
 
 
-def decode(tokenizer: Any, tokens: Sequence[int]) -> str:
-    return tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+def decode(tokenizer: Any, tokens: Sequence[int], special: bool = False) -> str:
+    options = {"skip_special_tokens": not special, "clean_up_tokenization_spaces": False}
+    return tokenizer.decode(tokens, **options)

@@ -18,18 +18,29 @@ from llm.data.prompts import NO_LIMIT
 from llm.errors import InputError, ScullerError
 from llm.modeling.anatomy import positions_of, steady_length
 from llm.modeling.precision import Precision
+from llm.modeling.prefix import prefix_length
 from llm.modeling.runner import Runner
 
 Row = NDArray[np.int32]
 Places = list[NDArray[np.int64]]
 
-OUT_OF_MEMORY = (
-    "Lower batch_size, which changes no result; or set dtype, weight_quantize_algo or device_map"
-)
+OUT_OF_MEMORY = "Lower batch_size, or set dtype, weight_quantize_algo or device_map"
 # A stem costs a pass of its own, and a copy of its keys for each row.
 _LEAST_STEM, _LEAST_SAVED_BY_STEM = 8, 64
 # Of several rows in one pass. Stock code makes logits for every place, so it gets fewer.
 _MOST_TOKENS, _MOST_STOCK_TOKENS = 8192, 2048
+
+
+def positions_for_text(model: Any) -> int:
+    return (positions_of(model.config) or NO_LIMIT) - prefix_length(model)
+
+
+class NotFiniteError(ScullerError):
+    def __init__(self) -> None:
+        super().__init__(
+            "The model's output is not a number. If it runs in float16, use bfloat16 or float32; "
+            "otherwise its weights are damaged."
+        )
 
 
 @dataclass
@@ -54,7 +65,7 @@ class Engine:
 
     def __init__(self, runner: Runner, batch_size: int) -> None:
         self.runner, self.batch_size, self.usage = runner, batch_size, Usage()
-        self.positions = (positions_of(runner.core.config) or NO_LIMIT) - runner.prefix
+        self.positions = positions_for_text(runner.model)
         # A longer row changes the rotary embedding of its whole batch, so it must run alone.
         self.steady = (steady_length(runner.config) or NO_LIMIT) - runner.prefix
         self.most_tokens = _MOST_TOKENS if runner.family else _MOST_STOCK_TOKENS
@@ -152,10 +163,3 @@ class Engine:
         for module, old in stem.states.items() if stem else ():
             new[module] = tuple(map(torch.cat, zip(old, new[module], strict=True)))
         self._stem_tokens, self._stem_states = tokens, new
-
-
-def not_finite() -> ScullerError:
-    return ScullerError(
-        "The model's output is not a number. If it runs in float16, use bfloat16 or float32; "
-        "otherwise its weights are damaged."
-    )

@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from llm.arguments import DataArgument, InferenceArgument, ModelArgument
 from llm.arguments.inference import TEMPLATE_FIELDS
 from llm.arguments.paths import locate, looks_local, source_of
 from llm.checkpoint.weights import fingerprint
-from llm.data.base_templates import choose_template
+from llm.data.base_templates import choose_template, prompting_of
 from llm.data.tailoring import THINKING
 from llm.errors import InputError
 from llm.inference.placing import place, should_spread
@@ -22,7 +22,6 @@ from llm.modeling.devices import choose_device
 from llm.modeling.loading import build_skeleton, load_tokenizer, make_model
 from llm.modeling.packed import count_parameters
 from llm.modeling.precision import Precision, dtype_name, has_native_bf16
-from llm.reporting.record import prompting_in
 
 logger = logging.getLogger(__name__)
 
@@ -31,13 +30,8 @@ logger = logging.getLogger(__name__)
 class Loaded:
     """`load_pretrained` leaves it on the model."""
 
-    prompting: DataArgument
-    description: dict[str, Any] = field(default_factory=dict)
-    fallbacks: list[str] = field(default_factory=list)
-
-
-def prompting_of(model: Any) -> DataArgument:
-    return getattr(model, "sculler_loaded", Loaded(DataArgument())).prompting
+    description: dict[str, Any]
+    fallbacks: list[str]
 
 
 def load_pretrained(args: InferenceArgument) -> tuple[Any, Any]:
@@ -54,8 +48,7 @@ class Loader:
         self.sources = _with_base(args)
         self.config = pretrained.load_config(self.sources)
         self.tokenizer = load_tokenizer(self.sources)
-        self.prompting = self._prompting()
-        choose_template(self.prompting, self.tokenizer)
+        choose_template(self._prompting(), self.tokenizer)
 
     def unused(self, asks_in_template: bool = True) -> Iterator[tuple[str, str]]:
         args = self.args
@@ -94,7 +87,7 @@ class Loader:
             fallbacks += place(model, args, self.device)
         for fallback in fallbacks:
             logger.warning(fallback)
-        model.sculler_loaded = Loaded(self.prompting, description, fallbacks)
+        model.sculler_loaded = Loaded(description, fallbacks)
         return model
 
     def _dtype(self, fallbacks: list[str]) -> torch.dtype:
@@ -108,11 +101,10 @@ class Loader:
         return own
 
     def _prompting(self) -> DataArgument:
-        """A model must be asked as it was tuned, and its tokenizer holds only the template."""
+        """A model must be asked as it was tuned, unless the user says otherwise."""
         given = {name: getattr(self.args, name) for name in TEMPLATE_FIELDS}
-        source = getattr(self.sources, self.sources.adapter_field or "model_name_or_path")
         is_plain = (self.args.chat_template or "").lower() == "none"
-        for name, value in {} if is_plain else prompting_in(locate(source)).items():
+        for name, value in {} if is_plain else prompting_of(self.tokenizer).items():
             if given[name] is None:
                 logger.info(f"As in the model's tuning, {name} = {json.dumps(value):.200}.")
                 given[name] = value

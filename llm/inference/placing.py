@@ -1,5 +1,6 @@
 """Spreads a model's layers over several devices. accelerate then moves the activations."""
 
+import logging
 import tempfile
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,9 @@ from accelerate.utils import get_balanced_memory, get_max_memory
 from llm.arguments import InferenceArgument
 from llm.errors import InputError
 from llm.modeling.anatomy import core_of
-from llm.modeling.devices import device_counts, total_memory
+from llm.modeling.devices import device_counts, input_device, total_memory
+
+logger = logging.getLogger(__name__)
 
 # Of a device's memory. The rest is for activations and the keys of a batch.
 _SHARE_FOR_WEIGHTS = 0.8
@@ -30,12 +33,16 @@ def should_spread(args: InferenceArgument, device: torch.device, build: Callable
     return size > _SHARE_FOR_WEIGHTS * (total_memory(device) or 0)
 
 
+def devices_of(model: Any) -> set[torch.device]:
+    """Those that compute, without any place that weights are only fetched from."""
+    places = getattr(core_of(model), "hf_device_map", {}).values()
+    return {input_device(model), *(torch.device(each) for each in places if isinstance(each, int))}
+
+
 def place(model: Any, args: InferenceArgument, device: torch.device) -> list[str]:
     """Moves a model from the host to its devices. Returns any fallback."""
     core = core_of(model)
-    if args.max_memory:
-        room = {key if key == "cpu" else int(key): size for key, size in args.max_memory.items()}
-    else:
+    if not (room := args.room):
         free = get_max_memory()
         room = {key: int(_SHARE_FOR_WEIGHTS * size) for key, size in free.items()}
         # The weights are on the host already, so what stays there needs no more.
@@ -46,8 +53,9 @@ def place(model: Any, args: InferenceArgument, device: torch.device) -> list[str
     places = infer_auto_device_map(core, room, no_split_module_classes=whole)
 
     first = next((each for each in places.values() if each not in ("cpu", "disk")), str(device))
-    if places == {"": "disk"}:  # accelerate can offload only a part that has a name, and weights
-        places = dict.fromkeys(dict(core.named_children()), "disk")
+    # accelerate can offload only a part that has a name, and weights.
+    if places.get("") in {"disk", "cpu"} - {device.type}:
+        places = dict.fromkeys(dict(core.named_children()), places[""])
     weighted = {
         name.rsplit(".", n)[0] for name in core.state_dict() for n in range(name.count(".") + 1)
     }
@@ -67,6 +75,8 @@ def place(model: Any, args: InferenceArgument, device: torch.device) -> list[str
         preload_module_classes=whole,
         force_hooks=bool(spilled),
     )
+    if len(used := sorted({*map(str, places.values())})) > 1:
+        logger.info(f"The model is spread over devices {', '.join(used)}.")
     if not spilled:
         return []
     return [

@@ -1,20 +1,20 @@
 """Answers prompts, built as training builds them."""
 
 import dataclasses
+import json
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from llm.arguments import DataArgument, GenerateArgument
+from llm.arguments import GenerateArgument
 from llm.arguments.inference import BATCH_SIZE
-from llm.data.formats.rows import RowError
+from llm.data.formats.rows import RowError, is_decoded
 from llm.data.prompts import Prompt, Prompter
 from llm.data.shapes import Conversation, Spelling
 from llm.errors import Faults
 from llm.inference.decoding import Decoding, Draft, Reply
 from llm.inference.engine import Engine
 from llm.inference.generation import generate
-from llm.inference.loading import prompting_of
 
 logger = logging.getLogger(__name__)
 
@@ -34,15 +34,13 @@ class Predictor:
         *,
         batch_size: int = BATCH_SIZE,
         fast_path: bool = True,
-        data_args: DataArgument | None = None,
     ) -> None:
-        """`data_args` gives `default_system` and `enable_thinking`."""
         self.model, self.tokenizer, self.args = model, tokenizer, args or GenerateArgument()
         self.engine = Engine.of(model, batch_size, fast_path)
         self.new_tokens = self.args.max_new_tokens or _NEW_TOKENS
         positions = self.engine.positions
         limit = positions - min(self.new_tokens, positions // 2)
-        self.prompter = Prompter(tokenizer, data_args or prompting_of(model), limit)
+        self.prompter = Prompter(tokenizer, limit)
         self._answered = 0
         for fallback in self.engine.runner.fallbacks:
             logger.warning(fallback)
@@ -70,8 +68,8 @@ class Predictor:
                 "to leave room for max_new_tokens."
             )
         drafts = [
-            Draft(number, row, min(self.new_tokens, engine.positions - len(row)))
-            for number, row in enumerate((engine.row(prompt.tokens) for prompt in prompts), first)
+            Draft(number, engine.row(prompt.tokens), self._room(prompt), prompt.is_open)
+            for number, prompt in enumerate(prompts, first)
         ]
 
         def finish(number: int, reply: Reply) -> None:
@@ -79,9 +77,12 @@ class Predictor:
             replies[number] = dataclasses.replace(reply, prompt_truncated=truncated)
             on_done()
 
-        decoding = Decoding(self.model, self.tokenizer, self.args, on_text)
+        decoding = Decoding(self.model, self.tokenizer, self.args, on_text, shows_special=True)
         generate(engine, decoding, drafts, finish, keep=on_text is not None)
         return [replies[draft.number] for draft in drafts]
+
+    def _room(self, prompt: Prompt) -> int:
+        return min(self.new_tokens, self.engine.positions - len(prompt.tokens))
 
     def _build(self, asked: Sequence[Asked]) -> list[Prompt]:
         rows, faults = [], Faults()
@@ -97,6 +98,8 @@ class Predictor:
         return [prompt for prompt in built if isinstance(prompt, Prompt)]
 
     def _conversation(self, prompt: Asked) -> Conversation:
+        if not is_decoded(json.dumps(prompt, ensure_ascii=False, default=str)):
+            raise RowError("it is not valid text. Give it as UTF-8")
         key = "prompt" if isinstance(prompt, str) else "messages"
         return Spelling(needs_reply=False).read(
             prompt if isinstance(prompt, dict) else {key: prompt}

@@ -71,7 +71,8 @@ class PromptFile:
             if isinstance(entry.state, Prompt):
                 yield reply_line(entry.record, next(waiting), entry.state.reference)
             else:
-                yield _line({"error": printable(f"{entry.place}: {entry.state}."), "output": None})
+                error = printable(f"{entry.place}: {entry.state}.")
+                yield _line({"input": entry.record, "output": None, "error": error})
 
     def _check(self) -> None:
         bad = [entry for entry in self.entries if isinstance(entry.state, RowError)]
@@ -135,11 +136,13 @@ def _lines(path: Path, args: PromptArgument) -> Iterator[Row]:
 
 
 def _entry(place: str, content: str | dict[str, Any] | RowError, spelling: Spelling) -> _Entry:
+    record = None
     try:
         if isinstance(content, RowError):
             raise content
-        record = parse_json(content) if isinstance(content, str) else content
-        check_decoded(_line({"input": record}))
+        parsed = parse_json(content) if isinstance(content, str) else content
+        check_decoded(_line({"input": parsed}))
+        record = parsed
         return _Entry(place, record, spelling.read(record))
     except RowError as error:
-        return _Entry(place, None, error)
+        return _Entry(place, record, error)

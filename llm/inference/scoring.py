@@ -9,7 +9,7 @@ import torch
 
 from llm.data.encoder import Tokens
 from llm.data.layout import Stem
-from llm.inference.engine import Engine, Row, not_finite
+from llm.inference.engine import Engine, NotFiniteError, Row
 
 
 @dataclass(frozen=True)
@@ -102,5 +102,5 @@ def _totals(
         found[here] = logs[owners[here] - rows[0], wanted[here]].cpu().double()
     totals = [part.sum().item() for part in found.split([len(t) for _, t in scored.values()])]
     if any(map(math.isnan, totals)):
-        raise not_finite()
+        raise NotFiniteError
     return dict(zip(scored, totals, strict=True))

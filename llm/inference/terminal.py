@@ -37,6 +37,8 @@ def chat(predictor: Predictor) -> None:
             line = input("> " if is_typed else "")
         except EOFError:
             return
+        except UnicodeError:
+            raise InputError("The input is not valid text. Give it as UTF-8.") from None
         if line.strip() == "/exit":
             return
         if line.strip() == "/clear":

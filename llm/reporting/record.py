@@ -63,15 +63,6 @@ def read_record(folder: Path) -> dict[str, Any] | None:
     return record
 
 
-def prompting_in(folder: Path) -> dict[str, Any]:
-    """How a model's or a checkpoint's prompts were built, beyond what its tokenizer holds."""
-    is_checkpoint = (folder / "checkpoint.json").is_file()
-    found = read_record(folder.absolute().parent if is_checkpoint else folder)
-    arguments = found["arguments"] if found else {}
-    names = ("default_system", "enable_thinking")
-    return {name: arguments[name] for name in names if arguments.get(name) not in (None, "")}
-
-
 def to_json(content: Any, indent: int | None = 2) -> str:
     """Strict JSON, which any reader takes: a number that is not finite becomes null."""
 

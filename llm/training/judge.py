@@ -5,17 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from llm.arguments import DataArgument, GenerateArgument
+from llm.arguments import GenerateArgument
 from llm.checkpoint.weights import fingerprint
 from llm.data import Examples
 from llm.data.encoder import Tokens
+from llm.data.templates import Template
 from llm.errors import InputError
 from llm.evaluation.answers import AbandonedError, Answers
 from llm.evaluation.benchmarks import Benchmarks
 from llm.evaluation.report import Report
 from llm.evaluation.text_metrics import text_metrics
 from llm.inference.decoding import decode
-from llm.inference.engine import Engine
+from llm.inference.engine import Engine, positions_for_text
 
 GENERATED = "generated_output.json"
 
@@ -27,15 +28,13 @@ class Judge:
         self.trainer, self.sampling = trainer, sampling
         tasks = trainer.settings.tasks
         self.benchmarks = Benchmarks(tasks, self._tokenizer("eval_tasks")) if tasks else None
+        if self.benchmarks:
+            self.benchmarks.check_fit(positions_for_text(trainer.model))
         self._report: Report | None = None
         self._scored_weights = ""
         if self.generates and "dev" in trainer.splits:
             self._tokenizer("eval_with_do_generation")
             exchanges(trainer.splits["dev"])
-
-    @property
-    def data_args(self) -> DataArgument:
-        return next((split.args for split in self.trainer.splits.values()), DataArgument())
 
     @property
     def generates(self) -> bool:
@@ -62,7 +61,13 @@ class Judge:
         with answers.counting("generating", len(asked)):
             outputs = [text for text, _ in answers.texts(asked, self.sampling)]
         references = [decode(answers.tokenizer, reply) for _, reply in pairs]
-        texts = list(zip(outputs, references, strict=True))
+        # What a template starts every reply with, such as empty reasoning, would flatter it.
+        tokenizer = answers.tokenizer
+        frame = Template(tokenizer).reply_frame().before if tokenizer.chat_template else ""
+        texts = [
+            (output.removeprefix(frame), reference.removeprefix(frame))
+            for output, reference in zip(outputs, references, strict=True)
+        ]
         lines = (json.dumps({"output": a, "tgt": b}, ensure_ascii=False) + "\n" for a, b in texts)
         return text_metrics(texts), "".join(lines)
 
@@ -71,7 +76,7 @@ class Judge:
         if self.benchmarks is None:
             raise InputError("There is no benchmark to score. Set eval_tasks.")
         if (report := self.report) is None:
-            report = self.benchmarks.run(self._answers("eval_tasks"), self.data_args)
+            report = self.benchmarks.run(self._answers("eval_tasks"))
             self._report, self._scored_weights = report, self._weights()
             for fallback in report.fallbacks:
                 self.trainer.note(fallback)

@@ -209,7 +209,8 @@ class Loop:
             raise InputError("metric_for_best_model needs eval_with_do_generation. Set that.")
         sign = 1 if self.args.greater_is_better else -1
         is_best = state.best_metric is None or sign * score > sign * state.best_metric
-        if is_best and math.isfinite(scores["eval_loss"]) and not trainer.updater.bad_steps:
+        is_finite = math.isfinite(scores["eval_loss"]) and not math.isnan(score)
+        if is_best and is_finite and not trainer.updater.bad_steps:
             state.best_metric = score
             ranked = trainer.settings.metric_for_best_model and self.args.save_strategy != "no"
             if self.args.load_best_model_at_end or ranked:

@@ -8,6 +8,7 @@ from llm.checkpoint.upload import check_upload
 from llm.data import load_splits
 from llm.errors import Faults
 from llm.evaluation.benchmarks import Benchmarks
+from llm.inference.engine import positions_for_text
 from llm.modeling.devices import choose_device
 from llm.modeling.fit import check_fit
 from llm.modeling.loading import build_skeleton, load_tokenizer
@@ -68,9 +69,9 @@ def inspect(
                 check_fit(skeleton, splits)
             for split in splits.keys() - {"train"} if data_args.eval_with_do_generation else ():
                 exchanges(splits[split])
-    if tokenizer and args.tasks:
+    if tokenizer and skeleton is not None and args.tasks:
         with faults.gather():
-            Benchmarks(args.tasks, tokenizer)
+            Benchmarks(args.tasks, tokenizer).check_fit(positions_for_text(skeleton))
     if writes and "train" in splits and not faults:
         with faults.gather():
             identity = run_identity(args, splits["train"], splits.get("dev"))

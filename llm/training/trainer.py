@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from os import PathLike
@@ -29,6 +30,7 @@ from llm.errors import InputError, StoppedError
 from llm.evaluation import Report
 from llm.evaluation.answers import AbandonedError
 from llm.evaluation.heldout import metrics, score_batches
+from llm.inference.engine import NotFiniteError
 from llm.modeling.adapters import check_adapter
 from llm.modeling.devices import choose_device
 from llm.modeling.fit import check_fit
@@ -332,6 +334,9 @@ class SFTTrainer(transformers.Trainer):
             scores |= self._judged(examples, prefix)
         except AbandonedError:
             return {}
+        except NotFiniteError:  # as with the loss, one overflow need not end the run
+            self.note("An evaluation has only its loss, since the model's output was no number.")
+            scores.setdefault(self.settings.best_metric, math.nan)
         scores = {f"{prefix}_{name}": value for name, value in scores.items()}
         self.results |= scores
         return scores

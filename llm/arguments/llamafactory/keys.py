@@ -216,7 +216,7 @@ _SERVICES: dict[str, Rule] = {
     **each("enable_torch_profiler profiler_* profile_modules", idle("there is no profiler")),
     "eval_num_beams": lacks("beam search", off=1),
     "length_penalty": idle("there is no beam search", off=1.0),
-    "skip_special_tokens": idle("replies never show special tokens", off=True),
+    "skip_special_tokens": idle("scored text never has them, and a reply always"),
     "use_kv_cache": idle("generation always has a cache", off=True),
     **each("infer_backend vllm_* sglang_*", idle("Sculler generates itself", off="huggingface")),
 }
