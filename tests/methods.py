@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
@@ -51,6 +52,8 @@ def save_base(folder, family="llama", **changes):
 def arguments(base, out, **keys):
     defaults = {"device": "cpu", "disable_tqdm": True, "save_strategy": "no", "max_steps": 1}
     keys = defaults | {"model_name_or_path": base, "output_dir": out, "do_train": True} | keys
+    if keys.get("weight_quantize_algo") in ("nf4", "fp4") or "8bit" in keys.get("optim", ""):
+        pytest.importorskip("bitsandbytes")
     words = [f"--{k}={json.dumps(v) if isinstance(v, list) else v}" for k, v in keys.items()]
     groups, _ = parse([ModelArgument, DataArgument, TrainingArguments], words, faults := Faults())
     faults.raise_any()

@@ -50,9 +50,9 @@ def test_real_configs_have_no_unknown_key():
             assert not any(f"__{kind}_" in file.name for kind in ("lora", "sft")), file
 
 
-def test_no_two_classes_share_a_field():
+def test_no_two_classes_share_a_field_but_the_seed():
     names = [field.name for cls in CLASSES for field in dataclasses.fields(cls)]
-    assert len(names) == len(set(names))
+    assert {name for name in names if names.count(name) > 1} == {"seed"}
 
 
 def test_flags_override_the_file(parse):

@@ -57,6 +57,8 @@ def test_weight_only_is_rounding_by_channel(bits):
     ids=str,
 )
 def test_bits_for_each_weight(packing, bits):
+    if packing.weight_quantize_algo == "nf4":
+        pytest.importorskip("bitsandbytes")
     packed = packing.pack(torch.nn.Linear(256, 256, bias=False), torch.float32)
     assert 8 * sum(p.nbytes for p in packed.parameters()) / 256**2 == pytest.approx(bits, abs=0.001)
 
@@ -130,6 +132,7 @@ def test_a_broken_base_is_refused(job, tmp_path):
 
 
 def test_a_users_own_bitsandbytes_model_trains(tmp_path):
+    pytest.importorskip("bitsandbytes")
     from transformers import BitsAndBytesConfig
 
     from tests.stock import one_step_trainer
