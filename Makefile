@@ -20,4 +20,7 @@ docs: .venv/ready
 .venv/ready: setup.py constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	# auto-gptq cannot be imported beside transformers 5, so the tests load its kernel by path.
+	$(BIN)/pip install -q -c constraints.txt -U --no-deps --target .venv/oracles \
+		--python-version 3.11 --platform manylinux2014_x86_64 auto-gptq
 	touch $@

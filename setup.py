@@ -66,12 +66,15 @@ setup(
         "wandb": ["wandb"],
         "bitsandbytes": ["bitsandbytes>=0.50"],
         "aistudio": ["aistudio-sdk>=0.3.9,<0.4"],
+        "gguf": ["gguf>=0.19"],
         "plot": ["matplotlib"],
         "auto-gptq": ["auto-gptq"],
         "dev": [
             "aistudio-sdk",
             "bitsandbytes",
+            "compressed-tensors",  # an independent reader of our exports
             "galore-torch",  # what our GaLore is compared with
+            "gguf",
             "hypothesis",
             "import-linter",
             "matplotlib",

@@ -166,7 +166,7 @@ def compare(folder: Path) -> None:
     report = [f"{len(peer['keys'])} keys, of which unknown here: {', '.join(unknown) or 'none'}"]
     for case in TOKENIZED | TRAINED:
         argv = [str(folder / f"{case}.yaml"), "--output_dir", str(folder / "ours")]
-        model_args, data_args, args, _ = parse_finetune(
+        model_args, data_args, args, *_ = parse_finetune(
             [*argv, "--data_cache", str(folder / "cache")]
         )
         tokenizer = load_tokenizer(model_args)

@@ -49,7 +49,7 @@ COMMON = (
 
 
 def build(flags: list[str]) -> SFTTrainer:
-    model_args, data_args, args, _ = parse_finetune(flags)
+    model_args, data_args, args, *_ = parse_finetune(flags)
     tokenizer = load_tokenizer(model_args)
     splits = load_splits(data_args, tokenizer, args.splits)
     data: dict[str, Any] = {"train_dataset": splits["train"], "eval_dataset": splits["dev"]}

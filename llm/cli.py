@@ -9,6 +9,7 @@ from llm import __version__
 VERBS = {
     "finetune": "Fine-tune a model, in full or with an adapter",
     "merge": "Merge a LoRA adapter into its base model",
+    "quant": "Quantize a model, to GPTQ, AWQ, compressed-tensors or GGUF",
     "generate": "Answer a prompt or a file of prompts, or chat",
     "eval": "Score a model on MMLU, C-Eval, GSM8K, ARC, perplexity or your own questions",
 }

@@ -8,6 +8,7 @@ import platform
 import sys
 from collections.abc import Callable
 
+from llm.arguments.training import is_first_process
 from llm.errors import ScullerError, first_line
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -20,7 +21,7 @@ def run_command(recipe: Callable[[], None]) -> int:
     logger = logging.getLogger("llm")
     handler = _Console()
     logger.addHandler(handler)
-    logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    logger.setLevel(logging.INFO if is_first_process() else logging.ERROR)
     try:
         recipe()
     except ScullerError as error:

@@ -7,8 +7,9 @@ from pathlib import Path
 if not __package__:  # run as a script, it uses the code beside it, installed or not
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
+from llm import run_quant
 from llm.arguments import DataArgument, GenerateArgument, ModelArgument, TrainingArguments, manual
-from llm.arguments.finetune import CLASSES, parse_finetune
+from llm.arguments.finetune import CLASSES, Run, parse_finetune
 from llm.arguments.methods import saves_memory
 from llm.console import return_freed_memory, reuse_freed_memory, run_command
 from llm.errors import ScullerError
@@ -29,8 +30,6 @@ def finetune(
     from llm.training.dry_run import dry_run
     from llm.training.preflight import preflight
 
-    if model_args.rope_scaling or model_args.shift_attn or model_args.longlora:
-        model_args.model_max_length = model_args.model_max_length or data_args.max_length
     (return_freed_memory if saves_memory(model_args, args) else reuse_freed_memory)()
     if args.disable_tqdm:
         disable_progress_bar()
@@ -70,11 +69,18 @@ def finetune(
     trainer.accelerator.end_training()
 
 
+def dispatch(run: Run) -> None:
+    if run.quant.quantizes:
+        run_quant.quantize(run)
+    else:
+        finetune(run.model, run.data, run.training, run.sampling)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     if manual.printed_help("finetune", CLASSES, words):
         return 0
-    return run_command(lambda: finetune(*parse_finetune(words)))
+    return run_command(lambda: dispatch(parse_finetune(words)))
 
 
 if __name__ == "__main__":

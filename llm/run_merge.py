@@ -12,7 +12,6 @@ from llm.arguments import manual
 from llm.arguments.base import warn_unused
 from llm.arguments.merge import MergeArgument, parse_merge
 from llm.console import return_freed_memory, run_command
-from llm.errors import InputError
 from llm.reporting import record
 
 logger = logging.getLogger("llm.run_merge")  # not `__name__`, which a script loses
@@ -29,16 +28,12 @@ def merge(args: MergeArgument) -> None:
     from llm.modeling import load_tokenizer
     from llm.modeling.precision import dtype_name
     from llm.modeling.pretrained import read_generation
-    from llm.training.resuming import check_output, output_folder
+    from llm.training.resuming import check_free, output_folder
 
     if args.disable_tqdm:
         disable_progress_bar()
     started, merger, folder = record.now(), Merger(args), output_folder(args)
-    check_output(folder, [args], replaces_run=False)
-    if folder.holds_model() and not args.overwrite_output_dir:
-        raise InputError(
-            f"{folder.path} holds a model. Choose another output_dir, or set overwrite_output_dir."
-        )
+    check_free(folder, [args], args.overwrite_output_dir)
     check_upload(args)
     idle = [("device", "the base is float")] * (args.differs("device") and not merger.packed)
     warn_unused([*args.unused(), *idle])

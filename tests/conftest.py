@@ -68,6 +68,8 @@ def data_dir(tmp_path_factory):
 class Job:
     """A small fine-tuning command, of 6 steps an epoch, whose keys each call may override."""
 
+    command = staticmethod(main)
+
     def __init__(self, model_dir, data_dir, out, capsys):
         self.out, self.capsys = out, capsys
         self.keys = {
@@ -90,7 +92,7 @@ class Job:
     def run(self, status=0, **keys):
         """Runs the command in this process, and returns all that it printed."""
         self.capsys.readouterr()
-        found = main(self.argv(**keys))
+        found = self.command(self.argv(**keys))
         printed = "".join(self.capsys.readouterr())
         assert found == status, printed
         return printed
@@ -115,3 +117,10 @@ class Job:
 @pytest.fixture
 def job(model_dir, data_dir, tmp_path, capsys):
     return Job(model_dir, data_dir, tmp_path / "out", capsys)
+
+
+@pytest.fixture
+def quant(model_dir, data_dir, tmp_path, capsys):
+    from tests.quant import Quant  # it builds on Job
+
+    return Quant(model_dir, data_dir, tmp_path, capsys)

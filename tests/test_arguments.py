@@ -89,7 +89,7 @@ def test_yaml_is_read_by_each_fields_type(tmp_path):
     lines += ["learning_rate: 1e-4  # YAML calls this text", "save_strategy: no", "run_name: 007"]
     lines += ["lora_path: null", "lora_target: [q_proj]", "lr_scheduler_kwargs: {min_lr: 1e-6}"]
     (tmp_path / "run.yaml").write_text("\n".join(lines))
-    model, _, training, _ = parse_finetune([str(tmp_path / "run.yaml")])
+    model, _, training, *_ = parse_finetune([str(tmp_path / "run.yaml")])
     assert (training.learning_rate, training.save_strategy) == (1e-4, "no")
     assert (training.run_name, training.lr_scheduler_kwargs) == ("007", {"min_lr": 1e-6})
     assert (model.lora_path, model.lora_target) == (None, ["q_proj"])

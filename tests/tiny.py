@@ -1,5 +1,6 @@
 """Tiny random models, a tokenizer and data, all built without a network."""
 
+import functools
 import json
 import random
 
@@ -71,7 +72,8 @@ def model(family="llama", **changes):
     return built
 
 
-def tokenizer(template=CHATML):
+@functools.cache
+def _trained():
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
@@ -83,8 +85,12 @@ def tokenizer(template=CHATML):
     )
     text = (PACKAGE / "samples/chat/train.json").read_text()
     backend.train_from_iterator([text, *["user assistant x\n\n"] * 200], trainer)
+    return backend.to_str()
+
+
+def tokenizer(template=CHATML):
     return PreTrainedTokenizerFast(
-        tokenizer_object=backend,
+        tokenizer_object=Tokenizer.from_str(_trained()),
         eos_token="<|endoftext|>",
         pad_token="<|endoftext|>",
         chat_template=template,

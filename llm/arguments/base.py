@@ -1,5 +1,6 @@
 """How a field is declared, and the checks that every argument class gets from that."""
 
+import copy
 import dataclasses
 import logging
 import operator
@@ -46,11 +47,6 @@ def as_in(cls: type, name: str) -> Any:
     return dataclasses.field(default=field.default, metadata=metadata, repr=field.repr)
 
 
-def pending(default: Any, feature: str) -> Any:
-    """A field of a feature that is not built yet: any value but the default is refused."""
-    return dataclasses.field(default=default, metadata={"pending": feature})
-
-
 @dataclasses.dataclass(kw_only=True)
 class Arguments:
     """Checks its fields when it is built, and reports every fault in one InputError."""
@@ -83,6 +79,13 @@ class Arguments:
     def differs(self, name: str) -> bool:
         return bool(getattr(self, name) != getattr(type(self), name))
 
+    def without(self, *names: str) -> Self:
+        """A copy in which these fields were never given."""
+        changed = copy.copy(self)
+        vars(changed).update({name: getattr(type(self), name) for name in names})
+        vars(changed)["_given"] = vars(self)["_given"] - set(names)
+        return changed
+
     def to_dict(self) -> dict[str, Any]:
         """Every field's value, with secrets masked."""
         record = dataclasses.asdict(self)
@@ -111,8 +114,6 @@ def checked(field: Field[Any], value: Any) -> Any:
         value = values.convert(value, field.type)
     except ValueError:
         raise InputError(f"{subject}: must be {values.describe(field.type)}.") from None
-    if (feature := field.metadata.get("pending")) and value != field.default:
-        raise InputError(f"{subject}: this version has no {feature} yet. Remove the key.")
     choices = field.metadata.get("choices")
     items = value if isinstance(value, list) else [value]
     if choices and any(item not in choices for item in items):

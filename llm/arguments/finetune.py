@@ -1,6 +1,7 @@
-"""The fine-tuning command's arguments, with the rules that span their classes."""
+"""The arguments of `finetune` and `quant`, with the rules that span their classes."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from llm.arguments import (
     DataArgument,
@@ -17,28 +18,53 @@ from llm.arguments.merge import MergeArgument
 from llm.arguments.methods import conflicts
 from llm.arguments.parser import build, read
 from llm.arguments.paths import data_fault, missing_folders
+from llm.arguments.quant import SWITCHES
+from llm.arguments.quantize import NO_SWITCH, needs_data, quantizing_faults
 from llm.arguments.training import TEXT_METRICS, world_size
 from llm.errors import Faults
 
 CLASSES = (ModelArgument, DataArgument, TrainingArguments, QuantArgument, GenerateArgument)
 
 
-def parse_finetune(
-    argv: Sequence[str],
-) -> tuple[ModelArgument, DataArgument, TrainingArguments, GenerateArgument]:
+class Run(NamedTuple):
+    model: ModelArgument
+    data: DataArgument
+    training: TrainingArguments
+    quant: QuantArgument
+    sampling: GenerateArgument
+
+
+def parse_finetune(argv: Sequence[str], must_quantize: bool = False) -> Run:
     """Parses a command line. Raises one InputError with every fault that needs no torch."""
     faults = Faults()
     given = read(CLASSES, argv, faults)
-    model, data, training, _, sampling = build(CLASSES, given, faults)
-    faults += map(given.as_typed, _run_faults(model, data, training, given.rejected))
+    if given.values.get("do_qat"):
+        given.values["do_train"] = True
+    model, data, training, quant, sampling = build(CLASSES, given, faults)
+    quantizes = any(given.values.get(name) or name in given.rejected for name in SWITCHES)
+    rejected = set(given.rejected)
+    if (quantizes or must_quantize) and not (quant and quantizes and needs_data(quant, training)):
+        rejected.add("dataset")  # it is not required
+    if must_quantize and not quantizes:
+        faults.append(NO_SWITCH)
+    elif quantizes and model and data and training and quant and quant.quantizes:
+        faults += map(given.as_typed, quantizing_faults(model, data, training, quant))
+    faults += map(given.as_typed, _run_faults(model, data, training, rejected, quantizes))
     faults.raise_any()
-    training.also_unused(given.idle | dict(sampling.unused(data.eval_with_do_generation)))
-    return model, data, training, sampling
+    if model.rope_scaling or model.shift_attn or model.longlora:
+        model.model_max_length = model.model_max_length or data.max_length
+    idle = dict(sampling.unused(data.eval_with_do_generation))
+    training.also_unused(given.idle | idle | ({} if quantizes else dict(quant.unused())))
+    return Run(model, data, training, quant, sampling)
 
 
 def reference() -> str:
     """The text of docs/arguments.md."""
-    commands: dict[str, Classes] = {"finetune": CLASSES, "merge": (MergeArgument,)}
+    commands: dict[str, Classes] = {
+        "finetune": CLASSES,
+        "quant": CLASSES,
+        "merge": (MergeArgument,),
+    }
     commands |= {"generate": GENERATE_CLASSES, "eval": EVAL_CLASSES}
     return (
         "# Arguments\n\nAll commands' keys. [Fine-tuning](finetuning.md) shows how to set them.\n"
@@ -52,8 +78,11 @@ def _run_faults(
     data: DataArgument | None,
     training: TrainingArguments | None,
     rejected: set[str],
+    quantizes: bool,
 ) -> Iterator[str]:
     required = {"model_name_or_path": model, "dataset_name_or_path": data, "output_dir": training}
+    if quantizes and model and model.lora_path:  # the adapter names it
+        del required["model_name_or_path"]
     if "dataset" in rejected or (data and (data.dataset or data.eval_dataset)):
         del required["dataset_name_or_path"]
     for name, arguments in required.items():
@@ -63,7 +92,8 @@ def _run_faults(
         yield from missing_folders(model)
     if model and training:
         yield from conflicts(model, training)
-        if not training.do_train or training.benchmark or training.autotuner_benchmark:
+        saves = quantizes or training.do_train
+        if not saves or training.benchmark or training.autotuner_benchmark:
             for key in model.uploads:
                 yield f"{key}: this run saves no model to upload. Remove the key."
     if data and (path := data.dataset_name_or_path) and (fault := data_fault(path)):
@@ -73,7 +103,7 @@ def _run_faults(
     if data and training and training.best_metric in TEXT_METRICS:
         needed = f"metric_for_best_model = {training.best_metric!r} needs eval_with_do_generation."
         yield from [f"{needed} Set it, or choose loss."] * (not data.eval_with_do_generation)
-    if training and not rejected and not training.splits:
+    if training and not (rejected or training.splits or quantizes):
         yield "There is nothing to do. Set do_train, do_eval or do_predict."
     if training and training.resume_from_checkpoint and not training.do_train:
         yield (

@@ -72,6 +72,7 @@ class InferenceArgument(Arguments):
     )
     weight_blocksize: int = as_in(ModelArgument, "weight_blocksize")
     weight_double_quant: bool = as_in(ModelArgument, "weight_double_quant")
+    dequantize: bool = as_in(ModelArgument, "dequantize")
     fast_path: bool = as_in(TrainingArguments, "fast_path")
     disable_tqdm: bool = as_in(TrainingArguments, "disable_tqdm")
 

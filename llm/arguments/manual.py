@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import textwrap
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import Field
 from typing import Any
@@ -37,52 +36,30 @@ def usage(verb: str) -> str:
 def help_text(verb: str, classes: Classes) -> str:
     lines = [usage(verb)]
     for cls in classes:
-        if fields := _working(cls):
-            lines += ["", f"{cls.__name__}: {cls.__doc__}"]
-        for field in fields:
+        lines += ["", f"{cls.__name__}: {cls.__doc__}"]
+        for field in dataclasses.fields(cls):
             lines.append(f"  --{field.name} (default: {json.dumps(field.default)})")
             lines.append(textwrap.indent(textwrap.fill(_meaning(field), 90), " " * 6))
-    if pending := _pending(classes):
-        lines += ["", "Refused unless at their defaults, because the feature is not built yet:"]
-    for feature, fields in pending.items():
-        names = ", ".join(field.name for field in fields)
-        lines.append(textwrap.fill(f"  {feature}: {names}", 96, subsequent_indent=" " * 6))
     return "\n".join(lines)
 
 
 def reference_tables(commands: Mapping[str, Classes]) -> str:
     lines = []
     classes = list(dict.fromkeys(cls for each in commands.values() for cls in each))
-    for cls in filter(_working, classes):
-        verbs = " and ".join(f"`{verb}`" for verb in commands if cls in commands[verb])
+    for cls in classes:
+        *others, last = (f"`{verb}`" for verb in commands if cls in commands[verb])
+        verbs = " and ".join(filter(None, (", ".join(others), last)))
         lines += [f"## {cls.__name__}", "", f"For {verbs}.", ""]
         lines += ["| Key | Default | Meaning |", "|---|---|---|"]
         borrowed = []
-        for field in _working(cls):
+        for field in dataclasses.fields(cls):
             default = "" if field.default is None else f"`{json.dumps(field.default)}`"
             if "as_in" in field.metadata:
                 borrowed.append(f"`{field.name}`")
             else:
                 lines.append(f"| `{field.name}` | {default} | {_meaning(field)} |")
         lines += [f"| {', '.join(borrowed)} | | As in fine-tuning. |", ""] if borrowed else [""]
-    lines += ["## Not built yet", "", "These keys are refused unless they have their defaults."]
-    lines += ["", "| Feature | Keys |", "|---|---|"]
-    for feature, fields in _pending(classes).items():
-        lines.append(f"| {feature} | {', '.join(f'`{field.name}`' for field in fields)} |")
-    return "\n".join(lines) + "\n"
-
-
-def _working(cls: type[Arguments]) -> list[Field[Any]]:
-    return [field for field in dataclasses.fields(cls) if "help" in field.metadata]
-
-
-def _pending(classes: Classes) -> dict[str, list[Field[Any]]]:
-    features = defaultdict(list)
-    for cls in classes:
-        for field in dataclasses.fields(cls):
-            if feature := field.metadata.get("pending"):
-                features[feature].append(field)
-    return features
+    return "\n".join(lines)
 
 
 def _meaning(field: Field[Any]) -> str:

@@ -119,6 +119,10 @@ class ModelArgument(HubArgument):
     weight_double_quant: bool = option(False, "Quantize those scales too, to 8 bits.")
     weight_double_quant_block_size: int = option(256, "Their block. bitsandbytes has only 256.")
 
+    dequantize: bool = option(
+        False, "Unpack a quantized model as it loads: faster, but in a float model's memory."
+    )
+
     recompute_granularity: str = option(
         "full",
         "What `recompute` runs again: the layer, its attention with the projections, or without.",

@@ -8,6 +8,8 @@ SHIPPED = "sculler:"
 PACKAGE = Path(__file__).resolve().parents[1]
 # The fields that take a folder, or a name on a hub.
 SOURCES = ("model_name_or_path", "tokenizer_name_or_path", "lora_path", "prefix_path")
+_VERBS = {verb: verb for verb in ("merge", "generate", "eval")}
+_VERBS |= dict.fromkeys(("gptq", "gptq_asym", "awq", "w8a8", "ptq", "qat", "gguf"), "quant")
 
 
 def locate(path: str) -> Path:
@@ -17,10 +19,9 @@ def locate(path: str) -> Path:
 
 
 def shipped_configs(verb: str | None = None) -> list[str]:
-    """All, or one command's. A config is for fine-tuning unless it is named after another."""
+    """All, or one command's. A config's name tells its command."""
     files = sorted(PACKAGE.glob("config/*/*.json"))
-    others = ("merge", "generate", "eval")
-    files = [f for f in files if verb in (None, f.stem if f.stem in others else "finetune")]
+    files = [file for file in files if verb in (None, _VERBS.get(file.stem, "finetune"))]
     return [SHIPPED + file.relative_to(PACKAGE).as_posix() for file in files]
 
 

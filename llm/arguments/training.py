@@ -78,6 +78,10 @@ def world_size() -> int:
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
+def is_first_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
 @dataclass(kw_only=True)
 class TrainingArguments(Arguments):
     """The run: its schedule, device, checkpoints and reports."""

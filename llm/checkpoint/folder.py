@@ -22,9 +22,9 @@ _LOCK = ".sculler-lock"
 # Loaders tell a model or an adapter by these, so they are the last to come and the first to go.
 _KEYSTONES = ("config.json", "adapter_config.json")
 _RESULT_NAMES = re.compile(
-    r"(adapter_|generation_|tokenizer_)?config\.json|tokenizer\.(json|model)|chat_template\.jinja"
+    r"(adapter_|generation_|tokenizer_|quantize_)?config\.json|tokenizer\.(json|model)|chat_template\.jinja"
     r"|(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
-    r"|(run|all_results|trainer_state)\.json"
+    r"|(run|all_results|trainer_state|weight_scales|act_scales)\.json|model-\w+\.gguf"
 )
 _CHECKPOINT = re.compile(r"checkpoint-\d+")
 _SUPERSEDED = re.compile(r"superseded-\d+-checkpoint-\d+")
@@ -65,7 +65,10 @@ class OutputFolder:
         return sorted(filter(None, found), key=lambda checkpoint: checkpoint.step)
 
     def holds_model(self) -> bool:
-        return any((self.path / name).exists() for name in _KEYSTONES)
+        has_gguf = any(
+            name.endswith(".gguf") and (self.path / name).exists() for name in self._ledger()
+        )
+        return has_gguf or any((self.path / name).exists() for name in _KEYSTONES)
 
     def results(self) -> list[str]:
         """The names of the files that we wrote here, outside checkpoints."""

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +11,21 @@ import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
 
 from llm.arguments.merge import MergeArgument
-from llm.checkpoint.shards import write_shards
+from llm.checkpoint.shards import SHARD_SIZE, on_disk, write_shards
 from llm.checkpoint.weights import save_config
 from llm.errors import InputError
 from llm.modeling import anatomy, pretrained, vocabulary
 from llm.modeling.devices import choose_device
-from llm.modeling.hubs import fetch, hub_options
 from llm.modeling.packed import packable_layers
 from llm.modeling.precision import dtype_name
-from llm.modeling.reading import WeightReader, check_complete
+from llm.modeling.quantized import check_mergeable, check_packing, take_scheme
+from llm.modeling.reading import WeightReader, check_complete, take
 from llm.modeling.saved_adapter import SavedAdapter, base_name
 
 _META = torch.device("meta")
-_LARGEST_SHARD = 5 * 10**9
 
 
 class Merger:
@@ -42,8 +40,11 @@ class Merger:
             raise InputError(f"{adapter.subject} names no base. Set model_name_or_path.")
         self.changes = adapter.changes.under(args)
         config = pretrained.load_config(args.for_loading())
+        self.scheme = take_scheme(config)
+        check_packing(self.scheme, self.changes.packing)
+        check_mergeable(self.scheme, args.model_name_or_path)
         config.update(self.changes.config)
-        auto = config.dtype or torch.float32
+        auto = self.source_dtype = config.dtype or torch.float32
         self.dtype = auto if args.save_dtype == "auto" else getattr(torch, args.save_dtype)
 
         # The files are read into `plain`. `adapted` holds the adapter, and borrows each layer.
@@ -53,6 +54,8 @@ class Merger:
             )
             for _ in range(2)
         )
+        self.ends = [f"{name}.weight" for name in anatomy.end_names(self.plain)]
+        self.is_tied = anatomy.is_tied(self.plain)
         self.packed = (
             packable_layers(self.plain, self.changes.packing) if self.changes.packing else {}
         )
@@ -73,9 +76,8 @@ class Merger:
     def write(self, folder: Path) -> dict[str, float]:
         """Writes the weights and the config, and returns the figures for the record."""
         name = pretrained.model_name(self.args.for_loading())
-        with pretrained.loading("model_name_or_path", name):
-            reader = WeightReader(fetch(name, self.args), **hub_options(self.args))
-        limit = min(max(file.stat().st_size for file in reader.files), _LARGEST_SHARD)
+        reader = pretrained.open_weights(self.args.for_loading(), self.scheme)
+        limit = min(max(file.stat().st_size for file in reader.files), SHARD_SIZE)
         limit = round(self.args.max_shard_size * 1e9) if self.args.max_shard_size else limit
         shards = write_shards(self._tensors(reader, name), folder, limit)
         self.adapted.config.architectures = [type(self.plain).__name__]
@@ -83,27 +85,31 @@ class Merger:
         share = math.sqrt(self.rounding / self.update) if self.update else 0.0
         return {"shards": shards, "update_norm": math.sqrt(self.update), "rounding_share": share}
 
-    def _tensors(self, reader: WeightReader, source: str) -> Iterator[tuple[str, Tensor]]:
-        embedding, head = (f"{name}.weight" for name in anatomy.end_names(self.plain))
-        tied = {embedding, head} if anatomy.is_tied(self.plain) else set()
-        missing = set(self.shapes) - tied
+    def merged(self, filled: Iterable[list[str]]) -> Iterator[dict[str, Tensor]]:
+        """Merges the layers that a reader puts into `plain`. Tied ends come last."""
+        embedding, head = self.ends
+        tied = {embedding, head} if self.is_tied else set()
         ends: dict[str, Tensor] = {}
-        with pretrained.loading("model_name_or_path", source):
-            for names in pretrained.progress(reader, self.plain, "Merging"):
-                layer = self._take(names)
-                missing -= layer.keys()
-                ends |= {name: layer.pop(name) for name in tied & layer.keys()}
-                yield from self._on_disk(self._merged(layer))
-        check_complete(source, sorted(missing | (set() if ends else tied)))
-        if tied:  # an adapter may treat the two uses of one matrix differently
+        for names in filled:
+            layer = self._take(names)
+            ends |= {name: layer.pop(name) for name in tied & layer.keys()}
+            yield self._merged(layer)
+        if ends:  # an adapter may treat the two uses of one matrix differently
             either = next(iter(ends.values()))
             ends = self._merged({name: ends.get(name, either) for name in (embedding, head)})
             if torch.equal(ends[embedding], ends[head]):
                 del ends[head]
             else:
-                for config in (self.adapted.config, self.adapted.config.get_text_config()):
-                    config.tie_word_embeddings = False
-            yield from self._on_disk(ends)
+                anatomy.untie(self.adapted.config)
+            yield ends
+
+    def _tensors(self, reader: WeightReader, source: str) -> Iterator[tuple[str, Tensor]]:
+        missing = set(self.shapes) - ({self.ends[1]} if self.is_tied else set())
+        with pretrained.loading("model_name_or_path", source):
+            for layer in self.merged(pretrained.progress(reader, self.plain, "Merging")):
+                missing -= layer.keys()
+                yield from on_disk(self.plain, layer)
+        check_complete(source, sorted(missing))
 
     def _take(self, names: list[str]) -> dict[str, Tensor]:
         """Takes a layer that was just read out of `plain`, as training saw it."""
@@ -111,13 +117,11 @@ class Merger:
         for name in names:
             path, _, field = name.rpartition(".")
             module = self.plain.get_submodule(path)
-            layer[name] = tensor = getattr(module, field)
             if self.changes.packing and path in self.packed and field == "weight":
                 rounded = self.changes.packing.pack(module.to(self.device), torch.float32).weight
-                layer[name] = (rounded.T if isinstance(module, Conv1D) else rounded).cpu()
-            if isinstance(tensor, nn.Parameter):
-                setattr(module, field, nn.Parameter(tensor.to(_META), requires_grad=False))
-        return {name: tensor.detach().cpu() for name, tensor in layer.items()}
+                module.weight.data = rounded.T if isinstance(module, Conv1D) else rounded
+            layer[name] = take(self.plain, name).cpu()
+        return layer
 
     def _merged(self, layer: dict[str, Tensor]) -> dict[str, Tensor]:
         by_owner: dict[str, dict[str, Tensor]] = defaultdict(dict)
@@ -157,12 +161,6 @@ class Merger:
         for field, blank in blanks.items():
             setattr(owner, field, blank)
         return after
-
-    def _on_disk(self, layer: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-        """Under the names and in the layout that the base has on disk."""
-        for name, tensor in revert_weight_conversion(self.plain, layer).items():
-            is_part = tensor.nbytes < tensor.untyped_storage().nbytes()  # as one expert of many is
-            yield name, tensor.clone() if is_part else tensor
 
     def _fill_with_blanks(self) -> None:
         """PEFT loads an adapter only onto real weights, so each gets one zero for all places."""

@@ -3,9 +3,20 @@
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+SHARD_SIZE = 5 * 10**9
+
+
+def on_disk(model: Any, tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Under the names and in the layout that the model's family has in files."""
+    for name, tensor in revert_weight_conversion(model, tensors).items():
+        is_part = tensor.nbytes < tensor.untyped_storage().nbytes()  # as one expert of many is
+        yield name, tensor.clone() if is_part else tensor
 
 
 def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, limit: int) -> int:

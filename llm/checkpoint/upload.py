@@ -137,7 +137,7 @@ def _for_others(
     repo: Destination, folder: Path, names: Sequence[str], scratch: Path
 ) -> Mapping[str, Path]:
     """The weights where they lie, and then copies of the rest, which name no local folder."""
-    files = {name: folder / name for name in names if name.endswith(".safetensors")}
+    files = {name: folder / name for name in names if name.endswith((".safetensors", ".gguf"))}
     for name in [name for name in names if name not in files]:
         (scratch / name).parent.mkdir(parents=True, exist_ok=True)
         files[name] = shutil.copyfile(folder / name, scratch / name)

@@ -46,10 +46,10 @@ def save_config(config: Any, dtype: torch.dtype, folder: Path) -> None:
     config.save_pretrained(folder)
 
 
-def save_text_settings(model: Any, tokenizer: Any, stops: Sequence[int], folder: Path) -> None:
+def save_text_settings(config: Any, tokenizer: Any, stops: Sequence[int], folder: Path) -> None:
     """Saves the tokenizer with its template, and a generation config that stops at a turn's end."""
     tokenizer.save_pretrained(folder)
-    generation = json.loads(model.generation_config.to_json_string(use_diff=True))
+    generation = json.loads(config.to_json_string(use_diff=True))
     known = generation.get("eos_token_id", [])
     known = [known] if isinstance(known, int) else known
     generation["eos_token_id"] = list(dict.fromkeys([*stops, *known]))

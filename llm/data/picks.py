@@ -33,9 +33,12 @@ class Pick:
 
 
 def pick_sources(
-    args: DataArgument, splits: Sequence[str] | None, faults: Faults
+    args: DataArgument, splits: Sequence[str] | None, faults: Faults, calibrates: bool = False
 ) -> dict[str, list[Pick]]:
-    """The sources of each split, and under `general` those that are blended into `train`."""
+    """The sources of each split, and under `general` those that are blended into `train`.
+
+    In a run that calibrates, a `quant` split takes the place of `train`.
+    """
     if not (args.dataset_name_or_path or args.dataset or args.eval_dataset):
         raise InputError("dataset_name_or_path or dataset is required.")
     wanted, catalog = splits or SPLITS, Catalog(args)
@@ -45,6 +48,8 @@ def pick_sources(
         # Rows without a split are the training data or, in a run that only scores, what it scores.
         lone = "train" if args.val_size else wanted[0]
         sources = {lone if split == WHOLE else split: rows for split, rows in data.splits.items()}
+        if calibrates and "quant" in sources:
+            sources["train"] = sources["quant"]
         gives_dev = bool(args.val_size) and "dev" not in sources
         if "train" in wanted or (gives_dev and "dev" in wanted):
             if "train" not in sources:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from llm.arguments import DataArgument
-from llm.data import mixing
+from llm.data import corpus, mixing
 from llm.data.base_templates import choose_template
 from llm.data.blocks import Tokenizing
 from llm.data.cache import load_tokens
@@ -28,10 +28,22 @@ def load_splits(
     The tokenizer is given the template that the arguments choose. With `args.lazy`, the train
     split is a stream, which only the trainer reads.
     """
+    return read_splits(args, tokenizer, splits)
+
+
+def read_splits(
+    args: DataArgument,
+    tokenizer: Any,
+    splits: Sequence[str] | None,
+    *,
+    calibrates: bool = False,
+    takes_corpora: bool = False,
+) -> dict[str, Any]:
+    """With `takes_corpora`, a `.txt` file of running text is cut into windows."""
     faults = Faults()
     picks = tokenizing = None
     with faults.gather():
-        picks = pick_sources(args, splits, faults)
+        picks = pick_sources(args, splits, faults, calibrates)
     with faults.gather():
         choose_template(args, tokenizer)
         tokenizing = Tokenizing(tokenizer, args)
@@ -43,7 +55,7 @@ def load_splits(
         with faults.gather():
             loaded["train"] = Stream(tokenizing, picks["train"], picks["general"])
         picks |= {"train": [], "general": []}
-    parts = {role: _load(tokenizing, picks[role], faults) for role in picks}
+    parts = {role: _load(tokenizing, picks[role], faults, takes_corpora) for role in picks}
     faults.raise_any()
 
     for split in ("dev", "test"):
@@ -64,11 +76,17 @@ def load_splits(
     return loaded
 
 
-def _load(tokenizing: Tokenizing, picks: Sequence[Pick], faults: Faults) -> list[Part]:
+def _load(
+    tokenizing: Tokenizing, picks: Sequence[Pick], faults: Faults, takes_corpora: bool
+) -> list[Part]:
     parts = []
     for pick in picks:
         with faults.gather():
-            parts.append(Part(pick.name, load_tokens(tokenizing, pick.source), pick.source.place))
+            if takes_corpora and corpus.is_corpus(pick.source, tokenizing.args):
+                parts.append(Part(pick.name, corpus.windows(pick.source, tokenizing)))
+            else:
+                block = load_tokens(tokenizing, pick.source)
+                parts.append(Part(pick.name, block, pick.source.place))
             parts[-1].block.account.report(pick.source.label)
     return parts
 

@@ -22,6 +22,7 @@ from llm.modeling.devices import choose_device
 from llm.modeling.loading import build_skeleton, load_tokenizer, make_model
 from llm.modeling.packed import count_parameters
 from llm.modeling.precision import Precision, dtype_name, has_native_bf16
+from llm.modeling.quantized import scheme_of
 
 logger = logging.getLogger(__name__)
 
@@ -53,6 +54,8 @@ class Loader:
     def unused(self, asks_in_template: bool = True) -> Iterator[tuple[str, str]]:
         args = self.args
         yield from args.unused()
+        if args.dequantize and not scheme_of(self.config):
+            yield "dequantize", "the model is not quantized"
         if args.device_map and self.device.type == "cpu":
             yield "device_map", "there is no accelerator"
         if not asks_in_template:
@@ -80,6 +83,7 @@ class Loader:
             "type": model.config.model_type,
             "parameters": count_parameters(model),
             "packing": origin.changes.packing and vars(origin.changes.packing),
+            "quantization": origin.scheme and origin.scheme.summary(),
             "fingerprint": fingerprint(model.parameters()),
         }
         fallbacks += origin.fallbacks()

@@ -7,10 +7,11 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from llm.errors import InputError
+from quantization.experts import Experts
+from quantization.plan import ROUTERS
 
 LINEAR = (nn.Linear, Conv1D)
 
-_ROUTERS = {"gate", "router", "shared_expert_gate"}
 _ATTENTION = ("self_attn", "attn", "attention", "self_attention")
 
 
@@ -34,12 +35,13 @@ def attention_of(layer: nn.Module) -> nn.Module | None:
 
 
 def inner_linears(model: Any) -> dict[str, Any]:
-    """The decoder's linear layers by name, without the output head and MoE routers."""
+    """The decoder's linear layers by name, without the output head, and MoE routers and experts."""
     inside = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
+    inside -= {part for each in inside if isinstance(each, Experts) for part in each.modules()}
     return {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, LINEAR) and module in inside and last(name) not in _ROUTERS
+        if isinstance(module, LINEAR) and module in inside and last(name) not in ROUTERS
     }
 
 
@@ -81,6 +83,10 @@ def end_names(model: Any) -> tuple[str, str]:
 
 def is_tied(model: Any) -> bool:
     return model.get_input_embeddings().weight is model.get_output_embeddings().weight
+
+
+def untie(config: Any) -> None:
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
 
 
 def last(name: str) -> str:

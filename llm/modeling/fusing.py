@@ -54,6 +54,8 @@ class Fusions:
     def _lora(self, model: Any) -> str | None:
         adapted = [m for m in model.modules() if isinstance(m, LoraLayer)]
         adapted = [layer for layer in adapted if not isinstance(layer, ParamWrapper)]
+        if any(getattr(layer, "is_simulated", False) for layer in adapted):
+            return "do_qat rounds the merged weights"
         if left := len(adapted) - self._add(adapted, fused_lora_forward):
             self.fallbacks.append(f"{left} of {len(adapted)} LoRA layers run PEFT's own code.")
             return f"{left} layers are more than plain LoRA"

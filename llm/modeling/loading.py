@@ -19,8 +19,17 @@ from llm.modeling.expansion import add_blocks
 from llm.modeling.lora import add_lora
 from llm.modeling.precision import Precision, choose_precision
 from llm.modeling.prefix import add_prefix
+from llm.modeling.quantized import (
+    check_packing,
+    check_trainable,
+    is_trainable,
+    pack_like,
+    scheme_of,
+    take_scheme,
+)
 from llm.modeling.saved_adapter import SavedAdapter
 from llm.modeling.trainable import chosen_layers, train_only
+from quantization.formats.scheme import Scheme
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,10 @@ class Origin:
     changes: BaseChanges = field(default_factory=BaseChanges)
     # Those that a saved adapter was trained under.
     saved_changes: BaseChanges | None = None
+    # How its files are quantized, if they are.
+    scheme: Scheme | None = None
+    # The rounding that its training simulates, if any.
+    simulated: dict[str, Any] | None = None
 
     def fallbacks(self) -> Iterator[str]:
         if self.saved_changes and self.saved_changes.packing not in (None, self.changes.packing):
@@ -57,6 +70,8 @@ def load_tokenizer(args: ModelArgument) -> Any:
 def load_model(args: ModelArgument, training: TrainingArguments) -> Any:
     """Loads the model onto its device, in its precision, and ready for its tuning method."""
     Faults(conflicts(args, training)).raise_any()
+    if training.do_train and not args.has_adapter:
+        check_trainable(scheme_of(pretrained.load_config(args)), args)
     device = choose_device(training.device)
     set_seed(training.seed)
     return make_model(
@@ -76,18 +91,27 @@ def make_model(
     if args.adapter_field:
         saved = SavedAdapter(args.adapter_field, args)
     changes = (saved.changes if saved else BaseChanges()).under(args)
-    if saved and changes.packing:
-        saved.check_leaves_base("weight_quantize_algo")
+    scheme = take_scheme(config)
+    check_packing(scheme, changes.packing)
+    is_packed = bool(changes.packing or (scheme and not args.dequantize))
+    if saved and is_packed:
+        saved.check_leaves_base("weight_quantize_algo" if changes.packing else "a packed base")
     config.update(changes.config)
     config.update(rope := stretched_rope(config, args))
     changes = BaseChanges(changes.packing, changes.config | rope)
     source_dtype = config.dtype or torch.float32
     # Weights that will be saved again must not be rounded on their way in.
-    is_exact = args.has_adapter or changes.packing or source_dtype == precision.frozen
-    dtype = precision.frozen if is_exact and not args.trains_all else precision.trainable
+    is_exact = args.has_adapter or is_packed or source_dtype == precision.frozen
+    is_frozen = bool(scheme) and not is_trainable(scheme, args)
+    trains_all = args.trains_all and not is_frozen
+    dtype = precision.frozen if is_exact and not trains_all else precision.trainable
 
     if is_random:
         model = pretrained.build_random(args, config, dtype, device, changes.packing)
+        if scheme and is_packed:
+            pack_like(model, scheme)
+    elif scheme:
+        model = pretrained.load_quantized(args, config, dtype, device, scheme)
     elif changes.packing:
         model = pretrained.load_packed(args, config, dtype, device, changes.packing)
     else:
@@ -99,8 +123,11 @@ def make_model(
             model = saved.attach(model)
         else:
             model = _prepare(model, args)
+    if is_frozen and not args.has_adapter:
+        model.requires_grad_(False)
     precision.cast(model)
-    model.sculler_origin = Origin(args, source_dtype, changes, saved.changes if saved else None)
+    saved_changes = saved.changes if saved else None
+    model.sculler_origin = Origin(args, source_dtype, changes, saved_changes, scheme)
     return model
 
 

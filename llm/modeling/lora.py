@@ -111,7 +111,7 @@ def _trained_whole(model: Any, args: ModelArgument, rows: Sequence[int]) -> dict
     for name in whole:
         if any(isinstance(part, PackedLinear) for part in model.get_submodule(name).modules()):
             raise InputError(
-                f"additional_target: {name} is packed by weight_quantize_algo, so it cannot be "
+                f"additional_target: {name} is packed, so it cannot be "
                 "trained in full. Leave it to LoRA."
             )
     (embedding, head), is_tied = anatomy.end_names(model), anatomy.is_tied(model)

@@ -1,18 +1,20 @@
-"""QLoRA's frozen linear layers. They stay packed, and are unpacked for one product at a time."""
+"""Frozen linear layers, QLoRA's or an export's, which are unpacked for one product at a time."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from transformers.pytorch_utils import Conv1D
 
 from llm.arguments.methods import BLOCKWISE, lacks_bitsandbytes
 from llm.errors import InputError
 from llm.modeling.anatomy import expert_weights, inner_linears
 from llm.modeling.product import product
+from quantization.grid import Grid, Rounded
 from quantization.rounding import pack_nibbles, round_rows, unpack_nibbles
+from quantization.sites import matrix
 
 
 @dataclass(frozen=True)
@@ -37,15 +39,14 @@ class Packing:
 class PackedLinear(nn.Linear):
     """To PEFT it is an ordinary linear layer, whose `weight` cannot be set."""
 
-    def __init__(self, layer: Any, packing: Packing, dtype: torch.dtype) -> None:
+    def __init__(self, shape: Sequence[int], bias: Any, dtype: torch.dtype) -> None:
         nn.Module.__init__(self)
-        weight = layer.weight.detach().float()
-        weight = weight.T.contiguous() if isinstance(layer, Conv1D) else weight
-        self.out_features, self.in_features = weight.shape
-        self.packing, self.dtype = packing, dtype
-        self.register_parameter("bias", layer.bias)
-        for name, tensor in self._pack(weight).items():
-            self.register_parameter(name, nn.Parameter(tensor, requires_grad=False))
+        (self.out_features, self.in_features), self.dtype = shape, dtype
+        self.register_parameter("bias", bias)
+
+    def hold(self, tensors: dict[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            self.register_parameter(name, nn.Parameter(tensor.contiguous(), requires_grad=False))
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]
@@ -57,11 +58,42 @@ class PackedLinear(nn.Linear):
     def unpack(self, dtype: torch.dtype) -> Tensor:
         raise NotImplementedError
 
+
+class GridLinear(PackedLinear):
+    """A layer of a quantized file. Levels and zeros are signed, and 4-bit levels two to a byte."""
+
+    levels: Tensor
+    scales: Tensor
+    zeros: Tensor
+
+    def __init__(self, weight: Rounded, grid: Grid, bias: Any, dtype: torch.dtype) -> None:
+        super().__init__(weight.levels.shape, bias, dtype)
+        self.has_nibbles = grid.bits <= 4
+        levels, zeros = (
+            (each - grid.middle).view(torch.int8) for each in (weight.levels, weight.zeros)
+        )
+        levels = pack_nibbles(levels) if self.has_nibbles else levels
+        self.hold({"levels": levels, "scales": weight.scales.float(), "zeros": zeros})
+        self.hold({} if weight.groups is None else {"groups": weight.groups})
+
+    def unpack(self, dtype: torch.dtype) -> Tensor:
+        levels = unpack_nibbles(self.levels, self.in_features) if self.has_nibbles else self.levels
+        groups = getattr(self, "groups", None)
+        return Rounded(levels, self.scales, self.zeros, groups).values().to(dtype)
+
+
+class _PackedOnLoading(PackedLinear):
+    def __init__(self, layer: Any, packing: Packing, dtype: torch.dtype) -> None:
+        weight = matrix(layer).detach().float().contiguous()
+        super().__init__(weight.shape, layer.bias, dtype)
+        self.packing = packing
+        self.hold(self._pack(weight))
+
     def _pack(self, weight: Tensor) -> dict[str, Tensor]:
         raise NotImplementedError
 
 
-class _PerChannel(PackedLinear):
+class _PerChannel(_PackedOnLoading):
     levels: Tensor
     steps: Tensor
 
@@ -75,7 +107,7 @@ class _PerChannel(PackedLinear):
         return levels.float().mul_(self.steps).to(dtype)
 
 
-class _Blockwise(PackedLinear):
+class _Blockwise(_PackedOnLoading):
     """bitsandbytes' kernels, on a matrix whose rows are the blocks.
 
     On the weight's own shape, its AVX-512 kernel unpacks wrong values, without a word, where a

@@ -24,7 +24,10 @@ from llm.errors import InputError, ScullerError, first_line
 from llm.modeling.families import Family, family_of, lacking_family
 from llm.modeling.hubs import fetch, hub_options
 from llm.modeling.packed import Packing, packable_layers
+from llm.modeling.quantized import QuantizedReader, scheme_of
 from llm.modeling.reading import WeightReader, check_complete, find_file
+from quantization.errors import QuantizationError
+from quantization.formats.scheme import Scheme
 
 
 def load_config(args: ModelArgument) -> Any:
@@ -44,11 +47,10 @@ def load_config(args: ModelArgument) -> Any:
         config = AutoConfig.from_pretrained(source, **_options(args))
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
         raise InputError(f"{name} is a {config.model_type} model. Choose a causal language model.")
-    if getattr(config, "quantization_config", None):
-        raise InputError(
-            f"{name} is saved quantized, which this version cannot read. Use the float model; "
-            "weight_quantize_algo packs it as it loads."
-        )
+    try:
+        scheme_of(config)
+    except QuantizationError as error:
+        raise InputError(f"{name} is quantized, and {error}. Use the float model.") from None
     for field, keys in (family_of(config) or Family()).dropouts.items():
         if args.is_set(field):
             config.update(dict.fromkeys(keys, getattr(args, field)))
@@ -113,17 +115,45 @@ def load_packed(
     args: ModelArgument, config: Any, dtype: torch.dtype, device: torch.device, packing: Packing
 ) -> Any:
     """Packs each layer as it is read, from the file's own values whatever `dtype` is."""
-    with init_empty_weights(include_buffers=False):
-        model = _build(args, config, dtype)
+    model = build_empty(args, config, dtype)
     layers, name = packable_layers(model, packing), model_name(args)
     for layer in layers.values():
         layer.weight.data = layer.weight.data.float()
     with loading("model_name_or_path", name):
-        reader = WeightReader(fetch(name, args), **hub_options(args))
-        for filled in progress(reader, model, "Packing weights"):
+        for filled in progress(open_weights(args), model, "Packing weights"):
             for key in filled:
                 if layer := layers.pop(path := key.removesuffix(".weight"), None):
                     model.set_submodule(path, packing.pack(layer.to(device), dtype))
+    return _finished(model, args, device)
+
+
+def load_quantized(
+    args: ModelArgument, config: Any, dtype: torch.dtype, device: torch.device, scheme: Scheme
+) -> Any:
+    model = build_empty(args, config, dtype)
+    with loading("model_name_or_path", name := model_name(args)):
+        reader = QuantizedReader(fetch(name, args), scheme, **hub_options(args))
+        reader.install_in(model, packs=not args.dequantize)
+        for _ in progress(reader, model, "Loading weights"):
+            pass
+    return _finished(model, args, device)
+
+
+def open_weights(args: ModelArgument, scheme: Scheme | None = None) -> WeightReader:
+    """A reader that gives floats, whatever the files hold."""
+    with loading("model_name_or_path", name := model_name(args)):
+        source, hub = fetch(name, args), hub_options(args)
+        return QuantizedReader(source, scheme, **hub) if scheme else WeightReader(source, **hub)
+
+
+def build_empty(args: ModelArgument, config: Any, dtype: torch.dtype) -> Any:
+    """Its weights are on `meta`, and its buffers are real."""
+    with init_empty_weights(include_buffers=False):
+        return _build(args, config, dtype)
+
+
+def _finished(model: Any, args: ModelArgument, device: torch.device) -> Any:
+    name = model_name(args)
     model.generation_config = read_generation("model_name_or_path", args) or model.generation_config
     missing = {key for key, tensor in model.state_dict().items() if tensor.is_meta}
     model.tie_weights(missing_keys=missing, recompute_mapping=False)
@@ -164,6 +194,8 @@ def loading(field: str, name: str) -> Iterator[None]:
         yield
     except (torch.OutOfMemoryError, ScullerError):
         raise
+    except QuantizationError as error:
+        raise InputError(f"Cannot load {field} = {name!r}: {error}. Copy it again.") from None
     except Exception as error:  # the hub, safetensors, pickle and tokenizers share no base class
         if "trust_remote_code" in str(error):
             cause = "it comes with its own Python code. If you trust that, set trust_remote_code"

@@ -5,14 +5,14 @@ import json
 import re
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import redirect_stderr
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_utils import LoadStateDictConfig
@@ -41,16 +41,19 @@ class WeightReader:
         for file in self.files:
             for key in self._keys(file):
                 layer = _LAYER.match(key)
-                self.layers[layer[0] if layer else key].append((file, key))
+                self.layers[layer[0] if layer else key.rpartition(".")[0]].append((file, key))
 
-    def fill(self, model: Any) -> Iterator[list[str]]:
-        """Puts each layer into a model on `meta`, in the model's dtypes, and yields its names."""
+    def fill(self, model: Any, only: Collection[str] | None = None) -> Iterator[list[str]]:
+        """Puts each layer into a model on `meta`, in the model's dtypes, and yields its names.
+
+        `only` are keys of `layers`.
+        """
         names, mapping = list(model.state_dict()), get_model_conversion_mapping(model)
         settings = LoadStateDictConfig(
             weight_mapping=mapping, dtype=model.dtype, dtype_plan=model._get_dtype_plan(model.dtype)
         )
-        for layer in sorted(self.layers, key=lambda name: (len(name), name)):
-            tensors = {key: self._read(file, key) for file, key in self.layers[layer]}
+        for layer in sorted(self.layers if only is None else only, key=lambda n: (len(n), n)):
+            tensors = self._tensors(model, layer)
             present = model.state_dict().keys()
             with redirect_stderr(io.StringIO()):  # it would draw a progress bar for each layer
                 report, _ = convert_and_load_state_dict_in_model(model, tensors, settings)
@@ -62,6 +65,9 @@ class WeightReader:
                 )
             filled = present - report.missing_keys
             yield [name for name in names if name in filled]
+
+    def _tensors(self, model: Any, layer: str) -> dict[str, Tensor]:
+        return {key: self._read(file, key) for file, key in self.layers[layer]}
 
     def _find_files(self, hub: dict[str, Any]) -> list[Path]:
         for name in _WEIGHTS:
@@ -90,6 +96,15 @@ class WeightReader:
             tensors = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
             self._pickled = file, tensors
         return self._pickled[1]
+
+
+def take(model: Any, name: str) -> Tensor:
+    """Takes a tensor that was just read out of the model. A weight goes back to `meta`."""
+    path, _, field = name.rpartition(".")
+    tensor = getattr(module := model.get_submodule(path), field)
+    if isinstance(tensor, nn.Parameter):
+        setattr(module, field, nn.Parameter(tensor.to("meta"), requires_grad=False))
+    return tensor.detach()
 
 
 def check_complete(source: str, missing: list[str]) -> None:

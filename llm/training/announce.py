@@ -16,6 +16,7 @@ from llm.modeling.devices import device_counts
 from llm.modeling.families import Family, family_of
 from llm.modeling.lora import experts_obstacle
 from llm.modeling.vocabulary import untrained
+from quantization.experts import Experts
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +58,8 @@ def _unused(trainer: Any) -> Iterator[tuple[str, str]]:
             yield "lora_plus_scale", "the optimizer is your own"
         if model_args.rope_scaling and not trainer.origin.changes.config:
             yield "rope_scaling", f"{model_args.model_max_length} positions need none"
+        if model_args.dequantize and not trainer.origin.scheme:
+            yield "dequantize", "the model is not quantized"
         read = (family_of(trainer.model.config) or Family()).dropouts
         for name in ("hidden_dropout_prob", "attention_probs_dropout_prob"):
             if model_args.is_set(name) and name not in read:
@@ -79,6 +82,12 @@ def _fallbacks(trainer: Any) -> Iterator[str]:
     obstacle = origin.args and not origin.args.lora_path and experts_obstacle(origin.args)
     if obstacle and origin.args.lora and expert_weights(core_of(trainer.model)):
         yield f"PEFT cannot adapt MoE experts under {obstacle}, so they stay frozen."
+    if (
+        origin.args
+        and origin.args.lora
+        and any(isinstance(m, Experts) for m in runner.core.modules())
+    ):
+        yield "PEFT cannot adapt quantized MoE experts, so they stay frozen."
     yield from _unlearnable_tokens(trainer)
 
 

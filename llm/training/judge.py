@@ -1,24 +1,16 @@
 """What a run scores besides its loss: the text that it generates, and benchmarks."""
 
-import json
 from typing import Any
-
-import numpy as np
 
 from llm.arguments import GenerateArgument
 from llm.checkpoint.weights import fingerprint
 from llm.data import Examples
-from llm.data.encoder import Tokens
-from llm.data.templates import Template
 from llm.errors import InputError
 from llm.evaluation.answers import AbandonedError, Answers
 from llm.evaluation.benchmarks import Benchmarks
+from llm.evaluation.replies import exchanges, score_replies
 from llm.evaluation.report import Report
-from llm.evaluation.text_metrics import text_metrics
-from llm.inference.decoding import decode
 from llm.inference.engine import Engine, positions_for_text
-
-GENERATED = "generated_output.json"
 
 
 class Judge:
@@ -46,30 +38,8 @@ class Judge:
         return self._report if self._report and self._weights() == self._scored_weights else None
 
     def score_texts(self, examples: Examples) -> tuple[dict[str, float], str]:
-        """ROUGE and BLEU, and the lines of `generated_output.json`."""
-        answers, pairs = self._answers("eval_with_do_generation"), exchanges(examples)
-        if left := len(examples) - len(pairs):
-            self.trainer.note(
-                f"{left:,} examples have no prompt, so ROUGE and BLEU leave them out."
-            )
-        most, positions = self.sampling.max_new_tokens, answers.engine.positions
-        rooms = [most or examples.args.max_length - len(prompt) for prompt, _ in pairs]
-        asked = [
-            (prompt, max(min(room, positions - len(prompt)), 1))
-            for (prompt, _), room in zip(pairs, rooms, strict=True)
-        ]
-        with answers.counting("generating", len(asked)):
-            outputs = [text for text, _ in answers.texts(asked, self.sampling)]
-        references = [decode(answers.tokenizer, reply) for _, reply in pairs]
-        # What a template starts every reply with, such as empty reasoning, would flatter it.
-        tokenizer = answers.tokenizer
-        frame = Template(tokenizer).reply_frame().before if tokenizer.chat_template else ""
-        texts = [
-            (output.removeprefix(frame), reference.removeprefix(frame))
-            for output, reference in zip(outputs, references, strict=True)
-        ]
-        lines = (json.dumps({"output": a, "tgt": b}, ensure_ascii=False) + "\n" for a, b in texts)
-        return text_metrics(texts), "".join(lines)
+        answers = self._answers("eval_with_do_generation")
+        return score_replies(answers, examples, self.sampling, self.trainer.note)
 
     def score_tasks(self) -> Report:
         """The same weights are not scored twice."""
@@ -101,16 +71,3 @@ class Judge:
         engine.heartbeat = heed_signals
         quiet = trainer.settings.disable_tqdm
         return Answers(engine, self._tokenizer(purpose), trainer.ranks, quiet=quiet)
-
-
-def exchanges(examples: Examples) -> list[tuple[Tokens, Tokens]]:
-    """Each example's last run of supervised tokens, and all before it. Plain text has none."""
-    found, has_text = [], "text" in examples.account.shapes
-    for example in map(examples.example, range(len(examples))):
-        edges = np.flatnonzero(np.diff(example.supervised, append=False)) + 1
-        start, end = edges[-2:]
-        if start > 1 or not has_text:
-            found.append((example.tokens[:start].tolist(), example.tokens[start:end].tolist()))
-    if not found:
-        raise InputError("eval_with_do_generation needs prompts with replies, not plain text.")
-    return found

@@ -23,7 +23,8 @@ _SHAPING = {
 def method_settings(model: Any, training: TrainingArguments) -> dict[str, Any]:
     origin = origin_of(model)
     args, packing = origin.args or ModelArgument(), origin.changes.packing
-    settings = {"weight_quantize_algo": None, "use_galore": training.use_galore}
+    settings: dict[str, Any] = {"weight_quantize_algo": None, "use_galore": training.use_galore}
+    settings["do_qat"] = origin.simulated
     settings |= vars(packing) if packing else {}
     settings |= {name: getattr(training, name) for name in GALORE if training.use_galore}
     for switch, details in _SHAPING.items():
@@ -52,6 +53,7 @@ def describe_model(model: Any, training: TrainingArguments) -> dict[str, Any]:
         "name": model.name_or_path,
         "type": model.config.model_type,
         "method": method,
+        "quantization": (scheme := origin_of(model).scheme) and scheme.summary(),
         "adapter": _adapter(model, config) if config else None,
         "settings": method_settings(model, training),
         "parameters": total,

@@ -8,6 +8,7 @@ from llm.checkpoint.upload import check_upload
 from llm.data import load_splits
 from llm.errors import Faults
 from llm.evaluation.benchmarks import Benchmarks
+from llm.evaluation.replies import exchanges
 from llm.inference.engine import positions_for_text
 from llm.modeling.devices import choose_device
 from llm.modeling.fit import check_fit
@@ -17,7 +18,6 @@ from llm.modeling.pretrained import load_config
 from llm.modeling.runner import Runner
 from llm.training import resuming
 from llm.training.identity import run_identity
-from llm.training.judge import exchanges
 from llm.training.optimizers import galore_weights
 from llm.training.parent import check_schedule
 

@@ -47,6 +47,15 @@ def check_output(
         )
 
 
+def check_free(folder: OutputFolder, inputs: Iterable[Arguments], overwrites: bool) -> None:
+    """The same, for a command that makes one model out of another."""
+    check_output(folder, inputs, replaces_run=False)
+    if folder.holds_model() and not overwrites:
+        raise InputError(
+            f"{folder.path} holds a model. Choose another output_dir, or set overwrite_output_dir."
+        )
+
+
 def branch_of(explicit: str | None, start: Checkpoint | None) -> str | None:
     """The checkpoint that a run was told to start from. Its own checkpoints all name it."""
     if explicit and explicit != "true":

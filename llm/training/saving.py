@@ -38,7 +38,9 @@ def write_model(trainer: Any, folder: Path, dtype: torch.dtype | None) -> None:
     if isinstance(trainer.model, PeftModel):
         trainer.origin.changes.write(folder)
     if (tokenizer := trainer.processing_class) is not None:
-        save_text_settings(trainer.model, tokenizer, stop_tokens(tokenizer), folder)
+        save_text_settings(
+            trainer.model.generation_config, tokenizer, stop_tokens(tokenizer), folder
+        )
 
 
 def check_sound(trainer: Any) -> None:

@@ -30,6 +30,7 @@ from llm.errors import InputError, StoppedError
 from llm.evaluation import Report
 from llm.evaluation.answers import AbandonedError
 from llm.evaluation.heldout import metrics, score_batches
+from llm.evaluation.replies import GENERATED
 from llm.inference.engine import NotFiniteError
 from llm.modeling.adapters import check_adapter
 from llm.modeling.devices import choose_device
@@ -42,7 +43,7 @@ from llm.reporting import record
 from llm.training import resuming
 from llm.training.announce import announce
 from llm.training.identity import Identity
-from llm.training.judge import GENERATED, Judge
+from llm.training.judge import Judge
 from llm.training.launch import launch
 from llm.training.meter import Meter
 from llm.training.optimizers import adapt_optimizer

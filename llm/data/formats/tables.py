@@ -17,6 +17,10 @@ _HEADER_LINES = 50
 _LONGEST_HEADER = 2**16
 
 
+class NoHeaderError(InputError):
+    """The file is text, but no table."""
+
+
 class _Header(NamedTuple):
     line: int  # 0 where the file has none
     names: list[str]
@@ -65,7 +69,7 @@ def _find_header(
         first = next((line.strip() for line in top if line.strip()), "")
         if not all(map(rows.is_decoded, top)):
             raise InputError(f"{path} does not decode as text. {rows.SET_ENCODING}.")
-        raise InputError(
+        raise NoHeaderError(
             f"{path} is no JSON, and has no header with columns that we know, such as "
             f"`prompt,completion` or `text`. It starts with {first!r:.120}. Add a header, or "
             'name your own columns: --columns \'{"prompt": "NAME", "response": "NAME"}\'.'

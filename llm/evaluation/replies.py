@@ -1,0 +1,57 @@
+"""Generates each example's last reply, and compares it with the data's own."""
+
+import json
+from collections.abc import Callable
+
+import numpy as np
+
+from llm.arguments import GenerateArgument
+from llm.data import Examples
+from llm.data.encoder import Tokens
+from llm.data.templates import Template
+from llm.errors import InputError
+from llm.evaluation.answers import Answers
+from llm.evaluation.text_metrics import text_metrics
+from llm.inference.decoding import decode
+
+GENERATED = "generated_output.json"
+
+
+def score_replies(
+    answers: Answers, examples: Examples, sampling: GenerateArgument, note: Callable[[str], None]
+) -> tuple[dict[str, float], str]:
+    """ROUGE and BLEU, and the lines of `generated_output.json`."""
+    pairs = exchanges(examples)
+    if left := len(examples) - len(pairs):
+        note(f"{left:,} examples have no prompt, so ROUGE and BLEU leave them out.")
+    most, positions = sampling.max_new_tokens, answers.engine.positions
+    rooms = [most or examples.args.max_length - len(prompt) for prompt, _ in pairs]
+    asked = [
+        (prompt, max(min(room, positions - len(prompt)), 1))
+        for (prompt, _), room in zip(pairs, rooms, strict=True)
+    ]
+    with answers.counting("generating", len(asked)):
+        outputs = [text for text, _ in answers.texts(asked, sampling)]
+    references = [decode(answers.tokenizer, reply) for _, reply in pairs]
+    # What a template starts every reply with, such as empty reasoning, would flatter it.
+    tokenizer = answers.tokenizer
+    frame = Template(tokenizer).reply_frame().before if tokenizer.chat_template else ""
+    texts = [
+        (output.removeprefix(frame), reference.removeprefix(frame))
+        for output, reference in zip(outputs, references, strict=True)
+    ]
+    lines = (json.dumps({"output": a, "tgt": b}, ensure_ascii=False) + "\n" for a, b in texts)
+    return text_metrics(texts), "".join(lines)
+
+
+def exchanges(examples: Examples) -> list[tuple[Tokens, Tokens]]:
+    """Each example's last run of supervised tokens, and all before it. Plain text has none."""
+    found, has_text = [], "text" in examples.account.shapes
+    for example in map(examples.example, range(len(examples))):
+        edges = np.flatnonzero(np.diff(example.supervised, append=False)) + 1
+        start, end = edges[-2:]
+        if start > 1 or not has_text:
+            found.append((example.tokens[:start].tolist(), example.tokens[start:end].tolist()))
+    if not found:
+        raise InputError("eval_with_do_generation needs prompts with replies, not plain text.")
+    return found

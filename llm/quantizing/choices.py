@@ -1,0 +1,159 @@
+"""Settles the format, the grid and the recipe, from the arguments and the model's shapes."""
+
+import dataclasses
+from collections.abc import Iterator
+
+import torch
+
+from llm.arguments import QuantArgument
+from llm.errors import Faults, InputError
+from quantization.formats import compressed, gguf_file, own
+from quantization.formats.scheme import Scheme
+from quantization.grid import Grid
+from quantization.plan import Plan
+from quantization.recipe import Gptq, Recipe, Shift, Smooth
+
+_GROUP_SIZES = (128, 64, 32, 16, 8)
+_EXPLICIT = {
+    "shift": "Remove shift, which needs a bias on both sides",
+    "smooth": "Remove smooth_all_linears",
+}
+
+
+class Choices:
+    """Building one raises every fault that the shapes show. `dtype` is that of the floats."""
+
+    def __init__(self, args: QuantArgument, plan: Plan, dtype: torch.dtype) -> None:
+        self.args, self.plan = args, plan
+        self.fallbacks: list[str] = []
+        Faults(self._skipping_faults()).raise_any()
+        recipe = _methods(args)
+        # Why no standard format will do, if none will.
+        self.oddity = next(self._oddities(recipe), None)
+        self.format = args.export_format or self._usual_format()
+        Faults(self._format_faults()).raise_any()
+
+        is_gguf = self.format == gguf_file.NAME
+        symmetric = self.format != "awq" if args.symmetric is None else args.symmetric
+        scale_dtype = dtype if self.format in (compressed.NAME, own.NAME) else torch.float16
+        grid = args.bits and Grid(args.bits, self._group_size(), symmetric, scale_dtype)
+        self.recipe = dataclasses.replace(
+            recipe,
+            grid=grid or None,
+            dtype=torch.float16 if is_gguf else dtype,
+            vector_dtype=torch.float32 if is_gguf else dtype,
+            ends_grid=Grid(8, gguf_file.BLOCK, True, torch.float16) if is_gguf and grid else None,
+        )
+        for switch, sites in {"shift": plan.shifted, "smooth": plan.smoothed}.items():
+            if getattr(recipe, switch) and not any(
+                sites(n, recipe) for n in range(len(plan.layers))
+            ):
+                name = "do_awq" if switch == "smooth" and args.smoothing == "awq" else switch
+                self.fallbacks.append(
+                    f"{name} does nothing, since we know no weight of this model to fold it into. "
+                    f"{switch}_all_linears would add steps of its own."
+                )
+
+    @property
+    def scheme(self) -> Scheme:
+        return Scheme(self.format, self.recipe.grid or Grid(16), self.recipe.activations)
+
+    def _skipping_faults(self) -> Iterator[str]:
+        for name in sorted(set(self.args.skip_list_names or ()) - self.plan.matched):
+            yield f"skip_list_names: no layer's name holds {name!r:.60}. Check it, or remove it."
+        if not self.plan.rounded:
+            yield "No linear layer is left to quantize. Shorten skip_list_names, if it is set."
+
+    def _oddities(self, recipe: Recipe) -> Iterator[tuple[str, str]]:
+        for switch, layer in self.plan.explicit_steps(recipe):
+            yield f"{switch} needs a step of its own before {layer}", _EXPLICIT[switch]
+        if self.plan.has_conv1d and recipe.activations:
+            yield "a8w8 has to round the inputs of Conv1D layers", "Round only the weights"
+
+    def _usual_format(self) -> str:
+        args = self.args
+        if self.oddity:
+            self.fallbacks.append(
+                f"Only Sculler will load this export, and others will refuse it: {self.oddity[0]}, "
+                f"which no standard loader does. {self.oddity[1]}, for a standard one."
+            )
+            return own.NAME
+        if self.plan.has_conv1d:
+            return "gptq"
+        wanted = "gptq" if args.do_gptq else "awq" if args.do_awq and args.bits == 4 else None
+        if not wanted or args.activations:
+            return compressed.NAME
+        if obstacle := self._obstacle(wanted):
+            self.fallbacks.append(f"The export is {compressed.NAME}, not {wanted}: {obstacle}.")
+        return compressed.NAME if obstacle else wanted
+
+    def _format_faults(self) -> Iterator[str]:
+        subject = f"export_format = {self.format!r}"
+        if self.oddity and self.format != own.NAME:
+            yield f"{subject}: {self.oddity[0]}. {self.oddity[1]}, or remove export_format."
+        elif obstacle := self._obstacle(self.format):
+            other = "gptq" if self.plan.has_conv1d else compressed.NAME
+            yield f"{subject}: {obstacle}. Use {other}, or name the layer in skip_list_names."
+
+    def _obstacle(self, form: str) -> str | None:
+        if self.plan.has_conv1d and form in ("awq", compressed.NAME):
+            return "its readers do not replace Conv1D layers"
+        size = gguf_file.BLOCK if form == gguf_file.NAME else 32 // (self.args.bits or 32)
+        sides = {"gptq": (0, 1), "awq": (0,), gguf_file.NAME: (1,) * bool(self.args.bits)}
+        if misfit := self.plan.misfit(size, sides.get(form, ())):
+            return f"it packs {size} weights together, and {misfit[0]} is {misfit[1]} wide"
+        return None
+
+    def _group_size(self) -> int | None:
+        args, sizes = self.args, self.plan.group_sizes()
+        if self.format == gguf_file.NAME:
+            return gguf_file.BLOCK
+        if not args.is_grouped:
+            return None
+        if args.group_size:
+            if misfit := self.plan.misfit(args.group_size):
+                fitting = "".join(f"{size}, " for size in sizes[:12])
+                raise InputError(
+                    f"group_size = {args.group_size} does not divide the {misfit[1]} inputs of "
+                    f"{misfit[0]}. These fit every layer: {fitting}-1 for a whole channel."
+                )
+            return args.group_size
+        size = next((size for size in _GROUP_SIZES if size in sizes), None)
+        if misfit := self.plan.misfit(_GROUP_SIZES[0]):
+            self.fallbacks.append(
+                f"Groups are {f'of {size}' if size else 'whole channels'}, since "
+                f"{_GROUP_SIZES[0]} does not divide the {misfit[1]} inputs of {misfit[0]}."
+            )
+        return size
+
+
+def _methods(args: QuantArgument) -> Recipe:
+    steps = args.steps
+    shift = smooth = gptq = None
+    if args.shift:
+        shift = Shift(steps["shift"], args.shift_all_linears, args.shift_sampler == "ema")
+    if method := args.smoothing:
+        pieces = range(
+            1 if args.smooth_search_piece else args.smooth_k_piece, args.smooth_k_piece + 1
+        )
+        pools = args.smooth_sampler == "multi_step"
+        smooth = Smooth(
+            steps["smooth"],
+            args.smooth_all_linears,
+            method,
+            args.smooth_alpha,
+            tuple(pieces),
+            pools,
+        )
+    if args.do_gptq:
+        gptq = Gptq(steps["gptq"], args.gptq_act_order, args.gptq_damping, args.gptq_correction)
+    return Recipe(
+        None,
+        args.activations,
+        shift,
+        smooth,
+        gptq,
+        clip_batches=steps.get("clip", 0),
+        scale_batches=steps.get("ptq", 0),
+        covers_all=args.act_quant_method == "abs_max",
+    )

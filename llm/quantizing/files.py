@@ -1,0 +1,78 @@
+"""Writes what the driver yields as a Hugging Face folder, or as a GGUF file."""
+
+import copy
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from llm.checkpoint.shards import SHARD_SIZE, on_disk, write_shards
+from llm.checkpoint.weights import save_config, save_text_settings
+from llm.data.templates import stop_tokens
+from llm.quantizing.choices import Choices
+from llm.quantizing.source import Source
+from quantization import formats
+from quantization.driver import Weights
+from quantization.formats import gguf_file
+from quantization.formats.scheme import Stored
+
+
+class Files:
+    """Building one refuses a model or a tokenizer that the format cannot hold."""
+
+    def __init__(self, choices: Choices, tokenizer: Any, lists_scales: bool) -> None:
+        self.choices, self.tokenizer, self.lists_scales = choices, tokenizer, lists_scales
+        self.gguf = None
+        if choices.format == gguf_file.NAME:
+            self.gguf = gguf_file.GgufFile(choices.plan.config, tokenizer, choices.recipe.grid)
+        # PaddleNLP's lists of ranges, by file and layer.
+        self._ranges: dict[str, dict[str, Any]] = {"weight_scales.json": {}, "act_scales.json": {}}
+
+    def write(self, layers: Iterable[Weights], source: Source, title: str, folder: Path) -> int:
+        """Returns the bytes of the weights' files."""
+        stops, generation = stop_tokens(self.tokenizer), source.generation_config()
+        if self.gguf:
+            tensors = (pair for layer in layers for pair in layer.items())
+            self.gguf.write(tensors, source.plan.model, title, stops, folder)
+            return (folder / self.gguf.name).stat().st_size
+
+        encoded = (pair for layer in layers for pair in self._encoded(layer, source))
+        write_shards(encoded, folder, SHARD_SIZE)
+        config = copy.deepcopy(source.config)
+        config.quantization_config = formats.describe(self.choices.scheme, source.plan.coverage())
+        save_config(config, self.choices.recipe.dtype, folder)
+        save_text_settings(generation, self.tokenizer, stops, folder)
+        more = dict(self._ranges) if self.lists_scales else {}
+        if self.choices.format == "gptq":  # auto-gptq takes only the keys that it knows
+            keys = ("bits", "group_size", "sym", "desc_act")
+            more["quantize_config.json"] = {key: config.quantization_config[key] for key in keys}
+        for name, content in more.items():
+            (folder / name).write_text(json.dumps(content), "utf-8")
+        return sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+
+    def _encoded(self, layer: Weights, source: Source) -> Iterator[tuple[str, Tensor]]:
+        plan, floats = source.plan, {}
+        for key, weight in layer.items():
+            name, _, field = key.rpartition(".")
+            if isinstance(weight, Stored):
+                self._list_ranges(plan.in_files(name), weight)
+                yield from formats.encode(plan.in_files(name), weight, self.choices.scheme).items()
+            elif name in plan.rounded:
+                yield f"{plan.in_files(name)}.{field}", weight
+            else:
+                floats[key] = weight
+        # auto-gptq leaves a tied head at zero, without a word, unless the file has it too.
+        if self.choices.format == "gptq" and source.embedding in floats:
+            floats.setdefault(source.head, floats[source.embedding].clone())
+        yield from on_disk(plan.model, floats)
+
+    def _list_ranges(self, name: str, layer: Stored) -> None:
+        if not self.lists_scales:
+            return
+        weights, inputs = self._ranges.values()
+        steps = layer.weight.scales.float().abs().amax(1) * (self.choices.scheme.grid.middle - 1)
+        weights[f"{name}.weight_quanter"] = [float(f"{value:.6g}") for value in steps.tolist()]
+        if "scale" in layer.inputs:
+            inputs[f"{name}.activation_quanter"] = layer.inputs["scale"].item() * 127

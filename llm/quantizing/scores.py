@@ -1,0 +1,103 @@
+"""What quantizing cost: perplexity before and after, and what only a whole model can show."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llm.arguments import InferenceArgument, QuantArgument
+from llm.arguments.finetune import Run
+from llm.data.examples import Example
+from llm.evaluation.answers import Answers
+from llm.evaluation.benchmarks import Benchmarks
+from llm.evaluation.heldout import Totals
+from llm.evaluation.replies import GENERATED, score_replies
+from llm.evaluation.report import Report
+from llm.inference.engine import Engine
+from llm.inference.loading import Loader
+from llm.modeling.loss import Head, score
+from quantization.driver import Driver
+
+PREFIXES = {"dev": "eval", "test": "test"}
+_LARGE_RISE = 0.1
+
+
+def perplexities(driver: Driver, scored: dict[str, list[Example]]) -> dict[str, float]:
+    """As fine-tuning's evaluation gives them. The float model's names start with `float_`."""
+    results: dict[str, float] = {}
+    for start, is_quantized in {"float_": False, "": True}.items() if scored else ():
+        logits = driver.logits(is_quantized)
+        for split, examples in scored.items():
+            totals = _totals(itertools.islice(logits, len(examples)), examples)
+            results |= {f"{start}{PREFIXES[split]}_{k}": v for k, v in totals.quality().items()}
+        logits.close()
+    return results
+
+
+def large_rise(results: dict[str, float], args: QuantArgument) -> str | None:
+    for prefix in PREFIXES.values():
+        before, after = results.get(f"float_{prefix}_ppl", 1), results.get(f"{prefix}_ppl", 1)
+        if not after <= before * (1 + _LARGE_RISE):
+            return f"Perplexity rose from {before:.4g} to {after:.4g}. {_better(args)}."
+    return None
+
+
+def whole_model_scores(
+    run: Run,
+    splits: dict[str, Any],
+    benchmarks: Benchmarks | None,
+    export: Path,
+    staged: Path,
+    note: Callable[[str], None],
+) -> tuple[dict[str, float], Report | None]:
+    """Loads the export, to generate with it and to score the benchmarks."""
+    args = run.training
+    loader = Loader(
+        InferenceArgument(
+            model_name_or_path=str(export.absolute()),
+            device=args.device,
+            trust_remote_code=run.model.trust_remote_code,
+        )
+    )
+    engine = Engine.of(loader.load(), args.per_device_eval_batch_size, args.fast_path)
+    answers = Answers(engine, loader.tokenizer, quiet=args.disable_tqdm)
+    results: dict[str, float] = {}
+    for split in [s for s in PREFIXES if s in splits and run.data.eval_with_do_generation]:
+        scores, lines = score_replies(answers, splits[split], run.sampling, note)
+        results |= {f"{PREFIXES[split]}_{name}": value for name, value in scores.items()}
+        if run.data.save_generation_output:
+            (staged / GENERATED).write_text(lines, "utf-8")
+    if report := benchmarks.run(answers) if benchmarks else None:
+        report.write(staged)
+        results |= {f"eval_{name}": value for name, value in report.results.items()}
+    for fallback in [*engine.runner.fallbacks, *(report.fallbacks if report else ())]:
+        note(fallback)
+    return results, report
+
+
+def _totals(logits: Iterator[Tensor], examples: list[Example]) -> Totals:
+    sums, targets = torch.zeros(2, dtype=torch.float64), 0
+    for each, example in zip(logits, examples, strict=True):
+        learned = torch.from_numpy(example.supervised[1:]).to(each.device)
+        tokens = torch.from_numpy(example.tokens[1:]).to(each.device)[learned].long()
+        sums += score(Head(lambda x: x, each.shape[1]), each[:-1][learned], tokens).cpu()
+        targets += len(tokens)
+    loss, hits = sums.tolist()
+    return Totals(loss, hits, targets, tokens=0, examples=len(examples), seconds=0)
+
+
+def _better(args: QuantArgument) -> str:
+    if args.activations == "static":
+        return "Set act_quant_method to dynamic, with smooth and do_gptq, as w8a8.json does"
+    if args.activations and not (args.smoothing and args.smooth_all_linears):
+        return "Set smooth, smooth_all_linears and do_gptq, as w8a8.json does"
+    if args.activations:
+        return "Set quant_type to weight_only_int8"
+    if not (args.do_gptq and args.auto_clip and args.gptq_correction):
+        return "Use do_gptq with auto_clip and gptq_correction, as gptq.json does"
+    if args.bits == 4:
+        return "A smaller group_size, symmetric: false or weight_only_int8 would lose less"
+    return "Name the layers with the largest errors in skip_list_names"

@@ -1,0 +1,57 @@
+"""Quantizes a model: `python run_quant.py config/qwen/gptq.json`."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+if not __package__:  # run as a script, it uses the code beside it, installed or not
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+
+from llm.arguments import manual
+from llm.arguments.finetune import CLASSES, Run, parse_finetune
+from llm.arguments.training import is_first_process
+from llm.console import reuse_freed_memory, run_command
+
+logger = logging.getLogger("llm.run_quant")  # not `__name__`, which a script loses
+
+_OUT_OF_MEMORY = "It must hold one decoder layer and one example: lower max_length, or use the cpu"
+
+
+def quantize(run: Run) -> None:
+    # These take seconds to import, so they wait until the arguments are known to be good.
+    from transformers.utils.logging import disable_progress_bar
+
+    from llm.checkpoint.upload import upload
+    from llm.modeling.devices import explaining_memory_errors
+    from llm.quantizing.job import Job, explaining_errors
+    from llm.quantizing.qat import train_and_export
+
+    reuse_freed_memory()
+    if run.training.disable_tqdm:
+        disable_progress_bar()
+    job = Job(run)
+    if run.training.dry_run:
+        print("This was a dry run: no weights were loaded, and output_dir is untouched.")
+        return
+    if run.quant.do_qat:
+        with explaining_errors(), explaining_memory_errors():
+            train_and_export(job)
+    else:
+        with explaining_memory_errors(_OUT_OF_MEMORY), job.folder.locked():
+            job.export(job.source)
+    if is_first_process():
+        job.score_whole()
+        logger.info(f"Done. The export is in {job.folder.path}.")
+        upload(job.folder, run.model)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    if manual.printed_help("quant", CLASSES, words):
+        return 0
+    return run_command(lambda: quantize(parse_finetune(words, must_quantize=True)))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,129 @@
+"""Each family's decoder layer: which linear layers share an input, and which weight makes it.
+
+A family that is not here can still be rounded, all layers at once, but nothing can be folded.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+# How an input's channels map to its source's outputs:
+#   norm         one to one, through a norm's weight
+#   gated        the last outputs, through a product with a gate, or a ReLU
+#   values       the last outputs, through attention, where grouped heads share them
+#   interleaved  each head's last third, through attention
+Link = Literal["norm", "gated", "values", "interleaved"]
+
+
+@dataclass(frozen=True)
+class Feed:
+    """One input, and the layers that read it. Names are relative to the decoder layer."""
+
+    readers: tuple[str, ...]
+    link: Link
+    # The module whose weight scales this input and nothing else, if there is one.
+    source: str | None = None
+    # The module whose whole output is the reader's, if there is one.
+    closes: str | None = None
+
+
+# A layer's feeds, in stages. The feeds of one stage do not depend on each other.
+Stages = list[list[Feed]]
+
+_QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+_GATE_UP = ("mlp.gate_proj", "mlp.up_proj")
+_OUT = Feed(("self_attn.o_proj",), "values", "self_attn.v_proj", "self_attn")
+_DOWN = Feed(("mlp.down_proj",), "gated", "mlp.up_proj", "mlp")
+# An MoE layer's experts take the place of the dense readers, and its router stays float.
+EXPERTS, ROUTER = "mlp.experts", "mlp.gate"
+_NORMS = ("input_layernorm", "post_attention_layernorm")
+
+_LLAMAS = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "smollm3", "gemma")
+_GEMMAS = ("gemma2", "gemma3", "gemma3_text")
+
+
+def stages_of(config: Any) -> Stages | None:
+    kind = config.model_type
+    if not type(config).__module__.startswith("transformers.models."):
+        return None
+    if kind in (*_LLAMAS, "granite"):
+        return _llama(*_NORMS)
+    if kind in _GEMMAS:
+        return _llama("input_layernorm", "pre_feedforward_layernorm")
+    if kind == "olmo2":  # its norms come after
+        return _llama(None, None)
+    if kind == "cohere":  # attention and the MLP run side by side
+        return [[Feed(_QKV + _GATE_UP, "norm", "input_layernorm")], [_OUT, _DOWN]]
+    builders = {"phi3": _phi3, "gpt2": _gpt2, "opt": _opt, "bloom": _bloom, "gpt_neox": _neox}
+    return [[feed] for feed in builders[kind](config)] if kind in builders else None
+
+
+def norm_offset(config: Any) -> float:
+    """The family's norms scale by this plus their weight."""
+    return float(config.model_type in ("gemma", *_GEMMAS))
+
+
+def source_rows(link: Link, inputs: int, outputs: int, config: Any) -> Tensor:
+    """For each channel of an input, the output of the source that it comes from."""
+    channels = torch.arange(inputs)
+    if link in ("norm", "gated"):
+        return channels + outputs - inputs
+    heads = config.num_attention_heads
+    size = inputs // heads
+    head, within = channels // size, channels % size
+    if link == "interleaved":
+        return (3 * head + 2) * size + within
+    shared = getattr(config, "num_key_value_heads", None) or heads
+    return outputs - shared * size + head // (heads // shared) * size + within
+
+
+def _llama(first: str | None, second: str | None) -> Stages:
+    return [[Feed(_QKV, "norm", first)], [_OUT], [Feed(_GATE_UP, "norm", second)], [_DOWN]]
+
+
+def _phi3(config: Any) -> list[Feed]:
+    return [
+        Feed(("self_attn.qkv_proj",), "norm", _NORMS[0]),
+        replace(_OUT, source="self_attn.qkv_proj"),
+        Feed(("mlp.gate_up_proj",), "norm", _NORMS[1]),
+        replace(_DOWN, source="mlp.gate_up_proj"),
+    ]
+
+
+def _gpt2(config: Any) -> list[Feed]:
+    return [
+        Feed(("attn.c_attn",), "norm", "ln_1"),
+        Feed(("attn.c_proj",), "values", "attn.c_attn", "attn"),
+        Feed(("mlp.c_fc",), "norm", "ln_2"),
+        Feed(("mlp.c_proj",), "gated", closes="mlp"),
+    ]
+
+
+def _opt(config: Any) -> list[Feed]:
+    folds = config.do_layer_norm_before and config.layer_norm_elementwise_affine
+    return [
+        Feed(_QKV, "norm", "self_attn_layer_norm" if folds else None),
+        Feed(("self_attn.out_proj",), "values", "self_attn.v_proj", "self_attn"),
+        Feed(("fc1",), "norm", "final_layer_norm" if folds else None),
+        Feed(("fc2",), "gated", "fc1" if config.activation_function == "relu" else None),
+    ]
+
+
+def _bloom(config: Any) -> list[Feed]:
+    norms = (None, None) if config.apply_residual_connection_post_layernorm else _NORMS
+    return _interleaved("self_attention", *norms)
+
+
+def _neox(config: Any) -> list[Feed]:
+    return _interleaved("attention", *_NORMS)
+
+
+def _interleaved(attention: str, first: str | None, second: str | None) -> list[Feed]:
+    return [
+        Feed((f"{attention}.query_key_value",), "norm", first),
+        Feed((f"{attention}.dense",), "interleaved", f"{attention}.query_key_value"),
+        Feed(("mlp.dense_h_to_4h",), "norm", second),
+        Feed(("mlp.dense_4h_to_h",), "gated"),
+    ]

@@ -1,0 +1,5 @@
+"""The error that this package raises for what a user can mend."""
+
+
+class QuantizationError(ValueError):
+    """A model, a recipe or a file cannot be used as it is. The message names the way out."""

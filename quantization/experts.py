@@ -1,0 +1,69 @@
+"""An MoE's experts as separate linear layers, which is how quantized files hold them."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# An expert's matrices, in the order in which `Experts` numbers them.
+GATE, UP, DOWN = range(3)
+# (expert, matrix, input) -> output
+Product = Callable[[int, int, Tensor], Tensor]
+
+
+def is_fused_experts(module: Any) -> bool:
+    """Whether it is transformers' usual gated experts, stacked in two 3-D weights."""
+    names = {name for name, _ in module.named_parameters(recurse=False)}
+    gating = getattr(getattr(module, "_apply_gate", None), "__name__", None)
+    is_usual = gating == "_default_apply_gate" and not module.is_transposed
+    return is_usual and names == {"gate_up_proj", "down_proj"}
+
+
+def matrices(fused: Any) -> list[tuple[Tensor, ...]]:
+    """Each expert's gate, up and down matrix."""
+    pairs = zip(fused.gate_up_proj.unbind(), fused.down_proj.unbind(), strict=True)
+    return [(*gate_up.chunk(2), down) for gate_up, down in pairs]
+
+
+def route(
+    hidden: Tensor, chosen: Tensor, shares: Tensor, activation: Any, product: Product
+) -> Tensor:
+    """Sends each token to the experts that the router chose, and sums their outputs."""
+    total = torch.zeros_like(hidden)
+    for expert in chosen.unique().tolist():
+        tokens, rank = torch.where(chosen == expert)
+        x = hidden[tokens]
+        inner = activation(product(expert, GATE, x)) * product(expert, UP, x)
+        output = product(expert, DOWN, inner) * shares[tokens, rank, None]
+        total.index_add_(0, tokens, output.to(total.dtype))
+    return total
+
+
+class Experts(nn.ModuleList):
+    """Takes the fused module's place. Its layers are named `EXPERT.MATRIX`, as in `3.0`."""
+
+    def __init__(self, fused: Any) -> None:
+        super().__init__(nn.ModuleList(map(_linear, each)) for each in matrices(fused))
+        vars(self)["activation"] = fused.act_fn  # as a child, it would count as an expert
+
+    def layers(self, *kinds: int) -> Iterable[nn.Module]:
+        return (expert[kind] for expert in self for kind in kinds)  # type: ignore[index]
+
+    def forward(self, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        return route(hidden, chosen, shares, self.activation, self._product)
+
+    def _product(self, expert: int, kind: int, x: Tensor) -> Tensor:
+        return self[expert][kind](x)  # type: ignore[index]
+
+
+def split_experts(parent: nn.Module, wanted: Callable[[str], bool] = lambda name: True) -> None:
+    for name, module in list(parent.named_modules()):
+        if is_fused_experts(module) and wanted(name):
+            parent.set_submodule(name, Experts(module))
+
+
+def _linear(weight: Tensor) -> nn.Linear:
+    layer = nn.Linear(weight.shape[1], len(weight), bias=False, device="meta")
+    layer.weight = nn.Parameter(weight.detach(), requires_grad=False)
+    return layer

@@ -1,0 +1,65 @@
+"""The formats that are a Hugging Face folder. We write and read them all; GGUF is apart."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from quantization.errors import QuantizationError
+from quantization.formats import awq, compressed, gptq, own
+from quantization.formats.scheme import Coverage, Scheme, Stored
+
+FORMATS: dict[str, Any] = {
+    "gptq": gptq,
+    "gptq_v2": gptq,
+    "awq": awq,
+    compressed.NAME: compressed,
+    own.NAME: own,
+}
+
+
+def describe(scheme: Scheme, coverage: Coverage) -> dict[str, Any]:
+    """The `quantization_config` of config.json."""
+    return FORMATS[scheme.format].describe(scheme, coverage)
+
+
+def parse(config: Mapping[str, Any]) -> Scheme:
+    """Its errors are clauses, for the caller's sentence."""
+    method = own.NAME if own.KEY in config else config.get("quant_method")
+    if method not in FORMATS:
+        raise QuantizationError(f"this version reads GPTQ, AWQ and {compressed.NAME}, not {method}")
+    try:
+        return FORMATS[method].parse(config)
+    except (KeyError, TypeError, AttributeError) as error:
+        raise QuantizationError(f"its quantization_config is damaged ({error!r:.80})") from None
+
+
+def encode(name: str, layer: Stored, scheme: Scheme) -> dict[str, Tensor]:
+    tensors = FORMATS[scheme.format].encode(layer, scheme)
+    return {f"{name}.{field}": tensor.contiguous() for field, tensor in tensors.items()}
+
+
+def take_layers(tensors: dict[str, Tensor], scheme: Scheme) -> dict[str, Stored]:
+    """Takes the quantized layers out of a file's tensors."""
+    codec, layers = FORMATS[scheme.format], {}
+    for name, _, mark in [key.rpartition(".") for key in tensors]:
+        if mark == codec.MARK:
+            keys = {field: f"{name}.{field}" for field in codec.FIELDS}
+            fields = {field: tensors.pop(key) for field, key in keys.items() if key in tensors}
+            try:
+                layers[name] = _checked(codec.decode(fields, scheme), scheme)
+            except (KeyError, TypeError, ValueError, IndexError, RuntimeError) as error:
+                raise QuantizationError(
+                    f"{name} is not stored as its quantization_config says ({error!r:.80})"
+                ) from None
+    return layers
+
+
+def _checked(layer: Stored, scheme: Scheme) -> Stored:
+    weight = layer.weight
+    (outputs, inputs), size = weight.levels.shape, scheme.grid.group_size
+    expected = (outputs, -(-inputs // (size or inputs)))
+    is_ragged = weight.groups is None and inputs % min(size or inputs, inputs)
+    if is_ragged or not weight.scales.shape == weight.zeros.shape == expected:
+        raise ValueError("its scales do not fit its groups")
+    return layer

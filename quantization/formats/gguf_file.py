@@ -1,0 +1,132 @@
+"""llama.cpp's GGUF, for Llama and Qwen models. Its Q4_0 and Q8_0 are grids of ours."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quantization.errors import QuantizationError
+from quantization.formats.gguf_vocabulary import Vocabulary
+from quantization.formats.scheme import Stored
+from quantization.grid import Grid, Rounded
+
+NAME, BLOCK = "gguf", 32
+_ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
+_KINDS = {None: "F16", 8: "Q8_0", 4: "Q4_0"}
+
+
+class GgufFile:
+    """Building one refuses what llama.cpp would run otherwise than transformers does."""
+
+    def __init__(self, config: Any, tokenizer: Any, grid: Grid | None) -> None:
+        if obstacle := _obstacle(config):
+            raise QuantizationError(f"GGUF cannot hold this model: {obstacle}. Use another format.")
+        self.config, self.vocabulary = config, Vocabulary(tokenizer, config.vocab_size)
+        self.architecture, self.grid = _ARCHITECTURES[config.model_type], grid
+        self.kind = _KINDS[grid.bits if grid else None]
+        self.name = f"model-{self.kind}.gguf"
+        heads = config.num_attention_heads
+        self.head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+
+    def write(
+        self,
+        tensors: Iterable[tuple[str, Tensor | Stored]],
+        model: Any,
+        title: str,
+        stops: Sequence[int],
+        folder: Path,
+    ) -> None:
+        import gguf
+
+        writer = gguf.GGUFWriter(folder / self.name, self.architecture)
+        kind = next(k for k, name in gguf.MODEL_ARCH_NAMES.items() if name == self.architecture)
+        names = gguf.get_tensor_name_map(kind, self.config.num_hidden_layers)
+        for key, tensor in tensors:
+            if not (name := names.get_name(key, (".weight", ".bias"))):
+                raise QuantizationError(f"GGUF has no place for {key}. Use another format.")
+            if not isinstance(tensor, Stored):
+                writer.add_tensor(name, self._paired(name, tensor).numpy())
+                continue
+            bits = 8 if ".layers." not in key or not self.grid else self.grid.bits
+            blocks = self._paired(name, _blocks(tensor.weight, bits))
+            writer.add_tensor(
+                name, blocks.numpy(), raw_dtype=gguf.GGMLQuantizationType[_KINDS[bits]]
+            )
+        if self.config.rope_parameters["rope_type"] == "llama3":
+            writer.add_tensor("rope_freqs.weight", self._slowing(model).numpy())
+        writer.add_name(title)
+        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{self.kind}"])
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        for setting, value in self._settings(gguf):
+            getattr(writer, f"add_{setting}")(value)
+        self.vocabulary.write(writer, stops)
+        try:
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_tensors_to_file()
+        finally:
+            writer.close()
+
+    def _settings(self, gguf: Any) -> Iterator[tuple[str, Any]]:
+        config, rope = self.config, self.config.rope_parameters
+        yield from {
+            "block_count": config.num_hidden_layers,
+            "context_length": config.max_position_embeddings,
+            "embedding_length": config.hidden_size,
+            "feed_forward_length": config.intermediate_size,
+            "head_count": config.num_attention_heads,
+            "head_count_kv": config.num_key_value_heads,
+            "key_length": self.head_size,
+            "value_length": self.head_size,
+            "layer_norm_rms_eps": config.rms_norm_eps,
+            "rope_dimension_count": self.head_size,
+            "rope_freq_base": float(rope["rope_theta"]),
+            "vocab_size": config.vocab_size,
+        }.items()
+        if rope["rope_type"] in ("linear", "yarn"):
+            yield "rope_scaling_type", gguf.RopeScalingType(rope["rope_type"])
+            yield "rope_scaling_factor", float(rope["factor"])
+        if rope["rope_type"] == "yarn":
+            yield "rope_scaling_orig_ctx_len", rope["original_max_position_embeddings"]
+
+    def _paired(self, name: str, rows: Tensor) -> Tensor:
+        """llama.cpp's Llama rotates a head's neighbouring numbers, not its halves."""
+        if self.architecture == "llama" and name.split(".")[-2] in ("attn_q", "attn_k"):
+            rows = rows.unflatten(0, (-1, 2, self.head_size // 2)).transpose(1, 2).flatten(0, 2)
+        return rows.contiguous()
+
+    def _slowing(self, model: Any) -> Tensor:
+        """By how much Llama 3 slows each rotary frequency."""
+        exponents = torch.arange(0, self.head_size, 2) / self.head_size
+        plain = self.config.rope_parameters["rope_theta"] ** -exponents
+        return plain / model.get_decoder().rotary_emb.inv_freq.float().cpu()
+
+
+def _blocks(weight: Rounded, bits: int) -> Tensor:
+    """A block is its float16 scale, then signed bytes, or the nibbles of its two halves."""
+    levels = weight.levels.unflatten(1, (-1, BLOCK))
+    half = BLOCK // 2
+    data = levels ^ 128 if bits == 8 else levels[..., :half] | levels[..., half:] << 4
+    scales = weight.scales.flatten().view(torch.uint8).view(len(levels), -1, 2)
+    return torch.cat([scales, data], -1).flatten(1)
+
+
+def _obstacle(config: Any) -> str | None:
+    if config.model_type not in _ARCHITECTURES:
+        return f"it is a {config.model_type}, and we write {', '.join(_ARCHITECTURES)}"
+    rope = config.rope_parameters
+    usual = {"rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"}
+    is_plain = rope["rope_type"] in ("default", "linear", "yarn") and rope.keys() <= usual
+    if not (is_plain or (rope["rope_type"] == "llama3" and config.model_type == "llama")):
+        return f"its rotary positions are {rope!r:.200}"
+    slides = "sliding_attention" in getattr(config, "layer_types", ["sliding_attention"])
+    window = slides and getattr(config, "sliding_window", None)
+    if window and window < config.max_position_embeddings:
+        return "it has a sliding window"
+    if config.hidden_act != "silu":
+        return f"its activation is {config.hidden_act}"
+    if config.model_type == "qwen3" and config.attention_bias:
+        return "its attention has biases"
+    return None

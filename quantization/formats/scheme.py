@@ -1,0 +1,81 @@
+"""What the formats have in common: a file's scheme, a stored layer, and integers in 32 bits."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from quantization.errors import QuantizationError
+from quantization.grid import Grid, Rounded
+from quantization.recipe import Activations
+
+Tensors = Mapping[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Scheme:
+    format: str
+    grid: Grid
+    activations: Activations = None
+
+    def summary(self) -> dict[str, Any]:
+        grid = {name: getattr(self.grid, name) for name in ("bits", "group_size", "symmetric")}
+        return {"format": self.format, **grid, "activations": self.activations}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One linear layer, but for its bias."""
+
+    weight: Rounded
+    # The tensors of its `InputStep`.
+    inputs: Tensors = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """Which layers a file rounds, for the formats whose config has to say so."""
+
+    # The list of decoder layers.
+    stack: str
+    rounded: Sequence[str]
+    # The linear layers that stay float: in that list, and outside it.
+    skipped: Sequence[str]
+    outside: Sequence[str]
+
+
+def pack(values: Tensor, bits: int) -> Tensor:
+    """Along the last dimension, with the first value in an int32's low bits."""
+    if bits == 4:
+        values = F.pad(values, (0, values.shape[-1] % 2))
+        values = values[..., ::2] | values[..., 1::2] << 4
+    padded = F.pad(values, (0, -values.shape[-1] % 4))
+    return padded.flatten().view(torch.int32).view(*padded.shape[:-1], -1)
+
+
+def unpack(packed: Tensor, bits: int, count: int | None = None) -> Tensor:
+    if packed.dtype != torch.int32:
+        raise TypeError(f"packed integers are {packed.dtype}")
+    octets = packed.flatten().contiguous().view(torch.uint8).view(*packed.shape[:-1], -1)
+    parts = [octets >> shift & (2**bits - 1) for shift in range(0, 8, bits)]
+    return torch.stack(parts, -1).flatten(-2)[..., :count].contiguous()
+
+
+def require(config: Mapping[str, Any], key: str, *allowed: Any) -> Any:
+    """A key's value, where the first of those that we can read is also its default."""
+    value = config.get(key, allowed[0])
+    if (value.lower() if isinstance(value, str) else value) not in allowed:
+        raise QuantizationError(f"its {key} is {value!r:.60}, which this version cannot read")
+    return value
+
+
+def own_groups(indices: Tensor | None, count: int) -> Tensor | None:
+    """A file's group for each input, or None where groups are even runs of neighbours."""
+    if indices is None or (indices < 0).all():
+        return None
+    size, rest = divmod(len(indices), count)
+    is_plain = not rest and torch.equal(indices.long(), torch.arange(len(indices)) // size)
+    return None if is_plain else indices.long()

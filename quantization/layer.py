@@ -1,0 +1,140 @@
+"""Rounds one decoder layer, stage by stage. Each stage sees those before it already rounded."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from quantization.calibration import Calibration
+from quantization.errors import QuantizationError
+from quantization.gptq import gptq
+from quantization.grid import Grid, Rounded
+from quantization.inputs import InputStep, static_scale
+from quantization.recipe import Recipe
+from quantization.scales import output_energy
+from quantization.sites import Site, matrix
+from quantization.statistics import Peaks, Products
+from quantization.streams import Stream
+
+
+@dataclass
+class Findings:
+    """What a run learned, by the layers' names in the file."""
+
+    # Each layer's relative error: of its weight, and where that is known, of its output.
+    errors: dict[str, dict[str, float]] = field(default_factory=dict)
+    raised_damping: dict[str, float] = field(default_factory=dict)
+    # The layers that no calibration token reached.
+    unreached: set[str] = field(default_factory=set)
+
+
+@dataclass
+class _Seen:
+    gram: Products = field(default_factory=Products)
+    peaks: Peaks = field(default_factory=Peaks)
+    lag: Products = field(default_factory=Products)
+
+
+class LayerRounder:
+    """`exact` has the same rows as they come through the float model, for GPTQ to aim at."""
+
+    def __init__(
+        self, data: Calibration, recipe: Recipe, grid: Grid, exact: Stream | None, found: Findings
+    ) -> None:
+        self.data, self.recipe, self.grid, self.exact, self.found = data, recipe, grid, exact, found
+        self.twin = copy.deepcopy(data.layer) if exact else data.layer
+        self.twins = dict(zip(data.layer.modules(), self.twin.modules(), strict=True))
+        self.gram_rows = data.rows(recipe.gptq.batches if recipe.gptq else recipe.clip_batches)
+        self.scale_rows = data.rows(recipe.scale_batches)
+
+    def run(self, stages: Sequence[Sequence[Site]]) -> dict[str, Rounded]:
+        rounded: dict[str, Rounded] = {}
+        for stage in stages:
+            seen = {site: _Seen() for site in stage}
+            for row in max(self.gram_rows, self.scale_rows, key=len):
+                self._observe(row, seen)
+            if self.recipe.activations:
+                self._round_inputs(seen)
+            for site in stage:
+                rounded |= self._round(site, seen.pop(site))
+        if self.exact:
+            self.exact.advance(self.twin)
+        return rounded
+
+    def _observe(self, row: int, seen: dict[Site, _Seen]) -> None:
+        data, sites = self.data, list(seen)
+        found = data.inputs(row, sites)
+        # In the float model, a router may send the row's tokens to other experts.
+        twins = [self.twins[site.entry] for site in sites if not site.is_routed]
+        wanted: dict[nn.Module, Tensor] = {}
+        if self.exact and twins and row in self.gram_rows:
+            wanted = self.exact.inputs(self.twin, row, twins)
+        for site, x in data.balanced(found, sites):
+            if row in self.scale_rows:
+                seen[site].peaks.add(x)
+            if row in self.gram_rows:
+                seen[site].gram.add(x)
+            if site.block:
+                data.stream.keep(row, site.block, site.entry, found[site.entry], site.is_attention)
+            if self.exact and (twin := self.twins[site.entry]) in wanted:
+                lacking = site.balanced(wanted[twin]) - x
+                seen[site].lag.add(lacking @ matrix(twin).T if site.narrows else lacking, x)
+                if site.block:
+                    block = self.twins[site.block]
+                    self.exact.keep(row, block, twin, wanted[twin], site.is_attention)
+
+    def _round_inputs(self, seen: dict[Site, _Seen]) -> None:
+        recipe = self.recipe
+        peaks = {site: each.peaks.total(recipe.covers_all) for site, each in seen.items()}
+        known = [self.data.checked(s, peak) for s, peak in peaks.items() if peak is not None]
+        for site, peak in peaks.items():
+            for name, target in site.targets.items():
+                step, label = InputStep.of(target), self.data.label(name)
+                if recipe.activations == "dynamic":
+                    step.dynamic = True
+                elif label in recipe.scales:
+                    step.scale = recipe.scales[label].to(target.weight.device)
+                elif peak is None and not known:
+                    raise QuantizationError(
+                        f"No token reaches {label}, so it has no static scale. Name it in "
+                        "skip_list_names."
+                    )
+                else:  # an unused expert takes the largest of the others'
+                    self.found.unreached |= {label} if peak is None else set()
+                    step.scale = static_scale(max(known) if peak is None else peak, recipe.dtype)
+
+    def _round(self, site: Site, seen: _Seen) -> dict[str, Rounded]:
+        """The site's readers are rounded as one matrix."""
+        labels = [self.data.label(name) for name in site.targets]
+        weights = [matrix(target) for target in site.targets.values()]
+        weight, gram = torch.cat(weights), seen.gram.total()
+        if gram is None:
+            self.found.unreached |= set(labels if self.gram_rows else ())
+            whole = self.grid.round(weight)
+        elif how := self.recipe.gptq:
+            if (lag := seen.lag.total()) is not None and not site.narrows:
+                lag = weight @ lag  # it was gathered for the inputs
+            clips = bool(self.recipe.clip_batches)
+            whole, damping = gptq(weight, self.data.checked(site, gram), self.grid, how, clips, lag)
+            self.found.raised_damping |= dict.fromkeys(labels * (damping > how.damping), damping)
+        else:
+            whole = self.grid.round(weight, self.data.checked(site, gram))
+
+        parts = whole.split([len(each) for each in weights])
+        for label, before, part in zip(labels, weights, parts, strict=True):
+            after = part.values()
+            if not after.isfinite().all():
+                raise QuantizationError(f"{label} is too large for 16-bit scales, or is damaged.")
+            self.found.errors[label] = _errors(before, after, gram)
+            before.copy_(after)
+        return {name: part.cpu() for name, part in zip(site.targets, parts, strict=True)}
+
+
+def _errors(before: Tensor, after: Tensor, gram: Tensor | None) -> dict[str, float]:
+    error = after - before
+    shares = {"weight": error.square().sum() / before.square().sum()}
+    if gram is not None:
+        shares["output"] = output_energy(error, gram) / output_energy(before, gram)
+    return {kind: share.nan_to_num().abs().sqrt().item() for kind, share in shares.items()}

@@ -1,0 +1,118 @@
+"""What a recipe will do to a model. It needs the model's shapes alone, so faults show early."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from quantization.experts import Experts, split_experts
+from quantization.formats.scheme import Coverage
+from quantization.naming import file_names
+from quantization.recipe import Recipe
+from quantization.sites import Site, balancing_sites, matrix
+
+# The last parts of MoE routers' names. They are tiny, and a rounded one picks other experts.
+ROUTERS = {"gate", "router", "shared_expert_gate"}
+
+
+class Plan:
+    """Splits the model's experts. Those of one layer are rounded, or skipped, together."""
+
+    def __init__(self, model: Any, layers: nn.ModuleList, skip: Sequence[str] = ()) -> None:
+        self.model, self.layers, self.config = model, layers, model.config
+        self.stack = next(name for name, module in model.named_modules() if module is layers)
+        self._names = file_names(model)
+        self.matched: set[str] = set()
+        self.targets: list[list[str]] = []
+        for number, layer in enumerate(layers):
+            prefix = f"{self.stack}.{number}."
+            split_experts(layer, lambda name, at=prefix: self._takes_experts(at + name, skip))  # type: ignore[misc]
+            linears = (n for n, m in layer.named_modules() if isinstance(m, nn.Linear | Conv1D))
+            inner = (name for name in linears if name.rpartition(".")[2] not in ROUTERS)
+            self.targets.append([name for name in inner if not self._skips(prefix + name, skip)])
+        self.rounded: dict[str, Any] = {
+            f"{self.stack}.{number}.{name}": layers[number].get_submodule(name)
+            for number, names in enumerate(self.targets)
+            for name in names
+        }
+        matrices = (n.removesuffix(".weight") for n, w in model.named_parameters() if w.ndim > 1)
+        self.left_float = [name for name in matrices if name not in self.rounded]
+
+    def in_files(self, name: str) -> str:
+        return self._names.get(name, name)
+
+    def layer_names(self, number: int) -> set[str]:
+        """How a decoder layer's names start: in memory, and in files."""
+        own, mark = f"{self.stack}.{number}.", f".{number}."
+        files = (file for name, file in self._names.items() if name.startswith(own))
+        return {own, *(file.partition(mark)[0] + mark for file in files)}
+
+    @property
+    def has_experts(self) -> bool:
+        return any(isinstance(module, Experts) for module in self.layers.modules())
+
+    @property
+    def has_conv1d(self) -> bool:
+        return any(isinstance(layer, Conv1D) for layer in self.rounded.values())
+
+    def coverage(self) -> Coverage:
+        """Readers match the names in memory or those in the file, so it has both."""
+        linears = [
+            name for name, m in self.model.named_modules() if isinstance(m, nn.Linear | Conv1D)
+        ]
+        unrounded = [name for name in linears if name not in self.rounded]
+        inner = [name for name in self._names if name.startswith(f"{self.stack}.")]
+        skipped = [name for name in inner if name not in self.rounded]
+        outside = [name for name in unrounded if name not in skipped]
+        both = (
+            list(dict.fromkeys([*names, *map(self.in_files, names)]))
+            for names in (list(self.rounded), skipped, outside)
+        )
+        return Coverage(self.stack, *both)
+
+    def misfit(self, size: int, dimensions: Sequence[int] = (1,)) -> tuple[str, int] | None:
+        """A layer whose inputs (1) or outputs (0) are no multiple of `size`, and their number."""
+        shapes = ((name, matrix(layer).shape) for name, layer in self.rounded.items())
+        found = ((self.in_files(name), shape[d]) for name, shape in shapes for d in dimensions)
+        return next(((name, count) for name, count in found if count % size), None)
+
+    def group_sizes(self) -> list[int]:
+        """All that divide every layer's inputs, largest first."""
+        common = math.gcd(*(matrix(layer).shape[1] for layer in self.rounded.values()))
+        return [size for size in range(common, 1, -1) if not common % size]
+
+    def shifted(self, number: int, recipe: Recipe) -> list[Site]:
+        how = recipe.shift
+        return [s for s in self._sites(number) if how and (how.all_linears or _after_norm(s))]
+
+    def smoothed(self, number: int, recipe: Recipe) -> list[Site]:
+        if not (how := recipe.smooth):
+            return []
+        usual = Site.folds_scales if how.method == "awq" else _after_norm
+        return [site for site in self._sites(number) if how.all_linears or usual(site)]
+
+    def explicit_steps(self, recipe: Recipe) -> Iterator[tuple[str, str]]:
+        """Each shift and smoothing that no weight can take, with its layer."""
+        for number in range(len(self.layers)):
+            shifts = (("shift", s) for s in self.shifted(number, recipe) if not s.folds_shift())
+            scales = (("smooth", s) for s in self.smoothed(number, recipe) if not s.folds_scales())
+            for step, site in (*shifts, *scales):
+                yield step, self.in_files(f"{self.stack}.{number}.{site.name}")
+
+    def _sites(self, number: int) -> list[Site]:
+        return balancing_sites(self.layers[number], self.config, self.targets[number])
+
+    def _takes_experts(self, name: str, skip: Sequence[str]) -> bool:
+        matrices = [each for each in self._names if each.startswith(f"{name}.")]
+        return bool(matrices) and not sum(self._skips(each, skip) for each in matrices)
+
+    def _skips(self, name: str, skip: Sequence[str]) -> bool:
+        found = {part for part in skip if part in name or part in self.in_files(name)}
+        self.matched |= found
+        return bool(found)
+
+
+def _after_norm(site: Site) -> bool:
+    return site.feed.link == "norm" and site.source is not None

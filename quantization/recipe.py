@@ -1,0 +1,74 @@
+"""What to do to a model, in this package's own terms."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from quantization.grid import Grid
+
+Activations = Literal["static", "dynamic"] | None
+
+
+@dataclass(frozen=True)
+class Shift:
+    batches: int
+    all_linears: bool = False
+    # Centre on the channels' means, or else on the middle of their ranges.
+    by_mean: bool = True
+
+
+@dataclass(frozen=True)
+class Smooth:
+    batches: int
+    # Also where no neighbouring weight can take the scales, and where that is no norm.
+    all_linears: bool = False
+    method: Literal["formula", "piecewise", "awq"] = "formula"
+    alpha: float = 0.5
+    # The numbers of pieces to try, and whether on all batches or only the last.
+    pieces: tuple[int, ...] = (3,)
+    pools: bool = False
+
+
+@dataclass(frozen=True)
+class Gptq:
+    batches: int
+    act_order: bool = True
+    damping: float = 0.01
+    # Whether a layer also makes up for the error of those before it.
+    corrects: bool = False
+
+
+@dataclass(frozen=True)
+class Recipe:
+    # None rounds nothing.
+    grid: Grid | None
+    activations: Activations = None
+    shift: Shift | None = None
+    smooth: Smooth | None = None
+    gptq: Gptq | None = None
+    # The batches of the clip search, and of static activation scales; 0 where there is none.
+    clip_batches: int = 0
+    scale_batches: int = 0
+    # Whether a static scale covers the largest input, or the mean of the examples' largest.
+    covers_all: bool = False
+    # Static scales that are settled already, by layer.
+    scales: Mapping[str, Tensor] = field(default_factory=dict)
+
+    # How the file holds what is not on the grid: matrices, vectors, and the embedding and head.
+    dtype: torch.dtype = torch.float32
+    vector_dtype: torch.dtype = torch.float32
+    ends_grid: Grid | None = None
+
+    @property
+    def batches(self) -> int:
+        """The calibration batches that it needs."""
+        steps = (step.batches for step in (self.shift, self.smooth, self.gptq) if step)
+        return max(self.clip_batches, self.scale_batches, *steps)
+
+    def stored(self, tensor: Tensor) -> Tensor:
+        if not tensor.is_floating_point():
+            return tensor
+        return tensor.to(self.dtype if tensor.ndim > 1 else self.vector_dtype)
