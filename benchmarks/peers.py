@@ -5,7 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-PEERS = {"trl": "trl==1.20.0", "ms-swift": "ms-swift==4.6.0", "lm-eval": "lm-eval[hf]==0.4.13"}
+PEERS = {
+    "trl": "trl==1.20.0",
+    "ms-swift": "ms-swift==4.6.0",
+    "lm-eval": "lm-eval[hf]==0.4.13",
+    "llmcompressor": "llmcompressor==0.15.0",
+    "gptqmodel": "gptqmodel==7.6.0 optimum==2.3.0 transformers==5.27.1 compressed-tensors==0.21.0",
+}
 
 
 def python_for(tool: str, peers: Path) -> Path:
@@ -18,8 +24,7 @@ def python_for(tool: str, peers: Path) -> Path:
         print(f"Installing {PEERS[tool]} in {folder}", file=sys.stderr)
         torch = f"torch=={importlib.metadata.version('torch').partition('+')[0]}"
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-        subprocess.run(
-            [python, "-m", "pip", "install", "-q", torch, "peft", PEERS[tool]], check=True
-        )
+        for packages in ([torch], [torch, "peft", *PEERS[tool].split()]):  # some build with torch
+            subprocess.run([python, "-m", "pip", "install", "-q", *packages], check=True)
         (folder / "ready").touch()
     return python

@@ -15,8 +15,6 @@ from llm.console import reuse_freed_memory, run_command
 
 logger = logging.getLogger("llm.run_quant")  # not `__name__`, which a script loses
 
-_OUT_OF_MEMORY = "It must hold one decoder layer and one example: lower max_length, or use the cpu"
-
 
 def quantize(run: Run) -> None:
     # These take seconds to import, so they wait until the arguments are known to be good.
@@ -24,23 +22,23 @@ def quantize(run: Run) -> None:
 
     from llm.checkpoint.upload import upload
     from llm.modeling.devices import explaining_memory_errors
+    from llm.quantizing import qat
     from llm.quantizing.job import Job, explaining_errors
-    from llm.quantizing.qat import train_and_export
 
     reuse_freed_memory()
     if run.training.disable_tqdm:
         disable_progress_bar()
     job = Job(run)
-    if run.training.dry_run:
+    if run.training.dry_run and run.quant.do_qat:
+        qat.dry_run(job)
+    elif run.training.dry_run:
         print("This was a dry run: no weights were loaded, and output_dir is untouched.")
-        return
-    if run.quant.do_qat:
+    elif run.quant.do_qat:
         with explaining_errors(), explaining_memory_errors():
-            train_and_export(job)
+            qat.train_and_export(job)
     else:
-        with explaining_memory_errors(_OUT_OF_MEMORY), job.folder.locked():
-            job.export(job.source)
-    if is_first_process():
+        job.export(job.source)
+    if is_first_process() and not run.training.dry_run:
         job.score_whole()
         logger.info(f"Done. The export is in {job.folder.path}.")
         upload(job.folder, run.model)

@@ -37,7 +37,9 @@ class Driver:
         self.model, self.findings = plan.model.eval(), Findings()
         for buffer in self.model.buffers():
             buffer.data = buffer.data.to(device)
+        # What lies outside the layers: as it is saved, and as it was where that differs.
         self._ends: Weights = {}
+        self._exact_ends: dict[str, Tensor] = {}
         # The scored rows, through the float model and through the quantized one.
         self._before, self._after = self._stream(), self._stream()
 
@@ -51,9 +53,14 @@ class Driver:
         with self._holding(ends):
             self._before.start(scored)
         self._ends = {name: self._stored_end(name, tensor) for name, tensor in ends.items()}
+        for name in ends if scored else ():
+            if not torch.equal(ends[name], _floats(self._ends[name])):
+                self._exact_ends[name] = ends[name]
         del ends
         with self._holding(self._ends):
-            self._after.start(scored)
+            self._after = (
+                self._after.start(scored) if self._exact_ends else self._before.fork(len(scored))
+            )
             stream.start(rows)
         yield self._ends
 
@@ -79,7 +86,7 @@ class Driver:
     @torch.no_grad()
     def logits(self, quantized: bool) -> Generator[Tensor, None, None]:
         """Each scored row's, once `run` is over."""
-        with self._holding(self._ends if quantized else self.read(None)):
+        with self._holding(self._ends if quantized else self._ends | self._exact_ends):
             yield from (self._after if quantized else self._before).logits()
 
     def _quantize(self, number: int, data: Calibration, exact: Stream | None) -> dict[str, Rounded]:

@@ -13,22 +13,13 @@ from quantization.recipe import Gptq
 _BLOCK = 128
 
 
-def gptq(
-    weight: Tensor, gram: Tensor, grid: Grid, how: Gptq, clips: bool, lag: Tensor | None = None
-) -> tuple[Rounded, float]:
-    """Returns the matrix, and the damping that it took.
-
-    `gram` is X'X of the inputs. `lag` is D'X, where D is what the outputs lack of those wanted.
-    """
+def gptq(weight: Tensor, gram: Tensor, grid: Grid, how: Gptq, clips: bool) -> tuple[Rounded, float]:
+    """Returns the matrix, and the damping that it took. `gram` is X'X of the inputs."""
     width, energy = weight.shape[1], gram.diagonal()
     # The loop runs from the last column to the first.
     backwards = torch.arange(width - 1, -1, -1, device=weight.device)
     order = energy.argsort(stable=True) if how.act_order else backwards
     factor, damping = _cholesky(gram[order][:, order], how.damping)
-    if lag is not None:
-        weight = weight.clone()
-        weight[:, order] += torch.cholesky_solve(lag[:, order].T, factor).T
-
     pivots = factor.diagonal().clone()
     # What an input's error still costs, once the others have made up for it.
     cost = pivots.square()[order.argsort()]
@@ -37,6 +28,13 @@ def gptq(
     steps = _steps(weight.T[order], factor.div_(pivots).T.contiguous(), groups, scales, zeros, grid)
     levels = steps[order.argsort()].T.unflatten(1, (scales.shape[1], -1)) + zeros[..., None]
     return grid.rounded(levels.flatten(1).contiguous(), scales, zeros), damping
+
+
+def corrected(weight: Tensor, gram: Tensor, lag: Tensor, tokens: int, damping: float) -> Tensor:
+    """The weight that best gives the wanted outputs. `lag` is D'X, where D is what they lack."""
+    # With few tokens for each input, it would fit their noise.
+    factor, _ = _cholesky(gram.clone(), damping + weight.shape[1] / (2 * tokens))
+    return weight + torch.cholesky_solve(lag.T, factor).T
 
 
 def _cholesky(gram: Tensor, damping: float) -> tuple[Tensor, float]:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from quantization.calibration import Calibration
 from quantization.errors import QuantizationError
-from quantization.gptq import gptq
+from quantization.gptq import corrected, gptq
 from quantization.grid import Grid, Rounded
 from quantization.inputs import InputStep, static_scale
 from quantization.recipe import Recipe
@@ -110,17 +110,19 @@ class LayerRounder:
         labels = [self.data.label(name) for name in site.targets]
         weights = [matrix(target) for target in site.targets.values()]
         weight, gram = torch.cat(weights), seen.gram.total()
+        if gram is not None:
+            self.data.checked(site, gram)
         if gram is None:
             self.found.unreached |= set(labels if self.gram_rows else ())
             whole = self.grid.round(weight)
         elif how := self.recipe.gptq:
-            if (lag := seen.lag.total()) is not None and not site.narrows:
-                lag = weight @ lag  # it was gathered for the inputs
-            clips = bool(self.recipe.clip_batches)
-            whole, damping = gptq(weight, self.data.checked(site, gram), self.grid, how, clips, lag)
+            if (lag := seen.lag.total()) is not None:
+                lag = self.data.checked(site, lag if site.narrows else weight @ lag)
+                weight = corrected(weight, gram, lag, seen.gram.tokens, how.damping)
+            whole, damping = gptq(weight, gram, self.grid, how, bool(self.recipe.clip_batches))
             self.found.raised_damping |= dict.fromkeys(labels * (damping > how.damping), damping)
         else:
-            whole = self.grid.round(weight, self.data.checked(site, gram))
+            whole = self.grid.round(weight, gram)
 
         parts = whole.split([len(each) for each in weights])
         for label, before, part in zip(labels, weights, parts, strict=True):

@@ -24,7 +24,7 @@ class Plan:
         self.model, self.layers, self.config = model, layers, model.config
         self.stack = next(name for name, module in model.named_modules() if module is layers)
         self._names = file_names(model)
-        self.matched: set[str] = set()
+        self.skips_experts = False
         self.targets: list[list[str]] = []
         for number, layer in enumerate(layers):
             prefix = f"{self.stack}.{number}."
@@ -39,6 +39,8 @@ class Plan:
         }
         matrices = (n.removesuffix(".weight") for n, w in model.named_parameters() if w.ndim > 1)
         self.left_float = [name for name in matrices if name not in self.rounded]
+        known = [*self._names, *self._names.values(), *self.left_float]
+        self.unmatched = [part for part in skip if not any(part in name for name in known)]
 
     def in_files(self, name: str) -> str:
         return self._names.get(name, name)
@@ -83,6 +85,14 @@ class Plan:
         common = math.gcd(*(matrix(layer).shape[1] for layer in self.rounded.values()))
         return [size for size in range(common, 1, -1) if not common % size]
 
+    def partly_skipped(self) -> str | None:
+        """A rounded layer that shares its input with a skipped one."""
+        for number in range(len(self.layers)):
+            for site in self._sites(number):
+                if any(isinstance(each, nn.Linear) for each in site.bystanders):
+                    return self.in_files(f"{self.stack}.{number}.{site.name}")
+        return None
+
     def shifted(self, number: int, recipe: Recipe) -> list[Site]:
         how = recipe.shift
         return [s for s in self._sites(number) if how and (how.all_linears or _after_norm(s))]
@@ -106,12 +116,12 @@ class Plan:
 
     def _takes_experts(self, name: str, skip: Sequence[str]) -> bool:
         matrices = [each for each in self._names if each.startswith(f"{name}.")]
-        return bool(matrices) and not sum(self._skips(each, skip) for each in matrices)
+        is_skipped = any(self._skips(each, skip) for each in matrices)
+        self.skips_experts |= is_skipped
+        return bool(matrices) and not is_skipped
 
     def _skips(self, name: str, skip: Sequence[str]) -> bool:
-        found = {part for part in skip if part in name or part in self.in_files(name)}
-        self.matched |= found
-        return bool(found)
+        return any(part in name or part in self.in_files(name) for part in skip)
 
 
 def _after_norm(site: Site) -> bool:

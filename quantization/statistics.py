@@ -15,9 +15,10 @@ class Products:
     def __init__(self) -> None:
         self._sum: Tensor | None = None
         self._waiting: list[tuple[Tensor, ...]] = []
-        self._is_gram = False
+        self._is_gram, self.tokens = False, 0
 
     def add(self, *sides: Tensor) -> None:
+        self.tokens += len(sides[0])
         self._waiting.append(sides)
         if sum(len(each[0]) for each in self._waiting) >= _LEAST_TOKENS:
             self._flush()

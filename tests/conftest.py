@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import subprocess
@@ -28,6 +29,10 @@ def shared_file(name):
     if not path.exists():
         pytest.skip(f"needs ../shared/{name}")
     return path
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that torch and transformers have imported
 
 
 def pytest_runtest_setup(item):

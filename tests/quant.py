@@ -72,6 +72,6 @@ def with_outliers(model):
         for name, weight in model.named_parameters():
             if "layernorm" in name:
                 weight[[3, 17]] *= 30
-            elif name.endswith(("q_proj.weight", "k_proj.weight", "v_proj.weight")) or name.endswith(("gate_proj.weight", "up_proj.weight")):
+            elif name.split(".")[-2] in ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"):
                 weight[:, [3, 17]] /= 30
     return model

@@ -43,11 +43,9 @@ def test_real_configs_have_no_unknown_key():
     files = [f for f in shared_file("configs/paddlenlp").glob("*.json") if "pretrain" not in f.name]
     assert files
     for file in files:
-        try:
-            parse_finetune([str(file), *(f"--{key}={value}" for key, value in BASE.items())])
-        except InputError as error:
-            assert all("this version has no" in fault for fault in error.faults), file
-            assert not any(f"__{kind}_" in file.name for kind in ("lora", "sft")), file
+        flags = [f"--{key}={value}" for key, value in BASE.items() if key != "do_train"]
+        run = parse_finetune([str(file), *flags])
+        assert run.training.do_train != run.quant.quantizes, file
 
 
 def test_no_two_classes_share_a_field_but_the_seed():
@@ -112,7 +110,7 @@ def test_all_faults_come_together(parse):
             save_strategy="daily",
             bf16=True,
             fp16=True,
-            do_gptq=True,
+            quant_type="a4w4",
             dataset_name_or_path="nowhere",
             model_name_or_path=None,
         )
@@ -122,7 +120,7 @@ def test_all_faults_come_together(parse):
         "lora_rank = 0: must be at least 1",
         "must be one of no, steps, epoch",
         "fp16 is set beside bf16",
-        "do_gptq = True: this version has no quantization yet",
+        "quant_type = 'a4w4': must be one of a8w8",
         "'nowhere': no such file or folder",
         "model_name_or_path is required",
         "--seed takes one value",
@@ -169,15 +167,6 @@ def test_bad_files_are_named_and_show_no_secret(name, text, message, tmp_path, c
     assert main([str(tmp_path / name)]) == 2
     printed = capsys.readouterr().err
     assert message in printed and "SECRET" not in printed
-
-
-def test_every_pending_field_is_refused():
-    pending = [(c, f) for c in CLASSES for f in dataclasses.fields(c) if "pending" in f.metadata]
-    assert pending
-    for cls, field in pending:
-        other = not field.default if isinstance(field.default, bool) else 77
-        with pytest.raises(InputError, match=f"{field.name}.*this version has no"):
-            cls(**{field.name: other})
 
 
 def test_deprecated_aliases_override_their_new_names(caplog):

@@ -100,6 +100,13 @@ def test_scores_equal_plain_forward_passes_at_any_batch_size(name):
         torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
 
 
+def test_rows_that_leave_the_fast_path_are_recorded(caplog):
+    predictor = Predictor(MODELS["dynamic"](), PLAIN, GenerateArgument(max_new_tokens=20))
+    predictor.complete([Prompt(prompt) for prompt in PROMPTS])
+    (fallback,) = predictor.engine.runner.fallbacks
+    assert "its own `generate`" in fallback and caplog.text.count(fallback) == 1
+
+
 def test_a_header_and_each_question_are_computed_once():
     header, questions = PROMPTS[0][:40], [[3 + n] * 30 for n in range(9)]
     engine = Engine.of(untied(), 4)

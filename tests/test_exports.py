@@ -180,6 +180,14 @@ def test_we_read_another_tools_gptq_with_shuffled_groups_and_idle_biases(quant, 
     assert distance(load(folder, dequantize=True), theirs) < 1e-5
 
 
+def test_an_awq_file_that_scales_its_activations_is_refused(quant):
+    folder = quant.export(**INT4, export_format="awq")
+    scales = {"model.layers.0.mlp.act.scales": torch.full((48,), 2.0)}
+    rewrite(folder, load_file(folder / "model.safetensors") | scales)
+    with pytest.raises(InputError, match="scales an activation"):
+        load(folder)
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

@@ -9,6 +9,7 @@ from llm.inference import Predictor, load_pretrained
 from llm.inference.engine import Engine
 from llm.inference.scoring import Choices
 from tests import tiny
+from tests.quant import BALANCED, TOKENS, distance, load
 from tests.stock import assert_same_step, one_step_trainer, run_step, stock_step, with_lora
 from tests.test_decoding import ENDS, MODELS, PROMPTS, replies, scores, stock_reply, stock_score
 
@@ -82,3 +83,23 @@ def test_a_model_spills_from_the_gpu_to_the_host(model_dir):
 
     model, found = answer(max_memory={"0": "140KB", "cpu": "1GB"})
     assert "cpu" in model.hf_device_map.values() and found == answer()[1]
+
+
+@pytest.mark.parametrize("family", ["qwen2", "mixtral", "gpt2"])
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"do_gptq": True, "do_awq": True, "auto_clip": True, "gptq_correction": True},
+        {"do_ptq": True, "smooth_piecewise_search": True, "smooth_k_piece": 1, **BALANCED},
+        {"do_qat": True, "lora": True, "max_steps": 2},
+    ],
+    ids=["gptq", "a8w8", "qat"],
+)
+def test_quantizing_on_cuda_scores_what_it_saves(family, keys, quant):
+    quant.use(tiny.model(family))
+    folder = quant.export(**keys, device="cuda", bf16=True, do_eval=True)
+    results = quant.record()["results"]
+    assert results["eval_loss"] == pytest.approx(results["float_eval_loss"], abs=0.1)
+    on_cuda, _ = load_pretrained(InferenceArgument(model_name_or_path=str(folder), dtype="float32"))
+    with torch.no_grad():
+        assert distance(on_cuda(TOKENS.cuda()).logits.cpu(), load(folder)) < 0.05

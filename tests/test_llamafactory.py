@@ -270,6 +270,17 @@ class Merging(Arguments):
     max_shard_size: float = option(50.0, "")
 
 
+def test_a_gptq_export_file_quantizes(quant):
+    data = quant.keys["dataset_name_or_path"] / "train.json"
+    keys = {"model_name_or_path": str(quant.keys["model_name_or_path"]), "template": "qwen"}
+    keys |= {"export_dir": str(quant.out), "export_size": 5, "export_device": "cpu"}
+    keys |= {"export_quantization_bit": 8, "export_quantization_dataset": str(data)}
+    (file := quant.folder / "gptq.yaml").write_text(yaml.safe_dump(keys))
+    assert quant.command([str(file), "export_quantization_nsamples=3"]) == 0
+    found = quant.record()["quantization"]
+    assert (found["format"], found["bits"], found["calibration"]["examples"]) == ("gptq", 8, 3)
+
+
 def test_an_export_file_translates_for_a_command_that_merges(tmp_path, caplog):
     def parse(**more):
         keys = {"adapter_name_or_path": "lora", "template": "qwen", "finetuning_type": "lora"}

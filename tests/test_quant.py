@@ -9,6 +9,7 @@ import torch
 
 from llm import run_finetune
 from llm.arguments import ModelArgument
+from llm.arguments.paths import PACKAGE
 from llm.quantizing.source import Source
 from quantization import architectures, streams
 from quantization.driver import Driver
@@ -28,13 +29,13 @@ VARIANTS = [
 ]
 
 
-def drive(quant, recipe):
-    """The driver after a run on the fixture's model, which has scored `TOKENS`."""
+def drive(quant, recipe, rows=TOKENS):
+    """The driver after a run on the fixture's model, which has scored the rows too."""
     source = Source(
         ModelArgument(model_name_or_path=str(quant.keys["model_name_or_path"])), "cpu", ()
     )
     driver = Driver(source.plan, recipe, source.read, torch.device("cpu"), torch.float32)
-    assert len(list(driver.run(list(TOKENS.flip(1)), 1, list(TOKENS)))) == 3
+    assert len(list(driver.run(list(rows), 1, list(rows)))) == 3
     return driver
 
 
@@ -68,6 +69,16 @@ def test_each_familys_export_computes_what_the_run_scored(family, quant):
     experts = sum(3 * len(w) - 2 for n, w in model.named_parameters() if n.endswith("s.down_proj"))
     found = record["quantization"]
     assert len(found["errors"]) + len(found["left_float"]) == matrices + experts
+
+
+def test_correction_keeps_the_calibration_rows_nearer_to_the_float_model(quant):
+    quant.use(tiny.model(intermediate_size=96))  # wide enough to be corrected by its outputs
+    rows = list(torch.randint(tiny.VOCABULARY, (4, 200)))
+    errors = []
+    for corrects in (False, True):
+        driver = drive(quant, Recipe(Grid(4, 16), gptq=Gptq(4, corrects=corrects)), rows)
+        errors.append(distance(scored(driver), scored(driver, quantized=False)))
+    assert errors[1] < 0.95 * errors[0]
 
 
 def test_a_wrong_table_is_caught(quant, monkeypatch):
@@ -107,15 +118,15 @@ def test_only_one_layers_floats_are_alive(quant, monkeypatch):
 
 
 def test_each_method_beats_plain_rounding(quant):
-    tokenizer = tiny.tokenizer()
-    rows = ({"text": tokenizer.decode(row["input_ids"])} for row in tiny.token_rows(common=0))
-    quant.keys["dataset_name_or_path"] = tiny.write_rows(quant.folder / "rows.json", rows)
+    quant.keys |= {"dataset_name_or_path": "sculler:samples/chat", "max_length": 256}
+    text = (PACKAGE / "samples/chat/dev.json").read_text()
+    tokens = torch.tensor([tiny.tokenizer().encode(text)[:512]]).view(2, -1)
 
     def error(keys):
-        return distance(load(quant.export(**keys)), model)
+        return distance(load(quant.export(**keys))(tokens).logits, model(tokens).logits)
 
     model = quant.use(tiny.model())
-    assert error(GPTQ | {"auto_clip": True, "gptq_correction": True}) < error(GPTQ) < error(INT4)
+    assert error(GPTQ) < error(INT4)
     model = quant.use(with_outliers(tiny.model()))
     assert error(AWQ | {"symmetric": True}) < 0.6 * error(INT4)
     assert error(GPTQ | AWQ) < 0.6 * error(GPTQ)
@@ -274,6 +285,22 @@ def test_odd_widths_survive(keys, quant):
 def test_faults_are_found_before_anything_is_written(keys, message, quant):
     assert message in quant.run(2, **keys)
     assert not quant.out.exists()
+
+
+@pytest.mark.parametrize(
+    ("family", "keys", "message"),
+    [
+        ("mixtral", GPTQ, "The export is compressed-tensors, not gptq"),
+        ("mixtral", INT4 | {"export_format": "awq"}, "with random experts"),
+        ("mixtral", INT4 | {"skip_list_names": "w2,lm_head"}, "MoE experts stay float"),
+        ("bloom", AWQ, "The export is compressed-tensors, not awq"),
+        ("llama", INT4 | {"skip_list_names": "k_proj"}, "vLLM will refuse"),
+        ("lfm2", AWQ, "do_awq does nothing"),
+    ],
+)
+def test_surprises_are_told_before_starting(family, keys, message, quant):
+    quant.use(tiny.model(family))
+    assert message in quant.run(**keys, dry_run=True)
 
 
 def test_an_export_is_replaced_only_when_asked(quant):

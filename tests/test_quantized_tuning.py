@@ -82,10 +82,18 @@ def test_only_a_dequantized_model_is_trained_in_full(quant, capsys):
 def test_lora_path_gives_what_merging_first_does(keys, quant):
     quant.use(tiny.model(vocab_size=500) if "new_tokens" in keys else tiny.model())
     adapter = tune(quant, quant.keys["model_name_or_path"], **keys)
-    quant.export(do_gptq=True, model_name_or_path=None, lora_path=adapter)
-    direct = quant.weights()
-    quant.export(do_gptq=True, model_name_or_path=merge(adapter))
-    assert quant.weights() == direct
+    quant.export(do_gptq=True, do_eval=True, model_name_or_path=None, lora_path=adapter)
+    direct, loss = quant.weights(), quant.record()["results"]["float_eval_loss"]
+    quant.export(do_gptq=True, do_eval=True, model_name_or_path=merge(adapter))
+    assert quant.weights() == direct and quant.record()["results"]["float_eval_loss"] == loss
+
+
+@pytest.mark.parametrize("keys", [INT8, {"do_gptq": True}])
+def test_the_export_is_prompted_as_it_was_tuned(keys, quant):
+    adapter = tune(quant, quant.keys["model_name_or_path"], default_system="Be brief.")
+    folder = quant.export(**keys, lora_path=adapter, new_tokens="zork")
+    assert "Be brief." in (folder / "tokenizer_config.json").read_text()
+    assert "new_tokens" in quant.printed and "zork" not in (folder / "tokenizer.json").read_text()
 
 
 @pytest.mark.parametrize(
@@ -119,12 +127,17 @@ def test_qat_resumes_exactly_and_only_under_the_same_rounding(quant, monkeypatch
     def full_disk(*args):
         raise OSError("No space left on device")
 
-    quant.keys["output_dir"] = quant.out = quant.folder / "stopped"
+    quant.export(**INT8)
     with monkeypatch.context() as patch:
         patch.setattr("llm.quantizing.files.write_shards", full_disk)
-        quant.run(1, **keys)
+        quant.run(1, **keys, overwrite_output_dir=True)
     assert "do_qat was" in quant.run(2, **keys, symmetric=False)
     assert "checkpoint-" in quant.run(**keys) and quant.weights() == whole
+
+
+def test_a_dry_run_of_qat_checks_the_training(quant):
+    assert "no linear layer" in quant.run(2, **QAT, lora=True, lora_target="nope", dry_run=True)
+    assert "peak memory" in quant.run(**QAT, dry_run=True) and not quant.out.exists()
 
 
 def test_the_gradient_passes_through_rounding():

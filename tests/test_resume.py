@@ -97,7 +97,7 @@ def test_a_run_killed_at_any_point_ends_with_the_same_weights(job, keys, tmp_pat
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_a_real_process_resumes_exactly(job, number, tmp_path):
-    job.keys |= NOISY | {"num_train_epochs": 25, "save_steps": 4, "save_total_limit": 2}
+    job.keys |= NOISY | {"num_train_epochs": 10, "save_steps": 4, "save_total_limit": 2}
     with job.start() as process:
         next(line for line in process.stdout if line.startswith("step 9/"))
         process.send_signal(number)

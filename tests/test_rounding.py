@@ -5,7 +5,7 @@ import torch
 
 from quantization import formats, scales
 from quantization.formats.scheme import Scheme, Stored
-from quantization.gptq import gptq
+from quantization.gptq import corrected, gptq
 from quantization.grid import Grid
 from quantization.recipe import Gptq
 from quantization.statistics import Centres, Magnitudes, Peaks, Products
@@ -66,15 +66,13 @@ def test_the_clip_search_lowers_the_error(symmetric):
     assert error(weight, searched.values(), x) < 0.95 * error(weight, plain.values(), x)
 
 
-def test_correction_aims_at_the_outputs_of_the_exact_inputs():
-    weight, exact = layer()
+def test_correction_aims_at_the_exact_outputs_as_far_as_the_tokens_allow():
+    weight, exact = layer(tokens=8000)
     x = 0.8 * exact
-    results = [
-        gptq(weight, x.T @ x, Grid(8), Gptq(1, damping=1e-4), False, lag)[0].values()
-        for lag in (None, weight @ (exact - x).T @ x)
-    ]
-    plain, corrected = ((x @ each.T - exact @ weight.T).norm() for each in results)
-    assert corrected < 0.2 * plain
+    gram, lag = x.T @ x, weight @ (exact - x).T @ x
+    bold, shy = (corrected(weight, gram, lag, tokens, 1e-4) for tokens in (8000, 8))
+    errors = [(x @ each.T - exact @ weight.T).norm() for each in (bold, shy, weight)]
+    assert 5 * errors[0] < errors[2] and errors[0] < errors[1] < errors[2]
 
 
 def test_damping_rises_on_a_singular_hessian():

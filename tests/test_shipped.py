@@ -12,6 +12,7 @@ import pytest
 from llm import cli
 from llm.arguments.finetune import reference
 from llm.arguments.paths import shipped_configs
+from tests import tiny
 from tests.conftest import ROOT, SMOLLM
 
 
@@ -40,6 +41,16 @@ def test_every_config_runs_from_any_folder(config, model_dir, tmp_path, monkeypa
         local = ["--data_path=quiz.csv,quiz.csv", "--num_fewshot=0"]
         assert cli.main(["eval", config.replace("lora.json", "eval.json"), *local]) == 0
         assert list(tmp_path.glob("checkpoints/*_eval/report.txt"))
+
+
+@pytest.mark.parametrize("config", shipped_configs("quant"))
+def test_every_quantizing_config_runs(config, quant):
+    quant.use(tiny.model(hidden_size=64, intermediate_size=64, num_hidden_layers=1))
+    flags = quant.argv(dataset_name_or_path=None, per_device_train_batch_size=None)
+    assert cli.main(["quant", config, *flags]) == 0
+    assert "do not apply" not in quant.capsys.readouterr().err
+    results = quant.record()["results"]
+    assert results["eval_loss"] == pytest.approx(results["float_eval_loss"], abs=0.1)
 
 
 @pytest.mark.hub

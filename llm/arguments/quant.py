@@ -195,7 +195,7 @@ class QuantArgument(Arguments):
         unless(self.do_gptq, "do_gptq is off", *(f"gptq_{name}" for name in gptq))
         unless(self.shift, "shift is off", "shift_all_linears", "shift_sampler", "shift_step")
         unless(smoothing == "piecewise", "there is no piecewise search", *_PIECEWISE)
-        unless(smoothing != "piecewise", "the piecewise search sets the scales", "do_awq")
+        unless(smoothing != "piecewise", "the piecewise search sets the scales instead", "do_awq")
         unless(smoothing == "awq", "AWQ does not run", "awq_step")
         unless(smoothing != "awq", "AWQ sets the scales", "smooth_alpha")
         unless(smoothing != "awq" or not self.is_set("awq_step"), "awq_step is set", "smooth_step")

@@ -4,10 +4,12 @@ import dataclasses
 from collections.abc import Iterator
 
 from llm.arguments import DataArgument, ModelArgument, QuantArgument, TrainingArguments
-from llm.arguments.hub import HubArgument
+from llm.arguments.hub import UPLOADS, HubArgument
+from llm.arguments.inference import TEMPLATE_FIELDS
 from llm.arguments.quant import SWITCHES
 from llm.arguments.training import world_size
 
+QAT_FOLDER = "training"
 NO_SWITCH = f"There is nothing to do. Set {', '.join(SWITCHES[:-1])} or {SWITCHES[-1]}."
 SOURCE_FIELDS = (
     *("model_name_or_path", "lora_path", "trust_remote_code"),
@@ -34,6 +36,23 @@ _NOT_UNDER_QAT = (
 
 def needs_data(quant: QuantArgument, training: TrainingArguments | None) -> bool:
     return bool(quant.steps or quant.do_qat or (training and training.splits))
+
+
+def as_source(model: ModelArgument) -> ModelArgument:
+    """Without the fields of tuning, such as new tokens, which loading would still act on."""
+    return model.without(*(name for name in _names(model) if name not in _MODEL))
+
+
+def for_training(
+    model: ModelArgument, training: TrainingArguments
+) -> tuple[ModelArgument, TrainingArguments]:
+    """`do_qat` trains in a subfolder. Only the export is uploaded, and has `save_dtype`."""
+    training = training.without("save_dtype")
+    training.output_dir = f"{training.output_dir}/{QAT_FOLDER}"
+    training.save_dtype = "auto" if model.has_adapter else "float32"
+    return model.without(
+        *(n for switch, more in UPLOADS.items() for n in (switch, *more))
+    ), training
 
 
 def quantizing_faults(
@@ -80,7 +99,8 @@ def unused_in_quantizing(
         calibrating = ("per_device_train_batch_size", "seed", "data_seed")
         reasons |= dict.fromkeys(calibrating, "plain rounding needs no calibration")
     if not needs_data(quant, training):
-        reasons |= dict.fromkeys((*_names(data), "bf16", "fp16"), "plain rounding reads no data")
+        reading = (name for name in _names(data) if name not in TEMPLATE_FIELDS)  # those are saved
+        reasons |= dict.fromkeys((*reading, "bf16", "fp16"), "plain rounding reads no data")
     for group in (model, data, training):
         names = (name for name in _names(group) if group.was_given(name) and group.differs(name))
         yield from ((name, reasons[name]) for name in names if name in reasons)

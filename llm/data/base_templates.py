@@ -1,5 +1,6 @@
 """Sets a tokenizer up for chats, with a family's template where a base model has none."""
 
+import copy
 import json
 import logging
 from typing import Any, NamedTuple
@@ -57,6 +58,16 @@ def choose_template(args: DataArgument, tokenizer: Any) -> None:
     settings = {name: getattr(args, name) for name in _PROMPTING}
     if given := {name: value for name, value in settings.items() if value not in (None, "")}:
         tokenizer.init_kwargs[_SAVED_AS] = {"version": _VERSION, **given}
+
+
+def as_tuned(args: DataArgument, tokenizer: Any) -> DataArgument:
+    """A model must be asked as it was tuned, unless the user says otherwise."""
+    args, is_plain = copy.copy(args), (args.chat_template or "").lower() == "none"
+    for name, value in {} if is_plain else prompting_of(tokenizer).items():
+        if getattr(args, name) is None:
+            logger.info(f"As in the model's tuning, {name} = {json.dumps(value):.200}.")
+            setattr(args, name, value)
+    return args
 
 
 def prompting_of(tokenizer: Any) -> dict[str, Any]:

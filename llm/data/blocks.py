@@ -14,7 +14,7 @@ from llm.arguments import DataArgument
 from llm.data.account import CUT, Account, printable
 from llm.data.chat_encoder import ChatEncoder
 from llm.data.encoder import Encoded, Encoder
-from llm.data.formats.json_text import parse_json
+from llm.data.formats.json_text import record_of
 from llm.data.formats.rows import Aside, Row, RowError, TooLarge
 from llm.data.messages import is_supervised, plain_key
 from llm.data.shapes import Conversation
@@ -218,11 +218,10 @@ class _Reading:
 
 
 def _read(source: Source, row: Row) -> _Reading | RowError | Aside:
-    if isinstance(row.content, RowError | Aside):
+    if isinstance(row.content, Aside):
         return row.content
     try:
-        record = parse_json(row.content) if isinstance(row.content, str) else row.content
-        return _Reading.of(source.spelling.read(record))
+        return _Reading.of(source.spelling.read(record_of(row.content)))
     except RowError as error:
         return error
 

@@ -1,7 +1,5 @@
 """A file of running text, such as WikiText, as consecutive windows of tokens."""
 
-import logging
-
 from llm.arguments import DataArgument
 from llm.data.blocks import Block, BlockBuilder, Tokenizing
 from llm.data.encoder import Encoded
@@ -11,7 +9,7 @@ from llm.data.formats.tables import NoHeaderError
 from llm.data.sources import Source
 from llm.errors import InputError
 
-logger = logging.getLogger(__name__)
+SHAPE = "running text, in windows of max_length tokens"
 
 
 def is_corpus(source: Source, args: DataArgument) -> bool:
@@ -37,5 +35,5 @@ def windows(source: Source, tokenizing: Tokenizing) -> Block:
         built.keep(encoded, Row(0, "", item=number + 1, number=number))
     if not built.account.read:
         raise InputError(f"{source.label} has fewer than two tokens. Give a longer text.")
-    logger.info(f"{source.label} is plain text, so its rows are windows of max_length tokens.")
+    built.account.shapes[SHAPE] = built.account.read
     return built.build()

@@ -21,8 +21,12 @@ class Totals(NamedTuple):
     def quality(self) -> dict[str, float]:
         """Every supervised token weighs the same, wherever it lies."""
         loss = self.loss / max(self.targets, 1)
-        ppl = math.inf if loss > 700 else math.exp(loss)
-        return {"loss": loss, "ppl": ppl, "accuracy": self.hits / max(self.targets, 1)}
+        accuracy = self.hits / max(self.targets, 1)
+        return {"loss": loss, "ppl": perplexity_of(loss), "accuracy": accuracy}
+
+
+def perplexity_of(loss: float) -> float:
+    return math.inf if loss > 700 else math.exp(loss)
 
 
 def score_batches(runner: Runner, batches: Iterable[Batch], ranks: Ranks) -> Totals:

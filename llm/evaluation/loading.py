@@ -12,7 +12,7 @@ from llm.arguments import TaskArgument
 from llm.data.account import printable
 from llm.data.blocks import MOST_FAULTS
 from llm.data.formats import SUFFIXES, read_rows, read_text, suffix_of
-from llm.data.formats.json_text import parse_json
+from llm.data.formats.json_text import record_of
 from llm.data.formats.rows import Aside, RowError
 from llm.data.messages import as_text, plain_key
 from llm.data.sources import Source, hub_sources
@@ -179,12 +179,10 @@ def _parsed(source: Source, rows: Iterator[Any], read: Any) -> list[Any]:
     for row in rows:
         place = source.place(row.file, row.line, row.item)
         try:
-            if isinstance(content := row.content, RowError):
-                raise content
-            if isinstance(content, Aside):
+            if isinstance(content := row.content, Aside):
                 logger.warning(printable(f"{place}: {content.remark}."))
             else:
-                found.append(read(parse_json(content) if isinstance(content, str) else content))
+                found.append(read(record_of(content)))
         except RowError as error:
             faults.append(printable(f"{place}: {error}."))
     if faults or not found:

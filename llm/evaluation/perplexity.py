@@ -1,11 +1,11 @@
 """Perplexity over consecutive windows of a text, as quantization papers measure it."""
 
-import math
 from typing import Any
 
 from llm.arguments import TaskArgument
 from llm.errors import InputError
 from llm.evaluation.answers import Answers
+from llm.evaluation.heldout import perplexity_of
 from llm.evaluation.loading import Text, digest
 from llm.inference.scoring import Choices
 
@@ -43,6 +43,6 @@ def perplexity(
             "scoring": "exp of the mean loss in consecutive windows, without special tokens",
         },
         "counts": {"windows": len(starts), "tokens_left_over": len(tokens) - len(starts) * length},
-        "scores": {"perplexity": math.inf if loss > 700 else math.exp(loss)},
+        "scores": {"perplexity": perplexity_of(loss)},
     }
     return part, [{"task": "ppl", "number": n, "loss": each} for n, each in enumerate(losses, 1)]

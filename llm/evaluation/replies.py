@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from llm.arguments import GenerateArgument
-from llm.data import Examples
+from llm.data import Examples, corpus
 from llm.data.encoder import Tokens
 from llm.data.templates import Template
 from llm.errors import InputError
@@ -46,7 +46,7 @@ def score_replies(
 
 def exchanges(examples: Examples) -> list[tuple[Tokens, Tokens]]:
     """Each example's last run of supervised tokens, and all before it. Plain text has none."""
-    found, has_text = [], "text" in examples.account.shapes
+    found, has_text = [], bool({"text", corpus.SHAPE} & examples.account.shapes.keys())
     for example in map(examples.example, range(len(examples))):
         edges = np.flatnonzero(np.diff(example.supervised, append=False)) + 1
         start, end = edges[-2:]

@@ -1,5 +1,6 @@
 """Generates replies in a batch that is refilled as its rows finish."""
 
+import logging
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -14,6 +15,13 @@ from llm.inference.engine import Engine
 from llm.inference.slots import Slots
 
 OnDone = Callable[[int, Reply], None]
+
+logger = logging.getLogger(__name__)
+
+_UNSTEADY = (
+    "Rows long enough to change the model's rotary scaling go through its own `generate`: the same "
+    "result, more slowly."
+)
 
 
 def generate(
@@ -31,11 +39,16 @@ def generate(
 
     # Longest first: neighbours waste little attention, and any lack of memory shows at once.
     drafts = sorted(drafts, key=lambda draft: -len(draft.prompt))
-    fast = [draft for draft in drafts if engine.runner.flat and _is_steady(engine, draft)]
+    fast, rest = list[Draft](), list[Draft]()
+    for draft in drafts:
+        (fast if engine.runner.flat and _is_steady(engine, draft) else rest).append(draft)
+    if rest and engine.runner.flat and _UNSTEADY not in engine.runner.fallbacks:
+        logger.warning(_UNSTEADY)
+        engine.runner.fallbacks.append(_UNSTEADY)
     if fast:
         with engine.running():
             _in_slots(engine, deque(fast), advance, keep)
-    if rest := [d for d in drafts if not (engine.runner.flat and _is_steady(engine, d))]:
+    if rest:
         for batch in _stock_batches(engine, rest):
             with engine.running(stock=True):
                 _by_the_model(engine, batch, advance)

@@ -12,7 +12,7 @@ from llm.arguments import DataArgument, InferenceArgument, ModelArgument
 from llm.arguments.inference import TEMPLATE_FIELDS
 from llm.arguments.paths import locate, looks_local, source_of
 from llm.checkpoint.weights import fingerprint
-from llm.data.base_templates import choose_template, prompting_of
+from llm.data.base_templates import as_tuned, choose_template
 from llm.data.tailoring import THINKING
 from llm.errors import InputError
 from llm.inference.placing import place, should_spread
@@ -49,7 +49,8 @@ class Loader:
         self.sources = _with_base(args)
         self.config = pretrained.load_config(self.sources)
         self.tokenizer = load_tokenizer(self.sources)
-        choose_template(self._prompting(), self.tokenizer)
+        prompting = DataArgument(**{name: getattr(args, name) for name in TEMPLATE_FIELDS})
+        choose_template(as_tuned(prompting, self.tokenizer), self.tokenizer)
 
     def unused(self, asks_in_template: bool = True) -> Iterator[tuple[str, str]]:
         args = self.args
@@ -103,16 +104,6 @@ class Loader:
             fallbacks.append(f"This device has no {dtype_name(own)}, so the model runs in float16.")
             return torch.float16
         return own
-
-    def _prompting(self) -> DataArgument:
-        """A model must be asked as it was tuned, unless the user says otherwise."""
-        given = {name: getattr(self.args, name) for name in TEMPLATE_FIELDS}
-        is_plain = (self.args.chat_template or "").lower() == "none"
-        for name, value in {} if is_plain else prompting_of(self.tokenizer).items():
-            if given[name] is None:
-                logger.info(f"As in the model's tuning, {name} = {json.dumps(value):.200}.")
-                given[name] = value
-        return DataArgument(**given)
 
 
 def _with_base(args: InferenceArgument) -> ModelArgument:

@@ -15,7 +15,7 @@ from llm.data.account import Account, printable
 from llm.data.blocks import BAD, MOST_FAULTS
 from llm.data.folders import WHOLE
 from llm.data.formats import read_text, suffix_of
-from llm.data.formats.json_text import parse_json
+from llm.data.formats.json_text import record_of
 from llm.data.formats.rows import Aside, Row, RowError, check_decoded
 from llm.data.prompts import Prompt, Prompter
 from llm.data.shapes import Conversation, Spelling
@@ -138,9 +138,7 @@ def _lines(path: Path, args: PromptArgument) -> Iterator[Row]:
 def _entry(place: str, content: str | dict[str, Any] | RowError, spelling: Spelling) -> _Entry:
     record = None
     try:
-        if isinstance(content, RowError):
-            raise content
-        parsed = parse_json(content) if isinstance(content, str) else content
+        parsed = record_of(content)
         check_decoded(_line({"input": parsed}))
         record = parsed
         return _Entry(place, record, spelling.read(record))

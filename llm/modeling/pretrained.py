@@ -195,7 +195,7 @@ def loading(field: str, name: str) -> Iterator[None]:
     except (torch.OutOfMemoryError, ScullerError):
         raise
     except QuantizationError as error:
-        raise InputError(f"Cannot load {field} = {name!r}: {error}. Copy it again.") from None
+        raise InputError(f"Cannot load {field} = {name!r}: {error}. Use another copy.") from None
     except Exception as error:  # the hub, safetensors, pickle and tokenizers share no base class
         if "trust_remote_code" in str(error):
             cause = "it comes with its own Python code. If you trust that, set trust_remote_code"

@@ -7,7 +7,7 @@ import torch
 
 from llm.arguments import QuantArgument
 from llm.errors import Faults, InputError
-from quantization.formats import compressed, gguf_file, own
+from quantization.formats import awq, compressed, gguf_file, own
 from quantization.formats.scheme import Scheme
 from quantization.grid import Grid
 from quantization.plan import Plan
@@ -44,22 +44,42 @@ class Choices:
             vector_dtype=torch.float32 if is_gguf else dtype,
             ends_grid=Grid(8, gguf_file.BLOCK, True, torch.float16) if is_gguf and grid else None,
         )
-        for switch, sites in {"shift": plan.shifted, "smooth": plan.smoothed}.items():
-            if getattr(recipe, switch) and not any(
-                sites(n, recipe) for n in range(len(plan.layers))
-            ):
-                name = "do_awq" if switch == "smooth" and args.smoothing == "awq" else switch
-                self.fallbacks.append(
-                    f"{name} does nothing, since we know no weight of this model to fold it into. "
-                    f"{switch}_all_linears would add steps of its own."
-                )
+        self.fallbacks += self._surprises()
 
     @property
     def scheme(self) -> Scheme:
         return Scheme(self.format, self.recipe.grid or Grid(16), self.recipe.activations)
 
+    def _surprises(self) -> Iterator[str]:
+        args, plan, recipe = self.args, self.plan, self.recipe
+        if recipe.grid and any(".experts." in name for name in plan.left_float):
+            cause = (
+                "a layer's experts are skipped together"
+                if plan.skips_experts
+                else "we cannot split them"
+            )
+            yield f"MoE experts stay float, since {cause}. They are most of the model."
+        if self.format not in (own.NAME, gguf_file.NAME) and (name := plan.partly_skipped()):
+            yield f"vLLM will refuse this export: it joins {name} with a layer that is skipped."
+        if self.format == "gptq" and args.symmetric is False:
+            yield "vLLM's fast kernels take GPTQ only symmetric. export_format awq has zero points."
+        if self.format in ("gptq", "awq") and plan.has_experts:
+            yield (
+                f"transformers would load this {self.format} export with random experts. It reads "
+                f"them in {compressed.NAME}."
+            )
+        for switch, sites in {"shift": plan.shifted, "smooth": plan.smoothed}.items():
+            if getattr(recipe, switch) and not any(
+                sites(n, recipe) for n in range(len(plan.layers))
+            ):
+                name = "do_awq" if switch == "smooth" and args.smoothing == "awq" else switch
+                yield (
+                    f"{name} does nothing, since we know no weight of this model to fold it into. "
+                    f"{switch}_all_linears would add steps of its own."
+                )
+
     def _skipping_faults(self) -> Iterator[str]:
-        for name in sorted(set(self.args.skip_list_names or ()) - self.plan.matched):
+        for name in self.plan.unmatched:
             yield f"skip_list_names: no layer's name holds {name!r:.60}. Check it, or remove it."
         if not self.plan.rounded:
             yield "No linear layer is left to quantize. Shorten skip_list_names, if it is set."
@@ -83,7 +103,8 @@ class Choices:
         wanted = "gptq" if args.do_gptq else "awq" if args.do_awq and args.bits == 4 else None
         if not wanted or args.activations:
             return compressed.NAME
-        if obstacle := self._obstacle(wanted):
+        experts = "transformers reads no MoE experts in that" if self.plan.has_experts else None
+        if obstacle := experts or self._obstacle(wanted):
             self.fallbacks.append(f"The export is {compressed.NAME}, not {wanted}: {obstacle}.")
         return compressed.NAME if obstacle else wanted
 
@@ -93,11 +114,14 @@ class Choices:
             yield f"{subject}: {self.oddity[0]}. {self.oddity[1]}, or remove export_format."
         elif obstacle := self._obstacle(self.format):
             other = "gptq" if self.plan.has_conv1d else compressed.NAME
-            yield f"{subject}: {obstacle}. Use {other}, or name the layer in skip_list_names."
+            way_out = "Use skip_list_names" if other == self.format else f"Use {other}"
+            yield f"{subject}: {obstacle}. {way_out}."
 
     def _obstacle(self, form: str) -> str | None:
         if self.plan.has_conv1d and form in ("awq", compressed.NAME):
             return "its readers do not replace Conv1D layers"
+        if form == "awq" and self.plan.config.model_type in awq.SCALED_FAMILIES:
+            return "its readers disagree on this family's activations"
         size = gguf_file.BLOCK if form == gguf_file.NAME else 32 // (self.args.bits or 32)
         sides = {"gptq": (0, 1), "awq": (0,), gguf_file.NAME: (1,) * bool(self.args.bits)}
         if misfit := self.plan.misfit(size, sides.get(form, ())):

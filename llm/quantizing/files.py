@@ -24,19 +24,17 @@ class Files:
 
     def __init__(self, choices: Choices, tokenizer: Any, lists_scales: bool) -> None:
         self.choices, self.tokenizer, self.lists_scales = choices, tokenizer, lists_scales
-        self.gguf = None
-        if choices.format == gguf_file.NAME:
-            self.gguf = gguf_file.GgufFile(choices.plan.config, tokenizer, choices.recipe.grid)
+        self._gguf(choices.plan.config)
         # PaddleNLP's lists of ranges, by file and layer.
         self._ranges: dict[str, dict[str, Any]] = {"weight_scales.json": {}, "act_scales.json": {}}
 
     def write(self, layers: Iterable[Weights], source: Source, title: str, folder: Path) -> int:
         """Returns the bytes of the weights' files."""
         stops, generation = stop_tokens(self.tokenizer), source.generation_config()
-        if self.gguf:
+        if gguf := self._gguf(source.config):  # training may have changed the config
             tensors = (pair for layer in layers for pair in layer.items())
-            self.gguf.write(tensors, source.plan.model, title, stops, folder)
-            return (folder / self.gguf.name).stat().st_size
+            gguf.write(tensors, source.plan.model, title, stops, folder)
+            return (folder / gguf.name).stat().st_size
 
         encoded = (pair for layer in layers for pair in self._encoded(layer, source))
         write_shards(encoded, folder, SHARD_SIZE)
@@ -51,6 +49,11 @@ class Files:
         for name, content in more.items():
             (folder / name).write_text(json.dumps(content), "utf-8")
         return sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+
+    def _gguf(self, config: Any) -> gguf_file.GgufFile | None:
+        if self.choices.format != gguf_file.NAME:
+            return None
+        return gguf_file.GgufFile(config, self.tokenizer, self.choices.recipe.grid)
 
     def _encoded(self, layer: Weights, source: Source) -> Iterator[tuple[str, Tensor]]:
         plan, floats = source.plan, {}

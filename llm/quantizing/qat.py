@@ -4,27 +4,25 @@ import dataclasses
 from typing import Any
 
 from llm.arguments import DataArgument, ModelArgument
-from llm.arguments.hub import UPLOADS
-from llm.arguments.quantize import SOURCE_FIELDS
-from llm.errors import InputError
+from llm.arguments.quantize import SOURCE_FIELDS, for_training
+from llm.errors import Faults
 from llm.evaluation.heldout import score_batches
 from llm.modeling import load_model
 from llm.modeling.anatomy import core_of
 from llm.quantizing.job import Job
 from llm.quantizing.rows import calibration_examples
 from llm.quantizing.source import Source
-from llm.training import SFTTrainer, resuming
-from llm.training.identity import run_identity
+from llm.training import SFTTrainer
+from llm.training.dry_run import report
 from quantization.simulation import Simulation
-
-FOLDER = "training"
 
 
 def train_and_export(job: Job) -> None:
-    trainer, simulation = _trainer(job)
+    (trainer, simulation), outcome = _trainer(job), job.outcome
     if job.choices.recipe.scale_batches:
         # Before any checkpoint is restored, so that a resumed run finds the same scales.
-        examples = calibration_examples(job.run, job.splits["train"], job.note)
+        examples = calibration_examples(job.run, job.splits["train"], outcome.note)
+        outcome.examples = examples
         collate = dataclasses.replace(trainer.runner.collator(DataArgument(), False), share=False)
         with simulation.observing():
             batches = (batch for each in examples for batch in collate([[[each]]]).batches)
@@ -33,34 +31,24 @@ def train_and_export(job: Job) -> None:
     trainer.save_model()
     trainer.optimizer.state.clear()
     if trainer.ranks.rank == 0:
-        job.fallbacks += [each for each in trainer.fallbacks if each not in job.fallbacks]
-        job.results |= {k: v for k, v in trainer.results.items() if k.startswith("train_")}
-        with job.folder.locked():
-            job.export(_trained(job, trainer), scales=simulation.scales, scale_batches=0)
+        outcome.fallbacks += [each for each in trainer.fallbacks if each not in outcome.fallbacks]
+        outcome.results |= {k: v for k, v in trainer.results.items() if k.startswith("train_")}
+        job.export(_trained(job, trainer), scales=simulation.scales, scale_batches=0)
     # Only now is the run finished, so after a failed export it goes on from its last checkpoint.
     trainer.save_results()
     trainer.accelerator.end_training()
 
 
+def dry_run(job: Job) -> None:
+    model_args, args = for_training(job.run.model, job.run.training)
+    report(model_args, job.run.data, args, job.tokenizer, job.splits, Faults())
+
+
 def _trainer(job: Job) -> tuple[Any, Simulation]:
     run, recipe = job.run, job.choices.recipe
-    if job.source.scheme or not recipe.grid:
-        raise InputError(
-            "do_qat trains float weights, and these are quantized. Use the float model."
-        )
-    # Only the export is uploaded, and it alone has `save_dtype`.
-    uploading = [name for switch, fields in UPLOADS.items() for name in (switch, *fields)]
-    model_args = run.model.without(*uploading)
-    args = run.training.without("save_dtype", "do_predict")
-    args.output_dir = str(job.folder.path / FOLDER)
-    args.save_dtype = "auto" if model_args.has_adapter else "float32"
-
-    resuming.check_output(resuming.output_folder(args), (model_args, run.data), replaces_run=True)
-    identity = run_identity(args, job.splits["train"], job.splits.get("dev"))
-    resuming.find_start(args, identity, args.resume_from_checkpoint)
-
+    model_args, args = for_training(run.model, run.training)
     model = load_model(model_args, args)
-    simulation = Simulation(core_of(model), job.source.plan, recipe, recipe.grid)
+    simulation = Simulation(core_of(model), job.source.plan, recipe, job.choices.scheme.grid)
     settings = ("skip_list_names", "act_quant_method", "ptq_step")
     simulated = job.choices.scheme.summary() | {name: getattr(run.quant, name) for name in settings}
     model.sculler_origin = dataclasses.replace(model.sculler_origin, simulated=simulated)

@@ -10,7 +10,7 @@ from torch import Tensor
 from llm.arguments.finetune import Run
 from llm.arguments.quantize import BATCHING
 from llm.data import Examples
-from llm.data.base_templates import choose_template
+from llm.data.base_templates import as_tuned, choose_template
 from llm.data.examples import Example
 from llm.data.splits import read_splits
 from llm.data.stream import Stream
@@ -18,15 +18,12 @@ from llm.modeling.devices import total_memory
 
 
 def load_data(run: Run, tokenizer: Any) -> dict[str, Any]:
-    """`train` is what calibrates, or under `do_qat` what is trained on."""
-    data, trains = run.data, run.quant.do_qat
-    wanted = ["train"] * bool(run.quant.steps and not trains) + run.training.splits
-    if not wanted:
-        choose_template(data, tokenizer)
-        return {}
-    if not trains:
-        data = data.without(*BATCHING)
-    return read_splits(data, tokenizer, wanted, calibrates=not trains, takes_corpora=True)
+    """`train` is what calibrates. The tokenizer gets the template that the export is saved with."""
+    data = as_tuned(run.data.without(*BATCHING), tokenizer)
+    if wanted := ["train"] * bool(run.quant.steps) + run.training.splits:
+        return read_splits(data, tokenizer, wanted, calibrates=True, takes_corpora=True)
+    choose_template(data, tokenizer)
+    return {}
 
 
 def calibration_examples(

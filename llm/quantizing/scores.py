@@ -90,6 +90,8 @@ def _totals(logits: Iterator[Tensor], examples: list[Example]) -> Totals:
 
 
 def _better(args: QuantArgument) -> str:
+    if args.do_qat:
+        return "More training, or a smaller group_size, would lose less"
     if args.activations == "static":
         return "Set act_quant_method to dynamic, with smooth and do_gptq, as w8a8.json does"
     if args.activations and not (args.smoothing and args.smooth_all_linears):

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from statistics import fmean
 
+from llm.modeling.anatomy import is_tied
 from llm.quantizing.choices import Choices
 from llm.quantizing.scores import PREFIXES
 from quantization.layer import Findings
@@ -21,6 +22,8 @@ def describe_plan(choices: Choices) -> Iterator[str]:
         )
     if recipe.grid and (left := left_float(choices)):
         yield f"These stay float: {_kinds(left)}."
+    if choices.format == "gptq" and is_tied(plan.model):
+        yield "The tied head is saved a second time, since auto-gptq would otherwise read zeros."
 
 
 def left_float(choices: Choices) -> list[str]:
@@ -43,7 +46,9 @@ def describe_findings(found: Findings) -> Iterator[str]:
         )
 
 
-def describe_results(results: dict[str, float], found: Findings) -> Iterator[str]:
+def describe_results(
+    results: dict[str, float], found: Findings, was_trained: bool
+) -> Iterator[str]:
     if found.errors:
         measure = "output" if all("output" in each for each in found.errors.values()) else "weight"
         kinds: dict[str, dict[str, float]] = defaultdict(dict)
@@ -63,7 +68,8 @@ def describe_results(results: dict[str, float], found: Findings) -> Iterator[str
     for split, prefix in PREFIXES.items():
         if (after := results.get(f"{prefix}_ppl")) is not None:
             before = results[f"float_{prefix}_ppl"]
-            yield f"Perplexity on {split}: {before:.3f} -> {after:.3f} ({after / before - 1:+.1%})"
+            change = f"{before:.3f} -> {after:.3f} ({after / before - 1:+.1%})"
+            yield f"Perplexity on {split}{', from the trained floats' * was_trained}: {change}"
 
 
 def _kind(name: str) -> str:

@@ -1,5 +1,6 @@
 """The format of `run.json`, and what it says about the code that ran."""
 
+import functools
 import importlib.metadata
 import json
 import math
@@ -76,7 +77,9 @@ def to_json(content: Any, indent: int | None = 2) -> str:
     return json.dumps(finite(content), indent=indent, ensure_ascii=False) + "\n"
 
 
+@functools.cache
 def describe_code() -> dict[str, Any]:
+    """Asked once: the code that runs is that of the start, whatever is installed meanwhile."""
     return {
         "sculler": __version__,
         "commit": _commit(),

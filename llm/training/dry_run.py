@@ -17,7 +17,7 @@ from llm.data.batches import Step
 from llm.data.blocks import check_not_empty
 from llm.data.steps import Dealer, Steps
 from llm.data.stream import Stream
-from llm.errors import InputError
+from llm.errors import Faults, InputError
 from llm.modeling.devices import choose_device, total_memory
 from llm.modeling.loading import build_skeleton
 from llm.modeling.memory import estimate_memory
@@ -31,7 +31,17 @@ _SAMPLED_STEPS, _LARGEST_STEPS, _SEARCHED_STEPS = 200, 20, 100_000
 
 def dry_run(model_args: ModelArgument, data_args: DataArgument, args: TrainingArguments) -> None:
     """Prints the report, even if the device or the output folder would stop the run here."""
-    tokenizer, splits, faults = inspect(model_args, data_args, args)
+    report(model_args, data_args, args, *inspect(model_args, data_args, args))
+
+
+def report(
+    model_args: ModelArgument,
+    data_args: DataArgument,
+    args: TrainingArguments,
+    tokenizer: Any,
+    splits: dict[str, Any],
+    faults: Faults,
+) -> None:
     if not splits:
         faults.raise_any()
     sections = {"Config": _config(model_args, data_args, args)}

@@ -1,6 +1,7 @@
 """The checks that need torch or a tokenizer, but no weights. Their faults come together."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 from llm.arguments import DataArgument, ModelArgument, TrainingArguments
@@ -15,6 +16,7 @@ from llm.modeling.fit import check_fit
 from llm.modeling.loading import build_skeleton, load_tokenizer
 from llm.modeling.precision import Precision
 from llm.modeling.pretrained import load_config
+from llm.modeling.quantized import check_trainable, scheme_of
 from llm.modeling.runner import Runner
 from llm.training import resuming
 from llm.training.identity import run_identity
@@ -32,7 +34,10 @@ def preflight(
 
 
 def inspect(
-    model_args: ModelArgument, data_args: DataArgument, args: TrainingArguments
+    model_args: ModelArgument,
+    data_args: DataArgument,
+    args: TrainingArguments,
+    load: Callable[..., dict[str, Any]] = load_splits,
 ) -> tuple[Any, dict[str, Any], Faults]:
     faults, writes = Faults(), not args.autotuner_benchmark
     config = skeleton = tokenizer = start = None
@@ -57,6 +62,8 @@ def inspect(
         data_args = dataclasses.replace(data_args, template_date=day)
     with faults.gather():
         config = load_config(model_args)
+        if args.do_train and not model_args.has_adapter:
+            check_trainable(scheme_of(config), model_args)
         skeleton = build_skeleton(model_args, Precision())
         Runner(skeleton, Precision(), args.fast_path, model_args, args.recompute)  # for its faults
         if args.use_galore and args.do_train:
@@ -64,7 +71,7 @@ def inspect(
     if config is not None:
         with faults.gather():
             tokenizer = load_tokenizer(model_args)
-            splits = load_splits(data_args, tokenizer, args.splits)
+            splits = load(data_args, tokenizer, args.splits)
             if skeleton is not None:
                 check_fit(skeleton, splits)
             for split in splits.keys() - {"train"} if data_args.eval_with_do_generation else ():

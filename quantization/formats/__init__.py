@@ -52,6 +52,9 @@ def take_layers(tensors: dict[str, Tensor], scheme: Scheme) -> dict[str, Stored]
                 raise QuantizationError(
                     f"{name} is not stored as its quantization_config says ({error!r:.80})"
                 ) from None
+    for key in (key for key in tensors if key.endswith(".scales")):
+        if (tensors[key] != 1).any():
+            raise QuantizationError(f"{key} scales an activation, which this version cannot do")
     return layers
 
 

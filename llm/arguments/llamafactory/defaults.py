@@ -57,6 +57,8 @@ def defaults(
         yield from {"max_shard_size": 5.0, "device": "cpu"}.items() if is_its else ()
     elif is_its:
         yield from _of_a_run(ours)
+    if "export_quantization_bit" in said:  # it counts examples
+        yield from {"per_device_train_batch_size": 1, "gptq_step": 128, "max_length": 1024}.items()
     if (is_its or "quantization_bit" in said) and ours.get("weight_quantize_algo") in BLOCKWISE:
         yield "weight_double_quant", True
     if ours.get("do_train") and not any(map(ours.get, ("lora_path", *_OUR_METHODS))):

@@ -102,7 +102,27 @@ def is_export(fields: Collection[str]) -> bool:
 
 def _export(name: str, **beside: Any) -> Rule:
     """LLaMA-Factory parses these for every command, and only `export` reads them."""
-    return lambda given: {name: given.value, **beside} if is_export(given.fields) else _MERGE
+
+    def rule(given: Given) -> Meaning:
+        exports = is_export(given.fields) or _exports_gptq(given)
+        return {name: given.value, **beside} if exports else _MERGE
+
+    return rule
+
+
+def _exports_gptq(given: Given) -> bool:
+    return given.others.get("export_quantization_bit") is not None and "do_gptq" in given.fields
+
+
+def _export_bit(given: Given) -> Meaning:
+    if not _exports_gptq(given):
+        raise given.fault("that is a GPTQ export. Run `sculler quant` with these arguments.")
+    return choice({b: {"do_gptq": True, "quant_type": f"weight_only_int{b}"} for b in "48"})(given)
+
+
+def _calibration(name: str) -> Rule:
+    reason = "export_quantization_bit is not set"
+    return lambda given: {name: given.value} if _exports_gptq(given) else reason
 
 
 def _infer_dtype(given: Given) -> Meaning:
@@ -205,8 +225,10 @@ _EXPORT: dict[str, Rule] = {
     "export_hub_model_id": _export("hub_model_id", push_to_hub=True),
     "infer_dtype": _infer_dtype,
     "export_legacy_format": lacks("format but safetensors"),
-    "export_quantization_bit": lacks("GPTQ export yet"),
-    "export_quantization_*": idle("export_quantization_bit is not set"),
+    "export_quantization_bit": _export_bit,
+    "export_quantization_dataset": _calibration("dataset_name_or_path"),
+    "export_quantization_nsamples": _calibration("gptq_step"),
+    "export_quantization_maxlen": _calibration("max_length"),
 }
 _SERVICES: dict[str, Rule] = {
     **each("use_kt use_mca use_hyper_parallel", lacks("backend but torch's own")),

@@ -43,6 +43,13 @@ _PARSER = json.JSONDecoder(
 )
 
 
+def record_of(content: str | dict[str, Any] | RowError) -> Any:
+    """A row's values, whichever format it came from. A bad row raises its error."""
+    if isinstance(content, RowError):
+        raise content
+    return parse_json(content) if isinstance(content, str) else content
+
+
 def parse_json(text: str) -> Any:
     rows.check_decoded(text)
     try:
