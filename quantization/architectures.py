@@ -27,6 +27,8 @@ class Feed:
     source: str | None = None
     # The module whose whole output is the reader's, if there is one.
     closes: str | None = None
+    # The norm that only that module reads.
+    behind: str | None = None
 
 
 # A layer's feeds, in stages. The feeds of one stage do not depend on each other.
@@ -80,7 +82,12 @@ def source_rows(link: Link, inputs: int, outputs: int, config: Any) -> Tensor:
 
 
 def _llama(first: str | None, second: str | None) -> Stages:
-    return [[Feed(_QKV, "norm", first)], [_OUT], [Feed(_GATE_UP, "norm", second)], [_DOWN]]
+    return [
+        [Feed(_QKV, "norm", first)],
+        [replace(_OUT, behind=first)],
+        [Feed(_GATE_UP, "norm", second)],
+        [replace(_DOWN, behind=second)],
+    ]
 
 
 def _phi3(config: Any) -> list[Feed]:

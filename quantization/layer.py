@@ -76,14 +76,15 @@ class LayerRounder:
                 seen[site].peaks.add(x)
             if row in self.gram_rows:
                 seen[site].gram.add(x)
+            parts = (site.entry, site.block, site.behind)
             if site.block:
-                data.stream.keep(row, site.block, site.entry, found[site.entry], site.is_attention)
+                data.stream.keep(row, found[site.entry], *parts, site.is_attention)
             if self.exact and (twin := self.twins[site.entry]) in wanted:
                 lacking = site.balanced(wanted[twin]) - x
                 seen[site].lag.add(lacking @ matrix(twin).T if site.narrows else lacking, x)
                 if site.block:
-                    block = self.twins[site.block]
-                    self.exact.keep(row, block, twin, wanted[twin], site.is_attention)
+                    block, norm = self.twins[site.block], self.twins.get(site.behind)
+                    self.exact.keep(row, wanted[twin], twin, block, norm, site.is_attention)
 
     def _round_inputs(self, seen: dict[Site, _Seen]) -> None:
         recipe = self.recipe

@@ -29,6 +29,7 @@ class Site:
     # The modules that the feed names.
     source: Any
     block: Any
+    behind: Any
 
     @property
     def name(self) -> str:
@@ -105,5 +106,5 @@ def _site(
     if not rounded:
         return None
     others = [modules[name] for name in feed.readers if name not in rounded]
-    named = (modules[name] if name else None for name in (feed.source, feed.closes))
+    named = (modules[name] if name else None for name in (feed.source, feed.closes, feed.behind))
     return Site(feed, rounded, others, modules[entry or next(iter(rounded))], *named)

@@ -80,8 +80,10 @@ class Stream:
                 hook.remove()
         return found
 
-    def keep(self, row: int, block: nn.Module, last: nn.Module, x: Tensor, is_pair: bool) -> None:
-        """From now on the block is only its last layer, on `x`: all before that is settled."""
+    def keep(
+        self, row: int, x: Tensor, last: nn.Module, block: nn.Module, norm: Any, is_pair: bool
+    ) -> None:
+        """From now on the block is only its last layer, on `x`, and any norm before it is idle."""
         if self.device.type != "cpu" or self._kept_bytes + x.nbytes > _KEPT_BYTES:
             return
         self._kept_bytes += x.nbytes
@@ -93,6 +95,7 @@ class Stream:
             return (done[0], None) if is_pair else done[0]
 
         self._kept.setdefault(row, {})[block] = forward
+        self._kept[row] |= {norm: lambda hidden: hidden} if norm else {}
 
     def output(self, layer: nn.Module, row: int) -> Tensor:
         args, kwargs = _moved(self.calls[row][self.depth], self.device)
