@@ -15,7 +15,7 @@ demo: .venv/ready
 
 # Rewrites the argument reference from the dataclasses.
 docs: .venv/ready
-	$(BIN)/python -c "from llm.arguments.finetune import reference; print(reference(), end='')" > docs/arguments.md
+	$(BIN)/python -c "from llm.arguments.reference import reference; print(reference(), end='')" > docs/arguments.md
 
 .venv/ready: setup.py constraints.txt
 	$(PYTHON) -m venv .venv

@@ -29,7 +29,7 @@ class BuildWithCommit(build_py):
 setup(
     name="sculler",
     version=VERSION,
-    description="Fine-tune language models from one JSON file, fast and never silently wrong.",
+    description="Pre-train, fine-tune and quantize language models, fast and never silently wrong.",
     long_description=(ROOT / "README.md").read_text("utf-8"),
     long_description_content_type="text/markdown",
     python_requires=">=3.11",
@@ -59,6 +59,7 @@ setup(
         "pyarrow",
         "pyyaml",
         "safetensors",
+        "tokenizers",
         "tqdm",
     ],
     extras_require={
@@ -78,12 +79,14 @@ setup(
             "hypothesis",
             "import-linter",
             "matplotlib",
+            "megatron-core",  # the oracle for indexed files and conversions
             "mypy",
             "pytest",
             "pytest-xdist",
             "ruff",
             "setuptools>=77",
             "tensorboard",
+            "tiktoken",
             "trl",  # for the chat templates that it ships
             "types-PyYAML",
             "wandb",

@@ -7,6 +7,9 @@ from collections.abc import Sequence
 from llm import __version__
 
 VERBS = {
+    "preprocess": "Tokenize a corpus into Megatron's indexed files",
+    "pretrain": "Pre-train a model, from scratch or further",
+    "convert": "Convert a model between the layouts of Hugging Face, Megatron and Qwen-1",
     "finetune": "Fine-tune a model, in full or with an adapter",
     "merge": "Merge a LoRA adapter into its base model",
     "quant": "Quantize a model, to GPTQ, AWQ, compressed-tensors or GGUF",

@@ -12,7 +12,6 @@ from llm.arguments import DataArgument, GenerateArgument, ModelArgument, Trainin
 from llm.arguments.finetune import CLASSES, Run, parse_finetune
 from llm.arguments.methods import saves_memory
 from llm.console import return_freed_memory, reuse_freed_memory, run_command
-from llm.errors import ScullerError
 
 
 def finetune(
@@ -29,6 +28,7 @@ def finetune(
     from llm.training import SFTTrainer
     from llm.training.dry_run import dry_run
     from llm.training.preflight import preflight
+    from llm.training.stages import run_stages
 
     (return_freed_memory if saves_memory(model_args, args) else reuse_freed_memory)()
     if args.disable_tqdm:
@@ -46,27 +46,7 @@ def finetune(
             processing_class=tokenizer,
             gen_args=gen_args,
         )
-        if args.do_train:
-            speed = trainer.train().metrics["train_tokens_per_second"]
-            if args.benchmark or args.autotuner_benchmark:
-                trainer.accelerator.print(f"Effective_Tokens_per_second: {speed:.2f}")
-                trainer.accelerator.print("Benchmark done.")
-            else:
-                trainer.save_model()
-        if args.do_eval and "eval_loss" not in trainer.results:
-            trainer.evaluate()
-        if args.do_predict:
-            trainer.predict(splits["test"])
-    try:
-        if args.eval_tasks:
-            with explaining_memory_errors("Score the saved model with `sculler eval`"):
-                trainer.accelerator.print(trainer.evaluate_tasks())
-    except ScullerError as error:  # the run's own results must not be lost with it
-        trainer.note(f"eval_tasks failed: {error}")
-        trainer.save_results()
-        raise
-    trainer.save_results()
-    trainer.accelerator.end_training()
+    run_stages(trainer, splits.get("test"))
 
 
 def dispatch(run: Run) -> None:

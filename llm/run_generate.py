@@ -22,7 +22,7 @@ def generate(model_args: InferenceArgument, args: PromptArgument, gen: GenerateA
     from tqdm import tqdm
     from transformers.utils.logging import disable_progress_bar
 
-    from llm.checkpoint.atomic import write_text
+    from llm.atomic import write_text
     from llm.inference import Predictor, terminal
     from llm.inference.engine import OUT_OF_MEMORY
     from llm.inference.loading import Loader

@@ -24,6 +24,7 @@ def quantize(run: Run) -> None:
     from llm.modeling.devices import explaining_memory_errors
     from llm.quantizing import qat
     from llm.quantizing.job import Job, explaining_errors
+    from llm.training.dry_run import DONE
 
     reuse_freed_memory()
     if run.training.disable_tqdm:
@@ -32,7 +33,7 @@ def quantize(run: Run) -> None:
     if run.training.dry_run and run.quant.do_qat:
         qat.dry_run(job)
     elif run.training.dry_run:
-        print("This was a dry run: no weights were loaded, and output_dir is untouched.")
+        print(DONE)
     elif run.quant.do_qat:
         with explaining_errors(), explaining_memory_errors():
             qat.train_and_export(job)

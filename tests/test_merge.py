@@ -11,7 +11,7 @@ from safetensors import safe_open
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from llm import cli
-from llm.checkpoint import shards
+from llm.conversion import shards
 from tests import tiny
 from tests.conftest import ROOT
 from tests.methods import METHODS, PACKINGS, logits, save_base, trained

@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load, load_file
 
-from llm.checkpoint import atomic
+from llm import atomic
 from llm.checkpoint.checkpoints import Checkpoint
 from llm.checkpoint.folder import OutputFolder
 from llm.modeling.runner import Runner

@@ -10,8 +10,8 @@ import sys
 import pytest
 
 from llm import cli
-from llm.arguments.finetune import reference
 from llm.arguments.paths import shipped_configs
+from llm.arguments.reference import reference
 from tests import tiny
 from tests.conftest import ROOT, SMOLLM
 

@@ -11,10 +11,6 @@ from llm.arguments import (
     TrainingArguments,
 )
 from llm.arguments.data import LAZY_NEEDS_STEPS
-from llm.arguments.evaluate import EVAL_CLASSES
-from llm.arguments.inference import GENERATE_CLASSES
-from llm.arguments.manual import Classes, reference_tables
-from llm.arguments.merge import MergeArgument
 from llm.arguments.methods import conflicts
 from llm.arguments.parser import build, read
 from llm.arguments.paths import data_fault, missing_folders
@@ -56,21 +52,6 @@ def parse_finetune(argv: Sequence[str], must_quantize: bool = False) -> Run:
     idle = dict(sampling.unused(data.eval_with_do_generation))
     training.also_unused(given.idle | idle | ({} if quantizes else dict(quant.unused())))
     return Run(model, data, training, quant, sampling)
-
-
-def reference() -> str:
-    """The text of docs/arguments.md."""
-    commands: dict[str, Classes] = {
-        "finetune": CLASSES,
-        "quant": CLASSES,
-        "merge": (MergeArgument,),
-    }
-    commands |= {"generate": GENERATE_CLASSES, "eval": EVAL_CLASSES}
-    return (
-        "# Arguments\n\nAll commands' keys. [Fine-tuning](finetuning.md) shows how to set them.\n"
-        "`make docs` writes this page from the dataclasses in `llm.arguments`.\n\n"
-        + reference_tables(commands)
-    )
 
 
 def _run_faults(

@@ -54,10 +54,11 @@ def reference_tables(commands: Mapping[str, Classes]) -> str:
         borrowed = []
         for field in dataclasses.fields(cls):
             default = "" if field.default is None else f"`{json.dumps(field.default)}`"
+            meaning = _meaning(field).replace("|", r"\|")
             if "as_in" in field.metadata:
                 borrowed.append(f"`{field.name}`")
             else:
-                lines.append(f"| `{field.name}` | {default} | {_meaning(field)} |")
+                lines.append(f"| `{field.name}` | {default} | {meaning} |")
         lines += [f"| {', '.join(borrowed)} | | As in fine-tuning. |", ""] if borrowed else [""]
     return "\n".join(lines)
 

@@ -1,6 +1,7 @@
 """Paths in arguments. They are relative to the working directory, but for what we ship."""
 
 import glob
+import os
 import re
 from pathlib import Path
 
@@ -8,8 +9,8 @@ SHIPPED = "sculler:"
 PACKAGE = Path(__file__).resolve().parents[1]
 # The fields that take a folder, or a name on a hub.
 SOURCES = ("model_name_or_path", "tokenizer_name_or_path", "lora_path", "prefix_path")
-_VERBS = {verb: verb for verb in ("merge", "generate", "eval")}
-_VERBS |= dict.fromkeys(("gptq", "gptq_asym", "awq", "w8a8", "ptq", "qat", "gguf"), "quant")
+_VERBS = {verb: verb for verb in ("preprocess", "pretrain", "convert", "merge", "generate", "eval")}
+_VERBS |= dict.fromkeys(("gptq", "awq", "w8a8", "ptq", "qat", "gguf"), "quant")
 
 
 def locate(path: str) -> Path:
@@ -18,10 +19,14 @@ def locate(path: str) -> Path:
     return Path(path).expanduser()
 
 
+def cache_home() -> Path:
+    return locate(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "sculler"
+
+
 def shipped_configs(verb: str | None = None) -> list[str]:
-    """All, or one command's. A config's name tells its command."""
+    """All, or one command's. The start of a config's name tells its command."""
     files = sorted(PACKAGE.glob("config/*/*.json"))
-    files = [file for file in files if verb in (None, _VERBS.get(file.stem, "finetune"))]
+    files = [f for f in files if verb in (None, _VERBS.get(f.stem.partition("_")[0], "finetune"))]
     return [SHIPPED + file.relative_to(PACKAGE).as_posix() for file in files]
 
 
@@ -36,7 +41,9 @@ def missing_folders(args: object) -> list[str]:
     return [
         f"{name} = {path!r}: no such folder. Paths are relative to the working directory."
         for name, path in paths.items()
-        if looks_local(path) and not locate(path).is_dir()
+        if looks_local(path)
+        and not locate(path).is_dir()
+        and not (path.endswith(".tiktoken") and locate(path).is_file())
     ]
 
 

@@ -1,6 +1,5 @@
 """Other tools' spellings, but for LLaMA-Factory's own. They become ours before any is checked."""
 
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 from llm.arguments.paths import locate
@@ -48,15 +47,6 @@ def our_value(key: str, value: Any) -> Any:
     if key == "resume_from_checkpoint" and str(value).lower() in ("true", "false"):
         return "true" if str(value).lower() == "true" else None
     return value
-
-
-def megatron_defaults(
-    said: Mapping[str, Any], ours: Mapping[str, Any]
-) -> Iterator[tuple[str, Any]]:
-    """Megatron has no switch for recompute: to say how is what turns it on."""
-    says_how = said.get("recompute_method") or said.get("recompute_granularity") == "selective"
-    if says_how and ours.get("do_train"):
-        yield "recompute", True
 
 
 def _recompute_activations(given: Given) -> Meaning:

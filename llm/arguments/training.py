@@ -321,7 +321,7 @@ class TrainingArguments(Arguments):
 
     def also_unused(self, reasons: Mapping[str, str]) -> None:
         """Has the run's warning name these keys too, which are no fields."""
-        self._also_unused = reasons
+        self._also_unused = {**self._also_unused, **reasons}
 
     def unused(self) -> Iterator[tuple[str, str]]:
         yield from self._also_unused.items()

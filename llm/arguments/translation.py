@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import Field, dataclass
 from typing import Any, NamedTuple
 
-from llm.arguments import spellings
+from llm.arguments import megatron, spellings
 from llm.arguments.base import checked
 from llm.arguments.llamafactory import defaults as llamafactory
 from llm.arguments.llamafactory import keys as llamafactory_keys
@@ -24,7 +24,14 @@ Fields = Mapping[str, Field[Any]]
 KEYS = spellings.KEYS | llamafactory_keys.KEYS
 RULES = spellings.RULES | llamafactory_keys.RULES
 # Keys that say the same thing in different ways. A flag for one overrides them all in a config.
-_RIVALS = ({"dataset_name_or_path", "task_name_or_path", "dataset"}, {"val_size", "eval_dataset"})
+_RIVALS = (
+    {"dataset_name_or_path", "task_name_or_path", "dataset"},
+    {"val_size", "eval_dataset"},
+    {"max_steps", "train_iters", "train_samples"},
+    {"gradient_accumulation_steps", "global_batch_size"},
+    {"warmup_steps", "lr_warmup_iters", "warmup_samples", "lr_warmup_samples"},
+    {"tokenizer_name_or_path", "tokenizer_model"},
+)
 
 
 class _Said(NamedTuple):
@@ -52,9 +59,10 @@ class Translation:
 
 
 def rule_for(key: str, fields: Fields) -> Rule | None:
-    if key in RULES or key in fields:
-        return RULES.get(key)
-    return next((RULES[p] for p in RULES if "*" in p and fnmatch.fnmatchcase(key, p)), None)
+    rules = RULES | megatron.rules(fields)
+    if key in rules or key in fields:
+        return rules.get(key)
+    return next((rules[p] for p in rules if "*" in p and fnmatch.fnmatchcase(key, p)), None)
 
 
 def translate(
@@ -83,7 +91,7 @@ def translate(
         logger.info(f"Reading {', '.join(renamed)}.")  # later messages know only our names
 
     typed = {key: value for key, value, _ in said.values() if value is not None}
-    _fill(result, "Megatron", spellings.megatron_defaults(typed, result.values), fields)
+    _fill(result, "Megatron", megatron.defaults(typed, result.values, fields, base), fields)
     theirs = llamafactory.defaults(typed, result.values, fields, is_llamafactorys)
     _fill(result, "LLaMA-Factory", theirs, fields)
     return result
@@ -155,7 +163,7 @@ def _fill(
 
 
 def _unknown(key: str, fields: Fields) -> str:
-    names = [*fields, *(name for name in KEYS | RULES if "*" not in name)]
+    names = [*fields, *(name for name in KEYS | RULES | megatron.rules(fields) if "*" not in name)]
     near = difflib.get_close_matches(key, names, n=1, cutoff=0.7)
     near = near or [name for name in fields if key and name.startswith(key)]
     near = near or difflib.get_close_matches(key, fields, n=1, cutoff=0.5)

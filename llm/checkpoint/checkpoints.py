@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from llm.checkpoint import atomic
+from llm import atomic
 from llm.errors import InputError
 
 MANIFEST = "checkpoint.json"

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import filelock
 
-from llm.checkpoint import atomic
+from llm import atomic
 from llm.checkpoint.checkpoints import Checkpoint
 from llm.errors import InputError
 
@@ -20,11 +20,13 @@ from llm.errors import InputError
 _LEDGER, _LEDGER_VERSION = ".sculler-files.json", 1
 _LOCK = ".sculler-lock"
 # Loaders tell a model or an adapter by these, so they are the last to come and the first to go.
-_KEYSTONES = ("config.json", "adapter_config.json")
+_KEYSTONES = ("config.json", "adapter_config.json", "latest_checkpointed_iteration.txt")
 _RESULT_NAMES = re.compile(
-    r"(adapter_|generation_|tokenizer_|quantize_)?config\.json|tokenizer\.(json|model)|chat_template\.jinja"
+    r"(adapter_|generation_|tokenizer_|quantize_)?config\.json"
+    r"|tokenizer\.(json|model)|chat_template\.jinja"
     r"|(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
     r"|(run|all_results|trainer_state|weight_scales|act_scales)\.json|model-\w+\.gguf"
+    r"|latest_checkpointed_iteration\.txt"
 )
 _CHECKPOINT = re.compile(r"checkpoint-\d+")
 _SUPERSEDED = re.compile(r"superseded-\d+-checkpoint-\d+")

@@ -14,8 +14,8 @@ from torch.nn import functional as F
 from transformers.pytorch_utils import Conv1D
 
 from llm.arguments.merge import MergeArgument
-from llm.checkpoint.shards import SHARD_SIZE, on_disk, write_shards
 from llm.checkpoint.weights import save_config
+from llm.conversion.shards import SHARD_SIZE, on_disk, write_shards
 from llm.errors import InputError
 from llm.modeling import anatomy, pretrained, vocabulary
 from llm.modeling.devices import choose_device

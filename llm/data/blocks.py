@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,6 +34,13 @@ BAD, LONG, NO_ROOM = "bad", "too long", "without room for a reply"
 MOST_FAULTS = 10
 _LIST = re.compile(r"""\[[{'"].*[}'"]\]""", re.DOTALL)
 _RUN_ROWS, _RUN_CHARACTERS = 512, 2**20
+
+
+class _HasFaults(Protocol):
+    faults: list[str]
+
+
+_B = TypeVar("_B", bound=_HasFaults)
 
 
 @dataclass
@@ -162,7 +169,7 @@ class Tokenizing:
                 yield "a reply is empty"
 
 
-def checked(blocks: Iterable[Block], label: str) -> Iterator[Block]:
+def checked(blocks: Iterable[_B], label: str) -> Iterator[_B]:
     """Passes blocks on, and then raises for their bad rows: at once if there are many."""
     faults: list[str] = []
     has_bad_rows, more = False, ""

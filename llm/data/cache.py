@@ -19,7 +19,7 @@ from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from llm.arguments import DataArgument
-from llm.arguments.paths import locate
+from llm.arguments.paths import cache_home, locate
 from llm.data.account import Account
 from llm.data.blocks import INDEX, Block, Tokenizing, check_not_empty, checked
 from llm.data.sources import Source
@@ -68,8 +68,7 @@ def load_tokens(tokenizing: Tokenizing, source: Source) -> Block:
 
 
 def _root(args: DataArgument) -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return locate(args.data_cache or f"{home}/sculler/tokens")
+    return locate(args.data_cache) if args.data_cache else cache_home() / "tokens"
 
 
 def _why_uncached(tokenizing: Tokenizing, source: Source, root: Path) -> str | None:

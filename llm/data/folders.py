@@ -11,6 +11,7 @@ from llm.errors import InputError
 logger = logging.getLogger(__name__)
 
 CATALOG = "dataset_info.json"
+INDEX_CACHE = "index-cache"
 # The key of a data set's only rows, which serve as whichever split is asked for.
 WHOLE = "whole"
 SPLIT_NAMES = {
@@ -56,6 +57,14 @@ def data_files(folder: Path) -> list[Path]:
     entries = _entries(folder)
     _warn_unread([path for path in entries if not _is_data(path)])
     return [path for path in entries if _is_data(path)]
+
+
+def corpus_files(folder: Path) -> list[Path]:
+    """Its data and text files, and those of its subfolders."""
+    entries = [path for path in _entries(folder) if path.name != INDEX_CACHE]
+    _warn_unread([path for path in entries if not (path.is_dir() or _is_data(path, ".txt"))])
+    nested = (file for path in entries if path.is_dir() for file in corpus_files(path))
+    return [*(path for path in entries if _is_data(path, ".txt")), *nested]
 
 
 def _entries(folder: Path) -> list[Path]:

@@ -1,14 +1,16 @@
 """Tokenizes a source in several processes. The blocks are the same whatever their number."""
 
+import functools
 import multiprocessing
 import os
 import signal
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from typing import Any, TypeVar
 
 from llm.data.blocks import Block, BlockBuilder, Tokenizing
 from llm.data.formats.rows import Aside, Row
@@ -16,13 +18,15 @@ from llm.data.sources import Source, first_rows
 from llm.errors import ScullerError
 
 _PAST_LIMIT = "past max_samples"
-_job: tuple[Tokenizing, Source]  # set in each worker
+T = TypeVar("T")
+_job: Callable[[list[Row]], Any]  # set in each worker
 
 
 def source_blocks(tokenizing: Tokenizing, source: Source) -> Iterator[Block]:
     rows = source.rows(tokenizing.args.encoding)
     used = first_rows(rows, source.limit) if source.limit else rows
-    yield from _tokenized(tokenizing, source, tokenizing.runs(used))
+    work, field = functools.partial(tokenizing.block, source), "preprocessing_num_workers"
+    yield from in_order(work, tokenizing.runs(used), getattr(tokenizing.args, field), field)
     if source.limit:
         yield _left_out(source, rows)
 
@@ -38,17 +42,17 @@ def _left_out(source: Source, rows: Iterable[Row]) -> Block:
     return built.build()
 
 
-def _tokenized(
-    tokenizing: Tokenizing, source: Source, runs: Iterable[list[Row]]
-) -> Iterator[Block]:
-    workers = min(tokenizing.args.preprocessing_num_workers, os.cpu_count() or 1)
-    if workers == 1:
-        yield from (tokenizing.block(source, run) for run in runs)
+def in_order(
+    work: Callable[[list[Row]], T], runs: Iterable[list[Row]], workers: int, field: str
+) -> Iterator[T]:
+    """`field` is the argument that set `workers`."""
+    if (workers := min(workers, os.cpu_count() or 1)) == 1:
+        yield from map(work, runs)
         return
     # A forked worker need not import transformers again, which takes seconds.
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
-    pool = ProcessPoolExecutor(workers, context, _start, (tokenizing, source))
-    waiting: deque[Future[Block]] = deque()
+    pool = ProcessPoolExecutor(workers, context, _start, (work,))
+    waiting: deque[Future[T]] = deque()
     try:
         for run in runs:
             waiting.append(pool.submit(_work, run))
@@ -58,16 +62,15 @@ def _tokenized(
             yield waiting.popleft().result()
     except BrokenProcessPool:
         raise ScullerError(
-            "A tokenizing process died, perhaps for lack of memory. Lower "
-            "preprocessing_num_workers."
+            f"A tokenizing process died, perhaps for lack of memory. Lower {field}."
         ) from None
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _start(tokenizing: Tokenizing, source: Source) -> None:
+def _start(work: Callable[[list[Row]], Any]) -> None:
     global _job
-    _job = (tokenizing, source)
+    _job = work
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent acts on it
     threading.Thread(target=_end_with_parent, daemon=True).start()
@@ -80,6 +83,5 @@ def _end_with_parent() -> None:
         os._exit(1)
 
 
-def _work(run: list[Row]) -> Block:
-    tokenizing, source = _job
-    return tokenizing.block(source, run)
+def _work(run: list[Row]) -> Any:
+    return _job(run)

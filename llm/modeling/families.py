@@ -78,7 +78,8 @@ FAMILIES = {
 _LACKING = {
     "baichuan": ("Baichuan", r"baichuan-inc/baichuan2?-\d", "a copy converted to Llama's layout"),
     "chatglm": ("ChatGLM", r"(thudm|zai-org)/chatglm", "a GLM-4 model whose name ends in -hf"),
-    "qwen": ("Qwen-1", r"qwen/qwen-\d", "Qwen1.5 or later"),
+    # It is converted by itself, unless its name on a hub does not tell what it is.
+    "qwen": ("Qwen-1", "(?!)", "`sculler convert` to make it a Qwen2 model"),
 }
 
 

@@ -9,6 +9,7 @@ from safetensors import safe_open
 
 from llm.arguments.hub import HubArgument, is_repo_id
 from llm.arguments.paths import locate, source_of
+from llm.conversion.cache import converted
 from llm.errors import InputError
 from llm.modeling import aistudio
 from llm.modeling.hub_errors import HubError, without_token
@@ -34,6 +35,10 @@ def hub_options(args: HubArgument) -> dict[str, str]:
 
 def fetch(name: str, args: HubArgument, weights: bool = True) -> str:
     """What to give `from_pretrained`: a folder, or a name on the Hugging Face hub."""
+    return converted(_locate(name, args, weights), weights, **hub_options(args))
+
+
+def _locate(name: str, args: HubArgument, weights: bool) -> str:
     if not args.from_aistudio or locate(name).is_dir():
         return source_of(name)
     if not is_repo_id(name):

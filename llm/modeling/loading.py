@@ -1,5 +1,6 @@
 """Makes the model that the arguments describe: loaded, packed or expanded, and adapted."""
 
+import copy
 import json
 from collections.abc import Iterator
 from contextlib import suppress
@@ -11,6 +12,9 @@ from transformers import set_seed
 
 from llm.arguments import ModelArgument, TrainingArguments
 from llm.arguments.methods import conflicts
+from llm.arguments.paths import locate
+from llm.arguments.preprocess import TokenizerArgument
+from llm.data import vocabularies
 from llm.errors import Faults, InputError
 from llm.modeling import pretrained, vocabulary
 from llm.modeling.base_changes import BaseChanges, stretched_rope
@@ -85,9 +89,14 @@ def build_skeleton(args: ModelArgument, precision: Precision) -> Any:
 
 
 def make_model(
-    args: ModelArgument, precision: Precision, device: torch.device, is_random: bool
+    args: ModelArgument,
+    precision: Precision,
+    device: torch.device,
+    is_random: bool,
+    config: Any = None,
 ) -> Any:
-    config, saved = pretrained.load_config(args), None
+    """`config` takes the place of the model's own."""
+    config, saved = copy.deepcopy(config) or pretrained.load_config(args), None
     if args.adapter_field:
         saved = SavedAdapter(args.adapter_field, args)
     changes = (saved.changes if saved else BaseChanges()).under(args)
@@ -129,6 +138,22 @@ def make_model(
     saved_changes = saved.changes if saved else None
     model.sculler_origin = Origin(args, source_dtype, changes, saved_changes, scheme)
     return model
+
+
+def given_tokenizer(args: ModelArgument, files: TokenizerArgument) -> Any:
+    """The tokenizer of a Megatron command, or None if it names none."""
+    if files.vocab_file and files.merge_file:
+        special = locate(files.special_tokens_file) if files.special_tokens_file else None
+        pair = locate(files.vocab_file), locate(files.merge_file)
+        tokenizer = vocabularies.from_bpe_files(*pair, special)
+    elif name := files.tokenizer_model or args.tokenizer_name_or_path:
+        named = copy.copy(args)
+        named.tokenizer_name_or_path = name
+        tokenizer = pretrained.read_tokenizer("tokenizer_name_or_path", named)
+    else:
+        return None
+    vocabularies.end_documents_with(tokenizer, files.eod_token)
+    return tokenizer
 
 
 def _prepare(model: Any, args: ModelArgument) -> Any:

@@ -20,12 +20,14 @@ from transformers.utils.logging import is_progress_bar_enabled
 
 from llm.arguments import ModelArgument
 from llm.arguments.paths import locate
+from llm.conversion.tensors import find_file
+from llm.data.vocabularies import from_tiktoken
 from llm.errors import InputError, ScullerError, first_line
 from llm.modeling.families import Family, family_of, lacking_family
 from llm.modeling.hubs import fetch, hub_options
 from llm.modeling.packed import Packing, packable_layers
 from llm.modeling.quantized import QuantizedReader, scheme_of
-from llm.modeling.reading import WeightReader, check_complete, find_file
+from llm.modeling.reading import WeightReader, check_complete
 from quantization.errors import QuantizationError
 from quantization.formats.scheme import Scheme
 
@@ -59,6 +61,8 @@ def load_config(args: ModelArgument) -> Any:
 
 def read_tokenizer(field: str, args: ModelArgument) -> Any:
     name = getattr(args, field) or model_name(args)
+    if name.endswith(".tiktoken"):
+        return from_tiktoken(locate(name))
     with loading(field, name):
         source = fetch(name, args, weights=False)
         tokenizer = AutoTokenizer.from_pretrained(source, **_options(args))
@@ -177,7 +181,7 @@ def _options(args: ModelArgument) -> dict[str, Any]:
 
 
 def _build(args: ModelArgument, config: Any, dtype: torch.dtype) -> Any:
-    with loading("model_name_or_path", model_name(args)):
+    with loading("model_name_or_path", args.model_name_or_path or ""):
         return AutoModelForCausalLM.from_config(
             config, dtype=dtype, trust_remote_code=args.trust_remote_code
         )

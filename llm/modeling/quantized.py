@@ -88,7 +88,7 @@ class QuantizedReader(WeightReader):
         """From now on `fill` makes layers that compute as the file means them to."""
         self.packs, mark = packs, f".{formats.FORMATS[self.scheme.format].MARK}"
         if packs or _has_steps(self.scheme):
-            keys = (key for layer in self.layers.values() for _, key in layer if key.endswith(mark))
+            keys = (key for layer in self.layers.values() for key in layer if key.endswith(mark))
             names = {self._module(model, key.removesuffix(mark)) for key in keys}
             split_experts(model, lambda experts: f"{experts}.0.0" in names)
             linears = {name for name, layer in model.named_modules() if isinstance(layer, LINEAR)}

@@ -6,13 +6,13 @@ from typing import Any
 from peft import PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict, load_peft_weights
 
 from llm.arguments.hub import HubArgument
+from llm.conversion.tensors import find_file
 from llm.errors import InputError, first_line
 from llm.modeling import base_changes
 from llm.modeling.anatomy import end_names
 from llm.modeling.base_changes import BaseChanges
 from llm.modeling.hubs import fetch, hub_options
 from llm.modeling.prefix import check_prefix, prefix_shape
-from llm.modeling.reading import find_file
 
 _KINDS = {"lora_path": ("LORA", "LoRA"), "prefix_path": ("PREFIX_TUNING", "prefix tuning")}
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from llm.checkpoint.shards import SHARD_SIZE, on_disk, write_shards
 from llm.checkpoint.weights import save_config, save_text_settings
+from llm.conversion.shards import SHARD_SIZE, on_disk, write_shards
 from llm.data.templates import stop_tokens
 from llm.quantizing.choices import Choices
 from llm.quantizing.source import Source

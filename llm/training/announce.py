@@ -35,7 +35,7 @@ def announce(trainer: Any) -> None:
     if (count := device_counts().get(device.type, 1)) > 1 and trainer.ranks.size == 1:
         logger.warning(
             f"This run uses {device} alone. To use all {count} devices, launch it with "
-            f"`torchrun --nproc_per_node {count} -m llm.run_finetune CONFIG`."
+            f"`torchrun --nproc_per_node {count} -m llm.run_{trainer.command} CONFIG`."
         )
 
 

@@ -26,6 +26,7 @@ from llm.modeling.runner import Runner
 from llm.training.optimizers import galore_weights
 from llm.training.preflight import inspect
 
+DONE = "This was a dry run: no weights were loaded, and output_dir is untouched."
 _SAMPLED_STEPS, _LARGEST_STEPS, _SEARCHED_STEPS = 200, 20, 100_000
 
 
@@ -44,7 +45,7 @@ def report(
 ) -> None:
     if not splits:
         faults.raise_any()
-    sections = {"Config": _config(model_args, data_args, args)}
+    sections = {"Config": show_config(model_args, data_args, args)}
     if isinstance(stream := splits.get("train"), Stream):
         splits["train"] = stream.window(repeats=False)
         check_not_empty(splits["train"].account, "the first window")
@@ -56,7 +57,7 @@ def report(
         "Rows": survey.show_rows(splits),
     }
     for title, lines in sections.items():
-        _print(title, lines)
+        print_section(title, lines)
     if "train" in splits:
         with faults.gather():
             _plan(model_args, args, splits["train"])
@@ -65,22 +66,21 @@ def report(
     )
     faults[:] = dict.fromkeys(faults)
     faults.raise_any()
-    print("This was a dry run: no weights were loaded, and output_dir is untouched.")
+    print(DONE)
 
 
-def _print(title: str, lines: Iterable[str]) -> None:
+def print_section(title: str, lines: Iterable[str]) -> None:
     print(title, *(f"  {line}" for line in lines), "", sep="\n", flush=True)
 
 
-def _config(*groups: Any) -> Iterator[str]:
+def show_config(*groups: Any) -> Iterator[str]:
     """The keys that differ from their defaults, and then all that do not."""
     values = {key: (value, group) for group in groups for key, value in group.to_dict().items()}
     pairs = {key: f"{json.dumps(key)}: {json.dumps(v)}" for key, (v, _) in values.items()}
-    built = {f.name for g in groups for f in dataclasses.fields(g) if "help" in f.metadata}
     changed = [key for key, (_, group) in values.items() if group.differs(key)]
     yield from (pairs[key] for key in changed)
     line = "Defaults:"
-    for key in (key for key in values if key in built and key not in changed):
+    for key in (key for key in values if key not in changed):
         if len(line) + len(pairs[key]) > 96:
             yield line
             line = " "
@@ -89,10 +89,7 @@ def _config(*groups: Any) -> Iterator[str]:
 
 
 def _plan(model_args: ModelArgument, args: TrainingArguments, train: Examples) -> None:
-    try:
-        device = choose_device(args.device)
-    except InputError:  # planned for an accelerator that is somewhere else
-        device = torch.device("meta")
+    device = planned_device(args)
     precision = choose_precision(args, device)
     skeleton = build_skeleton(model_args, precision)
     runner = Runner(skeleton, precision, args.fast_path, model_args, args.recompute)
@@ -103,10 +100,23 @@ def _plan(model_args: ModelArgument, args: TrainingArguments, train: Examples) -
     total = args.total_steps(len(steps))
     epochs = "" if train.args.lazy else f": {total / len(steps):.3g} epochs of {len(steps):,}"
     count = f"{total:,} steps{epochs}. A step is {steps.describe()}, on {world_size()} device(s)."
-    _print("Steps", [count, *_savings(steps, total), *runner.fallbacks])
+    print_section("Steps", [count, *_savings(steps, total), *runner.fallbacks])
 
-    low_rank = galore_weights(skeleton, args) if args.use_galore else []
-    parts = estimate_memory(runner, args, _largest(steps, total), device.type == "cpu", low_rank)
+    print_memory(runner, args, _largest(steps, total), device)
+
+
+def planned_device(args: TrainingArguments) -> torch.device:
+    try:
+        return choose_device(args.device)
+    except InputError:  # planned for an accelerator that is somewhere else
+        return torch.device("meta")
+
+
+def print_memory(
+    runner: Runner, args: TrainingArguments, steps: Iterable[Step], device: torch.device
+) -> None:
+    low_rank = galore_weights(runner.model, args) if args.use_galore else []
+    parts = estimate_memory(runner, args, steps, device.type == "cpu", low_rank)
     lines = [f"{size / 2**30:7.2f} GiB  {name}" for name, size in parts.items()]
     peak, has = sum(parts.values()), total_memory(device)
     lines.append(f"{peak / 2**30:7.2f} GiB  in all" + (f", of {has / 2**30:.1f}" if has else ""))
@@ -116,7 +126,9 @@ def _plan(model_args: ModelArgument, args: TrainingArguments, train: Examples) -
             "gradient_accumulation_steps; or set recompute, bf16, lora or a lower max_length."
         )
     where = args.device if device.type == "meta" else device
-    _print(f"Estimated peak memory on {where}, in {dtype_name(precision.compute)}", lines)
+    print_section(
+        f"Estimated peak memory on {where}, in {dtype_name(runner.precision.compute)}", lines
+    )
 
 
 def _savings(steps: Steps, total: int) -> Iterator[str]:

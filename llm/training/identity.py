@@ -21,8 +21,9 @@ _SCHEDULE = (
     *("num_train_epochs", "max_steps", "learning_rate", "lr_scheduler_type"),
     *("lr_scheduler_kwargs", "warmup_steps", "warmup_ratio"),
 )
+DECAY = ("min_learning_rate", "decay_steps", "decay_samples", "warmup_samples")
 # An explicit `resume_from_checkpoint` may change these, and nothing else.
-CHANGEABLE = (*_SCHEDULE, "evaluation_strategy", "eval_steps")
+CHANGEABLE = (*_SCHEDULE, *DECAY, "evaluation_strategy", "eval_steps")
 _FIXED = (
     *("seed", "data_seed", "optim", "weight_decay", "max_grad_norm"),
     *("adam_beta1", "adam_beta2", "adam_epsilon"),

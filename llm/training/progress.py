@@ -17,6 +17,11 @@ _FORMATS = {
     "grad_norm": "grad_norm {:.3g}",
     "learning_rate": "lr {:.3g}",
     "tokens_per_second": "{:,.0f} tokens/s",
+    "consumed_samples": "{:,} samples",
+    "consumed_tokens": "{:,} tokens",
+    "tokens_per_second_per_device": "{:,.0f} tokens/s/device",
+    "tflops_per_device": "{:.3g} TFLOP/s/device",
+    "mfu": "MFU {:.1%}",
     "peak_memory_gib": "peak {:.2f} GiB",
 }
 

@@ -41,7 +41,7 @@ def write_text(trainer: Any, name: str, text: str) -> None:
 def _record(trainer: Any, status: str) -> dict[str, Any]:
     state, precision = trainer.state, trainer.runner.precision
     name, group = trainer.args.run_name, trainer.settings.run_group
-    return record.heading("finetune", name, group, status, trainer.started) | {
+    return record.heading(trainer.command, name, group, status, trainer.started) | {
         "trained": bool(trainer.identity),
         "resumed_from": trainer.resumed_from,
         "arguments": trainer.args.resolved,

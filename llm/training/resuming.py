@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from llm.arguments import TrainingArguments
 from llm.arguments.base import Arguments
+from llm.arguments.convert import ConvertArgument
 from llm.arguments.merge import MergeArgument
 from llm.arguments.paths import SOURCES, locate
 from llm.checkpoint.checkpoints import Checkpoint
@@ -20,7 +21,7 @@ _INPUTS = (*SOURCES, "chat_template")
 _ANEW = "choose another output_dir, or set overwrite_output_dir to start anew"
 
 
-def output_folder(args: TrainingArguments | MergeArgument) -> OutputFolder:
+def output_folder(args: TrainingArguments | MergeArgument | ConvertArgument) -> OutputFolder:
     if not args.output_dir:
         raise InputError("output_dir is required.")
     return OutputFolder(locate(args.output_dir))

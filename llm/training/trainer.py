@@ -18,6 +18,7 @@ from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 from transformers.trainer_utils import PredictionOutput, TrainOutput
 
 from llm.arguments import GenerateArgument, TrainingArguments
+from llm.arguments.base import Arguments
 from llm.arguments.data import LAZY_NEEDS_STEPS
 from llm.arguments.paths import locate
 from llm.checkpoint.folder import OutputFolder
@@ -68,8 +69,11 @@ class SFTTrainer(transformers.Trainer):
     `create_scheduler` may be overridden. `self.args` is the parent's; ours is `self.settings`.
     """
 
+    command = "finetune"
     control: transformers.TrainerControl
     optimizer: Any
+    # A subclass's own, for the run's record.
+    more_arguments: Sequence[Arguments] = ()
 
     def __init__(
         self,
@@ -110,7 +114,7 @@ class SFTTrainer(transformers.Trainer):
         self.model = model
         train, dev = self._adopt("train", train_dataset), self._adopt("dev", eval_dataset)
         data_args = (split.args for split in self.splits.values())
-        groups = (self.origin.args, *data_args, gen_args, args)
+        groups = (self.origin.args, *data_args, *self.more_arguments, gen_args, args)
         resolved = {k: v for group in groups if group for k, v in group.to_dict().items()}
         self.folder.check_writable()
         super().__init__(
@@ -265,6 +269,10 @@ class SFTTrainer(transformers.Trainer):
         collator = self._collator(examples, training=False)
         size = self.settings.per_device_eval_batch_size
         return Steps(examples, Dealer(collator, size, 1, self.ranks.rank, self.ranks.size))
+
+    def more_identity(self) -> Identity:
+        """What else a subclass needs to be the same for a run to resume."""
+        return {}
 
     def note(self, fallback: str) -> None:
         """Warns of a fallback once, and keeps it for the run's record."""

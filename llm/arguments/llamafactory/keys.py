@@ -97,7 +97,7 @@ def _quantization_method(given: Given) -> Meaning:
 
 
 def is_export(fields: Collection[str]) -> bool:
-    return "max_shard_size" in fields
+    return {"max_shard_size", "lora_path"} <= set(fields)
 
 
 def _export(name: str, **beside: Any) -> Rule:
@@ -137,7 +137,7 @@ _METHOD: dict[str, Rule] = {
     "stage": choice(
         {"sft": {}},
         lacking={
-            "pt": "pre-training stage yet, though sft learns plain `text` rows",
+            "pt": "stage pt, but a command for it, `sculler pretrain`",
             "rm": "reward modelling",
             **{stage: f"{stage.upper()} stage" for stage in ("ppo", "dpo", "kto")},
         },

@@ -54,6 +54,16 @@ def read_text(path: Path, encoding: str | None) -> str:
         return io.TextIOWrapper(file, _encoding(head, file, encoding)).read()
 
 
+def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
+    """Bytes that do not decode travel on, to be reported with their line."""
+    with _reading(path) as file:
+        _refuse_binary(path, head := file.read(_HEAD))
+        file.seek(0)
+        found = _encoding(head, file, encoding)
+        file.seek(0)
+        yield from io.TextIOWrapper(file, found, "surrogateescape")
+
+
 @contextmanager
 def _reading(path: Path) -> Iterator[Any]:
     try:

@@ -56,7 +56,7 @@ def publish(staged: Path, destination: Path, last: Sequence[str] = ()) -> None:
         for name in set(last) & set(names):
             (destination / name).unlink(missing_ok=True)
         for name in sorted(names, key=lambda name: name in last):
-            (destination / name).parent.mkdir(exist_ok=True)
+            (destination / name).parent.mkdir(parents=True, exist_ok=True)
             (staged / name).replace(destination / name)
         _flush(destination)
     _flush(destination.parent)

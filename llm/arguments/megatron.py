@@ -1,0 +1,281 @@
+"""The flags of Megatron, FlagScale and ModelLink, for `pretrain`, `preprocess` and `convert`."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from llm.arguments.paths import locate
+from llm.arguments.rules import Given, Meaning, Rule, always_so, choice, each, idle, lacks, reads_as
+from llm.arguments.training import world_size
+
+# Only a Megatron command line has these.
+_SIGNS = {"micro_batch_size", "seq_length", "data_path", "train_iters", "lr"}
+_TRACKER = "latest_checkpointed_iteration.txt"
+_DEFAULTS = {"do_train": True, "weight_decay": 0.01, "seed": 1234, "min_learning_rate": 0.0}
+_DEFAULTS |= {"logging_steps": 100}
+# Its own model is GPT-2.
+_SHAPE = {
+    "swiglu": False,
+    "normalization": "LayerNorm",
+    "position_embedding_type": "learned_absolute",
+}
+_SPLIT = "969,30,1"
+
+
+def _as(name: str, **beside: Any) -> Rule:
+    return lambda given: {name: given.value, **beside}
+
+
+def _renamed(names: Mapping[str, str]) -> dict[str, Rule]:
+    return {theirs: _as(ours) for theirs, ours in names.items()}
+
+
+def _means(**ours: Any) -> Rule:
+    return lambda given: ours if given.read(bool) else {}
+
+
+def _tokenizer_type(given: Given) -> Meaning:
+    """The files tell the kind. Only Aquila's ends a document with another token."""
+    if not re.search(
+        "PretrainedFromHF|HuggingFace|GPT2BPE|Aquila|Qwen|Llama", str(given.value), re.I
+    ):
+        raise given.fault(
+            "this version has no such tokenizer. Use PretrainedFromHF, with its folder."
+        )
+    is_aquila = given.value == "AquilaTokenizer" and not given.others.get("eod_token")
+    return {"eod_token": "</s>"} if is_aquila else {}
+
+
+def _load(given: Given) -> Meaning:
+    source, out = (
+        locate(given.read(str)),
+        given.others.get("output_dir") or given.others.get("save"),
+    )
+    if out is None or source.resolve() != locate(str(out)).resolve():
+        is_same = given.value == given.others.get("save") and not source.exists()  # `save` moved
+        return {} if is_same else {"model_name_or_path": given.value, "continue_training": True}
+    if (source / _TRACKER).exists():
+        raise given.fault("it holds Megatron's own checkpoints. Choose another folder for save.")
+    return {}  # a run resumes from its own folder anyway
+
+
+def _eval_iters(given: Given) -> Meaning:
+    sizes = (given.others.get(key) for key in ("global_batch_size", "micro_batch_size"))
+    size = Given("global_batch_size", next(filter(None, sizes), 1), {}, ()).read(int)
+    return {"eval_samples": count * size} if (count := given.read(int)) else {"do_eval": False}
+
+
+def _query_groups(given: Given) -> Meaning:
+    """In Megatron's own flags, it counts only beside the switch."""
+    is_idle = {"micro_batch_size", "seq_length"} <= given.others.keys() and not reads_as(
+        given.others.get("group_query_attention"), True
+    )
+    return "group_query_attention is off" if is_idle else {"num_query_groups": given.value}
+
+
+def _grouped(given: Given) -> Meaning:
+    return (
+        {"num_query_groups": 1}
+        if given.read(bool) and "num_query_groups" not in given.others
+        else {}
+    )
+
+
+def _tensorboard(given: Given) -> Meaning:
+    return {"logging_dir": given.value} | (
+        {} if "report_to" in given.others else {"report_to": "tensorboard"}
+    )
+
+
+def _on_one_process(given: Given) -> Meaning:
+    return (
+        idle("a single process", off=1) if world_size() == 1 else lacks("such parallelism", off=1)
+    )(given)
+
+
+def _saver(given: Given) -> Meaning:
+    if given.others.get("save_model_type") in (None, "megatron"):
+        word = str(given.value).lower()
+        is_hf = word.endswith("hf") or word.startswith("huggingface")
+        if not (is_hf or word in ("megatron", "mcore", "core", "legacy")):
+            raise given.fault("must be megatron or huggingface.")
+        return {"saver": "huggingface" if is_hf else "megatron"}
+    return {}
+
+
+def _save_model_type(given: Given) -> Meaning:
+    if "huggingface" in str(given.value) or given.value == "hf":
+        return {"saver": "huggingface"}
+    return choice({"megatron": {"saver": "megatron"}, "mg": {"saver": "megatron"}})(given)
+
+
+def _save_dir(given: Given) -> Meaning:
+    """ModelLink takes the original model's folder, and writes into `mg2hg` there."""
+    is_back = str(given.others.get("save_model_type")).startswith("save_huggingface")
+    if is_back and (locate(given.read(str)) / "config.json").is_file():
+        return {"output_dir": str(Path(given.value, "mg2hg")), "template_model": given.value}
+    return {"output_dir": given.value}
+
+
+_TOKENIZER: dict[str, Rule] = {
+    "tokenizer_type": _tokenizer_type,
+    "tokenizer_not_use_fast": idle("the fast tokenizer gives the same tokens"),
+}
+_PRETRAIN: dict[str, Rule] = {
+    **_renamed(
+        {
+            "data_path": "input_dir",
+            "data_cache_path": "data_cache",
+            "seq_length": "max_seq_length",
+            "micro_batch_size": "per_device_train_batch_size",
+            "train_iters": "max_steps",
+            "lr": "learning_rate",
+            "min_lr": "min_learning_rate",
+            "lr_decay_iters": "decay_steps",
+            "lr_decay_samples": "decay_samples",
+            "lr_warmup_iters": "warmup_steps",
+            "lr_warmup_samples": "warmup_samples",
+            "lr_warmup_fraction": "warmup_ratio",
+            "clip_grad": "max_grad_norm",
+            "adam_eps": "adam_epsilon",
+            "initial_loss_scale": "scale_loss",
+            "save": "output_dir",
+            "save_interval": "save_steps",
+            "eval_interval": "eval_steps",
+            "log_interval": "logging_steps",
+            "layernorm_epsilon": "norm_epsilon",
+            "rope_theta": "rotary_base",
+            "use_flash_attn": "use_flash_attention",
+            "use_fused_rmsnorm": "use_fused_rms_norm",
+            "use_fused_rotary_pos_emb": "use_fused_rope",
+            "tensor_model_parallel_size": "tensor_parallel_degree",
+            "pipeline_model_parallel_size": "pipeline_parallel_degree",
+            "wandb_exp_name": "run_name",
+        }
+    ),
+    "load": _load,
+    "eval_iters": _eval_iters,
+    "num_query_groups": _query_groups,
+    "group_query_attention": _grouped,
+    "tensorboard_dir": _tensorboard,
+    "lr_decay_style": choice(
+        {style: {"lr_scheduler_type": style} for style in ("linear", "cosine")}
+        | {"constant": {"lr_scheduler_type": "constant_with_warmup"}}
+    ),
+    "optimizer": choice({"adam": {}}),
+    "disable_bias_linear": _means(add_bias_linear=False),
+    "use_rotary_position_embeddings": _means(position_embedding_type="rope"),
+    "apply_layernorm_rms": _means(normalization="RMSNorm"),
+    "use_distributed_optimizer": _means(sharding="stage1"),
+    "no_position_embedding": always_so,
+    **each(
+        "attention_softmax_in_fp32 accumulate_allreduce_grads_in_fp32 log_throughput", always_so
+    ),
+    **each("finetune no_load_optim no_load_rng use_mcore_models use_legacy_models", always_so),
+    **each(
+        "num_layers_per_virtual_pipeline_stage context_parallel_size expert_model_parallel_size",
+        _on_one_process,
+    ),
+    **each("no_save_optim no_save_rng ckpt_format", idle("checkpoints are Sculler's own")),
+    **each(
+        "no_*_fusion use_fused_swiglu use_mc2 transformer_impl",
+        idle("the fast path has its own kernels"),
+    ),
+    **each("distributed_* overlap_* local_rank", idle("torchrun sets up the processes")),
+    **each(
+        "data_impl num_workers skip_warmup share_folder no_shared_storage",
+        idle("the data is memory-mapped"),
+    ),
+    "dataloader_type": lacks("order but a single shuffled one", off="single"),
+    **each(
+        "tensorboard_log_interval tensorboard_queue_size log_*_to_tensorboard",
+        idle("each log goes to TensorBoard"),
+    ),
+    "wandb_*": idle("set report_to, and W&B's own variables such as WANDB_PROJECT"),
+    **each("min_loss_scale loss_scale_window hysteresis", idle("torch scales the loss")),
+    **each("loss_scale", lacks("fixed loss scale", "scale_loss sets the first one")),
+    **each(
+        "num_experts moe_*", lacks("flags for MoE models", "Give a config in model_name_or_path")
+    ),
+    "rotary_percent": lacks("partial rotary embedding", off=1.0),
+    **each(
+        "apply_layernorm_1p qk_layernorm rotary_interleaved squared_relu",
+        lacks("flag for that design", "Give a config in model_name_or_path"),
+    ),
+    **each(
+        "is_instruction_dataset",
+        lacks("indexed conversations", "`sculler finetune` reads them as they are"),
+    ),
+    **each("exit_interval exit_duration_in_mins", lacks("timed exit", "SIGTERM saves and stops")),
+}
+_PREPROCESS: dict[str, Rule] = {
+    "seq_length": idle("samples are cut when training"),
+    "append_eos": _as("append_eod"),
+    "json_key": _as("json_keys"),
+    "handler_name": choice({"generalpretrainhandler": {}}),
+    "dataset_impl": choice({"mmap": {}}),
+    **each(
+        "partitions chunk_size keep_sequential_samples",
+        idle("one pair of files is written, in order"),
+    ),
+    **each("make_vocab_size_divisible_by vocab_size", idle("the files have no padding")),
+    "split_sentences": lacks("splitting into sentences"),
+    "keep_newlines": always_so,
+}
+_CONVERT: dict[str, Rule] = {
+    **_renamed(
+        {
+            "load_dir": "model_name_or_path",
+            "target_tensor_parallel_size": "tensor_parallel_degree",
+            "target_pipeline_parallel_size": "pipeline_parallel_degree",
+        }
+    ),
+    "save_dir": _save_dir,
+    "saver": _saver,
+    "save_model_type": _save_model_type,
+    "model_type": choice({"gpt": {}}),
+    "use_mcore_models": _means(legacy_names=False),
+    # The files tell all that these say.
+    **each("loader load_model_type add_qkv_bias add_dense_bias w_pack", always_so),
+    **each("megatron_path max_queue_size", idle("Megatron is not run")),
+    "params_dtype": idle("weights keep their type"),
+}
+# By a field that only that command has.
+_TABLES = {"input_dir": _PRETRAIN, "output_prefix": _PREPROCESS, "saver": _CONVERT}
+
+
+def rules(fields: Collection[str]) -> dict[str, Rule]:
+    return next((table | _TOKENIZER for sign, table in _TABLES.items() if sign in fields), {})
+
+
+def defaults(
+    said: Mapping[str, Any], ours: Mapping[str, Any], fields: Collection[str], base: Collection[str]
+) -> Iterator[tuple[str, Any]]:
+    """`said` has the keys as they were typed, and `ours` what they became.
+
+    `base` are the config's, or without one the flags'. One of its flags over a config of ours
+    must not change what the rest means.
+    """
+    is_run = "input_dir" in fields and not _SIGNS.isdisjoint(base)
+    # It has no switch for recompute: to say how is what turns it on.
+    says_how = said.get("recompute_method") or said.get("recompute_granularity") == "selective"
+    if says_how and ours.get("do_train", is_run):
+        yield "recompute", True
+    if "saver" in fields and "loader" in said and ours.get("saver") == "megatron":
+        yield "legacy_names", said.get("saver") in ("megatron", "legacy")
+    if not is_run:
+        return
+    yield from _DEFAULTS.items()
+    yield "split", _SPLIT
+    shares = re.split("[,/]", str(ours.get("split", _SPLIT)))
+    for switch, share in zip(("do_eval", "do_predict"), shares[1:], strict=False):
+        if ours.get("do_eval", True) and not reads_as(share, 0.0):
+            yield switch, True
+    if not ours.get("model_name_or_path"):
+        yield from _SHAPE.items()
+        yield from {
+            "add_bias_linear": True,
+            "attention_dropout": 0.1,
+            "hidden_dropout": 0.1,
+        }.items()

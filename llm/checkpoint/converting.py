@@ -1,0 +1,95 @@
+"""The `convert` command's work: it opens a model in any layout, and writes it in another."""
+
+import functools
+import logging
+from pathlib import Path
+
+from tqdm import tqdm
+
+from llm.arguments import ModelArgument
+from llm.arguments.base import warn_unused
+from llm.arguments.convert import ConvertArgument
+from llm.arguments.paths import source_of
+from llm.arguments.preprocess import NO_TOKENIZER, TokenizerArgument
+from llm.conversion.megatron_layout import Split
+from llm.conversion.megatron_reading import iteration_of
+from llm.conversion.megatron_writing import MegatronWriter
+from llm.conversion.sources import layout_of, open_model
+from llm.errors import InputError
+from llm.modeling.hubs import hub_options
+from llm.modeling.loading import given_tokenizer
+from llm.modeling.pretrained import loading
+
+logger = logging.getLogger(__name__)
+
+
+class Converter:
+    """Building one checks that the model can be written as asked."""
+
+    def __init__(self, args: ConvertArgument, files: TokenizerArgument, out: Path) -> None:
+        self.args, source = args, source_of(args.model_name_or_path or "")
+        loader = ModelArgument(
+            tokenizer_name_or_path=args.tokenizer_name_or_path, hub_token=args.hub_token
+        )
+        tokenizer, hub = given_tokenizer(loader, files), hub_options(loader)
+        with loading("model_name_or_path", source):
+            self.layout = layout_of(source, **hub)
+            template = args.template_model and source_of(args.template_model)
+            self.model = open_model(source, tokenizer, template, **hub)
+            self.model.names()
+        iteration = iteration_of(Path(source)) if self.layout == "megatron" else None
+        inputs = [
+            Path(source),
+            *([iteration.parent] if iteration else []),
+            *([Path(template)] if template else []),
+        ]
+        if out.resolve() in [path.resolve() for path in inputs]:
+            raise InputError(f"{out} holds this run's input. Choose another output_dir.")
+
+        self.saver = args.saver_for(self.layout)
+        if self.saver == self.layout == "huggingface":
+            raise InputError(
+                f"{source} is a plain Hugging Face model already. Set saver to megatron."
+            )
+        self.writer = self._writer() if self.saver == "megatron" else None
+        idle = [("eod_token", "no tokenizer is given")] * bool(
+            files.eod_token and tokenizer is None
+        )
+        warn_unused([*args.unused(self.layout), *idle])
+        self.fallbacks = list(self.model.remarks)
+        if self.model.tokenizer is None:
+            self.fallbacks.append(f"The result has no tokenizer. {NO_TOKENIZER}")
+        if self.model.megatron_args.get("consumed_train_samples"):
+            self.fallbacks.append("Only the weights are converted, not the optimizer or the step.")
+        for fallback in self.fallbacks:
+            logger.warning(fallback)
+
+    def write(self, folder: Path) -> int:
+        """Returns the number of files with weights."""
+        shown = functools.partial(
+            tqdm, desc="Converting", leave=False, disable=self.args.disable_tqdm
+        )
+        if self.writer:
+            return self.writer.write(folder, shown)
+        self.model.save_settings(folder)
+        return self.model.save_weights(folder, round(self.args.max_shard_size * 1e9), shown)
+
+    def _writer(self) -> MegatronWriter:
+        args, saved = self.args, self.model.megatron_args
+        stages, chunks = args.pipeline_parallel_degree, args.virtual_pp_degree
+        if size := args.num_layers_per_virtual_pipeline_stage:
+            chunks, rest = divmod(layers := self.model.config.num_hidden_layers, stages * size)
+            if rest:
+                raise InputError(
+                    f"Chunks of {size} layers on {stages} stages do not make {layers} layers. "
+                    "Choose others."
+                )
+        unit = args.make_vocab_size_divisible_by or saved.get("make_vocab_size_divisible_by") or 128
+        legacy = (
+            saved.get("use_legacy_models", False)
+            if args.legacy_names is None
+            else args.legacy_names
+        )
+        return MegatronWriter(
+            self.model, Split(args.tensor_parallel_degree, stages, chunks), unit, legacy
+        )

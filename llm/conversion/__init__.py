@@ -1,0 +1,1 @@
+"""Weights as files hold them, and other tools' layouts: Megatron's and first-generation Qwen's."""

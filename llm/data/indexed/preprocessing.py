@@ -1,0 +1,153 @@
+"""Tokenizes a corpus into indexed files, a run of rows at a time."""
+
+import functools
+import itertools
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from llm import atomic
+from llm.arguments.preprocess import PreprocessArgument
+from llm.data.account import Account, printable
+from llm.data.blocks import checked
+from llm.data.formats.json_text import record_of
+from llm.data.formats.rows import Aside, Row, RowError, is_decoded
+from llm.data.indexed.documents import corpus_rows
+from llm.data.indexed.files import IndexedWriter, token_type
+from llm.data.messages import as_text, plain_key, with_plain_keys
+from llm.data.sources import Source
+from llm.data.workers import in_order
+from llm.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_RUN_ROWS, _RUN_CHARACTERS = 2048, 2**19
+
+
+@dataclass
+class _Tokens:
+    """A run of rows. For each key, all of its tokens and each document's length."""
+
+    columns: list[tuple[NDArray[Any], NDArray[Any]]] = field(default_factory=list)
+    account: Account = field(default_factory=Account)
+    faults: list[str] = field(default_factory=list)
+
+
+def preprocess(
+    sources: Sequence[Source], args: PreprocessArgument, tokenizer: Any, prefixes: Sequence[Path]
+) -> Account:
+    """Writes a pair of files for each key. They appear once all are whole."""
+    if args.append_eod and tokenizer.eos_token_id is None:
+        raise InputError("The tokenizer has no token to end a document with. Set eod_token.")
+    folder, kind, total = prefixes[0].parent, token_type(len(tokenizer)), Account()
+    with atomic.staging(folder) as staged, ExitStack() as stack:
+        writers = [
+            stack.enter_context(closing(IndexedWriter(staged / p.name, kind))) for p in prefixes
+        ]
+        bar = stack.enter_context(tqdm(unit=" rows", leave=False, disable=args.disable_tqdm))
+        for source in sources:
+            account, work = Account(), functools.partial(_tokenize, args, tokenizer, source)
+            rows = corpus_rows(source, args.keys, args.encoding, args.text_documents)
+            for run in checked(
+                in_order(work, _runs(rows), args.processes, "workers"), source.label
+            ):
+                for writer, column in zip(writers, run.columns, strict=True):
+                    writer.add(*column)
+                before, every = total.read + account.read, args.log_interval
+                account.add(run.account)
+                bar.update(run.account.read)
+                if every and (now := total.read + account.read) // every > before // every:
+                    logger.info(f"{now:,} rows, {total.tokens + account.tokens:,} tokens")
+            logger.info(f"{source.label}: {account.balance()}; {account.tokens:,} tokens")
+            for warning in account.warnings():
+                logger.warning(printable(f"{source.label}: {warning}"))
+            total.add(account)
+        if not total.kept:
+            raise InputError(f"The input has no text: {total.balance()}. Check it, and json_keys.")
+        for writer in writers:
+            writer.finish()
+        stack.close()
+        atomic.publish(staged, folder, last=[f"{prefix.name}.idx" for prefix in prefixes])
+    return total
+
+
+def _runs(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    run: list[Row] = []
+    size = 0
+    for row in rows:
+        run.append(row)
+        parts = row.content.values() if isinstance(row.content, dict) else [row.content]
+        size += sum(len(part) for part in parts if isinstance(part, str))
+        if len(run) == _RUN_ROWS or size > _RUN_CHARACTERS:
+            yield run
+            run, size = [], 0
+    if run:
+        yield run
+
+
+def _tokenize(args: PreprocessArgument, tokenizer: Any, source: Source, rows: list[Row]) -> _Tokens:
+    result, kept = _Tokens(), []
+    account = result.account
+    for row in rows:
+        place = functools.partial(source.place, row.file, row.line, row.item)
+        if isinstance(row.content, Aside):
+            account.count(account.remarks, row.content.remark, place())
+            continue
+        account.read += 1
+        try:
+            texts = _texts(record_of(row.content), args.keys)
+        except RowError as error:
+            if not args.skip_bad_rows:
+                result.faults.append(printable(f"{place()}: {error}."))
+            account.count(account.dropped, "bad", f"{place()} ({error})")
+            continue
+        if any(texts):
+            kept.append(texts)
+        else:
+            account.count(account.dropped, "empty", place())
+
+    account.kept = len(kept)
+    end = [tokenizer.eos_token_id] if args.append_eod else []
+    for index in range(len(args.keys)):
+        # A key's empty text stays as a document without tokens, so that the keys' files line up.
+        texts = [each[index] for each in kept]
+        documents = [
+            ids + end if text else []
+            for text, ids in zip(texts, _encode(tokenizer, texts), strict=True)
+        ]
+        lengths = np.fromiter(map(len, documents), np.int32, len(documents))
+        tokens = np.fromiter(itertools.chain.from_iterable(documents), np.int32, lengths.sum())
+        result.columns.append((tokens, lengths))
+        account.tokens += len(tokens)
+    return result
+
+
+def _texts(record: Any, keys: Sequence[str]) -> list[str]:
+    if not isinstance(record, dict):
+        raise RowError("each row must be a JSON object")
+    texts = []
+    for key in keys:
+        value = record[key] if key in record else with_plain_keys(record).get(plain_key(key))
+        if value is None and plain_key(key) not in map(plain_key, record) and record:
+            raise RowError(f"it has no `{key}`, only {', '.join(record):.100}. Set json_keys")
+        texts.append("" if value is None else as_text(value, f"`{key}`"))
+        if not (texts[-1].isascii() or is_decoded(texts[-1])):
+            raise RowError(r"it has half of a character, such as \ud83d. Remove that")
+    return texts
+
+
+def _encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+    """With what the tokenizer adds to a text, such as BOS, as in Megatron."""
+    if not type(tokenizer).__module__.startswith("transformers.") or not tokenizer.is_fast:
+        return [tokenizer.encode(text, verbose=False) for text in texts]
+    backend = tokenizer.backend_tokenizer  # its offsets would take a fifth of the time
+    backend.no_truncation()
+    backend.no_padding()
+    return [encoding.ids for encoding in backend.encode_batch_fast(texts)]

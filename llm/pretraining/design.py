@@ -1,0 +1,133 @@
+"""The model to pre-train: its config, from a model's own or from flags, and its first weights."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+
+from llm.arguments.architecture import ArchitectureArgument
+from llm.arguments.preprocess import NO_TOKENIZER
+from llm.arguments.pretrain import Pretraining
+from llm.errors import Faults, InputError
+from llm.modeling import pretrained
+from llm.modeling.anatomy import positions_of
+from llm.modeling.families import Family, family_of
+from llm.modeling.quantized import check_trainable, scheme_of, take_scheme
+
+# Our fields, and the config's keys that must agree with them.
+_KEYS = {
+    "num_layers": "num_hidden_layers",
+    "hidden_size": "hidden_size",
+    "num_attention_heads": "num_attention_heads",
+    "num_query_groups": "num_key_value_heads",
+    "ffn_hidden_size": "intermediate_size",
+    "norm_epsilon": "rms_norm_eps",
+}
+_CLOSING = ("o_proj.weight", "down_proj.weight")
+
+
+def choose_config(run: Pretraining, tokenizer: Any, note: Callable[[str], None]) -> Any:
+    if not run.model.model_name_or_path:
+        return _from_flags(run, tokenizer)
+    config, length = pretrained.load_config(run.model), run.corpus.max_seq_length
+    text = config.get_text_config()
+    Faults(_disagreements(run.architecture, text)).raise_any()
+    if run.architecture.is_set("attention_dropout") and hasattr(text, "attention_dropout"):
+        text.attention_dropout = run.architecture.attention_dropout
+    is_short = (positions_of(config) or length) < length and not run.model.rope_scaling
+    if run.model.continue_training:
+        if run.training.do_train and not run.model.has_adapter:
+            check_trainable(scheme_of(config), run.model)
+        message = f"The model has {positions_of(config)} positions, and a sample {length} tokens."
+        if is_short and (family_of(config) or Family()).learned_positions:
+            raise InputError(f"{message} Lower max_seq_length.")
+        if is_short:
+            note(f"{message} It gets that many, unscaled; rope_scaling would stretch them.")
+    else:
+        take_scheme(config)
+        if tokenizer is not None and text.vocab_size < len(tokenizer):
+            text.vocab_size = _padded(len(tokenizer), run)
+            note(f"The vocabulary is raised to {text.vocab_size:,}, to hold the tokenizer's.")
+    if is_short:
+        text.max_position_embeddings = length
+    return config
+
+
+def unused_flags(run: Pretraining, config: Any) -> Iterator[tuple[str, str]]:
+    """Beside a model's config, those that are not checked against it."""
+    yield from run.architecture.unused()
+    checked = {name for name, key in _KEYS.items() if hasattr(config.get_text_config(), key)}
+    checked |= {"untie_embeddings_and_output_weights", "attention_dropout"}
+    for name in run.architecture.given if run.model.model_name_or_path else ():
+        if name not in checked:
+            yield name, "the model's own config stands"
+
+
+@torch.no_grad()
+def start_as_megatron(model: Any, args: ArchitectureArgument) -> None:
+    """transformers has drawn every weight with one deviation, but for GPT-2's closing layers."""
+    for name, weight in model.named_parameters():
+        if name.endswith(_CLOSING):
+            weight /= math.sqrt(2 * model.config.num_hidden_layers)
+        elif weight.ndim == 1 and name.endswith(".weight"):
+            weight.fill_(args.norm_init_weight)
+
+
+def _from_flags(run: Pretraining, tokenizer: Any) -> Any:
+    args = run.architecture
+    if tokenizer is None and not args.vocab_size:
+        raise InputError(
+            f"The vocabulary's size is unknown. Set vocab_size; or else: {NO_TOKENIZER}"
+        )
+    size = max(args.vocab_size or 0, 0 if tokenizer is None else len(tokenizer))
+    shared = {
+        "vocab_size": _padded(size, run),
+        "num_hidden_layers": args.num_layers,
+        "hidden_size": args.hidden_size,
+        "num_attention_heads": args.num_attention_heads,
+        "max_position_embeddings": args.max_position_embeddings or run.corpus.max_seq_length,
+        "tie_word_embeddings": not args.untie_embeddings_and_output_weights,
+        "initializer_range": args.init_method_std,
+        **{key: getattr(tokenizer, key, None) for key in ("bos_token_id", "eos_token_id")},
+    }
+    if args.is_gpt2:
+        dropouts = dict.fromkeys(("resid_pdrop", "embd_pdrop"), args.hidden_dropout)
+        return AutoConfig.for_model(
+            "gpt2",
+            **shared | dropouts,
+            attn_pdrop=args.attention_dropout,
+            n_inner=args.mlp_width,
+            layer_norm_epsilon=args.norm_epsilon,
+        )
+    is_qwen = args.add_qkv_bias and not args.add_bias_linear
+    return AutoConfig.for_model(
+        "qwen2" if is_qwen else "llama",
+        **shared,
+        **dict.fromkeys(() if is_qwen else ("attention_bias", "mlp_bias"), args.add_bias_linear),
+        **({"head_dim": args.kv_channels} if args.kv_channels else {}),
+        intermediate_size=args.mlp_width,
+        num_key_value_heads=args.num_query_groups or args.num_attention_heads,
+        rms_norm_eps=args.norm_epsilon,
+        rope_parameters={"rope_type": "default", "rope_theta": args.rotary_base},
+        attention_dropout=args.attention_dropout,
+    )
+
+
+def _padded(size: int, run: Pretraining) -> int:
+    """It follows the configured tensor degree, so the model is the same in a single process."""
+    unit = run.architecture.make_vocab_size_divisible_by * max(
+        run.training.tensor_parallel_degree, 1
+    )
+    return size + -size % unit
+
+
+def _disagreements(args: ArchitectureArgument, config: Any) -> Iterator[str]:
+    theirs = {name: getattr(config, key) for name, key in _KEYS.items() if hasattr(config, key)}
+    theirs["untie_embeddings_and_output_weights"] = not getattr(
+        config, "tie_word_embeddings", False
+    )
+    for name in args.given:
+        if name in theirs and theirs[name] != (ours := getattr(args, name)):
+            yield f"{name} = {ours}, but the model has {theirs[name]}. Remove it, or the model."

@@ -1,0 +1,70 @@
+"""`--dry_run`: the model, the data, the steps and the memory of a run. No weights load."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from llm.arguments.base import warn_unused
+from llm.arguments.methods import unused_in_run
+from llm.data.batches import Step
+from llm.modeling.packed import count_parameters
+from llm.modeling.precision import choose_precision
+from llm.modeling.runner import Runner
+from llm.pretraining.preparing import Prepared
+from llm.pretraining.steps import WindowCollator
+from llm.pretraining.throughput import flops_per_token
+from llm.training.dry_run import DONE, planned_device, print_memory, print_section, show_config
+
+
+def dry_run(prepared: Prepared) -> None:
+    run, args = prepared.run, prepared.run.training
+    device, length = planned_device(args), run.corpus.max_seq_length
+    precision = choose_precision(args, device)
+    model = prepared.build(precision, torch.device("meta"))
+    config, flops = model.config.get_text_config(), flops_per_token(model, length)
+    shape = f"{config.num_hidden_layers} layers of width {config.hidden_size:,}"
+    start = "from its weights" if run.model.continue_training else "from scratch"
+    print_section("Config", show_config(*run))
+    print_section(
+        "Model",
+        [
+            f"{count_parameters(model):,} parameters, {start}",
+            f"{config.model_type}: {shape}, and a vocabulary of {config.vocab_size:,}",
+            *prepared.fallbacks,
+        ],
+    )
+    ramp = run.schedule.ramp(args)
+    tokens = (samples := ramp.consumed(max(args.max_steps, 0))) * length
+    if prepared.splits:
+        print_section("Data", _data(prepared, samples))
+    if args.do_train:
+        rising = f"from {len(ramp.samples(0)):,} over {ramp.steps:,} steps to " * bool(ramp.steps)
+        print_section(
+            "Steps",
+            [
+                f"{args.max_steps:,} steps, with a batch {rising or 'of '}{ramp.full:,} samples",
+                f"{samples:,} samples, {tokens:,} tokens, {tokens * flops:.3g} FLOP",
+            ],
+        )
+        runner = Runner(model, precision, args.fast_path, run.model, args.recompute)
+        collate = WindowCollator(run.corpus, runner.flat, runner.prefix, None)
+        batch = collate([[np.zeros(length + 1, np.int64)]] * args.per_device_train_batch_size)
+        print_memory(runner, args, [Step([batch])], device)
+    model_args = model.sculler_origin.args
+    warn_unused(
+        [*args.unused(), *model_args.unused(), *unused_in_run(model_args, args, args.do_train)]
+    )
+    print(DONE)
+
+
+def _data(prepared: Prepared, samples: int) -> Iterator[str]:
+    for split, corpus in prepared.splits.items():
+        is_train = split == "train"
+        yield f"{split}: {len(corpus):,} samples {'in a pass' if is_train else 'are scored'}"
+        for name, part in corpus.summary()["data_sets"].items():
+            passes = f", {samples * part['share'] / part['examples']:.3g} passes" * is_train
+            yield (
+                f"  {name}: {part['documents']:,} documents, {part['tokens']:,} tokens, "
+                f"{part['share']:.1%} of the samples{passes}"
+            )

@@ -1,0 +1,148 @@
+"""All that a pre-training run needs before its weights, with its faults together."""
+
+import logging
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from transformers import set_seed
+
+from llm.arguments.paths import locate
+from llm.arguments.preprocess import NO_TOKENIZER
+from llm.arguments.pretrain import Pretraining
+from llm.arguments.training import world_size
+from llm.checkpoint.upload import check_upload
+from llm.conversion.sources import layout_of
+from llm.data.vocabularies import end_documents_with
+from llm.errors import Faults, InputError
+from llm.modeling import pretrained, vocabulary
+from llm.modeling.devices import choose_device
+from llm.modeling.loading import given_tokenizer, load_tokenizer, make_model
+from llm.modeling.precision import Precision, choose_precision
+from llm.modeling.runner import Runner
+from llm.pretraining import design, sources
+from llm.pretraining.corpus import Corpus
+from llm.training import resuming
+from llm.training.parent import check_schedule
+
+logger = logging.getLogger(__name__)
+
+# The batches that are scored, as upstream.
+_BATCHES = {"dev": 10, "test": 100}
+
+
+@dataclass
+class Prepared:
+    run: Pretraining
+    tokenizer: Any = None
+    config: Any = None
+    splits: dict[str, Corpus] = field(default_factory=dict)
+    fallbacks: list[str] = field(default_factory=list)
+
+    def build(self, precision: Precision, device: torch.device) -> Any:
+        """On `meta`, it is a skeleton."""
+        run, is_new = self.run, not self.run.model.continue_training
+        set_seed(run.training.seed)
+        is_random = is_new or device.type == "meta" or run.training.autotuner_benchmark
+        # The trainer would name `continue_training: false` as one that fine-tuning cannot do.
+        model_args = run.model.without("continue_training") if is_new else run.model
+        model = make_model(model_args, precision, device, is_random, self.config)
+        if not run.model.model_name_or_path:
+            design.start_as_megatron(model, run.architecture)
+        return model
+
+    def load(self) -> Any:
+        device = choose_device(self.run.training.device)
+        return self.build(choose_precision(self.run.training, device), device)
+
+
+def prepare(run: Pretraining) -> Prepared:
+    """A dry run may be planned away from its device, its data and its tokenizer's files."""
+    args, prepared, faults = run.training, Prepared(run), Faults()
+    no_files, no_data = (
+        list(run.tokenizer.missing_files()),
+        list(sources.missing_inputs(run.corpus)),
+    )
+    elsewhere = Faults([*no_files, *no_data])
+    with elsewhere.gather():
+        choose_device(args.device)
+    if args.dry_run:
+        for fault in elsewhere:
+            logger.warning(f"The run itself would stop here: {fault}")
+    else:
+        faults += elsewhere
+    for check in (
+        lambda: check_schedule(args),
+        lambda: check_upload(run.model),
+        lambda: _check_output(run),
+    ):
+        with faults.gather():
+            check()
+    with faults.gather():
+        if not no_files:
+            prepared.tokenizer = _tokenizer(prepared)
+        prepared.config = design.choose_config(run, prepared.tokenizer, prepared.fallbacks.append)
+        skeleton = prepared.build(Precision(), torch.device("meta"))
+        Runner(skeleton, Precision(), args.fast_path, run.model, args.recompute)  # for its faults
+        if not (no_data or no_files):
+            _open_splits(prepared, skeleton.config.get_text_config().vocab_size)
+    faults.raise_any()
+    source = run.model.continue_training and str(locate(run.model.model_name_or_path or ""))
+    if source and locate(source).is_dir() and layout_of(source) == "megatron":
+        prepared.fallbacks.append(
+            "Of Megatron's checkpoint, only the weights are loaded: the optimizer, the schedule "
+            "and the data start anew."
+        )
+    return prepared
+
+
+def _check_output(run: Pretraining) -> None:
+    if not (args := run.training).autotuner_benchmark:
+        resuming.check_output(resuming.output_folder(args), [run.model], args.do_train)
+        if args.do_train:  # a finished run is refused before the data is read
+            resuming.find_start(args, {}, args.resume_from_checkpoint)
+
+
+def _tokenizer(prepared: Prepared) -> Any:
+    """Indexed data needs none, and a model's config may come without one."""
+    run = prepared.run
+    if (tokenizer := given_tokenizer(run.model, run.tokenizer)) is not None:
+        vocabulary.add_tokens(tokenizer, run.model)
+        return tokenizer
+    files = ("tokenizer_config.json", "tokenizer.json")
+    if run.model.model_name_or_path:
+        pretrained.load_config(run.model)  # its faults are the better told
+        if any(pretrained.file_of("model_name_or_path", run.model, file) for file in files):
+            end_documents_with(tokenizer := load_tokenizer(run.model), run.tokenizer.eod_token)
+            return tokenizer
+    if run.corpus.eod_mask_loss or run.tokenizer.eod_token or run.training.eval_tasks:
+        raise InputError(
+            f"eod_mask_loss, eod_token and eval_tasks need a tokenizer. {NO_TOKENIZER}"
+        )
+    prepared.fallbacks.append("There is no tokenizer, so the result is saved without one.")
+    return None
+
+
+def _open_splits(prepared: Prepared, vocabulary_size: int) -> None:
+    run, tokenizer = prepared.run, prepared.tokenizer
+    args, corpus = run.training, run.corpus
+    if corpus.eod_mask_loss and tokenizer.eos_token_id is None:
+        raise InputError("eod_mask_loss: the tokenizer has no end of document. Set eod_token.")
+    inputs = sources.open_inputs(corpus, tokenizer, args.disable_tqdm)
+    # Rows past the tokenizer's are padding, and no text has them.
+    known = vocabulary_size if tokenizer is None else min(len(tokenizer), vocabulary_size)
+    for each in inputs:
+        each.check_tokens(known)
+    for split in args.splits:
+        usual = _BATCHES.get(split, 0) * args.per_device_eval_batch_size * world_size()
+        prepared.splits[split] = Corpus(
+            corpus, inputs, split, args.order_seed, corpus.eval_samples or usual
+        )
+    idle = dict(design.unused_flags(run, prepared.config))
+    if not any(each.rows for each in inputs):
+        idle |= {
+            name: "the data is indexed already" for name in corpus.READING if corpus.differs(name)
+        }
+    if corpus.eval_samples and args.splits == ["train"]:
+        idle["eval_samples"] = "nothing is scored"
+    args.also_unused(idle)

@@ -1,0 +1,36 @@
+"""The learning rate: a linear warm-up, and a linear or cosine fall to a floor."""
+
+import math
+from collections.abc import Callable
+
+from llm.arguments import TrainingArguments
+from llm.arguments.pretrain import DECAYS, ScheduleArgument
+
+
+def rate_factor(
+    args: TrainingArguments, schedule: ScheduleArgument
+) -> Callable[[int], float] | None:
+    """The share of the peak rate after so many steps. None for a schedule of transformers' own."""
+    if args.lr_scheduler_type not in (*DECAYS, "constant_with_warmup"):
+        return None
+    # Under a ramp, steps and samples are not in proportion.
+    clock: Callable[[int], int] = schedule.ramp(args).consumed if schedule.counts_samples else int
+    end = clock(schedule.decay_steps) if schedule.decay_steps else schedule.decay_samples
+    end = end or schedule.train_samples or clock(args.max_steps)
+    warmup = (
+        schedule.warmup_samples or clock(args.warmup_steps) or math.ceil(args.warmup_ratio * end)
+    )
+    floor = schedule.min_learning_rate / args.learning_rate if args.learning_rate else 0.0
+
+    def factor(steps: int) -> float:
+        if (now := clock(steps)) < warmup:
+            return now / warmup
+        if args.lr_scheduler_type not in DECAYS:
+            return 1.0
+        done = min((now - warmup) / max(end - warmup, 1), 1)
+        left = (
+            1 - done if args.lr_scheduler_type == "linear" else (1 + math.cos(math.pi * done)) / 2
+        )
+        return floor + (1 - floor) * left
+
+    return factor

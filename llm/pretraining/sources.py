@@ -1,0 +1,131 @@
+"""Opens what `input_dir` names. Text is preprocessed on the way, once."""
+
+import hashlib
+import json
+import logging
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+
+from llm import atomic
+from llm.arguments.paths import cache_home, data_fault, locate
+from llm.arguments.preprocess import NO_TOKENIZER
+from llm.arguments.pretrain import CorpusArgument
+from llm.data.account import Account
+from llm.data.folders import INDEX_CACHE
+from llm.data.indexed.documents import find_corpus
+from llm.data.indexed.files import IndexedFile, prefix_of
+from llm.data.indexed.preprocessing import preprocess
+from llm.data.indexed.samples import IndexCache
+from llm.data.sources import Source
+from llm.errors import Faults, InputError
+
+logger = logging.getLogger(__name__)
+
+_VERSION = 1
+_ACCOUNT = "account.json"
+
+
+@dataclass
+class Ingredient:
+    name: str
+    weight: float
+    file: IndexedFile
+    cache: IndexCache
+    # What became of its rows, if it was text.
+    rows: dict[str, Any] = field(default_factory=dict)
+
+    def check_tokens(self, vocabulary: int) -> None:
+        """Reading a large corpus through takes long, so the answer is cached."""
+        tokens = self.file.tokens
+        if tokens.dtype.kind == "u" and np.iinfo(tokens.dtype).max < vocabulary:
+            return
+        least, largest = self.cache.get(
+            _stamps(self.file.files), lambda: np.array(self.file.extremes())
+        )
+        if least < 0 or largest >= vocabulary:
+            raise InputError(
+                f"{self.name} has token {least if least < 0 else largest}, and the vocabulary only "
+                f"{vocabulary:,}. Preprocess it with this model's tokenizer."
+            )
+
+
+def missing_inputs(args: CorpusArgument) -> Iterator[str]:
+    for name, _ in args.sources:
+        if not prefix_of(locate(name)) and data_fault(name):
+            yield f"input_dir: {name!r} is no file, folder, or prefix of a .bin and .idx. Check it."
+
+
+def open_inputs(args: CorpusArgument, tokenizer: Any, quiet: bool) -> list[Ingredient]:
+    """The indexed files in a folder share its weight equally, whatever their size."""
+    found, faults = [], Faults()
+    for name, weight in args.sources:
+        with faults.gather():
+            if not (prefixes := _prefixes(locate(name))):
+                found.append(_tokenized(name, weight, args, tokenizer, quiet))
+            for prefix in prefixes:
+                cache = IndexCache(locate(args.data_cache or str(prefix.parent / INDEX_CACHE)))
+                found.append(
+                    Ingredient(str(prefix), weight / len(prefixes), IndexedFile(prefix), cache)
+                )
+    faults.raise_any()
+    return found
+
+
+def _prefixes(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return list(filter(None, [prefix_of(path)]))
+    files = [file for file in sorted(path.iterdir()) if file.is_file() and file.name[0] != "."]
+    indexed = {
+        file: prefix_of(file) for file in files if file.suffix in (".bin", ".idx", ".npy", ".npz")
+    }
+    prefixes = list(dict.fromkeys(filter(None, indexed.values())))
+    if prefixes and (others := [file.name for file in files if not indexed.get(file)]):
+        logger.warning(
+            f"{path} has indexed files, so these are not read: {', '.join(others):.200}."
+        )
+    return prefixes
+
+
+def _tokenized(
+    name: str, weight: float, args: CorpusArgument, tokenizer: Any, quiet: bool
+) -> Ingredient:
+    if tokenizer is None:
+        raise InputError(f"{name} is text, and there is no tokenizer. {NO_TOKENIZER}")
+    source = find_corpus(name)
+    root = locate(args.data_cache) if args.data_cache else cache_home() / "corpora"
+    folder = root / _key(source, args, tokenizer)
+    root.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if (folder / _ACCOUNT).exists():
+            account = Account(**json.loads((folder / _ACCOUNT).read_bytes()))
+            logger.info(f"{name}: {account.balance()}. Its tokens are cached in {folder}")
+        else:
+            shutil.rmtree(folder, ignore_errors=True)
+            account = preprocess(
+                [source], args.for_preprocessing(quiet), tokenizer, [folder / "text"]
+            )
+            atomic.write_text(folder / _ACCOUNT, json.dumps(vars(account)))
+    rows = {key: value for key, value in account.summary().items() if key.startswith("rows_")}
+    return Ingredient(name, weight, IndexedFile(folder / "text"), IndexCache(folder), rows)
+
+
+def _key(source: Source, args: CorpusArgument, tokenizer: Any) -> str:
+    if not (source.files and hasattr(tokenizer, "backend_tokenizer")):
+        raise InputError(
+            f"A change to {source.label} or its tokenizer would go unseen. Preprocess it first."
+        )
+    reading = [getattr(args, name) for name in args.READING]
+    facts = [_VERSION, _stamps(source.files), reading, tokenizer.eos_token_id]
+    return hashlib.sha256(f"{facts}{tokenizer.backend_tokenizer.to_str()}".encode()).hexdigest()[
+        :32
+    ]
+
+
+def _stamps(files: Any) -> list[tuple[str, int, int]]:
+    return [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]

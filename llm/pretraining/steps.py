@@ -1,0 +1,100 @@
+"""Turns a corpus's samples into steps and batches."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from llm.arguments.pretrain import CorpusArgument
+from llm.arguments.ramp import Ramp
+from llm.data.batches import Batch, Step
+from llm.data.indexed.samples import Sample
+from llm.data.layout import Layout
+from llm.pretraining.corpus import Corpus
+
+
+class _Run(NamedTuple):
+    """Tokens that see each other."""
+
+    inputs: NDArray[np.int64]
+    targets: NDArray[np.int64]
+    positions: NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class WindowCollator:
+    """Unlike an example's, a sample's last token is never an input, so every place has a target."""
+
+    args: CorpusArgument
+    flat: bool
+    # The length of a learned prefix, and the token that ends a document.
+    prefix: int
+    end: int | None
+
+    def __call__(self, samples: Sequence[Sample]) -> Batch:
+        runs = [run for sample in samples for run in self._runs(sample)]
+        lengths, layout = np.array([len(run.inputs) for run in runs]), None
+        if self.flat:
+            layout, shape = Layout(prefix=self.prefix), (1, int(lengths.sum()))
+            for length in lengths.tolist():
+                layout.add(length)
+            places = np.arange(shape[1])
+        else:
+            shape = (len(runs), int(lengths.max()))
+            places = np.flatnonzero(np.arange(shape[1]) < lengths[:, None])
+        inputs, targets, positions = map(np.concatenate, zip(*runs, strict=True))
+        grid = np.zeros((3, math.prod(shape)), np.int64)
+        grid[0, places], grid[1, places], grid[2, places] = inputs, positions + self.prefix, 1
+        counted = inputs != self.end if self.args.eod_mask_loss else slice(None)
+        input_ids, position_ids, uses = torch.from_numpy(grid).view(3, *shape)
+        predictors, wanted = torch.from_numpy(places[counted]), torch.from_numpy(targets[counted])
+        return Batch(
+            input_ids, position_ids, uses, predictors, wanted, layout, len(samples), len(inputs)
+        )
+
+    def _runs(self, sample: Sample) -> Iterator[_Run]:
+        tokens = np.concatenate(sample).astype(np.int64)
+        positions = np.arange(len(tokens))
+        if self.args.reset_position_ids:
+            positions = np.concatenate([np.arange(len(piece)) for piece in sample])
+        last = len(tokens) - 1
+        borders = (
+            np.cumsum([len(piece) for piece in sample]) if self.args.reset_attention_mask else ()
+        )
+        start = 0
+        for end in [*(border for border in borders if border < last), last]:
+            yield _Run(tokens[start:end], tokens[start + 1 : end + 1], positions[start:end])
+            start = end
+
+
+@dataclass
+class CorpusSteps:
+    """A step's samples follow from its number alone. The whole run counts as one epoch."""
+
+    corpus: Corpus
+    collator: WindowCollator
+    ramp: Ramp
+    count: int
+    batch_size: int
+    ranks: Any
+    position = None
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __iter__(self) -> Iterator[Step]:
+        return map(self.step, range(self.count))
+
+    def step(self, number: int) -> Step:
+        ours = self.corpus.samples(self.ramp.samples(number)[self.ranks.rank :: self.ranks.size])
+        starts = range(0, len(ours), self.batch_size)
+        return Step([self.collator(ours[start : start + self.batch_size]) for start in starts])
+
+    def describe(self) -> str:
+        first, length = len(self.ramp.samples(0)), self.corpus.args.max_seq_length
+        rising = f"{first:,} rising to " * (first < self.ramp.full)
+        return f"{rising}{self.ramp.full:,} samples of {length:,} tokens"

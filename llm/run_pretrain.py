@@ -1,0 +1,48 @@
+"""Pre-trains a model: `python run_pretrain.py config/smollm/pretrain.json`."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+if not __package__:  # run as a script, it uses the code beside it, installed or not
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+
+from llm.arguments import manual
+from llm.arguments.methods import saves_memory
+from llm.arguments.pretrain import PRETRAIN_CLASSES, Pretraining, parse_pretrain
+from llm.console import return_freed_memory, reuse_freed_memory, run_command
+
+
+def pretrain(run: Pretraining) -> None:
+    # These take seconds to import, so they wait until the arguments are known to be good.
+    from transformers.utils.logging import disable_progress_bar
+
+    from llm.modeling.devices import explaining_memory_errors
+    from llm.pretraining.dry_run import dry_run
+    from llm.pretraining.preparing import prepare
+    from llm.pretraining.trainer import Pretrainer
+    from llm.training.stages import run_stages
+
+    (return_freed_memory if saves_memory(run.model, run.training) else reuse_freed_memory)()
+    if run.training.disable_tqdm:
+        disable_progress_bar()
+    prepared = prepare(run)
+    if run.training.dry_run:
+        dry_run(prepared)
+        return
+    with explaining_memory_errors():
+        trainer = Pretrainer(prepared.load(), run, prepared.splits, prepared.tokenizer)
+    for fallback in prepared.fallbacks:
+        trainer.note(fallback)
+    run_stages(trainer, prepared.splits.get("test"))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    if manual.printed_help("pretrain", PRETRAIN_CLASSES, words):
+        return 0
+    return run_command(lambda: pretrain(parse_pretrain(words)))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
