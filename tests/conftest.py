@@ -10,8 +10,9 @@ import torch
 from huggingface_hub.constants import HF_HOME
 from hypothesis import settings
 
-from llm.run_finetune import main
+from llm import cli
 from tests import tiny
+from tests.processes import Process
 
 ROOT = Path(__file__).resolve().parents[1]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -73,7 +74,7 @@ def data_dir(tmp_path_factory):
 class Job:
     """A small fine-tuning command, of 6 steps an epoch, whose keys each call may override."""
 
-    command = staticmethod(main)
+    verb = "finetune"
 
     def __init__(self, model_dir, data_dir, out, capsys):
         self.out, self.capsys = out, capsys
@@ -94,19 +95,19 @@ class Job:
         keys = self.keys | keys
         return [f"--{key}={value}" for key, value in keys.items() if value is not None]
 
+    def words(self, **keys):
+        return [self.verb, *self.argv(**keys)]
+
     def run(self, status=0, **keys):
         """Runs the command in this process, and returns all that it printed."""
         self.capsys.readouterr()
-        found = self.command(self.argv(**keys))
+        found = cli.main(self.words(**keys))
         printed = "".join(self.capsys.readouterr())
         assert found == status, printed
         return printed
 
-    def start(self, launcher=(), **keys):
-        command = [sys.executable, *launcher, "-m", "llm.run_finetune", *self.argv(**keys)]
-        environment = os.environ | {"PYTHONUNBUFFERED": "1"}
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        return subprocess.Popen(command, cwd=ROOT, env=environment, text=True, **pipes)
+    def start(self, **keys):
+        return Process(cli.main, self.words(**keys))
 
     def record(self, folder=None):
         return json.loads(((folder or self.out) / "run.json").read_text())
@@ -122,6 +123,24 @@ class Job:
 @pytest.fixture
 def job(model_dir, data_dir, tmp_path, capsys):
     return Job(model_dir, data_dir, tmp_path / "out", capsys)
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    rows = map(json.loads, (ROOT / "llm/samples/tickets/train.json").read_text().splitlines())
+    file = tmp_path_factory.mktemp("corpus") / "text.jsonl"
+    return tiny.write_rows(file, ({"text": row["src"]} for row in rows))
+
+
+@pytest.fixture
+def pretrain(job, corpus, model_dir):
+    """The same, for 3 steps of pre-training from scratch."""
+    job = Job(None, None, job.out, job.capsys)
+    job.verb = "pretrain"
+    job.keys |= {"tokenizer_name_or_path": model_dir, "input_dir": corpus, "split": "90,5,5"}
+    job.keys |= {"num_layers": 2, "hidden_size": 32, "num_attention_heads": 4}
+    job.keys |= {"num_query_groups": 2, "max_seq_length": 24, "max_steps": 3}
+    return job
 
 
 @pytest.fixture

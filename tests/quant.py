@@ -6,7 +6,6 @@ import torch
 
 from llm.arguments import InferenceArgument
 from llm.inference import load_pretrained
-from llm.run_quant import main
 from tests import tiny
 from tests.conftest import Job
 
@@ -20,7 +19,7 @@ BALANCED = dict.fromkeys(("shift", "shift_all_linears", "smooth", "smooth_all_li
 
 
 class Quant(Job):
-    command = staticmethod(main)
+    verb = "quant"
 
     def __init__(self, model_dir, data_dir, folder, capsys):
         super().__init__(model_dir, data_dir, folder / "out", capsys)

@@ -21,6 +21,7 @@ from llm.evaluation.loading import load_exam
 from llm.evaluation.tasks import TASKS
 from llm.evaluation.text_metrics import text_metrics
 from llm.inference.engine import Engine, NotFiniteError
+from tests.processes import run_on_ranks
 from tests import tiny
 from tests.conftest import SMOLLM, shared_file
 from tests.methods import load_stock, save_base
@@ -360,9 +361,7 @@ def test_two_ranks_score_as_one_does(job, data, tmp_path):
         "top_k": 9,
     }
     job.run(output_dir=tmp_path / "one")
-    process = job.start(["-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"])
-    printed, _ = process.communicate()
-    assert process.returncode == 0, printed
+    run_on_ranks(2, job.words())
     assert generated(job.out) == generated(tmp_path / "one")
     one, two = (
         [(p["prediction"], p.get("output")) for p in read(f)[1]]

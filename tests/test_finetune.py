@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from llm.modeling import precision
 from llm.training import SFTTrainer
+from tests.processes import run_on_ranks
 from tests import tiny
 
 
@@ -190,10 +191,7 @@ def test_two_processes_train_as_one_does(job, tmp_path):
     for split, chosen in {"train": rows, "dev": rows[:3]}.items():
         tiny.write_rows(tmp_path / f"data/{split}.json", map(json.loads, chosen))
     job.keys |= {"dataset_name_or_path": tmp_path / "data", "num_train_epochs": 2}
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    with job.start([*torchrun, "--nproc_per_node=2"], gradient_accumulation_steps=1) as process:
-        printed = process.stdout.read()
-    assert process.returncode == 0 and printed.count("step 12/12") == 1, printed
+    assert run_on_ranks(2, job.words(gradient_accumulation_steps=1)).count("step 12/12") == 1
     assert job.record()["hardware"]["devices"] == 2
 
     job.run(output_dir=tmp_path / "one")

@@ -311,14 +311,14 @@ def test_a_real_runs_flags_run_to_the_end(model_dir, data_dir, tmp_path, monkeyp
     command = [sys.executable, ROOT / "llm/run_finetune.py", flags]
     command += ["--model_name_or_path", model_dir, "--max_steps", "2", "--eval_steps", "1"]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
+    assert run.returncode == 0, run.printed
     out = tmp_path / "checkpoints/qwen-lora"
     record = json.loads((out / "run.json").read_text())
     assert (record["status"], record["progress"]["step"]) == ("finished", 2)
     assert record["model"]["adapter"]["alpha"] == 64 and "eval_accuracy" in record["results"]
     assert record["arguments"]["recompute"] and list(tmp_path.glob("**/offline-run-*"))
     assert len(list(out.glob("training_*.png"))) == 3
-    assert "do not apply" not in run.stderr
+    assert "do not apply" not in run.printed
 
 
 def test_plot_loss_draws_what_was_logged(job, monkeypatch):

@@ -9,6 +9,7 @@ import torch
 
 from llm.errors import InputError
 from llm.modeling import precision
+from tests.processes import on_ranks
 from tests import tiny
 from tests.conftest import ROOT, shared_file
 from tests.methods import (
@@ -257,29 +258,16 @@ def test_bf16_keeps_fp32_updates_and_stays_close(method, device, base, tmp_path,
     assert half.updater.gradient_norm == pytest.approx(exact.updater.gradient_norm, rel=0.1)
 
 
-IN_RANKS = """
-import sys
-from pathlib import Path
-from tests.test_methods import EVERY, RANKED, trained
-
-for method in RANKED:
-    trained(sys.argv[1], Path(sys.argv[2], method), per_device_train_batch_size=4, **EVERY[method])
-"""
 RANKED = ("adalora", "pissa", "prefix", "galore", "tokens", "nf4")
 
 
+def train_each(base, out):
+    for method in RANKED:
+        trained(base, out / method, per_device_train_batch_size=4, **EVERY[method])
+
+
 def test_two_ranks_train_as_one(base, tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
-    script = [
-        "--local-addr=127.0.0.1",
-        "--no-python",
-        sys.executable,
-        "-c",
-        IN_RANKS,
-        base,
-        tmp_path,
-    ]
-    subprocess.run([*torchrun, *script], cwd=ROOT, check=True)
+    on_ranks(2, train_each, base, tmp_path)
     for method in RANKED:
         one = trained(base, tmp_path / f"one-{method}", **EVERY[method]).model
         torch.testing.assert_close(

@@ -98,12 +98,10 @@ def test_a_run_killed_at_any_point_ends_with_the_same_weights(job, keys, tmp_pat
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_a_real_process_resumes_exactly(job, number, tmp_path):
     job.keys |= NOISY | {"num_train_epochs": 10, "save_steps": 4, "save_total_limit": 2}
-    with job.start() as process:
-        next(line for line in process.stdout if line.startswith("step 9/"))
-        process.send_signal(number)
-        printed = process.stdout.read()
-    assert process.returncode == (130 if number == signal.SIGINT else -9)
-    assert "Traceback" not in printed
+    (started := job.start()).wait_for("step 9/")
+    os.kill(started.process.pid, number)
+    assert started.result() == (130 if number == signal.SIGINT else -9)
+    assert "Traceback" not in started.printed
     assert "Resuming from" in job.run()
     job.run(output_dir=tmp_path / "unbroken", save_strategy="no")
     assert job.weights() == job.weights(tmp_path / "unbroken")
