@@ -22,17 +22,24 @@ def staging(parent: Path) -> Iterator[Path]:
     """A hidden folder to write into. It is gone afterwards, unless it was published."""
     folder = scratch_path(parent)
     try:
-        folder.mkdir(parents=True)
-        yield folder
+        with explaining(parent):
+            folder.mkdir(parents=True)
+            yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def explaining(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except ScullerError:
         raise
     except Exception as error:  # a full disk is no OSError in safetensors or torch.save
         raise ScullerError(
-            f"Cannot write to {parent}: {first_line(error)}. What was saved before is intact. "
+            f"Cannot write to {folder}: {first_line(error)}. What was saved before is intact. "
             "Check the disk's free space, then run the same command again."
         ) from error
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def files_in(folder: Path) -> list[str]:

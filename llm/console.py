@@ -8,7 +8,7 @@ import platform
 import sys
 from collections.abc import Callable
 
-from llm.arguments.training import is_first_process
+from llm.arguments.launch import is_first_process
 from llm.errors import ScullerError, first_line
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -25,7 +25,8 @@ def run_command(recipe: Callable[[], None]) -> int:
     try:
         recipe()
     except ScullerError as error:
-        print(f"error: {error}", file=sys.stderr)
+        if error.faults:
+            print(f"error: {error}", file=sys.stderr)
         return error.exit_code
     except OSError as error:
         print(f"error: {first_line(error)}", file=sys.stderr)

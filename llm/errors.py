@@ -37,6 +37,14 @@ class StoppedError(ScullerError):
         self.exit_code = 128 + signal_number
 
 
+class ShownError(ScullerError):
+    """Another of the run's processes has shown the error."""
+
+    def __init__(self, exit_code: int) -> None:
+        super().__init__()
+        self.exit_code = exit_code
+
+
 class Faults(list[str]):
     """Gathers the faults of independent checks, so that the user sees them all at once."""
 

@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 if not __package__:  # run as a script, it uses the code beside it, installed or not
@@ -12,6 +13,7 @@ from llm.arguments import InferenceArgument, TaskArgument, manual
 from llm.arguments.base import warn_unused
 from llm.arguments.evaluate import EVAL_CLASSES, ReportArgument, parse_eval
 from llm.console import reuse_freed_memory, run_command
+from llm.parallel.launch import run_everywhere
 
 logger = logging.getLogger("llm.run_eval")  # not `__name__`, which a script loses
 
@@ -26,28 +28,39 @@ def evaluate(model_args: InferenceArgument, task_args: TaskArgument, args: Repor
     from llm.inference.engine import OUT_OF_MEMORY, Engine
     from llm.inference.loading import Loader
     from llm.modeling.devices import explaining_memory_errors
+    from llm.parallel.ranks import Ranks
 
     if model_args.disable_tqdm:
         disable_progress_bar()
-    output = Output(args, model_args, task_args)
+    ranks = Ranks()
+    output = ranks.on_first(lambda: Output(args, model_args, task_args))
     loader = Loader(model_args)
     benchmarks = Benchmarks(task_args, loader.tokenizer)
-    warn_unused([*loader.unused(task_args.apply_chat_template), *task_args.unused()])
+    warn_unused(
+        [*loader.unused(task_args.apply_chat_template), *task_args.unused(), *args.unused()]
+    )
 
     with explaining_memory_errors(OUT_OF_MEMORY):
         engine = Engine.of(loader.load(), model_args.batch_size, model_args.fast_path)
         for fallback in engine.runner.fallbacks:
             logger.warning(fallback)
-        with output.running(engine) as journal:
-            answers = Answers(engine, loader.tokenizer, None, journal, model_args.disable_tqdm)
+        with ExitStack() as stack:
+            journal = ranks.on_first(lambda: stack.enter_context(output.running(engine)))
+            answers = Answers(engine, loader.tokenizer, ranks, journal, model_args.disable_tqdm)
             report = benchmarks.run(answers)
-            output.finish(engine, report)
+            ranks.on_first(lambda: output.finish(engine, report))
 
-    print(report, flush=True)
+    if ranks.rank == 0:
+        print(report, flush=True)
     for fallback in report.fallbacks:
         logger.warning(fallback)
     speed = f" at {report.usage['tokens_per_second']:,.0f} tokens/s" * bool(engine.usage.seconds)
     logger.info(f"Done{speed}. The results are in {output.folder.path}.")
+
+
+def start(words: Sequence[str]) -> None:
+    model, tasks, args = parse_eval(words)
+    run_everywhere(lambda: evaluate(model, tasks, args), ["eval", *words], args, model.device)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -55,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if manual.printed_help("eval", EVAL_CLASSES, words):
         return 0
     reuse_freed_memory()
-    return run_command(lambda: evaluate(*parse_eval(words)))
+    return run_command(lambda: start(words))
 
 
 if __name__ == "__main__":

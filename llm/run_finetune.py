@@ -12,6 +12,7 @@ from llm.arguments import DataArgument, GenerateArgument, ModelArgument, Trainin
 from llm.arguments.finetune import CLASSES, Run, parse_finetune
 from llm.arguments.methods import saves_memory
 from llm.console import return_freed_memory, reuse_freed_memory, run_command
+from llm.parallel.launch import run_everywhere
 
 
 def finetune(
@@ -56,11 +57,16 @@ def dispatch(run: Run) -> None:
         finetune(run.model, run.data, run.training, run.sampling)
 
 
+def start(words: Sequence[str]) -> None:
+    run = parse_finetune(words)
+    run_everywhere(lambda: dispatch(run), ["finetune", *words], run.training, run.training.device)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     if manual.printed_help("finetune", CLASSES, words):
         return 0
-    return run_command(lambda: dispatch(parse_finetune(words)))
+    return run_command(lambda: start(words))
 
 
 if __name__ == "__main__":

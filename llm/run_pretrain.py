@@ -11,6 +11,7 @@ from llm.arguments import manual
 from llm.arguments.methods import saves_memory
 from llm.arguments.pretrain import PRETRAIN_CLASSES, Pretraining, parse_pretrain
 from llm.console import return_freed_memory, reuse_freed_memory, run_command
+from llm.parallel.launch import run_everywhere
 
 
 def pretrain(run: Pretraining) -> None:
@@ -37,11 +38,16 @@ def pretrain(run: Pretraining) -> None:
     run_stages(trainer, prepared.splits.get("test"))
 
 
+def start(words: Sequence[str]) -> None:
+    run = parse_pretrain(words)
+    run_everywhere(lambda: pretrain(run), ["pretrain", *words], run.training, run.training.device)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     if manual.printed_help("pretrain", PRETRAIN_CLASSES, words):
         return 0
-    return run_command(lambda: pretrain(parse_pretrain(words)))
+    return run_command(lambda: start(words))
 
 
 if __name__ == "__main__":

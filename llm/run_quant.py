@@ -10,8 +10,9 @@ if not __package__:  # run as a script, it uses the code beside it, installed or
 
 from llm.arguments import manual
 from llm.arguments.finetune import CLASSES, Run, parse_finetune
-from llm.arguments.training import is_first_process
+from llm.arguments.launch import is_first_process
 from llm.console import reuse_freed_memory, run_command
+from llm.parallel.launch import run_everywhere
 
 logger = logging.getLogger("llm.run_quant")  # not `__name__`, which a script loses
 
@@ -45,11 +46,16 @@ def quantize(run: Run) -> None:
         upload(job.folder, run.model)
 
 
+def start(words: Sequence[str]) -> None:
+    run = parse_finetune(words, must_quantize=True)
+    run_everywhere(lambda: quantize(run), ["quant", *words], run.training, run.training.device)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     if manual.printed_help("quant", CLASSES, words):
         return 0
-    return run_command(lambda: quantize(parse_finetune(words, must_quantize=True)))
+    return run_command(lambda: start(words))
 
 
 if __name__ == "__main__":

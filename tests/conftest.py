@@ -1,8 +1,6 @@
 import gc
 import json
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest

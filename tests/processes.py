@@ -1,5 +1,6 @@
 """Real processes that start at once: they are forked from one that has done the imports."""
 
+import atexit
 import contextlib
 import multiprocessing
 import os
@@ -23,7 +24,9 @@ def _child(function, args, environment, directory, folder):
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)
     sys.stdout.reconfigure(line_buffering=True)
+    atexit._clear()  # those of the process that this one is forked from
     (folder / "result").write_bytes(pickle.dumps(function(*args)))
+    atexit._run_exitfuncs()  # multiprocessing would skip them
 
 
 class Process:

@@ -199,7 +199,10 @@ def test_the_first_qwen_becomes_qwen2(tmp_path, capsys):
     model = tiny.model("qwen2", **sizes)
     new = model.state_dict()
     old = {"transformer.wte.weight": new["model.embed_tokens.weight"]}
-    old |= {"transformer.ln_f.weight": new["model.norm.weight"], "lm_head.weight": model.lm_head.weight}
+    old |= {
+        "transformer.ln_f.weight": new["model.norm.weight"],
+        "lm_head.weight": model.lm_head.weight,
+    }
     renamed = {"ln_1": "input_layernorm", "ln_2": "post_attention_layernorm"}
     renamed |= {"attn.c_proj": "self_attn.o_proj", "mlp.c_proj": "mlp.down_proj"}
     renamed |= {"mlp.w1": "mlp.up_proj", "mlp.w2": "mlp.gate_proj"}

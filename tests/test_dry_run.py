@@ -9,8 +9,8 @@ import torch
 from llm.arguments import DataArgument, ModelArgument, TrainingArguments
 from llm.data import Examples
 from llm.modeling import load_model
-from llm.modeling.memory import estimate_memory
 from llm.training import SFTTrainer
+from llm.training.memory import estimate_memory
 from tests import tiny
 from tests.rows import chat
 

@@ -21,10 +21,10 @@ from llm.evaluation.loading import load_exam
 from llm.evaluation.tasks import TASKS
 from llm.evaluation.text_metrics import text_metrics
 from llm.inference.engine import Engine, NotFiniteError
-from tests.processes import run_on_ranks
 from tests import tiny
 from tests.conftest import SMOLLM, shared_file
 from tests.methods import load_stock, save_base
+from tests.processes import run_on_ranks
 from tests.test_decoding import stock_reply, stock_score, untied
 from tests.test_templates import real_tokenizer
 

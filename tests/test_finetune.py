@@ -11,8 +11,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from llm.modeling import precision
 from llm.training import SFTTrainer
-from tests.processes import run_on_ranks
 from tests import tiny
+from tests.processes import run_on_ranks
 
 
 def test_a_tuned_model_stops_by_itself_where_pad_is_eos(job, tmp_path):
@@ -174,9 +174,8 @@ def test_logs_reach_tensorboard_and_wandb(job, tmp_path, monkeypatch):
         monkeypatch.setenv(name, str(tmp_path))
     monkeypatch.setenv("WANDB_MODE", "offline")
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    with job.start(report_to="tensorboard,wandb", logging_dir=tmp_path / "tb") as process:
-        printed = process.stdout.read()
-    assert process.returncode == 0, printed
+    started = job.start(report_to="tensorboard,wandb", logging_dir=tmp_path / "tb")
+    assert started.result() == 0, started.printed
     events = EventAccumulator(str(tmp_path / "tb")).Reload()
     losses = [log["loss"] for log in job.record()["history"] if "loss" in log]
     assert [event.value for event in events.Scalars("train/loss")] == pytest.approx(losses)

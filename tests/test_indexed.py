@@ -19,7 +19,7 @@ from llm.errors import InputError
 from tests import tiny
 from tests.processes import Process
 
-WORDS = "the order ticket is late naïve 你好 please help 42".split()
+WORDS = ["the", "order", "ticket", "is", "late", "naïve", "你好", "please", "help", "42"]
 TEXTS = [" ".join(random.Random(n).choices(WORDS, k=1 + n % 23)) for n in range(60)]
 
 
@@ -134,7 +134,9 @@ def test_a_pass_predicts_each_token_once(preprocess, rows, tmp_path):
     for samples in passes:
         assert sorted(map(len, samples))[1:] == [17] * (len(windows) - 1)
         targets = Counter(token for sample in samples for token in sample[1:])
-        assert (Counter(file.tokens.tolist()) - targets).total() == 1 and targets.total() == len(file.tokens) - 1
+        assert (Counter(file.tokens.tolist()) - targets).total() == 1 and targets.total() == len(
+            file.tokens
+        ) - 1
     assert passes[0] != passes[1]
     again = Windows(file, range(60), 16, 0, cache, keeps_rest=True)
     assert np.concatenate(again[3]).tolist() == passes[0][3]
@@ -144,7 +146,10 @@ def test_a_pass_predicts_each_token_once(preprocess, rows, tmp_path):
 def test_a_blend_has_its_shares_in_every_stretch():
     weights = [0.6, 0.3, 0.099, 0.001]
     whole = blended(weights, range(3000))
-    assert whole == [pick for n in range(0, 3000, 7) for pick in blended(weights, range(n, n + 7))][:3000]
+    assert (
+        whole
+        == [pick for n in range(0, 3000, 7) for pick in blended(weights, range(n, n + 7))][:3000]
+    )
     for source, weight in enumerate(weights):
         own = [number for each, number in whole if each == source]
         assert own == list(range(round(3000 * weight)))
@@ -155,5 +160,6 @@ def test_the_ramp_is_megatrons():
     ramp, consumed = Ramp(1024, 32, 32, 2_000_000), 0
     for step in range(ramp.steps + 3):
         size = min(32 + int(consumed / (2_000_000 / 31)) * 32, 1024)
-        assert ramp.samples(step) == range(consumed, consumed := consumed + size)
+        assert ramp.samples(step) == range(consumed, consumed + size)
+        consumed += size
     assert ramp.steps_within(consumed + 1023) == ramp.steps + 3

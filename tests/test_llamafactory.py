@@ -3,19 +3,20 @@
 import dataclasses
 import json
 import logging
-import subprocess
 import sys
 
 import pytest
 import yaml
 
+from llm import cli
 from llm.arguments import parser
 from llm.arguments.base import Arguments, option
 from llm.arguments.finetune import CLASSES, parse_finetune
 from llm.arguments.translation import KEYS, RULES
 from llm.errors import Faults, InputError
 from llm.reporting import plots
-from tests.conftest import ROOT, shared_file
+from tests.conftest import shared_file
+from tests.processes import Process
 
 DATA = "sculler:samples/tickets"
 BASE = {"model_name_or_path": "a/b", "dataset": DATA, "output_dir": "out", "do_train": True}
@@ -276,7 +277,7 @@ def test_a_gptq_export_file_quantizes(quant):
     keys |= {"export_dir": str(quant.out), "export_size": 5, "export_device": "cpu"}
     keys |= {"export_quantization_bit": 8, "export_quantization_dataset": str(data)}
     (file := quant.folder / "gptq.yaml").write_text(yaml.safe_dump(keys))
-    assert quant.command([str(file), "export_quantization_nsamples=3"]) == 0
+    assert cli.main(["quant", str(file), "export_quantization_nsamples=3"]) == 0
     found = quant.record()["quantization"]
     assert (found["format"], found["bits"], found["calibration"]["examples"]) == ("gptq", 8, 3)
 
@@ -308,10 +309,10 @@ def test_a_real_runs_flags_run_to_the_end(model_dir, data_dir, tmp_path, monkeyp
     (tmp_path / "data").mkdir()
     catalog = {"documents": {"file_name": str(data_dir / "train.json")}}
     (tmp_path / "data/dataset_info.json").write_text(json.dumps(catalog))
-    command = [sys.executable, ROOT / "llm/run_finetune.py", flags]
-    command += ["--model_name_or_path", model_dir, "--max_steps", "2", "--eval_steps", "1"]
-    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert run.returncode == 0, run.printed
+    monkeypatch.chdir(tmp_path)
+    sizes = [f"--model_name_or_path={model_dir}", "--max_steps=2", "--eval_steps=1"]
+    run = Process(cli.main, ["finetune", str(flags), *sizes])
+    assert run.result() == 0, run.printed
     out = tmp_path / "checkpoints/qwen-lora"
     record = json.loads((out / "run.json").read_text())
     assert (record["status"], record["progress"]["step"]) == ("finished", 2)

@@ -1,17 +1,14 @@
 """Each method resumes exactly, reloads without Sculler, and combines or is refused."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
 
 from llm.errors import InputError
 from llm.modeling import precision
-from tests.processes import on_ranks
 from tests import tiny
-from tests.conftest import ROOT, shared_file
+from tests.conftest import shared_file
 from tests.methods import (
     GALORE,
     METHODS,
@@ -23,6 +20,7 @@ from tests.methods import (
     trained,
     trainer_for,
 )
+from tests.processes import on_ranks
 from tests.stock import assert_same_step, run_step
 
 QLORA = {name: {"lora": True} | keys for name, keys in PACKINGS.items()}

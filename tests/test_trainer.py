@@ -127,7 +127,7 @@ def test_devices(monkeypatch, model_dir, data_dir, tmp_path, caplog):
             devices.choose_device(absent)
     monkeypatch.setattr("llm.training.announce.device_counts", lambda: {"cpu": 2})
     build(model_dir, data_dir, tmp_path)
-    assert "torchrun --nproc_per_node 2" in caplog.text
+    assert "--nproc_per_node 2" in caplog.text
 
 
 def test_saving_never_replaces_other_work(model_dir, data_dir, tmp_path):

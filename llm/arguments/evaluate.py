@@ -3,8 +3,9 @@
 import dataclasses
 from collections.abc import Sequence
 
-from llm.arguments.base import Arguments, as_in, option
+from llm.arguments.base import as_in, option
 from llm.arguments.inference import InferenceArgument
+from llm.arguments.launch import LaunchArgument
 from llm.arguments.parser import parse
 from llm.arguments.tasks import TaskArgument
 from llm.arguments.training import TrainingArguments
@@ -12,8 +13,8 @@ from llm.errors import Faults
 
 
 @dataclasses.dataclass(kw_only=True)
-class ReportArgument(Arguments):
-    """Where the results go."""
+class ReportArgument(LaunchArgument):
+    """Where the results go, and the processes that share the questions."""
 
     output_dir: str | None = option(None, "The folder for scores and predictions. Required.")
     overwrite_output_dir: bool = option(False, "Replace an earlier evaluation.")
@@ -27,7 +28,7 @@ EVAL_CLASSES = (InferenceArgument, TaskArgument, ReportArgument)
 def parse_eval(argv: Sequence[str]) -> tuple[InferenceArgument, TaskArgument, ReportArgument]:
     faults = Faults()
     (model, tasks, output), rejected = parse(EVAL_CLASSES, argv, faults)
-    faults += model.faults(rejected) if model else ()
+    faults += model.faults(rejected, output or LaunchArgument()) if model else ()
     for name, args in (("task", tasks), ("output_dir", output)):
         if args and not getattr(args, name) and name not in rejected:
             faults.append(f"{name} is required. Add it to the config, or pass --{name}.")

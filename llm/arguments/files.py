@@ -15,7 +15,7 @@ _QUOTE_OR_COMMENT = re.compile(r"""("(?:\\.|[^"\\])*"|'[^']*')|(?<!\S)#.*""")
 
 def read_config(name: str, encoding: str | None = None) -> list[tuple[str, Any]]:
     """Returns the pairs in the file's order, so that a repeated key can be told."""
-    text = _text(name, encoding)
+    text = read_text(name, encoding)
     read = _yaml_pairs if name.lower().endswith((".yaml", ".yml")) else _json_pairs
     try:
         pairs = read(name, text)
@@ -28,7 +28,7 @@ def read_config(name: str, encoding: str | None = None) -> list[tuple[str, Any]]
 
 def read_words(name: str, encoding: str | None = None) -> list[str]:
     """Splits as a shell does, with its quotes, comments and continued lines, but no variables."""
-    text = _QUOTE_OR_COMMENT.sub(r"\1", _text(name, encoding))
+    text = _QUOTE_OR_COMMENT.sub(r"\1", read_text(name, encoding))
     try:
         return shlex.split(re.sub(r"\\\r?\n", " ", text))
     except ValueError as error:
@@ -43,7 +43,7 @@ def encoding_fault(name: str) -> str | None:
     return None
 
 
-def _text(name: str, encoding: str | None) -> str:
+def read_text(name: str, encoding: str | None = None) -> str:
     path = locate(name)
     if not path.exists():
         near = [config for config in shipped_configs() if config.endswith(name.lstrip("./"))]

@@ -11,12 +11,13 @@ from llm.arguments import (
     TrainingArguments,
 )
 from llm.arguments.data import LAZY_NEEDS_STEPS
+from llm.arguments.degrees import GENERATES
 from llm.arguments.methods import conflicts
 from llm.arguments.parser import build, read
 from llm.arguments.paths import data_fault, missing_folders
 from llm.arguments.quant import SWITCHES
 from llm.arguments.quantize import NO_SWITCH, needs_data, quantizing_faults
-from llm.arguments.training import TEXT_METRICS, world_size
+from llm.arguments.training import TEXT_METRICS
 from llm.errors import Faults
 
 CLASSES = (ModelArgument, DataArgument, TrainingArguments, QuantArgument, GenerateArgument)
@@ -91,6 +92,5 @@ def _run_faults(
             "resume_from_checkpoint needs do_train. To score a checkpoint, pass it as lora_path "
             "or model_name_or_path."
         )
-    if world_size() > 1:
-        for name in (name for args in (model, training) if args for name in args.parallel_fields()):
-            yield f"{name}: this version has only data parallelism. Remove the key."
+    if data and training and training.degrees.divides and data.eval_with_do_generation:
+        yield training.degrees.refusal("eval_with_do_generation", GENERATES)

@@ -10,10 +10,11 @@ from llm.arguments.base import Arguments, as_in, option
 from llm.arguments.data import DataArgument
 from llm.arguments.generate import GenerateArgument
 from llm.arguments.hub import HubArgument
+from llm.arguments.launch import LaunchArgument, world_size
 from llm.arguments.model import ModelArgument
 from llm.arguments.parser import parse
 from llm.arguments.paths import data_fault, missing_folders
-from llm.arguments.training import TrainingArguments, device_faults, world_size
+from llm.arguments.training import TrainingArguments, device_faults
 from llm.errors import Faults, InputError
 
 BATCH_SIZE = 16
@@ -108,13 +109,15 @@ class InferenceArgument(Arguments):
         given = {n: getattr(self, n) for n in names if hasattr(self, n) and self.is_set(n)}
         return ModelArgument(**given | changes)
 
-    def faults(self, rejected: set[str]) -> Iterator[str]:
+    def faults(self, rejected: set[str], launch: LaunchArgument | None = None) -> Iterator[str]:
         """What a command needs of these, beyond their own rules."""
         sources = ("model_name_or_path", "lora_path", "prefix_path")
         if not any(getattr(self, name) or name in rejected for name in sources):
             yield "model_name_or_path is required. Add it to the config, or pass it as a flag."
         yield from missing_folders(self)
-        if world_size() > 1:
+        if launch and launch.processes > 1 and (self.device_map or self.max_memory):
+            yield "device_map spreads one process over all devices. Remove it, or launch only one."
+        if not launch and world_size() > 1:
             yield "This command is one process. Run it without torchrun; device_map uses all GPUs."
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from llm.arguments.paths import locate
 from llm.arguments.rules import Given, Meaning, Rule, always_so, choice, each, idle, lacks, reads_as
-from llm.arguments.training import world_size
 
 # Only a Megatron command line has these.
 _SIGNS = {"micro_batch_size", "seq_length", "data_path", "train_iters", "lr"}
@@ -89,9 +88,22 @@ def _tensorboard(given: Given) -> Meaning:
 
 
 def _on_one_process(given: Given) -> Meaning:
-    return (
-        idle("a single process", off=1) if world_size() == 1 else lacks("such parallelism", off=1)
-    )(given)
+    rule = lacks("such parallelism", off=1) if given.is_distributed else idle("a single process", 1)
+    return rule(given)
+
+
+def _virtual_stages(given: Given) -> Meaning:
+    keys = ("pipeline_model_parallel_size", "pipeline_parallel_degree")
+    stages = next(filter(None, map(given.others.get, keys)), 1)
+    if not given.is_distributed:
+        return "a single process"
+    if not (layers := given.others.get("num_layers")):
+        raise given.fault("it needs num_layers. Set that, or virtual_pp_degree instead.")
+    layers, stages = (Given(given.key, each, {}, ()).read(int) for each in (layers, stages))
+    chunks, rest = divmod(layers, max(stages * given.read(int), 1))
+    if rest:
+        raise given.fault(f"such chunks on {stages} stages do not make {layers} layers.")
+    return {"virtual_pp_degree": chunks}
 
 
 def _saver(given: Given) -> Meaning:
@@ -167,16 +179,13 @@ _PRETRAIN: dict[str, Rule] = {
     "disable_bias_linear": _means(add_bias_linear=False),
     "use_rotary_position_embeddings": _means(position_embedding_type="rope"),
     "apply_layernorm_rms": _means(normalization="RMSNorm"),
-    "use_distributed_optimizer": _means(sharding="stage1"),
     "no_position_embedding": always_so,
     **each(
         "attention_softmax_in_fp32 accumulate_allreduce_grads_in_fp32 log_throughput", always_so
     ),
     **each("finetune no_load_optim no_load_rng use_mcore_models use_legacy_models", always_so),
-    **each(
-        "num_layers_per_virtual_pipeline_stage context_parallel_size expert_model_parallel_size",
-        _on_one_process,
-    ),
+    "num_layers_per_virtual_pipeline_stage": _virtual_stages,
+    **each("context_parallel_size expert_model_parallel_size", _on_one_process),
     **each("no_save_optim no_save_rng ckpt_format", idle("checkpoints are Sculler's own")),
     **each(
         "no_*_fusion use_fused_swiglu use_mc2 transformer_impl",

@@ -4,6 +4,8 @@ import importlib.util
 from collections.abc import Iterator
 from typing import Any
 
+from llm.arguments.degrees import method_faults, unused_by_degrees
+
 BLOCKWISE = ("nf4", "fp4")
 PACKINGS = (*BLOCKWISE, "weight_only_int8", "weight_only_int4", "none")
 _BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
@@ -120,6 +122,7 @@ def conflicts(args: Any, training: Any) -> Iterator[str]:
         yield "use_galore trains the weights themselves, so it takes no adapter. Remove one."
     if args.shift_attn and not training.fast_path:
         yield "shift_attn is part of the fast path's attention. Remove it, or set fast_path."
+    yield from method_faults(args, training.degrees)
 
 
 def unused(args: Any) -> Iterator[tuple[str, str]]:
@@ -167,3 +170,4 @@ def unused_in_run(args: Any, training: Any, trains: bool) -> Iterator[tuple[str,
         in_training = (*_RECOMPUTE, "neftune", "shift_attn", "lora_plus_scale")
         idle |= dict.fromkeys(in_training, "nothing is trained")
     yield from ((name, reason) for name, reason in idle.items() if args.differs(name))
+    yield from unused_by_degrees(args, training)

@@ -7,13 +7,6 @@ from llm.arguments import methods
 from llm.arguments.base import option
 from llm.arguments.hub import HubArgument
 
-_PARALLEL = (
-    "virtual_pp_degree",
-    "pp_recompute_interval",
-    "sequence_parallel",
-    "fuse_sequence_parallel_allreduce",
-)
-
 
 @dataclass(kw_only=True)
 class ModelArgument(HubArgument):
@@ -147,10 +140,14 @@ class ModelArgument(HubArgument):
     fuse_attention_qkv: bool = option(False, "One product for queries, keys and values.")
     fuse_attention_ffn: bool = option(False, "One product for the MLP's gate and up layers.")
 
-    virtual_pp_degree: int = option(1, "No effect in a single process.", at_least=1)
-    pp_recompute_interval: int = option(1, "No effect in a single process.", at_least=0)
-    sequence_parallel: bool = option(False, "No effect in a single process.")
-    fuse_sequence_parallel_allreduce: bool = option(False, "No effect in a single process.")
+    virtual_pp_degree: int = option(1, "Chunks of layers on each pipeline stage.", at_least=1)
+    pp_recompute_interval: int = option(
+        1, "In a pipeline, `recompute` keeps one input for so many layers; 0 is off.", at_least=0
+    )
+    sequence_parallel: bool = option(False, "Between blocks, tensor ranks split the tokens too.")
+    fuse_sequence_parallel_allreduce: bool = option(
+        False, "Sum the norms' gradients in one collective a step. It is always so."
+    )
 
     def _resolve(self) -> Iterator[str]:
         yield from super()._resolve()
@@ -174,13 +171,8 @@ class ModelArgument(HubArgument):
         some_layers = self.llamapro_num_new_blocks or self.freeze_trainable_layers
         return not (self.has_adapter or some_layers or self.weight_quantize_algo)
 
-    def parallel_fields(self) -> list[str]:
-        """The fields that ask for model parallelism."""
-        return [name for name in _PARALLEL if self.differs(name)]
-
     def unused(self) -> Iterator[tuple[str, str]]:
         yield from super().unused()
         yield from methods.unused(self)
         if self.is_set("continue_training") and not self.continue_training:
             yield "continue_training", "fine-tuning always loads weights"
-        yield from ((name, "a single process") for name in self.parallel_fields())

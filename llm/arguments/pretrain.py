@@ -15,7 +15,7 @@ from llm.arguments.parser import build, read
 from llm.arguments.paths import locate, missing_folders
 from llm.arguments.preprocess import PreprocessArgument, TokenizerArgument
 from llm.arguments.ramp import Ramp
-from llm.arguments.training import TEXT_METRICS, TrainingArguments, world_size
+from llm.arguments.training import TEXT_METRICS, TrainingArguments
 from llm.errors import Faults
 
 SPLITS = ("train", "dev", "test")
@@ -135,8 +135,7 @@ class ScheduleArgument(Arguments):
         return any(getattr(self, name) is not None for name in _IN_SAMPLES)
 
     def ramp(self, args: TrainingArguments) -> Ramp:
-        size = args.per_device_train_batch_size * args.gradient_accumulation_steps * world_size()
-        return Ramp(size, *self.rampup_batch_size or ())
+        return Ramp(args.global_batch, *self.rampup_batch_size or ())
 
     def unused(self, args: Any = None) -> Iterator[tuple[str, str]]:
         reasons = {}
@@ -198,21 +197,19 @@ def _faults(run: Pretraining) -> Iterator[str]:
         yield f"metric_for_best_model = {args.best_metric!r}: there are no replies. Use loss."
     if model.uploads and (not args.do_train or args.benchmark or args.autotuner_benchmark):
         yield f"{model.uploads[0]}: this run saves no model to upload. Remove the key."
-    for name in [*model.parallel_fields(), *args.parallel_fields()] if world_size() > 1 else ():
-        yield f"{name}: this version has only data parallelism. Remove the key."
 
 
 def _settle_length(run: Pretraining) -> Iterator[str]:
     """Says the batch and the run's length in the trainer's own terms."""
     args, schedule = run.training, run.schedule
-    unit = args.per_device_train_batch_size * world_size()
+    unit = args.per_device_train_batch_size * args.degrees.data
     if size := schedule.global_batch_size:
         if size % unit or (
             args.is_set("gradient_accumulation_steps")
             and args.gradient_accumulation_steps * unit != size
         ):
             yield (
-                f"global_batch_size = {size}: must be per_device_train_batch_size x processes "
+                f"global_batch_size = {size}: must be per_device_train_batch_size x data ranks "
                 f"({unit}) x gradient_accumulation_steps. Change it, or remove the last."
             )
             return

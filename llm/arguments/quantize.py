@@ -7,7 +7,6 @@ from llm.arguments import DataArgument, ModelArgument, QuantArgument, TrainingAr
 from llm.arguments.hub import UPLOADS, HubArgument
 from llm.arguments.inference import TEMPLATE_FIELDS
 from llm.arguments.quant import SWITCHES
-from llm.arguments.training import world_size
 
 QAT_FOLDER = "training"
 NO_SWITCH = f"There is nothing to do. Set {', '.join(SWITCHES[:-1])} or {SWITCHES[-1]}."
@@ -68,6 +67,8 @@ def quantizing_faults(
             yield f"do_qat cannot go with {name}: it rounds each layer's whole weight. Remove one."
         if training.benchmark or training.autotuner_benchmark:
             yield "A benchmark saves nothing for do_qat to export. Remove one."
+        if training.degrees.divides:
+            yield training.degrees.refusal("do_qat", "it rounds whole matrices")
         return
     if training.do_train:
         yield f"do_train cannot go with {switch}. Train first, or set do_qat alone."
@@ -75,8 +76,8 @@ def quantizing_faults(
         yield f"{switch} trains no adapter. Name a saved one in lora_path, or remove lora."
     if model.weight_quantize_algo and not model.lora_path:
         yield f"weight_quantize_algo would round the weights before {switch} does. Remove it."
-    if world_size() > 1:
-        yield f"{switch} is one process, which needs room for one layer. Run it without torchrun."
+    if training.processes > 1:
+        yield f"{switch} is one process, which needs room for one layer. Launch only one."
 
 
 def unused_in_quantizing(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llm.arguments import values
+from llm.arguments.launch import LAUNCHING, world_size
 from llm.errors import InputError
 
 
@@ -24,6 +25,11 @@ class Given:
             return values.convert(self.value, kind)
         except ValueError:
             raise self.fault(f"must be {values.describe(kind)}.") from None
+
+    @property
+    def is_distributed(self) -> bool:
+        counts = (self.others.get(key) for key in (*LAUNCHING, "world_size"))
+        return world_size() > 1 or any(count and not reads_as(count, 1) for count in counts)
 
     def fault(self, why: str) -> InputError:
         return InputError(f"{self.key} = {self.value!r:.80}: {why}")

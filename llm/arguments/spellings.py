@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from llm.arguments.files import read_config
 from llm.arguments.paths import locate
 from llm.arguments.rules import Given, Meaning, Rule, always_so, each, idle, lacks, reads_as
-from llm.arguments.training import world_size
 
 KEYS = {
     # transformers
@@ -65,9 +65,38 @@ def _recompute_kwargs(given: Given) -> Meaning:
     return {"recompute_use_reentrant": settings["use_reentrant"]} if settings else {}
 
 
-def _sharding(given: Given) -> Meaning:
-    rule = idle("a single process") if world_size() == 1 else lacks("sharding yet")
-    return rule(given)
+def _deepspeed(given: Given) -> Meaning:
+    """Only its ZeRO stage and offloading carry over."""
+    if not (given.is_distributed and given.value):
+        return idle("a single process")(given)
+    is_file = isinstance(given.value, str) and "{" not in given.value
+    config = dict(read_config(given.value)) if is_file else given.read(dict)
+    zero = config.get("zero_optimization") or {}
+    offloads = (zero.get("offload_optimizer") or {}).get("device", "none") != "none"
+    own = ("optimizer", "scheduler")
+    if any(v != "auto" for key in own for v in config.get(key, {}).get("params", {}).values()):
+        raise given.fault("it has an optimizer or a schedule of its own. Use our keys for those.")
+    stage = zero.get("stage")
+    return {"sharding": f"stage{stage}{' offload' * offloads}"} if stage else {}
+
+
+def _fsdp(given: Given) -> Meaning:
+    words = str(given.value).lower()
+    if words in ("", "[]", "false", "no_shard"):
+        return {}
+    if not given.is_distributed:
+        return "a single process"
+    is_second = "shard_grad_op" in words or "zero2" in words
+    return {"sharding": f"stage{2 if is_second else 3}{' offload' * ('offload' in words)}"}
+
+
+def _parallelism(given: Given) -> Meaning:
+    way_out = "Set sharding, tensor_parallel_degree and pipeline_parallel_degree"
+    return (lacks(given.key, way_out) if given.is_distributed else idle("a single process"))(given)
+
+
+def _distributed_optimizer(given: Given) -> Meaning:
+    return {"sharding": "stage1"} if given.read(bool) and "sharding" not in given.others else {}
 
 
 def _use_cpu(given: Given) -> Meaning:
@@ -97,12 +126,16 @@ _OWN_LOOP = "it configures transformers' own loop"
 RULES: dict[str, Rule] = {
     # Megatron
     "recompute_activations": _recompute_activations,
+    "use_distributed_optimizer": _distributed_optimizer,
     # transformers' TrainingArguments and Seq2SeqTrainingArguments
     "warmup_steps": _warmup_steps,
     "gradient_checkpointing_kwargs": _recompute_kwargs,
     "train_sampling_strategy": _sampling,
     **each("use_cpu no_cuda", _use_cpu),
-    **each("deepspeed fsdp fsdp_config parallelism_config", _sharding),
+    "deepspeed": _deepspeed,
+    "fsdp": _fsdp,
+    "fsdp_config": idle("sharding wraps each layer by itself"),
+    "parallelism_config": _parallelism,
     **each("include_num_input_tokens_seen include_tokens_per_second", always_so),
     "label_smoothing_factor": lacks("label smoothing"),
     "dataloader_drop_last": lacks("way to drop an epoch's last rows"),

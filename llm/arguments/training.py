@@ -2,13 +2,14 @@
 
 import importlib.util
 import math
-import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from llm.arguments.base import Arguments, option
+from llm.arguments.base import option
+from llm.arguments.degrees import Degrees, degree_faults, unused_degrees
+from llm.arguments.launch import LaunchArgument
 from llm.arguments.methods import lacks_bitsandbytes
 from llm.arguments.tasks import TASK_SCORES, TaskArgument
 from llm.errors import InputError
@@ -35,13 +36,13 @@ GALORE = (
     *("galore_rank", "galore_target", "galore_with_embedding"),
     *("galore_update_interval", "galore_scale"),
 )
-_DEGREES = ("tensor_parallel_degree", "pipeline_parallel_degree", "sharding_parallel_degree")
 _NEED_EVALUATION = ("eval_steps", "eval_on_start", "load_best_model_at_end")
 _SCORING = (
     *("output_dir", "do_train", "do_eval", "do_predict", "seed", "per_device_eval_batch_size"),
     *("device", "bf16", "fp16", "pure_bf16", "fp16_opt_level", "fast_path"),
     *("dry_run", "disable_tqdm", "report_to", "logging_dir", "run_name", "run_group"),
-    "eval_tasks",
+    *("eval_tasks", "nproc_per_node", "hostfile", "master_port", "world_size", "sharding"),
+    *("sharding_parallel_degree", "tensor_parallel_degree", "pipeline_parallel_degree"),
 )
 _NEVER_NEEDED = {
     "eval_accumulation_steps": "evaluation keeps no logits",
@@ -73,17 +74,8 @@ def device_faults(device: str) -> Iterator[str]:
         yield f"device = {device!r}: must be auto, cpu, gpu, cuda[:N], mps, npu or xpu."
 
 
-def world_size() -> int:
-    """The run's processes, as the launcher tells it before they have joined."""
-    return int(os.environ.get("WORLD_SIZE", 1))
-
-
-def is_first_process() -> bool:
-    return os.environ.get("RANK", "0") == "0"
-
-
 @dataclass(kw_only=True)
-class TrainingArguments(Arguments):
+class TrainingArguments(LaunchArgument):
     """The run: its schedule, device, checkpoints and reports."""
 
     output_dir: str | None = option(None, "The folder for checkpoints and the result. Required.")
@@ -202,10 +194,17 @@ class TrainingArguments(Arguments):
         False, "Time 5 steps on random weights, padded to `max_length`. Nothing is saved."
     )
 
-    sharding: str | None = option(None, "No effect in a single process.")
-    sharding_parallel_degree: int = option(-1, "No effect in a single process.", at_least=-1)
-    tensor_parallel_degree: int = option(-1, "No effect in a single process.", at_least=-1)
-    pipeline_parallel_degree: int = option(-1, "No effect in a single process.", at_least=-1)
+    sharding: str | None = option(
+        None,
+        "Shard the optimizer (`stage1`), gradients too (`stage2`) or weights too (`stage3`). Add "
+        "` offload` to keep the shards on the host.",
+    )
+    sharding_parallel_degree: int = option(
+        -1, "The data ranks that share one copy; -1 is all.", at_least=-1
+    )
+    tensor_parallel_degree: int = option(-1, "Ranks that split each layer.", at_least=-1)
+    pipeline_parallel_degree: int = option(-1, "Stages that each have some layers.", at_least=-1)
+    world_size: int | None = option(None, "The processes that `dry_run` plans for.", at_least=1)
     pipeline_parallel_config: str | None = option(None, "Accepted from PaddleNLP; no effect.")
     eval_accumulation_steps: int | None = option(None, "Accepted from PaddleNLP; no effect.")
     unified_checkpoint: bool = option(True, "Accepted from PaddleNLP; always so.")
@@ -228,8 +227,10 @@ class TrainingArguments(Arguments):
         if self.bf16 and self.fp16:
             yield "fp16 is set beside bf16 or pure_bf16. Choose one."
         yield from device_faults(self.device)
-        if set((self.sharding or "").split()) - {"stage1", "stage2", "stage3", "offload"}:
-            yield f"sharding = {self.sharding!r}: must be stage1, stage2 or stage3, and offload."
+        yield from super()._resolve()
+        yield from degree_faults(self)
+        if self.world_size and not self.dry_run:
+            yield "world_size is for dry_run. To start processes, set nproc_per_node or hostfile."
         for name in ("logging_steps", "eval_steps", "save_steps"):
             if (steps := getattr(self, name) or 0) > 1 and steps != int(steps):
                 yield f"{name} = {steps}: must be a whole number, or a share below 1."
@@ -308,10 +309,18 @@ class TrainingArguments(Arguments):
         by_epochs = math.ceil(round(self.num_train_epochs * in_epoch, 6))
         return self.max_steps if self.max_steps > 0 else max(by_epochs, 1)
 
-    def parallel_fields(self) -> list[str]:
-        """The fields that ask for sharding or model parallelism."""
-        degrees = [name for name in _DEGREES if getattr(self, name) > 1]
-        return ["sharding", *degrees] if self.sharding else degrees
+    @property
+    def planned_processes(self) -> int | None:
+        return self.world_size or super().planned_processes
+
+    @property
+    def degrees(self) -> Degrees:
+        return Degrees.of(self)
+
+    @property
+    def global_batch(self) -> int:
+        each = self.per_device_train_batch_size * self.gradient_accumulation_steps
+        return each * self.degrees.data
 
     def training_fields(self) -> list[str]:
         """The fields that are set, and that a run which only scores has no use for."""
@@ -325,7 +334,8 @@ class TrainingArguments(Arguments):
 
     def unused(self) -> Iterator[tuple[str, str]]:
         yield from self._also_unused.items()
-        reasons = _NEVER_NEEDED | dict.fromkeys(self.parallel_fields(), "a single process")
+        yield from [*super().unused(), *unused_degrees(self)]
+        reasons = dict(_NEVER_NEEDED)
 
         def unless(applies: object, reason: str, *names: str) -> None:
             if not applies:

@@ -1,9 +1,8 @@
 """Saves a model or an adapter in the ecosystem's own format, and reads a checkpoint's back."""
 
 import copy
-import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,6 @@ from llm.errors import InputError
 from llm.modeling.adapters import adapter_state, saves_embeddings
 from llm.modeling.precision import dtype_name
 
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SHARD_SIZE = "5GB"
 # All of AdaLoRA's factors, since a pruned rank may come back.
 _UNPRUNED = "adalora.safetensors"
@@ -85,15 +83,6 @@ def load_weights(model: Any, folder: Path) -> None:
             f"{folder} does not fit this model: {len(stray)} weights differ, such as "
             f"{min(stray)}. Use the model and the arguments that wrote it."
         )
-
-
-def fingerprint(weights: Iterable[Tensor]) -> str:
-    """An exact checksum of the weights' bits. It is summed on their device, so it is quick."""
-    sums = []
-    for weight in weights:
-        bits = weight.detach().reshape(-1).view(_INTEGERS[weight.element_size()])
-        sums += [part.sum(dtype=torch.int64) for part in bits.split(2**22)]
-    return hashlib.sha256(str(torch.stack(sums).tolist()).encode()).hexdigest()[:16]
 
 
 def _is_adalora(model: Any) -> bool:

@@ -1,9 +1,9 @@
 """Writes a model's tensors as safetensors shards, holding one shard at a time."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from safetensors.torch import save_file
 from torch import Tensor
@@ -19,25 +19,39 @@ def on_disk(model: Any, tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tenso
         yield name, tensor.clone() if is_part else tensor
 
 
+class Shard(NamedTuple):
+    file: str
+    keys: list[str]
+    size: int
+
+
 def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, limit: int) -> int:
     """Returns the number of shards. Only a single tensor can make one exceed `limit` bytes."""
-    written: list[list[str]] = []
-    total = 0
-    for shard in _shards(tensors, limit):
-        save_file(shard, folder / str(len(written)), {"format": "pt"})
-        written.append(list(shard))
-        total += sum(tensor.nbytes for tensor in shard.values())
-    # Their names hold their count, which is known only now.
-    count = len(written)
-    places: dict[str, str] = {}
-    for number, keys in enumerate(written):
+    name_shards(shards := write_unnamed(tensors, folder, limit), folder)
+    return len(shards)
+
+
+def write_unnamed(
+    tensors: Iterable[tuple[str, Tensor]], folder: Path, limit: int, writer: int = 0
+) -> list[Shard]:
+    """The final names hold the shards' count, which is known only once all are written."""
+    written: list[Shard] = []
+    for shard in filter(None, _shards(tensors, limit)):
+        save_file(shard, folder / (file := f"{writer}-{len(written)}"), {"format": "pt"})
+        written.append(Shard(file, list(shard), sum(each.nbytes for each in shard.values())))
+    return written
+
+
+def name_shards(shards: Sequence[Shard], folder: Path) -> None:
+    count, places = len(shards), dict[str, str]()
+    for number, shard in enumerate(shards):
         part = f"-{number + 1:05}-of-{count:05}" if count > 1 else ""
-        (folder / str(number)).rename(folder / (name := f"model{part}.safetensors"))
-        places |= dict.fromkeys(keys, name)
+        (folder / shard.file).rename(folder / (name := f"model{part}.safetensors"))
+        places |= dict.fromkeys(shard.keys, name)
     if count > 1:
+        total = sum(shard.size for shard in shards)
         index = {"metadata": {"total_size": total}, "weight_map": places}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2), "utf-8")
-    return count
 
 
 def _shards(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:

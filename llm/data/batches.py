@@ -1,14 +1,16 @@
 """Builds the tensors of a micro-batch, flat or padded."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional as F
 
 from llm.arguments import DataArgument
 from llm.data.examples import Example
@@ -19,6 +21,7 @@ _LEAST_SAVED_BY_STEM = 256
 
 # A pack, or a single example.
 Unit = Sequence[Example]
+Groups = Sequence[Sequence[Any]]
 
 
 @dataclass
@@ -44,6 +47,24 @@ class Batch:
         moved = {name: getattr(self, name).to(device, non_blocking=eager) for name in names}
         return dataclasses.replace(self, **moved)
 
+    @classmethod
+    def filler(cls, flat: bool) -> Self:
+        """One without a loss, for a rank that must keep step with the others."""
+        layout, nothing = Layout(), torch.zeros(0, dtype=torch.long)
+        layout.add(2)
+        tokens, positions, uses = torch.tensor([[[0, 0]], [[0, 1]], [[1, 1]]])
+        return cls(tokens, positions, uses, nothing, nothing, layout if flat else None, 0, 0)
+
+    def filled(self, multiple: int) -> Self:
+        """With a segment that nothing sees, to make a flat batch's length a multiple of this."""
+        if not (self.layout and (lack := -self.layout.length % multiple)):
+            return self
+        layout = dataclasses.replace(self.layout, segments=[*self.layout.segments], derived={})
+        layout.add(lack)
+        names = ("input_ids", "position_ids", "uses")
+        longer: Any = {name: F.pad(getattr(self, name), (0, lack)) for name in names}
+        return dataclasses.replace(self, layout=layout, **longer)
+
 
 @dataclass
 class Step:
@@ -52,6 +73,22 @@ class Step:
     batches: list[Batch]
     # The stem that they go on from, if any, and the batch that computes it.
     stem: tuple[Stem, Batch] | None = None
+    # Makes the same step in smaller micro-batches, if it can be.
+    finer: Callable[[], "Step"] | None = None
+
+    @classmethod
+    def of(cls, make: Callable[[Groups], "Step"], groups: Groups) -> "Step":
+        """`make` builds a step from each micro-batch's members."""
+        step, cuts = make(groups), [(group, len(group) // 2) for group in groups]
+        halves = [half for group, at in cuts for half in (group[:at], group[at:]) if half]
+        if len(halves) > len(groups):
+            step.finer = functools.partial(cls.of, make, halves)
+        return step
+
+    @property
+    def largest(self) -> int:
+        """The places of its largest micro-batch."""
+        return max((batch.input_ids.numel() for batch in self.batches), default=0)
 
     def counts(self) -> list[int]:
         """Its supervised tokens, examples, tokens, and the places that it computes."""

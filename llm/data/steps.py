@@ -1,5 +1,6 @@
 """Deals a split out into optimizer steps, ranks and micro-batches."""
 
+import heapq
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -28,9 +29,33 @@ class Dealer:
     def global_batch(self) -> int:
         return self.batch_size * self.accumulation * self.world_size
 
-    def micro_batches(self, units: Sequence[Any]) -> list[Sequence[Any]]:
-        ours = units[self.rank :: self.world_size]
-        return [ours[at : at + self.batch_size] for at in range(0, len(ours), self.batch_size)]
+    def micro_batches(self, units: Sequence[Any], lengths: Sequence[int]) -> list[Sequence[Any]]:
+        """Ranks get about equal tokens. So do flat micro-batches, whatever their count of rows."""
+        is_free = self.collator.flat and not self.collator.args.pad_to_max_length
+        most = None if is_free else math.ceil(len(units) / self.world_size)
+        ours = _evenly(range(len(units)), lengths, self.world_size, most)[self.rank]
+        if is_free:
+            count = math.ceil(len(units) / (self.batch_size * self.world_size))
+            groups = _evenly(ours, lengths, count, None)
+        else:
+            groups = [
+                ours[at : at + self.batch_size] for at in range(0, len(ours), self.batch_size)
+            ]
+        return [[units[number] for number in group] for group in groups if group]
+
+
+def _evenly(
+    numbers: Sequence[int], lengths: Sequence[int], count: int, most: int | None
+) -> list[list[int]]:
+    """The longest first, each to the group that has the fewest tokens and still has room."""
+    groups: list[list[int]] = [[] for _ in range(count)]
+    loads = [(0, group) for group in range(count)]
+    for number in sorted(numbers, key=lengths.__getitem__, reverse=True):
+        load, group = heapq.heappop(loads)
+        groups[group].append(number)
+        if len(groups[group]) != most:
+            heapq.heappush(loads, (load + lengths[number], group))
+    return list(map(sorted, groups))
 
 
 class Units:
@@ -47,6 +72,9 @@ class Units:
 
     def members(self, unit: int) -> Sequence[int]:
         return [unit] if self.packs is None else self.packs[unit]
+
+    def tokens(self, unit: int) -> int:
+        return sum(int(self.examples.lengths[member]) for member in self.members(unit))
 
     def load(self, unit: int) -> Unit:
         return [self.examples.example(member) for member in self.members(unit)]
@@ -89,10 +117,12 @@ class Steps:
     def chosen(self, number: int) -> list[Sequence[int]]:
         """This rank's units in a step, by micro-batch. Steps count from the first epoch's start."""
         (epoch, index), size = divmod(number, len(self)), self.dealer.global_batch
-        return self.dealer.micro_batches(self.units.order(epoch)[index * size :][:size].tolist())
+        units = self.units.order(epoch)[index * size :][:size].tolist()
+        return self.dealer.micro_batches(units, list(map(self.units.tokens, units)))
 
     def step(self, number: int) -> Step:
-        return self.dealer.collator([list(map(self.units.load, u)) for u in self.chosen(number)])
+        groups = [list(map(self.units.load, units)) for units in self.chosen(number)]
+        return Step.of(self.dealer.collator, groups)
 
     def describe(self) -> str:
         return f"{self.dealer.global_batch} {self.units.describe()}"
@@ -137,7 +167,8 @@ class StreamSteps:
             self._used += len(chosen)
         # Only now, so that a bad row leaves the position at the last whole step.
         self.position = self._start | {"used": self._used}
-        return self.dealer.collator(self.dealer.micro_batches(units))
+        lengths = [sum(map(len, unit)) for unit in units]
+        return Step.of(self.dealer.collator, self.dealer.micro_batches(units, lengths))
 
     def describe(self) -> str:
         units = "packs" if self.dataset.args.zero_padding else "examples"

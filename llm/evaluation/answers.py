@@ -1,7 +1,7 @@
 """Gets the model's answers: shared among the ranks, and from a journal where it has them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Any
 
 from tqdm import tqdm
@@ -11,7 +11,7 @@ from llm.data.encoder import Tokens
 from llm.evaluation.journal import Journal
 from llm.evaluation.loading import digest
 from llm.inference.decoding import Decoding, Draft
-from llm.inference.engine import Engine, NotFiniteError
+from llm.inference.engine import Engine, NotFiniteError, Usage
 from llm.inference.generation import generate
 from llm.inference.scoring import Choices, score_choices
 from llm.parallel.ranks import Ranks
@@ -55,6 +55,13 @@ class Answers:
 
         return self._collect(asked, work)
 
+    def usage(self) -> dict[str, float]:
+        """Of all ranks together, which work at the same time."""
+        each = self.ranks.gather(self.engine.usage) if self.ranks else [self.engine.usage]
+        *tokens, seconds = zip(*map(astuple, each), strict=True)
+        whole = Usage(*map(sum, tokens), max(seconds))  # type: ignore[call-arg]
+        return whole.summary() | {"resumed_answers": self.resumed}
+
     def _collect(self, asked: Sequence[Any], work: Callable[..., None]) -> list[Any]:
         journal, ranks = self.journal, self.ranks
         keys = [digest(repr(each)) for each in asked] if journal else []
@@ -67,7 +74,7 @@ class Answers:
         def done(number: int, answer: Any) -> None:
             found[number] = answer
             self._bar.update(size)
-            if journal:
+            if journal and not rank:
                 journal.add(keys[number], answer)
 
         is_finite = True
@@ -76,6 +83,8 @@ class Answers:
         except (AbandonedError, NotFiniteError) as error:  # all ranks must hear of it
             is_finite = isinstance(error, AbandonedError)
         for part, was_finite in ranks.gather((found, is_finite)) if ranks else ():
+            for number in part.keys() - found.keys() if journal and not rank else ():
+                journal.add(keys[number], part[number])  # type: ignore[union-attr]
             found, is_finite = found | part, is_finite and was_finite
         if not is_finite:
             raise NotFiniteError

@@ -86,7 +86,7 @@ class Benchmarks:
             else:
                 report.tasks[name], predictions = self._sit(data, answers, report)
             report.predictions += predictions
-        report.usage = answers.engine.usage.summary() | {"resumed_answers": answers.resumed}
+        report.usage = answers.usage()
         return report
 
     def _sit(

@@ -2,12 +2,11 @@
 
 import math
 import time
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 from llm.data.batches import Batch
-from llm.modeling.runner import Runner
-from llm.parallel.ranks import Ranks
+from llm.parallel.share import Share
 
 
 class Totals(NamedTuple):
@@ -29,20 +28,20 @@ def perplexity_of(loss: float) -> float:
     return math.inf if loss > 700 else math.exp(loss)
 
 
-def score_batches(runner: Runner, batches: Iterable[Batch], ranks: Ranks) -> Totals:
+def score_batches(
+    share: Share, batches: Iterable[Batch], is_stopped: Callable[[], Any] = bool
+) -> Totals:
     """Scores each rank's batches, and sums over the ranks."""
-    start, was_training = time.perf_counter(), runner.model.training
-    totals = [0.0] * 5
-    runner.model.eval()
+    model = share.runner.model
+    start, was_training, totals = time.perf_counter(), model.training, [0.0] * 5
+    model.eval()
     try:
-        for batch in batches:
-            with runner.active():
-                loss, hits = runner.score(batch.to(runner.device)).tolist()
-            counts = (loss, hits, len(batch.targets), batch.tokens, batch.examples)
+        for batch, found in share.scores(batches, is_stopped):
+            counts = (*found, len(batch.targets), batch.tokens, batch.examples)
             totals = [total + count for total, count in zip(totals, counts, strict=True)]
     finally:
-        runner.model.train(was_training)
-    return Totals._make([*ranks.total(totals), time.perf_counter() - start])
+        model.train(was_training)
+    return Totals._make([*share.ranks.total(totals), time.perf_counter() - start])
 
 
 def metrics(by_data_set: dict[str, Totals]) -> dict[str, float]:

@@ -104,7 +104,7 @@ class Output:
             "trained": False,
             "arguments": self.arguments,
             "hardware": describe_hardware(runner.device)
-            | {"devices": len(devices_of(runner.model))},
+            | {"devices": len(devices_of(runner.model)) * self.args.processes},
             "model": loaded.description,
             "execution": {
                 "compute_dtype": dtype_name(runner.precision.compute),

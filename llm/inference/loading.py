@@ -11,7 +11,6 @@ import torch
 from llm.arguments import DataArgument, InferenceArgument, ModelArgument
 from llm.arguments.inference import TEMPLATE_FIELDS
 from llm.arguments.paths import locate, looks_local, source_of
-from llm.checkpoint.weights import fingerprint
 from llm.data.base_templates import as_tuned, choose_template
 from llm.data.tailoring import THINKING
 from llm.errors import InputError
@@ -19,6 +18,7 @@ from llm.inference.placing import place, should_spread
 from llm.modeling import pretrained
 from llm.modeling.anatomy import core_of
 from llm.modeling.devices import choose_device
+from llm.modeling.fingerprint import fingerprint
 from llm.modeling.loading import build_skeleton, load_tokenizer, make_model
 from llm.modeling.packed import count_parameters
 from llm.modeling.precision import Precision, dtype_name, has_native_bf16

@@ -86,10 +86,15 @@ def explaining_memory_errors(way_out: str = _IN_TRAINING) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        phrases = ("out of memory", "can't allocate memory")  # each backend has its own
-        if isinstance(error, RuntimeError) and not any(p in str(error).lower() for p in phrases):
+        if not is_out_of_memory(error):
             raise
         raise ScullerError(f"The device ran out of memory. {way_out}.") from None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    phrases = ("out of memory", "can't allocate memory")  # each backend has its own
+    text = f"{error} {error.__cause__}".lower()  # a pipeline wraps it
+    return isinstance(error, MemoryError) or any(phrase in text for phrase in phrases)
 
 
 def describe_hardware(device: torch.device) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import copy
 import json
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +16,7 @@ from llm.arguments.paths import locate
 from llm.arguments.preprocess import TokenizerArgument
 from llm.data import vocabularies
 from llm.errors import Faults, InputError
-from llm.modeling import pretrained, vocabulary
+from llm.modeling import pretrained, unloaded, vocabulary
 from llm.modeling.base_changes import BaseChanges, stretched_rope
 from llm.modeling.devices import choose_device
 from llm.modeling.expansion import add_blocks
@@ -49,6 +49,8 @@ class Origin:
     scheme: Scheme | None = None
     # The rounding that its training simulates, if any.
     simulated: dict[str, Any] | None = None
+    # Gives its weights, if they are still on `meta`.
+    supply: unloaded.Supply | None = None
 
     def fallbacks(self) -> Iterator[str]:
         if self.saved_changes and self.saved_changes.packing not in (None, self.changes.packing):
@@ -72,15 +74,17 @@ def load_tokenizer(args: ModelArgument) -> Any:
 
 
 def load_model(args: ModelArgument, training: TrainingArguments) -> Any:
-    """Loads the model onto its device, in its precision, and ready for its tuning method."""
+    """Loads the model onto its device, in its precision, and ready for its tuning method.
+
+    A model that will be divided stays on `meta`, and the trainer loads each rank's part.
+    """
     Faults(conflicts(args, training)).raise_any()
     if training.do_train and not args.has_adapter:
         check_trainable(scheme_of(pretrained.load_config(args)), args)
     device = choose_device(training.device)
     set_seed(training.seed)
-    return make_model(
-        args, choose_precision(training, device), device, training.autotuner_benchmark
-    )
+    precision, defers = choose_precision(training, device), training.degrees.divides
+    return make_model(args, precision, device, training.autotuner_benchmark, defers=defers)
 
 
 def build_skeleton(args: ModelArgument, precision: Precision) -> Any:
@@ -94,8 +98,9 @@ def make_model(
     device: torch.device,
     is_random: bool,
     config: Any = None,
+    defers: bool = False,
 ) -> Any:
-    """`config` takes the place of the model's own."""
+    """`config` takes the place of the model's own. With `defers`, only an adapter has values."""
     config, saved = copy.deepcopy(config) or pretrained.load_config(args), None
     if args.adapter_field:
         saved = SavedAdapter(args.adapter_field, args)
@@ -115,7 +120,14 @@ def make_model(
     trains_all = args.trains_all and not is_frozen
     dtype = precision.frozen if is_exact and not trains_all else precision.trainable
 
-    if is_random:
+    supply = None
+    if defers and not (scheme or changes.packing):
+        model = pretrained.build_unloaded(args, config, dtype, is_random)
+        if is_random:
+            supply = unloaded.at_random(args, config, dtype, device)
+        else:
+            supply = unloaded.from_files(args, config, dtype)
+    elif is_random:
         model = pretrained.build_random(args, config, dtype, device, changes.packing)
         if scheme and is_packed:
             pack_like(model, scheme)
@@ -126,7 +138,8 @@ def make_model(
     else:
         model = pretrained.load_float(args, config, dtype, device)
 
-    with torch.device("meta" if device.type == "meta" else "cpu"):
+    stand_ins = unloaded.standing_in(model) if supply else nullcontext()
+    with stand_ins, torch.device("meta" if device.type == "meta" else "cpu"):
         if saved:
             vocabulary.grow(model, saved.rows(model))
             model = saved.attach(model)
@@ -136,7 +149,7 @@ def make_model(
         model.requires_grad_(False)
     precision.cast(model)
     saved_changes = saved.changes if saved else None
-    model.sculler_origin = Origin(args, source_dtype, changes, saved_changes, scheme)
+    model.sculler_origin = Origin(args, source_dtype, changes, saved_changes, scheme, None, supply)
     return model
 
 

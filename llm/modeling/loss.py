@@ -2,14 +2,22 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 # Logits in a chunk. An accelerator needs larger products than a CPU does to stay busy.
 CPU_CHUNK, DEVICE_CHUNK = 2**24, 2**27
+
+
+class VocabularyPart(NamedTuple):
+    """The run of tokens whose logits a tensor rank has."""
+
+    start: int
+    ranks: int
+    # Stacks a tensor from every rank.
+    from_all: Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -19,9 +27,11 @@ class Head:
     logits: Callable[[Tensor], Tensor]
     vocabulary: int
     weights: Sequence[Tensor] = ()
+    part: VocabularyPart | None = None
 
     def chunks(self, hidden: Tensor, targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        rows = max((CPU_CHUNK if hidden.is_cpu else DEVICE_CHUNK) // self.vocabulary, 1)
+        width = self.vocabulary // (self.part.ranks if self.part else 1)
+        rows = max((CPU_CHUNK if hidden.is_cpu else DEVICE_CHUNK) // width, 1)
         return zip(hidden.split(rows), targets.split(rows), strict=True)
 
 
@@ -40,9 +50,38 @@ def score(head: Head, hidden: Tensor, targets: Tensor) -> Tensor:
     totals = torch.zeros(2, device=hidden.device)
     for states, tokens in head.chunks(hidden, targets):
         logits = head.logits(states).float()
-        totals[0] += F.cross_entropy(logits, tokens, reduction="sum")
-        totals[1] += (logits.argmax(-1) == tokens).sum()
+        highest, best = logits.max(-1)
+        if part := head.part:
+            best = part.from_all(best + part.start)
+            best = best.gather(0, part.from_all(highest).argmax(0, keepdim=True))[0]
+        totals[0] += _Softmax(logits, tokens, part).loss
+        totals[1] += (best == tokens).sum()
     return totals
+
+
+class _Softmax:
+    """It works in the logits' own memory, where autograd's would fill three more such tensors."""
+
+    def __init__(self, logits: Tensor, tokens: Tensor, part: VocabularyPart | None) -> None:
+        self.logs, self.columns, self.share = logits, tokens[:, None], None
+        self.ones = logits.new_ones(len(tokens), 1)
+        if part is None:
+            torch.log_softmax(logits, -1, out=logits)
+            self.loss = -logits.gather(1, self.columns).sum()
+            return
+        columns = self.columns - part.start
+        self.columns = columns.clamp(0, logits.shape[1] - 1)
+        self.ones *= columns == self.columns
+        picked = logits.gather(1, self.columns)
+        torch.log_softmax(logits, -1, out=logits)
+        own = picked - logits.gather(1, self.columns)  # the log of our part's sum
+        sums, targets = part.from_all(torch.stack([own, picked * self.ones])).unbind(1)
+        total = sums.logsumexp(0)
+        self.loss, self.share = (total - targets.sum(0)).sum(), (own - total).exp()
+
+    def gradient(self) -> Tensor:
+        chances = self.logs.exp_() if self.share is None else self.logs.exp_().mul_(self.share)
+        return chances.scatter_(1, self.columns, chances.gather(1, self.columns) - self.ones)
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -64,14 +103,19 @@ class _ChunkedLoss(torch.autograd.Function):
             with torch.enable_grad():
                 # A view, since module hooks such as the FLOP counter's refuse a leaf here.
                 states = states.detach().requires_grad_().view_as(states)
-                loss = F.cross_entropy(head.logits(states).float(), tokens, reduction="sum")
-                grad, *grads = torch.autograd.grad(loss * expected, [states, *weights])
-            total += loss.detach()
+                logits = head.logits(states)
+            softmax = _Softmax(logits.detach().float(), tokens, head.part)
+            total += softmax.loss
+            is_narrow = logits.dtype == torch.float16
+            slope = softmax.gradient().mul_(expected) if is_narrow else softmax.gradient()
+            grad, *grads = torch.autograd.grad(logits, [states, *weights], slope.to(logits.dtype))
+            del logits, softmax, slope
             grad_hidden.append(grad)
             for kept, new in zip(grad_weights, grads, strict=False):
                 kept += new
             grad_weights = grad_weights or grads
-        ctx.gradients, ctx.expected = [torch.cat(grad_hidden), *grad_weights], expected
+        ctx.gradients = [torch.cat(grad_hidden), *grad_weights]
+        ctx.expected = expected if is_narrow else 1.0
         return total
 
     @staticmethod

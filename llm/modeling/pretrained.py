@@ -156,6 +156,15 @@ def build_empty(args: ModelArgument, config: Any, dtype: torch.dtype) -> Any:
         return _build(args, config, dtype)
 
 
+def build_unloaded(args: ModelArgument, config: Any, dtype: torch.dtype, is_random: bool) -> Any:
+    """The same, and otherwise ready."""
+    model = build_empty(args, config, dtype)
+    model.tie_weights()
+    if not is_random and (generation := read_generation("model_name_or_path", args)):
+        model.generation_config = generation
+    return model.eval()
+
+
 def _finished(model: Any, args: ModelArgument, device: torch.device) -> Any:
     name = model_name(args)
     model.generation_config = read_generation("model_name_or_path", args) or model.generation_config

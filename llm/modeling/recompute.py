@@ -16,8 +16,8 @@ from llm.modeling.families import family_of
 Forward = Callable[..., Any]
 
 
-def recomputed_runs(model: Any, args: ModelArgument) -> list[list[nn.Module]]:
-    """The layers that recompute, in runs that each keep one input."""
+def _runs(model: Any, args: ModelArgument, borders: Sequence[int]) -> list[list[nn.Module]]:
+    """The layers that recompute, in runs that each keep one input. None crosses a border."""
     layers = decoder_layers(model, "recompute")
     exempt = set(args.no_recompute_layers or ())
     size = args.recompute_num_layers if args.recompute_granularity == "full" else 1
@@ -37,7 +37,7 @@ def recomputed_runs(model: Any, args: ModelArgument) -> list[list[nn.Module]]:
         )
     runs: list[list[nn.Module]] = [[]]
     for index, layer in enumerate(layers):
-        if index in exempt or len(runs[-1]) == size:
+        if index in exempt or index in borders or len(runs[-1]) == size:
             runs.append([])
         if index not in exempt:
             runs[-1].append(layer)
@@ -57,8 +57,9 @@ class Recompute:
         keeps_scores: bool,
         has_prefix: bool,
         balances: bool,
+        borders: Sequence[int],
     ) -> None:
-        self.runs = recomputed_runs(model, args)
+        self.runs = _runs(model, args, borders)
         self.granularity, self.reentrant = args.recompute_granularity, args.recompute_use_reentrant
         self.has_prefix = has_prefix
         self.fallbacks: list[str] = []
@@ -145,4 +146,4 @@ class Recompute:
 
 
 def _returns_pair(layer: nn.Module) -> bool:
-    return type(layer).__name__ == "BloomBlock"  # the other families' layers return one tensor
+    return type(layer).__name__.endswith("BloomBlock")  # other families' return one tensor

@@ -1,8 +1,9 @@
 """Runs a model on our batches, by the fastest path that gives its stock result."""
 
+import operator
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -20,7 +21,7 @@ from llm.modeling.anatomy import core_of, steady_length
 from llm.modeling.devices import input_device
 from llm.modeling.families import family_of
 from llm.modeling.fusing import Fusions
-from llm.modeling.loss import Head, score, summed_loss
+from llm.modeling.loss import Head, VocabularyPart, score, summed_loss
 from llm.modeling.neftune import adding_noise
 from llm.modeling.precision import Precision
 from llm.modeling.prefix import PrefixCache, cache_keyword, prefix_length
@@ -39,11 +40,14 @@ class Runner:
         fast: bool = True,
         args: ModelArgument | None = None,
         recompute: bool = False,
+        borders: Sequence[int] = (),
+        device: torch.device | None = None,
     ) -> None:
+        """`borders` are the layers at which a pipeline's chunks start."""
         args = args or ModelArgument()
         self.model, self.precision, self.core = model, precision, core_of(model)
         self.config = self.core.config.get_text_config()
-        self.device = input_device(model)
+        self.device = device or input_device(model)
         self.fallbacks = [precision.fallback] if precision.fallback else []
         known = family_of(self.core.config)
         self.family = known if fast and _is_plain(model) else None
@@ -62,6 +66,10 @@ class Runner:
         obstacles["Shifted attention"] = args.shift_attn
         self.unshared_by = next((name for name, is_on in obstacles.items() if is_on), None)
         self.use_varlen = False
+        # What a divided model changes: all passes go through `gathering`, so no stem is shared.
+        self.gathering: Callable[[Callable[[], Tensor]], Tensor] = operator.call
+        self.has_stems = True
+        self.vocabulary_part: VocabularyPart | None = None
         self._balances = getattr(self.config, "output_router_logits", False)
 
         fusions = Fusions(model, self.family, fast, args)
@@ -79,6 +87,7 @@ class Runner:
                 keeps_scores="use_flash_attention" in self.unfused or _drops_scores(self.config),
                 has_prefix=bool(self.prefix),
                 balances=self._balances,
+                borders=borders,
             )
             self._forwards = self._forwards | self.recompute.forwards
             self.fallbacks += self.recompute.fallbacks
@@ -106,7 +115,7 @@ class Runner:
         batchwise = steady_length(self.config) is not None or self._balances
         # A reentrant checkpoint's first pass has no gradients, and a stem's keys come from that.
         reentrant = self.recompute is not None and self.recompute.reentrant
-        stem = share and not (batchwise or reentrant)
+        stem = share and self.has_stems and not (batchwise or reentrant)
         return Collator(args, self.flat, share, stem, self.prefix)
 
     @contextmanager
@@ -154,7 +163,10 @@ class Runner:
 
     def loss(self, batch: Batch, expected: Tensor | float = 1.0) -> Tensor:
         """The loss summed over the targets. An MoE's balancing loss counts once for each."""
-        with self.precision.autocast(self.device), self._noise(batch):
+        return self.gathering(lambda: self._loss(batch, expected))
+
+    def _loss(self, batch: Batch, expected: Tensor | float) -> Tensor:
+        with self.precision.autocast(self.device):
             features, outputs = self.forward(batch)
             if self.family is None:
                 loss = F.cross_entropy(features.float(), batch.targets, reduction="sum")
@@ -168,7 +180,7 @@ class Runner:
     def score(self, batch: Batch) -> Tensor:
         """The summed cross-entropy, and the number of targets that the model ranks first."""
         with self.precision.autocast(self.device):
-            return score(self.head(), self.forward(batch)[0], batch.targets)
+            return self.gathering(lambda: score(self.head(), self.forward(batch)[0], batch.targets))
 
     def _noise(self, batch: Batch) -> AbstractContextManager[None]:
         if self.noise_alpha and self.model.training:
@@ -177,6 +189,12 @@ class Runner:
 
     def forward(self, batch: Batch, **extra: Any) -> tuple[Tensor, Any]:
         """Returns what `head` reads, at the places that predict a target, and all outputs."""
+        outputs = self.outputs(batch, **extra)
+        features = outputs.logits if self.family is None else outputs.last_hidden_state
+        return features.flatten(0, 1).index_select(0, batch.predictors.to(features.device)), outputs
+
+    def outputs(self, batch: Batch, **extra: Any) -> Any:
+        """The decoder's, or off the fast path the whole model's."""
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False, **extra}
         if batch.layout is None:
             inputs["attention_mask"] = F.pad(batch.uses, (self.prefix, 0), value=1)
@@ -187,20 +205,17 @@ class Runner:
             inputs[cache_keyword(self.core)] = PrefixCache(self.model)
         if self._takes_positions:  # padding's are 0, so they never outrun a table of positions
             inputs["position_ids"] = batch.position_ids
-        if self.family is None:
-            outputs = (self.core if self.prefix else self.model)(**inputs)
-            features = outputs.logits
-        else:
-            outputs = self.core.get_decoder()(**inputs)
-            features = outputs.last_hidden_state
-        return features.flatten(0, 1).index_select(0, batch.predictors.to(features.device)), outputs
+        whole = self.core if self.prefix else self.model
+        with self._noise(batch):
+            return (whole if self.family is None else self.core.get_decoder())(**inputs)
 
     def head(self) -> Head:
         if self.family is None:
             return Head(lambda logits: logits, self.config.vocab_size)
         layer, finish = self.core.get_output_embeddings(), self.family.finish_logits
         trained = [weight for weight in layer.parameters() if weight.requires_grad]
-        return Head(lambda x: finish(layer(x), self.config), self.config.vocab_size, trained)
+        size, part = self.config.vocab_size, self.vocabulary_part
+        return Head(lambda x: finish(layer(x), self.config), size, trained, part)
 
     def _balancing_loss(self, outputs: Any, batch: Batch) -> Tensor | None:
         if not self._balances:

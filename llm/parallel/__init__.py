@@ -1,1 +1,1 @@
-"""Running on several processes."""
+"""Runs on many processes, on torch.distributed: their launch, their mesh, and each one's share."""

@@ -1,13 +1,17 @@
-"""Data parallelism under torchrun: each rank has the whole model and a part of each step."""
+"""Where a process stands in the mesh, and the little that all do together."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from llm.errors import ScullerError
+from llm import atomic
+from llm.arguments.degrees import Degrees
+from llm.errors import InputError, ScullerError
 
 T = TypeVar("T")
 
@@ -15,13 +19,16 @@ _BUCKET_BYTES = 2**26
 
 
 class Ranks:
-    """What the processes of a run do together. In a single process, it is all trivial."""
+    """In a single process, it is all trivial. Tensor ranks are neighbours, so they share a node."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, degrees: Degrees | None = None) -> None:
         joined = dist.is_available() and dist.is_initialized()
-        self.device = device
         self.rank = dist.get_rank() if joined else 0
         self.size = dist.get_world_size() if joined else 1
+        self.degrees = degrees if degrees and degrees.divides else Degrees(self.size)
+        # Tensor ranks compute one thing together, so they must draw the same random numbers.
+        self.noise_stream, self.tensor_rank = divmod(self.rank, self.degrees.tensor)
+        self.stage, self.data_rank = divmod(self.noise_stream, self.degrees.data)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -31,7 +38,10 @@ class Ranks:
         return values
 
     def total(self, numbers: Sequence[float]) -> list[float]:
-        return [sum(column) for column in zip(*self.gather(numbers), strict=True)]
+        """The sums over the data ranks. The last stage, which has the loss, speaks for each."""
+        degrees = self.degrees
+        rows = self.gather(numbers)[-degrees.data * degrees.tensor :: degrees.tensor]
+        return [sum(column) for column in zip(*rows, strict=True)]
 
     def on_first(self, work: Callable[[], T]) -> T:
         """Runs `work` on rank 0 alone. Every rank waits, and gets its result or its error."""
@@ -46,26 +56,43 @@ class Ranks:
             raise outcome
         return outcome
 
+    @contextmanager
+    def sharing(self, staging: Callable[[], AbstractContextManager[Path]]) -> Iterator[Path]:
+        """Rank 0 opens a folder for all to write in, and publishes it once all have."""
+        with ExitStack() as stack:
+            folder = self.on_first(lambda: stack.enter_context(staging()))
+            with atomic.explaining(folder.parent):
+                yield folder
+            self.gather(None)
+            self.on_first(stack.close)
+
+    def check_shared(self, folder: Path) -> None:
+        """Each rank reads the checkpoints, and may write a part of them."""
+        if self.size == 1:
+            return
+        with self.sharing(lambda: atomic.staging(folder)) as probe:
+            folder.mkdir(parents=True, exist_ok=True)  # NFS may remember it as missing
+            if not all(seen := self.gather(probe.is_dir())):
+                raise InputError(
+                    f"Rank {seen.index(False)} does not see what rank 0 writes in {folder}. Put "
+                    "output_dir on a file system that all nodes share."
+                )
+
     def copy_from_first(self, tensors: Iterable[Tensor]) -> None:
         for tensor in tensors if self.size > 1 else ():
             dist.broadcast(tensor.data, 0)
 
-    def sum_gradients(self, weights: Sequence[Tensor]) -> None:
-        if self.size == 1:
-            return
-        # A rank may have had no example in this step, or none that reached some weight.
-        reached = self.total([weight.grad is not None for weight in weights])
-        bucket: list[Tensor] = []
-        filled = 0
-        for weight, count in zip(weights, reached, strict=True):
-            if count:
-                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-                bucket.append(weight.grad)
-                filled += weight.grad.nbytes
-            if bucket and (filled >= _BUCKET_BYTES or weight is weights[-1]):
-                flat = torch.cat([gradient.flatten() for gradient in bucket]).float()
-                dist.all_reduce(flat)
-                parts = flat.split([gradient.numel() for gradient in bucket])
-                for gradient, part in zip(bucket, parts, strict=True):
-                    gradient.copy_(part.view_as(gradient))
-                bucket, filled = [], 0
+
+def sum_over(group: Any, tensors: Sequence[Tensor], device: torch.device) -> None:
+    """Sums each tensor over the group's ranks, in place: in fp32, and many to a collective."""
+    bucket: list[Tensor] = []
+    filled = 0
+    for tensor in tensors:
+        bucket.append(tensor)
+        filled += tensor.nbytes
+        if filled >= _BUCKET_BYTES or tensor is tensors[-1]:
+            flat = torch.cat([each.flatten() for each in bucket]).to(device, torch.float32)
+            dist.all_reduce(flat, group=group)
+            for each, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
+                each.copy_(part.view_as(each))
+            bucket, filled = [], 0

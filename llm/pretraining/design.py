@@ -1,10 +1,10 @@
 """The model to pre-train: its config, from a model's own or from flags, and its first weights."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-import torch
+from torch import Tensor
 from transformers import AutoConfig
 
 from llm.arguments.architecture import ArchitectureArgument
@@ -15,6 +15,7 @@ from llm.modeling import pretrained
 from llm.modeling.anatomy import positions_of
 from llm.modeling.families import Family, family_of
 from llm.modeling.quantized import check_trainable, scheme_of, take_scheme
+from llm.modeling.unloaded import Supply
 
 # Our fields, and the config's keys that must agree with them.
 _KEYS = {
@@ -65,14 +66,18 @@ def unused_flags(run: Pretraining, config: Any) -> Iterator[tuple[str, str]]:
             yield name, "the model's own config stands"
 
 
-@torch.no_grad()
-def start_as_megatron(model: Any, args: ArchitectureArgument) -> None:
-    """transformers has drawn every weight with one deviation, but for GPT-2's closing layers."""
-    for name, weight in model.named_parameters():
-        if name.endswith(_CLOSING):
-            weight /= math.sqrt(2 * model.config.num_hidden_layers)
-        elif weight.ndim == 1 and name.endswith(".weight"):
-            weight.fill_(args.norm_init_weight)
+def as_megatron(supply: Supply, args: ArchitectureArgument) -> Supply:
+    """transformers draws every weight with one deviation, but for GPT-2's closing layers."""
+
+    def adjusted(layers: Collection[int]) -> Iterator[tuple[str, Tensor]]:
+        for name, weight in supply(layers):
+            if name.endswith(_CLOSING):
+                weight /= math.sqrt(2 * (args.num_layers or 1))
+            elif weight.ndim == 1 and name.endswith(".weight"):
+                weight.fill_(args.norm_init_weight)
+            yield name, weight
+
+    return adjusted
 
 
 def _from_flags(run: Pretraining, tokenizer: Any) -> Any:

@@ -10,7 +10,7 @@ from llm.arguments.methods import unused_in_run
 from llm.data.batches import Step
 from llm.modeling.packed import count_parameters
 from llm.modeling.precision import choose_precision
-from llm.modeling.runner import Runner
+from llm.parallel.plan import Plan
 from llm.pretraining.preparing import Prepared
 from llm.pretraining.steps import WindowCollator
 from llm.pretraining.throughput import flops_per_token
@@ -47,10 +47,10 @@ def dry_run(prepared: Prepared) -> None:
                 f"{samples:,} samples, {tokens:,} tokens, {tokens * flops:.3g} FLOP",
             ],
         )
-        runner = Runner(model, precision, args.fast_path, run.model, args.recompute)
+        runner = (plan := Plan(model, args)).runner(precision)
         collate = WindowCollator(run.corpus, runner.flat, runner.prefix, None)
         batch = collate([[np.zeros(length + 1, np.int64)]] * args.per_device_train_batch_size)
-        print_memory(runner, args, [Step([batch])], device)
+        print_memory(plan, runner, [Step([batch])], device)
     model_args = model.sculler_origin.args
     warn_unused(
         [*args.unused(), *model_args.unused(), *unused_in_run(model_args, args, args.do_train)]

@@ -1,7 +1,7 @@
 """All that a pre-training run needs before its weights, with its faults together."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -10,16 +10,15 @@ from transformers import set_seed
 from llm.arguments.paths import locate
 from llm.arguments.preprocess import NO_TOKENIZER
 from llm.arguments.pretrain import Pretraining
-from llm.arguments.training import world_size
 from llm.checkpoint.upload import check_upload
 from llm.conversion.sources import layout_of
 from llm.data.vocabularies import end_documents_with
 from llm.errors import Faults, InputError
-from llm.modeling import pretrained, vocabulary
+from llm.modeling import pretrained, unloaded, vocabulary
 from llm.modeling.devices import choose_device
 from llm.modeling.loading import given_tokenizer, load_tokenizer, make_model
 from llm.modeling.precision import Precision, choose_precision
-from llm.modeling.runner import Runner
+from llm.parallel.plan import Plan
 from llm.pretraining import design, sources
 from llm.pretraining.corpus import Corpus
 from llm.training import resuming
@@ -45,10 +44,15 @@ class Prepared:
         set_seed(run.training.seed)
         is_random = is_new or device.type == "meta" or run.training.autotuner_benchmark
         # The trainer would name `continue_training: false` as one that fine-tuning cannot do.
-        model_args = run.model.without("continue_training") if is_new else run.model
-        model = make_model(model_args, precision, device, is_random, self.config)
-        if not run.model.model_name_or_path:
-            design.start_as_megatron(model, run.architecture)
+        model_args = run.model.without("continue_training", "resize_vocab") if is_new else run.model
+        divides = run.training.degrees.divides
+        defers = device.type != "meta" and (divides or is_new)
+        model = make_model(model_args, precision, device, is_random, self.config, defers)
+        if (origin := model.sculler_origin).supply and not run.model.model_name_or_path:
+            supply = design.as_megatron(origin.supply, run.architecture)
+            model.sculler_origin = replace(origin, supply=supply)
+        if origin.supply and not divides:
+            unloaded.load_all(model, device)
         return model
 
     def load(self) -> Any:
@@ -83,7 +87,7 @@ def prepare(run: Pretraining) -> Prepared:
             prepared.tokenizer = _tokenizer(prepared)
         prepared.config = design.choose_config(run, prepared.tokenizer, prepared.fallbacks.append)
         skeleton = prepared.build(Precision(), torch.device("meta"))
-        Runner(skeleton, Precision(), args.fast_path, run.model, args.recompute)  # for its faults
+        Plan(skeleton, args).runner(Precision())  # for its faults
         if not (no_data or no_files):
             _open_splits(prepared, skeleton.config.get_text_config().vocab_size)
     faults.raise_any()
@@ -134,7 +138,7 @@ def _open_splits(prepared: Prepared, vocabulary_size: int) -> None:
     for each in inputs:
         each.check_tokens(known)
     for split in args.splits:
-        usual = _BATCHES.get(split, 0) * args.per_device_eval_batch_size * world_size()
+        usual = _BATCHES.get(split, 0) * args.per_device_eval_batch_size * args.degrees.data
         prepared.splits[split] = Corpus(
             corpus, inputs, split, args.order_seed, corpus.eval_samples or usual
         )

@@ -90,9 +90,10 @@ class CorpusSteps:
         return map(self.step, range(self.count))
 
     def step(self, number: int) -> Step:
-        ours = self.corpus.samples(self.ramp.samples(number)[self.ranks.rank :: self.ranks.size])
-        starts = range(0, len(ours), self.batch_size)
-        return Step([self.collator(ours[start : start + self.batch_size]) for start in starts])
+        numbers = self.ramp.samples(number)[self.ranks.data_rank :: self.ranks.degrees.data]
+        ours, size = self.corpus.samples(numbers), self.batch_size
+        groups = [ours[start : start + size] for start in range(0, len(ours), size)]
+        return Step.of(lambda groups: Step(list(map(self.collator, groups))), groups)
 
     def describe(self) -> str:
         first, length = len(self.ramp.samples(0)), self.corpus.args.max_seq_length

@@ -26,9 +26,10 @@ _SHAPING = (
 
 class Pretrainer(SFTTrainer):
     command = "pretrain"
+    splits: dict[str, Any]
 
     def __init__(
-        self, model: Any, run: Pretraining, splits: dict[str, Corpus], tokenizer: Any
+        self, model: Any, run: Pretraining, splits: dict[str, Any], tokenizer: Any
     ) -> None:
         self.run, self.ramp = run, run.schedule.ramp(run.training)
         self.more_arguments = (run.architecture, run.tokenizer, run.schedule)
@@ -41,7 +42,7 @@ class Pretrainer(SFTTrainer):
             processing_class=tokenizer,
             callbacks=[_RampSaves(self.ramp.steps, interval)] if interval else None,
         )
-        self.flops = flops_per_token(model, run.corpus.max_seq_length)
+        self.flops = flops_per_token(self.whole, run.corpus.max_seq_length)
         compute = self.runner.precision.compute
         self.peak = run.schedule.peak_tflops or known_peak(self.args.device, compute)
 
@@ -53,7 +54,7 @@ class Pretrainer(SFTTrainer):
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         corpus, size = eval_dataset or self.eval_dataset, self.settings.per_device_eval_batch_size
-        ramp = Ramp(size * self.ranks.size)
+        ramp = Ramp(size * self.ranks.degrees.data)
         return self._steps(corpus, ramp, math.ceil(len(corpus) / ramp.full), size)
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:

@@ -26,7 +26,7 @@ def train_and_export(job: Job) -> None:
         collate = dataclasses.replace(trainer.runner.collator(DataArgument(), False), share=False)
         with simulation.observing():
             batches = (batch for each in examples for batch in collate([[[each]]]).batches)
-            score_batches(trainer.runner, batches, trainer.ranks)
+            score_batches(trainer.share, batches)
     trainer.train()
     trainer.save_model()
     trainer.optimizer.state.clear()
@@ -36,7 +36,6 @@ def train_and_export(job: Job) -> None:
         job.export(_trained(job, trainer), scales=simulation.scales, scale_batches=0)
     # Only now is the run finished, so after a failed export it goes on from its last checkpoint.
     trainer.save_results()
-    trainer.accelerator.end_training()
 
 
 def dry_run(job: Job) -> None:

@@ -34,8 +34,8 @@ def announce(trainer: Any) -> None:
     device = trainer.args.device
     if (count := device_counts().get(device.type, 1)) > 1 and trainer.ranks.size == 1:
         logger.warning(
-            f"This run uses {device} alone. To use all {count} devices, launch it with "
-            f"`torchrun --nproc_per_node {count} -m llm.run_{trainer.command} CONFIG`."
+            f"This run uses {device} alone. To use all {count} devices, add "
+            f"`--nproc_per_node {count}`."
         )
 
 
@@ -93,7 +93,7 @@ def _fallbacks(trainer: Any) -> Iterator[str]:
 
 def _unlearnable_tokens(trainer: Any) -> Iterator[str]:
     """A base model's chat tokens often have rows that were never trained."""
-    if (tokenizer := trainer.processing_class) is None:
+    if (tokenizer := trainer.processing_class) is None or trainer.ranks.degrees.divides:
         return
     train = trainer.train_dataset
     examples = train.head if isinstance(train, Stream) else train

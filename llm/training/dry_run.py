@@ -11,7 +11,6 @@ import torch
 from llm.arguments import DataArgument, ModelArgument, TrainingArguments
 from llm.arguments.base import warn_unused
 from llm.arguments.methods import unused_in_run
-from llm.arguments.training import world_size
 from llm.data import Examples, survey
 from llm.data.batches import Step
 from llm.data.blocks import check_not_empty
@@ -20,9 +19,10 @@ from llm.data.stream import Stream
 from llm.errors import Faults, InputError
 from llm.modeling.devices import choose_device, total_memory
 from llm.modeling.loading import build_skeleton
-from llm.modeling.memory import estimate_memory
 from llm.modeling.precision import choose_precision, dtype_name
 from llm.modeling.runner import Runner
+from llm.parallel.plan import Plan
+from llm.training.memory import estimate_memory
 from llm.training.optimizers import galore_weights
 from llm.training.preflight import inspect
 
@@ -92,17 +92,17 @@ def _plan(model_args: ModelArgument, args: TrainingArguments, train: Examples) -
     device = planned_device(args)
     precision = choose_precision(args, device)
     skeleton = build_skeleton(model_args, precision)
-    runner = Runner(skeleton, precision, args.fast_path, model_args, args.recompute)
+    runner = (plan := Plan(skeleton, args)).runner(precision)
     padded = train.args.pad_to_max_length or args.autotuner_benchmark
     collator = runner.collator(dataclasses.replace(train.args, pad_to_max_length=padded), True)
     sizes = (args.per_device_train_batch_size, args.gradient_accumulation_steps)
-    steps = Steps(train, Dealer(collator, *sizes, world_size=world_size()), args.order_seed)
+    steps = Steps(train, Dealer(collator, *sizes, world_size=args.degrees.data), args.order_seed)
     total = args.total_steps(len(steps))
     epochs = "" if train.args.lazy else f": {total / len(steps):.3g} epochs of {len(steps):,}"
-    count = f"{total:,} steps{epochs}. A step is {steps.describe()}, on {world_size()} device(s)."
+    count = f"{total:,} steps{epochs}. A step is {steps.describe()}, on {args.processes} device(s)."
     print_section("Steps", [count, *_savings(steps, total), *runner.fallbacks])
 
-    print_memory(runner, args, _largest(steps, total), device)
+    print_memory(plan, runner, _largest(steps, total), device)
 
 
 def planned_device(args: TrainingArguments) -> torch.device:
@@ -112,11 +112,12 @@ def planned_device(args: TrainingArguments) -> torch.device:
         return torch.device("meta")
 
 
-def print_memory(
-    runner: Runner, args: TrainingArguments, steps: Iterable[Step], device: torch.device
-) -> None:
+def print_memory(plan: Plan, runner: Runner, steps: Iterable[Step], device: torch.device) -> None:
+    args = plan.args
+    if args.processes > 1:
+        print_section("Mesh", plan.describe())
     low_rank = galore_weights(runner.model, args) if args.use_galore else []
-    parts = estimate_memory(runner, args, steps, device.type == "cpu", low_rank)
+    parts = estimate_memory(plan, runner, list(steps), device.type == "cpu", low_rank)
     lines = [f"{size / 2**30:7.2f} GiB  {name}" for name, size in parts.items()]
     peak, has = sum(parts.values()), total_memory(device)
     lines.append(f"{peak / 2**30:7.2f} GiB  in all" + (f", of {has / 2**30:.1f}" if has else ""))
@@ -125,7 +126,8 @@ def print_memory(
             "That will not fit. Halve per_device_train_batch_size and double "
             "gradient_accumulation_steps; or set recompute, bf16, lora or a lower max_length."
         )
-    where = args.device if device.type == "meta" else device
+    where = args.device if device.type == "meta" else str(device)
+    where += ", for each process at most" * (args.processes > 1)
     print_section(
         f"Estimated peak memory on {where}, in {dtype_name(runner.precision.compute)}", lines
     )

@@ -7,12 +7,11 @@ from typing import Any
 from peft import PeftModel
 
 from llm.arguments import TrainingArguments
-from llm.arguments.training import world_size
-from llm.checkpoint.weights import fingerprint
 from llm.data import Examples
 from llm.data.stream import Stream
 from llm.modeling.loading import origin_of
-from llm.modeling.precision import Precision, dtype_name
+from llm.modeling.precision import dtype_name
+from llm.parallel.share import Share
 from llm.training.method import method_settings
 
 Identity = dict[str, Any]
@@ -45,9 +44,8 @@ def run_identity(
 ) -> Identity:
     """The part that is known before any weights load."""
     identity = {name: getattr(args, name) for name in (*_SCHEDULE, *_FIXED)}
-    batch = args.per_device_train_batch_size * args.gradient_accumulation_steps * world_size()
     identity |= {
-        "global batch (batch size x accumulation x processes)": batch,
+        "global batch (batch size x accumulation x processes)": args.global_batch,
         "template_date": train.day,
         "lazy": isinstance(train, Stream),
         "zero_padding": train.args.zero_padding,
@@ -74,7 +72,8 @@ def run_identity(
     return identity
 
 
-def model_identity(model: Any, precision: Precision, args: TrainingArguments) -> Identity:
+def model_identity(share: Share, args: TrainingArguments) -> Identity:
+    model, precision, fingerprint = share.whole, share.runner.precision, share.fingerprint
     is_adapted, model_args = isinstance(model, PeftModel), origin_of(model).args
     # A new adapter starts at random, and a checkpoint replaces all of it anyway.
     start = [p for p in model.parameters() if not (is_adapted and p.requires_grad)]

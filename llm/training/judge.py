@@ -3,7 +3,6 @@
 from typing import Any
 
 from llm.arguments import GenerateArgument
-from llm.checkpoint.weights import fingerprint
 from llm.data import Examples
 from llm.errors import InputError
 from llm.evaluation.answers import AbandonedError, Answers
@@ -11,6 +10,7 @@ from llm.evaluation.benchmarks import Benchmarks
 from llm.evaluation.replies import exchanges, score_replies
 from llm.evaluation.report import Report
 from llm.inference.engine import Engine, positions_for_text
+from llm.modeling.fingerprint import fingerprint
 
 
 class Judge:

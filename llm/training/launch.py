@@ -28,6 +28,8 @@ def launch(trainer: Any, resume: str | PathLike[str] | bool | None) -> None:
     lock = trainer.folder.locked() if writes and ranks.rank == 0 else nullcontext()
     with lock, trainer.stop.listening():
         start = ranks.on_first(find_start) if writes else None
+        if writes:
+            ranks.check_shared(trainer.folder.path)
         loop = Loop(trainer, trainer.get_train_dataloader(), start)
         # Nothing on disk changes until here, when the run is known to be able to start.
         if writes:
@@ -51,7 +53,7 @@ def launch(trainer: Any, resume: str | PathLike[str] | bool | None) -> None:
 
 def _identity(trainer: Any) -> Identity:
     identity = run_identity(trainer.settings, trainer.train_dataset, trainer.eval_dataset)
-    identity |= model_identity(trainer.model, trainer.runner.precision, trainer.settings)
+    identity |= model_identity(trainer.share, trainer.settings)
     identity |= trainer.more_identity()
     if optimizer := trainer.optimizer:  # the user's own, so the arguments do not describe it
         identity["optim"] = type(optimizer).__name__

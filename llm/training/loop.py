@@ -11,20 +11,19 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import torch
+from torch import Tensor
 from transformers import TrainerControl, TrainerState, set_seed
 
 from llm.checkpoint.checkpoints import Checkpoint
-from llm.checkpoint.weights import load_weights
-from llm.data.batches import Step
+from llm.data.batches import Batch, Step
 from llm.data.steps import Steps, StreamSteps
 from llm.errors import DivergedError, InputError, StoppedError, first_line
-from llm.modeling.devices import peak_memory
+from llm.modeling.devices import is_out_of_memory, peak_memory
 from llm.training.meter import Meter, Tally
 from llm.training.method import count_trained
 from llm.training.records import write_records
 from llm.training.rules import rule_for
-from llm.training.saving import check_sound, restore_checkpoint, save_checkpoint
+from llm.training.saving import check_sound, read_model, restore_checkpoint, save_checkpoint
 from llm.training.updates import WAY_OUT
 
 logger = logging.getLogger(__name__)
@@ -37,14 +36,16 @@ class Loop:
         self.trainer, self.steps, self.args = trainer, steps, trainer.args
         self.state = self._fresh_state()
         self.learning_rate = math.nan
+        # The places of the smallest micro-batch that ran out of memory.
+        self.too_large = math.inf
         trainer.state, trainer.control, trainer.meter = self.state, TrainerControl(), Meter()
         trainer.rule = rule_for(trainer.model, trainer.origin.args, self.state.max_steps)
         trainer.create_optimizer_and_scheduler(self.state.max_steps)
         handler = trainer.callback_handler
         handler.optimizer, handler.lr_scheduler = trainer.optimizer, trainer.lr_scheduler
         handler.train_dataloader = steps
-        trainer.ranks.copy_from_first(trainer.updater.weights)
-        set_seed((self.args.seed + trainer.ranks.rank) % 2**32)
+        trainer.share.start_alike()
+        set_seed((self.args.seed + trainer.ranks.noise_stream) % 2**32)
         if start:
             if start.step > self.state.max_steps:
                 raise InputError(
@@ -97,10 +98,12 @@ class Loop:
         trainer.control = notify(self.args, self.state, trainer.control)
 
     def _begin(self) -> None:
-        trained = count_trained(self.trainer.model)
+        trained = count_trained(self.trainer.whole)
+        ranks = self.trainer.ranks
+        where = ranks.degrees.describe() if ranks.size > 1 else self.args.device
         logger.info(
-            f"Training {trained:,} parameters on {self.args.device} for {self.state.max_steps:,} "
-            f"steps of {self.steps.describe()}."
+            f"Training {trained:,} parameters for {self.state.max_steps:,} steps of "
+            f"{self.steps.describe()}, on {where}."
         )
         try:
             self._call("on_train_begin")
@@ -118,17 +121,12 @@ class Loop:
         began = time.perf_counter()
         step = self._fetch()
         self._call("on_step_begin")
+        step.batches = trainer.share.evened(step.batches)
         targets, samples, tokens, computed = map(int, trainer.ranks.total(step.counts()))
 
         trainer.model.train()
-        trainer.model.zero_grad()
-        total = torch.zeros((), device=self.args.device)
-        with updater.taking_gradients(trainer.optimizer, step), trainer.runner.computing_stem(step):
-            for batch in step.batches:
-                total += trainer.training_step(trainer.model, batch, num_items_in_batch=targets)
-                if batch is not step.batches[-1]:
-                    self._call("on_substep_end")
-        trainer.ranks.sum_gradients(updater.weights)
+        total = self._gradient(step, targets)
+        trainer.share.sum_gradients()
         trainer.rule.before_update(updater.scale)
         (loss,) = trainer.ranks.total([total.item()])
 
@@ -159,6 +157,34 @@ class Loop:
         self._call("on_step_end")
         if trainer.control.should_epoch_stop:
             raise InputError("A callback set should_epoch_stop, but epochs cannot end early here.")
+
+    def _gradient(self, step: Step, targets: int) -> Tensor:
+        """Returns the loss. A lone process that runs out of memory tries smaller micro-batches."""
+        trainer = self.trainer
+        may_retry = trainer.ranks.size == 1 and not trainer.settings.galore_optim_per_parameter
+        while True:
+            while step.finer and step.largest >= self.too_large:
+                step = step.finer()
+            trainer.model.zero_grad()
+            try:
+                return self._accumulate(step, targets)
+            except (RuntimeError, MemoryError) as error:
+                if not (may_retry and step.finer and is_out_of_memory(error)):
+                    raise
+            self.too_large = step.largest
+            trainer.note("The device ran out of memory, so large micro-batches are split further.")
+
+    def _accumulate(self, step: Step, targets: int) -> Tensor:
+        trainer, updater = self.trainer, self.trainer.updater
+
+        def run(batch: Batch) -> Tensor:
+            loss = trainer.training_step(trainer.model, batch, num_items_in_batch=targets)
+            if batch is not step.batches[-1]:
+                self._call("on_substep_end")
+            return loss
+
+        with updater.taking_gradients(trainer.optimizer, step), trainer.runner.computing_stem(step):
+            return trainer.share.accumulate(step.batches, run, targets, updater.scale)
 
     def _fetch(self) -> Step:
         """The next step's data. A stream may meet a bad row, which must not cost the run so far."""
@@ -228,7 +254,7 @@ class Loop:
         final = state.global_step
         if self.args.load_best_model_at_end and state.best_model_checkpoint:
             final = state.best_global_step
-            load_weights(trainer.model, Path(state.best_model_checkpoint))
+            read_model(trainer, Path(state.best_model_checkpoint))
             logger.info(f"The result is the best checkpoint, that of step {final}.")
         check_sound(trainer)
         results = trainer.meter.results()

@@ -33,6 +33,7 @@ _SAME = (
 class ParentArguments(transformers.TrainingArguments):
     chosen_device: str = "cpu"
     warmup_share: float = 0.0
+    is_divided: bool = False
     # All of our own arguments, for TensorBoard and W&B to show.
     resolved: dict[str, Any] = field(default_factory=dict)
 
@@ -46,6 +47,10 @@ class ParentArguments(transformers.TrainingArguments):
         self.distributed_state = PartialState(cpu=device.type == "cpu")
         self._n_gpu = int(device.type != "cpu")
         return device
+
+    @property
+    def place_model_on_device(self) -> bool | None:
+        return False if self.is_divided else None
 
     def get_warmup_steps(self, num_training_steps: int) -> int:
         return int(self.warmup_steps) or math.ceil(num_training_steps * self.warmup_share)
@@ -73,6 +78,7 @@ def parent_arguments(
         report_to=args.reporters,
         use_cpu=device.type == "cpu",
         chosen_device=str(device),
+        is_divided=args.degrees.divides,
         resolved=resolved,
     )
     # Set late, past the parent's rule that saves line up with evaluations: we save every best.

@@ -17,7 +17,7 @@ from llm.modeling.loading import build_skeleton, load_tokenizer
 from llm.modeling.precision import Precision
 from llm.modeling.pretrained import load_config
 from llm.modeling.quantized import check_trainable, scheme_of
-from llm.modeling.runner import Runner
+from llm.parallel.plan import Plan
 from llm.training import resuming
 from llm.training.identity import run_identity
 from llm.training.optimizers import galore_weights
@@ -65,7 +65,7 @@ def inspect(
         if args.do_train and not model_args.has_adapter:
             check_trainable(scheme_of(config), model_args)
         skeleton = build_skeleton(model_args, Precision())
-        Runner(skeleton, Precision(), args.fast_path, model_args, args.recompute)  # for its faults
+        Plan(skeleton, args).runner(Precision())  # for its faults
         if args.use_galore and args.do_train:
             galore_weights(skeleton, args)
     if config is not None:

@@ -1,6 +1,7 @@
 """Writes a trainer's whole state as a checkpoint, and restores it."""
 
 import dataclasses
+import functools
 import json
 import math
 import random
@@ -15,17 +16,20 @@ from transformers.trainer_callback import ExportableState
 
 from llm.arguments import DataArgument
 from llm.checkpoint.checkpoints import Checkpoint, writing_checkpoint
+from llm.checkpoint.divided import load_divided, save_divided
+from llm.checkpoint.moments import read_moments, save_moments
 from llm.checkpoint.weights import load_weights, save_text_settings, save_weights
 from llm.data.examples import Example
 from llm.data.stream import Stream
 from llm.data.templates import stop_tokens
 from llm.errors import DivergedError, InputError, first_line
 from llm.evaluation.heldout import score_batches
+from llm.parallel.pieces import local
 from llm.training.meter import Meter
 from llm.training.updates import WAY_OUT
 
 STATE = "trainer_state.json"
-_OPTIMIZER, _RANDOM, _METHOD = "optimizer.pt", "rng_state.pt", "method.pt"
+_RANDOM, _METHOD = "rng_state.pt", "method.pt"
 _CARRIED = (
     *("global_step", "epoch", "num_input_tokens_seen", "log_history"),
     *("best_metric", "best_global_step", "best_model_checkpoint"),
@@ -34,13 +38,24 @@ _PROBE_TOKENS = 16
 
 
 def write_model(trainer: Any, folder: Path, dtype: torch.dtype | None) -> None:
-    save_weights(trainer.model, folder, dtype)
-    if isinstance(trainer.model, PeftModel):
+    """Every rank calls it."""
+    if trainer.ranks.degrees.divides:
+        save_divided(trainer.share, folder, dtype)
+    elif trainer.ranks.rank == 0:
+        save_weights(trainer.model, folder, dtype)
+    if trainer.ranks.rank == 0 and isinstance(trainer.model, PeftModel):
         trainer.origin.changes.write(folder)
-    if (tokenizer := trainer.processing_class) is not None:
+    if trainer.ranks.rank == 0 and (tokenizer := trainer.processing_class) is not None:
         save_text_settings(
             trainer.model.generation_config, tokenizer, stop_tokens(tokenizer), folder
         )
+
+
+def read_model(trainer: Any, folder: Path) -> None:
+    if trainer.ranks.degrees.divides:
+        load_divided(trainer.share, folder)
+    else:
+        load_weights(trainer.model, folder)
 
 
 def check_sound(trainer: Any) -> None:
@@ -53,21 +68,22 @@ def check_sound(trainer: Any) -> None:
         )
     probe = Example(tokens, np.arange(len(tokens)) > 0)
     batches = trainer.runner.collator(DataArgument(), training=False)([[[probe]]]).batches
-    loss = score_batches(trainer.runner, batches, trainer.ranks).loss
-    largest = torch.nn.utils.get_total_norm(trainer.updater.weights, math.inf).item()
-    if not (math.isfinite(loss) and math.isfinite(largest)):
+    loss = score_batches(trainer.share, batches).loss
+    weights = [part for part in map(local, trainer.updater.weights) if part.numel()]
+    largest = torch.nn.utils.get_total_norm(weights, math.inf).item()
+    if not all(map(math.isfinite, [loss, *trainer.ranks.gather(largest)])):
         step = trainer.state.global_step
         raise DivergedError(f"After step {step}, the model's output is not finite. {WAY_OUT}")
 
 
 def save_checkpoint(trainer: Any, stream: dict[str, Any] | None) -> Path:
     check_sound(trainer)
-    state, control = trainer.state, trainer.control
+    state, control, ranks = trainer.state, trainer.control, trainer.ranks
     path = trainer.folder.path / f"checkpoint-{state.global_step}"
     if state.best_global_step == state.global_step:
         state.best_model_checkpoint = str(path.absolute())
     state.stateful_callbacks = {name: c.state() for name, c in _stateful(trainer).items()}
-    generators = trainer.ranks.gather(_random_state(trainer.args.device))
+    generators = ranks.gather(_random_state(trainer.args.device))[:: ranks.degrees.tensor]
     progress = {
         "meter": dataclasses.asdict(trainer.meter),
         "updater": trainer.updater.state_dict(),
@@ -76,25 +92,20 @@ def save_checkpoint(trainer: Any, stream: dict[str, Any] | None) -> Path:
         "stopped_early": control.should_training_stop and state.global_step < state.max_steps,
     }
 
-    def write() -> None:
-        # If it exists, it is the one that we resumed from, only to finish its evaluation.
-        if not Checkpoint.open(path):
-            with writing_checkpoint(
-                path,
-                step=state.global_step,
-                identity=trainer.identity,
-                branch=trainer.branch,
-                progress=progress,
-            ) as staged:
-                write_model(trainer, staged, None)
-                torch.save(_optimizer_state(trainer), staged / _OPTIMIZER)
+    manifest = {"identity": trainer.identity, "branch": trainer.branch, "progress": progress}
+    staging = functools.partial(writing_checkpoint, path, step=state.global_step, **manifest)
+    # If it exists, it is the one that we resumed from, only to finish its evaluation.
+    if not ranks.on_first(lambda: Checkpoint.open(path)):
+        with ranks.sharing(staging) as staged:
+            write_model(trainer, staged, None)
+            save_moments(trainer.optimizer, trainer.share, staged)
+            if ranks.rank == 0:
                 torch.save(generators, staged / _RANDOM)
                 if method := trainer.rule.state_dict():
                     torch.save(method, staged / _METHOD)
                 state.save_to_json(staged / STATE)
-        trainer.folder.rotate(trainer.settings.save_total_limit, state.best_global_step)
-
-    trainer.ranks.on_first(write)
+    limit = trainer.settings.save_total_limit
+    ranks.on_first(lambda: trainer.folder.rotate(limit, state.best_global_step))
     return path
 
 
@@ -102,8 +113,8 @@ def restore_checkpoint(trainer: Any, checkpoint: Checkpoint) -> None:
     """Restores all but the schedule, which is built from the arguments and wound forward."""
     path, progress = checkpoint.path, checkpoint.manifest["progress"]
     try:
-        load_weights(trainer.model, path)
-        moments = torch.load(path / _OPTIMIZER, "cpu", weights_only=True)
+        read_model(trainer, path)
+        moments = read_moments(trainer.optimizer, trainer.share, path)
         generators = torch.load(path / _RANDOM, "cpu", weights_only=True)
         if trainer.rule.state_dict():
             trainer.rule.load_state_dict(torch.load(path / _METHOD, "cpu", weights_only=True))
@@ -118,9 +129,7 @@ def restore_checkpoint(trainer: Any, checkpoint: Checkpoint) -> None:
     with warnings.catch_warnings(action="ignore"):  # that no optimizer step came first
         for _ in range(checkpoint.step):
             trainer.lr_scheduler.step()
-    names = _weight_names(trainer)
-    by_index = {index: moments[name] for index, name in enumerate(names) if name in moments}
-    trainer.optimizer.load_state_dict(trainer.optimizer.state_dict() | {"state": by_index})
+    trainer.optimizer.load_state_dict(trainer.optimizer.state_dict() | {"state": moments})
     trainer.updater.load_state_dict(progress["updater"])
     trainer.meter = Meter.from_dict(progress["meter"])
 
@@ -129,9 +138,10 @@ def restore_checkpoint(trainer: Any, checkpoint: Checkpoint) -> None:
     _find_best(trainer, path)
     for name, callback in _stateful(trainer).items():
         vars(callback).update(saved["stateful_callbacks"].get(name, {}).get("attributes", {}))
-    if trainer.ranks.rank < len(generators):
-        _set_random_state(trainer.args.device, generators[trainer.ranks.rank])
-    if len(generators) != trainer.ranks.size:
+    ranks = trainer.ranks
+    if ranks.noise_stream < len(generators):
+        _set_random_state(trainer.args.device, generators[ranks.noise_stream])
+    if len(generators) != ranks.size // ranks.degrees.tensor:
         trainer.note("The number of processes changed on resuming, and so did dropout's noise.")
 
 
@@ -152,17 +162,6 @@ def _find_best(trainer: Any, resumed: Path) -> None:
 def _stateful(trainer: Any) -> dict[str, Any]:
     callbacks = trainer.callback_handler.callbacks
     return {type(c).__name__: c for c in callbacks if isinstance(c, ExportableState)}
-
-
-def _weight_names(trainer: Any) -> list[str]:
-    """The optimizer's weights by name, in the order in which its state dict numbers them."""
-    names = {weight: name for name, weight in trainer.model.named_parameters()}
-    return [names[weight] for group in trainer.optimizer.param_groups for weight in group["params"]]
-
-
-def _optimizer_state(trainer: Any) -> dict[str, Any]:
-    names = _weight_names(trainer)
-    return {names[index]: state for index, state in trainer.optimizer.state_dict()["state"].items()}
 
 
 def _random_state(device: torch.device) -> dict[str, Any]:

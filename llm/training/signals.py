@@ -6,6 +6,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from llm.arguments.launch import is_first_process
+
 
 class StopRequest:
     def __init__(self) -> None:
@@ -35,4 +37,5 @@ class StopRequest:
         self.signal = number
         # Not through logging or print, whose locks the interrupted code may hold.
         with suppress(OSError):
-            os.write(2, b"\nSaving, then stopping. Ctrl-C again quits at once.\n")
+            if is_first_process():
+                os.write(2, b"\nSaving, then stopping. Ctrl-C again quits at once.\n")

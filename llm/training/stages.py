@@ -30,4 +30,3 @@ def run_stages(trainer: SFTTrainer, test: Any) -> None:
         trainer.save_results()
         raise
     trainer.save_results()
-    trainer.accelerator.end_training()

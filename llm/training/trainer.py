@@ -5,8 +5,9 @@ import functools
 import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ from transformers.trainer_utils import PredictionOutput, TrainOutput
 from llm.arguments import GenerateArgument, TrainingArguments
 from llm.arguments.base import Arguments
 from llm.arguments.data import LAZY_NEEDS_STEPS
+from llm.arguments.degrees import GENERATES
+from llm.arguments.launch import world_size
 from llm.arguments.paths import locate
 from llm.checkpoint.folder import OutputFolder
 from llm.checkpoint.upload import upload
@@ -38,8 +41,10 @@ from llm.modeling.devices import choose_device
 from llm.modeling.fit import check_fit
 from llm.modeling.loading import origin_of
 from llm.modeling.precision import choose_precision
-from llm.modeling.runner import Runner
+from llm.parallel.group import join
+from llm.parallel.plan import Plan
 from llm.parallel.ranks import Ranks
+from llm.parallel.share import share_of
 from llm.reporting import record
 from llm.training import resuming
 from llm.training.announce import announce
@@ -95,10 +100,14 @@ class SFTTrainer(transformers.Trainer):
             raise InputError("dry_run belongs to the command: run `sculler finetune --dry_run`.")
         if isinstance(train_dataset, Stream) and args.max_steps < 0:
             raise InputError(LAZY_NEEDS_STEPS)
+        if args.processes != world_size():
+            raise InputError("nproc_per_node and hostfile belong to the command. Use torchrun.")
         check_schedule(args)
         if isinstance(model, PeftModel):
             check_adapter(model)
         self.settings, self.origin = args, origin_of(model)
+        if args.degrees.divides and optimizers[0]:
+            raise InputError(args.degrees.refusal("Your optimizer", "it holds the whole weights"))
         self.folder = resuming.output_folder(args)
         self.splits: dict[str, Examples | Stream] = {}
         self.fallbacks: list[str] = []
@@ -111,12 +120,15 @@ class SFTTrainer(transformers.Trainer):
 
         device = choose_device(args.device)
         use_cache = getattr(model.config, "use_cache", True)
-        self.model = model
+        self.model = self.whole = model
+        plan = Plan(model, args)
         train, dev = self._adopt("train", train_dataset), self._adopt("dev", eval_dataset)
         data_args = (split.args for split in self.splits.values())
         groups = (self.origin.args, *data_args, *self.more_arguments, gen_args, args)
         resolved = {k: v for group in groups if group for k, v in group.to_dict().items()}
         self.folder.check_writable()
+        self._check_division()
+        join(args.device)
         super().__init__(
             model=model,
             args=parent_arguments(args, device, resolved),
@@ -131,9 +143,10 @@ class SFTTrainer(transformers.Trainer):
 
         precision = choose_precision(args, device)
         precision.cast(model)
-        self.ranks = Ranks(device)
-        self.runner = Runner(model, precision, args.fast_path, self.origin.args, args.recompute)
-        self.updater = Updater(self.runner, args)
+        self.ranks = Ranks(args.degrees)
+        self.share = share_of(plan, precision, device, self.ranks)
+        self.runner, self.whole = self.share.runner, self.share.whole
+        self.updater = Updater(self.share, args)
         self.judge = Judge(self, gen_args or GenerateArgument(seed=args.seed))
         self._built_with = dict(vars(self.args))
         announce(self)
@@ -167,7 +180,7 @@ class SFTTrainer(transformers.Trainer):
         self, model: Any, inputs: Batch, return_outputs: bool = False, num_items_in_batch: int = 0
     ) -> Any:
         """The micro-batch's summed loss, over the supervised tokens of the whole step."""
-        count = num_items_in_batch or len(inputs.targets)
+        count = num_items_in_batch or len(inputs.targets) or 1
         loss = self.runner.loss(inputs, self.updater.scale / count) / count
         return (loss, None) if return_outputs else loss
 
@@ -219,16 +232,16 @@ class SFTTrainer(transformers.Trainer):
         dtype = self.origin.dtype if choice == "auto" else getattr(torch, choice)
         folder = self.folder if output_dir is None else OutputFolder(locate(str(output_dir)))
 
-        def write() -> None:
+        def staging() -> AbstractContextManager[Path]:
             if not (self.identity and folder.path.resolve() == self.folder.path.resolve()):
                 resuming.check_output(folder, [self.origin.args], replaces_run=False)
-            with folder.adding(replace_all_but=[record.NAME, RESULTS, STATE, GENERATED]) as staged:
-                write_model(self, staged, dtype)
+            return folder.adding(replace_all_but=[record.NAME, RESULTS, STATE, GENERATED])
 
         # Inside `train`, as from a callback, a signal is the loop's to act on.
         with nullcontext() if self.is_in_train else self.stop.listening():
             check_sound(self)
-            self.ranks.on_first(write)
+            with self.ranks.sharing(staging) as staged:
+                write_model(self, staged, dtype)
             if not self.is_in_train and (signal := self.stop_signal()):
                 raise StoppedError(f"Stopped by a signal, with the model in {folder.path}.", signal)
 
@@ -257,7 +270,7 @@ class SFTTrainer(transformers.Trainer):
         """The steps of an epoch, each with this process's micro-batches."""
         args, train = self.settings, self.train_dataset
         sizes = (args.per_device_train_batch_size, args.gradient_accumulation_steps)
-        dealer = Dealer(self._collator(train, True), *sizes, self.ranks.rank, self.ranks.size)
+        dealer = self._dealer(self._collator(train, True), *sizes)
         if isinstance(train, Stream):
             check = functools.partial(self._check, "train")
             return StreamSteps(train, dealer, args.order_seed, args.max_steps, check)
@@ -268,7 +281,10 @@ class SFTTrainer(transformers.Trainer):
         examples = self._adopt(None, self.eval_dataset if eval_dataset is None else eval_dataset)
         collator = self._collator(examples, training=False)
         size = self.settings.per_device_eval_batch_size
-        return Steps(examples, Dealer(collator, size, 1, self.ranks.rank, self.ranks.size))
+        return Steps(examples, self._dealer(collator, size, 1))
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return self.settings.global_batch
 
     def more_identity(self) -> Identity:
         """What else a subclass needs to be the same for a run to resume."""
@@ -283,6 +299,17 @@ class SFTTrainer(transformers.Trainer):
     def stop_signal(self) -> int:
         """The signal that any process has received, or 0."""
         return max(self.ranks.gather(self.stop.signal))
+
+    def _check_division(self) -> None:
+        degrees = self.settings.degrees
+        if degrees.divides and any(s.args.eval_with_do_generation for s in self.splits.values()):
+            raise InputError(degrees.refusal("eval_with_do_generation", GENERATES))
+        for name in ("training_step", "compute_loss") if degrees.pipeline > 1 else ():
+            if getattr(type(self), name) is not getattr(SFTTrainer, name):
+                raise InputError(f"A pipeline would not call your {name}. Use sharding instead.")
+
+    def _dealer(self, collator: Collator, size: int, accumulation: int) -> Dealer:
+        return Dealer(collator, size, accumulation, self.ranks.data_rank, self.ranks.degrees.data)
 
     def _claim_folder(self) -> None:
         """A trainer that has not trained must not write over the records of one that has."""
@@ -305,7 +332,7 @@ class SFTTrainer(transformers.Trainer):
         return data
 
     def _check(self, split: str, data: Examples | Stream) -> None:
-        check_fit(self.model, {split: data})
+        check_fit(self.whole, {split: data})
         for fallback in data.fallbacks:
             self.note(fallback)
 
@@ -324,8 +351,6 @@ class SFTTrainer(transformers.Trainer):
 
         def batches(steps: Steps) -> Iterator[Batch]:
             for step in steps:
-                if self.stop.signal:
-                    return
                 yield from step.batches
                 self.callback_handler.on_prediction_step(self.args, self.state, self.control)
 
@@ -333,7 +358,7 @@ class SFTTrainer(transformers.Trainer):
         self.callback_handler.eval_dataloader = range(sum(map(len, loaders.values())))
         scores = metrics(
             {
-                name: score_batches(self.runner, batches(s), self.ranks)
+                name: score_batches(self.share, batches(s), lambda: self.stop.signal)
                 for name, s in loaders.items()
             }
         )

@@ -9,39 +9,40 @@ import torch
 from torch import Tensor
 
 from llm.arguments import TrainingArguments
-from llm.arguments.training import world_size
 from llm.data.batches import Step
 from llm.errors import DivergedError
-from llm.modeling.runner import Runner
+from llm.parallel.pieces import local
+from llm.parallel.share import Share
 from llm.training.galore import GaLore
 
 logger = logging.getLogger(__name__)
 
 WAY_OUT = "No bad weights were saved. Lower learning_rate, or use bf16 in place of fp16."
+# The loss scale doubles after so many steps without an overflow.
+_STEADY = 2000
 
 
 class Updater:
     """Owns loss scaling, clipping, and the count of bad steps in a row."""
 
-    def __init__(self, runner: Runner, args: TrainingArguments) -> None:
-        self.args = args
-        self.model = runner.model
-        scaled = runner.precision.compute == torch.float16
-        self.scaler = torch.amp.GradScaler(runner.device.type, args.scale_loss, enabled=scaled)
-        self.scale = args.scale_loss if scaled else 1.0
-        self.bad_steps = 0
+    def __init__(self, share: Share, args: TrainingArguments) -> None:
+        self.args, self.share = args, share
+        # torch's GradScaler looks at one rank's gradients, and all ranks must keep one scale.
+        self.is_scaled = share.runner.precision.compute == torch.float16
+        self.scale = args.scale_loss if self.is_scaled else 1.0
+        self.bad_steps = self.steady_steps = 0
         self.gradient_norm = math.nan
 
     @property
     def weights(self) -> list[Tensor]:
-        return [weight for weight in self.model.parameters() if weight.requires_grad]
+        return self.share.trained
 
     @property
     def why_gradients_stay(self) -> str | None:
         """Why GaLore cannot free a gradient in the backward pass, if it cannot."""
-        if self.args.gradient_accumulation_steps > 1 or world_size() > 1:
+        if self.args.gradient_accumulation_steps > 1 or self.share.ranks.size > 1:
             return "gradients must be summed first, over micro-batches or devices"
-        return "fp16 must unscale all gradients first" if self.scaler.is_enabled() else None
+        return "fp16 must unscale all gradients first" if self.is_scaled else None
 
     def taking_gradients(self, optimizer: Any, step: Step) -> AbstractContextManager[None]:
         if not isinstance(optimizer, GaLore):
@@ -51,28 +52,27 @@ class Updater:
 
     def clip(self, optimizer: Any, loss: float) -> bool:
         """Unscales and clips the gradients. Returns whether they are fit to apply."""
-        weights = self.weights
-        if self.scaler.is_enabled():
-            # The loss is scaled by `self.scale`, and the scaler sets itself up only in `scale`.
-            self.scaler.scale(torch.ones((), device=weights[0].device))
-            self.scaler.unscale_(optimizer)
-        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        gradients = [local(weight.grad) for weight in self.weights if weight.grad is not None]
+        if self.is_scaled:
+            _multiply(gradients, 1 / self.scale)
+        freed, stand_ins = list[Tensor](), list[Tensor]()
         if isinstance(optimizer, GaLore):  # a projection is linear, so it can be clipped instead
-            gradients += optimizer.freed_norms
-            weights += optimizer.stand_ins.values()
-        norm: Tensor = torch.nn.utils.get_total_norm(gradients)
-        if self.args.max_grad_norm:
-            torch.nn.utils.clip_grads_with_norm_(weights, self.args.max_grad_norm, norm)
-        self.gradient_norm = norm.item()
+            freed = optimizer.freed_norms
+            stand_ins = [w.grad for w in optimizer.stand_ins.values() if w.grad is not None]
+        self.gradient_norm = self.share.norm([*gradients, *freed]).item()
+        if 0 < (factor := self.args.max_grad_norm / (self.gradient_norm + 1e-6)) < 1:
+            _multiply([*gradients, *stand_ins], factor)
         return math.isfinite(loss) and math.isfinite(self.gradient_norm)
 
     def finish(self, step: int, loss: float, applied: bool) -> None:
         """Notes how a step went. Raises DivergedError after too many bad ones in a row."""
         # An overflow under a large loss scale is how fp16 finds its scale, and no fault.
         overflow = math.isfinite(loss) and self.scale > 1
-        if self.scaler.is_enabled():
-            self.scaler.update()
-            self.scale = self.scaler.get_scale()
+        if self.is_scaled:
+            self.steady_steps = self.steady_steps + 1 if applied else 0
+            self.scale *= (
+                2 if applied and not self.steady_steps % _STEADY else 1 if applied else 0.5
+            )
         if applied:
             self.bad_steps = 0
         elif overflow:
@@ -87,10 +87,15 @@ class Updater:
             )
 
     def state_dict(self) -> dict[str, Any]:
-        return {"scaler": self.scaler.state_dict(), "bad_steps": self.bad_steps}
+        scaler = {"scale": self.scale, "_growth_tracker": self.steady_steps}
+        return {"scaler": scaler if self.is_scaled else {}, "bad_steps": self.bad_steps}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.bad_steps = state["bad_steps"]
-        if self.scaler.is_enabled():
-            self.scaler.load_state_dict(state["scaler"])
-            self.scale = self.scaler.get_scale()
+        if self.is_scaled:
+            self.scale, self.steady_steps = map(state["scaler"].get, ("scale", "_growth_tracker"))
+
+
+def _multiply(tensors: list[Tensor], factor: float) -> None:
+    if tensors:
+        torch._foreach_mul_(tensors, factor)

@@ -1,0 +1,148 @@
+"""How a run's processes share its data and its model, and what cannot go with that."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+STAGES = ("stage1", "stage2", "stage3")
+_DEGREES = ("tensor_parallel_degree", "pipeline_parallel_degree", "sharding_parallel_degree")
+_NEEDS_WEIGHTS = "it starts from whole weights"
+_NEEDS_MATRICES = "it works on whole matrices"
+# The fields that need the whole model on each rank, and why.
+_UNDIVIDED = {
+    **dict.fromkeys(("use_dora", "adalora", "weight_quantize_algo"), _NEEDS_MATRICES),
+    **dict.fromkeys(("pissa", "prefix_tuning", "longlora"), _NEEDS_WEIGHTS),
+    **dict.fromkeys(("llamapro_num_new_blocks", "resize_vocab"), _NEEDS_WEIGHTS),
+}
+_ELEMENTWISE = (None, "adamw_torch", "adamw_torch_fused", "sgd")
+GENERATES = "it generates, which needs the whole model; `sculler eval` scores the result"
+
+
+@dataclass(frozen=True)
+class Degrees:
+    """The mesh is pipeline x data x tensor. Of the data ranks, each `shards` hold one model."""
+
+    data: int = 1
+    tensor: int = 1
+    pipeline: int = 1
+    shards: int = 1
+    # 0 is no sharding.
+    stage: int = 0
+    offload: bool = False
+
+    @classmethod
+    def of(cls, args: Any) -> "Degrees":
+        """In a single process, a config for many still runs."""
+        if args.processes == 1:
+            return cls()
+        tensor, pipeline = (
+            max(args.tensor_parallel_degree, 1),
+            max(args.pipeline_parallel_degree, 1),
+        )
+        data, words = max(args.processes // (tensor * pipeline), 1), (args.sharding or "").split()
+        stage = next((number for number, name in enumerate(STAGES, 1) if name in words), 0)
+        shards = args.sharding_parallel_degree if args.sharding_parallel_degree > 0 else data
+        if not stage or (shards == 1 and "offload" not in words):
+            return cls(data, tensor, pipeline)
+        return cls(data, tensor, pipeline, shards, stage, "offload" in words)
+
+    @property
+    def processes(self) -> int:
+        return self.data * self.tensor * self.pipeline
+
+    @property
+    def cause(self) -> str | None:
+        """The field for which no rank has the whole model, if there is one."""
+        causes = {
+            "sharding": self.stage,
+            _DEGREES[0]: self.tensor > 1,
+            _DEGREES[1]: self.pipeline > 1,
+        }
+        return next((name for name, is_on in causes.items() if is_on), None)
+
+    @property
+    def divides(self) -> bool:
+        return self.cause is not None
+
+    def refusal(self, subject: str, reason: str) -> str:
+        return f"{subject} cannot go with {self.cause}: {reason}. Remove one."
+
+    def describe(self) -> str:
+        sizes = {"data": self.data, "tensor": self.tensor, "pipeline": self.pipeline}
+        text = " x ".join(f"{size} {name}" for name, size in sizes.items())
+        sharding = f"; stage{self.stage} over {self.shards} of the data ranks" * bool(self.stage)
+        return f"{self.processes} processes = {text}{sharding}{', offloaded' * self.offload}"
+
+
+def degree_faults(args: Any) -> Iterator[str]:
+    """The rules of a TrainingArguments alone."""
+    words = (args.sharding or "").split()
+    if words and (set(words) - {*STAGES, "offload"} or len(set(words) & set(STAGES)) != 1):
+        yield f"sharding = {args.sharding!r}: must be stage1, stage2 or stage3; add any offload."
+    degrees = Degrees.of(args)
+    if degrees.processes != args.processes:
+        yield (
+            f"tensor_parallel_degree x pipeline_parallel_degree = {degrees.tensor} x "
+            f"{degrees.pipeline} does not divide the {args.processes} processes. Change one."
+        )
+    elif degrees.data % degrees.shards:
+        yield (
+            f"sharding_parallel_degree = {degrees.shards} does not divide the {degrees.data} data "
+            f"ranks ({args.processes} processes / {degrees.tensor} tensor / {degrees.pipeline} "
+            "pipeline). Change it, or remove it."
+        )
+    if not degrees.divides:
+        return
+    if args.use_galore:
+        yield degrees.refusal("use_galore", _NEEDS_MATRICES)
+    if args.optim not in _ELEMENTWISE:
+        yield degrees.refusal(
+            f"optim = {args.optim}", "only AdamW and SGD work on parts of a weight"
+        )
+    if args.eval_tasks:
+        yield degrees.refusal("eval_tasks", GENERATES)
+    if not args.fast_path and degrees.tensor * degrees.pipeline > 1:
+        yield "Tensor and pipeline parallelism run on flat batches. Set fast_path."
+
+
+def method_faults(model: Any, degrees: Degrees) -> Iterator[str]:
+    """The rules that a ModelArgument breaks under these degrees."""
+    if not degrees.divides:
+        return
+    reasons = _UNDIVIDED | ({"additional_target": _NEEDS_WEIGHTS} if model.has_adapter else {})
+    yield from (degrees.refusal(name, why) for name, why in reasons.items() if getattr(model, name))
+    if degrees.pipeline > 1 and model.freeze_trainable_layers:
+        yield "freeze_trainable_layers would leave pipeline stages idle. Use sharding instead."
+    if degrees.tensor > 1 and model.sequence_parallel and model.neftune:
+        yield "neftune needs whole examples, which sequence_parallel splits. Remove one."
+    if degrees.pipeline > 1 and all(
+        map(model.differs, ("pp_recompute_interval", "recompute_num_layers"))
+    ):
+        yield "pp_recompute_interval and recompute_num_layers say the same. Keep one."
+
+
+def unused_degrees(args: Any) -> Iterator[tuple[str, str]]:
+    asked = ["sharding"] * bool(args.sharding) + [n for n in _DEGREES if getattr(args, n) > 1]
+    if args.processes == 1:
+        yield from ((name, "a single process") for name in asked)
+    elif args.sharding and not args.degrees.stage:
+        yield "sharding", "there is one data rank to shard over"
+    elif not args.sharding and args.sharding_parallel_degree > 1:
+        yield "sharding_parallel_degree", "sharding is not set"
+
+
+def unused_by_degrees(model: Any, args: Any) -> Iterator[tuple[str, str]]:
+    degrees, idle = args.degrees, {}
+    if not args.recompute:
+        idle["pp_recompute_interval"] = "recompute is off"
+    if not model.sequence_parallel:
+        idle["fuse_sequence_parallel_allreduce"] = "sequence_parallel is off"
+    if degrees.pipeline == 1:
+        idle |= dict.fromkeys(
+            ("virtual_pp_degree", "pp_recompute_interval"), "there is no pipeline"
+        )
+    if degrees.tensor == 1:
+        names = ("sequence_parallel", "fuse_sequence_parallel_allreduce")
+        idle |= dict.fromkeys(names, "there is no tensor parallelism")
+    for name in filter(model.differs, idle):
+        yield name, "a single process" if args.processes == 1 else idle[name]

@@ -1,0 +1,88 @@
+"""How many processes a run has, and where they start."""
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from llm.arguments.base import Arguments, option
+from llm.arguments.files import read_text
+from llm.arguments.paths import locate
+from llm.errors import InputError
+
+LAUNCHING = ("nproc_per_node", "hostfile")
+
+
+class Host(NamedTuple):
+    address: str
+    slots: int
+
+
+def world_size() -> int:
+    """The run's processes, as the launcher tells it before they have joined."""
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def is_launched() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def is_first_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+@dataclass(kw_only=True)
+class LaunchArgument(Arguments):
+    """Starts a process for each device, in place of `torchrun`."""
+
+    nproc_per_node: int | None = option(None, "Processes to start on each node.", at_least=1)
+    hostfile: str | None = option(
+        None, "A line `ADDRESS slots=N` for each node. Run the same command on each."
+    )
+    master_port: int = option(
+        29500, "Under `hostfile`, the first node's port. Each holds the next too.", at_least=1
+    )
+
+    def _resolve(self) -> Iterator[str]:
+        self.hosts: list[Host] = []
+        try:
+            self.hosts = _read_hosts(self.hostfile, self.nproc_per_node) if self.hostfile else []
+        except InputError as error:
+            yield from error.faults
+        if is_launched() and self.planned_processes not in (None, world_size()):
+            yield (
+                f"The launcher started {world_size()} processes, and nproc_per_node or hostfile "
+                f"asks for {self.planned_processes}. Remove the key."
+            )
+
+    @property
+    def planned_processes(self) -> int | None:
+        return sum(host.slots for host in self.hosts) or self.nproc_per_node
+
+    @property
+    def processes(self) -> int:
+        return self.planned_processes or world_size()
+
+    def unused(self) -> Iterator[tuple[str, str]]:
+        if self.differs("master_port") and not self.hostfile:
+            yield "master_port", "one node finds a free port by itself"
+
+
+def _read_hosts(name: str, slots: int | None) -> list[Host]:
+    """`slots` takes the place of each line's own."""
+    if not locate(name).is_file():
+        raise InputError(f"hostfile = {name!r}: no such file.")
+    hosts: list[Host] = []
+    for number, line in enumerate(read_text(name).splitlines(), 1):
+        if not (line := line.partition("#")[0].strip()):
+            continue
+        found = re.fullmatch(r"([\w.:-]+)(?:\s+slots\s*=\s*([1-9]\d*))?(?:\s+type=\S+)?", line)
+        if not found or not (count := slots or int(found[2] or 0)):
+            raise InputError(f"{name}, line {number}: must be `ADDRESS slots=N`.")
+        if any(host.address == found[1] for host in hosts):
+            raise InputError(f"{name}, line {number}: {found[1]} comes twice. Keep one.")
+        hosts.append(Host(found[1], count))
+    if not hosts:
+        raise InputError(f"{name} names no node. Add a line `ADDRESS slots=N` for each.")
+    return hosts

@@ -1,0 +1,98 @@
+"""Starts a command's processes through torchrun, on one node or on each of a hostfile's."""
+
+import errno
+import logging
+import os
+import signal
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from llm.arguments.launch import Host, LaunchArgument, is_launched, world_size
+from llm.arguments.paths import PACKAGE
+from llm.errors import InputError, ScullerError, ShownError, first_line
+
+logger = logging.getLogger(__name__)
+
+
+def run_everywhere(
+    work: Callable[[], None], command: Sequence[str], args: LaunchArgument, device: str
+) -> None:
+    """Does the work here, unless processes are asked for. Those run `sculler COMMAND`."""
+    if getattr(args, "dry_run", False) or args.processes == 1:
+        work()
+    elif is_launched() or world_size() > 1:
+        from llm.parallel.group import together
+
+        with together(device):
+            work()
+    else:
+        _launch(command, args, device)
+
+
+def _launch(command: Sequence[str], args: LaunchArgument, device: str) -> None:
+    from llm.modeling.devices import choose_device, device_counts
+
+    with ExitStack() as stack:
+        slots, options = args.processes, ["--standalone", "--local-addr=127.0.0.1"]
+        if hosts := args.hosts:
+            node = stack.enter_context(_own_line(hosts, args.master_port + 1))
+            slots, options = hosts[node].slots, [f"--nnodes={len(hosts)}", f"--node-rank={node}"]
+            options += [f"--master-addr={hosts[0].address}", f"--master-port={args.master_port}"]
+            logger.info(f"This is {hosts[node].address}, node {node} of {len(hosts)}.")
+        kind = choose_device(device).type
+        if kind != "cpu" and slots > (count := device_counts()[kind]):
+            raise InputError(f"This node has {count} {kind} devices, not {slots}. Ask for fewer.")
+        _torchrun([*options, f"--nproc-per-node={slots}", "-m", "llm.cli", *command], slots)
+
+
+@contextmanager
+def _own_line(hosts: Sequence[Host], port: int) -> Iterator[int]:
+    """An address is ours if we can bind to it. Holding it leaves a machine's other lines free."""
+    taken = False
+    for number, host in enumerate(hosts):
+        try:
+            family, *_, address = socket.getaddrinfo(host.address, port, type=socket.SOCK_STREAM)[0]
+            claim = socket.create_server((str(address[0]), port), family=family)
+        except OSError as error:
+            taken |= error.errno == errno.EADDRINUSE
+            continue
+        with claim:
+            yield number
+            return
+    if taken:
+        raise InputError(f"Port {port} is in use, as by another run. Set another master_port.")
+    raise InputError(f"No address in the hostfile is this node's. Add {socket.gethostname()}.")
+
+
+def _torchrun(options: Sequence[str], slots: int) -> None:
+    from torch.distributed import DistError, run
+    from torch.distributed.elastic.multiprocessing import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    os.environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // slots, 1)))
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")  # for the last checkpoint
+    if (PACKAGE.parent / "setup.py").exists():  # a clone's script runs that clone's code
+        paths = (str(PACKAGE.parent), os.environ.get("PYTHONPATH"))
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    logging.disable(logging.ERROR)  # it would bury a rank's error under its own account of it
+    try:
+        run.run(run.parse_args(options))
+    except ChildFailedError as error:
+        codes = {rank: failure.exitcode for rank, failure in error.failures.items()}
+        rank = min(codes, key=lambda rank: (codes[rank] == -signal.SIGTERM, codes[rank] > 0))
+        if codes[rank] > 0:
+            raise ShownError(max(codes.values())) from None
+        raise ScullerError(
+            f"Rank {rank} was killed by {signal.Signals(-codes[rank]).name}, perhaps for lack of "
+            "memory. Run the same command to resume."
+        ) from None
+    except SignalException as error:
+        raise ShownError(128 + error.sigval) from None
+    except DistError as error:
+        raise ScullerError(
+            f"The nodes lost each other, or never met: {first_line(error)}. Run the same command "
+            "on each, and check hostfile and master_port."
+        ) from None
+    finally:
+        logging.disable(logging.NOTSET)
