@@ -1,13 +1,15 @@
 """What the process that others are forked from imports."""
 
 import gc
+import importlib
 
-import torch.distributed.checkpoint
-import torch.distributed.fsdp
-import torch.distributed.pipelining
-import transformers.models.llama.modeling_llama  # noqa: F401
+import torch
+from peft import LoraConfig, get_peft_model
 
-import llm.training.stages  # noqa: F401
+from tests import tiny
 
+for module in ("training.stages", "parallel.division", "pretraining.trainer", "evaluation.output"):
+    importlib.import_module(f"llm.{module}")
 torch.set_num_threads(1)
+get_peft_model(tiny.model(), LoraConfig(target_modules=["q_proj"]))  # it imports much on first use
 gc.freeze()

@@ -13,13 +13,15 @@ from pathlib import Path
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["tests.preloaded"])
-_PATIENCE = 240
+_PATIENCE = 120
 
 
 def _child(function, args, environment, directory, folder):
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(directory)
+    if hasattr(os, "SCHED_BATCH"):  # or gloo's threads spin on a lock whose holder they displaced
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     with (folder / "printed").open("a") as file:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)

@@ -30,7 +30,9 @@ def test_two_nodes_train_from_one_hostfile(job, tmp_path):
 
 
 def test_a_hostfile_as_people_write_it(tmp_path):
-    (file := tmp_path / "hosts").write_bytes("# GPUs\r\nn-1\tslots=8\r\n\r\nn-2 slots = 4".encode("utf-16"))
+    (file := tmp_path / "hosts").write_bytes(
+        "# GPUs\r\nn-1\tslots=8\r\n\r\nn-2 slots = 4".encode("utf-16")
+    )
     assert TrainingArguments(hostfile=str(file)).processes == 12
     assert TrainingArguments(hostfile=str(file), nproc_per_node=2).processes == 4
     for text, message in {"a\n": "line 1: must be", "a slots=1\na slots=1": "twice"}.items():
@@ -41,7 +43,9 @@ def test_a_hostfile_as_people_write_it(tmp_path):
 
 def failing(words, where, how):
     """Rank 1 fails in its third step, or while it writes its second checkpoint."""
-    owner, name, fatal = (Progress, "on_step_begin", 3) if where == "step" else (saving, "save_moments", 2)
+    owner, name, fatal = (
+        (Progress, "on_step_begin", 3) if where == "step" else (saving, "save_moments", 2)
+    )
     real, calls = getattr(owner, name), []
 
     def counted(*args, **kwargs):
@@ -80,7 +84,7 @@ def hanging(words):
     """As under NCCL, the first rank's collective never learns that its peer is gone."""
     from llm.parallel import group
 
-    group._GRACE = 0.1
+    group._GRACE = 1
     is_first = os.environ["RANK"] == "0"
     Progress.on_step_begin = lambda *_, **__: time.sleep(999) if is_first else os._exit(3)
     return cli.main(words)
@@ -103,7 +107,9 @@ def test_a_signal_to_one_rank_saves_and_stops_all(job):
 
 def test_an_error_comes_through_the_launcher_once(job, tmp_path):
     (tmp_path / "bad.json").write_text("{")
-    launcher = Process(cli.main, job.words(nproc_per_node=2, dataset_name_or_path=tmp_path / "bad.json"))
+    launcher = Process(
+        cli.main, job.words(nproc_per_node=2, dataset_name_or_path=tmp_path / "bad.json")
+    )
     assert launcher.result() == 2
     assert launcher.printed.count("error: ") == 1 and "Traceback" not in launcher.printed
 

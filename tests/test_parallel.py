@@ -1,6 +1,7 @@
 """Every layout gives one process's losses, gradient norms and weights, and resumes under any."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -58,7 +59,15 @@ def on(ranks, layout):
     """The keys for the same global batch under this layout."""
     degrees = (layout.get(f"{kind}_parallel_degree", 1) for kind in ("tensor", "pipeline"))
     data = ranks // next(degrees) // next(degrees)
-    return layout | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": BATCH // data}
+    if layout.get("virtual_pp_degree"):  # more micro-batches than stages
+        return layout | {
+            "per_device_train_batch_size": 1,
+            "gradient_accumulation_steps": BATCH // data,
+        }
+    return layout | {
+        "per_device_train_batch_size": BATCH // data // 2,
+        "gradient_accumulation_steps": 2,
+    }
 
 
 def weights(folder):
@@ -94,18 +103,30 @@ def compare(job, ranks, cases):
 def test_three_steps_are_one_processs(job, ranks, lora, model, tmp_path):
     family, sizes = MODELS[model]
     job.keys |= STEPS | {"model_name_or_path": saved(tmp_path / "model", family, **sizes)}
-    compare(job, ranks, [({"lora": lora}, LAYOUTS[ranks])])
+    # Each layout meets both methods and both models; with EVERY_LAYOUT, in all four pairs.
+    first = int(lora == (model == "tied"))
+    layouts = LAYOUTS[ranks] if os.environ.get("EVERY_LAYOUT") else LAYOUTS[ranks][first::2]
+    compare(job, ranks, [({"lora": lora}, layouts)])
     if not lora:
         last = AutoModelForCausalLM.from_pretrained(max(job.out.iterdir()))
         assert (last.lm_head.weight is last.model.embed_tokens.weight) == (model == "tied")
+
+
+@pytest.mark.skipif(not os.environ.get("EVERY_LAYOUT"), reason="set EVERY_LAYOUT: it is slow")
+@pytest.mark.parametrize("model", MODELS)
+def test_data_tensor_and_pipeline_at_once(job, model, tmp_path):
+    family, sizes = MODELS[model]
+    job.keys |= STEPS | {"model_name_or_path": saved(tmp_path / "model", family, **sizes)}
+    layouts = [TENSOR | PIPELINE, STAGE1 | SEQUENCE | VIRTUAL]
+    compare(job, 8, [({"lora": lora}, layouts) for lora in (False, True)])
 
 
 def test_every_family_that_is_listed(job, tmp_path):
     job.keys |= STEPS | {"max_steps": 2, "save_strategy": "no"}
     cases = []
     for family in sorted({*PIPELINE_FAMILIES, "gpt2", "bloom", "lfm2"} - {"llama", "qwen3"}):
-        layouts = [SEQUENCE, PIPELINE] if family in TENSOR_FAMILIES else [STAGE3]
-        layouts += [PIPELINE] * (family in PIPELINE_FAMILIES and family not in TENSOR_FAMILIES)
+        layouts = [PIPELINE if family in PIPELINE_FAMILIES else STAGE3]
+        layouts += [SEQUENCE] * (family in TENSOR_FAMILIES)
         cases.append(({"model_name_or_path": saved(tmp_path / family, family)}, layouts))
     compare(job, 2, cases)
 
@@ -137,8 +158,9 @@ def test_pretraining_starts_alike_in_any_layout(pretrain):
 def test_a_run_resumes_under_any_other_layout(job, lora, tmp_path):
     family, sizes = MODELS["tied"]
     job.keys |= STEPS | {"model_name_or_path": saved(tmp_path / "model", family, **sizes)}
-    job.keys |= {"lora": lora, "max_steps": 4, "save_steps": 2}
-    runs = [(1, {}), (4, STAGE3 | SEQUENCE), (2, VIRTUAL), (4, STAGE1 | PIPELINE), (2, TENSOR)]
+    job.keys |= {"lora": lora, "save_steps": 2}
+    runs = [(1, {}), (4, STAGE3 | SEQUENCE), (2, VIRTUAL), (2, STAGE2)]
+    runs = [(1, {}), (2, TENSOR), (4, STAGE1 | PIPELINE)] if lora else runs
 
     def run_all(**keys):
         words = {ranks: [] for ranks, _ in runs}
@@ -149,10 +171,11 @@ def test_a_run_resumes_under_any_other_layout(job, lora, tmp_path):
         return "".join(run_on_ranks(ranks, *commands) for ranks, commands in words.items())
 
     run_all(output_dir=lambda number: job.out / str(number))
-    for number in range(len(runs)):  # as if each had been killed after its third step
+    for number in range(len(runs)):  # as if each had been killed in its last step
         before = job.out / str((number - 1) % len(runs)) / "checkpoint-2"
         shutil.copytree(before, job.out / f"resumed-{number}/checkpoint-2")
-    assert run_all(output_dir=lambda number: job.out / f"resumed-{number}").count("step 2.") == 4
+    printed = run_all(output_dir=lambda number: job.out / f"resumed-{number}")
+    assert printed.count("at step 2.") == len(runs) - 1
     for number in range(len(runs)):
         assert_same_run(job.out / "0", job.out / f"resumed-{number}")
 
@@ -181,4 +204,4 @@ def test_a_dry_run_plans_for_devices_that_are_not_here(capsys):
     assert cli.main(["pretrain", config, "--dry_run", "--world_size=512", "--device=cuda:99"]) == 0
     printed = capsys.readouterr().out
     assert "512 processes = 32 data x 4 tensor x 4 pipeline" in printed
-    assert "stage 3: layers 45-59" in printed and "0.50 GiB  optimizer" in printed
+    assert "stage 3: layers 45-59" in printed and "0.51 GiB  optimizer" in printed

@@ -188,6 +188,12 @@ class Division(Share):
                 self.sharding.shard(unit)
             for chunk in self.chunks.values():
                 self.sharding.shard([chunk], is_root=True)
+            if self._is_tied:  # FSDP has replaced the weight at our end of a pipeline alone
+                ends = [
+                    self.plan.core.get_input_embeddings(),
+                    self.plan.core.get_output_embeddings(),
+                ]
+                ends[0].weight = ends[1].weight = ends[self.ranks.stage > 0].weight
         return {name: each for part in self.ranks.gather(sums) for name, each in part.items()}
 
     def _offsets(self, name: str, shape: torch.Size) -> list[int]:

@@ -3,6 +3,7 @@
 import os
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -17,8 +18,8 @@ from llm.modeling.devices import choose_device
 # A rank's death is seen at once, so only a hang waits this out. Tokenizing and saving may be long.
 _TIMEOUT = timedelta(hours=2)
 _MESSAGE_BYTES = 2**12
-# In seconds: for news to go round the ring, and for a rank that has heard it to end by itself.
-_ROUND, _GRACE = 2.0, 10.0
+# In seconds: for ranks to meet the same error, for news to go round, and to end after hearing it.
+_MOMENT, _ROUND, _GRACE = 0.3, 2.0, 10.0
 
 
 def join(choice: str) -> bool:
@@ -45,18 +46,16 @@ def together(device: str) -> Iterator[None]:
     has_joined, ring = join(device), _Ring()
     try:
         yield
-    except ScullerError as error:
-        ring.tell(f"rank {ring.rank}: {error}")
-        ring.listener.join(_ROUND)
-        origin, _, text = ring.heard.partition(": ")
-        is_echo = text == str(error) and int(origin.removeprefix("rank ")) < ring.rank
-        raise (ShownError(error.exit_code) if is_echo and not _leads_node() else error) from None
     except BaseException as error:
-        ring.listener.join(_ROUND if isinstance(error, RuntimeError) else 0)
-        if ring.heard:  # this is only a collective that lost its peer
-            raise (ScullerError(ring.heard) if _leads_node() else ShownError(1)) from None
-        ring.tell(f"rank {ring.rank}: {type(error).__name__}: {first_line(error)}")
+        if isinstance(error, RuntimeError) or isinstance(error.__cause__, RuntimeError):
+            ring.listener.join(_ROUND)
+            if ring.heard:  # this is only a collective that lost its peer
+                raise ShownError(1) from None
+        ring.own = str(error) if isinstance(error, ScullerError) else first_line(error)
+        ring.tell(f"rank {ring.rank}: {ring.own}")
         ring.listener.join(_ROUND)
+        if isinstance(error, ScullerError) and ring.is_own and not _leads_node():
+            raise ShownError(error.exit_code) from None
         raise
     else:
         ring.tell("")
@@ -76,9 +75,15 @@ class _Ring:
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.group = dist.new_group(backend="gloo", timeout=timedelta(days=3650))
-        self.heard, self.is_over, self._unsaid = "", threading.Event(), threading.Lock()
+        self.heard = self.own = ""
+        self.is_over, self._unsaid = threading.Event(), threading.Lock()
         self.listener = threading.Thread(target=self._listen, daemon=True)
         self.listener.start()
+
+    @property
+    def is_own(self) -> bool:
+        """Whether what came round is this rank's error too."""
+        return bool(self.own) and self.heard.partition(": ")[2] == self.own
 
     def tell(self, message: str) -> None:
         if self._unsaid.acquire(blocking=False):
@@ -94,14 +99,17 @@ class _Ring:
             self.heard = bytes(data.tolist()).rstrip(b"\0").decode(errors="replace")
         except RuntimeError:
             self.heard = f"rank {before}: It died. Run the same command to resume."
-        if self.heard:
-            self.tell(self.heard)
-            threading.Thread(target=self._end, daemon=True).start()
+        if not self.heard:
+            return
+        self.tell(self.heard)
+        threading.Thread(target=self._end, daemon=True).start()
+        # The launcher stops all when one exits, so the others give the first time to speak.
+        time.sleep(_MOMENT if _leads_node() else 2 * _MOMENT)
+        if _leads_node() and not self.is_own:
+            print(f"error: {self.heard}", file=sys.stderr, flush=True)
 
     def _end(self) -> None:
         if not self.is_over.wait(_GRACE):
-            if _leads_node():
-                print(f"error: {self.heard}", file=sys.stderr, flush=True)
             os._exit(1)
 
 
