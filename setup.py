@@ -38,6 +38,7 @@ setup(
         "llm": [
             "py.typed",
             "config/*/*.json",
+            "reporting/page.*s",
             "templates/*.jinja",
             "samples/README.md",
             "samples/*/*.json",
@@ -81,6 +82,7 @@ setup(
             "matplotlib",
             "megatron-core",  # the oracle for indexed files and conversions
             "mypy",
+            "playwright",  # drives the report's page in the system's Chromium
             "pytest",
             "pytest-xdist",
             "ruff",

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+# What our commands tell glibc, for a peer to have too.
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 PEERS = {
     "trl": "trl==1.20.0",
     "ms-swift": "ms-swift==4.6.0",

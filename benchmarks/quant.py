@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
-from peers import python_for
+from peers import ALLOCATOR, python_for
 
 from llm.arguments import InferenceArgument, TaskArgument
 from llm.console import reuse_freed_memory
@@ -22,8 +22,6 @@ from llm.inference import load_pretrained
 
 HERE = Path(__file__).resolve().parent
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-# The peers get the allocator setting that our commands give themselves.
-ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 _INT4 = "--do_ptq --quant_type weight_only_int4 --group_size 64"
 _BALANCED = (

@@ -15,6 +15,8 @@ VERBS = {
     "quant": "Quantize a model, to GPTQ, AWQ, compressed-tensors or GGUF",
     "generate": "Answer a prompt or a file of prompts, or chat",
     "eval": "Score a model on MMLU, C-Eval, GSM8K, ARC, perplexity or your own questions",
+    "sweep": "Run many variants through fine-tuning, merging, quantizing and scoring",
+    "report": "Lay runs side by side in tables and charts, or compare a few",
 }
 
 

@@ -26,6 +26,7 @@ def test_two_nodes_train_from_one_hostfile(job, tmp_path):
     assert {node.printed.splitlines()[0] for node in nodes} == {
         f"This is 127.0.0.{number + 1}, node {number} of 2." for number in range(2)
     }
+    assert not any("do not apply" in node.printed for node in nodes)
     assert_same_run(tmp_path / "one", job.out)
 
 

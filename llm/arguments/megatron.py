@@ -251,7 +251,7 @@ _CONVERT: dict[str, Rule] = {
     "params_dtype": idle("weights keep their type"),
 }
 # By a field that only that command has.
-_TABLES = {"input_dir": _PRETRAIN, "output_prefix": _PREPROCESS, "saver": _CONVERT}
+_TABLES = {"max_seq_length": _PRETRAIN, "output_prefix": _PREPROCESS, "saver": _CONVERT}
 
 
 def rules(fields: Collection[str]) -> dict[str, Rule]:
@@ -266,7 +266,7 @@ def defaults(
     `base` are the config's, or without one the flags'. One of its flags over a config of ours
     must not change what the rest means.
     """
-    is_run = "input_dir" in fields and not _SIGNS.isdisjoint(base)
+    is_run = "max_seq_length" in fields and not _SIGNS.isdisjoint(base)
     # It has no switch for recompute: to say how is what turns it on.
     says_how = said.get("recompute_method") or said.get("recompute_granularity") == "selective"
     if says_how and ours.get("do_train", is_run):

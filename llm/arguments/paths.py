@@ -10,6 +10,7 @@ PACKAGE = Path(__file__).resolve().parents[1]
 # The fields that take a folder, or a name on a hub.
 SOURCES = ("model_name_or_path", "tokenizer_name_or_path", "lora_path", "prefix_path")
 _VERBS = {verb: verb for verb in ("preprocess", "pretrain", "convert", "merge", "generate", "eval")}
+_VERBS |= {"sweep": "sweep", "report": "report"}
 _VERBS |= dict.fromkeys(("gptq", "awq", "w8a8", "ptq", "qat", "gguf"), "quant")
 
 

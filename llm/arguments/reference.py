@@ -8,6 +8,8 @@ from llm.arguments.manual import Classes, reference_tables
 from llm.arguments.merge import MergeArgument
 from llm.arguments.preprocess import PREPROCESS_CLASSES
 from llm.arguments.pretrain import PRETRAIN_CLASSES
+from llm.arguments.report import SummaryArgument
+from llm.arguments.sweep import SweepArgument
 
 COMMANDS: dict[str, Classes] = {
     "finetune": CLASSES,
@@ -18,6 +20,8 @@ COMMANDS: dict[str, Classes] = {
     "preprocess": PREPROCESS_CLASSES,
     "pretrain": PRETRAIN_CLASSES,
     "convert": CONVERT_CLASSES,
+    "sweep": (SweepArgument,),
+    "report": (SummaryArgument,),
 }
 
 

@@ -46,7 +46,8 @@ def _record(trainer: Any, status: str) -> dict[str, Any]:
         "resumed_from": trainer.resumed_from,
         "arguments": trainer.args.resolved,
         "hardware": describe_hardware(trainer.args.device) | {"devices": trainer.ranks.size},
-        "model": describe_model(trainer.whole, trainer.settings),
+        "model": describe_model(trainer.whole, trainer.settings)
+        | {"fingerprint": trainer.identity.get("model (its weights)")},
         "data": {split: examples.summary() for split, examples in trainer.splits.items()},
         "execution": {
             "compute_dtype": dtype_name(precision.compute),

@@ -185,7 +185,7 @@ _MODEL: dict[str, Rule] = {
     "moe_aux_loss_coef": lacks(
         "such override", "Set output_router_logits and router_aux_loss_coef in config.json"
     ),
-    "train_from_scratch": lacks("pre-training yet"),
+    "train_from_scratch": lacks("such key here", "Use `sculler pretrain`"),
     "fp8": lacks("FP8 training", "Use bf16"),
     "cache_dir": idle("HF_HOME says where downloads go"),
     "use_fast_tokenizer": idle("transformers chooses the tokenizer", off=True),
@@ -233,7 +233,8 @@ _EXPORT: dict[str, Rule] = {
 _SERVICES: dict[str, Rule] = {
     **each("use_kt use_mca use_hyper_parallel", lacks("backend but torch's own")),
     **each("kt_* hyper_parallel_args", idle("their backend is off")),
-    **each("ray_* master_addr master_port", idle("torchrun sets up the processes")),
+    "master_port": lambda given: {"master_port": given.value},
+    **each("ray_* master_addr", idle("torchrun sets up the processes")),
     **each("use_swanlab swanlab_*", idle("logs go to report_to")),
     **each("enable_torch_profiler profiler_* profile_modules", idle("there is no profiler")),
     "eval_num_beams": lacks("beam search", off=1),

@@ -1,0 +1,65 @@
+"""Tables and charts as one HTML page, which needs no other file and no network."""
+
+import base64
+import hashlib
+from collections.abc import Iterator, Sequence
+from html import escape
+from pathlib import Path
+
+from llm.reporting.charts import COLORS, charts_of
+from llm.reporting.tables import Cell, Table
+
+
+def html(tables: Sequence[Table]) -> str:
+    style, script = (Path(__file__).with_suffix(end).read_text("utf-8") for end in (".css", ".js"))
+    # Should escaping ever fail, the browser still runs nothing but this script.
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
+    return "\n".join(
+        [
+            '<!doctype html><html lang="en"><meta charset="utf-8">',
+            '<meta name="viewport" content="width=device-width, initial-scale=1">',
+            f'<meta http-equiv="Content-Security-Policy" content="{policy}">',
+            f"<title>Sculler report</title><style>{style}</style>",
+            "<h1>Sculler report</h1>",
+            "<p>Click a heading to sort. Point at a row to find it in the charts, and click its "
+            "name to hide it there. The best values are bold.</p>",
+            *(line for table in tables for line in _section(table)),
+            f"<script>{script}</script></html>\n",
+        ]
+    )
+
+
+def _section(table: Table) -> Iterator[str]:
+    yield f'<section><h2>{escape(table.title)}</h2><div class="scroll"><table><thead><tr>'
+    for column in table.columns:
+        kind = f' class="number" data-better="{column.better}"' * bool(column.form)
+        yield f"<th{kind}><button>{column.title}</button></th>"
+    yield "</tr></thead><tbody>"
+    for number, (name, *cells) in enumerate(table.rows):
+        first = (
+            f'<th scope="row"><button class="c{number % COLORS}">{escape(name.text)}</button></th>'
+        )
+        rest = "".join(map(_cell, cells))
+        yield f'<tr data-run="{number}">{first}{rest}</tr>'
+    yield "</tbody></table></div>"
+    yield f"<ul>{''.join(f'<li>{escape(note)}</li>' for note in table.notes)}</ul>"
+    charts = list(charts_of(table))
+    if qualities := list(dict.fromkeys(quality for quality, _ in charts if quality)):
+        options = "".join(f"<option>{quality}</option>" for quality in qualities)
+        yield f"<label>Quality <select>{options}</select></label>"
+    yield '<div class="charts">'
+    for quality, chart in charts:
+        is_hidden = quality not in ("", *qualities[:1])
+        yield f'<figure data-quality="{quality}"{" hidden" * is_hidden}>{chart}</figure>'
+    yield "</div></section>"
+
+
+def _cell(cell: Cell) -> str:
+    if cell.value is None:
+        return f"<td>{escape(cell.text)}</td>"
+    text = f"<b>{cell.text}</b>" if cell.is_best else cell.text
+    text += f"<sup>{cell.mark}</sup>" * bool(cell.mark)
+    text += f"<small>{escape(cell.detail)}</small>" * bool(cell.detail)
+    facts = f'data-value="{cell.value}" data-mark="{cell.mark}" title="{escape(cell.protocol)}"'
+    return f'<td class="number" {facts}>{text}</td>'

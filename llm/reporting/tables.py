@@ -1,0 +1,142 @@
+"""Each group's tables: their columns, their cells, and which values are best."""
+
+import string
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from llm.reporting.entries import EXPORT, TUNING, Entry
+
+
+class Column(NamedTuple):
+    key: str
+    title: str
+    # A column of numbers has a format.
+    form: str = ""
+    # 1 where more is better, and -1 where less is.
+    better: int = 0
+    # Whether it is left out where no row has it.
+    is_extra: bool = False
+
+
+class Cell(NamedTuple):
+    text: str = ""
+    value: float | None = None
+    is_best: bool = False
+    # The letter of its protocol, where the column has several.
+    mark: str = ""
+    protocol: str = ""
+    detail: str = ""
+
+
+_HEAD = (
+    Column("name", "Name"),
+    Column("status", "Status", is_extra=True),
+    Column("model", "Model"),
+)
+_INFERENCE = Column("inference", "Inference tokens/s", ",.0f", 1)
+_EVAL_LOSS = Column("eval_loss", "Eval loss", ".4f", -1)
+SCORES = (
+    Column("gsm8k", "GSM8K %", ".1f", 1),
+    Column("arc", "ARC %", ".1f", 1),
+    Column("ceval", "C-Eval %", ".1f", 1),
+    Column("mmlu", "MMLU %", ".1f", 1, is_extra=True),
+    Column("choice", "Own questions %", ".1f", 1, is_extra=True),
+    Column("ppl", "Perplexity", ".2f", -1, is_extra=True),
+)
+COLUMNS = {
+    TUNING: (
+        *_HEAD,
+        Column("data", "Data set"),
+        Column("mix", "Mix ratio"),
+        Column("tuner", "Tuner"),
+        Column("settings", "Settings"),
+        Column("trained", "Trained, M", ",.2f"),
+        Column("share", "Trained %", ".2f"),
+        Column("flash", "Flash attention"),
+        Column("recompute", "Recompute"),
+        Column("rate", "Learning rate", ".3g"),
+        Column("epochs", "Epochs", ".3g"),
+        Column("memory", "Memory, GiB", ".2f", -1),
+        Column("samples", "Samples/s", ",.2f", 1),
+        Column("tokens", "Tokens/s", ",.0f", 1, is_extra=True),
+        _INFERENCE,
+        Column("train_loss", "Train loss", ".4f", -1),
+        _EVAL_LOSS,
+        *SCORES,
+    ),
+    EXPORT: (
+        *_HEAD,
+        Column("data", "Calibration data"),
+        Column("method", "Method"),
+        Column("bits", "Bits", "g"),
+        Column("format", "Format", is_extra=True),
+        Column("size", "Size, MB", ",.1f", -1, is_extra=True),
+        _INFERENCE,
+        _EVAL_LOSS._replace(is_extra=True),
+        *SCORES,
+    ),
+}
+
+
+@dataclass
+class Table:
+    group: str
+    kind: str
+    entries: list[Entry]
+
+    def __post_init__(self) -> None:
+        self.notes: list[str] = []
+        known = {key for entry in self.entries for key in (*entry.texts, *entry.measures)}
+        self.columns = [c for c in COLUMNS[self.kind] if c.key in known or not c.is_extra]
+        self.rows = list(zip(*map(self._cells, self.columns), strict=True))
+
+    @property
+    def title(self) -> str:
+        return f"{self.group}: {self.kind.lower()}" if self.group else self.kind
+
+    def _cells(self, column: Column) -> Iterator[Cell]:
+        if not column.form:
+            texts = ({"name": entry.name, **entry.texts} for entry in self.entries)
+            yield from (Cell(each.get(column.key, "")) for each in texts)
+            return
+        found = [entry.measures.get(column.key) for entry in self.entries]
+        counts = Counter(measure.protocol for measure in found if measure)
+        marks = {
+            protocol: _letters(n) if len(counts) > 1 else "" for n, protocol in enumerate(counts)
+        }
+        best: dict[str, float] = {}
+        for value, protocol, _ in filter(None, found):
+            best[protocol] = max(best.get(protocol, column.better * value), column.better * value)
+        if len(counts) > 1:
+            kinds = "; ".join(f"[{mark}] {protocol}" for protocol, mark in marks.items())
+            self.notes.append(f"{column.title} is ranked only within each of: {kinds}.")
+        elif counts and column in SCORES:
+            self.notes.append(f"{column.title}: {next(iter(counts))}.")
+        for measure in found:
+            if measure is None:
+                yield Cell()
+                continue
+            value, protocol, detail = measure
+            is_best = (
+                bool(column.better)
+                and counts[protocol] > 1
+                and column.better * value == best[protocol]
+            )
+            yield Cell(
+                format(value, column.form), value, is_best, marks[protocol], protocol, detail
+            )
+
+
+def tables_of(entries: Sequence[Entry]) -> list[Table]:
+    groups: dict[tuple[str, str], list[Entry]] = {}
+    for entry in entries:
+        groups.setdefault((entry.group, entry.kind), []).append(entry)
+    order = sorted(groups, key=lambda key: (key[0], key[1] != TUNING))
+    return [Table(*key, groups[key]) for key in order]
+
+
+def _letters(number: int) -> str:
+    rest, last = divmod(number, 26)
+    return (_letters(rest - 1) if rest else "") + string.ascii_lowercase[last]

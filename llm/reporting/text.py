@@ -1,0 +1,88 @@
+"""Tables as Markdown and CSV. Whatever a name holds, it stays text."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator, Sequence
+
+from llm.reporting.tables import COLUMNS, Cell, Table
+
+# An underscore inside a word means nothing to Markdown.
+_SPECIAL = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])")
+
+
+def escaped(text: str) -> str:
+    return _SPECIAL.sub(r"\\\g<0>", visible(text))
+
+
+def visible(text: str) -> str:
+    """On one line, and with nothing that a terminal would act on."""
+    return "".join(char if char.isprintable() else " " for char in text)
+
+
+def grid(header: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence[bool] = ()) -> str:
+    """A Markdown table of cells that are escaped already, aligned to be read as it is."""
+    widths = [max(3, *map(len, column)) for column in zip(header, *rows, strict=True)]
+    sides = list(right) or [False] * len(widths)
+    rule = ["-" * (width - 1) + "-:"[side] for width, side in zip(widths, sides, strict=True)]
+
+    def line(cells: Sequence[str]) -> str:
+        sized = zip(cells, widths, sides, strict=True)
+        return f"| {' | '.join(c.rjust(w) if side else c.ljust(w) for c, w, side in sized)} |"
+
+    return "\n".join(map(line, [header, rule, *rows]))
+
+
+def markdown(tables: Sequence[Table]) -> str:
+    blocks = []
+    for table in tables:
+        header = [column.title for column in table.columns]
+        rows = [list(map(_shown, row)) for row in table.rows]
+        blocks += [
+            f"## {escaped(table.title)}",
+            grid(header, rows, [bool(c.form) for c in table.columns]),
+        ]
+        blocks += ["\n".join(f"- {escaped(note)}" for note in table.notes)] * bool(table.notes)
+    return "\n\n".join(blocks) + "\n"
+
+
+def csv_files(tables: Sequence[Table]) -> dict[str, str]:
+    """A file for each kind of table, with unrounded numbers and their protocols."""
+    files = {}
+    for kind, columns in COLUMNS.items():
+        writer = csv.writer(buffer := io.StringIO())
+        ranked = [column for column in columns if column.better]
+        more = (f"{column.title}: {part}" for column in ranked for part in ("detail", "protocol"))
+        writer.writerow(["Group", *(column.title for column in columns), *more])
+        for table in (table for table in tables if table.kind == kind):
+            writer.writerows(_csv_rows(table))
+        files[f"{kind.lower()}.csv"] = "\ufeff" + buffer.getvalue()  # or Excel misreads UTF-8
+    return files
+
+
+def _csv_rows(table: Table) -> Iterator[list[object]]:
+    columns = COLUMNS[table.kind]
+    for row in table.rows:
+        found = {column.key: cell for column, cell in zip(table.columns, row, strict=True)}
+        cells = [found.get(column.key, Cell()) for column in columns]
+        ranked = [cell for column, cell in zip(columns, cells, strict=True) if column.better]
+        yield [
+            _inert(table.group),
+            *(_inert(cell.text) if cell.value is None else cell.value for cell in cells),
+            *(_inert(text) for cell in ranked for text in (cell.detail, cell.protocol)),
+        ]
+
+
+def _inert(text: str) -> str:
+    """A spreadsheet would run it as a formula."""
+    return (
+        f"'{text}"
+        if text.lstrip().startswith(("=", "+", "-", "@")) or text[:1] in ("\t", "\r")
+        else text
+    )
+
+
+def _shown(cell: Cell) -> str:
+    text = f"**{cell.text}**" if cell.is_best else escaped(cell.text)
+    detail = cell.detail if cell.detail.startswith("±") else f"({cell.detail})"
+    return text + f" \\[{cell.mark}\\]" * bool(cell.mark) + f" {detail}" * bool(cell.detail)

@@ -1,0 +1,60 @@
+"""Runs many variants and reports on them: `python run_sweep.py config/smollm/sweep.json`."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+if not __package__:  # run as a script, it uses the code beside it, installed or not
+    sys.path[0] = str(Path(__file__).resolve().parents[1])
+
+from llm import run_report
+from llm.arguments import manual
+from llm.arguments.base import warn_unused
+from llm.arguments.report import SummaryArgument
+from llm.arguments.sweep import SweepArgument, parse_sweep
+from llm.checkpoint.folder import OutputFolder
+from llm.console import run_command
+from llm.errors import ScullerError
+from llm.sweeping.jobs import Planner
+from llm.sweeping.running import Sweep
+
+logger = logging.getLogger("llm.run_sweep")  # not `__name__`, which a script loses
+
+
+def sweep(args: SweepArgument) -> None:
+    planner = Planner(args)
+    (folder := OutputFolder(planner.root)).check_writable()
+    warn_unused(args.unused())
+    for remark in planner.remarks:
+        logger.info(remark)
+
+    # These take seconds to import, so they wait until the arguments are known to be good.
+    from llm.sweeping.checking import check
+    from llm.training.signals import StopRequest
+
+    jobs = Sweep(planner)
+    check(planner, jobs.waiting)
+    logger.info(f"All configs are good. {len(jobs.done)} jobs have finished already.")
+    if args.dry_run:
+        for job in jobs.waiting:
+            print(f"{job.name}: {job.verb}{', if it is the best' * job.is_for_best}")
+        return
+    stop = StopRequest()
+    with folder.locked(), stop.listening():
+        jobs.run(stop)
+    run_report.report(SummaryArgument(input_dir=[str(folder.path)], output_dir=str(folder.path)))
+    if jobs.failed:
+        names = ", ".join(f"{job.name} ({job.verb})" for job in jobs.failed)
+        raise ScullerError(f"These failed: {names}. Mend them, and run the same command again.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    if manual.printed_help("sweep", [SweepArgument], words):
+        return 0
+    return run_command(lambda: sweep(parse_sweep(words)))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

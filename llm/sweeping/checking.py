@@ -1,0 +1,48 @@
+"""The checks that need a model's config, a tokenizer or the data. No weights load."""
+
+import json
+import tempfile
+from collections.abc import Sequence
+
+from llm.arguments.tasks import TASK_SCORES
+from llm.errors import InputError
+from llm.evaluation.benchmarks import Benchmarks
+from llm.inference.loading import Loader
+from llm.modeling.devices import choose_device
+from llm.quantizing.job import Job as Quantizing
+from llm.sweeping.jobs import Job, Planner
+from llm.training.preflight import preflight
+
+
+def check(planner: Planner, jobs: Sequence[Job]) -> None:
+    """A job whose model does not exist yet is checked on the base model."""
+    for device in planner.args.devices or ():
+        choose_device(device)
+    _check_metric(planner)
+    seen = set()
+    for job in jobs:
+        settings = job.settings() | {"run_name": None}
+        if (key := (job.verb, json.dumps(settings))) in seen and job.verb != "finetune":
+            continue
+        seen.add(key)
+        with planner.blaming(job), tempfile.TemporaryDirectory() as unused:
+            if job.verb == "finetune":
+                preflight(*job.parsed[:3])
+            elif job.verb == "eval":
+                Benchmarks(job.parsed[1], Loader(job.parsed[0]).tokenizer)
+            elif job.verb == "quant":
+                training = job.parsed.training.without()
+                training.output_dir = unused
+                Quantizing(job.parsed._replace(training=training))
+    planner.raise_faults()
+
+
+def _check_metric(planner: Planner) -> None:
+    if not (metric := planner.args.quant_best):
+        return
+    for job in (job for job in planner.jobs if job.verb == "finetune"):
+        scored = [each for each in planner.jobs if each.verb == "eval" and each.source is job]
+        known = [f"{t}_{s}" for each in scored for t in each.parsed[1].task for s in TASK_SCORES[t]]
+        known += ["eval_loss", "eval_accuracy"] * job.parsed.training.do_eval + ["train_loss"]
+        if metric not in known:
+            raise InputError(f"quant_best = {metric!r}: {job.name} gives only {', '.join(known)}.")

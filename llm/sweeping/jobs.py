@@ -1,0 +1,175 @@
+"""Turns a sweep into jobs: one command each, with its folder and the job that it waits for."""
+
+import dataclasses
+import logging
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from llm.arguments import DataArgument
+from llm.arguments.evaluate import parse_eval
+from llm.arguments.finetune import Run, parse_finetune
+from llm.arguments.merge import parse_merge
+from llm.arguments.paths import SOURCES, locate
+from llm.arguments.quant import SWITCHES
+from llm.arguments.quantize import BATCHING
+from llm.arguments.sweep import Keys, SweepArgument, as_word
+from llm.errors import Faults, InputError
+
+_PARSERS: dict[str, Callable[[list[str]], Any]] = {
+    "finetune": parse_finetune,
+    "merge": lambda words: [parse_merge(words)],
+    "quant": lambda words: parse_finetune(words, must_quantize=True),
+    "eval": parse_eval,
+}
+_ACCESS = ("trust_remote_code", "hub_token", "from_aistudio", "aistudio_token")
+_DATA = [field.name for field in dataclasses.fields(DataArgument)]
+_NOT_FOR_CALIBRATING = (*BATCHING, "eval_with_do_generation", "save_generation_output")
+# They change no result.
+_INCIDENTAL = ("device", "disable_tqdm", "run_group", "output_dir")
+
+
+@dataclass(eq=False)
+class Job:
+    verb: str
+    # Its row in the report, and the variant that it belongs to.
+    name: str
+    variant: str
+    folder: Path
+    keys: Keys
+    # The job that makes its model, and the keys that point there.
+    source: "Job | None" = None
+    inputs: Keys = dataclasses.field(default_factory=dict)
+    config: str | None = None
+    # Whether it runs only for the best variant.
+    is_for_best: bool = False
+    # Its arguments, as if its input were the base model.
+    parsed: Any = ()
+
+    def words(self, more: Keys) -> list[str]:
+        flags = [f"--{key}={as_word(value)}" for key, value in (self.keys | more).items()]
+        return [self.config, *flags] if self.config else flags
+
+    @property
+    def processes(self) -> int:
+        return max(getattr(group, "processes", 1) for group in self.parsed)
+
+    def settings(self) -> Keys:
+        """What makes it this job. Secrets are masked."""
+        found = {
+            k: v for group in self.parsed for k, v in group.to_dict().items() if group.differs(k)
+        }
+        return {k: v for k, v in found.items() if k not in _INCIDENTAL}
+
+
+class Planner:
+    """Building one parses every job's keys, and reports all faults together."""
+
+    def __init__(self, args: SweepArgument) -> None:
+        self.args, self.root = args, locate(args.output_dir or "").absolute()
+        self.group = args.run_group or self.root.name
+        self.jobs: list[Job] = []
+        self.remarks: list[str] = []
+        self._faults: dict[str, list[str]] = {}
+        for name, keys in args.runs():
+            self._add_variant(name, keys)
+        folders = [str(job.folder).casefold() for job in self.jobs]
+        for job in (job for job in self.jobs if folders.count(str(job.folder).casefold()) > 1):
+            self._faults[f"Two runs would share {job.folder.parent}. Rename one."] = [job.name]
+        self.raise_faults()
+
+    @contextmanager
+    def blaming(self, job: Job) -> Iterator[None]:
+        """Keeps a job's faults, and silences what its own log will say anyway."""
+        logging.disable(logging.WARNING)
+        try:
+            yield
+        except InputError as error:
+            for fault in error.faults:
+                self._faults.setdefault(fault, []).append(f"{job.name} ({job.verb})")
+        finally:
+            logging.disable(logging.NOTSET)
+
+    def raise_faults(self) -> None:
+        Faults(
+            f"{names[0]}{f' and {len(names) - 1} more' * bool(names[1:])}: {fault}"
+            for fault, names in self._faults.items()
+        ).raise_any()
+
+    def _add_variant(self, name: str, keys: Keys) -> None:
+        args, folder = self.args, self.root / _folder_name(name)
+        tuning = Job("finetune", name, name, folder / "finetune", keys, config=args.base_config)
+        tunes = "finetune" in args.chain
+        if not self._add(tuning, {}, is_run=tunes):
+            return
+        run: Run = tuning.parsed
+        model, is_trained = run.model, tunes and run.training.do_train
+        shared = {key: getattr(model, key) for key in _ACCESS if model.differs(key)}
+        base = {"model_name_or_path": model.model_name_or_path}
+        has_adapter = bool(model.has_adapter if is_trained else model.adapter_field)
+        field = "prefix_path" if model.prefix_tuning else "lora_path"
+        if is_trained:
+            inputs = {field if has_adapter else "model_name_or_path": str(tuning.folder)}
+        else:
+            inputs = {field: getattr(model, field)} if has_adapter else {}
+
+        def after(source: Job | None, verb: str, name: str, where: Path, keys: Keys) -> Job:
+            made = {"model_name_or_path": str(source.folder)} if source else {}
+            given = inputs if source in (None, tuning) else made
+            job = Job(
+                verb, name, tuning.name, where / verb, base | shared | (keys or {}), source, given
+            )
+            job.is_for_best = bool(args.quant_best) and where != folder
+            self._add(job, {"lora_path": "owner/adapter"} if verb == "merge" else {})
+            return job
+
+        latest = tuning if tunes else None
+        if "eval" in args.chain:
+            after(latest, "eval", name, folder, args.eval or {})
+        if model.prefix_tuning and args.chain & {"merge", "quant"}:
+            self.remarks.append(f"{name} is a prefix, which is neither merged nor quantized.")
+            return
+        if "merge" in args.chain and has_adapter:
+            latest = after(latest, "merge", name, folder, args.merge or {})
+        elif "merge" in args.chain:
+            self.remarks.append(f"{name} has no adapter, so there is nothing to merge.")
+        for label, own in args.exports() if "quant" in args.chain else ():
+            title, where = f"{name} {label}", folder / f"export-{_folder_name(label)}"
+            export = after(latest, "quant", title, where, _calibration(run, own) | own)
+            if "eval" in args.chain:
+                after(export, "eval", title, where, args.eval or {})
+
+    def _add(self, job: Job, stand_ins: Keys, is_run: bool = True) -> bool:
+        given = job.keys
+        job.keys = given | {"output_dir": str(job.folder), "disable_tqdm": True}
+        if job.verb != "merge":
+            job.keys |= {"run_name": job.name, "run_group": self.group}
+        if self.args.devices:
+            job.keys["device"] = self.args.devices[0].partition(":")[0]
+        with self.blaming(job):
+            if job.verb == "finetune" and (switches := job.keys.keys() & set(SWITCHES)):
+                raise InputError(f"{min(switches)} belongs in quant or quant_variants. Move it.")
+            if not is_run:  # only its model and any data are of use
+                if idle := given.keys() - {*_DATA, *_ACCESS, *SOURCES}:
+                    raise InputError(f"{min(idle)} is for finetune, which stages lacks. Move it.")
+                stand_ins |= {"do_ptq": True, "quant_type": "weight_only_int8", "do_train": False}
+            job.parsed = _PARSERS[job.verb](job.words(stand_ins))
+            if self.args.devices and job.processes > len(self.args.devices):
+                raise InputError(f"It needs {job.processes} devices. List more in devices.")
+            self.jobs += [job] * is_run
+        return bool(job.parsed)
+
+
+def _calibration(run: Run, own: Keys) -> Keys:
+    """The run's data keys, unless the export names data of its own."""
+    if own.keys() & {"dataset_name_or_path", "dataset"}:
+        return {}
+    given = [name for name in _DATA if run.data.was_given(name) and run.data.differs(name)]
+    return {name: getattr(run.data, name) for name in given if name not in _NOT_FOR_CALIBRATING}
+
+
+def _folder_name(name: str) -> str:
+    return re.sub(r"[^\w.+=-]+", "_", name).strip("._")[:120] or "_"
