@@ -104,6 +104,8 @@ def load_stock(folder, **options):
             bnb_4bit_use_double_quant=packing["weight_double_quant"],
         )
     model = AutoModelForCausalLM.from_pretrained(base, **changes["config"], **options)
+    for layer in model.modules():  # there, bitsandbytes would compute in bf16
+        vars(layer).update(support_avx512bf16_for_cpu=False)
     for layer in model.model.layers.modules() if algo.startswith("weight_only") else ():
         if isinstance(layer, torch.nn.Linear):
             layer.weight.data = rounded(layer.weight.data, int(algo[-1]))

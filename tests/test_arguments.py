@@ -194,11 +194,11 @@ def test_a_missing_extra_gives_its_install_line(parse, monkeypatch):
         parse(report_to="wandb")
 
 
-def test_sharding_is_refused_only_with_several_processes(parse, monkeypatch):
+def test_degrees_count_only_with_several_processes(parse, monkeypatch):
     assert parse(sharding="stage2", tensor_parallel_degree=2)
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(InputError, match="only data parallelism"):
-        parse(sharding="stage2")
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    with pytest.raises(InputError, match="does not divide the 3 processes"):
+        parse(tensor_parallel_degree=2)
 
 
 def test_usage_and_help(capsys):

@@ -9,6 +9,7 @@ import torch
 from llm.arguments import DataArgument, ModelArgument, TrainingArguments
 from llm.data import Examples
 from llm.modeling import load_model
+from llm.parallel.plan import Plan
 from llm.training import SFTTrainer
 from llm.training.memory import estimate_memory
 from tests import tiny
@@ -86,7 +87,7 @@ def test_the_estimate_counts_what_autograd_keeps(tmp_path, lora):
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda t: t), trainer.runner.active():
         trainer.runner.loss(step.batches[0])
-    parts = estimate_memory(trainer.runner, args, [step], on_cpu=True, low_rank=[])
+    parts = estimate_memory(Plan(model, args), trainer.runner, [step], on_cpu=True, low_rank=[])
     assert parts["weights"] == sum(weight.nbytes for weight in model.parameters())
     measured = sum(storage.nbytes() for storage in kept.values())
     assert parts["weights"] + parts["activations"] == pytest.approx(measured, rel=0.25)

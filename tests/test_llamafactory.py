@@ -228,8 +228,9 @@ def test_harmless_keys_are_named_unless_off(parse, monkeypatch):
     found.has(output_dir="out", max_length=64, freeze_trainable_layers=None)
     assert found.unused.keys() == on.keys()
     monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(InputError, match=r"deepspeed = .* no sharding"):
-        parse(deepspeed="z3.json")
+    zero = {"stage": 3, "offload_optimizer": {"device": "cpu"}}
+    parse(deepspeed=json.dumps({"zero_optimization": zero})).has(sharding="stage3 offload")
+    parse(fsdp="shard_grad_op auto_wrap").has(sharding="stage2")
 
 
 def test_its_generation_keys_are_ours(parse):
@@ -240,7 +241,7 @@ def test_its_generation_keys_are_ours(parse):
 def test_the_tables_hide_no_field_and_name_only_real_ones():
     fields = {field.name for cls in CLASSES for field in dataclasses.fields(cls)}
     assert not KEYS.keys() & (fields | RULES.keys())
-    assert RULES.keys() & fields == {"warmup_steps", "pissa_iter"}
+    assert RULES.keys() & fields == {"warmup_steps", "pissa_iter", "master_port"}
     assert set(KEYS.values()) <= fields | {"hub_token"}
 
 

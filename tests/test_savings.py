@@ -19,7 +19,7 @@ class Watch(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
         self.operations += not function.is_view
-        if function is torch.ops.aten._log_softmax.default:
+        if "log_softmax" in function.name():
             self.logit_rows = max(self.logit_rows, len(result))
         return result
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 # Logits in a chunk. An accelerator needs larger products than a CPU does to stay busy.
 CPU_CHUNK, DEVICE_CHUNK = 2**24, 2**27
@@ -67,7 +68,7 @@ class _Softmax:
         self.ones = logits.new_ones(len(tokens), 1)
         if part is None:
             torch.log_softmax(logits, -1, out=logits)
-            self.loss = -logits.gather(1, self.columns).sum()
+            self.loss = F.nll_loss(logits, tokens, reduction="sum")
             return
         columns = self.columns - part.start
         self.columns = columns.clamp(0, logits.shape[1] - 1)
