@@ -134,3 +134,10 @@ def _interleaved(attention: str, first: str | None, second: str | None) -> list[
         Feed(("mlp.dense_h_to_4h",), "norm", second),
         Feed(("mlp.dense_4h_to_h",), "gated"),
     ]
+
+
+def has_window(config: Any) -> bool:
+    """Whether some layer sees fewer tokens than a text may have."""
+    slides = "sliding_attention" in getattr(config, "layer_types", ["sliding_attention"])
+    window = slides and getattr(config, "sliding_window", None)
+    return bool(window and window < config.max_position_embeddings)

@@ -156,6 +156,9 @@ def test_bad_values(parse, keys, message):
     [
         ("a.json", '{\n"lora": true,\n}', "line 3"),
         ("a.json", '{"seed": 1, "seed": 2}', "seed is given twice"),
+        ("a.json", '{"columns": {"a": "src", "a": "tgt"}}', "a is given twice"),
+        ("a.yaml", "columns: {a: src, a: tgt}", "a is given twice"),
+        ("a.json", '{"columns": [{"hub_token": "SECRET"}]}', "columns: must be"),
         ("a.json", "[1]", "keys and values"),
         ("a.yaml", "", "keys and values"),
         ("a.yaml", "a: 1\naistudio_token: SECRET: x", "line 2"),

@@ -97,6 +97,17 @@ def test_another_tools_checkpoint_needs_only_its_arguments(models, tmp_path, cap
     assert "no tokenizer" in capsys.readouterr().err
     torch.testing.assert_close(logits(back)[..., :510], logits(models["qwen2"]))
     convert(theirs, tmp_path / "wrong", f"--template_model {models['llama']}", status=2)
+    stretched = {"rope_type": "linear", "rope_theta": 10_000.0, "factor": 2.0}
+    for key, value in {"vocab_size": 500, "rope_parameters": stretched}.items():
+        tiny.model("qwen2", **SHAPES["qwen2"] | {key: value}).save_pretrained(tmp_path / key)
+        convert(theirs, tmp_path / "wrong", f"--template_model {tmp_path / key}", status=2)
+        assert f"its {key[:4]}" in capsys.readouterr().err
+
+    for stages in (1, 2):  # with less padding, and over a result of another split
+        flags = f"--make_vocab_size_divisible_by 2 --pipeline_parallel_degree {stages}"
+        split = convert(theirs, tmp_path / "split", f"{flags} --overwrite_output_dir")
+    assert len(list((split / "release").iterdir())) == 2
+    assert_same_weights(convert(split, tmp_path / "again"), models["qwen2"])
 
 
 def test_modellinks_flags(models, tmp_path):

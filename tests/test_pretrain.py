@@ -95,6 +95,11 @@ def test_text_and_its_indexed_files_train_alike(pretrain, corpus, model_dir, tmp
     pretrain.run(input_dir=blend, output_dir=tmp_path / "blend")
     parts = pretrain.record(tmp_path / "blend")["data"]["train"]["data_sets"].values()
     assert [part["share"] for part in parts] == [0.75, 0.25]
+    (tmp_path / "less.jsonl").write_text("".join(corpus.read_text().splitlines(True)[:64]))
+    both = json.dumps([str(corpus), str(tmp_path / "less.jsonl")])
+    pretrain.run(input_dir=both, output_dir=tmp_path / "sized")
+    parts = pretrain.record(tmp_path / "sized")["data"]["train"]["data_sets"].values()
+    assert [part["share"] for part in parts] == pytest.approx([0.8, 0.2], abs=0.02)
     small = {"tokenizer_name_or_path": None, "vocab_size": 100, "output_dir": tmp_path / "small"}
     assert "the vocabulary only 128" in pretrain.run(2, **small, input_dir=tmp_path / "data")
 

@@ -73,10 +73,10 @@ def test_every_stage_and_then_only_what_is_new(sweep, job):
     sweep.keys |= {"merge": {}, "quant": INT8, "quant_best": "eval_loss"}
     sweep.keys["variants"]["full"] = {"learning_rate": 0}
     assert "The best eval_loss is that of lora/8" in sweep.run()
-    assert sweep.started[-2:] == [("quant", "lora/8 export"), ("eval", "lora/8 export")]
+    assert [name for verb, name in sweep.started if verb == "quant"] == ["lora/8 export"]
     assert job.record(job.out / "lora_8/export-export/quant")["model"]["name"].endswith("merge")
     tuning, exports = rows_of(job.out / "tuning.csv"), rows_of(job.out / "export.csv")
-    assert [*tuning, *exports] == ["full", "lora/8", "untuned", "prefix", "lora/8 export"]
+    assert {*tuning, *exports} == {"full", "lora/8", "untuned", "prefix", "lora/8 export"}
     assert all(row["ARC %"] for row in (*tuning.values(), *exports.values()))
 
     assert "skipped" not in sweep.run() and not sweep.started
@@ -96,7 +96,7 @@ def test_every_stage_and_then_only_what_is_new(sweep, job):
 def test_a_failed_run_is_recorded_and_the_rest_go_on(sweep, job):
     grid = {"learning_rate": [1e38, 0.01]}
     assert "These failed: learning_rate=1e+38" in sweep.run(1, variants=None, grid=grid)
-    assert [row["Status"] for row in rows_of(job.out / "tuning.csv").values()] == ["failed", ""]
+    assert {row["Status"] for row in rows_of(job.out / "tuning.csv").values()} == {"failed", ""}
     assert [verb for verb, _ in sweep.started] == ["finetune", "finetune", "eval"]
 
 

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import logging
 import operator
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import Field
@@ -107,7 +108,8 @@ def checked(field: Field[Any], value: Any) -> Any:
     """Returns `value` in the field's type, or raises an InputError that names the rule."""
     if value is None:
         return field.default
-    subject = field.name if field.metadata.get("secret") else f"{field.name} = {value!r:.80}"
+    is_secret = field.metadata.get("secret") or re.search(r"(hub|aistudio)[_-]token", repr(value))
+    subject = field.name if is_secret else f"{field.name} = {value!r:.80}"
     if field.metadata.get("verbatim") and isinstance(value, str) and not values.is_array(value):
         value = [value]
     try:

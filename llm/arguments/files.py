@@ -4,6 +4,7 @@ import codecs
 import json
 import re
 import shlex
+from collections import Counter
 from typing import Any
 
 from llm.arguments.paths import SHIPPED, locate, shipped_configs
@@ -86,7 +87,16 @@ def _json_pairs(name: str, text: str) -> list[tuple[str, Any]] | None:
         place = f"{name}, line {error.lineno}, column {error.colno}"
         hint = "JSON allows no comments or trailing commas; a .yaml file does"
         raise InputError(f"{place}: not valid JSON: {error.msg}. ({hint}.)") from None
+    for inner in objects[:-1]:
+        _once_each(name, inner)
     return objects[-1] if isinstance(config, dict) else None
+
+
+def _once_each(name: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).items():
+        if count > 1:
+            raise InputError(f"{key:.60} is given twice in one object of {name}. Keep one.")
+    return dict(pairs)
 
 
 def _yaml_pairs(name: str, text: str) -> list[tuple[str, Any]] | None:
@@ -97,7 +107,7 @@ def _yaml_pairs(name: str, text: str) -> list[tuple[str, Any]] | None:
         if isinstance(node, yaml.SequenceNode):
             return [plain(item) for item in node.value]
         if isinstance(node, yaml.MappingNode):
-            return {str(plain(key)): plain(item) for key, item in node.value}
+            return _once_each(name, [(str(plain(key)), plain(item)) for key, item in node.value])
         return None if node.tag.endswith(":null") else node.value
 
     try:

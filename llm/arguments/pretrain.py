@@ -72,7 +72,7 @@ class CorpusArgument(Arguments):
         self.shares = dict(zip(SPLITS, [*shares, 0, 0, 0], strict=False))
         if not any(shares):
             yield f"split = {self.split!r}: must be up to three shares, such as 949,50,1."
-        if any(weight <= 0 for _, weight in self.sources):
+        if any(weight is not None and weight <= 0 for _, weight in self.sources):
             yield "input_dir: each weight must be positive. Remove a source that has none."
         if self.eval_samples == 0:
             yield "eval_samples = 0: must be positive, or -1 for all. do_eval turns scoring off."
@@ -82,8 +82,8 @@ class CorpusArgument(Arguments):
             yield fault
 
     @property
-    def sources(self) -> list[tuple[str, float]]:
-        """Each path with its weight."""
+    def sources(self) -> list[tuple[str, float | None]]:
+        """Each path with its weight, if weights are given."""
         words = self.input_dir or []
         if len(words) == 1 and not locate(words[0]).exists():
             words = words[0].split() if _is_number(words[0].split(maxsplit=1)[:1]) else words
@@ -91,7 +91,7 @@ class CorpusArgument(Arguments):
             return [
                 (path, float(weight)) for weight, path in zip(words[::2], words[1::2], strict=True)
             ]
-        return [(path, 1.0) for path in words]
+        return [(path, None) for path in words]
 
     def for_preprocessing(self, quiet: bool) -> PreprocessArgument:
         reading = {name: getattr(self, name) for name in self.READING}

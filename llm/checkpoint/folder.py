@@ -138,6 +138,9 @@ class OutputFolder:
         present = [name for name in atomic.files_in(self.path) if name in names]
         for name in sorted(present, key=lambda name: name not in _KEYSTONES):
             (self.path / name).unlink()
+            for folder in Path(name).parents[:-1]:
+                with suppress(OSError):  # it stays unless it is empty
+                    (self.path / folder).rmdir()
         if names:
             self._write_ledger(self._ledger() - names)
 

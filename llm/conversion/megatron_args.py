@@ -8,6 +8,7 @@ from transformers import AutoConfig
 
 from llm.conversion.megatron_layout import head_size
 from llm.errors import InputError
+from quantization.architectures import has_window
 
 _FAMILIES = ("llama", "qwen2", "mistral")
 _SAME = ("hidden_size", "num_attention_heads", "max_position_embeddings")
@@ -109,14 +110,20 @@ def config_of(
     )
 
 
-def differences(ours: Any, template: Any) -> list[str]:
-    """What a config from elsewhere says of the model's shape that the checkpoint does not."""
+def differences(ours: Any, template: Any, tokens: int) -> list[str]:
+    """What a config from elsewhere says that the checkpoint, with so many real rows, does not."""
     keys = ["num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads"]
     keys += ["num_key_value_heads", "tie_word_embeddings", "rms_norm_eps"]
     found = [key for key in keys if getattr(template, key, None) != getattr(ours, key)]
-    theta = (getattr(template, "rope_parameters", None) or {}).get("rope_theta")
-    found += ["rope_theta"] * (theta != ours.rope_parameters["rope_theta"])
-    return found + ["vocab_size"] * (template.vocab_size > ours.vocab_size)
+    rope = getattr(template, "rope_parameters", None) or {}
+    found += [key for key, value in ours.rope_parameters.items() if rope.get(key) != value]
+    found += ["biases"] * (_biases(template) != _biases(ours))
+    return found + ["vocab_size"] * (not tokens <= template.vocab_size <= ours.vocab_size)
+
+
+def _biases(config: Any) -> list[bool]:
+    switches = (getattr(config, key, False) for key in ("attention_bias", "mlp_bias"))
+    return [config.model_type == "qwen2", *switches]
 
 
 def _obstacle(config: Any, rope: Mapping[str, Any]) -> str | None:
@@ -130,9 +137,3 @@ def _obstacle(config: Any, rope: Mapping[str, Any]) -> str | None:
     if has_window(config):
         return "it has a sliding window"
     return None if config.hidden_act == "silu" else f"its activation is {config.hidden_act}"
-
-
-def has_window(config: Any) -> bool:
-    slides = "sliding_attention" in getattr(config, "layer_types", ["sliding_attention"])
-    window = slides and getattr(config, "sliding_window", None)
-    return bool(window and window < config.max_position_embeddings)

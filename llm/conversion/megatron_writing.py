@@ -32,6 +32,7 @@ class MegatronWriter:
             model.megatron_args.get("vocab_size") or 10**9, shape["vocab_size"]
         )
         self.rows = -(-shape["vocab_size"] // unit) * unit
+        self.config.vocab_size = min(self.config.vocab_size, self.rows)
         self.per_chunk = self.config.num_hidden_layers // (split.pipeline * split.virtual)
         dtype = model.read(NORM).dtype
         self.args = shape | {

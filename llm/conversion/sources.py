@@ -44,7 +44,8 @@ def open_model(
         str(own) if (own := iteration.parent / SETTINGS).is_dir() else None
     ):
         known = open_model(template, tokenizer, **hub)
-        if unlike := differences(model.config, known.config):
+        tokens = model.megatron_args.get("vocab_size") or 0
+        if unlike := differences(model.config, known.config, tokens):
             raise InputError(
                 f"{template} is not the model in {iteration}: its {unlike[0]} differs. Remove it, "
                 "or name the right one."

@@ -34,11 +34,11 @@ _ACCOUNT = "account.json"
 @dataclass
 class Ingredient:
     name: str
-    weight: float
     file: IndexedFile
     cache: IndexCache
     # What became of its rows, if it was text.
     rows: dict[str, Any] = field(default_factory=dict)
+    weight: float = 1.0
 
     def check_tokens(self, vocabulary: int) -> None:
         """Reading a large corpus through takes long, so the answer is cached."""
@@ -62,17 +62,17 @@ def missing_inputs(args: CorpusArgument) -> Iterator[str]:
 
 
 def open_inputs(args: CorpusArgument, tokenizer: Any, quiet: bool) -> list[Ingredient]:
-    """The indexed files in a folder share its weight equally, whatever their size."""
+    """A file weighs as its tokens do: within its folder, or among all if no weights are given."""
     found, faults = [], Faults()
     for name, weight in args.sources:
         with faults.gather():
-            if not (prefixes := _prefixes(locate(name))):
-                found.append(_tokenized(name, weight, args, tokenizer, quiet))
-            for prefix in prefixes:
-                cache = IndexCache(locate(args.data_cache or str(prefix.parent / INDEX_CACHE)))
-                found.append(
-                    Ingredient(str(prefix), weight / len(prefixes), IndexedFile(prefix), cache)
-                )
+            files = [_indexed(prefix, args) for prefix in _prefixes(locate(name))]
+            files = files or [_tokenized(name, args, tokenizer, quiet)]
+            total = sum(len(each.file.tokens) for each in files)
+            for each in files:
+                size = len(each.file.tokens)
+                each.weight = size if weight is None else weight * (size / (total or 1))
+            found += files
     faults.raise_any()
     return found
 
@@ -92,9 +92,12 @@ def _prefixes(path: Path) -> list[Path]:
     return prefixes
 
 
-def _tokenized(
-    name: str, weight: float, args: CorpusArgument, tokenizer: Any, quiet: bool
-) -> Ingredient:
+def _indexed(prefix: Path, args: CorpusArgument) -> Ingredient:
+    cache = IndexCache(locate(args.data_cache or str(prefix.parent / INDEX_CACHE)))
+    return Ingredient(str(prefix), IndexedFile(prefix), cache)
+
+
+def _tokenized(name: str, args: CorpusArgument, tokenizer: Any, quiet: bool) -> Ingredient:
     if tokenizer is None:
         raise InputError(f"{name} is text, and there is no tokenizer. {NO_TOKENIZER}")
     source = find_corpus(name)
@@ -112,7 +115,7 @@ def _tokenized(
             )
             atomic.write_text(folder / _ACCOUNT, json.dumps(vars(account)))
     rows = {key: value for key, value in account.summary().items() if key.startswith("rows_")}
-    return Ingredient(name, weight, IndexedFile(folder / "text"), IndexCache(folder), rows)
+    return Ingredient(name, IndexedFile(folder / "text"), IndexCache(folder), rows)
 
 
 def _key(source: Source, args: CorpusArgument, tokenizer: Any) -> str:

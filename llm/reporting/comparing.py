@@ -141,7 +141,8 @@ def _obstacles(first: _Run, other: _Run) -> Iterator[str]:
     if ours.get("data: train") != theirs.get("data: train"):
         yield "Its training data differs, in text, template or lengths."
     # Weights that were loaded in another dtype have another fingerprint.
-    names = {Path(run.record["model"]["name"]).name for run in (first, other)}
+    models = (run.record["model"] for run in (first, other))
+    names = {(Path(model["name"] or "").name, model["type"]) for model in models}
     casts = [
         [run.record["arguments"].get(k) for k in ("bf16", "fp16", "fp16_opt_level")]
         for run in (first, other)
@@ -150,7 +151,8 @@ def _obstacles(first: _Run, other: _Run) -> Iterator[str]:
         casts[0] != casts[1] or ours["ran with: compute_dtype"] != theirs["ran with: compute_dtype"]
     )
     prints = ours["model: weights"], theirs["model: weights"]
-    if len(names) > 1 if is_recast or None in prints else prints[0] != prints[1]:
+    is_known = not (is_recast or None in prints or prints == ("random", "random"))
+    if prints[0] != prints[1] if is_known else len(names) > 1:
         yield "It starts from another model."
     a, b = first.record["arguments"], other.record["arguments"]
     changed = (key for key in a if key in b and a[key] != b[key] and key not in _NAMING)

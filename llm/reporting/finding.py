@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from llm.arguments.paths import looks_local
 from llm.errors import InputError, first_line
 from llm.reporting import ours, record, swift
 from llm.reporting.entries import EXPORT, TUNING, Entry
@@ -16,6 +17,7 @@ from llm.reporting.entries import EXPORT, TUNING, Entry
 logger = logging.getLogger(__name__)
 
 SWEEP, SWEEP_FORMAT, SWEEP_VERSION = "sweep_state.json", "sculler-sweep", 1
+_NEWEST = {record.FORMAT: record.VERSION, SWEEP_FORMAT: SWEEP_VERSION}
 # Beside one of these, other JSON files are a model's or a run's own, and no records.
 _SIGNS = {record.NAME, "config.json", "adapter_config.json", "trainer_state.json"}
 # What a record of the wrong shape raises as it is read.
@@ -40,13 +42,9 @@ def find_entries(folders: Sequence[Path]) -> list[Entry]:
                 entries.append(swift.entry_of(content))
                 continue
             kind = content.get("format") if isinstance(content, dict) else None
-            if (
-                newest := {record.FORMAT: record.VERSION, SWEEP_FORMAT: SWEEP_VERSION}.get(
-                    kind or ""
-                )
-            ) is None:
+            if kind not in _NEWEST:
                 raise InputError("it is no record of Sculler's or ms-swift's")
-            if content["version"] > newest:
+            if content["version"] > _NEWEST[kind]:
                 raise InputError("a newer Sculler wrote it")
             if kind == SWEEP_FORMAT:
                 sweeps.append((file, content))
@@ -133,20 +131,20 @@ class _Joiner:
     def _maker(self, name: str | None, user: _Run) -> _Run | None:
         """The run whose result is at this path, which may have moved since, or been merged."""
         path = Path(name or "")
-        maker = self.makers.get(path.resolve()) or self._moved(path, user)
+        maker = self.makers.get(path.resolve())
+        if maker is None and looks_local(name or "") and not path.exists():
+            maker = self._moved(path, user)
         if maker is None or maker is user or maker.content["started"] > user.content["started"]:
             return None  # then it has replaced the model that was meant
         if maker.content["command"] == "merge":
-            return self._maker(maker.content["arguments"]["lora_path"], maker)
+            adapter = maker.content["arguments"]["lora_path"]  # as it was typed
+            return self._maker(adapter if looks_local(adapter) else f"./{adapter}", maker)
         return maker if maker.content["trained"] or maker.content["command"] == "quant" else None
 
     def _moved(self, path: Path, user: _Run) -> _Run | None:
         """The one run that was told to write there."""
-        beside = [
-            path
-            for path in (user.file.parents[1] / path.name, user.file.parents[2] / path.name)
-            if path in self.makers
-        ]
+        near = (folder / path.name for folder in user.file.parents[1:3])
+        beside = [place for place in near if place in self.makers]
         for places in (beside, self.by_name.get(path.name, [])):
             found = []
             for place in places:

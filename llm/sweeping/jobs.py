@@ -26,6 +26,8 @@ _PARSERS: dict[str, Callable[[list[str]], Any]] = {
     "eval": parse_eval,
 }
 _ACCESS = ("trust_remote_code", "hub_token", "from_aistudio", "aistudio_token")
+# How a model is loaded. A tuned one has these in its folder.
+_LOADING = ("tokenizer_name_or_path", "weight_quantize_algo")
 _DATA = [field.name for field in dataclasses.fields(DataArgument)]
 _NOT_FOR_CALIBRATING = (*BATCHING, "eval_with_do_generation", "save_generation_output")
 # They change no result.
@@ -62,6 +64,7 @@ class Job:
         found = {
             k: v for group in self.parsed for k, v in group.to_dict().items() if group.differs(k)
         }
+        found |= {} if self.source else self.inputs
         return {k: v for k, v in found.items() if k not in _INCIDENTAL}
 
 
@@ -115,13 +118,13 @@ class Planner:
             inputs = {field if has_adapter else "model_name_or_path": str(tuning.folder)}
         else:
             inputs = {field: getattr(model, field)} if has_adapter else {}
+        loading = {key: getattr(model, key) for key in _LOADING if model.differs(key)}
 
         def after(source: Job | None, verb: str, name: str, where: Path, keys: Keys) -> Job:
             made = {"model_name_or_path": str(source.folder)} if source else {}
             given = inputs if source in (None, tuning) else made
-            job = Job(
-                verb, name, tuning.name, where / verb, base | shared | (keys or {}), source, given
-            )
+            keys = base | shared | (loading if given is inputs and not is_trained else {}) | keys
+            job = Job(verb, name, tuning.name, where / verb, keys, source, given)
             job.is_for_best = bool(args.quant_best) and where != folder
             self._add(job, {"lora_path": "owner/adapter"} if verb == "merge" else {})
             return job
@@ -145,10 +148,12 @@ class Planner:
     def _add(self, job: Job, stand_ins: Keys, is_run: bool = True) -> bool:
         given = job.keys
         job.keys = given | {"output_dir": str(job.folder), "disable_tqdm": True}
+        if job.config:  # a base config's own would start anew, or not at all
+            job.keys |= {"overwrite_output_dir": False, "dry_run": False}
         if job.verb != "merge":
             job.keys |= {"run_name": job.name, "run_group": self.group}
-        if self.args.devices:
-            job.keys["device"] = self.args.devices[0].partition(":")[0]
+            if self.args.devices:
+                job.keys["device"] = self.args.devices[0].partition(":")[0]
         with self.blaming(job):
             if job.verb == "finetune" and (switches := job.keys.keys() & set(SWITCHES)):
                 raise InputError(f"{min(switches)} belongs in quant or quant_variants. Move it.")

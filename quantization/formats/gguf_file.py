@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from quantization.architectures import has_window
 from quantization.errors import QuantizationError
 from quantization.formats.gguf_vocabulary import Vocabulary
 from quantization.formats.scheme import Stored
@@ -121,9 +122,7 @@ def _obstacle(config: Any) -> str | None:
     is_plain = rope["rope_type"] in ("default", "linear", "yarn") and rope.keys() <= usual
     if not (is_plain or (rope["rope_type"] == "llama3" and config.model_type == "llama")):
         return f"its rotary positions are {rope!r:.200}"
-    slides = "sliding_attention" in getattr(config, "layer_types", ["sliding_attention"])
-    window = slides and getattr(config, "sliding_window", None)
-    if window and window < config.max_position_embeddings:
+    if has_window(config):
         return "it has a sliding window"
     if config.hidden_act != "silu":
         return f"its activation is {config.hidden_act}"

@@ -22,7 +22,8 @@ _AGAIN = "Copy it again, or run `sculler preprocess`"
 
 def prefix_of(path: Path) -> Path | None:
     """The prefix that this is, or is a file of."""
-    name = path.name
+    if not (name := path.name):
+        return None
     for ending in (".bin", ".idx", "_ids.npy", "_idx.npz", ""):
         prefix = path.with_name(name.removesuffix(ending) or name)
         if name.endswith(ending) and any(
