@@ -5,6 +5,7 @@ from itertools import pairwise
 import pytest
 import torch
 import torch.nn.attention.varlen
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from llm.arguments import DataArgument, GenerateArgument
 from llm.data.prompts import Prompt
@@ -139,6 +140,34 @@ def test_bf16_stays_close_to_fp32(family, lora, tmp_path, monkeypatch):
     assert loss == pytest.approx(stock[0], rel=5e-3)
     ours, exact = (torch.cat([g.flatten() for g in each.values()]) for each in (found, stock[1]))
     assert ours.dtype == torch.float32 and (ours - exact).norm() < 0.05 * exact.norm()
+
+
+def test_trained_experts_compute_in_bf16_too(tmp_path, monkeypatch):
+    class Products(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if "grouped_mm" in function.name():
+                dtypes.add(args[1].dtype)
+            return function(*args, **kwargs or {})
+
+    monkeypatch.setattr(precision, "has_native_bf16", lambda device: True)
+    model, dtypes = tiny.model("mixtral"), set()
+    model.set_experts_implementation("grouped_mm")
+    stock = stock_step(model, ROWS)
+    with Products():
+        loss, found = run_step(one_step_trainer(model, ROWS, tmp_path, bf16=True))
+    assert dtypes == {torch.bfloat16} and found.keys() == stock[1].keys()
+    assert loss == pytest.approx(stock[0], rel=5e-3)
+
+
+@pytest.mark.filterwarnings("ignore:Paged optimizers")
+def test_a_paged_optimizer_resumes_into_its_own_buffers(job, monkeypatch):
+    optimizer = pytest.importorskip("bitsandbytes").optim.optimizer.Optimizer8bit
+    job.keys |= {"optim": "paged_adamw_8bit", "max_steps": 2, "save_steps": 1}
+    job.run()
+    unbroken, made, make = job.weights(), [], optimizer.get_state_buffer
+    monkeypatch.setattr(optimizer, "get_state_buffer", lambda *a: made.append(a) or make(*a))
+    job.run(resume_from_checkpoint=job.out / "checkpoint-1")
+    assert made and job.weights() == unbroken
 
 
 def test_fp16_finds_its_loss_scale_and_learns(job, monkeypatch):

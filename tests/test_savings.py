@@ -1,12 +1,13 @@
 """Each claimed saving, counted in operations or bytes."""
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from llm.modeling import loss
 from tests import tiny
-from tests.stock import one_step_trainer, with_lora
+from tests.stock import assert_same_step, one_step_trainer, run_step, stock_step, with_lora
 
 ROWS = tiny.token_rows(common=200)
 
@@ -86,7 +87,8 @@ def test_fused_layers_run_fewer_operations_and_save_less(tmp_path):
 
     full, unfused = (one_step_trainer(tiny.model(), ROWS, tmp_path) for _ in range(2))
     unfused.runner._forwards = {}
-    assert saved_bytes(full) < 0.95 * saved_bytes(unfused)
+    assert saved_bytes(full) < 0.85 * saved_bytes(unfused)
+    assert saved_bytes(trainer()) < 0.9 * saved_bytes(trainer("LlamaMLP"))
 
 
 def test_recompute_saves_activations(tmp_path):
@@ -95,3 +97,29 @@ def test_recompute_saves_activations(tmp_path):
         for on in (False, True)
     )
     assert recomputed < 0.6 * plain
+
+
+def test_a_long_row_gets_a_micro_batch_of_its_own(tmp_path):
+    rows = [{"input_ids": [n] * size, "labels": [n] * size} for n, size in enumerate([90, *[9] * 7])]
+    batching = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+    step = one_step_trainer(tiny.model(), rows, tmp_path, **batching).get_train_dataloader().step(0)
+    assert [batch.tokens for batch in step.batches] == [90, 63]
+
+
+def test_a_step_that_runs_out_of_memory_starts_again_in_smaller_parts(tmp_path):
+    def trainer(room):
+        def loss_within(batch, expected):
+            loss = real(batch, expected)
+            if batch.examples > room:
+                loss.backward()  # gradients that must not stay
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+            return loss
+
+        built = one_step_trainer(tiny.model(), ROWS, tmp_path)
+        real, built.runner.loss = built.runner.loss, loss_within
+        return built
+
+    assert_same_step(run_step(small := trainer(2)), stock_step(tiny.model(), ROWS))
+    assert any("split further" in fallback for fallback in small.fallbacks)
+    with pytest.raises(torch.OutOfMemoryError):
+        trainer(0).train()

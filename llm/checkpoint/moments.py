@@ -41,10 +41,26 @@ def save_moments(optimizer: Any, share: Share, folder: Path) -> None:
         if (piece := pieces[number]).is_first and local(piece.weight).numel():
             parts |= _parts(piece, state, counts=not any(piece.offsets))
     writer = dcp.HuggingFaceStorageWriter(str(folder / _DIVIDED), save_distributed=True)
+    writer.per_thread_copy_ahead = 0  # or it would pin a copy of all our state on the host
     try:
         dcp.save(_tensors(parts), storage_writer=writer, planner=_Saver(parts))
     except dcp.CheckpointException as error:  # it is no Exception
         raise next(iter(error.failures.values()))[0] from None
+
+
+def load_moments(optimizer: Any, states: dict[int, dict[str, Any]]) -> None:
+    whole = optimizer.state_dict() | {"state": states}
+    if not getattr(optimizer, "is_paged", False):
+        optimizer.load_state_dict(whole)
+        return
+    # bitsandbytes would load them into plain device memory, which paging is there to spare.
+    optimizer.load_state_dict(whole, move_to_device=False)
+    for weight, state in optimizer.state.items():
+        for name, value in state.items():
+            if name in ("state1", "state2"):
+                state[name] = optimizer.get_state_buffer(weight, value.dtype).copy_(value)
+            elif isinstance(value, Tensor):
+                state[name] = value.to(weight.device)
 
 
 def read_moments(optimizer: Any, share: Share, folder: Path) -> dict[int, dict[str, Any]]:

@@ -87,7 +87,8 @@ class Decoding:
         if self.warpers:
             for warp in self.warpers:
                 logits = warp(None, logits)
-            sums = logits.softmax(-1).cumsum(-1)
+            # CUDA sums in parallel, so in fp32 a removed token could gain a rounding error.
+            sums = logits.softmax(-1).cumsum(-1, dtype=torch.float64 if logits.is_cuda else None)
             draws = torch.tensor([[self._draw(draft)] for draft in drafts]).to(sums)
             tokens = torch.searchsorted(sums, draws * sums[:, -1:]).flatten()
         return torch.where(best.isfinite(), tokens, -1).tolist()

@@ -50,6 +50,12 @@ def choose_device(choice: str) -> torch.device:
     return torch.device(kind, index)
 
 
+def avoid_cudnn_attention(device: torch.device) -> None:
+    """Recent cards prefer it, but it plans anew for each length, and ours keep changing."""
+    if device.type == "cuda":
+        torch.backends.cuda.enable_cudnn_sdp(False)
+
+
 def input_device(model: Any) -> torch.device:
     """Where a model takes its input, even if it is spread over several devices."""
     embedding = model.get_input_embeddings()

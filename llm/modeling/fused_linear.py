@@ -1,4 +1,4 @@
-"""LoRA layers as one product each, and layers that read the same input as one for all."""
+"""One product for a LoRA layer, for layers that read one input, and for an MLP's gate and end."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -11,14 +11,26 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from llm.modeling.packed import PackedLinear
-from llm.modeling.product import Update, product
+from llm.modeling.product import Gate, Update, product
 
 Forwards = dict[nn.Module, Callable[..., Tensor]]
+
+_GATED = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 
 
 def fused_lora_forward(layer: Any) -> Callable[..., Tensor] | None:
     """The forward to give this PEFT layer, or None where it is more than LoRA, AdaLoRA or DoRA."""
     return functools.partial(_alone, layer) if _is_plain_lora(layer, or_dora=True) else None
+
+
+def gated_forward(mlp: Any) -> Callable[..., Tensor] | None:
+    """The forward to give a gated MLP, with which it keeps two wide tensors in place of four."""
+    if {name for name, _ in mlp.named_children()} != _GATED:
+        return None
+    last = mlp.down_proj
+    is_known = (_is_plain(last) or _is_plain_lora(last)) and not _drops(last)
+    is_simple = type(mlp.act_fn).__name__.startswith(("SiLU", "GELUTanh"))
+    return functools.partial(_gated, mlp) if is_known and is_simple else None
 
 
 def why_not_joined(layers: Sequence[Any]) -> str | None:
@@ -62,6 +74,15 @@ def _alone(layer: Any, x: Tensor) -> Tensor:
     # As a sum, since 16 bits would round a ratio so near to 1.
     output = torch.addcmul(output, output, (ratio - 1).to(output.dtype))
     return output if base.bias is None else output.add_(base.bias)
+
+
+def _gated(mlp: Any, x: Tensor) -> Tensor:
+    last, base = mlp.down_proj, _base(mlp.down_proj)
+    if not (torch.is_grad_enabled() and _is_ready(last)):
+        return type(mlp).forward(mlp, x)
+    gate, weight = Gate(mlp.act_fn.forward, mlp.gate_proj(x)), functools.partial(_weight, base)
+    trained = [] if _is_frozen(base) else [base.weight]
+    return product(mlp.up_proj(x), weight, base.bias, _update(last), trained, gate)
 
 
 def _together(layers: Sequence[Any], x: Tensor) -> Tensor:

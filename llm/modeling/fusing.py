@@ -1,5 +1,6 @@
 """Chooses the fused form of each module that has one, and says why where a switch cannot."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +10,11 @@ from torch import nn
 from llm.arguments import ModelArgument
 from llm.modeling.anatomy import attention_of, core_of, decoder_layers
 from llm.modeling.families import Family
-from llm.modeling.fused_linear import fused_lora_forward, joined_forwards, why_not_joined
+from llm.modeling.fused_linear import fused_lora_forward, gated_forward, joined_forwards, why_not_joined
 from llm.modeling.fused_norm import fused_norm_forward
 from llm.modeling.fused_rope import fused_rope_forward
+from llm.modeling.precision import autocasting
+from quantization.experts import is_fused_experts
 
 # Each switch's layers, and the names of those that a family has built as one already.
 _JOINS = {
@@ -28,6 +31,7 @@ class Fusions:
     def __init__(self, model: Any, family: Family | None, fast: bool, args: ModelArgument) -> None:
         self.forwards: dict[nn.Module, Callable[..., Any]] = {}
         self.fallbacks: list[str] = []
+        self.has_gates = False
         reason = "this model runs its stock code" if fast else "fast_path is off"
         self.unfused = dict.fromkeys(_SWITCHES, reason)
         if fast:
@@ -37,6 +41,9 @@ class Fusions:
         layers = decoder_layers(core_of(model), "fast_path")
         self._settle("use_fused_rms_norm", self._norms(model, family))
         self._settle("use_fused_rope", self._rope(layers, family))
+        self.has_gates = bool(self._add(layers.modules(), gated_forward))
+        experts = filter(is_fused_experts, layers.modules())
+        self._add(experts, lambda module: functools.partial(autocasting, module))
         for switch in _JOINS:
             self._settle(switch, self._join(layers, switch, getattr(args, switch)))
 

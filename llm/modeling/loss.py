@@ -110,11 +110,10 @@ class _ChunkedLoss(torch.autograd.Function):
             is_narrow = logits.dtype == torch.float16
             slope = softmax.gradient().mul_(expected) if is_narrow else softmax.gradient()
             grad, *grads = torch.autograd.grad(logits, [states, *weights], slope.to(logits.dtype))
-            del logits, softmax, slope
             grad_hidden.append(grad)
-            for kept, new in zip(grad_weights, grads, strict=False):
-                kept += new
-            grad_weights = grad_weights or grads
+            sums = zip(grad_weights, grads, strict=False)
+            grad_weights = [kept.float().add_(new) for kept, new in sums] or grads
+            del logits, softmax, slope, sums, grads  # before the next chunk's are made
         ctx.gradients = [torch.cat(grad_hidden), *grad_weights]
         ctx.expected = expected if is_narrow else 1.0
         return total

@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
@@ -64,6 +65,17 @@ def compute_dtype(tensor: torch.Tensor) -> torch.dtype:
     """The dtype that autocast would give a matrix product of this tensor."""
     kind = tensor.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
+
+
+def autocasting(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """A forward for an MoE's experts, whose grouped product autocast would leave in fp32."""
+    cast = {name: w.to(compute_dtype(w)) for name, w in module.named_parameters(recurse=False)}
+    vars(module).update(cast)
+    try:
+        return type(module).forward(module, *args, **kwargs)
+    finally:
+        for name in cast:
+            del vars(module)[name]
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -20,14 +20,23 @@ class Update(NamedTuple):
     dropout: Callable[[Tensor], Tensor]
 
 
+class Gate(NamedTuple):
+    activation: Callable[[Tensor], Tensor]
+    values: Tensor
+
+
 def product(
     x: Tensor,
     weight: Callable[[torch.dtype], Tensor],
     bias: Tensor | None,
     update: Update | None = None,
     trained: Sequence[Tensor] = (),
+    gate: Gate | None = None,
 ) -> Tensor:
-    """x W' + bias + scale (x A') B'. `trained` are W's blocks of rows, if it needs a gradient."""
+    """x W' + bias + scale (x A') B'. `trained` are W's blocks of rows, if it needs a gradient.
+
+    A gate multiplies x first, and that product is made again for the backward pass, not kept.
+    """
     dtype = compute_dtype(x)
     rows = x.reshape(-1, x.shape[-1]).to(dtype)
     dropped = down = up = None
@@ -36,7 +45,9 @@ def product(
     output = _Product.apply(
         weight,
         update.scale if update else 1.0,
+        gate and gate.activation,
         rows,
+        gate and gate.values.reshape(rows.shape).to(dtype),
         None if dropped is rows else dropped,
         None if bias is None else bias.to(dtype),
         down,
@@ -54,35 +65,48 @@ class _Product(torch.autograd.Function):
         ctx: Any,
         weight: Callable[[torch.dtype], Tensor],
         scale: float,
+        activation: Any,
         x: Tensor,
+        gate: Tensor | None,
         dropped: Tensor | None,
         bias: Tensor | None,
         down: Tensor | None,
         up: Tensor | None,
         *trained: Tensor,
     ) -> Tensor:
-        output, source, low = F.linear(x, weight(x.dtype), bias), None, None
+        rows = x if gate is None else activation(gate).mul_(x)
+        output, low = F.linear(rows, weight(x.dtype), bias), None
         if down is not None and up is not None:
-            source = x if dropped is None else dropped
-            low = F.linear(source, down).mul_(scale)
+            low = F.linear(rows if dropped is None else dropped, down).mul_(scale)
             output.addmm_(low, up.T)
-        ctx.save_for_backward(x if trained else None, source, low, down, up)
-        ctx.weight, ctx.scale, ctx.has_dropout = weight, scale, dropped is not None
+        ctx.reads_rows = bool(trained) or (low is not None and dropped is None)
+        is_kept = ctx.reads_rows or gate is not None
+        ctx.save_for_backward(x if is_kept else None, gate, dropped, low, down, up)
+        ctx.weight, ctx.scale, ctx.activation = weight, scale, activation
         ctx.heights = [len(block) for block in trained]
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, source, low, down, up = ctx.saved_tensors
-        grad_x = grad @ ctx.weight(grad.dtype) if ctx.needs_input_grad[2] else None
-        grad_bias = grad.sum(0) if ctx.needs_input_grad[4] else None
-        grad_dropped = grad_down = grad_up = None
+        x, gate, dropped, low, down, up = ctx.saved_tensors
+        rows = x
+        if gate is not None:
+            with torch.enable_grad():
+                opened = ctx.activation(gate := gate.detach().requires_grad_())
+            rows = opened * x if ctx.reads_rows else None
+        grad_x = grad @ ctx.weight(grad.dtype) if any(ctx.needs_input_grad[3:5]) else None
+        grad_bias = grad.sum(0) if ctx.needs_input_grad[6] else None
+        grad_gate = grad_dropped = grad_down = grad_up = None
         if low is not None:
             grad_low = (grad @ up).mul_(ctx.scale)
-            grad_down, grad_up = grad_low.T @ source, grad.T @ low
-            if grad_x is not None and ctx.has_dropout:
+            grad_down, grad_up = grad_low.T @ (rows if dropped is None else dropped), grad.T @ low
+            if grad_x is not None and dropped is not None:
                 grad_dropped = grad_low @ down
             elif grad_x is not None:
                 grad_x.addmm_(grad_low, down)
-        blocks = (grad.T @ x).split(ctx.heights) if ctx.heights else ()
-        return None, None, grad_x, grad_dropped, grad_bias, grad_down, grad_up, *blocks
+        blocks = (grad.T @ rows).split(ctx.heights) if ctx.heights else ()
+        if gate is not None and grad_x is not None:
+            (grad_gate,) = torch.autograd.grad(opened, gate, grad_x * x)
+            grad_x.mul_(opened)
+        gradients = (grad_x, grad_gate, grad_dropped, grad_bias, grad_down, grad_up, *blocks)
+        return None, None, None, *gradients

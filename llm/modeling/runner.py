@@ -18,7 +18,7 @@ from llm.data.batches import Batch, Collator, Step
 from llm.errors import InputError
 from llm.modeling import attention
 from llm.modeling.anatomy import core_of, steady_length
-from llm.modeling.devices import input_device
+from llm.modeling.devices import avoid_cudnn_attention, input_device
 from llm.modeling.families import family_of
 from llm.modeling.fusing import Fusions
 from llm.modeling.loss import Head, VocabularyPart, score, summed_loss
@@ -48,6 +48,7 @@ class Runner:
         self.model, self.precision, self.core = model, precision, core_of(model)
         self.config = self.core.config.get_text_config()
         self.device = device or input_device(model)
+        avoid_cudnn_attention(self.device)
         self.fallbacks = [precision.fallback] if precision.fallback else []
         known = family_of(self.core.config)
         self.family = known if fast and _is_plain(model) else None
@@ -75,6 +76,7 @@ class Runner:
         fusions = Fusions(model, self.family, fast, args)
         # Why each kernel switch cannot have its fused form, where it cannot.
         self.unfused, self._forwards = fusions.unfused, fusions.forwards
+        self.has_gates = fusions.has_gates
         self._choose_attention(fast)
         self.fallbacks += fusions.fallbacks
         self.recompute = None
@@ -103,6 +105,7 @@ class Runner:
             "fused_lora": "use_quick_lora" not in self.unfused,
             "fused_rms_norm": "use_fused_rms_norm" not in self.unfused,
             "fused_rope": "use_fused_rope" not in self.unfused,
+            "fused_gate": self.has_gates,
             "fused_qkv": "fuse_attention_qkv" not in self.unfused,
             "fused_ffn": "fuse_attention_ffn" not in self.unfused,
             "recompute": self.recompute and self.recompute.describe(),

@@ -36,7 +36,8 @@ class Division(Share):
         sizes = (degrees.pipeline, degrees.data // degrees.shards, degrees.shards, degrees.tensor)
         names = ("stage", "replica", "shard", "tensor")
         self.mesh = init_device_mesh(device.type, sizes, mesh_dim_names=names)
-        ranks.copy_from_first(w for w in model.parameters() if w.requires_grad and not w.is_meta)
+        drawn = (w for w in model.parameters() if w.requires_grad and not w.is_meta)
+        ranks.copy_from_first(drawn, device)
         held = unloaded.hollow_out(model)
         whole = copy.deepcopy(model)
         for name, weight in whole.named_parameters():

@@ -78,9 +78,11 @@ class Ranks:
                     "output_dir on a file system that all nodes share."
                 )
 
-    def copy_from_first(self, tensors: Iterable[Tensor]) -> None:
+    def copy_from_first(self, tensors: Iterable[Tensor], device: torch.device) -> None:
+        """They travel by the device, since a user's own group may have no backend for the host."""
         for tensor in tensors if self.size > 1 else ():
-            dist.broadcast(tensor.data, 0)
+            dist.broadcast(sent := tensor.data.to(device), 0)
+            tensor.data.copy_(sent)
 
 
 def sum_over(group: Any, tensors: Sequence[Tensor], device: torch.device) -> None:

@@ -37,7 +37,7 @@ class Share:
         return fingerprint(weights)
 
     def start_alike(self) -> None:
-        self.ranks.copy_from_first(self.trained)
+        self.ranks.copy_from_first(self.trained, self.runner.device)
 
     def evened(self, batches: list[Batch]) -> list[Batch]:
         """The batches, with any filler that ranks need to keep in step."""

@@ -55,6 +55,7 @@ class Job:
         args, faults = run.training, Faults()
         with faults.gather():
             self.device = devices.choose_device(args.device)
+            devices.avoid_cudnn_attention(self.device)
         with faults.gather():
             check_upload(run.model)
         with faults.gather():

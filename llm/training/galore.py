@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from llm.arguments import TrainingArguments
+from llm.checkpoint.moments import load_moments
 
 
 class GaLore(torch.optim.Optimizer):
@@ -63,7 +64,7 @@ class GaLore(torch.optim.Optimizer):
             return {"state": {i: s[name] for i, s in state_dict["state"].items() if s[name]}}
 
         super().load_state_dict(state_dict | part("galore"))
-        self.inner.load_state_dict(self.inner.state_dict() | part("inner"))
+        load_moments(self.inner, part("inner")["state"])
 
     def _free(self, weight: Any) -> None:
         self.freed_norms.append(torch.linalg.vector_norm(weight.grad))

@@ -110,10 +110,10 @@ class _Shape:
         ranks = sum(len(weight) for weight in adapters) // self.layers
         has_dropout = runner.unshared_by == "Dropout"
         dropped = sum(weight.shape[-1] for weight in adapters) // self.layers * has_dropout
-        # Two norms' inputs and outputs; attention's inputs and output; the gated MLP's four.
+        # Two norms' inputs and outputs; attention's inputs and output; the gated MLP's two or four.
         self.attention = 3 * self.heads * head + 2 * self.keys
-        self.per_token = 2 * (self.kept_width + self.width) + self.attention + 4 * inner // tensor
-        self.per_token += ranks + 2 * dropped
+        self.per_token = 2 * (self.kept_width + self.width) + self.attention + ranks + 2 * dropped
+        self.per_token += (2 if runner.has_gates else 4) * inner // tensor
         if "use_fused_rms_norm" in runner.unfused:
             self.per_token += 2 * self.width
 
@@ -143,7 +143,9 @@ class _Shape:
             count, virtual = self.plan.args.gradient_accumulation_steps, self.plan.virtual
             ahead = (stages - self.stage - 1) * min(virtual, 2) + (virtual - 1) * stages + 1
             kept = kept * min(ahead, count * virtual) // (stages * virtual)
-            passing += 2 * count * virtual * tokens * self.kept_width
+            stored = self.runner.core.get_input_embeddings().weight.itemsize
+            wider = 1 if self.plan.degrees.stage else stored // self.size
+            passing += 2 * count * virtual * tokens * self.kept_width * wider
         return self.size * (kept + passing)
 
     def _loss_bytes(self, batch: Batch) -> int:

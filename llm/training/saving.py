@@ -17,7 +17,7 @@ from transformers.trainer_callback import ExportableState
 from llm.arguments import DataArgument
 from llm.checkpoint.checkpoints import Checkpoint, writing_checkpoint
 from llm.checkpoint.divided import load_divided, save_divided
-from llm.checkpoint.moments import read_moments, save_moments
+from llm.checkpoint.moments import load_moments, read_moments, save_moments
 from llm.checkpoint.weights import load_weights, save_text_settings, save_weights
 from llm.data.examples import Example
 from llm.data.stream import Stream
@@ -129,7 +129,7 @@ def restore_checkpoint(trainer: Any, checkpoint: Checkpoint) -> None:
     with warnings.catch_warnings(action="ignore"):  # that no optimizer step came first
         for _ in range(checkpoint.step):
             trainer.lr_scheduler.step()
-    trainer.optimizer.load_state_dict(trainer.optimizer.state_dict() | {"state": moments})
+    load_moments(trainer.optimizer, moments)
     trainer.updater.load_state_dict(progress["updater"])
     trainer.meter = Meter.from_dict(progress["meter"])
 

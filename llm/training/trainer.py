@@ -102,6 +102,8 @@ class SFTTrainer(transformers.Trainer):
             raise InputError(LAZY_NEEDS_STEPS)
         if args.processes != world_size():
             raise InputError("nproc_per_node and hostfile belong to the command. Use torchrun.")
+        if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
+            raise InputError("The model is spread by device_map. Load it whole, and set sharding.")
         check_schedule(args)
         if isinstance(model, PeftModel):
             check_adapter(model)
