@@ -37,7 +37,7 @@ class Stopwatch(TrainerCallback):
         }
 
 
-def run_sculler(model: str, data: str, common: dict[str, Any]) -> None:
+def run_sculler(model: str, data: str, common: dict[str, Any]) -> dict[str, Any]:
     from llm.run_finetune import main
 
     config = common | {"model_name_or_path": model, "dataset_name_or_path": data}
@@ -45,6 +45,11 @@ def run_sculler(model: str, data: str, common: dict[str, Any]) -> None:
     config |= {"do_train": True, "device": "cpu"}
     if status := main([f"--{key}={value}" for key, value in config.items()]):
         sys.exit(status)
+    record = json.loads(Path(common["output_dir"], "run.json").read_text())
+    return {
+        "computed_tokens": record["results"]["train_computed_tokens"],
+        "supervised_tokens": record["data"]["train"]["supervised_tokens"],
+    }
 
 
 def run_trl(model: str, data: str, common: dict[str, Any]) -> None:
@@ -75,7 +80,7 @@ def run_swift(model: str, data: str, common: dict[str, Any]) -> None:
     arguments = SftArguments(
         **common | {"report_to": ["none"]},
         model=model,
-        model_type="llama",
+        model_type=json.loads(Path(model, "config.json").read_text())["model_type"],
         template="chatml",
         dataset=[data],
         split_dataset_ratio=0,
@@ -93,7 +98,7 @@ def run_swift(model: str, data: str, common: dict[str, Any]) -> None:
     sft_main(arguments)
 
 
-TOOLS = {"sculler": run_sculler, "trl": run_trl, "ms-swift": run_swift}
+TOOLS: dict[str, Any] = {"sculler": run_sculler, "trl": run_trl, "ms-swift": run_swift}
 
 
 def main() -> None:
@@ -130,10 +135,10 @@ def main() -> None:
             "save_strategy": "no",
             "report_to": "none",
         }
-        TOOLS[options.tool](options.model, options.data, common)
+        counts = TOOLS[options.tool](options.model, options.data, common) or {}
     packages = {options.tool, "transformers", "peft", "torch"}
     versions = {name: importlib.metadata.version(name) for name in sorted(packages)}
-    Path(options.result).write_text(json.dumps(stopwatch.result | {"versions": versions}))
+    Path(options.result).write_text(json.dumps(stopwatch.result | counts | {"versions": versions}))
 
 
 if __name__ == "__main__":

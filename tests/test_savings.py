@@ -100,7 +100,9 @@ def test_recompute_saves_activations(tmp_path):
 
 
 def test_a_long_row_gets_a_micro_batch_of_its_own(tmp_path):
-    rows = [{"input_ids": [n] * size, "labels": [n] * size} for n, size in enumerate([90, *[9] * 7])]
+    rows = [
+        {"input_ids": [n] * size, "labels": [n] * size} for n, size in enumerate([90, *[9] * 7])
+    ]
     batching = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
     step = one_step_trainer(tiny.model(), rows, tmp_path, **batching).get_train_dataloader().step(0)
     assert [batch.tokens for batch in step.batches] == [90, 63]

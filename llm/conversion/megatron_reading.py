@@ -80,7 +80,9 @@ class _Files:
             raise InputError(
                 f"{iteration} is in Megatron's torch_dist format. Save it with --ckpt-format torch."
             )
-        first = _load(min(iteration.glob(f"mp_rank_00*/{RANK_FILE}"), default=iteration / RANK_FILE))
+        first = _load(
+            min(iteration.glob(f"mp_rank_00*/{RANK_FILE}"), default=iteration / RANK_FILE)
+        )
         if (
             not isinstance(first.get("args"), argparse.Namespace)
             or first.get("checkpoint_version", 0) < 2

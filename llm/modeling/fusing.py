@@ -10,7 +10,12 @@ from torch import nn
 from llm.arguments import ModelArgument
 from llm.modeling.anatomy import attention_of, core_of, decoder_layers
 from llm.modeling.families import Family
-from llm.modeling.fused_linear import fused_lora_forward, gated_forward, joined_forwards, why_not_joined
+from llm.modeling.fused_linear import (
+    fused_lora_forward,
+    gated_forward,
+    joined_forwards,
+    why_not_joined,
+)
 from llm.modeling.fused_norm import fused_norm_forward
 from llm.modeling.fused_rope import fused_rope_forward
 from llm.modeling.precision import autocasting
