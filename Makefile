@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test demo docs
+.PHONY: test gpu demo docs
 
 test: .venv/ready
 	$(BIN)/ruff check .
@@ -9,6 +9,11 @@ test: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n 2
+
+# Uses the packages that $(PYTHON) has, and no network.
+gpu:
+	$(PYTHON) -m pytest -m gpu tests/test_gpu.py
+	PYTHONPATH=. CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(PYTHON) benchmarks/gpu.py
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py

@@ -62,7 +62,7 @@ def operations(model: str, data: Path, ours: dict[str, Any]) -> float:
     tokenizer, config = AutoTokenizer.from_pretrained(model), AutoConfig.from_pretrained(model)
     chats = [json.loads(line)["messages"] for line in data.read_text("utf-8").split("\n") if line]
     rows = tokenizer.apply_chat_template(chats, return_dict=False)
-    shared = len(os.path.commonprefix(rows))
+    shared = len(os.path.commonprefix(rows))  # noqa: RUF071
     pairs = sum(len(row) ** 2 - shared**2 for row in rows) / 2
     head, inner = config.vocab_size * config.hidden_size, layer_weights(config)
     by_token = (4 * inner + 6 * ours["trainable"]) * ours["computed_tokens"]

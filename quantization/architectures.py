@@ -141,3 +141,7 @@ def has_window(config: Any) -> bool:
     slides = "sliding_attention" in getattr(config, "layer_types", ["sliding_attention"])
     window = slides and getattr(config, "sliding_window", None)
     return bool(window and window < config.max_position_embeddings)
+
+
+def head_size(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads

@@ -109,6 +109,15 @@ def test_fused_lora_with_dropout_equals_peft():
     torch.testing.assert_close(outcome(fused_lora_forward(layer)), outcome(layer))
 
 
+def test_the_fused_gate_leaves_a_hook_its_say(tmp_path):
+    model = with_lora(tiny.model())
+    trainer = one_step_trainer(model, ROWS, tmp_path)
+    first, second = (layer.mlp for layer in model.get_decoder().layers)
+    for module in (first.down_proj, second.act_fn):
+        module.register_forward_hook(lambda _, __, output: 2 * output)
+    assert_same_step(run_step(trainer), stock_step(model, ROWS))
+
+
 def test_a_disabled_adapter_is_not_applied(tmp_path):
     model = with_lora(tiny.model())
     trainer = one_step_trainer(model, ROWS, tmp_path)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
@@ -101,6 +102,15 @@ def test_the_readmes_python_runs(model_dir, tmp_path, monkeypatch):
         exec(block.replace(SMOLLM, str(model_dir)), scope)
     (file,) = tmp_path.glob("checkpoints/*/run.json")
     assert json.loads(file.read_text())["status"] == "finished"
+
+
+def test_the_gpu_benchmark_runs_at_toy_size(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    runpy.run_path(ROOT / "benchmarks/gpu.py")["main"](["--toy"])
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if "| toy" in line]
+    assert len(rows) == 4
+    for ours, stock in (rows[:2], rows[2:]):
+        assert float(ours[-1][:-2]) == pytest.approx(float(stock[-1][:-2]), abs=0.01)
 
 
 def test_the_argument_reference_is_current():

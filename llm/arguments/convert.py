@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from llm.arguments.base import Arguments, as_in, option
 from llm.arguments.hub import HubArgument
 from llm.arguments.model import ModelArgument
-from llm.arguments.parser import parse
+from llm.arguments.parser import parse, required
 from llm.arguments.paths import missing_folders
 from llm.arguments.preprocess import TokenizerArgument
 from llm.arguments.training import TrainingArguments
@@ -85,9 +85,7 @@ CONVERT_CLASSES = (ConvertArgument, TokenizerArgument)
 def parse_convert(argv: Sequence[str]) -> tuple[ConvertArgument, TokenizerArgument]:
     faults = Faults()
     (args, files), rejected = parse(CONVERT_CLASSES, argv, faults)
-    for name in ("model_name_or_path", "output_dir") if args else ():
-        if not getattr(args, name) and name not in rejected:
-            faults.append(f"{name} is required. Add it to the config, or pass --{name}.")
+    faults += required(rejected, args, "model_name_or_path", "output_dir")
     if args and files:
         faults += [*missing_folders(args), *files.faults(args.tokenizer_name_or_path)]
         faults += files.missing_files()

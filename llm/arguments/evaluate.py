@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from llm.arguments.base import as_in, option
 from llm.arguments.inference import InferenceArgument
 from llm.arguments.launch import LaunchArgument
-from llm.arguments.parser import parse
+from llm.arguments.parser import parse, required
 from llm.arguments.tasks import TaskArgument
 from llm.arguments.training import TrainingArguments
 from llm.errors import Faults
@@ -29,8 +29,6 @@ def parse_eval(argv: Sequence[str]) -> tuple[InferenceArgument, TaskArgument, Re
     faults = Faults()
     (model, tasks, output), rejected = parse(EVAL_CLASSES, argv, faults)
     faults += model.faults(rejected, output or LaunchArgument()) if model else ()
-    for name, args in (("task", tasks), ("output_dir", output)):
-        if args and not getattr(args, name) and name not in rejected:
-            faults.append(f"{name} is required. Add it to the config, or pass --{name}.")
+    faults += [*required(rejected, tasks, "task"), *required(rejected, output, "output_dir")]
     faults.raise_any()
     return model, tasks, output

@@ -13,7 +13,7 @@ from llm.arguments import (
 from llm.arguments.data import LAZY_NEEDS_STEPS
 from llm.arguments.degrees import GENERATES
 from llm.arguments.methods import conflicts
-from llm.arguments.parser import build, read
+from llm.arguments.parser import build, read, required
 from llm.arguments.paths import data_fault, missing_folders
 from llm.arguments.quant import SWITCHES
 from llm.arguments.quantize import NO_SWITCH, needs_data, quantizing_faults
@@ -62,14 +62,13 @@ def _run_faults(
     rejected: set[str],
     quantizes: bool,
 ) -> Iterator[str]:
-    required = {"model_name_or_path": model, "dataset_name_or_path": data, "output_dir": training}
+    needed = {"model_name_or_path": model, "dataset_name_or_path": data, "output_dir": training}
     if quantizes and model and model.lora_path:  # the adapter names it
-        del required["model_name_or_path"]
+        del needed["model_name_or_path"]
     if "dataset" in rejected or (data and (data.dataset or data.eval_dataset)):
-        del required["dataset_name_or_path"]
-    for name, arguments in required.items():
-        if arguments and not getattr(arguments, name) and name not in rejected:
-            yield f"{name} is required. Add it to the config, or pass --{name}."
+        del needed["dataset_name_or_path"]
+    for name, arguments in needed.items():
+        yield from required(rejected, arguments, name)
     if model:
         yield from missing_folders(model)
     if model and training:

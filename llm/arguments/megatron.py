@@ -140,6 +140,7 @@ _PRETRAIN: dict[str, Rule] = {
             "data_path": "input_dir",
             "data_cache_path": "data_cache",
             "seq_length": "max_seq_length",
+            "max_length": "max_seq_length",  # as the other commands call it
             "micro_batch_size": "per_device_train_batch_size",
             "train_iters": "max_steps",
             "lr": "learning_rate",
@@ -222,6 +223,10 @@ _PREPROCESS: dict[str, Rule] = {
     "seq_length": idle("samples are cut when training"),
     "append_eos": _as("append_eod"),
     "json_key": _as("json_keys"),
+    # As the other commands call them.
+    "dataset_name_or_path": _as("input"),
+    "preprocessing_num_workers": _as("workers"),
+    "overwrite_output_dir": _as("overwrite_output"),
     "handler_name": choice({"generalpretrainhandler": {}}),
     "dataset_impl": choice({"mmap": {}}),
     **each(

@@ -7,7 +7,7 @@ from llm.arguments import methods
 from llm.arguments.base import as_in, option
 from llm.arguments.hub import HubArgument
 from llm.arguments.model import ModelArgument
-from llm.arguments.parser import parse
+from llm.arguments.parser import parse, required
 from llm.arguments.paths import missing_folders
 from llm.arguments.training import TrainingArguments, device_faults
 from llm.errors import Faults
@@ -58,9 +58,7 @@ class MergeArgument(HubArgument):
 def parse_merge(argv: Sequence[str]) -> MergeArgument:
     faults = Faults()
     (args,), rejected = parse([MergeArgument], argv, faults)
-    for name in ("lora_path", "output_dir") if args else ():
-        if not getattr(args, name) and name not in rejected:
-            faults.append(f"{name} is required. Add it to the config, or pass --{name}.")
+    faults += required(rejected, args, "lora_path", "output_dir")
     faults += missing_folders(args) if args else []
     faults.raise_any()
     return args

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import typing
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from llm.arguments.base import Arguments, warn_unused
@@ -53,6 +53,13 @@ def build(classes: Classes, given: Translation, faults: Faults) -> list[Any]:
         except InputError as error:
             faults += map(given.as_typed, error.faults)
     return instances
+
+
+def required(rejected: Collection[str], args: Arguments | None, *names: str) -> Iterator[str]:
+    """A fault for each of these that is missing, unless it has had one for its value."""
+    for name in names if args else ():
+        if not getattr(args, name) and name not in rejected:
+            yield f"{name} is required. Add it to the config, or pass --{name}."
 
 
 def _plain(key: str) -> str:

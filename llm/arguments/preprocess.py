@@ -9,7 +9,7 @@ from llm.arguments.data import DataArgument
 from llm.arguments.files import encoding_fault
 from llm.arguments.hub import HubArgument
 from llm.arguments.model import ModelArgument
-from llm.arguments.parser import parse
+from llm.arguments.parser import parse, required
 from llm.arguments.paths import data_fault, locate, missing_folders
 from llm.arguments.training import TrainingArguments
 from llm.errors import Faults
@@ -114,9 +114,7 @@ PREPROCESS_CLASSES = (PreprocessArgument, TokenizerArgument)
 def parse_preprocess(argv: Sequence[str]) -> tuple[PreprocessArgument, TokenizerArgument]:
     faults = Faults()
     (args, files), rejected = parse(PREPROCESS_CLASSES, argv, faults)
-    for name in ("input", "output_prefix") if args else ():
-        if not getattr(args, name) and name not in rejected:
-            faults.append(f"{name} is required. Add it to the config, or pass --{name}.")
+    faults += required(rejected, args, "input", "output_prefix")
     if args and files:
         faults += [*missing_folders(args), *files.faults(args.tokenizer_name_or_path)]
         faults += files.missing_files()

@@ -11,7 +11,7 @@ from llm.arguments.data import DataArgument
 from llm.arguments.files import encoding_fault
 from llm.arguments.methods import conflicts
 from llm.arguments.model import ModelArgument
-from llm.arguments.parser import build, read
+from llm.arguments.parser import build, read, required
 from llm.arguments.paths import locate, missing_folders
 from llm.arguments.preprocess import PreprocessArgument, TokenizerArgument
 from llm.arguments.ramp import Ramp
@@ -177,9 +177,8 @@ def parse_pretrain(argv: Sequence[str]) -> Pretraining:
 
 def _faults(run: Pretraining) -> Iterator[str]:
     model, corpus, args = run.model, run.corpus, run.training
-    for name, value in {"input_dir": corpus.input_dir, "output_dir": args.output_dir}.items():
-        if not value:
-            yield f"{name} is required. Add it to the config, or pass --{name}."
+    yield from required((), corpus, "input_dir")
+    yield from required((), args, "output_dir")
     yield from [*missing_folders(model), *conflicts(model, args)]
     yield from run.tokenizer.faults(model.tokenizer_name_or_path)
     if not model.model_name_or_path:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llm.arguments.base import Arguments, option
-from llm.arguments.parser import parse
+from llm.arguments.parser import parse, required
 from llm.errors import Faults
 
 Keys = dict[str, Any]
@@ -98,7 +98,6 @@ def as_word(value: Any) -> str:
 def parse_sweep(argv: Sequence[str]) -> SweepArgument:
     faults = Faults()
     (args,), rejected = parse([SweepArgument], argv, faults)
-    if args and not args.output_dir and "output_dir" not in rejected:
-        faults.append("output_dir is required. Add it to the config, or pass --output_dir.")
+    faults += required(rejected, args, "output_dir")
     faults.raise_any()
     return args

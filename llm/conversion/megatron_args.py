@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
-from llm.conversion.megatron_layout import head_size
 from llm.errors import InputError
-from quantization.architectures import has_window
+from quantization.architectures import has_window, head_size
 
 _FAMILIES = ("llama", "qwen2", "mistral")
 _SAME = ("hidden_size", "num_attention_heads", "max_position_embeddings")

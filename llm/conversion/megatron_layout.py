@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from llm.conversion.tensors import EMBEDDING, HEAD
+from quantization.architectures import head_size
 
 TRACKER, RANK_FILE = "latest_checkpointed_iteration.txt", "model_optim_rng.pt"
 # Beside the iterations: transformers' config and tokenizer, which Megatron has no place for.
@@ -119,7 +120,3 @@ def member(part: Part, field: str, index: int, shards: Sequence[Tensor], config:
     heights = [config.num_attention_heads // config.num_key_value_heads * size, size, size]
     groups = (each.unflatten(0, (-1, sum(heights))) for each in shards)
     return torch.cat([each.split(heights, 1)[index] for each in groups]).flatten(0, 1)
-
-
-def head_size(config: Any) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads

@@ -15,7 +15,7 @@ from llm.data.account import CUT, Account, printable
 from llm.data.chat_encoder import ChatEncoder
 from llm.data.encoder import Encoded, Encoder
 from llm.data.formats.json_text import record_of
-from llm.data.formats.rows import Aside, Row, RowError, TooLarge
+from llm.data.formats.rows import Aside, Row, RowError, in_runs
 from llm.data.messages import is_supervised, plain_key
 from llm.data.shapes import Conversation
 from llm.data.sources import Source
@@ -98,19 +98,7 @@ class Tokenizing:
         self._special = re.compile("|".join(specials) or "(?!)")
 
     def runs(self, rows: Iterable[Row]) -> Iterator[list[Row]]:
-        """Groups rows, so that a block's work is about the same whatever their size."""
-        run: list[Row] = []
-        size = 0
-        for row in rows:
-            run.append(row)
-            if isinstance(row.content, TooLarge) and not self.args.skip_bad_rows:
-                break  # the rest of it may be endless
-            size += len(str(row.content))
-            if len(run) == _RUN_ROWS or size > _RUN_CHARACTERS:
-                yield run
-                run, size = [], 0
-        if run:
-            yield run
+        return in_runs(rows, _RUN_ROWS, _RUN_CHARACTERS, self.args.skip_bad_rows)
 
     def block(self, source: Source, rows: Sequence[Row]) -> Block:
         built = BlockBuilder()

@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 
 from llm.modeling.packed import PackedLinear
 from llm.modeling.product import Gate, Update, product
+from quantization.sites import matrix
 
 Forwards = dict[nn.Module, Callable[..., Tensor]]
 
@@ -30,7 +31,8 @@ def gated_forward(mlp: Any) -> Callable[..., Tensor] | None:
     last = mlp.down_proj
     is_known = (_is_plain(last) or _is_plain_lora(last)) and not _drops(last)
     is_simple = type(mlp.act_fn).__name__.startswith(("SiLU", "GELUTanh"))
-    return functools.partial(_gated, mlp) if is_known and is_simple else None
+    is_stock = type(mlp).forward.__module__.startswith("transformers.")
+    return functools.partial(_gated, mlp) if is_known and is_simple and is_stock else None
 
 
 def why_not_joined(layers: Sequence[Any]) -> str | None:
@@ -78,7 +80,9 @@ def _alone(layer: Any, x: Tensor) -> Tensor:
 
 def _gated(mlp: Any, x: Tensor) -> Tensor:
     last, base = mlp.down_proj, _base(mlp.down_proj)
-    if not (torch.is_grad_enabled() and _is_ready(last)):
+    if not (torch.is_grad_enabled() and _is_ready(last)) or any(
+        map(_has_hooks, (last, mlp.act_fn))
+    ):
         return type(mlp).forward(mlp, x)
     gate, weight = Gate(mlp.act_fn.forward, mlp.gate_proj(x)), functools.partial(_weight, base)
     trained = [] if _is_frozen(base) else [base.weight]
@@ -113,7 +117,7 @@ def _base(layer: Any) -> Any:
 def _weight(base: Any, dtype: torch.dtype) -> Tensor:
     if isinstance(base, PackedLinear):
         return base.unpack(dtype)
-    return (base.weight.T if isinstance(base, Conv1D) else base.weight).to(dtype)
+    return matrix(base).to(dtype)
 
 
 def _update(layer: Any) -> Update | None:
@@ -131,8 +135,12 @@ def _update(layer: Any) -> Update | None:
 def _is_plain(layer: Any) -> bool:
     """Reading raw weights is right only where nothing else quantizes, shards or hooks them."""
     is_float = type(layer) in (nn.Linear, Conv1D) and type(layer.weight) is nn.Parameter
-    is_hooked = layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer)
+    is_hooked = _has_hooks(layer) or "forward" in vars(layer)
     return (is_float or isinstance(layer, PackedLinear)) and not is_hooked
+
+
+def _has_hooks(module: Any) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
 
 
 def _is_plain_lora(layer: Any, or_dora: bool = False) -> bool:

@@ -33,7 +33,9 @@ _SWITCHES = ("use_quick_lora", "use_fused_rms_norm", "use_fused_rope", *_JOINS)
 
 
 class Fusions:
-    def __init__(self, model: Any, family: Family | None, fast: bool, args: ModelArgument) -> None:
+    def __init__(
+        self, model: Any, family: Family | None, fast: bool, args: ModelArgument, recompute: bool
+    ) -> None:
         self.forwards: dict[nn.Module, Callable[..., Any]] = {}
         self.fallbacks: list[str] = []
         self.has_gates = False
@@ -46,7 +48,9 @@ class Fusions:
         layers = decoder_layers(core_of(model), "fast_path")
         self._settle("use_fused_rms_norm", self._norms(model, family))
         self._settle("use_fused_rope", self._rope(layers, family))
-        self.has_gates = bool(self._add(layers.modules(), gated_forward))
+        # A recomputed layer keeps nothing anyway, and would repeat the gate's product too.
+        if not (recompute and args.recompute_granularity == "full"):
+            self.has_gates = bool(self._add(layers.modules(), gated_forward))
         experts = filter(is_fused_experts, layers.modules())
         self._add(experts, lambda module: functools.partial(autocasting, module))
         for switch in _JOINS:

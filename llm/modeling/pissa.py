@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from peft.tuners import lora
 from torch import Tensor
-from transformers.pytorch_utils import Conv1D
 
 from llm.errors import InputError
+from quantization.sites import matrix
 
 
 @torch.no_grad()
@@ -25,7 +25,7 @@ def start(model: Any, rounds: int) -> None:
             raise InputError(f"pissa: a layer has only {size} components. Lower lora_rank to that.")
         if down.is_meta:
             continue
-        weight = (base.weight.T if isinstance(base, Conv1D) else base.weight).float()
+        weight = matrix(base).float()
         if rounds:
             left, values, right = torch.svd_lowrank(weight, rank, niter=rounds)
             right = right.T

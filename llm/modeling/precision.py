@@ -69,7 +69,9 @@ def compute_dtype(tensor: torch.Tensor) -> torch.dtype:
 
 def autocasting(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """A forward for an MoE's experts, whose grouped product autocast would leave in fp32."""
-    cast = {name: w.to(compute_dtype(w)) for name, w in module.named_parameters(recurse=False)}
+    weights = module.named_parameters(recurse=False)
+    # Generating would copy all experts for each token.
+    cast = {name: weight.to(compute_dtype(weight)) for name, weight in weights if module.training}
     vars(module).update(cast)
     try:
         return type(module).forward(module, *args, **kwargs)

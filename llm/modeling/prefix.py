@@ -10,6 +10,7 @@ from transformers import DynamicCache
 
 from llm.errors import InputError
 from llm.modeling.anatomy import positions_of
+from quantization.architectures import head_size
 
 
 def add_prefix(model: Any, length: int) -> Any:
@@ -46,9 +47,8 @@ def check_prefix(model: Any, length: int) -> None:
 def prefix_shape(model: Any) -> tuple[int, int]:
     """The model's layers, and the numbers in one token's keys."""
     text = model.config.get_text_config()
-    size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
     heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
-    return text.num_hidden_layers, heads * size
+    return text.num_hidden_layers, heads * head_size(text)
 
 
 def prefix_length(model: Any) -> int:

@@ -26,6 +26,7 @@ from llm.modeling.neftune import adding_noise
 from llm.modeling.precision import Precision
 from llm.modeling.prefix import PrefixCache, cache_keyword, prefix_length
 from llm.modeling.recompute import Recompute
+from quantization.architectures import head_size
 
 _DROPOUT = re.compile(r"dropout|layerdrop|jitter")
 
@@ -73,7 +74,7 @@ class Runner:
         self.vocabulary_part: VocabularyPart | None = None
         self._balances = getattr(self.config, "output_router_logits", False)
 
-        fusions = Fusions(model, self.family, fast, args)
+        fusions = Fusions(model, self.family, fast, args, recompute)
         # Why each kernel switch cannot have its fused form, where it cannot.
         self.unfused, self._forwards = fusions.unfused, fusions.forwards
         self.has_gates = fusions.has_gates
@@ -249,8 +250,7 @@ class Runner:
         self._attention = attention.NAME
         reason = "the kernel cannot soft-cap attention" if capped else None
         if self.device.type == "cuda":
-            heads = self.config.num_attention_heads
-            size = getattr(self.config, "head_dim", None) or self.config.hidden_size // heads
+            size = head_size(self.config)
             reason = reason or attention.why_not_varlen(self.device, self.precision.compute, size)
             self.use_varlen = reason is None
             if _drops_scores(self.config):

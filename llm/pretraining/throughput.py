@@ -6,6 +6,7 @@ import torch
 
 from llm.modeling import anatomy
 from llm.modeling.devices import describe_hardware
+from quantization.architectures import head_size
 from quantization.sites import matrix
 
 # NVIDIA's dense 16-bit TFLOP/s, by the first of these whose words a device's name has.
@@ -30,7 +31,7 @@ def flops_per_token(model: Any, length: int) -> float:
     for weight in anatomy.expert_weights(core).values():
         total += (4 + 2 * weight.requires_grad) * weight[0].numel() * config.num_experts_per_tok
     heads = getattr(config, "num_attention_heads", 0)
-    width = heads * (getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1))
+    width = heads and heads * head_size(config)
     return total + 6 * config.num_hidden_layers * width * length  # a token sees half, on average
 
 

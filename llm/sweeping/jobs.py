@@ -27,7 +27,10 @@ _PARSERS: dict[str, Callable[[list[str]], Any]] = {
 }
 _ACCESS = ("trust_remote_code", "hub_token", "from_aistudio", "aistudio_token")
 # How a model is loaded. A tuned one has these in its folder.
-_LOADING = ("tokenizer_name_or_path", "weight_quantize_algo")
+_LOADING = (
+    *("tokenizer_name_or_path", "dequantize"),
+    *("weight_quantize_algo", "weight_blocksize", "weight_double_quant"),
+)
 _DATA = [field.name for field in dataclasses.fields(DataArgument)]
 _NOT_FOR_CALIBRATING = (*BATCHING, "eval_with_do_generation", "save_generation_output")
 # They change no result.
@@ -123,7 +126,9 @@ class Planner:
         def after(source: Job | None, verb: str, name: str, where: Path, keys: Keys) -> Job:
             made = {"model_name_or_path": str(source.folder)} if source else {}
             given = inputs if source in (None, tuning) else made
-            keys = base | shared | (loading if given is inputs and not is_trained else {}) | keys
+            if given is inputs and not is_trained:
+                keys = {k: v for k, v in loading.items() if verb != "merge" or "weight" in k} | keys
+            keys = base | shared | keys
             job = Job(verb, name, tuning.name, where / verb, keys, source, given)
             job.is_for_best = bool(args.quant_best) and where != folder
             self._add(job, {"lora_path": "owner/adapter"} if verb == "merge" else {})

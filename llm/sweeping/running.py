@@ -87,7 +87,7 @@ class Sweep:
         is_fresh = not job.source or (
             self._is_finished(job.source) and entry.get("source") == self._stamp(job.source)
         )
-        return bool(self._stamp(job) and entry and entry["status"] != "failed" and is_fresh)
+        return bool(self._stamp(job) and entry and is_fresh)
 
     def _changes(self) -> Iterator[str]:
         for job in self.done:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quantization.architectures import has_window
+from quantization.architectures import has_window, head_size
 from quantization.errors import QuantizationError
 from quantization.formats.gguf_vocabulary import Vocabulary
 from quantization.formats.scheme import Stored
@@ -28,8 +28,7 @@ class GgufFile:
         self.architecture, self.grid = _ARCHITECTURES[config.model_type], grid
         self.kind = _KINDS[grid.bits if grid else None]
         self.name = f"model-{self.kind}.gguf"
-        heads = config.num_attention_heads
-        self.head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+        self.head_size = head_size(config)
 
     def write(
         self,

@@ -1,6 +1,6 @@
 """What every reader yields, and the limits on a row."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TextIO
 
 MAX_CHARACTERS = 16_000_000
@@ -71,3 +71,22 @@ def check_depth(value: Any) -> None:
 
 
 _NESTS = (dict, list, tuple)
+
+
+def in_runs(
+    rows: Iterable[Row], most: int, characters: int, skips_bad: bool
+) -> Iterator[list[Row]]:
+    """Groups rows, so that a run's work is about the same whatever their size."""
+    run: list[Row] = []
+    size = 0
+    for row in rows:
+        run.append(row)
+        if isinstance(row.content, TooLarge) and not skips_bad:
+            break  # the rest of it may be endless
+        parts = row.content.values() if isinstance(row.content, dict) else [row.content]
+        size += sum(len(str(part)) for part in parts)
+        if len(run) == most or size > characters:
+            yield run
+            run, size = [], 0
+    if run:
+        yield run

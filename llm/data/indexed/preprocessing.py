@@ -3,7 +3,7 @@
 import functools
 import itertools
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,7 +18,7 @@ from llm.arguments.preprocess import PreprocessArgument
 from llm.data.account import Account, printable
 from llm.data.blocks import checked
 from llm.data.formats.json_text import record_of
-from llm.data.formats.rows import Aside, Row, RowError, is_decoded
+from llm.data.formats.rows import Aside, Row, RowError, in_runs, is_decoded
 from llm.data.indexed.documents import corpus_rows
 from llm.data.indexed.files import IndexedWriter, token_type
 from llm.data.messages import as_text, plain_key, with_plain_keys
@@ -56,7 +56,13 @@ def preprocess(
             account, work = Account(), functools.partial(_tokenize, args, tokenizer, source)
             rows = corpus_rows(source, args.keys, args.encoding, args.text_documents)
             for run in checked(
-                in_order(work, _runs(rows), args.processes, "workers"), source.label
+                in_order(
+                    work,
+                    in_runs(rows, _RUN_ROWS, _RUN_CHARACTERS, args.skip_bad_rows),
+                    args.processes,
+                    "workers",
+                ),
+                source.label,
             ):
                 for writer, column in zip(writers, run.columns, strict=True):
                     writer.add(*column)
@@ -76,20 +82,6 @@ def preprocess(
         stack.close()
         atomic.publish(staged, folder, last=[f"{prefix.name}.idx" for prefix in prefixes])
     return total
-
-
-def _runs(rows: Iterable[Row]) -> Iterator[list[Row]]:
-    run: list[Row] = []
-    size = 0
-    for row in rows:
-        run.append(row)
-        parts = row.content.values() if isinstance(row.content, dict) else [row.content]
-        size += sum(len(part) for part in parts if isinstance(part, str))
-        if len(run) == _RUN_ROWS or size > _RUN_CHARACTERS:
-            yield run
-            run, size = [], 0
-    if run:
-        yield run
 
 
 def _tokenize(args: PreprocessArgument, tokenizer: Any, source: Source, rows: list[Row]) -> _Tokens:
