@@ -31,12 +31,23 @@ def html(tables: Sequence[Table]) -> str:
 
 
 def _section(table: Table) -> Iterator[str]:
-    yield f'<section><h2>{escape(table.title)}</h2><div class="scroll"><table><thead><tr>'
-    for column in table.columns:
+    yield f"<section><h2>{escape(table.title)}</h2>"
+    # What all rows say alike goes above them, which leaves the results room on the screen.
+    columns = dict(zip(table.columns, zip(*table.rows, strict=True), strict=True))
+    alike = {
+        column: cells[0].text
+        for column, cells in list(columns.items())[1:]
+        if not column.better and len(set(cells)) == 1 and len(cells) > 1
+    }
+    if facts := [f"{column.title}: {escape(text)}" for column, text in alike.items() if text]:
+        yield f"<p>{' &middot; '.join(facts)}</p>"
+    columns = {column: cells for column, cells in columns.items() if column not in alike}
+    yield '<div class="scroll"><table><thead><tr>'
+    for column in columns:
         kind = f' class="number" data-better="{column.better}"' * bool(column.form)
         yield f"<th{kind}><button>{column.title}</button></th>"
     yield "</tr></thead><tbody>"
-    for number, (name, *cells) in enumerate(table.rows):
+    for number, (name, *cells) in enumerate(zip(*columns.values(), strict=True)):
         first = (
             f'<th scope="row"><button class="c{number % COLORS}">{escape(name.text)}</button></th>'
         )

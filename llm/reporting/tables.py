@@ -106,9 +106,11 @@ class Table:
         marks = {
             protocol: _letters(n) if len(counts) > 1 else "" for n, protocol in enumerate(counts)
         }
-        best: dict[str, float] = {}
+        merits: dict[str, set[float]] = {protocol: set() for protocol in counts}
         for value, protocol, _ in filter(None, found):
-            best[protocol] = max(best.get(protocol, column.better * value), column.better * value)
+            merits[protocol].add(column.better * value)
+        # Where all are equal, none is best.
+        best = {protocol: max(each) for protocol, each in merits.items() if len(each) > 1}
         if len(counts) > 1:
             kinds = "; ".join(f"[{mark}] {protocol}" for protocol, mark in marks.items())
             self.notes.append(f"{column.title} is ranked only within each of: {kinds}.")
@@ -119,11 +121,7 @@ class Table:
                 yield Cell()
                 continue
             value, protocol, detail = measure
-            is_best = (
-                bool(column.better)
-                and counts[protocol] > 1
-                and column.better * value == best[protocol]
-            )
+            is_best = column.better * value == best.get(protocol)
             yield Cell(
                 format(value, column.form), value, is_best, marks[protocol], protocol, detail
             )
