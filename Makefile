@@ -1,14 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# pip compiles nothing below, which halves its time, so Python must keep what it compiles.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test gpu demo docs
+.PHONY: test test-all gpu demo docs
 
 test: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal $(TESTS)
+
+test-all: TESTS := --thorough
+test-all: test
 
 # Uses the packages that $(PYTHON) has, and no network.
 gpu:
@@ -24,8 +29,8 @@ docs: .venv/ready
 
 .venv/ready: setup.py constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	$(BIN)/pip install -q --no-compile -c constraints.txt -e ".[dev]"
 	# auto-gptq cannot be imported beside transformers 5, so the tests load its kernel by path.
-	$(BIN)/pip install -q -c constraints.txt -U --no-deps --target .venv/oracles \
+	$(BIN)/pip install -q --no-compile -c constraints.txt -U --no-deps --target .venv/oracles \
 		--python-version 3.11 --platform manylinux2014_x86_64 auto-gptq
 	touch $@

@@ -1,6 +1,8 @@
 import gc
+import itertools
 import json
 import os
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -30,6 +32,23 @@ def shared_file(name):
     return path
 
 
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="every case, and the slow tests too")
+
+
+def pytest_collection_modifyitems(config, items):
+    """A test that is named on the command line always runs whole."""
+    if config.getoption("thorough") or any("::" in word for word in config.args):
+        return
+    numbers, kept, left = defaultdict(itertools.count), [], []
+    for item in items:
+        mark = item.get_closest_marker("thorough")
+        stride = mark.kwargs.get("one_in") if mark else 1
+        (kept if stride and next(numbers[item.function]) % stride == 0 else left).append(item)
+    items[:] = kept
+    config.hook.pytest_deselected(items=left)
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all that torch and transformers have imported
 
@@ -45,6 +64,11 @@ def token_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("HF_HOME", HF_HOME)
     monkeypatch.setenv("XDG_CACHE_HOME", str(home := tmp_path_factory.mktemp("cache")))
     return home / "sculler/tokens"
+
+
+@pytest.fixture
+def thorough(request):
+    return request.config.getoption("thorough")
 
 
 @pytest.fixture

@@ -26,6 +26,7 @@ def test_packs_hold_every_example_once_and_are_full(seed):
 
 
 @given(st.lists(st.integers(1, 50), min_size=1), st.integers(50, 120))
+@pytest.mark.thorough
 def test_no_two_packs_would_fit_in_one(lengths, capacity):
     packs = pack(np.array(lengths), capacity)
     assert sorted(index for one in packs for index in one) == list(range(len(lengths)))

@@ -344,6 +344,7 @@ def test_a_base_from_hugging_face_keeps_its_name(hub, tmp_path, base):
     assert config["base_model_name_or_path"] == "a/b"
 
 
+@pytest.mark.thorough
 def test_a_failed_upload_loses_nothing_and_its_command_retries_it(
     studio, face, job, tmp_path, monkeypatch
 ):

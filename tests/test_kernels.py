@@ -15,7 +15,15 @@ from llm.modeling.fused_linear import fused_lora_forward
 from llm.modeling.precision import Precision
 from tests import tiny
 from tests.methods import METHODS, trainer_for
-from tests.stock import assert_same_step, one_step_trainer, padded, run_step, stock_step, with_lora
+from tests.stock import (
+    assert_same_step,
+    gradients,
+    one_step_trainer,
+    padded,
+    run_step,
+    stock_step,
+    with_lora,
+)
 from tests.test_decoding import ENDS, MODELS, PLAIN, PROMPTS, stock_reply
 
 ROWS = tiny.token_rows()
@@ -161,10 +169,11 @@ def test_trained_experts_compute_in_bf16_too(tmp_path, monkeypatch):
     monkeypatch.setattr(precision, "has_native_bf16", lambda device: True)
     model, dtypes = tiny.model("mixtral"), set()
     model.set_experts_implementation("grouped_mm")
-    stock = stock_step(model, ROWS)
+    stock, trainer = stock_step(model, ROWS), one_step_trainer(model, ROWS, tmp_path, bf16=True)
+    (batch,) = trainer.get_train_dataloader().step(0).batches
     with Products():
-        loss, found = run_step(one_step_trainer(model, ROWS, tmp_path, bf16=True))
-    assert dtypes == {torch.bfloat16} and found.keys() == stock[1].keys()
+        loss = trainer.training_step(model.train(), batch, len(batch.targets)).item()
+    assert dtypes == {torch.bfloat16} and gradients(model).keys() == stock[1].keys()
     assert loss == pytest.approx(stock[0], rel=5e-3)
 
 

@@ -16,6 +16,7 @@ from tests.processes import Process, free_port, ranks, run_on_ranks
 from tests.test_parallel import PIPELINE, STAGE3, STEPS, assert_same_run, on
 
 
+@pytest.mark.thorough
 def test_two_nodes_train_from_one_hostfile(job, tmp_path):
     job.keys |= STEPS
     (hosts := tmp_path / "hosts").write_text("127.0.0.1 slots=1  # the first\n127.0.0.2 slots=1\n")
@@ -69,6 +70,7 @@ def failing(words, where, how):
         ("step", "raises", "rank 1: The device ran out of memory"),
     ],
 )
+@pytest.mark.thorough(one_in=2)
 def test_a_ranks_death_costs_only_the_last_steps(job, where, how, message, tmp_path, monkeypatch):
     job.keys |= STEPS | {"max_steps": 4, "save_steps": 1}
     with ranks(2, failing, job.words(**on(2, STAGE3)), where, how) as (first, second):
@@ -106,6 +108,7 @@ def test_a_signal_to_one_rank_saves_and_stops_all(job):
     assert len(job.checkpoints()) == 1 and job.record()["status"] == "interrupted"
 
 
+@pytest.mark.thorough
 def test_an_error_comes_through_the_launcher_once(job, tmp_path):
     (tmp_path / "bad.json").write_text("{")
     launcher = Process(

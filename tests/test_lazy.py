@@ -101,6 +101,7 @@ def test_rows_that_dev_has_too_are_counted_as_they_come(write, tokenizer, tmp_pa
     assert steps.dataset.summary()["remarks"] == {"a row is in dev or test too": 1}
 
 
+@pytest.mark.thorough
 def test_memory_does_not_grow_with_the_rows_read(write, tokenizer):
     steps = steps_of(tokenizer, 16, dataset_name_or_path=write("a", 5000))
     take(steps, 20, tokenizer)

@@ -47,6 +47,7 @@ def keys_in(folder):
 
 @pytest.mark.parametrize("keys", [*(METHODS[name] for name in ADAPTERS)], ids=ADAPTERS)
 @pytest.mark.parametrize("family", ["llama", "qwen2"], ids=["tied", "untied"])
+@pytest.mark.thorough(one_in=2)
 def test_each_adapter_merges(family, keys, merge, tmp_path):
     base = save_base(tmp_path / "base", family, max_position_embeddings=64)
     trainer = trained(base, tmp_path / "adapter", **keys)
@@ -169,6 +170,7 @@ print(status("VmHWM") - before)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak memory from /proc")
+@pytest.mark.thorough
 def test_ten_shards_need_the_memory_of_about_two(tmp_path):
     words = []
     large = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 80}

@@ -1,7 +1,6 @@
 """Every layout gives one process's losses, gradient norms and weights, and resumes under any."""
 
 import json
-import os
 import shutil
 
 import pytest
@@ -100,20 +99,20 @@ def compare(job, ranks, cases):
 @pytest.mark.parametrize("ranks", LAYOUTS)
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("model", MODELS)
-def test_three_steps_are_one_processs(job, ranks, lora, model, tmp_path):
+@pytest.mark.thorough(one_in=3)
+def test_three_steps_are_one_processs(job, ranks, lora, model, tmp_path, thorough):
     family, sizes = MODELS[model]
     job.keys |= STEPS | {"model_name_or_path": saved(tmp_path / "model", family, **sizes)}
-    # Each layout meets both methods and both models; with EVERY_LAYOUT, in all four pairs.
     first = int(lora == (model == "tied"))
-    layouts = LAYOUTS[ranks] if os.environ.get("EVERY_LAYOUT") else LAYOUTS[ranks][first::2]
+    layouts = LAYOUTS[ranks] if thorough else LAYOUTS[ranks][first::2]
     compare(job, ranks, [({"lora": lora}, layouts)])
     if not lora:
         last = AutoModelForCausalLM.from_pretrained(max(job.out.iterdir()))
         assert (last.lm_head.weight is last.model.embed_tokens.weight) == (model == "tied")
 
 
-@pytest.mark.skipif(not os.environ.get("EVERY_LAYOUT"), reason="set EVERY_LAYOUT: it is slow")
 @pytest.mark.parametrize("model", MODELS)
+@pytest.mark.thorough
 def test_data_tensor_and_pipeline_at_once(job, model, tmp_path):
     family, sizes = MODELS[model]
     job.keys |= STEPS | {"model_name_or_path": saved(tmp_path / "model", family, **sizes)}
@@ -121,6 +120,7 @@ def test_data_tensor_and_pipeline_at_once(job, model, tmp_path):
     compare(job, 8, [({"lora": lora}, layouts) for lora in (False, True)])
 
 
+@pytest.mark.thorough
 def test_every_family_that_is_listed(job, tmp_path):
     job.keys |= STEPS | {"max_steps": 2, "save_strategy": "no"}
     cases = []
@@ -131,6 +131,7 @@ def test_every_family_that_is_listed(job, tmp_path):
     compare(job, 2, cases)
 
 
+@pytest.mark.thorough
 def test_packs_streams_and_other_settings(job, tmp_path):
     job.keys |= STEPS
     job.run(lora=True, output_dir=(adapter := tmp_path / "adapter"))
@@ -155,6 +156,7 @@ def test_pretraining_starts_alike_in_any_layout(pretrain):
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+@pytest.mark.thorough(one_in=2)
 def test_a_run_resumes_under_any_other_layout(job, lora, tmp_path):
     family, sizes = MODELS["tied"]
     job.keys |= STEPS | {"model_name_or_path": saved(tmp_path / "model", family, **sizes)}

@@ -41,12 +41,13 @@ def test_every_family_on_the_fast_path_is_compared():
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("family", tiny.CONFIGS)
-def test_a_step_equals_stock(family, lora, tmp_path, subtests):
+def test_a_step_equals_stock(family, lora, tmp_path, subtests, thorough):
     def build():
         return with_lora(tiny.model(family)) if lora else tiny.model(family)
 
     stock = stock_step(build(), ROWS)
-    for way in WAYS:
+    first = (list(tiny.CONFIGS).index(family) + lora) % 3
+    for way in WAYS if thorough else list(WAYS)[first::3]:
         with subtests.test(way):
             assert_same_step(our_step(build(), tmp_path, way), stock)
 

@@ -28,6 +28,7 @@ def cells(exam, part="questions"):
     ("task", "split", "count", "subjects"),
     [("mmlu", "test", 14042, 57), ("ceval", "val", 1346, 52)],
 )
+@pytest.mark.thorough
 def test_every_cell_of_the_tables_is_read_as_it_is(task, split, count, subjects):
     root = shared_file(f"data/{task}")
 

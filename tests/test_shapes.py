@@ -127,6 +127,7 @@ def test_a_column_map():
     ("name", "rows"),
     [("dolly", 3000), ("oasst_zh/oaast_sft_zh.json", 689), ("gsm8k", 2000)],
 )
+@pytest.mark.thorough
 def test_public_data_loads_as_it_is(name, rows):
     tokenizer = load_tokenizer(ModelArgument(model_name_or_path=SMOLLM))
     summary = load_path(shared_file(f"data/{name}"), tokenizer).summary()

@@ -24,6 +24,7 @@ def run(*command, **options):
 
 
 @pytest.mark.parametrize("config", shipped_configs("finetune"))
+@pytest.mark.thorough(one_in=3)
 def test_every_config_runs_from_any_folder(config, model_dir, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     flags = [f"--model_name_or_path={model_dir}", "--num_train_epochs=0.5", "--eval_on_start"]
@@ -45,6 +46,7 @@ def test_every_config_runs_from_any_folder(config, model_dir, tmp_path, monkeypa
 
 
 @pytest.mark.parametrize("config", shipped_configs("quant"))
+@pytest.mark.thorough(one_in=3)
 def test_every_quantizing_config_runs(config, quant):
     quant.use(tiny.model(hidden_size=64, intermediate_size=64, num_hidden_layers=1))
     flags = quant.argv(dataset_name_or_path=None, per_device_train_batch_size=None)
@@ -55,6 +57,7 @@ def test_every_quantizing_config_runs(config, quant):
 
 
 @pytest.mark.hub
+@pytest.mark.thorough
 def test_the_script_tunes_a_real_model(tmp_path):
     flags = [f"--model_name_or_path={SMOLLM}", f"--output_dir={tmp_path}", "--max_steps=6"]
     run(sys.executable, "run_finetune.py", "config/qwen/lora.json", *flags, cwd=ROOT / "llm")
@@ -64,6 +67,7 @@ def test_the_script_tunes_a_real_model(tmp_path):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.thorough(one_in=2)
 def test_an_installed_copy_runs_a_shipped_config(source, model_dir, tmp_path):
     clone, site = tmp_path / "clone", tmp_path / "site"
     shutil.copytree(ROOT / "llm", clone / "llm", ignore=shutil.ignore_patterns("checkpoints"))

@@ -33,12 +33,10 @@ _SWITCHES = ("use_quick_lora", "use_fused_rms_norm", "use_fused_rope", *_JOINS)
 
 
 class Fusions:
-    def __init__(
-        self, model: Any, family: Family | None, fast: bool, args: ModelArgument, recompute: bool
-    ) -> None:
+    def __init__(self, model: Any, family: Family | None, fast: bool, args: ModelArgument) -> None:
         self.forwards: dict[nn.Module, Callable[..., Any]] = {}
         self.fallbacks: list[str] = []
-        self.has_gates = False
+        self.gated: set[nn.Module] = set()
         reason = "this model runs its stock code" if fast else "fast_path is off"
         self.unfused = dict.fromkeys(_SWITCHES, reason)
         if fast:
@@ -48,9 +46,7 @@ class Fusions:
         layers = decoder_layers(core_of(model), "fast_path")
         self._settle("use_fused_rms_norm", self._norms(model, family))
         self._settle("use_fused_rope", self._rope(layers, family))
-        # A recomputed layer keeps nothing anyway, and would repeat the gate's product too.
-        if not (recompute and args.recompute_granularity == "full"):
-            self.has_gates = bool(self._add(layers.modules(), gated_forward))
+        self.gated = self._add(layers.modules(), gated_forward)
         experts = filter(is_fused_experts, layers.modules())
         self._add(experts, lambda module: functools.partial(autocasting, module))
         for switch in _JOINS:
@@ -62,17 +58,19 @@ class Fusions:
         else:
             del self.unfused[switch]
 
-    def _add(self, modules: Any, choose: Callable[[Any], Callable[..., Any] | None]) -> int:
+    def _add(
+        self, modules: Any, choose: Callable[[Any], Callable[..., Any] | None]
+    ) -> set[nn.Module]:
         found = {m: forward for m in modules if "forward" not in vars(m) and (forward := choose(m))}
         self.forwards |= found
-        return len(found)
+        return set(found)
 
     def _lora(self, model: Any) -> str | None:
         adapted = [m for m in model.modules() if isinstance(m, LoraLayer)]
         adapted = [layer for layer in adapted if not isinstance(layer, ParamWrapper)]
         if any(getattr(layer, "is_simulated", False) for layer in adapted):
             return "do_qat rounds the merged weights"
-        if left := len(adapted) - self._add(adapted, fused_lora_forward):
+        if left := len(adapted) - len(self._add(adapted, fused_lora_forward)):
             self.fallbacks.append(f"{left} of {len(adapted)} LoRA layers run PEFT's own code.")
             return f"{left} layers are more than plain LoRA"
         return None if adapted else "no linear layer has LoRA"

@@ -56,6 +56,8 @@ def load_config(args: ModelArgument) -> Any:
     for field, keys in (family_of(config) or Family()).dropouts.items():
         if args.is_set(field):
             config.update(dict.fromkeys(keys, getattr(args, field)))
+    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+        config._attn_implementation = "eager"  # some versions' SDPA drops the cap without a word
     return config
 
 

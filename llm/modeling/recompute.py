@@ -99,6 +99,10 @@ class Recompute:
             "reentrant": self.reentrant,
         }
 
+    def within_whole_layers(self) -> set[nn.Module]:
+        layers = (layer for run in self.runs for layer in run if self.granularity == "full")
+        return {module for layer in layers for module in layer.modules()}
+
     def call(self, function: Forward, *inputs: Any, learns: bool = False) -> Any:
         """Calls it, and again in the backward pass. `learns`: it has weights that are trained."""
         needs = learns or any(isinstance(x, Tensor) and x.requires_grad for x in inputs)

@@ -74,10 +74,9 @@ class Runner:
         self.vocabulary_part: VocabularyPart | None = None
         self._balances = getattr(self.config, "output_router_logits", False)
 
-        fusions = Fusions(model, self.family, fast, args, recompute)
+        fusions = Fusions(model, self.family, fast, args)
         # Why each kernel switch cannot have its fused form, where it cannot.
         self.unfused, self._forwards = fusions.unfused, fusions.forwards
-        self.has_gates = fusions.has_gates
         self._choose_attention(fast)
         self.fallbacks += fusions.fallbacks
         self.recompute = None
@@ -94,6 +93,10 @@ class Runner:
             )
             self._forwards = self._forwards | self.recompute.forwards
             self.fallbacks += self.recompute.fallbacks
+            # Such a layer keeps nothing anyway, and would repeat the gate's product too.
+            for mlp in fusions.gated & self.recompute.within_whole_layers():
+                del self._forwards[mlp]
+        self.has_gates = bool(fusions.gated & self._forwards.keys())
 
     def describe(self) -> dict[str, Any]:
         in_one_call = self.use_varlen and "use_flash_attention" not in self.unfused

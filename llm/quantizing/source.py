@@ -16,8 +16,6 @@ from llm.modeling.quantized import check_mergeable, take_scheme
 from llm.modeling.reading import WeightReader, check_complete, take
 from quantization.plan import Plan
 
-_CAPPED = "attn_logit_softcapping"
-
 
 class Source:
     """Building one reads no weights of the base. `config` is what the export gets."""
@@ -90,7 +88,4 @@ class Source:
         return {key for key in reader.layers if any(f".{p}".endswith(f".{key}") for p in prefixes)}
 
     def _build(self) -> Any:
-        config = copy.deepcopy(self.config)
-        if getattr(config.get_text_config(), _CAPPED, None):  # transformers' SDPA cannot soft-cap
-            config._attn_implementation = "eager"
-        return pretrained.build_empty(self.args, config, torch.float32)
+        return pretrained.build_empty(self.args, copy.deepcopy(self.config), torch.float32)
