@@ -16,7 +16,7 @@ from transformers import Trainer, TrainingArguments
 from llm.arguments.pretrain import parse_pretrain
 from llm.pretraining.preparing import prepare
 
-STEPS, BATCH, LENGTH = 60, 8, 256
+STEPS, BATCH, LENGTH = 30, 8, 256
 SHARED = {"max_steps": STEPS, "per_device_train_batch_size": BATCH, "learning_rate": 1e-3}
 SHARED |= {"warmup_steps": 10, "weight_decay": 0.1, "adam_beta2": 0.95, "logging_steps": 1}
 FLAGS = (
