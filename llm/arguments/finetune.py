@@ -82,8 +82,8 @@ def _run_faults(
     if data and data.lazy and training and training.do_train and training.max_steps < 0:
         yield LAZY_NEEDS_STEPS
     if data and training and training.best_metric in TEXT_METRICS:
-        needed = f"metric_for_best_model = {training.best_metric!r} needs eval_with_do_generation."
-        yield from [f"{needed} Set it, or choose loss."] * (not data.eval_with_do_generation)
+        fault = f"metric_for_best_model = {training.best_metric!r} needs eval_with_do_generation."
+        yield from [f"{fault} Set it, or choose loss."] * (not data.eval_with_do_generation)
     if training and not (rejected or training.splits or quantizes):
         yield "There is nothing to do. Set do_train, do_eval or do_predict."
     if training and training.resume_from_checkpoint and not training.do_train:
