@@ -91,3 +91,15 @@ def test_the_estimate_counts_what_autograd_keeps(tmp_path, lora):
     assert parts["weights"] == sum(weight.nbytes for weight in model.parameters())
     measured = sum(storage.nbytes() for storage in kept.values())
     assert parts["weights"] + parts["activations"] == pytest.approx(measured, rel=0.25)
+
+
+def test_it_advises_only_what_is_left_to_try(job, monkeypatch):
+    monkeypatch.setattr("llm.training.dry_run.total_memory", lambda device: 1)
+    assert "Try a lower per_device_train_batch_size" in job.run(dry_run=True)
+    frugal = {"per_device_train_batch_size": 1, "recompute": True, "lora": True}
+    assert "will not fit. Try bf16 or a lower max_length." in job.run(dry_run=True, **frugal)
+
+
+def test_a_plan_for_many_devices_says_that_it_assumed_cpus(job, monkeypatch):
+    monkeypatch.setattr("llm.modeling.devices.device_counts", dict)
+    assert "set device to cuda" in job.run(dry_run=True, world_size=4, device="auto")

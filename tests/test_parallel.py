@@ -1,6 +1,7 @@
 """Every layout gives one process's losses, gradient norms and weights, and resumes under any."""
 
 import json
+import re
 import shutil
 
 import pytest
@@ -207,3 +208,14 @@ def test_a_dry_run_plans_for_devices_that_are_not_here(capsys):
     printed = capsys.readouterr().out
     assert "512 processes = 32 data x 4 tensor x 4 pipeline" in printed
     assert "stage 3: layers 45-59" in printed and "0.51 GiB  optimizer" in printed
+
+
+def test_each_stage_recomputes_its_own_block(capsys):
+    def activations(*flags):
+        config = "sculler:config/aquila/pretrain_34b.json"
+        words = ["pretrain", config, "--dry_run", "--world_size=512", "--device=cuda:99", *flags]
+        assert cli.main(words) == 0
+        return re.search(r"(\S+) GiB  activations", capsys.readouterr().out)[1]
+
+    block = ["--recompute", "--recompute_method=block", "--recompute_num_layers=15"]  # of 60 / 4
+    assert activations(*block) == activations("--recompute") != activations()

@@ -128,7 +128,7 @@ class ModelArgument(HubArgument):
     recompute_method: str = option(
         "uniform",
         "`uniform` keeps one input for every `recompute_num_layers` layers. `block` recomputes "
-        "only the first so many.",
+        "only the first so many, of each pipeline stage or virtual chunk.",
         ("uniform", "block"),
     )
     recompute_num_layers: int = option(1, "See `recompute_method`.", at_least=1)

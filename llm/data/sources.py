@@ -119,7 +119,8 @@ def _with_datasets(what: str, function: str, /, *args: Any, **options: Any) -> A
             else "It is no path here. Check the name and the network; a gated data set needs "
             "`hf auth login`"
         )
-        raise InputError(f"Cannot load {what}: {first_line(error)}. {way_out}.") from None
+        cause = "the hub did not give it" if "Hub either" in str(error) else first_line(error)
+        raise InputError(f"Cannot load {what}: {cause}. {way_out}.") from None
 
 
 def _from_tables(label: str, loaded: Any) -> dict[str, Source]:

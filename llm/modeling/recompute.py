@@ -29,7 +29,9 @@ def _runs(model: Any, args: ModelArgument, borders: Sequence[int]) -> list[list[
     if size > len(layers):
         raise InputError(f"recompute_num_layers = {size}: the model has {len(layers)} layers.")
     if args.recompute_method == "block" and args.recompute_granularity == "full":
-        exempt, size = exempt | set(range(size, len(layers))), 1
+        # As in Megatron, each chunk of a pipeline has its own block.
+        block = {start + offset for start in (0, *borders) for offset in range(size)}
+        exempt, size = exempt | set(range(len(layers))) - block, 1
     if size > 1 and (family_of(model.config) is None or vars(model.config).get("layerdrop")):
         raise InputError(
             f"recompute_num_layers = {size}: this {model.config.model_type} model may do work "

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from peft import PeftModel
 
 from llm.arguments import DataArgument, ModelArgument, TrainingArguments
 from llm.arguments.base import warn_unused
@@ -121,16 +122,27 @@ def print_memory(plan: Plan, runner: Runner, steps: Iterable[Step], device: torc
     lines = [f"{size / 2**30:7.2f} GiB  {name}" for name, size in parts.items()]
     peak, has = sum(parts.values()), total_memory(device)
     lines.append(f"{peak / 2**30:7.2f} GiB  in all" + (f", of {has / 2**30:.1f}" if has else ""))
-    if has and peak > has:
-        lines.append(
-            "That will not fit. Halve per_device_train_batch_size and double "
-            "gradient_accumulation_steps; or set recompute, bf16, lora or a lower max_length."
-        )
+    if device.type == "cpu" and args.device == "auto" and args.world_size:
+        lines.append("This machine has no accelerator. For a GPU's figures, set device to cuda.")
+    elif has and peak > has:
+        lines.append(f"That will not fit. Try {' or '.join(_ways_to_fit(args, runner))}.")
     where = args.device if device.type == "meta" else str(device)
     where += ", for each process at most" * (args.processes > 1)
     print_section(
         f"Estimated peak memory on {where}, in {dtype_name(runner.precision.compute)}", lines
     )
+
+
+def _ways_to_fit(args: TrainingArguments, runner: Runner) -> Iterator[str]:
+    if args.per_device_train_batch_size > 1:
+        yield "a lower per_device_train_batch_size with more gradient_accumulation_steps"
+    if not args.recompute:
+        yield "recompute"
+    if not (args.bf16 or args.fp16):
+        yield "bf16"
+    if not isinstance(runner.model, PeftModel):
+        yield "lora"
+    yield "a lower max_length"
 
 
 def _savings(steps: Steps, total: int) -> Iterator[str]:

@@ -98,6 +98,11 @@ class _Shape:
         config = runner.config
         self.size = runner.precision.compute.itemsize
         self.width, self.layers = config.hidden_size, config.num_hidden_layers
+        self.own_layers, self.runs = self.layers, runner.recompute.runs if runner.recompute else []
+        if plan.degrees.pipeline > 1:
+            layers = decoder_layers(plan.core, "")
+            own = {layers[number] for chunk in plan.chunks_on(stage).values() for number in chunk}
+            self.own_layers, self.runs = len(own), [run for run in self.runs if run[0] in own]
         self.heads = _first(config, "num_attention_heads") or 1
         head = _first(config, "head_dim") or self.width // self.heads
         self.keys = (_first(config, "num_key_value_heads") or self.heads) * head // tensor
@@ -132,8 +137,8 @@ class _Shape:
         elif self.runner.describe()["attention"] == "eager":
             core += 2 * self.heads * tokens * batch.input_ids.shape[1]
         layer = tokens * self.per_token + core
-        kept, passing = layer * self.layers, layer  # one more for the backward pass's own
-        if (recompute := self.runner.recompute) and (runs := list(map(len, recompute.runs))):
+        kept, passing = layer * self.own_layers, layer  # one more for the backward pass's own
+        if (recompute := self.runner.recompute) and (runs := list(map(len, self.runs))):
             freed = {"full": layer, "full_attn": core + tokens * self.attention, "core_attn": core}
             kept -= freed[recompute.granularity] * sum(runs)
             kept += len(runs) * tokens * self.kept_width * (recompute.granularity == "full")
@@ -142,7 +147,7 @@ class _Shape:
             # The chunks that 1F1B has run forward and not yet back, and its buffers for all.
             count, virtual = self.plan.args.gradient_accumulation_steps, self.plan.virtual
             ahead = (stages - self.stage - 1) * min(virtual, 2) + (virtual - 1) * stages + 1
-            kept = kept * min(ahead, count * virtual) // (stages * virtual)
+            kept = kept * min(ahead, count * virtual) // virtual
             stored = self.runner.core.get_input_embeddings().weight.itemsize
             wider = 1 if self.plan.degrees.stage else stored // self.size
             passing += 2 * count * virtual * tokens * self.kept_width * wider
