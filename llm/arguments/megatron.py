@@ -46,23 +46,50 @@ def _tokenizer_type(given: Given) -> Meaning:
     return {"eod_token": "</s>"} if is_aquila else {}
 
 
-def _load(given: Given) -> Meaning:
-    source, out = (
-        locate(given.read(str)),
-        given.others.get("output_dir") or given.others.get("save"),
+def _newest_checkpoint(others: Mapping[str, Any]) -> Path | None:
+    """In `load`, if that is the folder of one of our runs."""
+    if not others.get("load"):
+        return None
+    steps = (
+        path.name.partition("-")[2] for path in locate(str(others["load"])).glob("checkpoint-*")
     )
-    if out is None or source.resolve() != locate(str(out)).resolve():
-        is_same = given.value == given.others.get("save") and not source.exists()  # `save` moved
-        return {} if is_same else {"model_name_or_path": given.value, "continue_training": True}
-    if (source / _TRACKER).exists():
-        raise given.fault("it holds Megatron's own checkpoints. Choose another folder for save.")
-    return {}  # a run resumes from its own folder anyway
+    step = max(map(int, filter(str.isdecimal, steps)), default=None)
+    return None if step is None else Path(str(others["load"]), f"checkpoint-{step}")
+
+
+def _loads_own_folder(others: Mapping[str, Any]) -> bool:
+    out = others.get("output_dir") or others.get("save")
+    return out is not None and locate(str(others["load"])).resolve() == locate(str(out)).resolve()
+
+
+def _load(given: Given) -> Meaning:
+    source, others = locate(given.read(str)), given.others
+    if _loads_own_folder(others):
+        if (source / _TRACKER).exists():
+            raise given.fault(
+                "it holds Megatron's own checkpoints. Choose another folder for save."
+            )
+        return {}  # a run resumes from its own folder anyway
+    if given.value == others.get("save") and not source.exists():  # `save` moved
+        return {}
+    newest = _newest_checkpoint(others)
+    if newest and not reads_as(others.get("finetune"), True):
+        return {"resume_from_checkpoint": str(newest)}
+    weights = newest if newest and not (source / "config.json").exists() else given.value
+    return {"model_name_or_path": str(weights), "continue_training": True}
+
+
+def _without_state(given: Given) -> Meaning:
+    """That is how any weights load. Only a resume brings the rest, and then all of it."""
+    others = given.others
+    if not (given.read(bool) and _newest_checkpoint(others)):
+        return {}
+    resumes = _loads_own_folder(others) or not reads_as(others.get("finetune"), True)
+    return "the run resumes with all its state" if resumes else {}
 
 
 def _eval_iters(given: Given) -> Meaning:
-    sizes = (given.others.get(key) for key in ("global_batch_size", "micro_batch_size"))
-    size = Given("global_batch_size", next(filter(None, sizes), 1), {}, ()).read(int)
-    return {"eval_samples": count * size} if (count := given.read(int)) else {"do_eval": False}
+    return {"eval_iters": given.value} if given.read(int) else {"do_eval": False}
 
 
 def _query_groups(given: Given) -> Meaning:
@@ -149,7 +176,6 @@ _PRETRAIN: dict[str, Rule] = {
             "lr_decay_samples": "decay_samples",
             "lr_warmup_iters": "warmup_steps",
             "lr_warmup_samples": "warmup_samples",
-            "lr_warmup_fraction": "warmup_ratio",
             "clip_grad": "max_grad_norm",
             "adam_eps": "adam_epsilon",
             "initial_loss_scale": "scale_loss",
@@ -184,7 +210,8 @@ _PRETRAIN: dict[str, Rule] = {
     **each(
         "attention_softmax_in_fp32 accumulate_allreduce_grads_in_fp32 log_throughput", always_so
     ),
-    **each("finetune no_load_optim no_load_rng use_mcore_models use_legacy_models", always_so),
+    **each("finetune no_load_optim no_load_rng", _without_state),
+    **each("use_mcore_models use_legacy_models", always_so),
     "num_layers_per_virtual_pipeline_stage": _virtual_stages,
     **each("context_parallel_size expert_model_parallel_size", _on_one_process),
     **each("no_save_optim no_save_rng ckpt_format", idle("checkpoints are Sculler's own")),
@@ -282,10 +309,7 @@ def defaults(
         return
     yield from _DEFAULTS.items()
     yield "split", _SPLIT
-    shares = re.split("[,/]", str(ours.get("split", _SPLIT)))
-    for switch, share in zip(("do_eval", "do_predict"), shares[1:], strict=False):
-        if ours.get("do_eval", True) and not reads_as(share, 0.0):
-            yield switch, True
+    yield from _scoring_defaults(ours)
     if not ours.get("model_name_or_path"):
         yield from _SHAPE.items()
         yield from {
@@ -293,3 +317,20 @@ def defaults(
             "attention_dropout": 0.1,
             "hidden_dropout": 0.1,
         }.items()
+
+
+def _scoring_defaults(ours: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    shares = re.split("[,/]", str(ours.get("split", _SPLIT)))
+    switches = [
+        switch
+        for switch, share in zip(("do_eval", "do_predict"), shares[1:], strict=False)
+        if ours.get("do_eval", True) and not reads_as(share, 0.0)
+    ]
+    yield from ((switch, True) for switch in switches)
+    if switches and "eval_samples" not in ours:
+        yield "eval_iters", 100
+    if switches and (size := ours.get("per_device_train_batch_size")):
+        yield "per_device_eval_batch_size", size
+    by_steps = ours.get("do_train", True) and ours.get("evaluation_strategy", "steps") == "steps"
+    if "do_eval" in switches and by_steps:
+        yield "eval_steps", 1000

@@ -20,6 +20,7 @@ from llm.errors import Faults
 
 SPLITS = ("train", "dev", "test")
 DECAYS = ("linear", "cosine")
+_WARMUPS = ("warmup_samples", "lr_warmup_fraction")
 _IN_SAMPLES = ("train_samples", "warmup_samples", "decay_samples")
 
 
@@ -39,6 +40,7 @@ class CorpusArgument(Arguments):
     eval_samples: int | None = option(
         None, "Samples to score; -1 is all. Unset: 10 batches of dev, and 100 of test.", at_least=-1
     )
+    eval_iters: int | None = option(None, "The same, in global batches.", at_least=1)
     reset_attention_mask: bool = option(False, "A token sees only its own document.")
     reset_position_ids: bool = option(False, "Each document's positions start at 0.")
     eod_mask_loss: bool = option(False, "Take no loss on what follows an end of document.")
@@ -76,6 +78,8 @@ class CorpusArgument(Arguments):
             yield "input_dir: each weight must be positive. Remove a source that has none."
         if self.eval_samples == 0:
             yield "eval_samples = 0: must be positive, or -1 for all. do_eval turns scoring off."
+        if self.eval_samples and self.eval_iters:
+            yield "eval_samples and eval_iters say the same. Keep one."
         if len(self.json_keys or ()) > 1:
             yield "json_keys: a run reads one key. Preprocess several, and blend their files."
         if fault := self.encoding and encoding_fault(self.encoding):
@@ -120,6 +124,12 @@ class ScheduleArgument(Arguments):
     decay_steps: int | None = option(None, "When it gets there. Unset: at the end.", at_least=1)
     decay_samples: int | None = option(None, "The same, in samples.", at_least=1)
     warmup_samples: int | None = option(None, "The warm-up, in samples.", at_least=0)
+    lr_warmup_fraction: float | None = option(
+        None,
+        "The warm-up, as a share of the way to where the rate stops falling.",
+        at_least=0,
+        at_most=1,
+    )
     peak_tflops: float | None = option(
         None, "A device's peak, for MFU. Unset: that of a known GPU in 16 bits.", above=0
     )
@@ -234,10 +244,13 @@ def _rate_faults(run: Pretraining) -> Iterator[str]:
         if schedule.is_set("min_learning_rate"):
             yield "min_learning_rate is above learning_rate. Lower it."
         schedule.min_learning_rate = args.learning_rate
-    if schedule.warmup_samples is not None and (args.warmup_steps or args.warmup_ratio):
-        yield "warmup_samples and warmup_steps or warmup_ratio say the same. Keep one."
-    if schedule.warmup_samples and args.lr_scheduler_type not in (*DECAYS, "constant_with_warmup"):
-        yield "warmup_samples needs a linear, cosine or constant_with_warmup schedule. Choose one."
+    own = [key for key in _WARMUPS if getattr(schedule, key) is not None]
+    every = [*own, *(key for key in ("warmup_steps", "warmup_ratio") if getattr(args, key))]
+    if own and len(every) > 1:
+        yield f"{' and '.join(every)} say the same. Keep one."
+    if args.lr_scheduler_type not in (*DECAYS, "constant_with_warmup"):
+        for key in (key for key in own if getattr(schedule, key)):
+            yield f"{key} needs a linear, cosine or constant_with_warmup schedule. Choose one."
     if args.lr_scheduler_kwargs and args.lr_scheduler_type in DECAYS:
         yield "lr_scheduler_kwargs: min_learning_rate and decay_steps shape it. Remove the key."
 

@@ -29,7 +29,15 @@ _RIVALS = (
     {"val_size", "eval_dataset"},
     {"max_steps", "train_iters", "train_samples"},
     {"gradient_accumulation_steps", "global_batch_size"},
-    {"warmup_steps", "lr_warmup_iters", "warmup_samples", "lr_warmup_samples"},
+    {
+        "warmup_steps",
+        "lr_warmup_iters",
+        "warmup_samples",
+        "lr_warmup_samples",
+        "lr_warmup_fraction",
+    },
+    {"warmup_ratio", "lr_warmup_fraction"},
+    {"eval_samples", "eval_iters"},
     {"tokenizer_name_or_path", "tokenizer_model"},
 )
 

@@ -35,8 +35,8 @@ def choose_config(run: Pretraining, tokenizer: Any, note: Callable[[str], None])
     config, length = pretrained.load_config(run.model), run.corpus.max_seq_length
     text = config.get_text_config()
     Faults(_disagreements(run.architecture, text)).raise_any()
-    if run.architecture.is_set("attention_dropout") and hasattr(text, "attention_dropout"):
-        text.attention_dropout = run.architecture.attention_dropout
+    if run.architecture.is_set("attention_dropout") and (key := _dropout_key(text)):
+        setattr(text, key, run.architecture.attention_dropout)
     is_short = (positions_of(config) or length) < length and not run.model.rope_scaling
     if run.model.continue_training:
         if run.training.do_train and not run.model.has_adapter:
@@ -60,10 +60,16 @@ def unused_flags(run: Pretraining, config: Any) -> Iterator[tuple[str, str]]:
     """Beside a model's config, those that are not checked against it."""
     yield from run.architecture.unused()
     checked = {name for name, key in _KEYS.items() if hasattr(config.get_text_config(), key)}
-    checked |= {"untie_embeddings_and_output_weights", "attention_dropout"}
+    checked.add("untie_embeddings_and_output_weights")
+    if _dropout_key(config.get_text_config()):
+        checked.add("attention_dropout")
     for name in run.architecture.given if run.model.model_name_or_path else ():
         if name not in checked:
             yield name, "the model's own config stands"
+
+
+def _dropout_key(config: Any) -> str | None:
+    return next((key for key in ("attention_dropout", "attn_pdrop") if hasattr(config, key)), None)
 
 
 def as_megatron(supply: Supply, args: ArchitectureArgument) -> Supply:

@@ -137,16 +137,15 @@ def _open_splits(prepared: Prepared, vocabulary_size: int) -> None:
     known = vocabulary_size if tokenizer is None else min(len(tokenizer), vocabulary_size)
     for each in inputs:
         each.check_tokens(known)
+    asked = corpus.eval_samples or (corpus.eval_iters or 0) * args.global_batch
     for split in args.splits:
         usual = _BATCHES.get(split, 0) * args.per_device_eval_batch_size * args.degrees.data
-        prepared.splits[split] = Corpus(
-            corpus, inputs, split, args.order_seed, corpus.eval_samples or usual
-        )
+        prepared.splits[split] = Corpus(corpus, inputs, split, args.order_seed, asked or usual)
     idle = dict(design.unused_flags(run, prepared.config))
     if not any(each.rows for each in inputs):
         idle |= {
             name: "the data is indexed already" for name in corpus.READING if corpus.differs(name)
         }
-    if corpus.eval_samples and args.splits == ["train"]:
-        idle["eval_samples"] = "nothing is scored"
+    if asked and args.splits == ["train"]:
+        idle["eval_samples" if corpus.eval_samples else "eval_iters"] = "nothing is scored"
     args.also_unused(idle)

@@ -16,10 +16,10 @@ def rate_factor(
     # Under a ramp, steps and samples are not in proportion.
     clock: Callable[[int], int] = schedule.ramp(args).consumed if schedule.counts_samples else int
     end = clock(schedule.decay_steps) if schedule.decay_steps else schedule.decay_samples
-    end = end or schedule.train_samples or clock(args.max_steps)
-    warmup = (
-        schedule.warmup_samples or clock(args.warmup_steps) or math.ceil(args.warmup_ratio * end)
-    )
+    length = schedule.train_samples or clock(args.max_steps)
+    end = end or length
+    share = args.warmup_ratio * length or (schedule.lr_warmup_fraction or 0) * end
+    warmup = schedule.warmup_samples or clock(args.warmup_steps) or math.ceil(share)
     floor = schedule.min_learning_rate / args.learning_rate if args.learning_rate else 0.0
 
     def factor(steps: int) -> float:

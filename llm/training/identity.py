@@ -20,7 +20,13 @@ _SCHEDULE = (
     *("num_train_epochs", "max_steps", "learning_rate", "lr_scheduler_type"),
     *("lr_scheduler_kwargs", "warmup_steps", "warmup_ratio"),
 )
-DECAY = ("min_learning_rate", "decay_steps", "decay_samples", "warmup_samples")
+DECAY = (
+    "min_learning_rate",
+    "decay_steps",
+    "decay_samples",
+    "warmup_samples",
+    "lr_warmup_fraction",
+)
 # An explicit `resume_from_checkpoint` may change these, and nothing else.
 CHANGEABLE = (*_SCHEDULE, *DECAY, "evaluation_strategy", "eval_steps")
 _FIXED = (
