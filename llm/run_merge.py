@@ -37,6 +37,8 @@ def merge(args: MergeArgument) -> None:
     check_upload(args)
     idle = [("device", "the base is float")] * (args.differs("device") and not merger.packed)
     warn_unused([*args.unused(), *idle])
+    for fallback in merger.fallbacks:
+        logger.warning(fallback)
     sources = args.for_loading()
     tokenizer = load_tokenizer(sources)
     generation = read_generation("lora_path", sources) or read_generation(
@@ -44,7 +46,7 @@ def merge(args: MergeArgument) -> None:
     )
 
     with folder.locked(), folder.adding(replace_all_but=()) as staged:
-        results, fallbacks = merger.write(staged), []
+        results, fallbacks = merger.write(staged), merger.fallbacks
         if (share := results["rounding_share"]) > _NOTABLE_ROUNDING:
             fallbacks.append(
                 f"Saving in {dtype_name(merger.dtype)} rounds the weights by {share:.0%} of the "

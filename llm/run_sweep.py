@@ -36,6 +36,8 @@ def sweep(args: SweepArgument) -> None:
     jobs = Sweep(planner)
     check(planner, jobs.waiting)
     logger.info(f"All configs are good. {len(jobs.done)} jobs have finished already.")
+    for warning in jobs.outdated():
+        logger.warning(warning)
     if args.dry_run:
         for job in jobs.waiting:
             print(f"{job.name}: {job.verb}{', if it is the best' * job.is_for_best}")

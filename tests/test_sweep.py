@@ -158,3 +158,15 @@ def test_the_shipped_sweep_passes_its_checks(sweep, tmp_path):
     config |= {"eval": sweep.keys["eval"], "output_dir": sweep.keys["output_dir"]}
     printed = sweep.run(**config, dry_run=True)
     assert printed.count(": finetune") == 8 and printed.count(": quant, if") == 21
+
+
+def test_it_tells_where_its_runs_do_not_compare(sweep, job, data_dir, tmp_path):
+    data = shutil.copytree(data_dir, tmp_path / "data")
+    sweep.keys["base"] |= {"dataset_name_or_path": str(data), "max_steps": 1}
+    sweep.keys |= {"variants": {"replies": {}, "all": {"train_on_prompt": True}}, "eval": None}
+    sweep.keys |= {"quant": INT8, "quant_best": "eval_loss"}
+    assert "eval_loss is over different tokens" in sweep.run()
+    assert "was written after" not in sweep.run()
+    os.utime(data / "train.json", (2**32, 2**32))
+    assert "train.json was written after replies (finetune)" in sweep.run()
+    assert cli.main(["report", "--compare", str(job.out / "replies"), str(job.out / "all")]) == 0

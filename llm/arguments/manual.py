@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import os
+import sys
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import Field
@@ -16,7 +18,10 @@ Classes = Sequence[type[Arguments]]
 def printed_help(verb: str, classes: Classes, words: Sequence[str]) -> bool:
     """Prints the usage for an empty command line, or the help for one that asks."""
     if asks := not words or bool({"-h", "--help"} & set(words)):
-        print(help_text(verb, classes) if words else usage(verb))
+        try:
+            print(help_text(verb, classes) if words else usage(verb), flush=True)
+        except BrokenPipeError:  # a pager has seen enough; Python would try again as it exits
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     return asks
 
 

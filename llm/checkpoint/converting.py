@@ -31,6 +31,8 @@ class Converter:
         loader = ModelArgument(
             tokenizer_name_or_path=args.tokenizer_name_or_path, hub_token=args.hub_token
         )
+        if Path(source, "adapter_config.json").is_file():
+            raise InputError(f"{source} is an adapter. Convert what `sculler merge` makes of it.")
         tokenizer, hub = given_tokenizer(loader, files), hub_options(loader)
         with loading("model_name_or_path", source):
             self.layout = layout_of(source, **hub)

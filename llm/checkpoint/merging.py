@@ -38,6 +38,7 @@ class Merger:
         args.model_name_or_path = args.model_name_or_path or adapter.config.base_model_name_or_path
         if not args.model_name_or_path:
             raise InputError(f"{adapter.subject} names no base. Set model_name_or_path.")
+        self.fallbacks = list(adapter.other_base(args.model_name_or_path))
         self.changes = adapter.changes.under(args)
         config = pretrained.load_config(args.for_loading())
         self.scheme = take_scheme(config)

@@ -55,6 +55,10 @@ def converted(source: str, weights: bool, **hub: Any) -> str:
     return str(folder)
 
 
+def is_converted(source: str) -> bool:
+    return Path(source).parent == cache_home() / "models"
+
+
 def _key(source: str, hub: dict[str, Any]) -> str:
     """It changes with any file of a folder, and with a hub repository's revision."""
     facts: list[Any] = [_VERSION]

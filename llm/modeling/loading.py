@@ -12,8 +12,9 @@ from transformers import set_seed
 
 from llm.arguments import ModelArgument, TrainingArguments
 from llm.arguments.methods import conflicts
-from llm.arguments.paths import locate
+from llm.arguments.paths import locate, source_of
 from llm.arguments.preprocess import TokenizerArgument
+from llm.conversion.cache import is_converted
 from llm.data import vocabularies
 from llm.errors import Faults, InputError
 from llm.modeling import pretrained, unloaded, vocabulary
@@ -51,8 +52,10 @@ class Origin:
     simulated: dict[str, Any] | None = None
     # Gives its weights, if they are still on `meta`.
     supply: unloaded.Supply | None = None
+    warnings: tuple[str, ...] = ()
 
     def fallbacks(self) -> Iterator[str]:
+        yield from self.warnings
         if self.saved_changes and self.saved_changes.packing not in (None, self.changes.packing):
             packing = json.dumps(vars(self.saved_changes.packing))
             yield f"The adapter was trained on another base than this run's: {packing}."
@@ -138,6 +141,8 @@ def make_model(
     else:
         model = pretrained.load_float(args, config, dtype, device)
 
+    if args.model_name_or_path and is_converted(model.name_or_path):  # that folder may not last
+        model.name_or_path = source_of(args.model_name_or_path)
     stand_ins = unloaded.standing_in(model) if supply else nullcontext()
     with stand_ins, torch.device("meta" if device.type == "meta" else "cpu"):
         if saved:
@@ -149,7 +154,10 @@ def make_model(
         model.requires_grad_(False)
     precision.cast(model)
     saved_changes = saved.changes if saved else None
-    model.sculler_origin = Origin(args, source_dtype, changes, saved_changes, scheme, None, supply)
+    warnings = tuple(saved.other_base(pretrained.model_name(args))) if saved else ()
+    model.sculler_origin = Origin(
+        args, source_dtype, changes, saved_changes, scheme, None, supply, warnings
+    )
     return model
 
 

@@ -1,11 +1,13 @@
 """Opens a saved PEFT adapter, and puts it on a model only if all of it fits."""
 
 import copy
+from collections.abc import Iterator
 from typing import Any
 
 from peft import PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict, load_peft_weights
 
 from llm.arguments.hub import HubArgument
+from llm.arguments.paths import locate
 from llm.conversion.tensors import find_file
 from llm.errors import InputError, first_line
 from llm.modeling import base_changes
@@ -39,6 +41,18 @@ class SavedAdapter:
         self.changes = BaseChanges.read(changes)
         if getattr(self.config, "prefix_projection", False):  # PEFT saves the network's output
             self.config.prefix_projection = False
+
+    def other_base(self, base: str) -> Iterator[str]:
+        """A warning, if this is not the base that it names, nor that one in a new place."""
+        if not (named := self.config.base_model_name_or_path):
+            return
+        paths = locate(named).resolve(), locate(base).resolve()
+        is_moved = paths[0].name == paths[1].name and not all(path.is_dir() for path in paths)
+        if paths[0] != paths[1] and not is_moved:
+            yield (
+                f"{self.subject} was tuned on {named}, and goes onto {base}. Unless those have "
+                "the same weights, correct model_name_or_path."
+            )
 
     def check_leaves_base(self, purpose: str) -> None:
         """Some of PEFT's adapters rewrite the base as they load, or act on some tokens only."""

@@ -26,12 +26,16 @@ _KEYS = {
     "ffn_hidden_size": "intermediate_size",
     "norm_epsilon": "rms_norm_eps",
 }
+_LARGEST_DEGREE = 128
 _CLOSING = ("o_proj.weight", "down_proj.weight")
 
 
-def choose_config(run: Pretraining, tokenizer: Any, note: Callable[[str], None]) -> Any:
+def choose_config(
+    run: Pretraining, tokenizer: Any, note: Callable[[str], None], resumed: int | None
+) -> Any:
+    """`resumed` is the size of the vocabulary in the checkpoint that the run goes on from."""
     if not run.model.model_name_or_path:
-        return _from_flags(run, tokenizer)
+        return _from_flags(run, tokenizer, resumed)
     config, length = pretrained.load_config(run.model), run.corpus.max_seq_length
     text = config.get_text_config()
     Faults(_disagreements(run.architecture, text)).raise_any()
@@ -49,7 +53,7 @@ def choose_config(run: Pretraining, tokenizer: Any, note: Callable[[str], None])
     else:
         take_scheme(config)
         if tokenizer is not None and text.vocab_size < len(tokenizer):
-            text.vocab_size = _padded(len(tokenizer), run)
+            text.vocab_size = _padded(len(tokenizer), run, resumed)
             note(f"The vocabulary is raised to {text.vocab_size:,}, to hold the tokenizer's.")
     if is_short:
         text.max_position_embeddings = length
@@ -86,7 +90,7 @@ def as_megatron(supply: Supply, args: ArchitectureArgument) -> Supply:
     return adjusted
 
 
-def _from_flags(run: Pretraining, tokenizer: Any) -> Any:
+def _from_flags(run: Pretraining, tokenizer: Any, resumed: int | None) -> Any:
     args = run.architecture
     if tokenizer is None and not args.vocab_size:
         raise InputError(
@@ -94,7 +98,7 @@ def _from_flags(run: Pretraining, tokenizer: Any) -> Any:
         )
     size = max(args.vocab_size or 0, 0 if tokenizer is None else len(tokenizer))
     shared = {
-        "vocab_size": _padded(size, run),
+        "vocab_size": _padded(size, run, resumed),
         "num_hidden_layers": args.num_layers,
         "hidden_size": args.hidden_size,
         "num_attention_heads": args.num_attention_heads,
@@ -126,12 +130,16 @@ def _from_flags(run: Pretraining, tokenizer: Any) -> Any:
     )
 
 
-def _padded(size: int, run: Pretraining) -> int:
-    """It follows the configured tensor degree, so the model is the same in a single process."""
-    unit = run.architecture.make_vocab_size_divisible_by * max(
-        run.training.tensor_parallel_degree, 1
-    )
-    return size + -size % unit
+def _padded(size: int, run: Pretraining, resumed: int | None) -> int:
+    """It follows the configured tensor degree, so the model is the same in a single process.
+
+    A run that resumes under another degree keeps the size that it had.
+    """
+    unit = run.architecture.make_vocab_size_divisible_by
+    sizes = [size + -size % (unit * degree) for degree in range(1, _LARGEST_DEGREE + 1)]
+    if resumed and resumed in sizes:
+        return resumed
+    return size + -size % (unit * max(run.training.tensor_parallel_degree, 1))
 
 
 def _disagreements(args: ArchitectureArgument, config: Any) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """All that a pre-training run needs before its weights, with its faults together."""
 
+import json
 import logging
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,6 +11,7 @@ from transformers import set_seed
 from llm.arguments.paths import locate
 from llm.arguments.preprocess import NO_TOKENIZER
 from llm.arguments.pretrain import Pretraining
+from llm.checkpoint.checkpoints import Checkpoint
 from llm.checkpoint.upload import check_upload
 from llm.conversion.sources import layout_of
 from llm.data.vocabularies import end_documents_with
@@ -75,17 +77,18 @@ def prepare(run: Pretraining) -> Prepared:
             logger.warning(f"The run itself would stop here: {fault}")
     else:
         faults += elsewhere
-    for check in (
-        lambda: check_schedule(args),
-        lambda: check_upload(run.model),
-        lambda: _check_output(run),
-    ):
+    for check in (lambda: check_schedule(args), lambda: check_upload(run.model)):
         with faults.gather():
             check()
+    resumed = None
+    with faults.gather():
+        resumed = _vocabulary_of(_find_start(run))
     with faults.gather():
         if not no_files:
             prepared.tokenizer = _tokenizer(prepared)
-        prepared.config = design.choose_config(run, prepared.tokenizer, prepared.fallbacks.append)
+        prepared.config = design.choose_config(
+            run, prepared.tokenizer, prepared.fallbacks.append, resumed
+        )
         skeleton = prepared.build(Precision(), torch.device("meta"))
         Plan(skeleton, args).runner(Precision())  # for its faults
         if not (no_data or no_files):
@@ -100,11 +103,18 @@ def prepare(run: Pretraining) -> Prepared:
     return prepared
 
 
-def _check_output(run: Pretraining) -> None:
+def _find_start(run: Pretraining) -> Checkpoint | None:
     if not (args := run.training).autotuner_benchmark:
         resuming.check_output(resuming.output_folder(args), [run.model], args.do_train)
         if args.do_train:  # a finished run is refused before the data is read
-            resuming.find_start(args, {}, args.resume_from_checkpoint)
+            return resuming.find_start(args, {}, args.resume_from_checkpoint)
+    return None
+
+
+def _vocabulary_of(start: Checkpoint | None) -> int | None:
+    if start is None or not (file := start.path / "config.json").exists():
+        return None
+    return json.loads(file.read_bytes()).get("vocab_size")
 
 
 def _tokenizer(prepared: Prepared) -> Any:
@@ -137,6 +147,8 @@ def _open_splits(prepared: Prepared, vocabulary_size: int) -> None:
     known = vocabulary_size if tokenizer is None else min(len(tokenizer), vocabulary_size)
     for each in inputs:
         each.check_tokens(known)
+        if tokenizer is not None and not each.rows:
+            prepared.fallbacks += each.doubts(tokenizer)
     asked = corpus.eval_samples or (corpus.eval_iters or 0) * args.global_batch
     for split in args.splits:
         usual = _BATCHES.get(split, 0) * args.per_device_eval_batch_size * args.degrees.data

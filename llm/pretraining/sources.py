@@ -29,6 +29,7 @@ logger = logging.getLogger(__name__)
 
 _VERSION = 1
 _ACCOUNT = "account.json"
+_SAMPLED, _ENOUGH_TOKENS = 32, 2000
 
 
 @dataclass
@@ -53,6 +54,18 @@ class Ingredient:
                 f"{self.name} has token {least if least < 0 else largest}, and the vocabulary only "
                 f"{vocabulary:,}. Preprocess it with this model's tokenizer."
             )
+
+    def doubts(self, tokenizer: Any) -> Iterator[str]:
+        """Signs, in the first documents, that another tokenizer made them."""
+        documents = (self.file[number] for number in range(min(len(self.file), _SAMPLED)))
+        ends = [int(tokens[-1]) for tokens in documents if len(tokens)]
+        start, sign = self.file.tokens[: 100 * _ENOUGH_TOKENS], None
+        if len(ends) > _SAMPLED // 2 and set(ends) == {ends[0]} - set(tokenizer.all_special_ids):
+            sign = f"its documents end with token {ends[0]}, which is no end token here"
+        elif len(start) >= _ENOUGH_TOKENS and 2 * (largest := int(start.max())) < len(tokenizer):
+            sign = f"its tokens go up to {largest:,}, and this one has {len(tokenizer):,}"
+        if sign:
+            yield f"{self.name} may be another tokenizer's: {sign}. If so, preprocess it again."
 
 
 def missing_inputs(args: CorpusArgument) -> Iterator[str]:

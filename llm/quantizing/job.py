@@ -165,6 +165,7 @@ class Job:
         faults += found
 
     def _early_fallbacks(self) -> Iterator[str]:
+        yield from self.source.merger.fallbacks if self.source.merger else ()
         yield from self.choices.fallbacks
         if self.source.scheme:
             yield "The model is quantized already, so its errors add up. The float one loses less."

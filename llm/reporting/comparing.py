@@ -39,6 +39,8 @@ class _Window(NamedTuple):
 class _Run:
     def __init__(self, path: Path) -> None:
         self.label, file = str(path), path / record.NAME if path.is_dir() else path
+        if not file.exists() and (in_sweep := path / "finetune" / record.NAME).exists():
+            file = in_sweep
         try:
             self.record = content = json.loads(file.read_bytes())
             if content["format"] != record.FORMAT or content["version"] > record.VERSION:
@@ -154,6 +156,10 @@ def _obstacles(first: _Run, other: _Run) -> Iterator[str]:
     is_known = not (is_recast or None in prints or prints == ("random", "random"))
     if prints[0] != prints[1] if is_known else len(names) > 1:
         yield "It starts from another model."
+    elif prints == ("random", "random"):
+        sizes = [run.record["model"]["parameters"] for run in (first, other)]
+        if sizes[0] != sizes[1]:
+            yield f"Its model has {sizes[1]:,} parameters against {sizes[0]:,}."
     a, b = first.record["arguments"], other.record["arguments"]
     changed = (key for key in a if key in b and a[key] != b[key] and key not in _NAMING)
     if shaping := [key for key in changed if not _NEUTRAL.fullmatch(key)]:

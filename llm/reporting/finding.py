@@ -108,7 +108,10 @@ class _Joiner:
         """An evaluation is added to its run's row, unless that has one of its tasks already."""
         model, is_eval = run.content["model"], run.content["command"] == "eval"
         adapter = model.get("adapter")
-        maker = self._maker(adapter if isinstance(adapter, str) else model["name"], run)
+        if isinstance(adapter, str):
+            maker = self._tuner(adapter, model["name"], run)
+        else:
+            maker = self._maker(model["name"], run)
         if maker and maker.entry and "model" in maker.entry.texts and not run.content["trained"]:
             entry.texts["model"] = maker.entry.texts["model"]
         if not is_eval or run.content["status"] != "finished":
@@ -137,9 +140,16 @@ class _Joiner:
         if maker is None or maker is user or maker.content["started"] > user.content["started"]:
             return None  # then it has replaced the model that was meant
         if maker.content["command"] == "merge":
-            adapter = maker.content["arguments"]["lora_path"]  # as it was typed
-            return self._maker(adapter if looks_local(adapter) else f"./{adapter}", maker)
+            typed = maker.content["arguments"]
+            adapter, base = typed["lora_path"], typed["model_name_or_path"]
+            return self._tuner(adapter if looks_local(adapter) else f"./{adapter}", base, maker)
         return maker if maker.content["trained"] or maker.content["command"] == "quant" else None
+
+    def _tuner(self, adapter: str, base: str, user: _Run) -> _Run | None:
+        """The run that made an adapter, unless that was on another base."""
+        maker = self._maker(adapter, user)
+        is_same = maker and Path(maker.content["model"]["name"]).name == Path(base).name
+        return maker if is_same else None
 
     def _moved(self, path: Path, user: _Run) -> _Run | None:
         """The one run that was told to write there."""

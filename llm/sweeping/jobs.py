@@ -62,6 +62,13 @@ class Job:
     def processes(self) -> int:
         return max(getattr(group, "processes", 1) for group in self.parsed)
 
+    def local_files(self) -> Iterator[Path]:
+        """Those of its model and its data that are here."""
+        settings = self.settings()
+        names = [settings.get(key) for key in (*SOURCES, "dataset_name_or_path")]
+        for path in (locate(name).absolute() for name in names if name):
+            yield from filter(Path.is_file, [path, *path.glob("[!.]*")])
+
     def settings(self) -> Keys:
         """What makes it this job. Secrets are masked."""
         found = {

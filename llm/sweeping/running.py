@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from datetime import datetime
 from typing import IO, Any, cast
 
 from llm import atomic
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 _VISIBLE = dict.fromkeys(("cuda", "gpu"), "CUDA_VISIBLE_DEVICES")
 _VISIBLE |= {"npu": "ASCEND_RT_VISIBLE_DEVICES", "xpu": "ZE_AFFINITY_MASK"}
+_SPLITS = {"train": "train", "eval": "dev", "test": "test"}
 # The words come through a pipe, since they may hold a token.
 _WORKER = (
     f"import json, sys; sys.path[0] = {str(PACKAGE.parent)!r}; from llm import cli; "
@@ -101,6 +103,17 @@ class Sweep:
                     f"rename the run, or remove {job.folder}."
                 )
 
+    def outdated(self) -> Iterator[str]:
+        """Only a warning, since a copy changes a file's date too."""
+        for job in (job for job in self.done if not job.source):
+            finished = datetime.fromisoformat(self._stamp(job) or "").timestamp() + 1
+            files = (file for file in job.local_files() if self.planner.root not in file.parents)
+            if later := next((file for file in files if file.stat().st_mtime > finished), None):
+                yield (
+                    f"{later} was written after {job.name} ({job.verb}) finished. Its result "
+                    f"stands; remove {job.folder} to make it anew."
+                )
+
     def _candidates(self) -> list[Job]:
         """The jobs whose results say which variant is best."""
         variants = {job.variant for job in self.jobs if job.is_for_best}
@@ -115,14 +128,19 @@ class Sweep:
 
     def _choose(self) -> str:
         if self._best is None:
-            metric, scores = self.planner.args.quant_best or "", {}
+            metric, scores, scored_on = self.planner.args.quant_best or "", {}, set()
+            sign = 1 if metric.endswith(("loss", "perplexity")) else -1
             for job in (job for job in self._candidates() if job in self.done):
-                if (
-                    score := (record.read_record(job.folder) or {})["results"].get(metric)
-                ) is not None:
-                    scores[job.variant] = (
-                        score if metric.endswith(("loss", "perplexity")) else -score
-                    )
+                found = record.read_record(job.folder) or {}
+                if (score := found["results"].get(metric)) is not None:
+                    scores[job.variant] = sign * score
+                    split = _SPLITS.get(metric.partition("_")[0])
+                    scored_on.add(found.get("data", {}).get(split, {}).get("fingerprint"))
+            if len(scored_on) > 1:
+                logger.warning(
+                    f"The runs' {metric} is over different tokens, so the best may not be better. "
+                    "A benchmark's score in quant_best ranks any runs."
+                )
             self._best = min(scores, key=scores.__getitem__, default="")
             logger.info(f"The best {metric} is that of {self._best or 'no run'}.")
         return self._best
