@@ -5,6 +5,7 @@ import contextlib
 import multiprocessing
 import os
 import pickle
+import random
 import socket
 import sys
 import tempfile
@@ -60,9 +61,13 @@ class Process:
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """The next is free too. Both lie below the ports that other tests' connections are given."""
+    while True:
+        port = random.SystemRandom().randrange(20000, 29000, 2)
+        with contextlib.suppress(OSError), socket.socket() as first, socket.socket() as second:
+            first.bind(("", port))
+            second.bind(("", port + 1))
+            return port
 
 
 @contextlib.contextmanager
