@@ -26,11 +26,13 @@ def test_added_blocks_start_as_the_identity_learn_and_reload(family, tmp_path):
     trainer = trainer_for(
         base, tmp_path / "out", llamapro_num_new_blocks=2, max_steps=2, **CONSTANT
     )
-    start, before = logits(AutoModelForCausalLM.from_pretrained(base)), copy.deepcopy(trainer.model)
+    same = {"attn_implementation": trainer.model.config._attn_implementation}  # SDPA may not cap
+    start = logits(AutoModelForCausalLM.from_pretrained(base, **same))
+    before = copy.deepcopy(trainer.model)
     assert torch.equal(logits(before), start)
     trainer.train()
     trainer.save_model()
-    loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "out", **same)
     assert not torch.allclose(logits(loaded), start, atol=1e-3)
     torch.testing.assert_close(logits(loaded), logits(trainer.model))
     old = before.state_dict()

@@ -29,7 +29,9 @@ for folder in sys.argv[2:]:
     tokenizer = AutoTokenizer.from_pretrained(folder)
     ids = tokenizer.apply_chat_template(chat, return_tensors="pt")["input_ids"]
     stops = GenerationConfig.from_pretrained(folder).eos_token_id
-    found[folder] = ids, loader.from_pretrained(folder).eval()(ids).logits.detach(), stops
+    capping = {"attn_implementation": "eager"} if "gemma2-" in folder else {}  # SDPA may not cap
+    model = loader.from_pretrained(folder, **capping).eval()
+    found[folder] = ids, model(ids).logits.detach(), stops
 assert "llm" not in sys.modules
 torch.save(found, sys.argv[1])
 """
