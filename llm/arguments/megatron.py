@@ -62,6 +62,10 @@ def _loads_own_folder(others: Mapping[str, Any]) -> bool:
     return out is not None and locate(str(others["load"])).resolve() == locate(str(out)).resolve()
 
 
+def _wants_state(others: Mapping[str, Any]) -> bool:
+    return _loads_own_folder(others) or not reads_as(others.get("finetune"), True)
+
+
 def _load(given: Given) -> Meaning:
     source, others = locate(given.read(str)), given.others
     if _loads_own_folder(others):
@@ -73,7 +77,7 @@ def _load(given: Given) -> Meaning:
     if given.value == others.get("save") and not source.exists():  # `save` moved
         return {}
     newest = _newest_checkpoint(others)
-    if newest and not reads_as(others.get("finetune"), True):
+    if newest and _wants_state(others):
         return {"resume_from_checkpoint": str(newest)}
     weights = newest if newest and not (source / "config.json").exists() else given.value
     return {"model_name_or_path": str(weights), "continue_training": True}
@@ -81,10 +85,7 @@ def _load(given: Given) -> Meaning:
 
 def _without_state(given: Given) -> Meaning:
     """That is how any weights load. Only a resume brings the rest, and then all of it."""
-    others = given.others
-    if not (given.read(bool) and _newest_checkpoint(others)):
-        return {}
-    resumes = _loads_own_folder(others) or not reads_as(others.get("finetune"), True)
+    resumes = given.read(bool) and _newest_checkpoint(given.others) and _wants_state(given.others)
     return "the run resumes with all its state" if resumes else {}
 
 

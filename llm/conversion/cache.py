@@ -31,7 +31,7 @@ def converted(source: str, weights: bool, **hub: Any) -> str:
         return source
     if layout_of(source, **hub) == "huggingface":
         return source
-    folder = cache_home() / "models" / _key(source, hub)
+    folder = _root() / _key(source, hub)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
         has_settings = (folder / "config.json").exists()
@@ -56,7 +56,11 @@ def converted(source: str, weights: bool, **hub: Any) -> str:
 
 
 def is_converted(source: str) -> bool:
-    return Path(source).parent == cache_home() / "models"
+    return Path(source).parent == _root()
+
+
+def _root() -> Path:
+    return cache_home() / "models"
 
 
 def _key(source: str, hub: dict[str, Any]) -> str:

@@ -11,6 +11,9 @@ from typing import Any
 
 from torch import Tensor
 
+# What configs call the dropout on attention's scores.
+SCORE_DROPOUTS = ("attention_dropout", "attn_pdrop")
+
 
 def _unchanged(logits: Tensor, config: Any) -> Tensor:
     return logits

@@ -31,7 +31,7 @@ def _runs(model: Any, args: ModelArgument, borders: Sequence[int]) -> list[list[
     if args.recompute_method == "block" and args.recompute_granularity == "full":
         # As in Megatron, each chunk of a pipeline has its own block.
         block = {start + offset for start in (0, *borders) for offset in range(size)}
-        exempt, size = exempt | set(range(len(layers))) - block, 1
+        exempt, size = exempt | (set(range(len(layers))) - block), 1
     if size > 1 and (family_of(model.config) is None or vars(model.config).get("layerdrop")):
         raise InputError(
             f"recompute_num_layers = {size}: this {model.config.model_type} model may do work "

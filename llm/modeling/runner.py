@@ -19,7 +19,7 @@ from llm.errors import InputError
 from llm.modeling import attention
 from llm.modeling.anatomy import core_of, steady_length
 from llm.modeling.devices import avoid_cudnn_attention, input_device
-from llm.modeling.families import family_of
+from llm.modeling.families import SCORE_DROPOUTS, family_of
 from llm.modeling.fusing import Fusions
 from llm.modeling.loss import Head, VocabularyPart, score, summed_loss
 from llm.modeling.neftune import adding_noise
@@ -278,7 +278,7 @@ def _is_plain(model: Any) -> bool:
 
 
 def _drops_scores(config: Any) -> bool:
-    return any(getattr(config, key, 0) for key in ("attention_dropout", "attn_pdrop"))
+    return any(getattr(config, key, 0) for key in SCORE_DROPOUTS)
 
 
 def _has_dropout(model: nn.Module) -> bool:

@@ -13,7 +13,7 @@ from llm.arguments.pretrain import Pretraining
 from llm.errors import Faults, InputError
 from llm.modeling import pretrained
 from llm.modeling.anatomy import positions_of
-from llm.modeling.families import Family, family_of
+from llm.modeling.families import SCORE_DROPOUTS, Family, family_of
 from llm.modeling.quantized import check_trainable, scheme_of, take_scheme
 from llm.modeling.unloaded import Supply
 
@@ -73,7 +73,7 @@ def unused_flags(run: Pretraining, config: Any) -> Iterator[tuple[str, str]]:
 
 
 def _dropout_key(config: Any) -> str | None:
-    return next((key for key in ("attention_dropout", "attn_pdrop") if hasattr(config, key)), None)
+    return next((key for key in SCORE_DROPOUTS if hasattr(config, key)), None)
 
 
 def as_megatron(supply: Supply, args: ArchitectureArgument) -> Supply:

@@ -60,7 +60,8 @@ class Ingredient:
         documents = (self.file[number] for number in range(min(len(self.file), _SAMPLED)))
         ends = [int(tokens[-1]) for tokens in documents if len(tokens)]
         start, sign = self.file.tokens[: 100 * _ENOUGH_TOKENS], None
-        if len(ends) > _SAMPLED // 2 and set(ends) == {ends[0]} - set(tokenizer.all_special_ids):
+        end_alike = len(ends) > _SAMPLED // 2 and len(set(ends)) == 1
+        if end_alike and ends[0] not in tokenizer.all_special_ids:
             sign = f"its documents end with token {ends[0]}, which is no end token here"
         elif len(start) >= _ENOUGH_TOKENS and 2 * (largest := int(start.max())) < len(tokenizer):
             sign = f"its tokens go up to {largest:,}, and this one has {len(tokenizer):,}"
