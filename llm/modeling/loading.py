@@ -17,7 +17,7 @@ from llm.arguments.preprocess import TokenizerArgument
 from llm.conversion.cache import is_converted
 from llm.data import vocabularies
 from llm.errors import Faults, InputError
-from llm.modeling import pretrained, unloaded, vocabulary
+from llm.modeling import hub_kernels, pretrained, unloaded, vocabulary
 from llm.modeling.base_changes import BaseChanges, stretched_rope
 from llm.modeling.devices import choose_device
 from llm.modeling.expansion import add_blocks
@@ -95,6 +95,7 @@ def build_skeleton(args: ModelArgument, precision: Precision) -> Any:
     return make_model(args, precision, torch.device("meta"), is_random=True)
 
 
+@hub_kernels.refusing_downloads()
 def make_model(
     args: ModelArgument,
     precision: Precision,

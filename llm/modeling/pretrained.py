@@ -23,6 +23,7 @@ from llm.arguments.paths import locate
 from llm.conversion.tensors import find_file
 from llm.data.vocabularies import from_tiktoken
 from llm.errors import InputError, ScullerError, first_line
+from llm.modeling import hub_kernels
 from llm.modeling.families import Family, family_of, lacking_family
 from llm.modeling.hubs import fetch, hub_options
 from llm.modeling.packed import Packing, packable_layers
@@ -56,6 +57,7 @@ def load_config(args: ModelArgument) -> Any:
     for field, keys in (family_of(config) or Family()).dropouts.items():
         if args.is_set(field):
             config.update(dict.fromkeys(keys, getattr(args, field)))
+    hub_kernels.use_built_in_kernels(config)
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         config._attn_implementation = "eager"  # some versions' SDPA drops the cap without a word
     return config
@@ -111,6 +113,7 @@ def load_float(args: ModelArgument, config: Any, dtype: torch.dtype, device: tor
             device_map=None if device.type == "cpu" else {"": device},
             weights_only=True,
             output_loading_info=True,
+            **hub_kernels.loading_options(),
             **_options(args),
         )
     check_complete(name, sorted(report["missing_keys"]))
@@ -191,6 +194,7 @@ def _options(args: ModelArgument) -> dict[str, Any]:
     return {"trust_remote_code": args.trust_remote_code, **hub_options(args)}
 
 
+@hub_kernels.refusing_downloads()
 def _build(args: ModelArgument, config: Any, dtype: torch.dtype) -> Any:
     with loading("model_name_or_path", args.model_name_or_path or ""):
         return AutoModelForCausalLM.from_config(
