@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+GPU_TESTS := tests/test_gpu.py tests/test_gpu_speedups.py
 # pip compiles nothing below, which halves its time, so Python must keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-all gpu demo docs
+.PHONY: test test-all simulated-gpu gpu demo docs
 
 test: .venv/ready
 	$(BIN)/ruff check .
@@ -11,13 +12,20 @@ test: .venv/ready
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n 2 --dist worksteal $(TESTS)
+	$(MAKE) simulated-gpu
 
 test-all: TESTS := --thorough
 test-all: test
 
+# The `gpu` tests on a simulated card with flash attention, bf16 and Triton, and on one without.
+simulated-gpu: .venv/ready
+	for card in h100 t4; do \
+		$(BIN)/python -m pytest -p tests.simulated_gpu --card $$card -n 2 --dist worksteal $(GPU_TESTS) || exit; \
+	done
+
 # Uses the packages that $(PYTHON) has, and no network.
 gpu:
-	$(PYTHON) -m pytest -m gpu tests/test_gpu.py
+	$(PYTHON) -m pytest $(GPU_TESTS)
 	PYTHONPATH=. CUDA_VISIBLE_DEVICES=$${CUDA_VISIBLE_DEVICES:-0} $(PYTHON) benchmarks/gpu.py
 
 demo: .venv/ready

@@ -89,6 +89,7 @@ setup(
             "setuptools>=77",
             "tensorboard",
             "tiktoken",
+            "triton; sys_platform == 'linux'",  # torch's CPU build does not bring it
             "trl",  # for the chat templates that it ships
             "types-PyYAML",
             "wandb",

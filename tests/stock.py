@@ -53,11 +53,14 @@ class Gradients(TrainerCallback):
 
 def one_step_trainer(model, rows, folder, data=None, **arguments):
     """A trainer whose one step takes all the rows, and leaves the weights as they are."""
-    arguments = {"per_device_train_batch_size": len(rows), "device": "cpu"} | arguments
+    arguments = {
+        "per_device_train_batch_size": len(rows),
+        "device": "cpu",
+        "max_steps": 1,
+    } | arguments
     args = TrainingArguments(
         output_dir=folder,
         overwrite_output_dir=True,
-        max_steps=1,
         learning_rate=0,
         max_grad_norm=0,
         save_strategy="no",

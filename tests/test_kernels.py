@@ -4,14 +4,14 @@ from itertools import pairwise
 
 import pytest
 import torch
-import torch.nn.attention.varlen
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from llm.arguments import DataArgument, GenerateArgument
 from llm.data.prompts import Prompt
 from llm.inference import Predictor
-from llm.modeling import attention, precision
+from llm.modeling import attention, precision, varlen
 from llm.modeling.fused_linear import fused_lora_forward
+from llm.modeling.ops.portable import PORTABLE
 from llm.modeling.precision import Precision
 from tests import tiny
 from tests.methods import METHODS, trainer_for
@@ -29,32 +29,25 @@ from tests.test_decoding import ENDS, MODELS, PLAIN, PROMPTS, stock_reply
 ROWS = tiny.token_rows()
 
 
-def torch_2_11(query, key, value, cu_q, cu_k, max_q, max_k, *, scale=None, window_size=(-1, -1)):
-    """varlen_attn as documented, with flash attention's rule that queries align to the last key."""
-    assert query.shape[1] == key.shape[1] and cu_q.dtype == cu_k.dtype == torch.int32
-    assert max_q == cu_q.diff().max() and max_k == cu_k.diff().max() and cu_k[-1] == len(key)
-    left, right = window_size
+def stand_in(query, key, value, plan, scale, window):
+    """Flash attention in any dtype, with its rule that queries align to the last key."""
+    cu_q, cu_k = plan.query_borders, plan.key_borders
+    assert (plan.longest_query, plan.longest_key) == (cu_q.diff().max(), cu_k.diff().max())
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     outputs = []
     for (a, b), (c, d) in zip(pairwise(cu_q.tolist()), pairwise(cu_k.tolist()), strict=True):
         behind = torch.arange(a - b, 0)[:, None] - torch.arange(c - d, 0)
-        hidden = ((behind > left) & (left >= 0)) | ((-behind > right) & (right >= 0))
+        hidden = (behind < 0) | (behind >= (window or len(key)))
         scores = torch.einsum("qhd,khd->hqk", query[a:b], key[c:d]) * scale
         weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
         outputs.append(torch.einsum("hqk,khd->qhd", weights, value[c:d]))
     return torch.cat(outputs)
 
 
-def torch_2_13(query, key, value, *borders, enable_gqa=False, **options):
-    groups = query.shape[1] // key.shape[1] if enable_gqa else 1
-    key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-    return torch_2_11(query, key, value, *borders, **options)
-
-
-@pytest.mark.parametrize("kernel", [torch_2_11, torch_2_13])
 @pytest.mark.parametrize("family", ["qwen2", "mistral", "gpt2"])
 @pytest.mark.parametrize("size", [1, 8])
-def test_gathered_keys_give_the_stock_step(kernel, family, size, tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", kernel)
+def test_gathered_keys_give_the_stock_step(family, size, tmp_path, monkeypatch):
+    monkeypatch.setattr(varlen, "flash_attention", stand_in)
     monkeypatch.setattr(attention, "portable_attention", None)
     model = tiny.model(family)
     batching = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 8 // size}
@@ -65,7 +58,7 @@ def test_gathered_keys_give_the_stock_step(kernel, family, size, tmp_path, monke
 
 @pytest.mark.parametrize("name", ["qwen2", "prefix"])
 def test_prompts_take_the_kernel_beside_rows_that_are_running(name, monkeypatch):
-    monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", torch_2_11)
+    monkeypatch.setattr(varlen, "flash_attention", stand_in)
     monkeypatch.setattr(attention, "portable_attention", None)
     model = MODELS[name]()
     model.generation_config.eos_token_id = ENDS
@@ -84,7 +77,7 @@ def test_prefixes_and_shifted_groups_take_the_kernel_too(method, model_dir, tmp_
         return run_step(trainer)
 
     portable = step(False)
-    monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", torch_2_11)
+    monkeypatch.setattr(varlen, "flash_attention", stand_in)
     monkeypatch.setattr(attention, "portable_attention", None)
     assert_same_step(step(True), portable)
 
@@ -93,14 +86,44 @@ def test_a_kernel_must_prove_itself(monkeypatch):
     def verdict():
         return attention.why_not_varlen(torch.device("cpu"), torch.bfloat16, 16)
 
-    def without_window(*args, window_size, **options):
-        return torch_2_11(*args, window_size=(-1, 0), **options)
+    def without_window(*args):
+        return stand_in(*args[:-1], None)
 
     assert "fails here" in verdict()  # the real one has no CPU version
-    monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", torch_2_11)
+    monkeypatch.setattr(varlen, "flash_attention", stand_in)
     assert verdict() is None
-    monkeypatch.setattr(torch.nn.attention.varlen, "varlen_attn", without_window)
+    monkeypatch.setattr(varlen, "flash_attention", without_window)
     assert "differs" in verdict()
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_the_triton_kernels_compile_for_real_cards(capability, tmp_path, monkeypatch):
+    triton = pytest.importorskip("triton")
+    from triton.backends.compiler import GPUTarget
+
+    from llm.modeling.ops import triton_kernels
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    constants = {"SIGN": -1, "QUERY_HEADS": 14, "KEY_HEADS": 2, "HALF": 32, "IS_SILU": False}
+    constants |= {"WIDTH": 4864, "ROWS": 32, "COLUMNS": 32}
+    types = {"targets": "*i64", "losses": "*fp32", "scale": "fp32", "tokens": "i32", "count": "i32"}
+    types |= dict.fromkeys(constants, "constexpr")
+    for name in ("rotate", "gate_forward", "gate_backward", "cross_entropy"):
+        kernel = getattr(triton_kernels, name)
+        signature = {a: types.get(a, "i32" if "stride" in a else "*bf16") for a in kernel.arg_names}
+        own = {key: value for key, value in constants.items() if key in signature}
+        source = triton.compiler.ASTSource(kernel, signature, own)
+        compiled = triton.compile(source, target=GPUTarget("cuda", capability, 32))
+        assert f"sm_{capability}" in compiled.asm["ptx"] and compiled.asm["cubin"]
+
+
+def test_layers_with_one_input_may_differ_in_rank_scale_and_adapter(tmp_path):
+    targets = ["q_proj", "v_proj", "gate_proj", "up_proj"]
+    patterns = {"rank_pattern": {"v_proj": 2, "up_proj": 6}, "alpha_pattern": {"v_proj": 6}}
+    model = with_lora(tiny.model("qwen2"), target_modules=targets, bias="all", **patterns)
+    assert_same_step(run_step(one_step_trainer(model, ROWS, tmp_path)), stock_step(model, ROWS))
+    model = with_lora(tiny.model("qwen2"), target_modules=targets, **patterns)
+    assert_same_step(run_step(one_step_trainer(model, ROWS, tmp_path)), stock_step(model, ROWS))
 
 
 def test_fused_lora_with_dropout_equals_peft():
@@ -114,7 +137,7 @@ def test_fused_lora_with_dropout_equals_peft():
         output = forward(x)
         return output, *torch.autograd.grad(output, inputs, slope)
 
-    torch.testing.assert_close(outcome(fused_lora_forward(layer)), outcome(layer))
+    torch.testing.assert_close(outcome(fused_lora_forward(layer, PORTABLE)), outcome(layer))
 
 
 def test_the_fused_gate_leaves_a_hook_its_say(tmp_path):

@@ -108,6 +108,29 @@ def test_a_long_row_gets_a_micro_batch_of_its_own(tmp_path):
     assert [batch.tokens for batch in step.batches] == [90, 63]
 
 
+@pytest.mark.parametrize(
+    ("budget", "expected"),
+    [(0, [90, *[9] * 7]), (30, [90, 27, 18, 18]), (100, [90, 63]), (200, [153])],
+)
+def test_micro_batches_are_joined_up_to_a_token_budget(budget, expected, tmp_path):
+    rows = [
+        {"input_ids": [n] * size, "labels": [n] * size} for n, size in enumerate([90, *[9] * 7], 1)
+    ]
+    batching = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
+    trainer = one_step_trainer(tiny.model(), rows, tmp_path, micro_batch_tokens=budget, **batching)
+    sizes, loss = [], trainer.runner.loss
+    trainer.runner.loss = lambda batch, scale: sizes.append(batch.tokens) or loss(batch, scale)
+    assert_same_step(run_step(trainer), stock_step(tiny.model(), rows))
+    assert sizes == expected
+
+
+def test_a_token_budget_that_would_change_the_loss_is_not_applied(tmp_path):
+    model = tiny.model("mixtral", output_router_logits=True)
+    trainer = one_step_trainer(model, ROWS, tmp_path, micro_batch_tokens=4096)
+    trainer.train()
+    assert not trainer.token_budget and "balancing loss" in trainer.fallbacks[-1]
+
+
 def test_a_step_that_runs_out_of_memory_starts_again_in_smaller_parts(tmp_path):
     def trainer(room):
         def loss_within(batch, expected):

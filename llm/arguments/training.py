@@ -91,6 +91,12 @@ class TrainingArguments(LaunchArgument):
     per_device_train_batch_size: int = option(8, "Examples in a micro-batch.", at_least=1)
     per_device_eval_batch_size: int = option(8, "Examples in an evaluation batch.", at_least=1)
     gradient_accumulation_steps: int = option(1, "Micro-batches in a step.", at_least=1)
+    micro_batch_tokens: int | None = option(
+        None,
+        "Join a step's micro-batches up to so many tokens; 0 is off. Unset: on one GPU, by its "
+        "free memory.",
+        at_least=0,
+    )
     num_train_epochs: float = option(1.0, "Passes over the data.", above=0)
     max_steps: int = option(-1, "If positive, the steps to take, whatever the epochs.", at_least=-1)
 

@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,8 @@ class Dealer:
     accumulation: int = 1
     rank: int = 0
     world_size: int = 1
+    # Flat micro-batches are joined while they have at most so many tokens.
+    token_budget: int = 0
 
     @property
     def global_batch(self) -> int:
@@ -36,12 +38,25 @@ class Dealer:
         ours = _evenly(range(len(units)), lengths, self.world_size, most)[self.rank]
         if is_free:
             count = math.ceil(len(units) / (self.batch_size * self.world_size))
-            groups = _evenly(ours, lengths, count, None)
+            groups = self._joined(ours, lengths, count) or _evenly(ours, lengths, count, None)
         else:
             groups = [
                 ours[at : at + self.batch_size] for at in range(0, len(ours), self.batch_size)
             ]
         return [[units[number] for number in group] for group in groups if group]
+
+    def _joined(self, numbers: list[int], lengths: Sequence[int], count: int) -> list[list[int]]:
+        """The fewest groups within the budget, if they are fewer than `count`."""
+        if not (self.token_budget and numbers):
+            return []
+        # An example that is longer than the budget has a micro-batch of its own anyway.
+        total = sum(min(lengths[number], self.token_budget) for number in numbers)
+        for fewer in range(math.ceil(total / self.token_budget), count):
+            groups = _evenly(numbers, lengths, fewer, None)
+            loads = (sum(lengths[number] for number in group) for group in groups if group[1:])
+            if max(loads, default=0) <= self.token_budget:
+                return groups
+        return []
 
 
 def _evenly(
@@ -114,6 +129,9 @@ class Steps:
     def __iter__(self) -> Iterator[Step]:
         return (self.step(number) for number in range(len(self)))
 
+    def join_up_to(self, tokens: int) -> None:
+        self.dealer = replace(self.dealer, token_budget=tokens)
+
     def chosen(self, number: int) -> list[Sequence[int]]:
         """This rank's units in a step, by micro-batch. Steps count from the first epoch's start."""
         (epoch, index), size = divmod(number, len(self)), self.dealer.global_batch
@@ -144,6 +162,9 @@ class StreamSteps:
     def __iter__(self) -> Iterator[Step]:
         self.seek(None)
         return (self.step(number) for number in range(len(self)))
+
+    def join_up_to(self, tokens: int) -> None:
+        self.dealer = replace(self.dealer, token_budget=tokens)
 
     def seek(self, position: dict[str, Any] | None) -> None:
         """Goes to an earlier `position`. Only the window that it lies in is tokenized again."""

@@ -3,7 +3,7 @@
 from typing import Any
 
 from peft import PeftModel
-from torch import nn
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from llm.errors import InputError
@@ -18,6 +18,20 @@ _ATTENTION = ("self_attn", "attn", "attention", "self_attention")
 def core_of(model: Any) -> Any:
     """The transformers model inside any adapter."""
     return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+def all_modules(model: nn.Module) -> list[Any]:
+    """`modules()` in another order, and a tenth of the time: each step needs them several times."""
+    modules: list[Any] = [model]
+    for module in modules:
+        modules += [child for child in module._modules.values() if child is not None]
+    return modules
+
+
+def all_weights(model: nn.Module) -> list[Tensor]:
+    """Likewise, for `parameters()`."""
+    found = {id(w): w for module in all_modules(model) for w in module._parameters.values()}
+    return [weight for weight in found.values() if weight is not None]
 
 
 def decoder_layers(model: Any, purpose: str) -> nn.ModuleList:

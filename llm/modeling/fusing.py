@@ -18,6 +18,7 @@ from llm.modeling.fused_linear import (
 )
 from llm.modeling.fused_norm import fused_norm_forward
 from llm.modeling.fused_rope import fused_rope_forward
+from llm.modeling.ops.portable import Kernels
 from llm.modeling.precision import autocasting
 from quantization.experts import is_fused_experts
 
@@ -33,7 +34,10 @@ _SWITCHES = ("use_quick_lora", "use_fused_rms_norm", "use_fused_rope", *_JOINS)
 
 
 class Fusions:
-    def __init__(self, model: Any, family: Family | None, fast: bool, args: ModelArgument) -> None:
+    def __init__(
+        self, model: Any, family: Family | None, fast: bool, args: ModelArgument, kernels: Kernels
+    ) -> None:
+        self.kernels = kernels
         self.forwards: dict[nn.Module, Callable[..., Any]] = {}
         self.fallbacks: list[str] = []
         self.gated: set[nn.Module] = set()
@@ -46,7 +50,7 @@ class Fusions:
         layers = decoder_layers(core_of(model), "fast_path")
         self._settle("use_fused_rms_norm", self._norms(model, family))
         self._settle("use_fused_rope", self._rope(layers, family))
-        self.gated = self._add(layers.modules(), gated_forward)
+        self.gated = self._add(layers.modules(), lambda mlp: gated_forward(mlp, kernels))
         experts = filter(is_fused_experts, layers.modules())
         self._add(experts, lambda module: functools.partial(autocasting, module))
         for switch in _JOINS:
@@ -70,7 +74,8 @@ class Fusions:
         adapted = [layer for layer in adapted if not isinstance(layer, ParamWrapper)]
         if any(getattr(layer, "is_simulated", False) for layer in adapted):
             return "do_qat rounds the merged weights"
-        if left := len(adapted) - len(self._add(adapted, fused_lora_forward)):
+        fused = self._add(adapted, lambda layer: fused_lora_forward(layer, self.kernels))
+        if left := len(adapted) - len(fused):
             self.fallbacks.append(f"{left} of {len(adapted)} LoRA layers run PEFT's own code.")
             return f"{left} layers are more than plain LoRA"
         return None if adapted else "no linear layer has LoRA"
@@ -82,7 +87,8 @@ class Fusions:
     def _rope(self, layers: nn.ModuleList, family: Family) -> str | None:
         if not family.rotates_halves:
             return "this family rotates neighbouring numbers, not halves"
-        found = self._add(filter(None, map(attention_of, layers)), fused_rope_forward)
+        attentions = filter(None, map(attention_of, layers))
+        found = self._add(attentions, lambda module: fused_rope_forward(module, self.kernels))
         return None if found else "the model has no rotary embedding that we know"
 
     def _join(self, layers: nn.ModuleList, switch: str, asked: bool) -> str | None:
@@ -92,10 +98,9 @@ class Fusions:
         if not groups:
             parts = {part for name, _ in layers.named_parameters() for part in name.split(".")}
             return None if parts & built_in else f"the model has no {' and '.join(names)}"
-        if not asked:
-            return "it was not asked for"
-        if obstacle := next(filter(None, map(why_not_joined, groups)), None):
-            return obstacle
-        for group in groups:
-            self.forwards |= joined_forwards(group)
-        return None
+        obstacles = [why_not_joined(group) for group in groups]
+        obstacle = next(filter(None, obstacles), None) if asked else "it was not asked for"
+        for group, own_obstacle in zip(groups, obstacles, strict=True):
+            if not own_obstacle:
+                self.forwards |= joined_forwards(group, self.kernels, joins_weights=not obstacle)
+        return obstacle

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from llm.modeling.ops.portable import PORTABLE, Kernels
+
 # Logits in a chunk. An accelerator needs larger products than a CPU does to stay busy.
 CPU_CHUNK, DEVICE_CHUNK = 2**24, 2**27
 
@@ -29,11 +31,23 @@ class Head:
     vocabulary: int
     weights: Sequence[Tensor] = ()
     part: VocabularyPart | None = None
+    kernels: Kernels = PORTABLE
 
-    def chunks(self, hidden: Tensor, targets: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    def chunks(
+        self, hidden: Tensor, targets: Tensor, widened: bool = True
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        """A chunk has twice as many logits if they are not `widened` to fp32."""
         width = self.vocabulary // (self.part.ranks if self.part else 1)
-        rows = max((CPU_CHUNK if hidden.is_cpu else DEVICE_CHUNK) // width, 1)
+        size = (CPU_CHUNK if hidden.is_cpu else DEVICE_CHUNK) * (1 if widened else 2)
+        rows = max(size // width, 1)
         return zip(hidden.split(rows), targets.split(rows), strict=True)
+
+    def cross_entropy(self, logits: Tensor, tokens: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        """The summed loss, and the logits' gradient times `scale`. It may overwrite them."""
+        if self.part is None:
+            return self.kernels.cross_entropy(logits, tokens, scale)
+        softmax = _SplitSoftmax(logits.float(), tokens, self.part)
+        return softmax.loss, softmax.gradient(scale).to(logits.dtype)
 
 
 def summed_loss(head: Head, hidden: Tensor, targets: Tensor, expected: Tensor | float) -> Tensor:
@@ -55,24 +69,21 @@ def score(head: Head, hidden: Tensor, targets: Tensor) -> Tensor:
         if part := head.part:
             best = part.from_all(best + part.start)
             best = best.gather(0, part.from_all(highest).argmax(0, keepdim=True))[0]
-        totals[0] += _Softmax(logits, tokens, part).loss
+            totals[0] += _SplitSoftmax(logits, tokens, part).loss
+        else:
+            logs = torch.log_softmax(logits, -1, out=logits)
+            totals[0] += F.nll_loss(logs, tokens, reduction="sum")
         totals[1] += (best == tokens).sum()
     return totals
 
 
-class _Softmax:
-    """It works in the logits' own memory, where autograd's would fill three more such tensors."""
+class _SplitSoftmax:
+    """Over a vocabulary that tensor ranks have split. It works in the logits' own memory."""
 
-    def __init__(self, logits: Tensor, tokens: Tensor, part: VocabularyPart | None) -> None:
-        self.logs, self.columns, self.share = logits, tokens[:, None], None
-        self.ones = logits.new_ones(len(tokens), 1)
-        if part is None:
-            torch.log_softmax(logits, -1, out=logits)
-            self.loss = F.nll_loss(logits, tokens, reduction="sum")
-            return
-        columns = self.columns - part.start
-        self.columns = columns.clamp(0, logits.shape[1] - 1)
-        self.ones *= columns == self.columns
+    def __init__(self, logits: Tensor, tokens: Tensor, part: VocabularyPart) -> None:
+        columns = tokens[:, None] - part.start
+        self.logs, self.columns = logits, columns.clamp(0, logits.shape[1] - 1)
+        self.ones = (columns == self.columns).to(logits.dtype)
         picked = logits.gather(1, self.columns)
         torch.log_softmax(logits, -1, out=logits)
         own = picked - logits.gather(1, self.columns)  # the log of our part's sum
@@ -80,9 +91,9 @@ class _Softmax:
         total = sums.logsumexp(0)
         self.loss, self.share = (total - targets.sum(0)).sum(), (own - total).exp()
 
-    def gradient(self) -> Tensor:
-        chances = self.logs.exp_() if self.share is None else self.logs.exp_().mul_(self.share)
-        return chances.scatter_(1, self.columns, chances.gather(1, self.columns) - self.ones)
+    def gradient(self, scale: float) -> Tensor:
+        chances = self.logs.exp_().mul_(self.share * scale)
+        return chances.scatter_add_(1, self.columns, self.ones * -scale)
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -100,26 +111,25 @@ class _ChunkedLoss(torch.autograd.Function):
         total = torch.zeros((), device=hidden.device)
         grad_hidden: list[Tensor] = []
         grad_weights: list[Tensor] = []
-        for states, tokens in head.chunks(hidden.detach(), targets):
+        widened = head.kernels.widens_logits or head.part is not None
+        for states, tokens in head.chunks(hidden.detach(), targets, widened):
             with torch.enable_grad():
                 # A view, since module hooks such as the FLOP counter's refuse a leaf here.
                 states = states.detach().requires_grad_().view_as(states)
                 logits = head.logits(states)
-            softmax = _Softmax(logits.detach().float(), tokens, head.part)
-            total += softmax.loss
-            is_narrow = logits.dtype == torch.float16
-            slope = softmax.gradient().mul_(expected) if is_narrow else softmax.gradient()
-            grad, *grads = torch.autograd.grad(logits, [states, *weights], slope.to(logits.dtype))
+            ctx.scale = float(expected) if logits.dtype == torch.float16 else 1.0
+            loss, slope = head.cross_entropy(logits.detach(), tokens, ctx.scale)
+            total += loss
+            grad, *grads = torch.autograd.grad(logits, [states, *weights], slope)
             grad_hidden.append(grad)
             sums = zip(grad_weights, grads, strict=False)
             grad_weights = [kept.float().add_(new) for kept, new in sums] or grads
-            del logits, softmax, slope, sums, grads  # before the next chunk's are made
+            del logits, slope, sums, grads  # before the next chunk's are made
         ctx.gradients = [torch.cat(grad_hidden), *grad_weights]
-        ctx.expected = expected if is_narrow else 1.0
         return total
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, ratio = ctx.gradients, grad / ctx.expected
+        gradients, ratio = ctx.gradients, grad / ctx.scale
         del ctx.gradients
         return None, None, None, *(gradient.mul_(ratio) for gradient in gradients)

@@ -11,7 +11,8 @@ from torch.nn import functional as F
 from llm.arguments.methods import BLOCKWISE, lacks_bitsandbytes
 from llm.errors import InputError
 from llm.modeling.anatomy import expert_weights, inner_linears
-from llm.modeling.product import product
+from llm.modeling.hub_kernels import refusing_downloads
+from llm.modeling.product import Projection, project
 from quantization.grid import Grid, Rounded
 from quantization.rounding import pack_nibbles, round_rows, unpack_nibbles
 from quantization.sites import matrix
@@ -31,6 +32,7 @@ class Packing:
             return cls(args.weight_quantize_algo, args.weight_blocksize, args.weight_double_quant)
         return cls(args.weight_quantize_algo) if args.weight_quantize_algo else None
 
+    @refusing_downloads()
     def pack(self, layer: Any, dtype: torch.dtype) -> "PackedLinear":
         kind = _Blockwise if self.weight_quantize_algo in BLOCKWISE else _PerChannel
         return kind(layer, self, dtype)
@@ -53,7 +55,7 @@ class PackedLinear(nn.Linear):
         return self.unpack(self.dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        return product(x, self.unpack, self.bias)
+        return project(x, [Projection(self.unpack, self.bias)])[0]
 
     def unpack(self, dtype: torch.dtype) -> Tensor:
         raise NotImplementedError

@@ -17,12 +17,14 @@ from llm.arguments import DataArgument, ModelArgument
 from llm.data.batches import Batch, Collator, Step
 from llm.errors import InputError
 from llm.modeling import attention
-from llm.modeling.anatomy import core_of, steady_length
+from llm.modeling.anatomy import LINEAR, core_of, steady_length
 from llm.modeling.devices import avoid_cudnn_attention, input_device
 from llm.modeling.families import SCORE_DROPOUTS, family_of
 from llm.modeling.fusing import Fusions
 from llm.modeling.loss import Head, VocabularyPart, score, summed_loss
 from llm.modeling.neftune import adding_noise
+from llm.modeling.ops.portable import PORTABLE
+from llm.modeling.ops.selection import Sizes, choose_kernels
 from llm.modeling.precision import Precision
 from llm.modeling.prefix import PrefixCache, cache_keyword, prefix_length
 from llm.modeling.recompute import Recompute
@@ -72,9 +74,17 @@ class Runner:
         self.gathering: Callable[[Callable[[], Tensor]], Tensor] = operator.call
         self.has_stems = True
         self.vocabulary_part: VocabularyPart | None = None
-        self._balances = getattr(self.config, "output_router_logits", False)
+        self.balances = getattr(self.config, "output_router_logits", False)
 
-        fusions = Fusions(model, self.family, fast, args)
+        self.kernels = PORTABLE
+        if self.family is not None:
+            sizes = Sizes.of(self.config)
+            self.kernels, reason = choose_kernels(self.device, precision.compute, sizes)
+            if reason:
+                self.fallbacks.append(
+                    f"RoPE, the MLP's gate and the loss run as several torch operations: {reason}."
+                )
+        fusions = Fusions(model, self.family, fast, args, self.kernels)
         # Why each kernel switch cannot have its fused form, where it cannot.
         self.unfused, self._forwards = fusions.unfused, fusions.forwards
         self._choose_attention(fast)
@@ -88,15 +98,18 @@ class Runner:
                 has_core=self.flat,
                 keeps_scores="use_flash_attention" in self.unfused or _drops_scores(self.config),
                 has_prefix=bool(self.prefix),
-                balances=self._balances,
+                balances=self.balances,
                 borders=borders,
             )
             self._forwards = self._forwards | self.recompute.forwards
             self.fallbacks += self.recompute.fallbacks
-            # Such a layer keeps nothing anyway, and would repeat the gate's product too.
+            # Such a layer keeps nothing anyway, and would repeat its last product too. With
+            # LoRA, it repeats that either way.
             for mlp in fusions.gated & self.recompute.within_whole_layers():
-                del self._forwards[mlp]
-        self.has_gates = bool(fusions.gated & self._forwards.keys())
+                if mlp.down_proj not in fusions.forwards:
+                    del self._forwards[mlp]
+        self._gated: set[Any] = fusions.gated & self._forwards.keys()
+        self.has_gates = bool(self._gated)
 
     def describe(self) -> dict[str, Any]:
         in_one_call = self.use_varlen and "use_flash_attention" not in self.unfused
@@ -105,6 +118,7 @@ class Runner:
             "batches": "flat" if self.flat else "padded",
             "attention": flat_kernel if self.flat else self._attention,
             "shared_prefixes": self.flat and not self.unshared_by,
+            "kernels": self.kernels.name,
             "chunked_loss": self.family is not None,
             "fused_lora": "use_quick_lora" not in self.unfused,
             "fused_rms_norm": "use_fused_rms_norm" not in self.unfused,
@@ -115,11 +129,17 @@ class Runner:
             "recompute": self.recompute and self.recompute.describe(),
         }
 
+    def recast_weights(self) -> set[Tensor]:
+        """The weights that fused layers cast in each pass, so that no 16-bit copy is kept."""
+        layers = [mlp.down_proj for mlp in self._gated] + list(self._forwards)
+        bases = (getattr(layer, "base_layer", layer) for layer in layers)
+        return {w for base in bases if isinstance(base, LINEAR) for w in base.parameters()}
+
     def collator(self, args: DataArgument, training: bool) -> Collator:
         """A collator that shares all that this model can share and still give its stock result."""
         share = not (training and self.unshared_by)
         # These depend on the whole micro-batch, and a stem belongs to none of them.
-        batchwise = steady_length(self.config) is not None or self._balances
+        batchwise = steady_length(self.config) is not None or self.balances
         # A reentrant checkpoint's first pass has no gradients, and a stem's keys come from that.
         reentrant = self.recompute is not None and self.recompute.reentrant
         stem = share and self.has_stems and not (batchwise or reentrant)
@@ -222,10 +242,10 @@ class Runner:
         layer, finish = self.core.get_output_embeddings(), self.family.finish_logits
         trained = [weight for weight in layer.parameters() if weight.requires_grad]
         size, part = self.config.vocab_size, self.vocabulary_part
-        return Head(lambda x: finish(layer(x), self.config), size, trained, part)
+        return Head(lambda x: finish(layer(x), self.config), size, trained, part, self.kernels)
 
     def _balancing_loss(self, outputs: Any, batch: Batch) -> Tensor | None:
-        if not self._balances:
+        if not self.balances:
             return None
         if self.family is None:
             return getattr(outputs, "aux_loss", None)

@@ -1,11 +1,8 @@
 """Runs a layout through torch's variable-length flash attention, in one call."""
 
-import functools
-import inspect
-from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +12,7 @@ from llm.data.layout import Layout
 
 
 @dataclass(frozen=True)
-class _Plan:
+class Plan:
     query_borders: Tensor
     key_borders: Tensor
     longest_query: int
@@ -33,21 +30,23 @@ def varlen_attention(
     to the last key. Merging two partial attentions would save the copy, but the kernel's backward
     pass ignores the gradient of the log-sum-exp, and that would be silently wrong.
     """
-    from torch.nn.attention.varlen import varlen_attn
-
     if query.device not in layout.derived:
         layout.derived[query.device] = _plan(layout, query.device)
     plan = layout.derived[query.device]
     if plan.key_places is not None:
         key, value = key.index_select(0, plan.key_places), value.index_select(0, plan.key_places)
+    return flash_attention(query, key, value, plan, scale, window)
 
-    options: dict[str, Any] = {"window_size": (-1 if window is None else window - 1, 0)}
-    if (groups := query.shape[1] // key.shape[1]) > 1:
-        if _takes_groups(varlen_attn):
-            options["enable_gqa"] = True
-        else:
-            key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-    output = varlen_attn(
+
+def flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, plan: Plan, scale: float, window: int | None
+) -> Tensor:
+    """The operator behind torch's `varlen_attn`.
+
+    That function's Python takes longer than a small model's attention does, and in torch 2.11 it
+    does not take grouped heads, which the operator does.
+    """
+    return torch.ops.aten._flash_attention_forward.default(
         query.contiguous(),
         key.contiguous(),
         value.contiguous(),
@@ -55,18 +54,16 @@ def varlen_attention(
         plan.key_borders,
         plan.longest_query,
         plan.longest_key,
+        0.0,  # dropout
+        window is None,  # is_causal, which a window that ends at the query implies
+        False,  # return_debug_mask
         scale=scale,
-        **options,
-    )
-    return cast(Tensor, output)
+        window_size_left=-1 if window is None else window - 1,
+        window_size_right=0,
+    )[0]
 
 
-@functools.cache
-def _takes_groups(kernel: Callable[..., object]) -> bool:
-    return "enable_gqa" in inspect.signature(kernel).parameters  # since torch 2.12
-
-
-def _plan(layout: Layout, device: torch.device) -> _Plan:
+def _plan(layout: Layout, device: torch.device) -> Plan:
     seen = [layout.places((*s.ancestors, index)) for index, s in enumerate(layout.segments)]
     seen = [np.concatenate([np.arange(layout.past), places + layout.past]) for places in seen]
     queries, keys = [s.length for s in layout.segments], [len(places) for places in seen]
@@ -74,7 +71,7 @@ def _plan(layout: Layout, device: torch.device) -> _Plan:
     def send(numbers: Any, dtype: torch.dtype) -> Tensor:
         return torch.as_tensor(numbers, dtype=dtype).to(device, non_blocking=True)
 
-    return _Plan(
+    return Plan(
         query_borders=send([0, *accumulate(queries)], torch.int32),
         key_borders=send([0, *accumulate(keys)], torch.int32),
         longest_query=max(queries),

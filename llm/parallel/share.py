@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from llm.data.batches import Batch
+from llm.modeling.anatomy import all_weights
 from llm.modeling.fingerprint import fingerprint
 from llm.modeling.precision import Precision
 from llm.modeling.runner import Runner
@@ -30,7 +31,7 @@ class Share:
 
     @property
     def trained(self) -> list[Tensor]:
-        return [weight for weight in self.runner.model.parameters() if weight.requires_grad]
+        return [weight for weight in all_weights(self.runner.model) if weight.requires_grad]
 
     def fingerprint(self, weights: Iterable[Tensor]) -> str:
         """Of these weights of `whole`, before training."""

@@ -89,6 +89,9 @@ class CorpusSteps:
     def __iter__(self) -> Iterator[Step]:
         return map(self.step, range(self.count))
 
+    def join_up_to(self, tokens: int) -> None:
+        self.batch_size = max(self.batch_size, tokens // self.corpus.args.max_seq_length)
+
     def step(self, number: int) -> Step:
         numbers = self.ramp.samples(number)[self.ranks.data_rank :: self.ranks.degrees.data]
         ours, size = self.corpus.samples(numbers), self.batch_size

@@ -18,12 +18,14 @@ from llm.checkpoint.checkpoints import Checkpoint
 from llm.data.batches import Batch, Step
 from llm.data.steps import Steps, StreamSteps
 from llm.errors import DivergedError, InputError, StoppedError, first_line
+from llm.modeling.anatomy import all_modules, all_weights
 from llm.modeling.devices import is_out_of_memory, peak_memory
 from llm.training.meter import Meter, Tally
 from llm.training.method import count_trained
 from llm.training.records import write_records
 from llm.training.rules import rule_for
 from llm.training.saving import check_sound, read_model, restore_checkpoint, save_checkpoint
+from llm.training.token_budget import may_retry
 from llm.training.updates import WAY_OUT
 
 logger = logging.getLogger(__name__)
@@ -59,6 +61,7 @@ class Loop:
                 print(f"Resuming from {start.path}, at step {start.step}.", flush=True)
         self.earlier_logs = len(self.state.log_history)
         self.resumed = start.manifest["progress"] if start else {}
+        steps.join_up_to(trainer.choose_token_budget(self.resumed.get("micro_batch_tokens")))
         self.clock = time.perf_counter()
 
     def run(self, explicit_resume: bool) -> None:
@@ -105,6 +108,8 @@ class Loop:
             f"Training {trained:,} parameters for {self.state.max_steps:,} steps of "
             f"{self.steps.describe()}, on {where}."
         )
+        if budget := self.trainer.token_budget:
+            logger.info(f"A step's micro-batches are joined, up to {budget:,} tokens each.")
         try:
             self._call("on_train_begin")
         except Exception as error:
@@ -124,18 +129,19 @@ class Loop:
         step.batches = trainer.share.evened(step.batches)
         targets, samples, tokens, computed = map(int, trainer.ranks.total(step.counts()))
 
-        trainer.model.train()
+        if not all(module.training for module in all_modules(trainer.model)):
+            trainer.model.train()
         total = self._gradient(step, targets)
         trainer.share.sum_gradients()
         trainer.rule.before_update(updater.scale)
-        (loss,) = trainer.ranks.total([total.item()])
 
-        if applied := updater.clip(trainer.optimizer, loss):
+        loss, applied = updater.clip(trainer.optimizer, total)
+        if applied:
             self._call("on_pre_optimizer_step")
             trainer.optimizer.step()
             trainer.rule.after_update(state.global_step + 1)
             self._call("on_optimizer_step")
-        trainer.model.zero_grad()
+        self._clear_gradients()
         self.learning_rate = float(trainer.optimizer.param_groups[0]["lr"])
         # A skipped step moves the schedule too, so the rate follows from the step's number.
         with warnings.catch_warnings(action="ignore"):
@@ -161,18 +167,21 @@ class Loop:
     def _gradient(self, step: Step, targets: int) -> Tensor:
         """Returns the loss. A lone process that runs out of memory tries smaller micro-batches."""
         trainer = self.trainer
-        may_retry = trainer.ranks.size == 1 and not trainer.settings.galore_optim_per_parameter
         while True:
             while step.finer and step.largest >= self.too_large:
                 step = step.finer()
-            trainer.model.zero_grad()
+            self._clear_gradients()
             try:
                 return self._accumulate(step, targets)
             except (RuntimeError, MemoryError) as error:
-                if not (may_retry and step.finer and is_out_of_memory(error)):
+                if not (may_retry(trainer.settings) and step.finer and is_out_of_memory(error)):
                     raise
             self.too_large = step.largest
             trainer.note("The device ran out of memory, so large micro-batches are split further.")
+
+    def _clear_gradients(self) -> None:
+        for weight in all_weights(self.trainer.model):
+            weight.grad = None
 
     def _accumulate(self, step: Step, targets: int) -> Tensor:
         trainer, updater = self.trainer, self.trainer.updater

@@ -42,6 +42,14 @@ def estimate_memory(
     return parts
 
 
+def tokens_that_fit(plan: Plan, runner: Runner, free: int) -> int:
+    """The tokens of one flat micro-batch on a GPU that has `free` bytes beside the weights."""
+    held, shape = held_bytes(plan, runner), _Shape(plan, runner, on_cpu=False, stage=0)
+    room = free - held["gradients"] - held["optimizer"] - shape.loss_bytes(DEVICE_CHUNK)
+    # At worst, each token's keys and values are copied once more, as an ancestor's.
+    return max(room, 0) // shape.kept_bytes(tokens=1, core=2 * shape.keys)
+
+
 def held_bytes(
     plan: Plan, runner: Runner, stage: int = 0, low_rank: Sequence[Tensor] = ()
 ) -> dict[str, int]:
@@ -60,8 +68,10 @@ def held_bytes(
         "gradients": sum(count * weight.itemsize for weight, count in trained.items()),
         "optimizer": _optimizer_bytes(plan.args, trained, low_rank),
     }
-    if not degrees.stage:  # autocast keeps a 16-bit copy of each wider weight
-        parts["weights"] += sum(n * size for w, n in numbers.items() if w.itemsize > size)
+    if not degrees.stage:  # autocast keeps a 16-bit copy of each wider weight that is not fused
+        recast = runner.recast_weights()
+        wider = (n for w, n in numbers.items() if w.itemsize > size and w not in recast)
+        parts["weights"] += size * sum(wider)
         return parts
     parts = {name: count // degrees.shards for name, count in parts.items()}
     # The embedding and the head stay gathered; so do the layer that runs, and the next.
@@ -136,6 +146,10 @@ class _Shape:
                     core += 2 * self.keys * (past + segment.length)
         elif self.runner.describe()["attention"] == "eager":
             core += 2 * self.heads * tokens * batch.input_ids.shape[1]
+        return self.kept_bytes(tokens, core)
+
+    def kept_bytes(self, tokens: int, core: int) -> int:
+        """`core` counts the numbers that each layer's attention keeps beside its inputs."""
         layer = tokens * self.per_token + core
         kept, passing = layer * self.own_layers, layer  # one more for the backward pass's own
         if (recompute := self.runner.recompute) and (runs := list(map(len, self.runs))):
@@ -161,7 +175,10 @@ class _Shape:
         logits = len(batch.targets) * vocabulary
         if self.runner.family is None:
             return 2 * self.size * batch.input_ids.numel() * vocabulary + 3 * 4 * logits
-        head = self.runner.core.get_output_embeddings().weight
+        return self.loss_bytes(logits)
+
+    def loss_bytes(self, logits: int) -> int:
+        head, degrees = self.runner.core.get_output_embeddings().weight, self.plan.degrees
         # Logits, and under autocast their fp32 copy; a trained head's gradient, and each chunk's.
         chunk = min(logits, CPU_CHUNK if self.on_cpu else DEVICE_CHUNK)
         return 2 * 4 * chunk + 2 * head.nbytes // degrees.tensor * head.requires_grad

@@ -54,6 +54,7 @@ def _record(trainer: Any, status: str) -> dict[str, Any]:
             "trainable_dtype": dtype_name(precision.trainable),
             "optimizer": trainer.optimizer and type(trainer.optimizer).__name__,
             "global_batch_size": trainer.get_total_train_batch_size(trainer.args),
+            "micro_batch_tokens": trainer.token_budget,
             "layout": dataclasses.asdict(trainer.ranks.degrees),
             **trainer.runner.describe(),
         },

@@ -88,6 +88,7 @@ def save_checkpoint(trainer: Any, stream: dict[str, Any] | None) -> Path:
         "meter": dataclasses.asdict(trainer.meter),
         "updater": trainer.updater.state_dict(),
         "stream": stream,
+        "micro_batch_tokens": trainer.token_budget,
         "owes_evaluation": control.should_evaluate,
         "stopped_early": control.should_training_stop and state.global_step < state.max_steps,
     }

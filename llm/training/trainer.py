@@ -39,6 +39,7 @@ from llm.inference.engine import NotFiniteError
 from llm.modeling.adapters import check_adapter
 from llm.modeling.devices import choose_device
 from llm.modeling.fit import check_fit
+from llm.modeling.hub_kernels import refusing_downloads
 from llm.modeling.loading import origin_of
 from llm.modeling.precision import choose_precision
 from llm.parallel.group import join
@@ -46,7 +47,7 @@ from llm.parallel.plan import Plan
 from llm.parallel.ranks import Ranks
 from llm.parallel.share import share_of
 from llm.reporting import record
-from llm.training import resuming
+from llm.training import resuming, token_budget
 from llm.training.announce import announce
 from llm.training.identity import Identity
 from llm.training.judge import Judge
@@ -116,7 +117,7 @@ class SFTTrainer(transformers.Trainer):
         self.results: dict[str, float] = {}
         self.identity: Identity = {}
         self.meter, self.stop, self.rule = Meter(), StopRequest(), Rule()
-        self.started = record.now()
+        self.started, self.token_budget = record.now(), 0
         self.resumed_from: str | None = None
         self.branch: str | None = None
 
@@ -165,7 +166,8 @@ class SFTTrainer(transformers.Trainer):
 
     def create_optimizer(self, model: Any = None) -> Any:
         if self.optimizer is None:
-            plain = super().create_optimizer()
+            with refusing_downloads():  # an 8-bit optimizer imports bitsandbytes
+                plain = super().create_optimizer()
             self.optimizer = adapt_optimizer(plain, self.model, self.origin.args, self.settings)
         return self.optimizer
 
@@ -288,6 +290,20 @@ class SFTTrainer(transformers.Trainer):
     def get_total_train_batch_size(self, args: Any) -> int:
         return self.settings.global_batch
 
+    def choose_token_budget(self, earlier: int | None) -> int:
+        """The tokens up to which micro-batches are joined. A resumed run had `earlier`."""
+        asked = self.settings.micro_batch_tokens
+        pads = getattr(self.train_dataset.args, "pad_to_max_length", False)  # a corpus has no key
+        pads |= self.settings.autotuner_benchmark
+        if obstacle := token_budget.why_not_joined(self.runner, self.settings, pads):
+            if asked:
+                self.note(f"micro_batch_tokens has no effect, since {obstacle}.")
+        elif asked is not None:
+            self.token_budget = asked
+        elif not self._overridden():  # the user's loss may be a mean over the micro-batch
+            self.token_budget = token_budget.default_budget(self.runner, self.settings, earlier)
+        return self.token_budget
+
     def more_identity(self) -> Identity:
         """What else a subclass needs to be the same for a run to resume."""
         return {}
@@ -306,9 +322,15 @@ class SFTTrainer(transformers.Trainer):
         degrees = self.settings.degrees
         if degrees.divides and any(s.args.eval_with_do_generation for s in self.splits.values()):
             raise InputError(degrees.refusal("eval_with_do_generation", GENERATES))
-        for name in ("training_step", "compute_loss") if degrees.pipeline > 1 else ():
-            if getattr(type(self), name) is not getattr(SFTTrainer, name):
-                raise InputError(f"A pipeline would not call your {name}. Use sharding instead.")
+        if degrees.pipeline > 1 and (name := self._overridden()):
+            raise InputError(f"A pipeline would not call your {name}. Use sharding instead.")
+
+    def _overridden(self) -> str | None:
+        """The first method that takes a micro-batch, and that is the user's own."""
+        for name in ("training_step", "compute_loss"):
+            if name in vars(self) or getattr(type(self), name) is not getattr(SFTTrainer, name):
+                return name
+        return None
 
     def _dealer(self, collator: Collator, size: int, accumulation: int) -> Dealer:
         return Dealer(collator, size, accumulation, self.ranks.data_rank, self.ranks.degrees.data)

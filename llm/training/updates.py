@@ -50,8 +50,8 @@ class Updater:
         early = self.args.galore_optim_per_parameter and not self.why_gradients_stay
         return optimizer.taking_gradients(early and len(step.batches) == 1)
 
-    def clip(self, optimizer: Any, loss: float) -> bool:
-        """Unscales and clips the gradients. Returns whether they are fit to apply."""
+    def clip(self, optimizer: Any, own_loss: Tensor) -> tuple[float, bool]:
+        """Unscales and clips the gradients. Returns the step's loss, and whether to apply them."""
         gradients = [local(weight.grad) for weight in self.weights if weight.grad is not None]
         if self.is_scaled:
             _multiply(gradients, 1 / self.scale)
@@ -59,10 +59,13 @@ class Updater:
         if isinstance(optimizer, GaLore):  # a projection is linear, so it can be clipped instead
             freed = optimizer.freed_norms
             stand_ins = [w.grad for w in optimizer.stand_ins.values() if w.grad is not None]
-        self.gradient_norm = self.share.norm([*gradients, *freed]).item()
+        norm = self.share.norm([*gradients, *freed]).to(own_loss)
+        # The step's one wait for the device.
+        loss, self.gradient_norm = torch.stack([own_loss, norm]).tolist()
+        (loss,) = self.share.ranks.total([loss])
         if 0 < (factor := self.args.max_grad_norm / (self.gradient_norm + 1e-6)) < 1:
             _multiply([*gradients, *stand_ins], factor)
-        return math.isfinite(loss) and math.isfinite(self.gradient_norm)
+        return loss, math.isfinite(loss) and math.isfinite(self.gradient_norm)
 
     def finish(self, step: int, loss: float, applied: bool) -> None:
         """Notes how a step went. Raises DivergedError after too many bad ones in a row."""

@@ -1,0 +1,73 @@
+"""The operations in plain torch. They run on any device, and faster ones must agree with them."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+Activation = Literal["silu", "gelu_tanh"]
+
+
+class Kernels:
+    """None of these records a gradient: the fused layers call them from their autograd nodes."""
+
+    name = "torch"
+    # Whether the loss copies 16-bit logits to fp32, which triples their memory.
+    widens_logits = True
+
+    def rotate(
+        self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, sign: int
+    ) -> tuple[Tensor, Tensor]:
+        """RoPE on [batch, heads, tokens, size]. A `sign` of -1 turns back, as its gradient does.
+
+        `cos` and `sin` are [batch, tokens, size], and their two halves are equal.
+        """
+        cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)[..., : sin.shape[-1] // 2]
+
+        def turn(x: Tensor) -> Tensor:
+            turned = x * cos
+            (first, second), (new_first, new_second) = x.chunk(2, -1), turned.chunk(2, -1)
+            new_first.addcmul_(second, sin, value=-sign)
+            new_second.addcmul_(first, sin, value=sign)
+            return turned
+
+        return turn(query), turn(key)
+
+    def gate(self, activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
+        """SwiGLU or GeGLU, `activation(gate) * up`, on [tokens, width]."""
+        return _activate(activation, gate).mul_(up)
+
+    def gate_backward(
+        self, activation: Activation, gate: Tensor, up: Tensor, grad: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The gate's output again, and the gradients of `gate` and `up`. It overwrites `grad`."""
+        opened = _activate(activation, gate)
+        if activation == "silu":
+            grad_gate = torch.ops.aten.silu_backward(grad * up, gate)
+        else:
+            grad_gate = torch.ops.aten.gelu_backward(grad * up, gate, approximate="tanh")
+        grad_up = grad.mul_(opened)
+        return opened.mul_(up), grad_gate, grad_up
+
+    def cross_entropy(self, logits: Tensor, targets: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        """The summed loss of [targets, vocabulary] logits, and its gradient times `scale`.
+
+        It may overwrite the logits, where autograd would fill three more such tensors.
+        """
+        logs, columns = logits.float(), targets[:, None]
+        torch.log_softmax(logs, -1, out=logs)
+        loss, grad = F.nll_loss(logs, targets, reduction="sum"), logs.exp_()
+        grad.scatter_(1, columns, grad.gather(1, columns) - 1)
+        return loss, (grad if scale == 1 else grad.mul_(scale)).to(logits.dtype)
+
+    def weight_gradient(self, grad: Tensor, inputs: Tensor, dtype: torch.dtype) -> Tensor:
+        """[tokens, outputs] and [tokens, inputs] to [outputs, inputs], for a weight in `dtype`."""
+        return torch.mm(grad.T, inputs).to(dtype)
+
+
+PORTABLE = Kernels()
+
+
+def _activate(activation: Activation, x: Tensor) -> Tensor:
+    return F.silu(x) if activation == "silu" else F.gelu(x, approximate="tanh")

@@ -1,0 +1,49 @@
+"""How many tokens a step's micro-batches are joined up to.
+
+A GPU waits for the host unless a micro-batch has thousands of tokens, and the gradient does not
+depend on how a step is divided.
+"""
+
+import torch
+
+from llm.arguments import TrainingArguments
+from llm.modeling.anatomy import steady_length
+from llm.modeling.runner import Runner
+from llm.parallel.plan import Plan
+from llm.training.memory import tokens_that_fit
+
+# With so many tokens, even a model of 0.5B keeps an H100 busy.
+ENOUGH = 8192
+# Of the free memory that the gradients and the optimizer leave. The estimate is rough.
+_USED_SHARE = 0.5
+
+
+def why_not_joined(runner: Runner, args: TrainingArguments, pads: bool) -> str | None:
+    """Why joining micro-batches would change the result or gain nothing, if it would."""
+    if not runner.flat or pads:
+        return "the batches are padded"
+    if runner.balances:
+        return "the experts' balancing loss depends on the micro-batch"
+    if steady_length(runner.config) is not None:
+        return "this RoPE scaling depends on the micro-batch's longest example"
+    if args.degrees.pipeline > 1:
+        return "a pipeline needs its micro-batches to keep its stages busy"
+    return None
+
+
+def may_retry(args: TrainingArguments) -> bool:
+    """Whether a step that runs out of memory can start again. Other ranks would not wait."""
+    return args.processes == 1 and not args.galore_optim_per_parameter
+
+
+def default_budget(runner: Runner, args: TrainingArguments, earlier: int | None) -> int:
+    """From the GPU's free memory, unless the run had a budget `earlier`. 0 joins nothing."""
+    device = runner.device
+    if device.type != "cuda" or args.degrees.divides or not may_retry(args):
+        return 0
+    if earlier:
+        return earlier
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    free = torch.cuda.mem_get_info(device)[0] + cached
+    fitting = tokens_that_fit(Plan(runner.model, args), runner, free)
+    return min(int(_USED_SHARE * fitting) // 256 * 256, ENOUGH)
