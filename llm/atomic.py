@@ -29,6 +29,11 @@ def staging(parent: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
+def destination_of(staged: Path) -> Path:
+    """The folder that the user knows, for a hidden one inside it."""
+    return next(path for path in (staged, *staged.parents) if path.name.startswith(SCRATCH)).parent
+
+
 @contextmanager
 def explaining(folder: Path) -> Iterator[None]:
     try:
@@ -55,9 +60,9 @@ def publish(staged: Path, destination: Path, last: Sequence[str] = ()) -> None:
     """
     names = files_in(staged)
     for name in names:
-        _flush(staged / name)
+        flush(staged / name)
     if not destination.exists():
-        _flush(staged)
+        flush(staged)
         staged.rename(destination)
     else:
         for name in set(last) & set(names):
@@ -65,8 +70,8 @@ def publish(staged: Path, destination: Path, last: Sequence[str] = ()) -> None:
         for name in sorted(names, key=lambda name: name in last):
             (destination / name).parent.mkdir(parents=True, exist_ok=True)
             (staged / name).replace(destination / name)
-        _flush(destination)
-    _flush(destination.parent)
+        flush(destination)
+    flush(destination.parent)
 
 
 def write_text(path: Path, text: str) -> None:
@@ -75,7 +80,7 @@ def write_text(path: Path, text: str) -> None:
         publish(staged, path.parent)
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
     """Makes a write outlast a power cut. Not every system can do so for a folder."""
     with suppress(OSError) if path.is_dir() else nullcontext():
         descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)

@@ -12,21 +12,24 @@ from llm.arguments import manual
 from llm.arguments.convert import CONVERT_CLASSES, ConvertArgument, parse_convert
 from llm.arguments.preprocess import TokenizerArgument
 from llm.console import return_freed_memory, run_command
+from llm.outputs import Output
 from llm.reporting import record
 
 logger = logging.getLogger("llm.run_convert")  # not `__name__`, which a script loses
 
 
-def convert(args: ConvertArgument, files: TokenizerArgument) -> None:
+def start(args: ConvertArgument, files: TokenizerArgument) -> None:
+    with (output := Output("convert", args, files)).claimed():
+        convert(args, files, output)
+
+
+def convert(args: ConvertArgument, files: TokenizerArgument, output: Output) -> None:
     # These take seconds to import, so they wait until the arguments are known to be good.
     from llm.checkpoint.converting import Converter
-    from llm.training.resuming import check_free, output_folder
 
-    started, folder = record.now(), output_folder(args)
-    check_free(folder, [args], args.overwrite_output_dir)
-    converter = Converter(args, files, folder.path)
-    with folder.locked(), folder.adding(replace_all_but=()) as staged:
-        name = folder.path.absolute().name
+    started, converter = record.now(), Converter(args, files)
+    with output.writing(finished=True) as staged:
+        name = output.path.absolute().name
         content = record.heading("convert", name, None, "finished", started) | {
             "trained": False,
             "arguments": args.to_dict() | files.to_dict() | {"saver": converter.saver},
@@ -34,7 +37,7 @@ def convert(args: ConvertArgument, files: TokenizerArgument) -> None:
             "results": {"files": converter.write(staged)},
         }
         (staged / record.NAME).write_text(record.to_json(content), "utf-8")
-    logger.info(f"Converted from {converter.layout} to {converter.saver}, in {folder.path}.")
+    logger.info(f"Converted from {converter.layout} to {converter.saver}, in {output.path}.")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -42,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if manual.printed_help("convert", CONVERT_CLASSES, words):
         return 0
     return_freed_memory()
-    return run_command(lambda: convert(*parse_convert(words)))
+    return run_command(lambda: start(*parse_convert(words)))
 
 
 if __name__ == "__main__":

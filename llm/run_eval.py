@@ -24,7 +24,7 @@ def evaluate(model_args: InferenceArgument, task_args: TaskArgument, args: Repor
 
     from llm.evaluation.answers import Answers
     from llm.evaluation.benchmarks import Benchmarks
-    from llm.evaluation.output import Output
+    from llm.evaluation.output import EvalOutput
     from llm.inference.engine import OUT_OF_MEMORY, Engine
     from llm.inference.loading import Loader
     from llm.modeling.devices import explaining_memory_errors
@@ -32,30 +32,28 @@ def evaluate(model_args: InferenceArgument, task_args: TaskArgument, args: Repor
 
     if model_args.disable_tqdm:
         disable_progress_bar()
-    ranks = Ranks()
-    output = ranks.on_first(lambda: Output(args, model_args, task_args))
-    loader = Loader(model_args)
-    benchmarks = Benchmarks(task_args, loader.tokenizer)
-    warn_unused(
-        [*loader.unused(task_args.apply_chat_template), *task_args.unused(), *args.unused()]
-    )
-
-    with explaining_memory_errors(OUT_OF_MEMORY):
-        engine = Engine.of(loader.load(), model_args.batch_size, model_args.fast_path)
-        for fallback in engine.runner.fallbacks:
-            logger.warning(fallback)
-        with ExitStack() as stack:
+    ranks, output = Ranks(), EvalOutput(args, model_args, task_args)
+    with ranks.claiming(output, resumes=True):
+        loader = Loader(model_args)
+        benchmarks = Benchmarks(task_args, loader.tokenizer)
+        warn_unused(
+            [*loader.unused(task_args.apply_chat_template), *task_args.unused(), *args.unused()]
+        )
+        with explaining_memory_errors(OUT_OF_MEMORY), ExitStack() as stack:
+            engine = Engine.of(loader.load(), model_args.batch_size, model_args.fast_path)
+            for fallback in engine.runner.fallbacks:
+                logger.warning(fallback)
             journal = ranks.on_first(lambda: stack.enter_context(output.running(engine)))
             answers = Answers(engine, loader.tokenizer, ranks, journal, model_args.disable_tqdm)
             report = benchmarks.run(answers)
-            ranks.on_first(lambda: output.finish(engine, report))
+            ranks.on_first(lambda: output.write_result(engine, report))
 
     if ranks.rank == 0:
         print(report, flush=True)
     for fallback in report.fallbacks:
         logger.warning(fallback)
     speed = f" at {report.usage['tokens_per_second']:,.0f} tokens/s" * bool(engine.usage.seconds)
-    logger.info(f"Done{speed}. The results are in {output.folder.path}.")
+    logger.info(f"Done{speed}. The results are in {output.path}.")
 
 
 def start(words: Sequence[str]) -> None:

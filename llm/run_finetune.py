@@ -28,6 +28,7 @@ def finetune(
     from llm.modeling.devices import explaining_memory_errors
     from llm.training import SFTTrainer
     from llm.training.dry_run import dry_run
+    from llm.training.output import RunOutput, claimed_for_command
     from llm.training.preflight import preflight
     from llm.training.stages import run_stages
 
@@ -37,17 +38,19 @@ def finetune(
     if args.dry_run:
         dry_run(model_args, data_args, args)
         return
-    tokenizer, splits = preflight(model_args, data_args, args)
-    with explaining_memory_errors():
-        trainer = SFTTrainer(
-            load_model(model_args, args),
-            args,
-            train_dataset=splits.get("train"),
-            eval_dataset=splits.get("dev"),
-            processing_class=tokenizer,
-            gen_args=gen_args,
-        )
-    run_stages(trainer, splits.get("test"))
+    output = RunOutput("finetune", model_args, data_args, args)
+    with claimed_for_command(output, args, resumes=args.do_train):
+        tokenizer, splits = preflight(model_args, data_args, args, output)
+        with explaining_memory_errors():
+            trainer = SFTTrainer(
+                load_model(model_args, args),
+                args,
+                train_dataset=splits.get("train"),
+                eval_dataset=splits.get("dev"),
+                processing_class=tokenizer,
+                gen_args=gen_args,
+            )
+        run_stages(trainer, splits.get("test"), output)
 
 
 def dispatch(run: Run) -> None:

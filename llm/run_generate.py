@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 if not __package__:  # run as a script, it uses the code beside it, installed or not
@@ -11,7 +12,6 @@ if not __package__:  # run as a script, it uses the code beside it, installed or
 from llm.arguments import GenerateArgument, InferenceArgument, manual
 from llm.arguments.base import warn_unused
 from llm.arguments.inference import GENERATE_CLASSES, PromptArgument, parse_generate
-from llm.arguments.paths import locate
 from llm.console import reuse_freed_memory, run_command
 
 logger = logging.getLogger("llm.run_generate")  # not `__name__`, which a script loses
@@ -22,39 +22,47 @@ def generate(model_args: InferenceArgument, args: PromptArgument, gen: GenerateA
     from tqdm import tqdm
     from transformers.utils.logging import disable_progress_bar
 
-    from llm.atomic import write_text
     from llm.inference import Predictor, terminal
     from llm.inference.engine import OUT_OF_MEMORY
     from llm.inference.loading import Loader
-    from llm.inference.prompt_file import PromptFile, check_destination, reply_line
+    from llm.inference.output import RepliesFile
+    from llm.inference.prompt_file import PromptFile, reply_line
     from llm.modeling.devices import explaining_memory_errors
 
     if model_args.disable_tqdm:
         disable_progress_bar()
-    file = PromptFile(args) if args.dataset_name_or_path else None
-    check_destination(args, file.source.files if file else ())
-    loader = Loader(model_args)
-    idle = [("seed", "the choice is greedy")] * (gen.is_greedy and gen.differs("seed"))
-    idle += [("batch_size", "there is no data")] * (not file and model_args.differs("batch_size"))
-    warn_unused([*loader.unused(), *args.unused(), *gen.unused(), *idle])
+    output = RepliesFile(model_args, args, gen) if args.output_file else None
+    with output.claimed() if output else nullcontext(), explaining_memory_errors(OUT_OF_MEMORY):
+        file = PromptFile(args) if args.dataset_name_or_path else None
+        if output and file:
+            output.check_inputs(("dataset_name_or_path", path) for path in file.source.files)
+        loader = Loader(model_args)
+        idle = [("seed", "the choice is greedy")] * (gen.is_greedy and gen.differs("seed"))
+        if not file and model_args.differs("batch_size"):
+            idle.append(("batch_size", "there is no data"))
+        warn_unused([*loader.unused(), *args.unused(), *gen.unused(), *idle])
 
-    with explaining_memory_errors(OUT_OF_MEMORY):
         size, fast = model_args.batch_size, model_args.fast_path
         predictor = Predictor(loader.load(), loader.tokenizer, gen, batch_size=size, fast_path=fast)
-        lines = []
+        prompts, lines = file.prompts(predictor.prompter) if file else [], []
+        if output:
+            output.open_journal(predictor, prompts)
         if file:
-            prompts = file.prompts(predictor.prompter)
             with tqdm(total=len(prompts), unit="row", disable=model_args.disable_tqdm) as bar:
-                lines = list(file.lines(predictor.complete(prompts, bar.update)))
+                if output:
+                    replies = output.answer(predictor, prompts, bar.update)
+                else:
+                    replies = predictor.complete(prompts, lambda *_: bar.update())
+            lines = list(file.lines(replies))
         elif args.prompt:
             lines = [reply_line({"prompt": args.prompt}, terminal.answer(predictor, args.prompt))]
         else:
             terminal.chat(predictor)
 
-    if args.output_file:
-        write_text(locate(args.output_file), "".join(lines))
-    elif file:
-        sys.stdout.writelines(lines)
+        if output:
+            output.write(lines)
+        elif file:
+            sys.stdout.writelines(lines)
     if (usage := predictor.engine.usage).seconds:
         logger.info(
             f"{usage.generated_tokens:,} tokens in {usage.seconds:.1f} s: "

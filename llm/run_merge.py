@@ -12,6 +12,7 @@ from llm.arguments import manual
 from llm.arguments.base import warn_unused
 from llm.arguments.merge import MergeArgument, parse_merge
 from llm.console import return_freed_memory, run_command
+from llm.outputs import Output
 from llm.reporting import record
 
 logger = logging.getLogger("llm.run_merge")  # not `__name__`, which a script loses
@@ -19,7 +20,12 @@ logger = logging.getLogger("llm.run_merge")  # not `__name__`, which a script lo
 _NOTABLE_ROUNDING = 0.25
 
 
-def merge(args: MergeArgument) -> None:
+def start(args: MergeArgument) -> None:
+    with (output := Output("merge", args)).claimed():
+        merge(args, output)
+
+
+def merge(args: MergeArgument, output: Output) -> None:
     # These take seconds to import, so they wait until the arguments are known to be good.
     from transformers.utils.logging import disable_progress_bar
 
@@ -28,12 +34,10 @@ def merge(args: MergeArgument) -> None:
     from llm.modeling import load_tokenizer
     from llm.modeling.precision import dtype_name
     from llm.modeling.pretrained import read_generation
-    from llm.training.resuming import check_free, output_folder
 
     if args.disable_tqdm:
         disable_progress_bar()
-    started, merger, folder = record.now(), Merger(args), output_folder(args)
-    check_free(folder, [args], args.overwrite_output_dir)
+    started, merger = record.now(), Merger(args)
     check_upload(args)
     idle = [("device", "the base is float")] * (args.differs("device") and not merger.packed)
     warn_unused([*args.unused(), *idle])
@@ -45,7 +49,7 @@ def merge(args: MergeArgument) -> None:
         "model_name_or_path", sources
     )
 
-    with folder.locked(), folder.adding(replace_all_but=()) as staged:
+    with output.writing(finished=True) as staged:
         results, fallbacks = merger.write(staged), merger.fallbacks
         if (share := results["rounding_share"]) > _NOTABLE_ROUNDING:
             fallbacks.append(
@@ -58,7 +62,7 @@ def merge(args: MergeArgument) -> None:
             (staged / "generation_config.json").write_text(generation.to_json_string(), "utf-8")
         packing = merger.changes.packing
         content = record.heading(
-            "merge", folder.path.absolute().name, None, "finished", started
+            "merge", output.path.absolute().name, None, "finished", started
         ) | {
             "trained": False,
             "arguments": args.to_dict() | (vars(packing) if packing else {}),
@@ -67,8 +71,8 @@ def merge(args: MergeArgument) -> None:
         }
         (staged / record.NAME).write_text(record.to_json(content), "utf-8")
     base = f"the base as {packing.weight_quantize_algo} rounds it" if packing else "the base"
-    logger.info(f"Merged into {base}. The model is in {folder.path}.")
-    upload(folder, args)
+    logger.info(f"Merged into {base}. The model is in {output.path}.")
+    upload(output, args)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -76,7 +80,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if manual.printed_help("merge", [MergeArgument], words):
         return 0
     return_freed_memory()
-    return run_command(lambda: merge(parse_merge(words)))
+    return run_command(lambda: start(parse_merge(words)))
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 if not __package__:  # run as a script, it uses the code beside it, installed or not
@@ -17,30 +18,43 @@ from llm.arguments.preprocess import (
     parse_preprocess,
 )
 from llm.console import run_command
-from llm.errors import InputError
+from llm.outputs import FileOutput
 
 logger = logging.getLogger("llm.run_preprocess")  # not `__name__`, which a script loses
 
 
+class IndexedOutput(FileOutput):
+    key, overwrite_key = "output_prefix", "overwrite_output"
+
+    def __init__(self, args: PreprocessArgument, files: TokenizerArgument) -> None:
+        endings = [f"_{key}_document{suffix}" for key in args.keys for suffix in (".bin", ".idx")]
+        path = locate(args.output_prefix or "")
+        super().__init__("preprocess", args, files, path=path, endings=endings)
+        self.stems = [name.removesuffix(".bin") for name in self.names[::2]]
+
+    def is_ours(self, file: Path) -> bool:
+        """We write the very bytes that Megatron does, so any pair in its format counts."""
+        with suppress(OSError), file.with_suffix(".idx").open("rb") as index:
+            return index.read(7) == b"MMIDIDX"
+        return False
+
+
 def run(args: PreprocessArgument, files: TokenizerArgument) -> None:
-    prefixes = [locate(f"{args.output_prefix}_{key}_document") for key in args.keys]
-    outputs = (Path(f"{prefix}{ending}") for prefix in prefixes for ending in (".idx", ".bin"))
-    if not args.overwrite_output and (old := next(filter(Path.exists, outputs), None)):
-        raise InputError(f"{old} exists. Choose another output_prefix, or set overwrite_output.")
+    with (output := IndexedOutput(args, files)).claimed():
+        # These take seconds to import, so they wait until the arguments are known to be good.
+        from llm.data.indexed.documents import find_corpus
+        from llm.data.indexed.preprocessing import preprocess
+        from llm.modeling.loading import given_tokenizer
 
-    # These take seconds to import, so they wait until the arguments are known to be good.
-    from llm.data.indexed.documents import find_corpus
-    from llm.data.indexed.preprocessing import preprocess
-    from llm.modeling.loading import given_tokenizer
-
-    sources = [find_corpus(name, args.task_name) for name in args.input or ()]
-    tokenizer = given_tokenizer(args.for_loading(), files)
-    if not args.append_eod:
-        logger.warning("Without append_eod, a model does not see where a document ends.")
-    account = preprocess(sources, args, tokenizer, prefixes)
+        sources = [find_corpus(name, args.task_name) for name in args.input or ()]
+        tokenizer = given_tokenizer(args.for_loading(), files)
+        if not args.append_eod:
+            logger.warning("Without append_eod, a model does not see where a document ends.")
+        with output.writing() as staged:
+            account = preprocess(sources, args, tokenizer, [staged / stem for stem in output.stems])
     logger.info(
         f"Done: {account.kept:,} documents and {account.tokens:,} tokens. For input_dir, give "
-        f"{' or '.join(map(str, prefixes))}."
+        f"{' or '.join(str(output.folder / stem) for stem in output.stems)}."
     )
 
 

@@ -22,20 +22,23 @@ def pretrain(run: Pretraining) -> None:
     from llm.pretraining.dry_run import dry_run
     from llm.pretraining.preparing import prepare
     from llm.pretraining.trainer import Pretrainer
+    from llm.training.output import RunOutput, claimed_for_command
     from llm.training.stages import run_stages
 
     (return_freed_memory if saves_memory(run.model, run.training) else reuse_freed_memory)()
     if run.training.disable_tqdm:
         disable_progress_bar()
-    prepared = prepare(run)
-    if run.training.dry_run:
-        dry_run(prepared)
-        return
-    with explaining_memory_errors():
-        trainer = Pretrainer(prepared.load(), run, prepared.splits, prepared.tokenizer)
-    for fallback in prepared.fallbacks:
-        trainer.note(fallback)
-    run_stages(trainer, prepared.splits.get("test"))
+    output = RunOutput("pretrain", *run)
+    with claimed_for_command(output, run.training, resumes=run.training.do_train):
+        prepared = prepare(run, output)
+        if run.training.dry_run:
+            dry_run(prepared)
+            return
+        with explaining_memory_errors():
+            trainer = Pretrainer(prepared.load(), run, prepared.splits, prepared.tokenizer)
+        for fallback in prepared.fallbacks:
+            trainer.note(fallback)
+        run_stages(trainer, prepared.splits.get("test"), output)
 
 
 def start(words: Sequence[str]) -> None:

@@ -12,6 +12,7 @@ from llm.arguments import manual
 from llm.arguments.finetune import CLASSES, Run, parse_finetune
 from llm.arguments.launch import is_first_process
 from llm.console import reuse_freed_memory, run_command
+from llm.outputs import Output
 from llm.parallel.launch import run_everywhere
 
 logger = logging.getLogger("llm.run_quant")  # not `__name__`, which a script loses
@@ -26,24 +27,27 @@ def quantize(run: Run) -> None:
     from llm.quantizing import qat
     from llm.quantizing.job import Job, explaining_errors
     from llm.training.dry_run import DONE
+    from llm.training.output import claimed_for_command
 
     reuse_freed_memory()
     if run.training.disable_tqdm:
         disable_progress_bar()
-    job = Job(run)
-    if run.training.dry_run and run.quant.do_qat:
-        qat.dry_run(job)
-    elif run.training.dry_run:
-        print(DONE)
-    elif run.quant.do_qat:
-        with explaining_errors(), explaining_memory_errors():
-            qat.train_and_export(job)
-    else:
-        job.export(job.source)
-    if is_first_process() and not run.training.dry_run:
-        job.score_whole()
-        logger.info(f"Done. The export is in {job.folder.path}.")
-        upload(job.folder, run.model)
+    output = Output("quant", *run)
+    with claimed_for_command(output, run.training, resumes=run.quant.do_qat):
+        job = Job(run, output)
+        if run.training.dry_run and run.quant.do_qat:
+            qat.dry_run(job)
+        elif run.training.dry_run:
+            print(DONE)
+        elif run.quant.do_qat:
+            with explaining_errors(), explaining_memory_errors():
+                qat.train_and_export(job)
+        else:
+            job.export(job.source)
+        if is_first_process() and not run.training.dry_run:
+            job.score_whole()
+            logger.info(f"Done. The export is in {output.path}.")
+            upload(output, run.model)
 
 
 def start(words: Sequence[str]) -> None:

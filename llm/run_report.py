@@ -11,8 +11,8 @@ if not __package__:  # run as a script, it uses the code beside it, installed or
 from llm.arguments import manual
 from llm.arguments.paths import locate
 from llm.arguments.report import SummaryArgument, parse_report
-from llm.checkpoint.folder import OutputFolder
 from llm.console import run_command
+from llm.outputs import Output
 from llm.reporting import page, text
 from llm.reporting.comparing import Comparison
 from llm.reporting.finding import find_entries
@@ -21,30 +21,40 @@ from llm.reporting.tables import tables_of
 logger = logging.getLogger("llm.run_report")  # not `__name__`, which a script loses
 
 
-def report(args: SummaryArgument) -> None:
+def start(args: SummaryArgument) -> None:
+    folders = list(map(locate, args.input_dir or ()))
     if args.compare:
         comparison = Comparison(list(map(locate, args.compare)))
         print(comparison, flush=True)
         if args.tolerance is not None:
             comparison.check(args.tolerance)
             logger.info(f"The losses agree within {args.tolerance:g}.")
-        return
-    tables = tables_of(find_entries(list(map(locate, args.input_dir or ()))))
+    elif args.output_dir:
+        output = Output("report", args)
+        if output.ledger.command == "sweep" and all(map(output.path.samefile, folders)):
+            output.command = "sweep"  # this refreshes the sweep's own report
+        with output.claimed(resumes=True):
+            report(folders, output)
+    else:
+        report(folders)
+
+
+def report(folders: Sequence[Path], output: Output | None = None) -> None:
+    tables = tables_of(find_entries(folders))
     print(markdown := text.markdown(tables), flush=True)
-    if args.output_dir:
+    if output:
         files = {"report.md": markdown, "report.html": page.html(tables), **text.csv_files(tables)}
-        (folder := OutputFolder(locate(args.output_dir))).check_writable()
-        with folder.adding() as staged:
+        with output.writing(keeps_earlier=True) as staged:
             for name, content in files.items():
                 (staged / name).write_bytes(content.encode(errors="replace"))
-        logger.info(f"The page is {folder.path / 'report.html'}.")
+        logger.info(f"The page is {output.path / 'report.html'}.")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     if manual.printed_help("report", [SummaryArgument], words):
         return 0
-    return run_command(lambda: report(parse_report(words)))
+    return run_command(lambda: start(parse_report(words)))
 
 
 if __name__ == "__main__":

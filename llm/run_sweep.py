@@ -3,6 +3,7 @@
 import logging
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 
 if not __package__:  # run as a script, it uses the code beside it, installed or not
@@ -11,20 +12,26 @@ if not __package__:  # run as a script, it uses the code beside it, installed or
 from llm import run_report
 from llm.arguments import manual
 from llm.arguments.base import warn_unused
-from llm.arguments.report import SummaryArgument
 from llm.arguments.sweep import SweepArgument, parse_sweep
-from llm.checkpoint.folder import OutputFolder
 from llm.console import run_command
 from llm.errors import ScullerError
+from llm.outputs import Output
 from llm.sweeping.jobs import Planner
 from llm.sweeping.running import Sweep
 
 logger = logging.getLogger("llm.run_sweep")  # not `__name__`, which a script loses
 
 
-def sweep(args: SweepArgument) -> None:
+def start(args: SweepArgument) -> None:
     planner = Planner(args)
-    (folder := OutputFolder(planner.root)).check_writable()
+    output = Output("sweep", args, path=planner.root)
+    if args.dry_run:
+        output.check(resumes=True)
+    with nullcontext() if args.dry_run else output.claimed(resumes=True):
+        sweep(args, planner, output)
+
+
+def sweep(args: SweepArgument, planner: Planner, output: Output) -> None:
     warn_unused(args.unused())
     for remark in planner.remarks:
         logger.info(remark)
@@ -33,7 +40,7 @@ def sweep(args: SweepArgument) -> None:
     from llm.sweeping.checking import check
     from llm.training.signals import StopRequest
 
-    jobs = Sweep(planner)
+    jobs = Sweep(planner, output)
     check(planner, jobs.waiting)
     logger.info(f"All configs are good. {len(jobs.done)} jobs have finished already.")
     for warning in jobs.outdated():
@@ -43,9 +50,9 @@ def sweep(args: SweepArgument) -> None:
             print(f"{job.name}: {job.verb}{', if it is the best' * job.is_for_best}")
         return
     stop = StopRequest()
-    with folder.locked(), stop.listening():
+    with stop.listening():
         jobs.run(stop)
-    run_report.report(SummaryArgument(input_dir=[str(folder.path)], output_dir=str(folder.path)))
+    run_report.report([output.path], output)
     if jobs.failed:
         names = ", ".join(f"{job.name} ({job.verb})" for job in jobs.failed)
         raise ScullerError(f"These failed: {names}. Mend them, and run the same command again.")
@@ -55,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     if manual.printed_help("sweep", [SweepArgument], words):
         return 0
-    return run_command(lambda: sweep(parse_sweep(words)))
+    return run_command(lambda: start(parse_sweep(words)))
 
 
 if __name__ == "__main__":

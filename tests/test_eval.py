@@ -16,7 +16,6 @@ from llm.data.base_templates import choose_template
 from llm.evaluation import evaluate
 from llm.evaluation.asking import Asker
 from llm.evaluation.grading import extract_numbers
-from llm.evaluation.journal import NAME as JOURNAL
 from llm.evaluation.loading import load_exam
 from llm.evaluation.tasks import TASKS
 from llm.evaluation.text_metrics import text_metrics
@@ -193,7 +192,7 @@ def test_the_command_reports_every_task(run, tmp_path, model_dir):
         "g",
         str(model_dir),
     )
-    assert len(predictions) == 14 + 5 + 4 + 1 and not (tmp_path / "out" / JOURNAL).exists()
+    assert len(predictions) == 14 + 5 + 4 + 1 and not list((tmp_path / "out").glob(".*"))
 
     marks = {s: [p["acc"] for p in predictions if p.get("subject") == s] for s in SIZES}
     every, results = [mark for some in marks.values() for mark in some], record["results"]
@@ -205,7 +204,7 @@ def test_the_command_reports_every_task(run, tmp_path, model_dir):
     assert record["tasks"]["mmlu"]["categories"]["stem"]["acc"] == statistics.fmean(every[:10])
     assert results["inference_tokens_per_second"] > 0
 
-    assert "finished evaluation" in run(*flags, status=2)
+    assert "finished run of `sculler eval`" in run(*flags, status=2)
     run(*flags, "--batch_size=1", "--overwrite_output_dir", '--max_memory={"cpu": "100KB"}')
     again, others = read(tmp_path / "out")
     assert [p.get("prediction") for p in others] == [p.get("prediction") for p in predictions]
@@ -227,7 +226,7 @@ def test_an_interrupted_evaluation_goes_on_where_it_stopped(run, tmp_path, monke
         assert "answers so far are kept" in run(*flags, status=130)
     assert json.loads((tmp_path / "out/run.json").read_text())["status"] == "interrupted"
     assert "other weights" in run(*flags, "--dtype=bfloat16", status=2)
-    with (tmp_path / "out" / JOURNAL).open("a") as journal:
+    with (tmp_path / "out" / ".sculler-answers.jsonl").open("a") as journal:
         journal.write('\n["cut sho')
     assert "Resuming, with the 11 answers" in run(*flags)
     (whole, expected), (resumed, found) = read(tmp_path / "whole"), read(tmp_path / "out")
@@ -243,7 +242,7 @@ def test_faults_come_before_any_output(run, tmp_path, model_dir):
     assert "no chat template" in run(
         "--task=arc", "--apply_chat_template", "--chat_template=none", status=2
     )
-    assert "holds a model" in run("--task=arc", out=model_dir, status=2)
+    assert "did not write" in run("--task=arc", out=model_dir, status=2)
     assert not (tmp_path / "out").exists()
     printed = run("--task=arc", "--ppl_length=9", "--default_system=x")
     assert "default_system (apply_chat_template is off); ppl_length (ppl is not" in printed

@@ -140,7 +140,7 @@ def test_a_file_is_answered_in_order_with_or_without_replies(run, tokenizer, tmp
     run(*flags, "--overwrite_output_file", "--max_samples=2")
     assert lines(out.read_text()) == found[:2]
     assert (
-        "is the input"
+        "holds rows.jsonl, which Sculler did not write"
         in run(*flags, "--output_file", file, "--overwrite_output_file", status=2).err
     )
 

@@ -19,10 +19,10 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from llm.arguments import ModelArgument
 from llm.checkpoint import upload as uploading
-from llm.checkpoint.folder import OutputFolder
 from llm.checkpoint.upload import check_upload, upload
 from llm.errors import InputError, ScullerError
 from llm.modeling.hubs import fetch, hub_options
+from llm.outputs import Output
 from tests import hub_servers, tiny
 
 file_download = pytest.importorskip("aistudio_sdk.file_download")
@@ -105,8 +105,8 @@ def result(tmp_path):
 
 
 def saved(path, files):
-    folder = OutputFolder(path)
-    with folder.adding() as staged:
+    folder = Output("merge", path=path)
+    with folder.writing() as staged:
         for name, content in files.items():
             (staged / name).parent.mkdir(exist_ok=True)
             (staged / name).write_bytes(content)
@@ -381,7 +381,7 @@ def test_a_failed_upload_loses_nothing_and_its_command_retries_it(
 def test_a_failure_at_any_step_is_an_error(hub, step, result, capsys):
     hub.fail(step)
     message = failure(result, to(hub, private=False))
-    assert contents(result.path) == RESULT
+    assert contents(result.path).items() > RESULT.items()
     hub.failures.clear()
     words = shlex.split(message.splitlines()[-1])
     token = [f"--{key}={value}" for key, value in keys(hub).items() if "token" in key]

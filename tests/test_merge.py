@@ -126,7 +126,7 @@ def test_faults_lose_nothing(merge, tmp_path, monkeypatch):
     other = save_base(tmp_path / "other", hidden_size=16)
     assert "its shapes are not the model's" in merge(f"--model_name_or_path={other}", status=2)
     assert "holds this run's lora_path" in merge(f"--output_dir={tmp_path / 'adapter'}", status=2)
-    assert "holds this run's model_name_or_path" in merge(f"--output_dir={base}", status=2)
+    assert "did not write" in merge(f"--output_dir={base}", status=2)
     assert "device = 'tpu'" in merge("--device=tpu", status=2)
 
     def fail(*_):

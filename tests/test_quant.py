@@ -254,7 +254,7 @@ def test_overflowing_inputs_name_their_layer_and_leave_nothing(quant):
     model.model.layers[1].mlp.up_proj.weight.data[0, 0] = math.nan
     quant.use(model)
     assert "up_proj.weight is not finite" in quant.run(2, **INT4)
-    assert [path.name for path in quant.out.iterdir() if path.name != ".sculler-lock"] == []
+    assert not quant.out.exists()
 
 
 @pytest.mark.parametrize("keys", [INT4 | {"group_size": -1}, GPTQ | {"group_size": -1}, INT8])

@@ -4,7 +4,6 @@ import contextlib
 import os
 import shutil
 import signal
-import sys
 
 import pytest
 import torch
@@ -12,43 +11,14 @@ from safetensors.torch import load, load_file
 
 from llm import atomic
 from llm.checkpoint.checkpoints import Checkpoint
-from llm.checkpoint.folder import OutputFolder
 from llm.modeling.runner import Runner
 from llm.training import SFTTrainer
 from llm.training.progress import Progress
 from tests import tiny
+from tests.kills import every_state_of
 
 NOISY = {"lora": True, "lora_dropout": 0.2, "num_train_epochs": 2}
 BEST = {"evaluation_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
-LISTENERS = []
-sys.addaudithook(lambda event, _: LISTENERS and LISTENERS[0](event))
-
-
-@contextlib.contextmanager
-def every_state_of(folder, copies):
-    """Copies the folder whenever it has changed, which is what a kill would have left behind."""
-    seen = set()
-
-    def listen(event):
-        if event not in ("open", "os.rename", "os.remove", "os.rmdir", "os.mkdir"):
-            return
-        LISTENERS.clear()
-        files = {name: (folder / name).stat() for name in atomic.files_in(folder)}
-        # Half-written files all look alike to a resume, so one state with them will do.
-        state = frozenset(
-            atomic.SCRATCH if name.startswith(atomic.SCRATCH) else (name, stat.st_mtime_ns)
-            for name, stat in files.items()
-        )
-        if files and state not in seen:
-            seen.add(state)
-            shutil.copytree(folder, copies / str(len(seen)))
-        LISTENERS.append(listen)
-
-    LISTENERS.append(listen)
-    try:
-        yield
-    finally:
-        LISTENERS.clear()
 
 
 @contextlib.contextmanager
@@ -82,7 +52,7 @@ def curve(record):
 @pytest.mark.thorough(one_in=2)
 def test_a_run_killed_at_any_point_ends_with_the_same_weights(job, keys, tmp_path):
     job.keys |= {"save_steps": 5, "save_total_limit": 1} | keys
-    with every_state_of(job.out, tmp_path / "killed"):
+    with every_state_of(job.out, tmp_path / "killed", only_visible=True):
         job.run()
     states = list((tmp_path / "killed").iterdir())
     assert len(states) > 20
@@ -262,11 +232,6 @@ def test_other_peoples_models_and_our_inputs_are_never_replaced(job, model_dir, 
         assert f"holds this run's {key}" in job.run(2, **{key: job.out})
     job.run(2, lora=True, lora_target="nothing")
     assert job.weights() == weights
-
-
-def test_two_runs_cannot_share_a_folder(job):
-    with OutputFolder(job.out).locked():
-        assert "Another run is writing" in job.run(2)
 
 
 def test_a_full_disk_is_a_short_error_and_loses_nothing(job, monkeypatch):

@@ -21,7 +21,6 @@ class Inline:
 
     def __init__(self, started, command, env, **_):
         self.stdin, self.returncode, self.started, self.env = io.BytesIO(), None, started, env
-        self.stdin.close = lambda: None
 
     def poll(self):
         if self.returncode is None:

@@ -144,6 +144,13 @@ def test_saving_never_replaces_other_work(model_dir, data_dir, tmp_path):
         trained.save_model(shutil.copytree(model_dir, tmp_path / "theirs"))
 
     trained.save_model(tmp_path / "export")
+    trained.save_model(tmp_path / "export")  # its own
+    with pytest.raises(InputError, match="set overwrite_output_dir"):
+        fresh.save_model(tmp_path / "export")
+    fresh = build(model_dir, data_dir, tmp_path / "run", overwrite_output_dir=True)
+    for result in ("run", "run/../run"):
+        with pytest.raises(InputError, match="holds a training run"):
+            fresh.save_model(tmp_path / result)
     fresh.save_model(tmp_path / "export")
     assert not list((tmp_path / "export").glob("adapter*"))
 

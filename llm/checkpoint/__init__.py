@@ -1,1 +1,1 @@
-"""Atomic saves, the output folder, and model weights on disk."""
+"""Checkpoints, model weights on disk, merging, converting and uploading."""

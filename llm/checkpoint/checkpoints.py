@@ -1,8 +1,14 @@
 """A checkpoint on disk: a folder with a manifest that lists its files."""
 
+import functools
+import itertools
 import json
+import logging
+import re
 import shutil
+import zlib
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,8 +17,16 @@ from typing import Any, Self
 from llm import atomic
 from llm.errors import InputError
 
+logger = logging.getLogger(__name__)
+
 MANIFEST = "checkpoint.json"
 FORMAT, VERSION = "sculler-checkpoint", 1
+
+_FIELDS = {"version": int, "step": int, "identity": dict, "progress": dict, "files": dict}
+_FOLDER_NAME = re.compile(r"checkpoint-(\d+)")
+# Part of the format: a file's checksum is the CRC-32 of the CRC-32s of such blocks.
+_BLOCK = 2**24
+_READERS = 8
 
 
 @dataclass(frozen=True)
@@ -22,16 +36,18 @@ class Checkpoint:
 
     @classmethod
     def open(cls, path: Path) -> Self | None:
-        """The checkpoint in this folder, or None if it holds none of ours."""
+        """The checkpoint in this folder, or None if it has no sound manifest of ours."""
         try:
             manifest = json.loads((path / MANIFEST).read_bytes())
-        except (OSError, ValueError):
+        except (OSError, ValueError, RecursionError):
             return None
         if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
             return None
-        if manifest["version"] > VERSION:
+        if isinstance(version := manifest.get("version"), int) and version > VERSION:
             raise InputError(f"{path} was written by a newer Sculler. Upgrade to use it.")
-        return cls(path, manifest)
+        has_fields = all(isinstance(manifest.get(key), kind) for key, kind in _FIELDS.items())
+        is_sound = has_fields and manifest["files"] and "branch" in manifest
+        return cls(path, manifest) if is_sound else None
 
     @property
     def step(self) -> int:
@@ -42,6 +58,16 @@ class Checkpoint:
         """False where a copy was cut short, or a file was removed since."""
         sizes = {self.path / name: size for name, size in self.manifest["files"].items()}
         return all(file.is_file() and file.stat().st_size == size for file, size in sizes.items())
+
+    @property
+    def is_intact(self) -> bool:
+        """Complete, and with the content that was saved. This reads every file, once."""
+        if not self.is_complete:
+            return False
+        if (saved := self.manifest.get("checksums")) is None:  # the first release took none
+            return True
+        files = {name: self.path / name for name in self.manifest["files"]}
+        return saved == {n: _known_checksum(f, f.stat().st_ctime_ns) for n, f in files.items()}
 
     def remove(self) -> None:
         """Removes the files that we wrote. Anything that the user put beside them stays."""
@@ -61,7 +87,55 @@ def writing_checkpoint(path: Path, **manifest: Any) -> Iterator[Path]:
     """Gives a folder to fill, which then becomes the checkpoint at `path` in one move."""
     with atomic.staging(path.parent) as staged:
         yield staged
-        files = {name: (staged / name).stat().st_size for name in atomic.files_in(staged)}
-        content = {"format": FORMAT, "version": VERSION, **manifest, "files": files}
+        names = atomic.files_in(staged)
+        content = {"format": FORMAT, "version": VERSION, **manifest}
+        content["files"] = {name: (staged / name).stat().st_size for name in names}
+        content["checksums"] = {name: _checksum(staged / name) for name in names}
         (staged / MANIFEST).write_text(json.dumps(content, indent=2), "utf-8")
+        if any((path / name).exists() for name in (*names, MANIFEST)):
+            set_aside(path, "other")
         atomic.publish(staged, path, last=[MANIFEST])
+
+
+def checkpoints_in(folder: Path) -> list[Checkpoint]:
+    """A run's checkpoints, complete or not, oldest first."""
+    found = map(Checkpoint.open, folders_after(folder, -1))
+    return sorted(filter(None, found), key=lambda checkpoint: checkpoint.step)
+
+
+def folders_after(folder: Path, step: int) -> list[Path]:
+    """Whatever is named like a checkpoint of a later step."""
+    matches = ((path, _FOLDER_NAME.fullmatch(path.name)) for path in folder.glob("checkpoint-*"))
+    return sorted(path for path, match in matches if match and int(match[1]) > step)
+
+
+def set_aside(path: Path, state: str) -> None:
+    """Renames a folder that is in the way of a run's coming checkpoints."""
+    names = (path.with_name(f"superseded-{n}-{path.name}") for n in itertools.count(1))
+    aside = path.rename(next(name for name in names if not name.exists()))
+    logger.warning(f"The {state} {path.name} is set aside as {aside}.")
+
+
+def rotate(folder: Path, limit: int | None, best_step: int | None) -> None:
+    """Keeps `limit` checkpoints, but always the newest, to resume from, and the best."""
+    checkpoints = checkpoints_in(folder)
+    spare = [checkpoint for checkpoint in checkpoints[:-1] if checkpoint.step != best_step]
+    for checkpoint in spare[: max(len(checkpoints) - limit, 0)] if limit else ():
+        checkpoint.remove()
+
+
+def _checksum(file: Path) -> int:
+    """Threads take a block each, so that the sums keep up with a fast disk."""
+
+    def of_block(start: int) -> bytes:
+        with file.open("rb") as stream:
+            stream.seek(start)
+            return zlib.crc32(stream.read(_BLOCK)).to_bytes(4)
+
+    with ThreadPoolExecutor(_READERS) as pool:
+        return zlib.crc32(b"".join(pool.map(of_block, range(0, file.stat().st_size, _BLOCK))))
+
+
+@functools.cache
+def _known_checksum(file: Path, last_change: int) -> int:
+    return _checksum(file)

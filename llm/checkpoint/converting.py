@@ -12,7 +12,6 @@ from llm.arguments.convert import ConvertArgument
 from llm.arguments.paths import source_of
 from llm.arguments.preprocess import NO_TOKENIZER, TokenizerArgument
 from llm.conversion.megatron_layout import Split
-from llm.conversion.megatron_reading import iteration_of
 from llm.conversion.megatron_writing import MegatronWriter
 from llm.conversion.sources import layout_of, open_model
 from llm.errors import InputError
@@ -26,7 +25,7 @@ logger = logging.getLogger(__name__)
 class Converter:
     """Building one checks that the model can be written as asked."""
 
-    def __init__(self, args: ConvertArgument, files: TokenizerArgument, out: Path) -> None:
+    def __init__(self, args: ConvertArgument, files: TokenizerArgument) -> None:
         self.args, source = args, source_of(args.model_name_or_path or "")
         loader = ModelArgument(
             tokenizer_name_or_path=args.tokenizer_name_or_path, hub_token=args.hub_token
@@ -39,14 +38,6 @@ class Converter:
             template = args.template_model and source_of(args.template_model)
             self.model = open_model(source, tokenizer, template, **hub)
             self.model.names()
-        iteration = iteration_of(Path(source)) if self.layout == "megatron" else None
-        inputs = [
-            Path(source),
-            *([iteration.parent] if iteration else []),
-            *([Path(template)] if template else []),
-        ]
-        if out.resolve() in [path.resolve() for path in inputs]:
-            raise InputError(f"{out} holds this run's input. Choose another output_dir.")
 
         self.saver = args.saver_for(self.layout)
         if self.saver == self.layout == "huggingface":

@@ -18,10 +18,10 @@ from llm.arguments.hub import UPLOADS, HubArgument
 from llm.arguments.parser import parse
 from llm.arguments.paths import PACKAGE, locate, looks_local
 from llm.checkpoint.destinations import DESTINATIONS, Destination
-from llm.checkpoint.folder import OutputFolder
 from llm.console import run_command
 from llm.errors import Faults, InputError, ScullerError
 from llm.modeling.hub_errors import HubError, without_token
+from llm.outputs import Output
 
 _MODULE = "llm.checkpoint.upload"  # not `__name__`, which a command's module loses
 logger = logging.getLogger(_MODULE)
@@ -49,13 +49,13 @@ def check_upload(args: HubArgument) -> None:
     faults.raise_any()
 
 
-def upload(folder: OutputFolder, args: HubArgument) -> None:
+def upload(folder: Output, args: HubArgument) -> None:
     """Uploads the folder's result. One hub's failure does not keep it from the other."""
     if not args.uploads:
         return
-    names = _result(folder)
     failures = {}
     with folder.locked():
+        names = _result(folder)
         for switch in args.uploads:
             try:
                 repo = DESTINATIONS[switch](args)
@@ -86,7 +86,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not args.uploads:
             raise InputError(f"There is nothing to do. Set {' or '.join(UPLOADS)}.")
         warn_unused(args.unused())
-        upload(OutputFolder(locate(words[0])), args)
+        upload(Output("upload", path=locate(words[0])), args)
 
     return run_command(recipe)
 
@@ -124,11 +124,11 @@ def _send(repo: Destination, folder: Path, names: Sequence[str]) -> None:
     logger.info(f"Uploaded to {repo}, which is {'public' if public else 'private'}.")
 
 
-def _result(folder: OutputFolder) -> list[str]:
-    names = [name for name in folder.results() if name not in _STAY_HERE]
-    if not (names and folder.holds_model()):
+def _result(folder: Output) -> list[str]:
+    names = [name for name in sorted(folder.ledger.files) if name not in _STAY_HERE]
+    if not (names and folder.ledger.holds_model):
         raise InputError(f"{folder.path} holds no result of Sculler's. Give a run's output_dir.")
-    if gone := [name for name in names if not (folder.path / name).is_file()]:
+    if gone := sorted(folder.ledger.missing - set(_STAY_HERE)):
         raise InputError(f"{folder.path} has lost {gone[0]}. Put it back to upload the result.")
     return names
 
@@ -154,7 +154,7 @@ def _for_others(
     return files
 
 
-def _retry_command(folder: OutputFolder, args: HubArgument, switches: Sequence[str]) -> str:
+def _retry_command(folder: Output, args: HubArgument, switches: Sequence[str]) -> str:
     words = [sys.executable, "-m", _MODULE, str(folder.path.absolute())]
     for switch in switches:
         words.append(f"--{switch}")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from llm.data.formats import SUFFIXES, suffix_of
 from llm.errors import InputError
+from llm.outputs.ledger import without_results
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +69,8 @@ def corpus_files(folder: Path) -> list[Path]:
 
 
 def _entries(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not _NO_DATA.fullmatch(path.name.lower()))
+    paths = without_results(folder.iterdir())  # a run's output_dir may be its data's folder
+    return sorted(path for path in paths if not _NO_DATA.fullmatch(path.name.lower()))
 
 
 def _is_data(path: Path, *more_suffixes: str) -> bool:

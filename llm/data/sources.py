@@ -1,6 +1,5 @@
 """Finds what a data set's name stands for: files, a folder, a saved data set or a hub's."""
 
-import glob
 import logging
 import re
 from collections.abc import Iterator, Sequence
@@ -15,6 +14,7 @@ from llm.data.formats.arrow import dataset_rows
 from llm.data.formats.rows import Aside, Row
 from llm.data.shapes import Spelling
 from llm.errors import InputError, first_line
+from llm.outputs.ledger import find_matches
 
 logger = logging.getLogger(__name__)
 
@@ -70,8 +70,8 @@ def find_sources(name: str, subset: str | None = None, lazy: bool = False) -> di
     if path.is_dir():
         splits = split_paths(path)
         return {split: _split_source(path, split, paths) for split, paths in splits.items()}
-    matches = [str(path)] if path.exists() else glob.glob(str(path), recursive=True)  # noqa: PTH207
-    return {WHOLE: files_source(str(path), [Path(m) for m in matches if not Path(m).is_dir()])}
+    matches = [path] if path.exists() else find_matches(path)
+    return {WHOLE: files_source(str(path), [match for match in matches if not match.is_dir()])}
 
 
 def files_source(label: str, files: Sequence[Path]) -> Source:

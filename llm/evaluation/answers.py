@@ -8,12 +8,12 @@ from tqdm import tqdm
 
 from llm.arguments import GenerateArgument
 from llm.data.encoder import Tokens
-from llm.evaluation.journal import Journal
 from llm.evaluation.loading import digest
 from llm.inference.decoding import Decoding, Draft
 from llm.inference.engine import Engine, NotFiniteError, Usage
 from llm.inference.generation import generate
 from llm.inference.scoring import Choices, score_choices
+from llm.outputs.journal import Journal
 from llm.parallel.ranks import Ranks
 
 

@@ -9,6 +9,7 @@ from llm.arguments import TaskArgument
 from llm.arguments.paths import locate
 from llm.data.formats import SUFFIXES, suffix_of
 from llm.errors import InputError
+from llm.outputs.ledger import without_results
 
 logger = logging.getLogger(__name__)
 
@@ -89,7 +90,7 @@ def files_around(path: Path) -> Files:
 
 
 def _walk(folder: Path, suffixes: Sequence[str], depth: int) -> Iterator[Path]:
-    for path in folder.iterdir():
+    for path in without_results(folder.iterdir()):
         if _NO_DATA.fullmatch(path.name.lower()):
             continue
         if path.is_dir():

@@ -1,5 +1,6 @@
 """Loads whatever was saved, to run it: a model, a checkpoint, or an adapter with its base."""
 
+import hashlib
 import json
 import logging
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from llm.arguments.paths import locate, looks_local, source_of
 from llm.data.base_templates import as_tuned, choose_template
 from llm.data.tailoring import THINKING
 from llm.errors import InputError
+from llm.inference.engine import Engine
 from llm.inference.placing import place, should_spread
 from llm.modeling import pretrained
 from llm.modeling.anatomy import core_of
@@ -39,6 +41,17 @@ def load_pretrained(args: InferenceArgument) -> tuple[Any, Any]:
     """The model, frozen and on its devices, and its tokenizer."""
     loader = Loader(args)
     return loader.load(), loader.tokenizer
+
+
+def model_identity(engine: Engine) -> dict[str, str]:
+    """All about a loaded model that its answers depend on. Journals store it."""
+    runner = engine.runner
+    config = json.loads(runner.core.config.to_json_string()) | {"transformers_version": None}
+    return {
+        "weights": runner.model.sculler_loaded.description["fingerprint"],
+        "dtype": dtype_name(runner.precision.compute),
+        "config": hashlib.sha256(str(config).encode(errors="replace")).hexdigest()[:16],
+    }
 
 
 class Loader:

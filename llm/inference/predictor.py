@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from llm.arguments import GenerateArgument
@@ -56,11 +56,15 @@ class Predictor:
     def complete(
         self,
         prompts: Sequence[Prompt],
-        on_done: Callable[[], object] = lambda: None,
+        on_done: Callable[[int, Reply], object] = lambda *_: None,
         on_text: Callable[[str], None] | None = None,
+        known: Mapping[int, Reply] | None = None,
     ) -> list[Reply]:
-        """Rows are numbered over all calls, so that asking again samples anew."""
-        engine, first, replies = self.engine, self._answered, {}
+        """`on_done` gets each reply with its prompt's index. Those in `known` are not made again.
+
+        Rows are numbered over all calls, so that asking again samples anew.
+        """
+        engine, first, replies = self.engine, self._answered, dict(known or {})
         self._answered += len(prompts)
         if cut := sum(prompt.truncated for prompt in prompts):
             logger.warning(
@@ -70,16 +74,17 @@ class Predictor:
         drafts = [
             Draft(number, engine.row(prompt.tokens), self._room(prompt), prompt.is_open)
             for number, prompt in enumerate(prompts, first)
+            if number - first not in replies
         ]
 
         def finish(number: int, reply: Reply) -> None:
-            truncated = prompts[number - first].truncated
-            replies[number] = dataclasses.replace(reply, prompt_truncated=truncated)
-            on_done()
+            index = number - first
+            replies[index] = dataclasses.replace(reply, prompt_truncated=prompts[index].truncated)
+            on_done(index, replies[index])
 
         decoding = Decoding(self.model, self.tokenizer, self.args, on_text, shows_special=True)
         generate(engine, decoding, drafts, finish, keep=on_text is not None)
-        return [replies[draft.number] for draft in drafts]
+        return [replies[index] for index in range(len(prompts))]
 
     def _room(self, prompt: Prompt) -> int:
         return min(self.new_tokens, self.engine.positions - len(prompt.tokens))

@@ -9,8 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from llm.arguments.inference import PromptArgument
-from llm.arguments.paths import locate
-from llm.checkpoint.folder import OutputFolder
 from llm.data.account import Account, printable
 from llm.data.blocks import BAD, MOST_FAULTS
 from llm.data.folders import WHOLE
@@ -95,18 +93,6 @@ def reply_line(record: Any, reply: Reply, reference: str | None = None) -> str:
             "output_tokens": len(reply.tokens),
         }
     )
-
-
-def check_destination(args: PromptArgument, inputs: Sequence[Path]) -> None:
-    if args.output_file:
-        path = locate(args.output_file)
-        OutputFolder(path.parent).check_writable("output_file")
-        if path.exists() and (not path.is_file() or any(map(path.samefile, inputs))):
-            raise InputError(
-                f"output_file = {str(path)!r} is the input, or no file. Choose another."
-            )
-        if path.exists() and not args.overwrite_output_file:
-            raise InputError(f"{path} exists. Choose another, or set overwrite_output_file.")
 
 
 def _line(content: dict[str, Any]) -> str:

@@ -12,6 +12,7 @@ from torch import Tensor
 from llm import atomic
 from llm.arguments.degrees import Degrees
 from llm.errors import InputError, ScullerError
+from llm.outputs import Output
 
 T = TypeVar("T")
 
@@ -61,10 +62,18 @@ class Ranks:
         """Rank 0 opens a folder for all to write in, and publishes it once all have."""
         with ExitStack() as stack:
             folder = self.on_first(lambda: stack.enter_context(staging()))
-            with atomic.explaining(folder.parent):
+            with atomic.explaining(atomic.destination_of(folder)):
                 yield folder
             self.gather(None)
             self.on_first(stack.close)
+
+    @contextmanager
+    def claiming(self, output: Output, resumes: bool) -> Iterator[None]:
+        """Rank 0 holds the claim on an output for all, and all hear of a refusal."""
+        with ExitStack() as stack:
+            self.on_first(lambda: stack.enter_context(output.claimed(resumes)))
+            output.is_rerun = self.on_first(lambda: output.is_rerun)
+            yield
 
     def check_shared(self, folder: Path) -> None:
         """Each rank reads the checkpoints, and may write a part of them."""

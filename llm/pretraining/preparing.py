@@ -1,6 +1,5 @@
 """All that a pre-training run needs before its weights, with its faults together."""
 
-import json
 import logging
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -24,6 +23,7 @@ from llm.parallel.plan import Plan
 from llm.pretraining import design, sources
 from llm.pretraining.corpus import Corpus
 from llm.training import resuming
+from llm.training.output import RunOutput
 from llm.training.parent import check_schedule
 
 logger = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ class Prepared:
         return self.build(choose_precision(self.run.training, device), device)
 
 
-def prepare(run: Pretraining) -> Prepared:
+def prepare(run: Pretraining, output: RunOutput | None = None) -> Prepared:
     """A dry run may be planned away from its device, its data and its tokenizer's files."""
     args, prepared, faults = run.training, Prepared(run), Faults()
     no_files, no_data = (
@@ -82,7 +82,7 @@ def prepare(run: Pretraining) -> Prepared:
             check()
     resumed = None
     with faults.gather():
-        resumed = _vocabulary_of(_find_start(run))
+        resumed = _vocabulary_of(_find_start(run, output or RunOutput("pretrain", *run)))
     with faults.gather():
         if not no_files:
             prepared.tokenizer = _tokenizer(prepared)
@@ -103,18 +103,16 @@ def prepare(run: Pretraining) -> Prepared:
     return prepared
 
 
-def _find_start(run: Pretraining) -> Checkpoint | None:
+def _find_start(run: Pretraining, output: RunOutput) -> Checkpoint | None:
     if not (args := run.training).autotuner_benchmark:
-        resuming.check_output(resuming.output_folder(args), [run.model], args.do_train)
+        output.check(resumes=args.do_train)
         if args.do_train:  # a finished run is refused before the data is read
-            return resuming.find_start(args, {}, args.resume_from_checkpoint)
+            return resuming.find_start(output, {}, args.resume_from_checkpoint)
     return None
 
 
 def _vocabulary_of(start: Checkpoint | None) -> int | None:
-    if start is None or not (file := start.path / "config.json").exists():
-        return None
-    return json.loads(file.read_bytes()).get("vocab_size")
+    return start.manifest["identity"].get("model's vocab_size") if start else None
 
 
 def _tokenizer(prepared: Prepared) -> Any:

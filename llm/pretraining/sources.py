@@ -124,10 +124,11 @@ def _tokenized(name: str, args: CorpusArgument, tokenizer: Any, quiet: bool) -> 
             logger.info(f"{name}: {account.balance()}. Its tokens are cached in {folder}")
         else:
             shutil.rmtree(folder, ignore_errors=True)
-            account = preprocess(
-                [source], args.for_preprocessing(quiet), tokenizer, [folder / "text"]
-            )
-            atomic.write_text(folder / _ACCOUNT, json.dumps(vars(account)))
+            with atomic.staging(folder) as staged:
+                reading = args.for_preprocessing(quiet)
+                account = preprocess([source], reading, tokenizer, [staged / "text"])
+                (staged / _ACCOUNT).write_text(json.dumps(vars(account)), "utf-8")
+                atomic.publish(staged, folder, last=[_ACCOUNT])
     rows = {key: value for key, value in account.summary().items() if key.startswith("rows_")}
     return Ingredient(name, IndexedFile(folder / "text"), IndexCache(folder), rows)
 

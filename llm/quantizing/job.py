@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from llm.arguments.base import warn_unused
 from llm.arguments.finetune import Run
-from llm.arguments.quantize import QAT_FOLDER, as_source, for_training, unused_in_quantizing
+from llm.arguments.quantize import as_source, for_training, unused_in_quantizing
 from llm.checkpoint.upload import check_upload
 from llm.data.splits import read_splits
 from llm.errors import Faults, InputError, ScullerError, first_line
@@ -23,14 +23,13 @@ from llm.inference.engine import OUT_OF_MEMORY, positions_for_text
 from llm.modeling import devices, load_tokenizer
 from llm.modeling.fit import check_fit
 from llm.modeling.precision import choose_precision
+from llm.outputs import Output
 from llm.quantizing import rows, scores, summary
 from llm.quantizing.choices import Choices
 from llm.quantizing.files import Files
 from llm.quantizing.records import Outcome, run_name
 from llm.quantizing.source import Source
-from llm.reporting import record
 from llm.training import preflight
-from llm.training.resuming import check_free, output_folder
 from quantization.driver import Driver, Weights
 from quantization.errors import QuantizationError
 
@@ -50,8 +49,8 @@ def explaining_errors() -> Iterator[None]:
 class Job:
     """Building one reads no weights of the model, and raises all faults together."""
 
-    def __init__(self, run: Run) -> None:
-        self.run, self.folder, self.outcome = run, output_folder(run.training), Outcome()
+    def __init__(self, run: Run, output: Output) -> None:
+        self.run, self.output, self.outcome = run, output, Outcome()
         args, faults = run.training, Faults()
         with faults.gather():
             self.device = devices.choose_device(args.device)
@@ -59,9 +58,7 @@ class Job:
         with faults.gather():
             check_upload(run.model)
         with faults.gather():
-            earlier = run.quant.do_qat and record.read_record(self.folder.path / QAT_FOLDER)
-            resumes = bool(earlier and earlier["status"] != "finished")  # it was to replace it
-            check_free(self.folder, (run.model, run.data), args.overwrite_output_dir or resumes)
+            output.check(resumes=run.quant.do_qat)
         with faults.gather(), explaining_errors():
             self._inspect(faults)
         Faults(dict.fromkeys(faults)).raise_any()
@@ -88,8 +85,8 @@ class Job:
             rows.tokens_of([example for split in scored.values() for example in split]),
         )
         with (
-            self.folder.locked(),
-            self.folder.adding(replace_all_but=()) as staged,
+            # Under do_qat, it is finished once the training's own records are.
+            self.output.writing(not run.quant.do_qat, remove=self.output.ledger.files) as staged,
             explaining_errors(),
             devices.explaining_memory_errors(_TOO_LARGE),
         ):
@@ -116,15 +113,15 @@ class Job:
         if not (self.benchmarks or generates):
             return
         try:
-            with self.folder.adding() as staged, devices.explaining_memory_errors(OUT_OF_MEMORY):
+            with self.output.writing() as staged, devices.explaining_memory_errors(OUT_OF_MEMORY):
                 results, report = scores.whole_model_scores(
-                    run, self.splits, self.benchmarks, self.folder.path, staged, outcome.note
+                    run, self.splits, self.benchmarks, self.output.path, staged, outcome.note
                 )
                 outcome.results |= results
                 outcome.tasks = report and report.tasks
                 outcome.write(self, staged)
         except ScullerError as error:
-            raise ScullerError(f"{error} The export is whole, in {self.folder.path}.") from None
+            raise ScullerError(f"{error} The export is whole, in {self.output.path}.") from None
         print(report or ", ".join(f"{name} {value:.2f}" for name, value in results.items()))
 
     def _inspect(self, faults: Faults) -> None:

@@ -27,6 +27,7 @@ def train_and_export(job: Job) -> None:
         with simulation.observing():
             batches = (batch for each in examples for batch in collate([[[each]]]).batches)
             score_batches(trainer.share, batches)
+    trainer.ranks.on_first(job.output.begin)
     trainer.train()
     trainer.save_model()
     trainer.optimizer.state.clear()
@@ -36,6 +37,7 @@ def train_and_export(job: Job) -> None:
         job.export(_trained(job, trainer), scales=simulation.scales, scale_batches=0)
     # Only now is the run finished, so after a failed export it goes on from its last checkpoint.
     trainer.save_results()
+    trainer.ranks.on_first(job.output.finish)
 
 
 def dry_run(job: Job) -> None:
@@ -63,7 +65,7 @@ def _trainer(job: Job) -> tuple[Any, Simulation]:
 
 
 def _trained(job: Job, trainer: Any) -> Source:
-    run, folder = job.run, str(trainer.folder.path.absolute())
+    run, folder = job.run, str(trainer.output.path.absolute())
     given = {name: getattr(run.model, name) for name in SOURCE_FIELDS if run.model.is_set(name)}
     given["lora_path" if run.model.has_adapter else "model_name_or_path"] = folder
     return Source(ModelArgument(**given), run.training.device, run.quant.skip_list_names or ())

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from llm.arguments.finetune import Run
+from llm.arguments.paths import locate
 from llm.data.examples import Example
 from llm.modeling.devices import describe_hardware
 from llm.modeling.precision import dtype_name
 from llm.quantizing.summary import left_float
 from llm.reporting import record
-from llm.training.resuming import output_folder
 from quantization.layer import Findings
 
 logger = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ _METHODS = ("shift", "smooth", "do_awq", "auto_clip", "do_gptq", "do_qat")
 
 
 def run_name(run: Run) -> str:
-    return run.training.run_name or output_folder(run.training).path.absolute().name
+    return run.training.run_name or locate(run.training.output_dir or "").absolute().name
 
 
 @dataclass

@@ -11,6 +11,7 @@ from typing import Any
 
 from llm.arguments.paths import looks_local
 from llm.errors import InputError, first_line
+from llm.outputs import ledger
 from llm.reporting import ours, record, swift
 from llm.reporting.entries import EXPORT, TUNING, Entry
 
@@ -70,7 +71,8 @@ def _files(folder: Path) -> Iterator[Path]:
         inner[:] = sorted(name for name in inner if not name.startswith("."))
         wanted = [record.NAME, SWEEP] if _SIGNS.intersection(names) else names
         chosen = (name for name in sorted(names) if name in wanted and not name.startswith("."))
-        yield from (Path(place, name) for name in chosen if name.lower().endswith(".json"))
+        records = (name for name in chosen if name.lower().endswith(".json"))
+        yield from (Path(place, name) for name in records if name != ledger.NAME)
 
 
 @contextmanager

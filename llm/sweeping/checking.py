@@ -9,6 +9,7 @@ from llm.errors import InputError
 from llm.evaluation.benchmarks import Benchmarks
 from llm.inference.loading import Loader
 from llm.modeling.devices import choose_device
+from llm.outputs import Output
 from llm.quantizing.job import Job as Quantizing
 from llm.sweeping.jobs import Job, Planner
 from llm.training.preflight import preflight
@@ -33,7 +34,8 @@ def check(planner: Planner, jobs: Sequence[Job]) -> None:
             elif job.verb == "quant":
                 training = job.parsed.training.without()
                 training.output_dir = unused
-                Quantizing(job.parsed._replace(training=training))
+                run = job.parsed._replace(training=training)
+                Quantizing(run, Output("quant", *run))
     planner.raise_faults()
 
 

@@ -18,6 +18,8 @@ from llm.arguments.quant import SWITCHES
 from llm.arguments.quantize import BATCHING
 from llm.arguments.sweep import Keys, SweepArgument, as_word
 from llm.errors import Faults, InputError
+from llm.outputs.inputs import data_paths, model_paths
+from llm.outputs.ledger import without_results
 
 _PARSERS: dict[str, Callable[[list[str]], Any]] = {
     "finetune": parse_finetune,
@@ -65,9 +67,11 @@ class Job:
     def local_files(self) -> Iterator[Path]:
         """Those of its model and its data that are here."""
         settings = self.settings()
-        names = [settings.get(key) for key in (*SOURCES, "dataset_name_or_path")]
-        for path in (locate(name).absolute() for name in names if name):
+        for _, path in model_paths(settings):
             yield from filter(Path.is_file, [path, *path.glob("[!.]*")])
+        for _, path in data_paths(settings):
+            inside = (file for depth in ("[!.]*", "[!.]*/[!.]*") for file in path.glob(depth))
+            yield from filter(Path.is_file, [path, *without_results(inside)])
 
     def settings(self) -> Keys:
         """What makes it this job. Secrets are masked."""

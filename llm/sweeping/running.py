@@ -11,9 +11,10 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import IO, Any, cast
 
-from llm import atomic
 from llm.arguments.paths import PACKAGE
 from llm.errors import Faults, InputError, StoppedError
+from llm.outputs import Output
+from llm.outputs.ledger import checkpoint_folders
 from llm.reporting import record
 from llm.reporting.finding import SWEEP, SWEEP_FORMAT, SWEEP_VERSION
 from llm.sweeping.jobs import Job, Planner
@@ -23,17 +24,22 @@ logger = logging.getLogger(__name__)
 _VISIBLE = dict.fromkeys(("cuda", "gpu"), "CUDA_VISIBLE_DEVICES")
 _VISIBLE |= {"npu": "ASCEND_RT_VISIBLE_DEVICES", "xpu": "ZE_AFFINITY_MASK"}
 _SPLITS = {"train": "train", "eval": "dev", "test": "test"}
-# The words come through a pipe, since they may hold a token.
 _WORKER = (
-    f"import json, sys; sys.path[0] = {str(PACKAGE.parent)!r}; from llm import cli; "
-    "sys.exit(cli.main(json.load(sys.stdin)))"
+    f"import sys; sys.path[0] = {str(PACKAGE.parent)!r}; from llm import cli; "
+    "from llm.sweeping import worker; sys.exit(cli.main(worker.receive_command()))"
 )
 
 
 class Sweep:
-    def __init__(self, planner: Planner) -> None:
+    def __init__(self, planner: Planner, output: Output) -> None:
         self.planner, self.jobs, self.file = planner, planner.jobs, planner.root / SWEEP
+        self.output = output
         self.entries: dict[str, Any] = self._read()
+        # An earlier sweep was killed while these ran, and they with it.
+        self.killed = [job for job in self.jobs if self._entry(job).get("status") == "running"]
+        for job in self.killed if output.is_locked else ():
+            with Output(job.verb, path=job.folder).locked():  # it completes their last change
+                pass
         self.free = list(planner.args.devices or ["any"])
         self.running: dict[Job, tuple[subprocess.Popen[bytes], list[str]]] = {}
         self.done = [job for job in self.jobs if self._is_finished(job)]
@@ -48,6 +54,8 @@ class Sweep:
 
     def run(self, stop: Any) -> None:
         """`stop.signal` is passed on to the jobs, which save before they end."""
+        for job in (job for job in self.killed if job in self.done):
+            self._note(job, "finished")
         while self.running or (self.waiting and not stop.signal):
             for job in self.waiting if not stop.signal else ():
                 if job.source in self.failed:
@@ -67,6 +75,9 @@ class Sweep:
     def _key(self, job: Job) -> str:
         return job.folder.relative_to(self.planner.root).as_posix()
 
+    def _entry(self, job: Job) -> dict[str, Any]:
+        return self.entries.get(self._key(job), {})
+
     def _read(self) -> dict[str, Any]:
         if not self.file.exists():
             return {}
@@ -85,7 +96,7 @@ class Sweep:
 
     def _is_finished(self, job: Job) -> bool:
         """And still of use: not if what it was made from has been made anew."""
-        entry = self.entries.get(self._key(job), {})
+        entry = self._entry(job)
         is_fresh = not job.source or (
             self._is_finished(job.source) and entry.get("source") == self._stamp(job.source)
         )
@@ -105,10 +116,14 @@ class Sweep:
 
     def outdated(self) -> Iterator[str]:
         """Only a warning, since a copy changes a file's date too."""
-        for job in (job for job in self.done if not job.source):
+        outdated: list[Job | None] = []
+        for job in self.done:
             finished = datetime.fromisoformat(self._stamp(job) or "").timestamp() + 1
-            files = (file for file in job.local_files() if self.planner.root not in file.parents)
-            if later := next((file for file in files if file.stat().st_mtime > finished), None):
+            files = (file.absolute() for file in job.local_files())
+            inputs = (file for file in files if self.planner.root not in file.parents)
+            later = next((file for file in inputs if file.stat().st_mtime > finished), None)
+            outdated += [job] if later or job.source in outdated else []
+            if later and job.source not in outdated:
                 yield (
                     f"{later} was written after {job.name} ({job.verb}) finished. Its result "
                     f"stands; remove {job.folder} to make it anew."
@@ -154,12 +169,14 @@ class Sweep:
         devices = [
             self.free.pop(0) for _ in range(job.processes if self.planner.args.devices else 1)
         ]
-        entry = self.entries.get(self._key(job), {})
+        entry = self._entry(job)
         is_stale = job.source and entry and entry.get("source") != self._stamp(job.source)
-        words = [
-            job.verb,
-            *job.words(job.inputs | ({"overwrite_output_dir": True} if is_stale else {})),
-        ]
+        # A run that stopped between saving its model and its records can only start again.
+        was_stopped = entry.get("status") in ("running", "interrupted") and job.verb == "finetune"
+        starts_anew = is_stale or (was_stopped and not checkpoint_folders(job.folder))
+        more = {"overwrite_output_dir": True} if starts_anew else {}
+        words = [job.verb, *job.words(job.inputs | more)]
+        self._note(job, "running")
         job.folder.parent.mkdir(parents=True, exist_ok=True)
         with job.folder.with_suffix(".log").open("wb") as log:
             process = subprocess.Popen(
@@ -170,10 +187,10 @@ class Sweep:
                 env=os.environ | self._environment(devices),
                 process_group=0,  # so that Ctrl-C reaches it once, from us
             )
-        with cast(IO[bytes], process.stdin) as pipe:
-            pipe.write(json.dumps(words).encode())
+        pipe = cast(IO[bytes], process.stdin)
+        pipe.write(json.dumps(words).encode() + b"\n")
+        pipe.flush()
         self.running[job] = process, devices
-        self._note(job, "running")
         where = f" on {', '.join(devices)}" * bool(self.planner.args.devices)
         logger.info(f"{job.name}: {job.verb} starts{where}.")
 
@@ -189,6 +206,7 @@ class Sweep:
 
     def _collect(self, job: Job, was_stopped: bool) -> None:
         process, devices = self.running.pop(job)
+        cast(IO[bytes], process.stdin).close()
         self.free += devices
         if not process.returncode:
             self._settle(job, "finished")
@@ -210,7 +228,7 @@ class Sweep:
         )
 
     def _note(self, job: Job, status: str, error: str | None = None) -> None:
-        earlier = self.entries.get(self._key(job), {})
+        earlier = self._entry(job)
         # An old result is stale until a new one has taken its place.
         is_old = status != "finished" and self._stamp(job)
         self.entries[self._key(job)] = {
@@ -222,4 +240,5 @@ class Sweep:
             "source": earlier.get("source") if is_old else self._stamp(job.source),
         }
         heading = {"format": SWEEP_FORMAT, "version": SWEEP_VERSION, "group": self.planner.group}
-        atomic.write_text(self.file, record.to_json(heading | {"jobs": self.entries}))
+        with self.output.writing(keeps_earlier=True) as staged:
+            (staged / SWEEP).write_text(record.to_json(heading | {"jobs": self.entries}), "utf-8")

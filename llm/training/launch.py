@@ -18,22 +18,20 @@ def launch(trainer: Any, resume: str | PathLike[str] | bool | None) -> None:
     identity, writes = _identity(trainer), not args.autotuner_benchmark
 
     def find_start() -> Checkpoint | None:
-        inputs = (trainer.origin.args, trainer.train_dataset.args)
-        resuming.check_output(trainer.folder, inputs, replaces_run=True)
-        start = resuming.find_start(args, identity, explicit)
+        start = resuming.find_start(trainer.output, identity, explicit, reads_content=True)
         if start and resume is False:
             raise InputError(f"{start.path} is in the way. Set overwrite_output_dir to start anew.")
         return start
 
-    lock = trainer.folder.locked() if writes and ranks.rank == 0 else nullcontext()
-    with lock, trainer.stop.listening():
+    claim = ranks.claiming(trainer.output, resumes=True) if writes else nullcontext()
+    with claim, trainer.stop.listening():
         start = ranks.on_first(find_start) if writes else None
         if writes:
-            ranks.check_shared(trainer.folder.path)
+            ranks.check_shared(trainer.output.path)
         loop = Loop(trainer, trainer.get_train_dataloader(), start)
         # Nothing on disk changes until here, when the run is known to be able to start.
         if writes:
-            ranks.on_first(lambda: resuming.make_room(args, start))
+            ranks.on_first(lambda: resuming.make_room(trainer.output, start))
         trainer.identity, trainer.branch = identity, resuming.branch_of(explicit, start)
         trainer.resumed_from = str(start.path) if start else None
         write_records(trainer, "running")

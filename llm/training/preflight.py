@@ -21,14 +21,18 @@ from llm.parallel.plan import Plan
 from llm.training import resuming
 from llm.training.identity import run_identity
 from llm.training.optimizers import galore_weights
+from llm.training.output import RunOutput
 from llm.training.parent import check_schedule
 
 
 def preflight(
-    model_args: ModelArgument, data_args: DataArgument, args: TrainingArguments
+    model_args: ModelArgument,
+    data_args: DataArgument,
+    args: TrainingArguments,
+    output: RunOutput | None = None,
 ) -> tuple[Any, dict[str, Any]]:
     """Returns the tokenizer and the splits that the run needs, once nothing is in its way."""
-    tokenizer, splits, faults = inspect(model_args, data_args, args)
+    tokenizer, splits, faults = inspect(model_args, data_args, args, output=output)
     faults.raise_any()
     return tokenizer, splits
 
@@ -38,8 +42,10 @@ def inspect(
     data_args: DataArgument,
     args: TrainingArguments,
     load: Callable[..., dict[str, Any]] = load_splits,
+    output: RunOutput | None = None,
 ) -> tuple[Any, dict[str, Any], Faults]:
     faults, writes = Faults(), not args.autotuner_benchmark
+    output = output or RunOutput("finetune", model_args, data_args, args)
     config = skeleton = tokenizer = start = None
     splits: dict[str, Any] = {}
     with faults.gather():
@@ -50,10 +56,9 @@ def inspect(
         check_upload(model_args)
     with faults.gather():
         if writes:
-            folder = resuming.output_folder(args)
-            resuming.check_output(folder, (model_args, data_args), args.do_train)
+            output.check(resumes=args.do_train)
             if args.do_train:  # a finished run is refused before the data is read
-                start = resuming.find_start(args, {}, args.resume_from_checkpoint)
+                start = resuming.find_start(output, {}, args.resume_from_checkpoint)
     if (
         start
         and not data_args.template_date
@@ -82,5 +87,5 @@ def inspect(
     if writes and "train" in splits and not faults:
         with faults.gather():
             identity = run_identity(args, splits["train"], splits.get("dev"))
-            resuming.find_start(args, identity, args.resume_from_checkpoint)
+            resuming.find_start(output, identity, args.resume_from_checkpoint)
     return tokenizer, splits, faults

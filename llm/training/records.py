@@ -14,18 +14,21 @@ RESULTS = "all_results.json"
 
 
 def write_records(trainer: Any, status: str) -> None:
-    """Writes `run.json`. A finished run's other records go first, since it vouches for them."""
+    """Writes `run.json`. A finished run's other records come in the same step."""
     report = trainer.judge.report
-    if status == "finished":
-        write_json(trainer, RESULTS, trainer.results)
-        write_json(trainer, STATE, dataclasses.asdict(trainer.state))
-        if trainer.settings.plot_loss and trainer.ranks.rank == 0:
-            with trainer.folder.adding() as staged:
+    content = _record(trainer, status) | {"tasks": report and report.tasks}
+    if status != "finished":
+        write_json(trainer, record.NAME, content)
+    elif trainer.ranks.rank == 0:
+        files = {record.NAME: content, RESULTS: trainer.results}
+        files[STATE] = dataclasses.asdict(trainer.state)
+        with trainer.output.finishing() as staged:
+            for name, values in files.items():
+                (staged / name).write_text(record.to_json(values), "utf-8")
+            if trainer.settings.plot_loss:
                 plot_loss(trainer.state.log_history, staged)
-        if report and trainer.ranks.rank == 0:
-            with trainer.folder.adding() as staged:
+            if report:
                 report.write(staged)
-    write_json(trainer, record.NAME, _record(trainer, status) | {"tasks": report and report.tasks})
 
 
 def write_json(trainer: Any, name: str, content: Any) -> None:
@@ -34,8 +37,7 @@ def write_json(trainer: Any, name: str, content: Any) -> None:
 
 def write_text(trainer: Any, name: str, text: str) -> None:
     if trainer.ranks.rank == 0 and not trainer.settings.autotuner_benchmark:
-        with trainer.folder.adding() as staged:
-            (staged / name).write_text(text, "utf-8")
+        trainer.output.write_record(name, text)
 
 
 def _record(trainer: Any, status: str) -> dict[str, Any]:

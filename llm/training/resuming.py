@@ -1,60 +1,13 @@
-"""Decides what a run does with what is already in its output folder."""
+"""Decides where a run starts, given the checkpoints in its output folder."""
 
-import itertools
-import logging
-from collections.abc import Iterable
-
-from llm.arguments import TrainingArguments
-from llm.arguments.base import Arguments
-from llm.arguments.convert import ConvertArgument
-from llm.arguments.merge import MergeArgument
-from llm.arguments.paths import SOURCES, locate
-from llm.checkpoint.checkpoints import Checkpoint
-from llm.checkpoint.folder import OutputFolder
+from llm.arguments.paths import locate
+from llm.checkpoint.checkpoints import Checkpoint, checkpoints_in, folders_after, set_aside
 from llm.errors import InputError
-from llm.reporting import record
+from llm.outputs.ledger import checkpoint_folders
 from llm.training.identity import CHANGEABLE, Identity, differences
+from llm.training.output import RunOutput
 
-logger = logging.getLogger(__name__)
-
-_INPUTS = (*SOURCES, "chat_template")
 _ANEW = "choose another output_dir, or set overwrite_output_dir to start anew"
-
-
-def output_folder(args: TrainingArguments | MergeArgument | ConvertArgument) -> OutputFolder:
-    if not args.output_dir:
-        raise InputError("output_dir is required.")
-    return OutputFolder(locate(args.output_dir))
-
-
-def check_output(
-    folder: OutputFolder, inputs: Iterable[Arguments | None], replaces_run: bool
-) -> None:
-    """Refuses a folder where writing would replace the run's own input, or someone else's work."""
-    folder.check_writable()
-    for group, name in itertools.product(inputs, _INPUTS):
-        if (path := getattr(group, name, None)) and folder.owns(locate(path)):
-            raise InputError(f"{folder.path} holds this run's {name}. Choose another output_dir.")
-    if foreign := folder.foreign_results():
-        raise InputError(
-            f"{folder.path} holds {', '.join(foreign[:3])}, which Sculler did not write and "
-            "never replaces. Choose another output_dir."
-        )
-    earlier = record.read_record(folder.path)
-    if not replaces_run and (folder.checkpoints() or (earlier and earlier["trained"])):
-        raise InputError(
-            f"{folder.path} holds a training run, whose results this would replace. "
-            "Choose another output_dir."
-        )
-
-
-def check_free(folder: OutputFolder, inputs: Iterable[Arguments], overwrites: bool) -> None:
-    """The same, for a command that makes one model out of another."""
-    check_output(folder, inputs, replaces_run=False)
-    if folder.holds_model() and not overwrites:
-        raise InputError(
-            f"{folder.path} holds a model. Choose another output_dir, or set overwrite_output_dir."
-        )
 
 
 def branch_of(explicit: str | None, start: Checkpoint | None) -> str | None:
@@ -65,21 +18,32 @@ def branch_of(explicit: str | None, start: Checkpoint | None) -> str | None:
 
 
 def find_start(
-    args: TrainingArguments, identity: Identity, explicit: str | None
+    folder: RunOutput, identity: Identity, explicit: str | None, reads_content: bool = False
 ) -> Checkpoint | None:
-    """The checkpoint to resume from, or None to start anew. It changes nothing on disk."""
-    folder = output_folder(args)
-    newest = next((c for c in reversed(folder.checkpoints()) if c.is_complete), None)
-    earlier = record.read_record(folder.path)
-    status = earlier["status"] if earlier and earlier["trained"] else None
-    # With its model saved and no checkpoint, all that a run could still do is start again.
-    finished = status == "finished" or (status == "trained" and folder.holds_model() and not newest)
+    """The checkpoint to resume from, or None to start anew. It changes nothing on disk.
+
+    Without `reads_content` it is quick, and takes a checkpoint with the right sizes as sound.
+    """
+
+    def is_sound(checkpoint: Checkpoint) -> bool:
+        return checkpoint.is_intact if reads_content else checkpoint.is_complete
+
+    if folder.overwrite and not explicit:
+        return None
+    newest = next(filter(is_sound, reversed(checkpoints_in(folder.path))), None)
+    earlier = folder.ledger
+    # With a result saved and no checkpoint, all that a run could still do is start again.
+    is_over = earlier.finished and not folder.is_rerun if newest else folder.holds_result
+    finished = is_over and earlier.job != folder.job
     if not explicit:
-        if args.overwrite_output_dir or not (newest or finished):
+        if not (newest or finished):
             return None
         if finished or not newest:
             further = " To train it further, set resume_from_checkpoint." if newest else ""
-            raise InputError(f"{folder.path} holds a finished run: {_ANEW}.{further}")
+            raise InputError(
+                f"{folder.path} holds a finished run of `sculler {folder.command}`: "
+                f"{_ANEW}.{further}"
+            )
         return _checked(newest, identity, explicit=False)
 
     if explicit == "true":
@@ -90,8 +54,13 @@ def find_start(
     is_rerun = newest and newest.manifest["branch"] == branch_of(explicit, None) and not finished
     if newest and is_rerun and not differences(newest.manifest["identity"], identity):
         return newest
-    start = _open(explicit)
-    if (finished or newest) and not _lies_in(start, folder) and not args.overwrite_output_dir:
+    start = Checkpoint.open(locate(explicit))
+    if start is None or not is_sound(start):
+        raise InputError(
+            f"resume_from_checkpoint = {explicit!r} is {_state(start)}. Give a whole checkpoint-N "
+            "folder. To start from other weights, set model_name_or_path or lora_path."
+        )
+    if (finished or newest) and not _lies_in(start, folder) and not folder.overwrite:
         raise InputError(
             f"{folder.path} already holds a run. Remove resume_from_checkpoint to go on with "
             f"that one, or {_ANEW}."
@@ -113,28 +82,25 @@ def _checked(start: Checkpoint, identity: Identity, explicit: bool) -> Checkpoin
     return start
 
 
-def make_room(args: TrainingArguments, start: Checkpoint | None) -> None:
-    """Clears the way for the run's checkpoints. Only `overwrite_output_dir` removes any."""
-    folder = output_folder(args)
-    if args.overwrite_output_dir and not (start and _lies_in(start, folder)):
-        folder.clear()
-    for path in folder.folders_after(start.step if start else 0):
-        checkpoint = Checkpoint.open(path)
-        if checkpoint or any(path.glob("*.safetensors")):
-            state = "later" if checkpoint and checkpoint.is_complete else "incomplete"
-            logger.warning(f"The {state} {path.name} is set aside as {folder.set_aside(path)}.")
+def make_room(folder: RunOutput, start: Checkpoint | None) -> None:
+    """Takes the folder for a run that is ready. Only `overwrite_output_dir` removes checkpoints."""
+    is_resumed = bool(start and _lies_in(start, folder))
+    if folder.overwrite and not is_resumed:
+        for old in filter(None, map(Checkpoint.open, checkpoint_folders(folder.path))):
+            old.remove()
+    for path in folders_after(folder.path, start.step if start else 0):
+        if checkpoint := Checkpoint.open(path):
+            set_aside(path, "later" if checkpoint.is_intact else _state(checkpoint))
+        elif any(path.glob("*.safetensors")):
+            set_aside(path, "incomplete")
+    folder.begin_training(is_resumed)
 
 
-def _open(name: str) -> Checkpoint:
-    checkpoint = Checkpoint.open(locate(name))
-    if checkpoint is None or not checkpoint.is_complete:
-        state = "is incomplete" if checkpoint else "is no checkpoint that Sculler wrote"
-        raise InputError(
-            f"resume_from_checkpoint = {name!r} {state}. Give a whole checkpoint-N folder. To "
-            "start from other weights, set model_name_or_path or lora_path."
-        )
-    return checkpoint
+def _state(unsound: Checkpoint | None) -> str:
+    if unsound is None:
+        return "not a checkpoint that Sculler wrote, or its checkpoint.json is damaged"
+    return "damaged" if unsound.is_complete else "incomplete"
 
 
-def _lies_in(checkpoint: Checkpoint, folder: OutputFolder) -> bool:
+def _lies_in(checkpoint: Checkpoint, folder: RunOutput) -> bool:
     return checkpoint.path.resolve().parent == folder.path.resolve()

@@ -15,7 +15,7 @@ from peft import PeftModel
 from transformers.trainer_callback import ExportableState
 
 from llm.arguments import DataArgument
-from llm.checkpoint.checkpoints import Checkpoint, writing_checkpoint
+from llm.checkpoint.checkpoints import Checkpoint, rotate, writing_checkpoint
 from llm.checkpoint.divided import load_divided, save_divided
 from llm.checkpoint.moments import load_moments, read_moments, save_moments
 from llm.checkpoint.weights import load_weights, save_text_settings, save_weights
@@ -52,6 +52,8 @@ def write_model(trainer: Any, folder: Path, dtype: torch.dtype | None) -> None:
 
 
 def read_model(trainer: Any, folder: Path) -> None:
+    if not _is_intact(trainer, folder):
+        raise InputError(f"{folder} is damaged. Run the same command again to go on without it.")
     if trainer.ranks.degrees.divides:
         load_divided(trainer.share, folder)
     else:
@@ -79,7 +81,7 @@ def check_sound(trainer: Any) -> None:
 def save_checkpoint(trainer: Any, stream: dict[str, Any] | None) -> Path:
     check_sound(trainer)
     state, control, ranks = trainer.state, trainer.control, trainer.ranks
-    path = trainer.folder.path / f"checkpoint-{state.global_step}"
+    path = trainer.output.path / f"checkpoint-{state.global_step}"
     if state.best_global_step == state.global_step:
         state.best_model_checkpoint = str(path.absolute())
     state.stateful_callbacks = {name: c.state() for name, c in _stateful(trainer).items()}
@@ -106,7 +108,7 @@ def save_checkpoint(trainer: Any, stream: dict[str, Any] | None) -> Path:
                     torch.save(method, staged / _METHOD)
                 state.save_to_json(staged / STATE)
     limit = trainer.settings.save_total_limit
-    ranks.on_first(lambda: trainer.folder.rotate(limit, state.best_global_step))
+    ranks.on_first(lambda: rotate(path.parent, limit, state.best_global_step))
     return path
 
 
@@ -153,11 +155,16 @@ def _find_best(trainer: Any, resumed: Path) -> None:
         return
     recorded = Path(state.best_model_checkpoint)
     for path in (resumed.parent / recorded.name, recorded):
-        if (best := Checkpoint.open(path)) and best.is_complete:
+        if _is_intact(trainer, path):
             state.best_model_checkpoint = str(path.absolute())
             return
-    trainer.note(f"The best checkpoint, {recorded.name}, is gone. The best is chosen afresh.")
+    trainer.note(f"The best checkpoint, {recorded.name}, is gone or damaged. It is chosen afresh.")
     state.best_model_checkpoint = state.best_global_step = state.best_metric = None
+
+
+def _is_intact(trainer: Any, folder: Path) -> bool:
+    """One rank reads the checkpoint for all."""
+    return trainer.ranks.on_first(lambda: bool((c := Checkpoint.open(folder)) and c.is_intact))
 
 
 def _stateful(trainer: Any) -> dict[str, Any]:

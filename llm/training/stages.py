@@ -4,11 +4,13 @@ from typing import Any
 
 from llm.errors import ScullerError
 from llm.modeling.devices import explaining_memory_errors
+from llm.training.output import RunOutput
 from llm.training.trainer import SFTTrainer
 
 
-def run_stages(trainer: SFTTrainer, test: Any) -> None:
-    args = trainer.settings
+def run_stages(trainer: SFTTrainer, test: Any, output: RunOutput) -> None:
+    """`output` is the folder that the command has claimed."""
+    args, trainer.output = trainer.settings, output
     with explaining_memory_errors():
         if args.do_train:
             speed = trainer.train().metrics["train_tokens_per_second"]

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import logging
 import math
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from os import PathLike
@@ -24,7 +25,6 @@ from llm.arguments.data import LAZY_NEEDS_STEPS
 from llm.arguments.degrees import GENERATES
 from llm.arguments.launch import world_size
 from llm.arguments.paths import locate
-from llm.checkpoint.folder import OutputFolder
 from llm.checkpoint.upload import upload
 from llm.data import Examples
 from llm.data.batches import Batch, Collator
@@ -42,18 +42,21 @@ from llm.modeling.fit import check_fit
 from llm.modeling.hub_kernels import refusing_downloads
 from llm.modeling.loading import origin_of
 from llm.modeling.precision import choose_precision
+from llm.outputs import Output
+from llm.outputs.ledger import SAVE_MODEL
 from llm.parallel.group import join
 from llm.parallel.plan import Plan
 from llm.parallel.ranks import Ranks
 from llm.parallel.share import share_of
 from llm.reporting import record
-from llm.training import resuming, token_budget
+from llm.training import token_budget
 from llm.training.announce import announce
 from llm.training.identity import Identity
 from llm.training.judge import Judge
 from llm.training.launch import launch
 from llm.training.meter import Meter
 from llm.training.optimizers import adapt_optimizer
+from llm.training.output import RunOutput
 from llm.training.parent import check_schedule, check_unchanged, parent_arguments
 from llm.training.progress import Progress
 from llm.training.records import RESULTS, write_json, write_records, write_text
@@ -111,7 +114,6 @@ class SFTTrainer(transformers.Trainer):
         self.settings, self.origin = args, origin_of(model)
         if args.degrees.divides and optimizers[0]:
             raise InputError(args.degrees.refusal("Your optimizer", "it holds the whole weights"))
-        self.folder = resuming.output_folder(args)
         self.splits: dict[str, Examples | Stream] = {}
         self.fallbacks: list[str] = []
         self.results: dict[str, float] = {}
@@ -129,7 +131,8 @@ class SFTTrainer(transformers.Trainer):
         data_args = (split.args for split in self.splits.values())
         groups = (self.origin.args, *data_args, *self.more_arguments, gen_args, args)
         resolved = {k: v for group in groups if group for k, v in group.to_dict().items()}
-        self.folder.check_writable()
+        self.output = RunOutput(self.command, *groups)
+        self.output.check_writable()
         self._check_division()
         join(args.device)
         super().__init__(
@@ -234,40 +237,34 @@ class SFTTrainer(transformers.Trainer):
         """Saves the model or adapter with its tokenizer, by default in `output_dir`."""
         choice = self.settings.save_dtype
         dtype = self.origin.dtype if choice == "auto" else getattr(torch, choice)
-        folder = self.folder if output_dir is None else OutputFolder(locate(str(output_dir)))
-
-        def staging() -> AbstractContextManager[Path]:
-            if not (self.identity and folder.path.resolve() == self.folder.path.resolve()):
-                resuming.check_output(folder, [self.origin.args], replaces_run=False)
-            return folder.adding(replace_all_but=[record.NAME, RESULTS, STATE, GENERATED])
-
+        path = self.output.path if output_dir is None else locate(str(output_dir))
         # Inside `train`, as from a callback, a signal is the loop's to act on.
         with nullcontext() if self.is_in_train else self.stop.listening():
             check_sound(self)
-            with self.ranks.sharing(staging) as staged:
+            with self.ranks.sharing(lambda: self._saving_model(path)) as staged:
                 write_model(self, staged, dtype)
             if not self.is_in_train and (signal := self.stop_signal()):
-                raise StoppedError(f"Stopped by a signal, with the model in {folder.path}.", signal)
+                raise StoppedError(f"Stopped by a signal, with the model in {path}.", signal)
 
     def save_results(self) -> None:
         """Writes the results and the state to `output_dir`, and marks the run as finished."""
         if not self.settings.autotuner_benchmark:
-            self._claim_folder()
+            self._check_output()
             write_records(self, "finished")
-            logger.info(f"Done. The results are in {self.folder.path}.")
+            logger.info(f"Done. The results are in {self.output.path}.")
             # The other ranks do not wait, since a long upload would time them out.
-            if self.ranks.rank == 0 and self.origin.args and self.folder.holds_model():
-                upload(self.folder, self.origin.args)
+            if self.ranks.rank == 0 and self.origin.args and self.output.ledger.holds_model:
+                upload(self.output, self.origin.args)
 
     def save_metrics(self, split: str, metrics: dict[str, float], combined: bool = True) -> None:
-        self._claim_folder()
+        self._check_output()
         write_json(self, f"{split}_results.json", metrics)
         if combined:
             self.results |= metrics
             write_json(self, RESULTS, self.results)
 
     def save_state(self) -> None:
-        self._claim_folder()
+        self._check_output()
         write_json(self, STATE, dataclasses.asdict(self.state))
 
     def get_train_dataloader(self) -> Steps | StreamSteps:
@@ -335,10 +332,17 @@ class SFTTrainer(transformers.Trainer):
     def _dealer(self, collator: Collator, size: int, accumulation: int) -> Dealer:
         return Dealer(collator, size, accumulation, self.ranks.data_rank, self.ranks.degrees.data)
 
-    def _claim_folder(self) -> None:
-        """A trainer that has not trained must not write over the records of one that has."""
+    def _check_output(self) -> None:
+        """Only rank 0 writes, but all must hear if the folder is another job's."""
         if not self.identity:
-            self.ranks.on_first(lambda: resuming.check_output(self.folder, (), replaces_run=False))
+            self.ranks.on_first(self.output.check)
+
+    def _saving_model(self, path: Path) -> AbstractContextManager[Path]:
+        if os.path.realpath(path) == os.path.realpath(self.output.path):
+            return self.output.saving_model()
+        output = Output(SAVE_MODEL, self.origin.args, self.settings, path=path)
+        output.job = self.output.job
+        return output.writing(finished=True, remove=output.ledger.files)
 
     def _adopt(self, split: str | None, dataset: Dataset | None) -> Any:
         if dataset is None:
@@ -404,7 +408,7 @@ class SFTTrainer(transformers.Trainer):
         if examples.args.eval_with_do_generation:
             scores, lines = self.judge.score_texts(examples)
             if examples.args.save_generation_output:
-                self._claim_folder()
+                self._check_output()
                 write_text(self, GENERATED, lines)
         if (
             prefix == "eval"
@@ -421,4 +425,4 @@ class SFTTrainer(transformers.Trainer):
         for callback in self.callback_handler.callbacks:
             if isinstance(callback, TensorBoardCallback):
                 folder = self.settings.logging_dir
-                callback.logging_dir = str(locate(folder) if folder else self.folder.path / "runs")
+                callback.logging_dir = str(locate(folder) if folder else self.output.path / "runs")

@@ -19,6 +19,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from llm.evaluation.journal import Journal
 from tokenizers import Tokenizer, decoders, models
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
@@ -26,7 +27,6 @@ from llm import cli
 from llm.arguments import InferenceArgument, translation
 from llm.arguments.paths import PACKAGE
 from llm.arguments.reference import COMMANDS
-from llm.evaluation.journal import Journal
 from llm.inference import load_pretrained
 from llm.training.progress import Progress
 

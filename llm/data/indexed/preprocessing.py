@@ -13,7 +13,6 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from llm import atomic
 from llm.arguments.preprocess import PreprocessArgument
 from llm.data.account import Account, printable
 from llm.data.blocks import checked
@@ -43,14 +42,12 @@ class _Tokens:
 def preprocess(
     sources: Sequence[Source], args: PreprocessArgument, tokenizer: Any, prefixes: Sequence[Path]
 ) -> Account:
-    """Writes a pair of files for each key. They appear once all are whole."""
+    """Writes a pair of files for each key. The caller sees to it that they appear whole."""
     if args.append_eod and tokenizer.eos_token_id is None:
         raise InputError("The tokenizer has no token to end a document with. Set eod_token.")
-    folder, kind, total = prefixes[0].parent, token_type(len(tokenizer)), Account()
-    with atomic.staging(folder) as staged, ExitStack() as stack:
-        writers = [
-            stack.enter_context(closing(IndexedWriter(staged / p.name, kind))) for p in prefixes
-        ]
+    kind, total = token_type(len(tokenizer)), Account()
+    with ExitStack() as stack:
+        writers = [stack.enter_context(closing(IndexedWriter(prefix, kind))) for prefix in prefixes]
         bar = stack.enter_context(tqdm(unit=" rows", leave=False, disable=args.disable_tqdm))
         for source in sources:
             account, work = Account(), functools.partial(_tokenize, args, tokenizer, source)
@@ -79,8 +76,6 @@ def preprocess(
             raise InputError(f"The input has no text: {total.balance()}. Check it, and json_keys.")
         for writer in writers:
             writer.finish()
-        stack.close()
-        atomic.publish(staged, folder, last=[f"{prefix.name}.idx" for prefix in prefixes])
     return total
 
 

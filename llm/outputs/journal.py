@@ -1,0 +1,46 @@
+"""The answers that an unfinished job has so far, each under a hash of what was asked."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from llm.errors import InputError
+from llm.outputs.output import Output
+
+VERSION = 1
+
+
+class Journal:
+    """It lies beside the output, and goes when the result comes: pass `name` to `writing`."""
+
+    def __init__(self, output: Output, model: dict[str, Any]) -> None:
+        """`model` is all that an answer depends on, besides its question."""
+        self.output, self.path = output, output.hidden("answers.jsonl")
+        self.name, self.heading = self.path.name, {"version": VERSION, "model": model}
+        # Those of earlier launches.
+        self.answers: dict[str, Any] = {}
+        self._has_added = False
+        heading, *lines = self.path.read_bytes().split(b"\n") if self.path.exists() else [b""]
+        for line in lines:
+            with suppress(ValueError, TypeError):  # a kill may have cut a line short
+                key, answer = json.loads(line)
+                self.answers[key] = answer
+        if heading != json.dumps(self.heading).encode():
+            self.start_anew("with other weights or settings")
+
+    def start_anew(self, difference: str) -> None:
+        """The answers so far are another job's, so only the overwrite flag may drop them."""
+        output = self.output
+        if self.answers and not output.overwrite:
+            raise InputError(
+                f"{output.path} holds an unfinished run of `sculler {output.command}` "
+                f"{difference}. Choose another {output.key}, or set {output.overwrite_key}."
+            )
+        self.answers = {}
+
+    def add(self, key: str, answer: Any) -> None:
+        appends = self.answers or self._has_added
+        start = "" if appends else json.dumps(self.heading)
+        with self.path.open("a" if appends else "w", encoding="utf-8") as file:
+            file.write(f"{start}\n{json.dumps([key, answer])}")
+        self._has_added = True
