@@ -51,6 +51,9 @@ def merge(args: MergeArgument, output: Output) -> None:
 
     with output.writing(finished=True) as staged:
         results, fallbacks = merger.write(staged), merger.fallbacks
+        for warning in merger.base.warnings:
+            fallbacks.append(warning)
+            logger.warning(warning)
         if (share := results["rounding_share"]) > _NOTABLE_ROUNDING:
             fallbacks.append(
                 f"Saving in {dtype_name(merger.dtype)} rounds the weights by {share:.0%} of the "

@@ -1,4 +1,4 @@
-"""What a kill would leave behind, at each point where a command changes its folder."""
+"""Looks in on a running command: what a kill would leave behind, and when it starts work."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 
 _CHANGES = {"os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.symlink", "os.link", "open"}
 _LISTENERS = []
-sys.addaudithook(lambda event, _: event in _CHANGES and _LISTENERS and _LISTENERS[0]())
+sys.addaudithook(lambda event, args: event in _CHANGES and _LISTENERS and _LISTENERS[0](event, args))
 
 
 def visible(folder):
@@ -30,7 +30,7 @@ def every_state_of(folder, copies, only_visible=False):
     """
     seen = set()
 
-    def listen():
+    def listen(event, args):
         _LISTENERS.clear()
         paths = [Path(place, n) for place, dirs, files in os.walk(folder) for n in dirs + files]
         if only_visible:
@@ -48,5 +48,23 @@ def every_state_of(folder, copies, only_visible=False):
     _LISTENERS.append(listen)
     try:
         yield
+    finally:
+        _LISTENERS.clear()
+
+
+@contextlib.contextmanager
+def at_first_read(folders, action):
+    """Calls `action` when a file in one of these folders is first opened."""
+    starts = tuple(f"{folder}{os.sep}" for folder in folders)
+
+    def listen(event, args):
+        if event == "open" and str(args[0]).startswith(starts) and Path(args[0]).is_file():
+            _LISTENERS.clear()
+            action()
+
+    _LISTENERS.append(listen)
+    try:
+        yield
+        assert not _LISTENERS, "It read none of them."
     finally:
         _LISTENERS.clear()

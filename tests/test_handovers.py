@@ -13,8 +13,9 @@ from tests.test_report import rows_of
 from tests.test_resume import stop_at
 
 
-def test_an_adapter_on_another_base_is_told(job, quant, model_dir, tmp_path, capsys):
+def test_an_adapter_that_records_no_base_is_told_by_name(job, quant, model_dir, tmp_path, capsys):
     job.run(lora=True, max_steps=1, output_dir=(adapter := tmp_path / "runs/adapter"))
+    (adapter / "base_weights.json").unlink()  # as another tool's, or the first release's
     keys = {"do_ptq": True, "quant_type": "weight_only_int8", "lora_path": adapter}
     assert "was tuned on" not in quant.run(**keys, output_dir=tmp_path / "runs/right")
 

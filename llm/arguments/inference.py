@@ -37,6 +37,7 @@ class InferenceArgument(Arguments):
     )
     lora_path: str | None = option(None, "An adapter. `model_name_or_path` may then name its base.")
     prefix_path: str | None = option(None, "The same, for a prefix.")
+    allow_other_base: bool = as_in(ModelArgument, "allow_other_base")
     tokenizer_name_or_path: str | None = as_in(ModelArgument, "tokenizer_name_or_path")
     trust_remote_code: bool = as_in(ModelArgument, "trust_remote_code")
     hub_token: str | None = as_in(HubArgument, "hub_token")

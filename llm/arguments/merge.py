@@ -22,6 +22,7 @@ class MergeArgument(HubArgument):
     model_name_or_path: str | None = option(
         None, "The base. Unset: the one that the adapter names."
     )
+    allow_other_base: bool = as_in(ModelArgument, "allow_other_base")
     trust_remote_code: bool = as_in(ModelArgument, "trust_remote_code")
     save_dtype: str = as_in(TrainingArguments, "save_dtype")
     max_shard_size: float | None = option(

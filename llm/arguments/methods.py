@@ -141,6 +141,7 @@ def unused(args: Any) -> Iterator[tuple[str, str]]:
     chooses = args.freeze_trainable_layers or args.llamapro_num_new_blocks
     unless(chooses and not args.lora, "no layers are trained in full", "freeze_trainable_modules")
     unless(not args.prefix_path, "the adapter in prefix_path has its own", "num_prefix_tokens")
+    unless(args.adapter_field, "there is no lora_path or prefix_path", "allow_other_base")
     unless(args.prefix_tuning, "prefix_tuning is off", "num_prefix_tokens")
     own = (*_LORA_SHAPE, "pissa_iter", "additional_target", "freeze_trainable_layers", *_VOCABULARY)
     unless(not args.lora_path, "the adapter in lora_path has its own", *own)

@@ -44,6 +44,9 @@ class ModelArgument(HubArgument):
     lora_path: str | None = option(
         None, "A PEFT adapter to evaluate or train further, with its own rank and targets."
     )
+    allow_other_base: bool = option(
+        False, "Put a saved adapter on other weights than those that it was trained on."
+    )
     rslora: bool = option(False, "Scale updates by alpha / sqrt(rank).")
     lora_plus_scale: float = option(1.0, "LoRA+: B's learning rate, as a multiple.", above=0)
     use_dora: bool = option(False, "DoRA: learn each weight row's length apart from its direction.")

@@ -11,7 +11,7 @@ from llm.arguments.quant import SWITCHES
 QAT_FOLDER = "training"
 NO_SWITCH = f"There is nothing to do. Set {', '.join(SWITCHES[:-1])} or {SWITCHES[-1]}."
 SOURCE_FIELDS = (
-    *("model_name_or_path", "lora_path", "trust_remote_code"),
+    *("model_name_or_path", "lora_path", "allow_other_base", "trust_remote_code"),
     *("hub_token", "from_aistudio", "aistudio_token"),
     *("weight_quantize_algo", "weight_blocksize", "weight_double_quant"),
 )

@@ -19,6 +19,7 @@ from llm.conversion.shards import SHARD_SIZE, on_disk, write_shards
 from llm.errors import InputError
 from llm.modeling import anatomy, pretrained, vocabulary
 from llm.modeling.devices import choose_device
+from llm.modeling.hubs import fetch, hub_options
 from llm.modeling.packed import packable_layers
 from llm.modeling.precision import dtype_name
 from llm.modeling.quantized import check_mergeable, check_packing, take_scheme
@@ -38,7 +39,6 @@ class Merger:
         args.model_name_or_path = args.model_name_or_path or adapter.config.base_model_name_or_path
         if not args.model_name_or_path:
             raise InputError(f"{adapter.subject} names no base. Set model_name_or_path.")
-        self.fallbacks = list(adapter.other_base(args.model_name_or_path))
         self.changes = adapter.changes.under(args)
         config = pretrained.load_config(args.for_loading())
         self.scheme = take_scheme(config)
@@ -56,6 +56,11 @@ class Merger:
             for _ in range(2)
         )
         self.ends = [f"{name}.weight" for name in anatomy.end_names(self.plain)]
+        self.base = adapter.base_check(args.model_name_or_path)
+        if self.scheme:
+            source = fetch(args.model_name_or_path, args, weights=False)
+            self.base.take_as_quantized(self.plain, source, **hub_options(args))
+        self.fallbacks = list(adapter.other_base(args.model_name_or_path, self.base))
         self.is_tied = anatomy.is_tied(self.plain)
         self.packed = (
             packable_layers(self.plain, self.changes.packing) if self.changes.packing else {}
@@ -118,6 +123,7 @@ class Merger:
         for name in names:
             path, _, field = name.rpartition(".")
             module = self.plain.get_submodule(path)
+            self.base.see(name, getattr(module, field))
             if self.changes.packing and path in self.packed and field == "weight":
                 rounded = self.changes.packing.pack(module.to(self.device), torch.float32).weight
                 module.weight.data = rounded.T if isinstance(module, Conv1D) else rounded

@@ -67,7 +67,9 @@ class Loader:
 
     def unused(self, asks_in_template: bool = True) -> Iterator[tuple[str, str]]:
         args = self.args
-        yield from args.unused()
+        for name, reason in args.unused():  # model_name_or_path may turn out to be an adapter
+            if name != "allow_other_base" or not self.sources.adapter_field:
+                yield name, reason
         if args.dequantize and not scheme_of(self.config):
             yield "dequantize", "the model is not quantized"
         if args.device_map and self.device.type == "cpu":

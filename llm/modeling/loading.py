@@ -19,8 +19,10 @@ from llm.data import vocabularies
 from llm.errors import Faults, InputError
 from llm.modeling import hub_kernels, pretrained, unloaded, vocabulary
 from llm.modeling.base_changes import BaseChanges, stretched_rope
+from llm.modeling.base_weights import BaseWeights
 from llm.modeling.devices import choose_device
 from llm.modeling.expansion import add_blocks
+from llm.modeling.hubs import hub_options
 from llm.modeling.lora import add_lora
 from llm.modeling.precision import Precision, choose_precision
 from llm.modeling.prefix import add_prefix
@@ -53,9 +55,11 @@ class Origin:
     # Gives its weights, if they are still on `meta`.
     supply: unloaded.Supply | None = None
     warnings: tuple[str, ...] = ()
+    # Samples of an adapter's base.
+    base: BaseWeights = field(default_factory=BaseWeights)
 
     def fallbacks(self) -> Iterator[str]:
-        yield from self.warnings
+        yield from self.base.warnings or self.warnings
         if self.saved_changes and self.saved_changes.packing not in (None, self.changes.packing):
             packing = json.dumps(vars(self.saved_changes.packing))
             yield f"The adapter was trained on another base than this run's: {packing}."
@@ -124,23 +128,27 @@ def make_model(
     trains_all = args.trains_all and not is_frozen
     dtype = precision.frozen if is_exact and not trains_all else precision.trainable
 
-    supply = None
+    supply, base = None, saved.base_check(pretrained.model_name(args)) if saved else BaseWeights()
     if defers and not (scheme or changes.packing):
         model = pretrained.build_unloaded(args, config, dtype, is_random)
         if is_random:
             supply = unloaded.at_random(args, config, dtype, device)
         else:
-            supply = unloaded.from_files(args, config, dtype)
+            supply = unloaded.from_files(args, config, dtype, base)
     elif is_random:
         model = pretrained.build_random(args, config, dtype, device, changes.packing)
         if scheme and is_packed:
             pack_like(model, scheme)
     elif scheme:
         model = pretrained.load_quantized(args, config, dtype, device, scheme)
+        if args.has_adapter:
+            base.take_as_quantized(model, model.name_or_path, **hub_options(args))
     elif changes.packing:
-        model = pretrained.load_packed(args, config, dtype, device, changes.packing)
+        model = pretrained.load_packed(args, config, dtype, device, changes.packing, base)
     else:
         model = pretrained.load_float(args, config, dtype, device)
+    if args.has_adapter and not is_random:
+        base.see_all(model.named_parameters())
 
     if args.model_name_or_path and is_converted(model.name_or_path):  # that folder may not last
         model.name_or_path = source_of(args.model_name_or_path)
@@ -155,9 +163,9 @@ def make_model(
         model.requires_grad_(False)
     precision.cast(model)
     saved_changes = saved.changes if saved else None
-    warnings = tuple(saved.other_base(pretrained.model_name(args))) if saved else ()
+    warnings = tuple(saved.other_base(pretrained.model_name(args), base)) if saved else ()
     model.sculler_origin = Origin(
-        args, source_dtype, changes, saved_changes, scheme, None, supply, warnings
+        args, source_dtype, changes, saved_changes, scheme, None, supply, warnings, base
     )
     return model
 

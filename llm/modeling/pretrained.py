@@ -24,6 +24,7 @@ from llm.conversion.tensors import find_file
 from llm.data.vocabularies import from_tiktoken
 from llm.errors import InputError, ScullerError, first_line
 from llm.modeling import hub_kernels
+from llm.modeling.base_weights import BaseWeights
 from llm.modeling.families import Family, family_of, lacking_family
 from llm.modeling.hubs import fetch, hub_options
 from llm.modeling.packed import Packing, packable_layers
@@ -121,7 +122,12 @@ def load_float(args: ModelArgument, config: Any, dtype: torch.dtype, device: tor
 
 
 def load_packed(
-    args: ModelArgument, config: Any, dtype: torch.dtype, device: torch.device, packing: Packing
+    args: ModelArgument,
+    config: Any,
+    dtype: torch.dtype,
+    device: torch.device,
+    packing: Packing,
+    base: BaseWeights,
 ) -> Any:
     """Packs each layer as it is read, from the file's own values whatever `dtype` is."""
     model = build_empty(args, config, dtype)
@@ -132,6 +138,8 @@ def load_packed(
         for filled in progress(open_weights(args), model, "Packing weights"):
             for key in filled:
                 if layer := layers.pop(path := key.removesuffix(".weight"), None):
+                    if args.has_adapter:
+                        base.see(key, layer.weight)
                     model.set_submodule(path, packing.pack(layer.to(device), dtype))
     return _finished(model, args, device)
 

@@ -6,13 +6,15 @@ from typing import Any
 
 from peft import PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict, load_peft_weights
 
-from llm.arguments.hub import HubArgument
+from llm.arguments import ModelArgument
+from llm.arguments.merge import MergeArgument
 from llm.arguments.paths import locate
 from llm.conversion.tensors import find_file
 from llm.errors import InputError, first_line
-from llm.modeling import base_changes
+from llm.modeling import base_changes, base_weights
 from llm.modeling.anatomy import end_names
 from llm.modeling.base_changes import BaseChanges
+from llm.modeling.base_weights import BaseWeights
 from llm.modeling.hubs import fetch, hub_options
 from llm.modeling.prefix import check_prefix, prefix_shape
 
@@ -22,7 +24,9 @@ _REWRITING = ("layer_replication", "alora_invocation_tokens")
 
 
 class SavedAdapter:
-    def __init__(self, field: str, args: HubArgument, also: tuple[str, ...] = ()) -> None:
+    def __init__(
+        self, field: str, args: ModelArgument | MergeArgument, also: tuple[str, ...] = ()
+    ) -> None:
         """Opens the adapter that this field names. `also` are other PEFT types to accept."""
         self.subject = f"{field} = {getattr(args, field)!r}"
         self.source, self.hub = fetch(getattr(args, field), args), hub_options(args)
@@ -30,6 +34,7 @@ class SavedAdapter:
             self.config = PeftConfig.from_pretrained(self.source, **self.hub)
             self.weights = load_peft_weights(self.source, device="cpu", **self.hub)
             changes = find_file(self.source, base_changes.NAME, **self.hub)
+            samples = find_file(self.source, base_weights.NAME, **self.hub)
         except Exception as error:  # the hub, safetensors and PEFT share no base class
             raise InputError(
                 f"Cannot load {self.subject}: {first_line(error)}. Give a PEFT adapter's folder."
@@ -39,12 +44,22 @@ class SavedAdapter:
             found = self.config.peft_type.value
             raise InputError(f"{self.subject} is a {found} adapter, not {label}.")
         self.changes = BaseChanges.read(changes)
+        self._samples, self._allows_other = (
+            base_weights.read_samples(samples),
+            args.allow_other_base,
+        )
         if getattr(self.config, "prefix_projection", False):  # PEFT saves the network's output
             self.config.prefix_projection = False
 
-    def other_base(self, base: str) -> Iterator[str]:
-        """A warning, if this is not the base that it names, nor that one in a new place."""
-        if not (named := self.config.base_model_name_or_path):
+    def base_check(self, base: str) -> BaseWeights:
+        """Refuses the weights of `base`, as it is shown them, if the adapter records others."""
+        weights = BaseWeights()
+        weights.expect(self._samples, self.subject, base, self._allows_other)
+        return weights
+
+    def other_base(self, base: str, weights: BaseWeights) -> Iterator[str]:
+        """Where the weights cannot tell: a warning, if the adapter names another base."""
+        if weights.is_conclusive or not (named := self.config.base_model_name_or_path):
             return
         paths = locate(named).resolve(), locate(base).resolve()
         is_moved = paths[0].name == paths[1].name and not all(path.is_dir() for path in paths)
@@ -120,6 +135,17 @@ class SavedAdapter:
             f"Cannot load {self.subject}: {cause}. Give a PEFT adapter that was trained on this "
             "model."
         )
+
+
+def frozen_weights(model: Any, is_quantized: bool) -> BaseWeights:
+    """Samples of the base of an adapter that the user's own code put on a model."""
+    weights, base = BaseWeights(), model.get_base_model()
+    if is_quantized or getattr(base.config, "quantization_config", None):
+        weights.take_as_quantized(base)
+    if getattr(model.active_peft_config, "init_lora_weights", True) in _PLAIN_STARTS:
+        frozen = ((name, w) for name, w in base.named_parameters() if not w.requires_grad)
+        weights.see_all((base_name(name), w) for name, w in frozen if "lora_" not in name)
+    return weights
 
 
 def base_name(key: str) -> str:

@@ -13,13 +13,14 @@ from torch import Tensor, nn
 from llm.arguments import ModelArgument
 from llm.errors import InputError
 from llm.modeling import anatomy, pretrained
+from llm.modeling.base_weights import BaseWeights
 from llm.modeling.reading import check_complete, take
 
 # Gives whole weights by the base model's names: those of these layers, and all outside layers.
 Supply = Callable[[Collection[int]], Iterator[tuple[str, Tensor]]]
 
 
-def from_files(args: ModelArgument, config: Any, dtype: torch.dtype) -> Supply:
+def from_files(args: ModelArgument, config: Any, dtype: torch.dtype, base: BaseWeights) -> Supply:
     def supply(layers: Collection[int]) -> Iterator[tuple[str, Tensor]]:
         donor, reader = pretrained.build_empty(args, config, dtype), pretrained.open_weights(args)
         skips = len(layers) < config.get_text_config().num_hidden_layers
@@ -27,7 +28,8 @@ def from_files(args: ModelArgument, config: Any, dtype: torch.dtype) -> Supply:
         wanted = [key for key, n in numbers.items() if not (skips and n) or int(n[1]) in layers]
         with pretrained.loading("model_name_or_path", pretrained.model_name(args)):
             for filled in reader.fill(donor, wanted):
-                yield from ((name, take(donor, name)) for name in filled)
+                weights = ((name, take(donor, name)) for name in filled)
+                yield from base.seeing(weights) if args.has_adapter else weights
 
     return supply
 

@@ -42,6 +42,7 @@ class Files:
         config.quantization_config = formats.describe(self.choices.scheme, source.plan.coverage())
         save_config(config, self.choices.recipe.dtype, folder)
         save_text_settings(generation, self.tokenizer, stops, folder)
+        source.weights.write(folder)
         more = dict(self._ranges) if self.lists_scales else {}
         if self.choices.format == "gptq":  # auto-gptq takes only the keys that it knows
             keys = ("bits", "group_size", "sym", "desc_act")

@@ -102,7 +102,8 @@ class Job:
             lines = summary.describe_results(outcome.results, found, run.quant.do_qat)
             print(*lines, sep="\n", flush=True)
             rise = scores.large_rise(outcome.results, run.quant)
-            for fallback in filter(None, [*summary.describe_findings(found), rise]):
+            other_base = source.merger.base.warnings if source.merger else []
+            for fallback in filter(None, [*other_base, *summary.describe_findings(found), rise]):
                 outcome.note(fallback)
             outcome.write(self, staged)
 

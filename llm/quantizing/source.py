@@ -12,6 +12,7 @@ from llm.arguments.merge import MergeArgument
 from llm.arguments.quantize import SOURCE_FIELDS
 from llm.checkpoint.merging import Merger
 from llm.modeling import anatomy, pretrained
+from llm.modeling.base_weights import BaseWeights
 from llm.modeling.quantized import check_mergeable, take_scheme
 from llm.modeling.reading import WeightReader, check_complete, take
 from quantization.plan import Plan
@@ -45,6 +46,8 @@ class Source:
         self.is_tied = anatomy.is_tied(model)
         self.plan = Plan(model, anatomy.decoder_layers(model, "Quantizing"), list(skip))
         self._reader: WeightReader | None = None
+        # The export records them, so that an adapter can tell it for its base.
+        self.weights = BaseWeights()
 
     def read(self, number: int | None) -> dict[str, Tensor]:
         """A decoder layer's weights in fp32, or with None all the others, but for a tied head."""
@@ -67,6 +70,8 @@ class Source:
         if number is None and self.is_tied:
             wanted -= self._settle_tie(tensors)
         check_complete(name, sorted(wanted - tensors.keys()))
+        if not self.scheme:
+            self.weights.see_all(tensors.items())
         return tensors
 
     def generation_config(self) -> Any:

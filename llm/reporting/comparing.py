@@ -22,7 +22,7 @@ _NEUTRAL = re.compile(
     r"|.*recompute.*|pad_to_.*|per_device_.*|gradient_accumulation_steps|global_batch_size"
     r"|sharding|.*_parallel.*|virtual_pp_degree|nproc_per_node|hostfile|master_port"
     r"|.*_name_or_path|dataset.*|input_dir|.*_file|tokenizer_model|.*cache.*|.*workers"
-    r"|peak_tflops|rampup_save_interval|trust_remote_code"
+    r"|peak_tflops|rampup_save_interval|trust_remote_code|allow_other_base"
 )
 _BATCH = "global batch"
 

@@ -30,9 +30,10 @@ _PARSERS: dict[str, Callable[[list[str]], Any]] = {
 _ACCESS = ("trust_remote_code", "hub_token", "from_aistudio", "aistudio_token")
 # How a model is loaded. A tuned one has these in its folder.
 _LOADING = (
-    *("tokenizer_name_or_path", "dequantize"),
+    *("tokenizer_name_or_path", "dequantize", "allow_other_base"),
     *("weight_quantize_algo", "weight_blocksize", "weight_double_quant"),
 )
+_NOT_FOR_MERGING = ("tokenizer_name_or_path", "dequantize")
 _DATA = [field.name for field in dataclasses.fields(DataArgument)]
 _NOT_FOR_CALIBRATING = (*BATCHING, "eval_with_do_generation", "save_generation_output")
 # They change no result.
@@ -138,7 +139,8 @@ class Planner:
             made = {"model_name_or_path": str(source.folder)} if source else {}
             given = inputs if source in (None, tuning) else made
             if given is inputs and not is_trained:
-                keys = {k: v for k, v in loading.items() if verb != "merge" or "weight" in k} | keys
+                taken = (k for k in loading if verb != "merge" or k not in _NOT_FOR_MERGING)
+                keys = {key: loading[key] for key in taken} | keys
             keys = base | shared | keys
             job = Job(verb, name, tuning.name, where / verb, keys, source, given)
             job.is_for_best = bool(args.quant_best) and where != folder
@@ -174,7 +176,7 @@ class Planner:
             if job.verb == "finetune" and (switches := job.keys.keys() & set(SWITCHES)):
                 raise InputError(f"{min(switches)} belongs in quant or quant_variants. Move it.")
             if not is_run:  # only its model and any data are of use
-                if idle := given.keys() - {*_DATA, *_ACCESS, *SOURCES}:
+                if idle := given.keys() - {*_DATA, *_ACCESS, *SOURCES, "allow_other_base"}:
                     raise InputError(f"{min(idle)} is for finetune, which stages lacks. Move it.")
                 stand_ins |= {"do_ptq": True, "quant_type": "weight_only_int8", "do_train": False}
             job.parsed = _PARSERS[job.verb](job.words(stand_ins))

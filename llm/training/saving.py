@@ -24,6 +24,7 @@ from llm.data.stream import Stream
 from llm.data.templates import stop_tokens
 from llm.errors import DivergedError, InputError, first_line
 from llm.evaluation.heldout import score_batches
+from llm.modeling.saved_adapter import frozen_weights
 from llm.parallel.pieces import local
 from llm.training.meter import Meter
 from llm.training.updates import WAY_OUT
@@ -44,7 +45,12 @@ def write_model(trainer: Any, folder: Path, dtype: torch.dtype | None) -> None:
     elif trainer.ranks.rank == 0:
         save_weights(trainer.model, folder, dtype)
     if trainer.ranks.rank == 0 and isinstance(trainer.model, PeftModel):
-        trainer.origin.changes.write(folder)
+        origin = trainer.origin
+        origin.changes.write(folder)
+        is_ours = origin.args and origin.args.has_adapter
+        (origin.base if is_ours else frozen_weights(trainer.whole, bool(origin.scheme))).write(
+            folder
+        )
     if trainer.ranks.rank == 0 and (tokenizer := trainer.processing_class) is not None:
         save_text_settings(
             trainer.model.generation_config, tokenizer, stop_tokens(tokenizer), folder
