@@ -1,12 +1,13 @@
 """What users get: the configs, the installed package, and the docs' own examples."""
 
+import importlib
 import json
 import os
 import re
-import runpy
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -110,11 +111,12 @@ def test_the_readmes_python_runs(model_dir, tmp_path, monkeypatch):
 
 def test_the_gpu_benchmark_runs_at_toy_size(monkeypatch, capsys):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    runpy.run_path(ROOT / "benchmarks/gpu.py")["main"](["--toy"])
+    benchmark = importlib.import_module("gpu")
+    monkeypatch.setattr(benchmark, "ProcessPoolExecutor", lambda *_: ThreadPoolExecutor(1))
+    benchmark.main(["--toy", "--rounds=1"])
     rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if "| toy" in line]
-    assert len(rows) == 4
-    for ours, stock in (rows[:2], rows[2:]):
-        assert float(ours[-1][:-2]) == pytest.approx(float(stock[-1][:-2]), abs=0.01)
+    losses = [float(row[-1][:-2]) for row in rows]
+    assert len(rows) == 5 and losses == pytest.approx([losses[0]] * 5, abs=0.01)
 
 
 def test_the_argument_reference_is_current():

@@ -67,6 +67,10 @@ def _add_operations(capability):
         assert left.dtype == right.dtype != dtype == torch.float32
         return (left.cpu().float() @ right.cpu().float()).to(left.device)
 
+    def softmax(x, dim, widens):
+        """Only CUDA's takes fp16 and gives fp32."""
+        return x.cpu().float().softmax(dim).to(x.device, torch.float32 if widens else x.dtype)
+
     def clone_storage(storage):
         empty = torch.empty(storage.nbytes(), dtype=torch.uint8, device=storage.device)
         return empty.untyped_storage().copy_(storage)
@@ -78,6 +82,7 @@ def _add_operations(capability):
         "_flash_attention_backward": _flash_backward,
         "_fused_rms_norm": _norm_forward,
         "_fused_rms_norm_backward": _norm_backward,
+        "_softmax": softmax,
         "mm.dtype": multiply,
         "histc": lambda x, *args: x.cpu().float().histc(*args).to(x),  # CUDA's takes integers
     }
