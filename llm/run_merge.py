@@ -17,8 +17,6 @@ from llm.reporting import record
 
 logger = logging.getLogger("llm.run_merge")  # not `__name__`, which a script loses
 
-_NOTABLE_ROUNDING = 0.25
-
 
 def start(args: MergeArgument) -> None:
     with (output := Output("merge", args)).claimed():
@@ -29,10 +27,9 @@ def merge(args: MergeArgument, output: Output) -> None:
     # These take seconds to import, so they wait until the arguments are known to be good.
     from transformers.utils.logging import disable_progress_bar
 
-    from llm.checkpoint.merging import Merger
+    from llm.checkpoint.merging import Merger, write_merged
     from llm.checkpoint.upload import check_upload, upload
     from llm.modeling import load_tokenizer
-    from llm.modeling.precision import dtype_name
     from llm.modeling.pretrained import read_generation
 
     if args.disable_tqdm:
@@ -50,16 +47,11 @@ def merge(args: MergeArgument, output: Output) -> None:
     )
 
     with output.writing(finished=True) as staged:
-        results, fallbacks = merger.write(staged), merger.fallbacks
-        for warning in merger.base.warnings:
+        results, warnings = write_merged(merger, staged)
+        fallbacks = merger.fallbacks
+        for warning in warnings:
             fallbacks.append(warning)
             logger.warning(warning)
-        if (share := results["rounding_share"]) > _NOTABLE_ROUNDING:
-            fallbacks.append(
-                f"Saving in {dtype_name(merger.dtype)} rounds the weights by {share:.0%} of the "
-                "adapter's update. save_dtype: float32 keeps it exact."
-            )
-            logger.warning(fallbacks[-1])
         tokenizer.save_pretrained(staged)
         if generation:
             (staged / "generation_config.json").write_text(generation.to_json_string(), "utf-8")

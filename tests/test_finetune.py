@@ -142,8 +142,9 @@ def test_the_result_has_its_sources_dtype_and_checkpoints_fp32(job, asked, saved
     job.run(model_name_or_path=tmp_path / "half", save_dtype=asked)
     final, exact = load(job.weights()), load(job.weights(job.out / "checkpoint-6"))
     assert {weight.dtype for weight in exact.values()} == {torch.float32}
-    rounded = {name: weight.to(getattr(torch, saved)) for name, weight in exact.items()}
-    torch.testing.assert_close(final, rounded, rtol=0, atol=0)
+    assert {weight.dtype for weight in final.values()} == {getattr(torch, saved)}
+    step = 2**-7 if saved == "bfloat16" else 0  # to a neighbour, which may not be the nearer one
+    torch.testing.assert_close(final, exact, rtol=step, atol=0, check_dtype=False)
     assert json.loads((job.out / "config.json").read_text())["dtype"] == saved
 
 

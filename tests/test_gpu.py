@@ -14,10 +14,11 @@ from llm.inference import Predictor, load_pretrained
 from llm.inference.engine import Engine
 from llm.inference.scoring import Choices
 from tests import tiny
-from tests.methods import METHODS, PACKINGS, trainer_for
+from tests.methods import METHODS, PACKINGS, save_base, trainer_for
 from tests.quant import BALANCED, TOKENS, distance, load
 from tests.stock import assert_same_step, one_step_trainer, run_step, stock_step, with_lora
 from tests.test_decoding import ENDS, MODELS, PROMPTS, replies, scores, stock_reply, stock_score
+from tests.test_small_updates import WIDE, flat, kept_share
 
 pytestmark = pytest.mark.gpu
 
@@ -114,6 +115,17 @@ def test_the_command_learns_and_resumes(job, half, lora, tmp_path):
     assert "at step 3" in job.run(resume_from_checkpoint=job.out / "checkpoint-3")
     # A real card sums in no fixed order, so the two are compared with how far the steps moved.
     assert error(weights(job.out), unbroken) < 0.05 * error(halfway, unbroken)
+
+
+def test_small_updates_survive_bf16(job, tmp_path):
+    base = save_base(tmp_path / "base")
+    (model := tiny.model(**WIDE).bfloat16()).save_pretrained(base)
+    job.keys |= {"model_name_or_path": base, "learning_rate": 5e-5, "max_steps": 2}
+    job.run(output_dir=tmp_path / "cpu", save_dtype="float32")
+    for key in ("bf16", "pure_bf16"):
+        job.run(output_dir=tmp_path / key, device="cuda", **{key: True})
+        ends = (flat(load(tmp_path / name)) for name in ("cpu", key))
+        assert kept_share(flat(model), *ends) == pytest.approx(1, abs=0.1)
 
 
 def test_fp16_finds_its_loss_scale(job, tmp_path):

@@ -1,5 +1,6 @@
 """A merged model gives the logits of its base and adapter, and is never half there."""
 
+import copy
 import json
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from tests import tiny
 from tests.conftest import ROOT
 from tests.methods import METHODS, PACKINGS, logits, save_base, trained
 from tests.stock import with_lora
+from tests.test_small_updates import WIDE, flat, kept_share
 
 ADAPTERS = ("lora", "rslora", "dora", "pissa", "adalora", "longlora", "embeddings", "tokens")
 
@@ -107,17 +109,36 @@ def test_other_tools_adapters_merge_and_untie_where_they_must(options, merge, tm
     )
 
 
-def test_a_pickled_16_bit_base_keeps_its_dtype_and_tells_of_the_rounding(merge, tmp_path):
+def test_a_pickled_16_bit_base_keeps_its_dtype_and_a_light_update(merge, tmp_path):
     base = tmp_path / "base"
-    (model := tiny.model().bfloat16()).save_pretrained(save_base(base))
+    (model := tiny.model(**WIDE).bfloat16()).save_pretrained(save_base(base))
     (base / "model.safetensors").unlink()
     torch.save(model.state_dict(), base / "pytorch_model.bin")
-    trainer = trained(base, tmp_path / "adapter", lora=True, learning_rate=1e-4)
-    assert "save_dtype: float32 keeps it exact" in merge()
-    assert AutoModelForCausalLM.from_pretrained(tmp_path / "merged").dtype == torch.bfloat16
-    assert json.loads((tmp_path / "merged/run.json").read_text())["fallbacks"]
+    trainer = trained(base, tmp_path / "adapter", lora=True, learning_rate=2e-5)
+    assert "warning" not in merge()
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    assert merged.dtype == torch.bfloat16
+    exact = copy.deepcopy(trainer.model).merge_and_unload()
+    start, goal, saved = map(flat, (model, exact, merged))
+    assert kept_share(start, goal, goal.bfloat16()) < 0.5
+    assert kept_share(start, goal, saved) == pytest.approx(1, abs=0.05)
+    lost = json.loads((tmp_path / "merged/run.json").read_text())["results"]["lost_share"]
+    assert lost == pytest.approx(1 - kept_share(start, goal, saved), abs=1e-3)
     assert "warning" not in merge("--save_dtype=float32", "--overwrite_output_dir")
     assert_merged(tmp_path, trainer.model)
+
+
+def test_an_update_that_16_bits_cannot_hold_is_saved_in_fp32_unless_asked(merge, tmp_path):
+    base, model = save_base(tmp_path / "base"), tiny.model().bfloat16()
+    for weight in model.parameters():  # one near zero could hold any update
+        weight.data += weight.sign() / 8
+    model.save_pretrained(base)
+    trainer = trained(base, tmp_path / "adapter", lora=True, learning_rate=3e-8)
+    assert "Serve it in float32" in merge()
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "merged").dtype == torch.float32
+    assert_merged(tmp_path, trainer.model)
+    assert "changes the adapter's update by" in merge("--save_dtype=bfloat16", "--overwrite_output_dir")
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "merged").dtype == torch.bfloat16
 
 
 def test_faults_lose_nothing(merge, tmp_path, monkeypatch):

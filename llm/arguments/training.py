@@ -176,7 +176,7 @@ class TrainingArguments(LaunchArgument):
     )
     save_dtype: str = option(
         "auto",
-        "The final full model's dtype. `auto`: the source model's.",
+        "The final full model's dtype. `auto`: the source's, unless that loses the tuning.",
         ("auto", "float32", "bfloat16", "float16"),
     )
     resume_from_checkpoint: str | None = option(

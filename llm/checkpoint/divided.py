@@ -8,7 +8,7 @@ import torch
 from peft import PeftModel
 from torch import Tensor
 
-from llm.checkpoint.weights import load_weights, save_config, save_weights
+from llm.checkpoint.weights import in_dtype, load_weights, save_config, save_weights
 from llm.conversion.shards import SHARD_SIZE, name_shards, on_disk, write_unnamed
 from llm.conversion.tensors import TensorFiles
 from llm.errors import InputError
@@ -20,7 +20,7 @@ def save_divided(share: Any, folder: Path, dtype: torch.dtype | None) -> None:
     ranks, whole = share.ranks, share.whole
     writes = ranks.data_rank == ranks.tensor_rank == 0
     if isinstance(whole, PeftModel):
-        trained = share.gathered((p for p in share.pieces if p.weight.requires_grad), None)
+        trained = share.gathered(p for p in share.pieces if p.weight.requires_grad)
         own = {name: tensor.cpu() for name, tensor in trained if writes}
         for part in ranks.gather(own):
             whole.load_state_dict(part, strict=False)
@@ -29,9 +29,11 @@ def save_divided(share: Any, folder: Path, dtype: torch.dtype | None) -> None:
         return
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
-        found = share.gathered(filter(share.is_ours_to_save, share.pieces), dtype)
-        for name, tensor in found:
+        pieces = list(filter(share.is_ours_to_save, share.pieces))
+        for piece, (name, tensor) in zip(pieces, share.gathered(pieces), strict=True):
             if writes:
+                if dtype:
+                    tensor = in_dtype(name, tensor, dtype, piece.weight.requires_grad)
                 tensor = tensor.to("cpu", copy=True)
                 yield from on_disk(whole, {name: tensor}) if dtype else [(name, tensor)]
         if ranks.rank == 0:

@@ -24,15 +24,19 @@ from llm.modeling.packed import packable_layers
 from llm.modeling.precision import dtype_name
 from llm.modeling.quantized import check_mergeable, check_packing, take_scheme
 from llm.modeling.reading import WeightReader, check_complete, take
+from llm.modeling.rounding import MOST_LOST, round_stochastically, wider_than_source
 from llm.modeling.saved_adapter import SavedAdapter, base_name
 
 _META = torch.device("meta")
+# The share of a weight's update above which it is rounded stochastically.
+_LOST_BY_NEAREST = 0.005
 
 
 class Merger:
     """Building one checks that the adapter fits the base, and reads none of the base's weights."""
 
-    def __init__(self, args: MergeArgument) -> None:
+    def __init__(self, args: MergeArgument, dtype: torch.dtype | None = None) -> None:
+        """`dtype` takes the place of the base's, where `save_dtype` is `auto`."""
         self.args, self.device = args, choose_device(args.device)
         adapter = SavedAdapter("lora_path", args, also=("ADALORA",))
         adapter.check_leaves_base("a merge")
@@ -46,7 +50,9 @@ class Merger:
         check_mergeable(self.scheme, args.model_name_or_path)
         config.update(self.changes.config)
         auto = self.source_dtype = config.dtype or torch.float32
-        self.dtype = auto if args.save_dtype == "auto" else getattr(torch, args.save_dtype)
+        self.dtype = (
+            (dtype or auto) if args.save_dtype == "auto" else getattr(torch, args.save_dtype)
+        )
 
         # The files are read into `plain`. `adapted` holds the adapter, and borrows each layer.
         self.plain, self.adapted = (
@@ -76,8 +82,9 @@ class Merger:
         for layer in self.adapted.modules():
             if isinstance(layer, BaseTunerLayer):
                 self.tuners[layer.get_base_layer()].append(layer)
-        # The squared sizes of the adapter's update, and of what saving rounds off.
-        self.update = self.rounding = 0.0
+        # The squared sizes of the adapter's update and of the rounding error, and the product of
+        # the two: that is the part of the update which rounding takes back.
+        self.update = self.rounding = self.lost = 0.0
 
     def write(self, folder: Path) -> dict[str, float]:
         """Writes the weights and the config, and returns the figures for the record."""
@@ -88,8 +95,12 @@ class Merger:
         shards = write_shards(self._tensors(reader, name), folder, limit)
         self.adapted.config.architectures = [type(self.plain).__name__]
         save_config(self.adapted.config, self.dtype, folder)
-        share = math.sqrt(self.rounding / self.update) if self.update else 0.0
-        return {"shards": shards, "update_norm": math.sqrt(self.update), "rounding_share": share}
+        return {
+            "shards": shards,
+            "update_norm": math.sqrt(self.update),
+            "rounding_share": math.sqrt(self.rounding / (self.update or math.inf)),
+            "lost_share": self.lost / (self.update or math.inf),
+        }
 
     def merged(self, filled: Iterable[list[str]]) -> Iterator[dict[str, Tensor]]:
         """Merges the layers that a reader puts into `plain`. Tied ends come last."""
@@ -141,19 +152,30 @@ class Merger:
         for path, before in by_owner.items():
             owner = self.owners[path]
             for field, exact in self._merge_module(owner, before).items():
-                is_weight = field in owner._parameters
-                saved = merged[f"{path}.{field}"] = exact.to(
-                    self.dtype if is_weight else exact.dtype, copy=True
-                )
-                if not saved.isfinite().all():
+                name, is_weight = f"{path}.{field}", field in owner._parameters
+                merged[name] = exact.to(self.dtype if is_weight else exact.dtype, copy=True)
+                if not merged[name].isfinite().all():
                     raise InputError(
-                        f"{path}.{field} is not finite in {dtype_name(self.dtype)}. Set save_dtype "
+                        f"{name} is not finite in {dtype_name(self.dtype)}. Set save_dtype "
                         "to float32; if that fails too, the adapter or the base is damaged."
                     )
-                if exact is not before[field]:
-                    self.update += (exact - before[field]).norm().item() ** 2
-                    self.rounding += (exact - saved).norm().item() ** 2
+                if is_weight and (exact is not before[field] or name in self.whole):
+                    merged[name] = self._rounded(name, exact, merged[name], layer[name])
         return merged
+
+    def _rounded(self, name: str, exact: Tensor, nearest: Tensor, base: Tensor) -> Tensor:
+        """Rounds to the nearest, which adds the least noise, unless that takes the update back."""
+        update = exact.clone()
+        update[: len(base)] -= base  # the adapter may have more rows
+        size, saved = _dot(update, update), nearest
+        if _dot(exact - saved, update) > _LOST_BY_NEAREST * size:
+            # One seed for both ends, so that tied ones stay equal.
+            saved = round_stochastically(exact, self.dtype, "ends" if name in self.ends else name)
+        error = exact - saved
+        self.update += size
+        self.rounding += _dot(error, error)
+        self.lost += _dot(error, update)
+        return saved
 
     @torch.no_grad()
     def _merge_module(self, owner: nn.Module, before: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -184,3 +206,26 @@ class Merger:
                 blanks[weight] = nn.Parameter(blank, requires_grad=False)
             path, _, field = name.rpartition(".")
             setattr(self.owners[path], field, blanks[weight])
+
+
+def write_merged(merger: Merger, folder: Path) -> tuple[dict[str, float], list[str]]:
+    """Writes the model, in fp32 if its own dtype loses the update. Returns figures and warnings.
+
+    fp16 is not tried, since without data nothing shows that the model's activations fit in it.
+    """
+    results, warnings = merger.write(folder), list(merger.base.warnings)
+    if abs(results["lost_share"]) <= MOST_LOST:
+        return results, warnings
+    if merger.args.save_dtype != "auto":
+        asked, share = merger.args.save_dtype, abs(results["lost_share"])
+        warnings.append(f"save_dtype = {asked} changes the adapter's update by {share:.0%}.")
+        return results, warnings
+    for file in folder.iterdir():
+        file.unlink()
+    weights = sum(weight.numel() for weight in merger.plain.parameters())
+    warnings.append(wider_than_source(merger.dtype, torch.float32, weights, "adapter's update"))
+    return Merger(merger.args, torch.float32).write(folder), warnings
+
+
+def _dot(a: Tensor, b: Tensor) -> float:
+    return (a * b).sum().item()

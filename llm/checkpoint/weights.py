@@ -15,6 +15,7 @@ from llm.checkpoint.adalora import save_as_lora
 from llm.errors import InputError
 from llm.modeling.adapters import adapter_state, saves_embeddings
 from llm.modeling.precision import dtype_name
+from llm.modeling.rounding import round_stochastically
 
 _SHARD_SIZE = "5GB"
 # All of AdaLoRA's factors, since a pruned rank may come back.
@@ -85,6 +86,13 @@ def load_weights(model: Any, folder: Path) -> None:
         )
 
 
+def in_dtype(name: str, weight: Tensor, dtype: torch.dtype, is_trained: bool) -> Tensor:
+    """Training ends by rounding the weights, so this changes only those that are saved earlier."""
+    if is_trained and weight.dtype == torch.float32:
+        return round_stochastically(weight.detach(), dtype, name)
+    return weight.detach().to(dtype)
+
+
 def _is_adalora(model: Any) -> bool:
     return isinstance(model, PeftModel) and model.peft_type == "ADALORA"
 
@@ -95,5 +103,8 @@ def _trained(model: Any) -> dict[str, Tensor]:
 
 def _cast(model: Any, dtype: torch.dtype) -> dict[str, Tensor]:
     """The state dict with its weights in `dtype`. Tied weights stay one tensor."""
-    copies = {p.data_ptr(): p.detach().to("cpu", dtype) for p in model.parameters()}
+    copies = {
+        weight.data_ptr(): in_dtype(name, weight, dtype, weight.requires_grad).cpu()
+        for name, weight in model.named_parameters()
+    }
     return {name: copies.get(t.data_ptr(), t) for name, t in model.state_dict().items()}

@@ -141,12 +141,10 @@ class Division(Share):
         if self.sharding:
             self.sharding.release()
 
-    def gathered(
-        self, pieces: Iterable[Piece], dtype: torch.dtype | None
-    ) -> Iterator[tuple[str, Tensor]]:
+    def gathered(self, pieces: Iterable[Piece]) -> Iterator[tuple[str, Tensor]]:
         """These weights whole, one at a time, on every rank of our stage."""
         for piece in pieces:
-            tensor = local(piece.weight).to(self.runner.device, dtype)
+            tensor = local(piece.weight).to(self.runner.device)
             if self.sharding:
                 tensor = _joined(tensor, self.mesh["shard"], 0, piece.weight.shape)
             if (dim := self.plan.split_dim(piece.name)) is not None:

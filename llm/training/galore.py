@@ -1,7 +1,7 @@
 """GaLore around any optimizer: that sees each large gradient only in a subspace of low rank."""
 
 import math
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from llm.arguments import TrainingArguments
 from llm.checkpoint.moments import load_moments
+from llm.modeling.rounding import round_stochastically
 
 
 class GaLore(torch.optim.Optimizer):
@@ -23,7 +24,9 @@ class GaLore(torch.optim.Optimizer):
         for weight in weights:
             *batch, height, width = weight.shape
             shape = (args.galore_rank, width) if height < width else (height, args.galore_rank)
-            self.stand_ins[weight] = weight.new_zeros(*batch, *shape).requires_grad_()
+            zeros = weight.new_zeros(*batch, *shape, dtype=torch.float32)
+            self.stand_ins[weight] = zeros.requires_grad_()
+        self.numbers = {weight: number for number, weight in enumerate(_in_order(inner))}
         for group in inner.param_groups:
             if any(weight in self.stand_ins for weight in group["params"]):
                 group.update(params=[self.stand_ins[w] for w in group["params"]], weight_decay=0.0)
@@ -42,13 +45,14 @@ class GaLore(torch.optim.Optimizer):
             yield
 
     @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
+    def step(self, step_inner: Callable[[Any], None] | None = None) -> None:  # type: ignore[override]
+        """`step_inner` takes the inner optimizer's step, in place of its own method."""
         for weight in self.stand_ins:
             if weight.grad is not None:
                 self._project(weight)
         for group, inner_group in zip(self.param_groups, self.inner.param_groups, strict=True):
             inner_group["lr"] = group["lr"]
-        self.inner.step()
+        (step_inner or type(self.inner).step)(self.inner)
         for group in self.param_groups:
             for weight in group["params"]:
                 if (move := self.stand_ins.get(weight)) is not None and move.grad is not None:
@@ -79,16 +83,23 @@ class GaLore(torch.optim.Optimizer):
                 return
             self._new_bases[weight] = _subspace(gradient, self.args.galore_rank)
         basis = self._new_bases[weight] if weight in self._new_bases else state["basis"]
-        self.stand_ins[weight].grad = _tall(gradient @ basis.mT, weight).contiguous()
+        self.stand_ins[weight].grad = _tall(gradient @ basis.mT, weight).float().contiguous()
 
     def _apply(self, weight: Tensor, move: Tensor, decay: float) -> None:
         state = self.state[weight]
         if weight in self._new_bases:
             state["basis"] = self._new_bases.pop(weight)
         state["step"] = state.get("step", 0) + 1
-        update = _tall(_tall(move, weight) @ state["basis"], weight)
-        weight.mul_(decay).add_(update, alpha=self.args.galore_scale)
+        update = _tall(_tall(move, weight) @ state["basis"].float(), weight)
+        moved = weight.float().mul_(decay).add_(update, alpha=self.args.galore_scale)
+        if moved is not weight:
+            seed = f"{self.numbers[weight]} {state['step']}"
+            weight.copy_(round_stochastically(moved, weight.dtype, seed))
         move.zero_().grad = None
+
+
+def _in_order(optimizer: Any) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 def _tall(matrix: Tensor, weight: Tensor) -> Tensor:

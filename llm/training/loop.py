@@ -11,6 +11,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from peft import PeftModel
 from torch import Tensor
 from transformers import TrainerControl, TrainerState, set_seed
 
@@ -20,6 +21,7 @@ from llm.data.steps import Steps, StreamSteps
 from llm.errors import DivergedError, InputError, StoppedError, first_line
 from llm.modeling.anatomy import all_modules, all_weights
 from llm.modeling.devices import is_out_of_memory, peak_memory
+from llm.training.final_rounding import FinalRounding
 from llm.training.meter import Meter, Tally
 from llm.training.method import count_trained
 from llm.training.records import write_records
@@ -47,6 +49,11 @@ class Loop:
         handler.optimizer, handler.lr_scheduler = trainer.optimizer, trainer.lr_scheduler
         handler.train_dataloader = steps
         trainer.share.start_alike()
+        self.rounding, settings = None, trainer.settings
+        is_timed = settings.benchmark or settings.autotuner_benchmark
+        if not (isinstance(trainer.model, PeftModel) or is_timed):
+            source = trainer.origin.dtype
+            self.rounding = FinalRounding(trainer.share, trainer.train_dataset, settings, source)
         set_seed((self.args.seed + trainer.ranks.noise_stream) % 2**32)
         if start:
             if start.step > self.state.max_steps:
@@ -138,7 +145,7 @@ class Loop:
         loss, applied = updater.clip(trainer.optimizer, total)
         if applied:
             self._call("on_pre_optimizer_step")
-            trainer.optimizer.step()
+            updater.step(trainer.optimizer, state.global_step + 1)
             trainer.rule.after_update(state.global_step + 1)
             self._call("on_optimizer_step")
         self._clear_gradients()
@@ -266,6 +273,11 @@ class Loop:
             read_model(trainer, Path(state.best_model_checkpoint))
             logger.info(f"The result is the best checkpoint, that of step {final}.")
         check_sound(trainer)
+        if rounding := self.rounding:
+            rounding.apply()
+            trainer.save_dtype = rounding.dtype
+            if rounding.fallback:
+                trainer.note(rounding.fallback)
         results = trainer.meter.results()
         trainer.log(dict(results))
         # Scores of the final weights, if an evaluation has already given them.
@@ -274,5 +286,7 @@ class Loop:
         logs = [log for log in history if log["step"] == final and "eval_loss" in log]
         if final != state.global_step and trainer.eval_dataset.args.save_generation_output:
             logs = []  # the saved texts are those of later weights, so all must be scored again
+        if rounding and rounding.changes_weights:
+            logs = []
         scores = {key: value for log in logs for key, value in log.items() if key[:5] == "eval_"}
         trainer.results = results | {"epoch": state.epoch} | scores

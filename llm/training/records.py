@@ -3,6 +3,8 @@
 import dataclasses
 from typing import Any
 
+from peft import PeftModel
+
 from llm.modeling.devices import describe_hardware
 from llm.modeling.precision import dtype_name
 from llm.reporting import record
@@ -41,6 +43,7 @@ def write_text(trainer: Any, name: str, text: str) -> None:
 
 
 def _record(trainer: Any, status: str) -> dict[str, Any]:
+    is_adapter = isinstance(trainer.model, PeftModel)
     state, precision = trainer.state, trainer.runner.precision
     name, group = trainer.args.run_name, trainer.settings.run_group
     return record.heading(trainer.command, name, group, status, trainer.started) | {
@@ -54,6 +57,7 @@ def _record(trainer: Any, status: str) -> dict[str, Any]:
         "execution": {
             "compute_dtype": dtype_name(precision.compute),
             "trainable_dtype": dtype_name(precision.trainable),
+            "save_dtype": None if is_adapter else dtype_name(trainer.save_dtype),
             "optimizer": trainer.optimizer and type(trainer.optimizer).__name__,
             "global_batch_size": trainer.get_total_train_batch_size(trainer.args),
             "micro_batch_tokens": trainer.token_budget,

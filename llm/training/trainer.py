@@ -122,6 +122,9 @@ class SFTTrainer(transformers.Trainer):
         self.started, self.token_budget = record.now(), 0
         self.resumed_from: str | None = None
         self.branch: str | None = None
+        # Training may end by choosing a wider one than the source's.
+        is_auto = args.save_dtype == "auto"
+        self.save_dtype = self.origin.dtype if is_auto else getattr(torch, args.save_dtype)
 
         device = choose_device(args.device)
         use_cache = getattr(model.config, "use_cache", True)
@@ -235,14 +238,12 @@ class SFTTrainer(transformers.Trainer):
 
     def save_model(self, output_dir: str | PathLike[str] | None = None) -> None:
         """Saves the model or adapter with its tokenizer, by default in `output_dir`."""
-        choice = self.settings.save_dtype
-        dtype = self.origin.dtype if choice == "auto" else getattr(torch, choice)
         path = self.output.path if output_dir is None else locate(str(output_dir))
         # Inside `train`, as from a callback, a signal is the loop's to act on.
         with nullcontext() if self.is_in_train else self.stop.listening():
             check_sound(self)
             with self.ranks.sharing(lambda: self._saving_model(path)) as staged:
-                write_model(self, staged, dtype)
+                write_model(self, staged, self.save_dtype)
             if not self.is_in_train and (signal := self.stop_signal()):
                 raise StoppedError(f"Stopped by a signal, with the model in {path}.", signal)
 

@@ -13,6 +13,7 @@ from llm.data.batches import Step
 from llm.errors import DivergedError
 from llm.parallel.pieces import local
 from llm.parallel.share import Share
+from llm.training.bf16_updates import step_in_fp32
 from llm.training.galore import GaLore
 
 logger = logging.getLogger(__name__)
@@ -66,6 +67,15 @@ class Updater:
         if 0 < (factor := self.args.max_grad_norm / (self.gradient_norm + 1e-6)) < 1:
             _multiply([*gradients, *stand_ins], factor)
         return loss, math.isfinite(loss) and math.isfinite(self.gradient_norm)
+
+    def step(self, optimizer: Any, number: int) -> None:
+        """Applies the gradients of step `number`."""
+        if self.share.runner.precision.trainable != torch.bfloat16:
+            optimizer.step()
+        elif isinstance(optimizer, GaLore):
+            optimizer.step(lambda inner: step_in_fp32(inner, self.share.pieces, number))
+        else:
+            step_in_fp32(optimizer, self.share.pieces, number)
 
     def finish(self, step: int, loss: float, applied: bool) -> None:
         """Notes how a step went. Raises DivergedError after too many bad ones in a row."""
