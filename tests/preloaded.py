@@ -10,6 +10,8 @@ from tests import tiny
 
 for module in ("training.stages", "parallel.division", "pretraining.trainer", "evaluation.output"):
     importlib.import_module(f"llm.{module}")
+for module in ("pytest", "hypothesis", "llm.arguments.reference", "llm.run_finetune"):
+    importlib.import_module(module)
 torch.set_num_threads(1)
 get_peft_model(tiny.model(), LoraConfig(target_modules=["q_proj"]))  # it imports much on first use
 gc.freeze()

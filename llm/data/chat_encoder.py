@@ -2,29 +2,22 @@
 
 import bisect
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from typing import Any
 
 from llm.arguments import DataArgument
-from llm.data.encoder import Encoded, Encoder, Tokens, prompt_share
+from llm.data.encoder import Encoded, Encoder, prompt_share
 from llm.data.formats.rows import RowError
 from llm.data.messages import Message, is_supervised
 from llm.data.shapes import Conversation
 from llm.data.tailoring import THINKING, last_reply_alone
 from llm.data.templates import MARK, Template
+from llm.data.turns import Turn, all_turns, chain, excerpt, reply_places
 
 _TOOL_KEYS = {"tools", "tool_calls"}
 _OUR_KEYS = {"role", "content", "weight", "tool_call_id"}
-# Each reply renders all that came before it, so a long row first finds out how much of it fits.
+# A short row renders each reply with all that came before it, and is tokenized with other rows.
 _MOST_PLANNED_CHARACTERS = 200_000
-
-
-@dataclass
-class _Turn:
-    prompt: Tokens
-    reply: Tokens
-    # What the template writes after the end token. The model never has to produce it.
-    tail: Tokens
 
 
 class ChatEncoder(Encoder):
@@ -62,22 +55,32 @@ class ChatEncoder(Encoder):
             rendered = zip(_up_to_replies(messages), texts[::2], texts[1::2], strict=True)
             turns = [self._turn(part, variables, both) for part, *both in rendered]
         else:
-            turns = (
-                self._turns(messages, variables) if self._ends_within(messages, variables) else []
-            )
+            ends_within = self._ends_within(messages, variables)
+            turns = list(self._turns(messages, variables)) if ends_within else []
         fits = bool(turns) and self._fits(turns)
         shorten = self._oldest if self.args.long_rows == "balance" else self._newest
         turns = turns if fits else shorten(messages, variables)
 
         keys = {key for message in row.messages for key in message} - _OUR_KEYS
         unread = frozenset((keys | variables.keys()) - self.template.names)
-        encoded = Encoded(_chain(turns, self.args.max_length), not fits, unread)
+        encoded = Encoded(chain(turns, self.args.max_length), not fits, unread)
         if len(messages) < len(row.messages):
             encoded.remarks.add("messages after the last reply are not used")
-        for part in _up_to_replies(messages) if "tool_calls" in keys else ():
-            if part[-1].get("tool_calls") and not self._writes(part, len(part) - 1, variables):
-                encoded.remarks.add("the chat template leaves out the text beside a tool call")
+        if "tool_calls" in keys and self._drops_text_of_calls(messages, variables):
+            encoded.remarks.add("the chat template leaves out the text beside a tool call")
         return encoded
+
+    def _drops_text_of_calls(self, messages: list[Message], variables: dict[str, Any]) -> bool:
+        def is_written(place: int) -> bool:
+            with suppress(RowError):  # an excerpt is quicker, if the template takes it
+                if self._writes(
+                    short := excerpt(messages, place, place), len(short) - 1, variables
+                ):
+                    return True
+            return self._writes(messages[: place + 1], place, variables)
+
+        calls = (place for place in reply_places(messages) if messages[place].get("tool_calls"))
+        return not all(map(is_written, calls))
 
     def _messages(self, row: Conversation) -> list[Message]:
         last_reply = max(i for i, message in enumerate(row.messages) if is_supervised(message))
@@ -87,17 +90,21 @@ class ChatEncoder(Encoder):
             for message in row.messages[: last_reply + 1]
         ]
 
-    def _oldest(self, messages: list[Message], variables: dict[str, Any]) -> list[_Turn]:
+    def _oldest(self, messages: list[Message], variables: dict[str, Any]) -> list[Turn]:
         """Keeps the replies from the start that fit, and what there is room for of the next."""
-        turns: list[_Turn] = []
-        for part in _up_to_replies(messages):
-            if not self._fits([turn := self._turn(part, variables)]):
+        turns: list[Turn] = []
+        for turn in self._turns(messages, variables):
+            if not self._fits([turn]):
+                if fitting := sum(span.end <= self.args.max_length for span in turn.earlier):
+                    turns.append(turn.first(fitting))
+                kept = sum(len(each.earlier) + 1 for each in turns)
+                part = messages[: reply_places(messages)[kept] + 1]
                 shorten = self._cut if turns else self._newest
                 return turns + shorten(last_reply_alone(part), variables)
             turns.append(turn)
         return turns
 
-    def _newest(self, messages: list[Message], variables: dict[str, Any]) -> list[_Turn]:
+    def _newest(self, messages: list[Message], variables: dict[str, Any]) -> list[Turn]:
         """Keeps the system text, and the most exchanges from the end that fit."""
         starts = [i for i, message in enumerate(messages) if message["role"] == "user"] or [0]
         system = [message for message in messages[: starts[0]] if message["role"] != "assistant"]
@@ -106,23 +113,25 @@ class ChatEncoder(Encoder):
             return system + messages[starts[-count] :]
 
         counts = range(1, min(len(starts), self.args.max_length))
+        if counts and not self._ends_within(newest(1), variables):
+            counts = range(0)  # or each step of the search would tokenize a huge last exchange
         most = bisect.bisect(
             counts, False, key=lambda n: not self._ends_within(newest(n), variables)
         )
         # Where a template drops old reasoning, an earlier turn may be longer than the last.
         for count in range(most, 0, -1):
-            if self._fits(turns := self._turns(newest(count), variables)):
+            if self._fits(turns := list(self._turns(newest(count), variables))):
                 return turns
         return self._cut(newest(1) if starts[1:] else messages, variables)
 
-    def _fits(self, turns: list[_Turn]) -> bool:
-        return all(len(turn.prompt) + len(turn.reply) <= self.args.max_length for turn in turns)
+    def _fits(self, turns: list[Turn]) -> bool:
+        return all(turn.length <= self.args.max_length for turn in turns)
 
     def _ends_within(self, messages: list[Message], variables: dict[str, Any]) -> bool:
         return self._fits([self._turn(messages, variables)])
 
-    def _turns(self, messages: list[Message], variables: dict[str, Any]) -> list[_Turn]:
-        return [self._turn(part, variables) for part in _up_to_replies(messages)]
+    def _turns(self, messages: list[Message], variables: dict[str, Any]) -> Iterator[Turn]:
+        return all_turns(messages, lambda part: self._turn(part, variables))
 
     def _render(self, messages: list[Message], variables: dict[str, Any]) -> list[str]:
         prompt = self.template.render(messages[:-1], variables, ask=True)
@@ -148,7 +157,7 @@ class ChatEncoder(Encoder):
 
     def _turn(
         self, messages: list[Message], variables: dict[str, Any], texts: Sequence[str] = ()
-    ) -> _Turn:
+    ) -> Turn:
         prompt_text, text = texts or self._render(messages, variables)
         prompt, whole = self.tokens(prompt_text), self.tokens(text)
         # A token that spans the seam is one that inference can never produce.
@@ -159,11 +168,11 @@ class ChatEncoder(Encoder):
             prompt = self.template.render(messages[:-1], variables, ask=True, tokenize=True)
         if self.frame.end_token is None:
             self.fallbacks.add("The chat template has no end token, so replies end with EOS.")
-            return _Turn(prompt, [*reply, self.eos], [])
+            return Turn(prompt, [*reply, self.eos], [])
         end = len(reply)
         if self.frame.end_token in reply:
             end -= reply[::-1].index(self.frame.end_token)
-        return _Turn(prompt, reply[:end], reply[end:])
+        return Turn(prompt, reply[:end], reply[end:])
 
     def _spell_out(self, reply: Message) -> str:
         """The reply's text, where the template rewrites the prompt once a reply follows it."""
@@ -181,9 +190,9 @@ class ChatEncoder(Encoder):
             content = content.removeprefix(opened).lstrip("\n")
         return self.frame.before + content + self.frame.after
 
-    def _cut(self, messages: list[Message], variables: dict[str, Any]) -> list[_Turn]:
+    def _cut(self, messages: list[Message], variables: dict[str, Any]) -> list[Turn]:
         """Shortens one exchange: the user's text to its share, then replies on the right."""
-        turns = self._turns(messages, variables)
+        turns = list(self._turns(messages, variables))
         users = [i for i, message in enumerate(messages) if message["role"] == "user"]
         excess = len(turns[0].prompt) - self.args.src_length
         if users and (excess > 0 or self.args.long_rows == "balance"):
@@ -199,29 +208,11 @@ class ChatEncoder(Encoder):
             elif excess >= text:
                 # The system text alone fills src_length, so text and reply share what is left.
                 excess = max(text - max(room // 2, room - len(turns[0].reply)), 0)
-            for turn in turns if excess < text else ():
-                del turn.prompt[end - excess : end]
-        for turn in turns:
-            del turn.reply[max(self.args.max_length - len(turn.prompt), 0) :]
+            if excess < text:
+                turns = [turn.without(end, excess) for turn in turns]
+        turns = [turn.cut_to(self.args.max_length) for turn in turns]
         return [turn for turn in turns if turn.reply]
 
 
 def _up_to_replies(messages: list[Message]) -> Iterator[list[Message]]:
-    return (messages[: i + 1] for i, message in enumerate(messages) if is_supervised(message))
-
-
-def _chain(turns: Sequence[_Turn], max_length: int) -> list[tuple[Tokens, list[bool]]]:
-    """Joins turns into one sequence for as long as each prompt continues the turn before it.
-
-    A template that rewrites history, as Qwen3's drops earlier reasoning, starts a new sequence.
-    """
-    sequences: list[tuple[Tokens, list[bool]]] = []
-    done: Tokens = []
-    for turn in turns:
-        continues = done and turn.prompt[: len(done)] == done
-        supervised = sequences.pop()[1][: len(done)] if continues else []
-        supervised += [False] * (len(turn.prompt) - len(supervised)) + [True] * len(turn.reply)
-        done = turn.prompt + turn.reply
-        tail = turn.tail[: max_length - len(done)]
-        sequences.append((done + tail, supervised + [False] * len(tail)))
-    return sequences
+    return (messages[: place + 1] for place in reply_places(messages))

@@ -1,17 +1,19 @@
 """Turns rows into tokens without a chat template: plain `text`, and prompts with replies."""
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from llm.arguments import DataArgument
 from llm.data.formats.rows import RowError
+from llm.data.long_texts import PIECE, Encode, Tokens, encode_texts, in_pieces, plain_encoder
 from llm.data.shapes import Conversation
 from llm.data.tailoring import tailored
 from llm.data.templates import MARK
 from llm.errors import InputError
 
-Tokens = list[int]
+_REMEMBERED_PIECES = 256
 
 
 @dataclass
@@ -35,6 +37,8 @@ class Encoder:
         self.tokenizer, self.args = tokenizer, args
         self.fallbacks: set[str] = set()
         self._known: dict[str, Tokens] = {}
+        # A row's texts start alike, so most pieces of a long one come again.
+        self._remembering: Encode | None = None
         # What the tokenizer puts in front of a text, such as BOS.
         bare, dressed = self.tokens(MARK), tokenizer.encode(MARK)
         self.opening = dressed[: dressed.index(bare[0])]
@@ -45,21 +49,21 @@ class Encoder:
         rows = [tailored(row, self.args, self.can_think) for row in rows]
         plans = [self._attempt(self._plan, row) for row in rows]
         texts = list(dict.fromkeys(text for plan in plans for text in self._texts(plan)))
-        options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
-        tokens = self.tokenizer(texts, **options)["input_ids"] if texts else []
-        self._known = dict(zip(texts, tokens, strict=True))
+        self._known = dict(zip(texts, encode_texts(self.tokenizer, texts), strict=True))
+        self._remembering = functools.lru_cache(_REMEMBERED_PIECES)(plain_encoder(self.tokenizer))
         try:
             return [
                 plan if isinstance(plan, RowError) else self._attempt(self._finish, row, plan)
                 for row, plan in zip(rows, plans, strict=True)
             ]
         finally:
-            self._known = {}
+            self._known, self._remembering = {}, None
 
     def tokens(self, text: str) -> Tokens:
         if text in self._known:
             return list(self._known[text])
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        encode = plain_encoder(self.tokenizer)
+        return encode(text) if len(text) <= PIECE else in_pieces(self._remembering or encode, text)
 
     def continuation(self, text: str) -> Tokens:
         """Its tokens, without the space that SentencePiece puts at the start of a text."""

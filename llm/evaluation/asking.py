@@ -9,6 +9,7 @@ from llm.arguments import DataArgument
 from llm.data.base_templates import prompting_of
 from llm.data.encoder import Encoder, Tokens
 from llm.data.formats.rows import RowError
+from llm.data.long_texts import encode_texts
 from llm.data.prompts import Prompter
 from llm.data.shapes import Conversation
 from llm.data.templates import Template
@@ -79,7 +80,7 @@ class Asker:
         if self.prompter is None:
             header += "".join(f"{question} {answer}\n\n" for question, answer in solved)
             texts = [header + self._text(question) for question in asked]
-            encoded = self.tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+            encoded = encode_texts(self.tokenizer, texts)
             return [self.encoder.opening + tokens for tokens in encoded]
         earlier = [text for pair in solved for text in pair]
         built = self.prompter.build([_chat(header, [*earlier, self._text(q)]) for q in asked])

@@ -3,6 +3,7 @@
 from typing import Any
 
 from llm.arguments import TaskArgument
+from llm.data.long_texts import encode_texts
 from llm.errors import InputError
 from llm.evaluation.answers import Answers
 from llm.evaluation.heldout import perplexity_of
@@ -17,7 +18,7 @@ def perplexity(
 ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """The task's part of a report, and each window's loss."""
     length = args.ppl_length or min(_USUAL_LENGTH, answers.engine.positions)
-    tokens = answers.tokenizer.encode(text.text, add_special_tokens=False, verbose=False)
+    (tokens,) = encode_texts(answers.tokenizer, [text.text])
     if (length := min(length, len(tokens))) < 2:
         raise InputError(f"{text.source} has fewer than two tokens. Give a longer text.")
     if length < (args.ppl_length or 0):

@@ -20,6 +20,7 @@ from llm.data.formats.json_text import record_of
 from llm.data.formats.rows import Aside, Row, RowError, in_runs, is_decoded
 from llm.data.indexed.documents import corpus_rows
 from llm.data.indexed.files import IndexedWriter, token_type
+from llm.data.long_texts import PIECE, encode_documents
 from llm.data.messages import as_text, plain_key, with_plain_keys
 from llm.data.sources import Source
 from llm.data.workers import in_order
@@ -132,6 +133,8 @@ def _texts(record: Any, keys: Sequence[str]) -> list[str]:
 
 def _encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
     """With what the tokenizer adds to a text, such as BOS, as in Megatron."""
+    if any(len(text) > PIECE for text in texts):
+        return encode_documents(tokenizer, texts)
     if not type(tokenizer).__module__.startswith("transformers.") or not tokenizer.is_fast:
         return [tokenizer.encode(text, verbose=False) for text in texts]
     backend = tokenizer.backend_tokenizer  # its offsets would take a fifth of the time
