@@ -20,7 +20,7 @@ from tqdm import tqdm
 
 from llm.arguments import DataArgument
 from llm.arguments.paths import cache_home, locate
-from llm.data.account import Account
+from llm.data.account import Account, printable
 from llm.data.blocks import INDEX, Block, Tokenizing, check_not_empty, checked
 from llm.data.sources import Source
 from llm.data.workers import source_blocks
@@ -93,7 +93,7 @@ def _key(tokenizing: Tokenizing, source: Source) -> str:
     switches = ("split_special_tokens", "sanitize_control_tokens", "chat_control_tokens")
     facts = [
         [source.label, source.spelling, source.limit],
-        [(path, _digest(path)) for path in source.files],
+        [(path, file_digest(path)) for path in source.files],
         # Slices of one data set have the same files.
         [getattr(source.table, name, None) for name in ("num_rows", "_fingerprint")],
         [getattr(tokenizing.args, name) for name in _ARGUMENTS],
@@ -101,12 +101,12 @@ def _key(tokenizing: Tokenizing, source: Source) -> str:
         [getattr(tokenizer, name, None) for name in switches],
         [tokenizer.chat_template, tokenizing.encoder.day, tokenizing.encoder.opening],
         [importlib.metadata.version(name) for name in ("transformers", "tokenizers", "jinja2")],
-        [_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))],
+        [file_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))],
     ]
     return hashlib.sha256(json.dumps(facts, default=repr).encode()).hexdigest()[:32]
 
 
-def _digest(path: Path) -> str:
+def file_digest(path: Path) -> str:
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
@@ -138,7 +138,8 @@ def _write(tokenizing: Tokenizing, source: Source, folder: Path) -> Block:
         folder.mkdir(exist_ok=True)
         with ExitStack() as stack:
             files = [stack.enter_context((folder / name).open("wb")) for name in _FILES]
-            bar = tqdm(desc=source.label[-40:], unit=" rows", delay=3, leave=False, disable=None)
+            title = printable(source.label[-40:])
+            bar = tqdm(desc=title, unit=" rows", delay=3, leave=False, disable=None)
             stack.enter_context(bar)
             for block in checked(source_blocks(tokenizing, source), source.label):
                 block.index["start"] += account.tokens
@@ -164,7 +165,7 @@ def _mapped(folder: Path, account: Account) -> Block:
 
 def _seal(folder: Path, account: Account) -> None:
     """The manifest comes last. Without it, or with other digests, an entry is built anew."""
-    digests = {name: _digest(folder / name) for name in _FILES}
+    digests = {name: file_digest(folder / name) for name in _FILES}
     manifest = {"format": FORMAT, "version": VERSION, "files": digests}
     (folder / _MANIFEST).write_text(json.dumps(manifest | {"account": dataclasses.asdict(account)}))
 
@@ -172,7 +173,7 @@ def _seal(folder: Path, account: Account) -> None:
 def _open(folder: Path) -> Block | None:
     with suppress(OSError, ValueError, KeyError, TypeError):
         manifest = json.loads((folder / _MANIFEST).read_bytes())
-        if manifest["files"] == {name: _digest(folder / name) for name in _FILES}:
+        if manifest["files"] == {name: file_digest(folder / name) for name in _FILES}:
             os.utime(folder)
             return _mapped(folder, Account(**manifest["account"]))
     return None

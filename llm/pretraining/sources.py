@@ -5,6 +5,7 @@ import json
 import logging
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from llm.arguments.paths import cache_home, data_fault, locate
 from llm.arguments.preprocess import NO_TOKENIZER
 from llm.arguments.pretrain import CorpusArgument
 from llm.data.account import Account
+from llm.data.cache import file_digest
 from llm.data.folders import INDEX_CACHE
 from llm.data.indexed.documents import find_corpus
 from llm.data.indexed.files import IndexedFile, prefix_of
@@ -119,18 +121,31 @@ def _tokenized(name: str, args: CorpusArgument, tokenizer: Any, quiet: bool) -> 
     folder = root / _key(source, args, tokenizer)
     root.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
-        if (folder / _ACCOUNT).exists():
-            account = Account(**json.loads((folder / _ACCOUNT).read_bytes()))
+        if account := _cached_account(folder):
             logger.info(f"{name}: {account.balance()}. Its tokens are cached in {folder}")
         else:
             shutil.rmtree(folder, ignore_errors=True)
             with atomic.staging(folder) as staged:
                 reading = args.for_preprocessing(quiet)
                 account = preprocess([source], reading, tokenizer, [staged / "text"])
-                (staged / _ACCOUNT).write_text(json.dumps(vars(account)), "utf-8")
+                saved = vars(account) | _checksums(staged)
+                (staged / _ACCOUNT).write_text(json.dumps(saved), "utf-8")
                 atomic.publish(staged, folder, last=[_ACCOUNT])
     rows = {key: value for key, value in account.summary().items() if key.startswith("rows_")}
     return Ingredient(name, IndexedFile(folder / "text"), IndexCache(folder), rows)
+
+
+def _cached_account(folder: Path) -> Account | None:
+    """None unless the folder's files are whole."""
+    with suppress(OSError, ValueError, TypeError, AttributeError):
+        saved = json.loads((folder / _ACCOUNT).read_bytes())
+        if all(saved.pop(name, None) == digest for name, digest in _checksums(folder).items()):
+            return Account(**saved)
+    return None
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    return {name: file_digest(folder / name) for name in ("text.bin", "text.idx")}
 
 
 def _key(source: Source, args: CorpusArgument, tokenizer: Any) -> str:

@@ -6,7 +6,9 @@ A sample follows from its number and the seed alone, so a run resumes anywhere, 
 import hashlib
 import logging
 import math
+import zlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +30,10 @@ Sample = list[NDArray[Any]]
 
 
 class IndexCache:
-    """Arrays by a hash of all that they follow from. It is safe to delete."""
+    """Arrays of int64, by a hash of all that they follow from. It is safe to delete.
+
+    A file ends with a checksum, so one that was damaged is built again.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -36,20 +41,27 @@ class IndexCache:
 
     def get(self, facts: Sequence[Any], build: Callable[[], NDArray[Any]]) -> NDArray[Any]:
         key = hashlib.sha256(str([VERSION, *facts]).encode()).hexdigest()[:32]
-        file = self.folder / f"{key}.npy"
-        try:
-            return np.load(file, "r")
-        except (OSError, ValueError, EOFError):
-            array = build()
+        file = self.folder / f"{key}.index"
+        with suppress(OSError, ValueError):
+            saved = np.memmap(file, "<i8", "r")
+            if saved[-1] == _checksum(key, saved[:-1]):
+                return saved[:-1]
+        array = build().astype("<i8", copy=False)
         try:
             with atomic.staging(self.folder) as staged:
-                np.save(staged / file.name, array)
+                with (staged / file.name).open("wb") as output:
+                    output.write(array.data)
+                    output.write(_checksum(key, array).to_bytes(8, "little"))
                 atomic.publish(staged, self.folder)
         except ScullerError:
             self.fallbacks = [
                 f"Indices are not cached: cannot write to {self.folder}. Set data_cache."
             ]
         return array
+
+
+def _checksum(key: str, array: NDArray[Any]) -> int:
+    return zlib.crc32(array.data, zlib.crc32(key.encode()))
 
 
 class Windows:
