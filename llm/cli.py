@@ -5,6 +5,8 @@ import sys
 from collections.abc import Sequence
 
 from llm import __version__
+from llm.arguments.credentials import handed_over
+from llm.display import displayed
 
 VERBS = {
     "preprocess": "Tokenize a corpus into Megatron's indexed files",
@@ -23,7 +25,7 @@ VERBS = {
 def main(argv: Sequence[str] | None = None) -> int:
     verb, *rest = list(sys.argv[1:] if argv is None else argv) or ["--help"]
     if verb in VERBS:
-        return importlib.import_module(f"llm.run_{verb}").main(rest)
+        return importlib.import_module(f"llm.run_{verb}").main([*rest, *handed_over()])
     if verb == "--version":
         print(f"sculler {__version__}")
     elif verb in ("-h", "--help"):
@@ -32,7 +34,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(f"  {name:<12}{summary}")
         print("\n`sculler COMMAND --help` lists a command's arguments.")
     else:
-        print(f"error: no command {verb!r}. Choose from: {', '.join(VERBS)}.", file=sys.stderr)
+        name = displayed(verb.partition("=")[0])  # what follows may be a token
+        print(f"error: no command {name!r:.40}. Choose from: {', '.join(VERBS)}.", file=sys.stderr)
         return 2
     return 0
 

@@ -8,7 +8,9 @@ import platform
 import sys
 from collections.abc import Callable
 
+from llm.arguments.credentials import split_token_flags
 from llm.arguments.launch import is_first_process
+from llm.display import displayed
 from llm.errors import ScullerError, first_line
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -18,6 +20,7 @@ def run_command(recipe: Callable[[], None]) -> int:
     """Runs a recipe and returns its exit status. Only a bug of ours shows a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # not every terminal can show every text
         sys.stdout.reconfigure(errors="backslashreplace")
+    sys.argv[:], _ = split_token_flags(sys.argv)  # experiment trackers record it
     logger = logging.getLogger("llm")
     handler = _Console()
     logger.addHandler(handler)
@@ -29,7 +32,7 @@ def run_command(recipe: Callable[[], None]) -> int:
             print(f"error: {error}", file=sys.stderr)
         return error.exit_code
     except OSError as error:
-        print(f"error: {first_line(error)}", file=sys.stderr)
+        print(f"error: {ScullerError(first_line(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
@@ -64,4 +67,5 @@ class _Console(logging.Handler):
         from tqdm import tqdm
 
         label = "warning: " if record.levelno >= logging.WARNING else ""
-        tqdm.write(label + record.getMessage(), file=sys.stderr)  # keeps progress bars whole
+        # Through tqdm, so that progress bars stay whole.
+        tqdm.write(label + displayed(record.getMessage()), file=sys.stderr)

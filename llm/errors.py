@@ -3,6 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from llm.display import displayed
+
+_MOST_FAULTS, _LONGEST_FAULT = 40, 2000
+
 
 class ScullerError(Exception):
     """One or more faults, each with its cause and the way out."""
@@ -14,9 +18,19 @@ class ScullerError(Exception):
         self.faults = faults
 
     def __str__(self) -> str:
+        shown = [_shortened(displayed(fault)) for fault in self.faults[:_MOST_FAULTS]]
         if len(self.faults) == 1:
-            return self.faults[0]
-        return "\n  - ".join([f"{len(self.faults)} faults:", *self.faults])
+            return shown[0]
+        if more := len(self.faults) - len(shown):
+            shown.append(f"And {more:,} more.")
+        return "\n  - ".join([f"{len(self.faults):,} faults:", *shown])
+
+
+def _shortened(fault: str) -> str:
+    """Keeps both ends, since a long value stands between the key and the way out."""
+    if len(fault) <= _LONGEST_FAULT:
+        return fault
+    return f"{fault[:300]} ... {fault[-300:]}"
 
 
 class InputError(ScullerError, ValueError):

@@ -14,6 +14,7 @@ from llm.arguments import manual
 from llm.arguments.base import warn_unused
 from llm.arguments.sweep import SweepArgument, parse_sweep
 from llm.console import run_command
+from llm.display import show
 from llm.errors import ScullerError
 from llm.outputs import Output
 from llm.sweeping.jobs import Planner
@@ -47,7 +48,7 @@ def sweep(args: SweepArgument, planner: Planner, output: Output) -> None:
         logger.warning(warning)
     if args.dry_run:
         for job in jobs.waiting:
-            print(f"{job.name}: {job.verb}{', if it is the best' * job.is_for_best}")
+            show(f"{job.name}: {job.verb}{', if it is the best' * job.is_for_best}")
         return
     stop = StopRequest()
     with stop.listening():

@@ -7,10 +7,13 @@ no inverse. Groups are runs of neighbours whatever the order, so no kernel has t
 import torch
 from torch import Tensor
 
+from quantization.errors import QuantizationError
 from quantization.grid import Grid, Rounded
 from quantization.recipe import Gptq
 
 _BLOCK = 128
+# Any finite Hessian can be factored long before this.
+_MOST_DAMPING = 1e6
 
 
 def gptq(weight: Tensor, gram: Tensor, grid: Grid, how: Gptq, clips: bool) -> tuple[Rounded, float]:
@@ -47,6 +50,11 @@ def _cholesky(gram: Tensor, damping: float) -> tuple[Tensor, float]:
         # A pivot that is lost in fp32's rounding would feed noise back, much enlarged.
         if not failed and (factor.diagonal().square() > 1e-6 * gram.diagonal()).all():
             return factor, damping
+        if damping > _MOST_DAMPING:
+            raise QuantizationError(
+                "GPTQ cannot factor a layer's Hessian, because its inputs are too large or not "
+                "finite. If the model runs in float16, set bf16; otherwise check its weights."
+            )
         damping = max(10 * damping, 1e-4)
 
 

@@ -69,17 +69,18 @@ def test_a_flag_overrides_the_configs_other_way_of_saying_it(parse):
         parse(dataset="a")
 
 
-def test_a_config_as_a_chinese_windows_saves_it(tmp_path):
-    def parse(*flags, **keys):
-        text = json.dumps(BASE | {" Run Name": "客服"} | keys, ensure_ascii=False, indent=2)
-        (tmp_path / "run.json").write_bytes(text.replace("\n", "\r\n").encode("gbk"))
-        return parse_finetune([str(tmp_path / "run.json"), *flags])[2].run_name
+def test_a_config_is_utf8_whatever_the_encoding_of_the_data(tmp_path):
+    def parse(saved_as, encoding):
+        text = json.dumps(BASE | {" Run Name": "客服"}, ensure_ascii=False, indent=2)
+        (tmp_path / "run.json").write_bytes(text.replace("\n", "\r\n").encode(saved_as))
+        return parse_finetune([str(tmp_path / "run.json"), "--encoding", encoding])[2].run_name
 
-    assert parse("--encoding", "gbk") == parse(encoding="gbk") == "客服"
-    with pytest.raises(InputError, match="Set `encoding`"):
-        parse()
+    assert parse("utf-8", "gbk") == parse("utf-8-sig", "utf-16") == "客服"
+    for encoding in ("gbk", "utf-16"):
+        with pytest.raises(InputError, match="Save it as UTF-8: `encoding` is only for data"):
+            parse(encoding, encoding)
     with pytest.raises(InputError, match="must be a text encoding"):
-        parse(encoding="hex")
+        parse("utf-8", "hex")
 
 
 def test_yaml_is_read_by_each_fields_type(tmp_path):
@@ -91,13 +92,6 @@ def test_yaml_is_read_by_each_fields_type(tmp_path):
     assert (training.learning_rate, training.save_strategy) == (1e-4, "no")
     assert (training.run_name, training.lr_scheduler_kwargs) == ("007", {"min_lr": 1e-6})
     assert (model.lora_path, model.lora_target) == (None, ["q_proj"])
-
-
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_configs_as_windows_saves_them(encoding, tmp_path):
-    text = json.dumps(BASE | {"run_name": "试验"}, indent=2, ensure_ascii=False)
-    (tmp_path / "c.json").write_bytes(text.replace("\n", "\r\n").encode(encoding))
-    assert parse_finetune([str(tmp_path / "c.json")])[2].run_name == "试验"
 
 
 def test_all_faults_come_together(parse):

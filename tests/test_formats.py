@@ -12,12 +12,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from llm.data.formats import json_text
+from llm.data.formats import json_text, read_lines, read_rows, read_text
 from llm.data.formats.rows import MAX_CHARACTERS, Aside
 from llm.data.shapes import Spelling
 from llm.data.sources import Source
 from llm.errors import InputError
 from tests import tiny
+from tests.capped import capped
 from tests.rows import load_path, replies
 
 ROWS = [
@@ -59,8 +60,7 @@ TEXTS = {
 SAVES = {
     "clean": str.encode,
     "bom": lambda text: text.encode("utf-8-sig"),
-    "windows": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "no bom": lambda text: text.encode("utf-16-le"),
+    "windows": lambda text: text.replace("\n", "\r\n").encode(),
     "gzip": lambda text: gzip.compress(text.encode()),
 }
 
@@ -80,6 +80,12 @@ def test_every_way_of_saving_gives_the_same_tokens(load, tokenizer, name):
     assert replies(clean, tokenizer) == [row["completion"] + "<|im_end|>" for row in ROWS]
     for save in SAVES.values():
         assert list(load(save(TEXTS[name](ROWS)), name)) == list(clean)
+    assert list(load(SAVES["bom"](TEXTS[name](ROWS)), name, encoding="utf-8")) == list(clean)
+    for encoding in ("utf-16", "utf-16-le"):
+        content = TEXTS[name](ROWS).encode(encoding)
+        assert list(load(content, name, encoding=encoding)) == list(clean)
+        with pytest.raises(InputError, match="Set `encoding` to utf-16"):
+            load(content, name)
 
 
 def test_parquet(load):
@@ -139,8 +145,18 @@ def test_gbk_needs_its_name_and_the_error_says_so(load, name):
         load(TEXTS[name](ROWS).encode("gbk"), name)
     clean = list(load(lines(ROWS)))
     assert list(load(TEXTS[name](ROWS).encode("gbk"), name, encoding="gbk")) == clean
-    other = load(TEXTS[name](ROWS), name, encoding="gbk")
-    assert list(other) == clean and "is in utf-8" in str(other.summary()["remarks"])
+
+
+def read_in_gbk(path):
+    row = next(read_rows(path, "gbk", lambda names: "text" in names)).content
+    return row["text"], read_text(path, "gbk"), "".join(read_lines(path, "gbk"))
+
+
+def test_the_given_encoding_holds_even_if_the_bytes_are_valid_utf8(tmp_path):
+    (tmp_path / "a.csv").write_bytes(content := "text\n学校 123".encode("gbk"))
+    assert content.decode() == "text\nѧУ 123"  # noqa: RUF001
+    found, _ = capped(read_in_gbk, tmp_path / "a.csv")
+    assert found == ("学校 123", "text\n学校 123", "text\n学校 123")
 
 
 @pytest.mark.parametrize(
@@ -212,7 +228,6 @@ def test_a_file_that_cannot_be_read_says_why(load, name, content, message):
         ("src,tgt\n['a'],['b']\n", {}, "look like lists"),
         ("src,,tgt\na,note,b\n", {}, "not read: column_2"),
         ("src,tgt\na,b\n", {"columns": {"system": "sytsem"}}, "no row has: sytsem"),
-        ("src,tgt\n" + "a,b\n" * 3 + "a,é\n", {"encoding": "cp1252"}, "is in utf-8"),
     ],
 )
 def test_a_doubtful_reading_is_named(load, caplog, content, options, warning):

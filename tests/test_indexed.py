@@ -78,7 +78,7 @@ def test_the_format_and_the_workers_change_no_byte(preprocess, rows, tmp_path, m
     pq.write_table(pa.table({"text": TEXTS, "id": range(60)}), tmp_path / "a.parquet")
     (tmp_path / "b.jsonl.gz").write_bytes(gzip.compress(rows.read_bytes()))
     (tmp_path / "c.txt").write_bytes("\r\n\r\n".join(TEXTS).encode("utf-8-sig"))
-    (tmp_path / "d.csv").write_text("\n".join(["Text", *TEXTS]), "utf-16")
+    (tmp_path / "d.csv").write_text("\n".join(["Text", *TEXTS]), "utf-8-sig")
     (tmp_path / "e.json").write_text(json.dumps([{"text": text} for text in TEXTS], indent=1))
     wanted = pair(preprocess(rows))
     for name in ("a.parquet", "b.jsonl.gz", "c.txt", "d.csv", "e.json"):

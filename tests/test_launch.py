@@ -33,7 +33,7 @@ def test_two_nodes_train_from_one_hostfile(job, tmp_path):
 
 def test_a_hostfile_as_people_write_it(tmp_path):
     (file := tmp_path / "hosts").write_bytes(
-        "# GPUs\r\nn-1\tslots=8\r\n\r\nn-2 slots = 4".encode("utf-16")
+        "# GPUs\r\nn-1\tslots=8\r\n\r\nn-2 slots = 4".encode("utf-8-sig")
     )
     assert TrainingArguments(hostfile=str(file)).processes == 12
     assert TrainingArguments(hostfile=str(file), nproc_per_node=2).processes == 4

@@ -270,6 +270,7 @@ def test_one_non_finite_step_is_skipped_and_recorded(job, monkeypatch):
 
 
 @pytest.mark.parametrize("keys", [{"save_steps": 1}, {"max_steps": 1, "save_strategy": "no"}])
-def test_weights_that_blew_up_are_not_saved(job, keys):
+def test_weights_that_blew_up_are_not_saved(job, keys, monkeypatch):
+    monkeypatch.setattr("llm.arguments.limits.MAX_FLOAT", 1e38)  # to overflow in one step
     assert "not finite" in job.run(1, learning_rate=1e38, **keys)
     assert not list(job.out.rglob("*.safetensors"))

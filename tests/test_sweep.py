@@ -93,8 +93,8 @@ def test_every_stage_and_then_only_what_is_new(sweep, job):
 
 
 def test_a_failed_run_is_recorded_and_the_rest_go_on(sweep, job):
-    grid = {"learning_rate": [1e38, 0.01]}
-    assert "These failed: learning_rate=1e+38" in sweep.run(1, variants=None, grid=grid)
+    grid = {"learning_rate": [1e30, 0.01]}
+    assert "These failed: learning_rate=1e+30" in sweep.run(1, variants=None, grid=grid)
     assert {row["Status"] for row in rows_of(job.out / "tuning.csv").values()} == {"failed", ""}
     assert [verb for verb, _ in sweep.started] == ["finetune", "finetune", "eval"]
 

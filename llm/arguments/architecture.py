@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 
+from llm.arguments import limits
 from llm.arguments.base import Arguments, option
 
 _REQUIRED = ("num_layers", "hidden_size", "num_attention_heads")
@@ -25,39 +26,58 @@ _ONLY_LLAMA = (
 class ArchitectureArgument(Arguments):
     """A Llama-like or GPT-2-like model to start from scratch. Beside a model, they must agree."""
 
-    num_layers: int | None = option(None, "Decoder layers.", at_least=1)
-    hidden_size: int | None = option(None, "The width.", at_least=1)
-    num_attention_heads: int | None = option(None, "Query heads.", at_least=1)
+    num_layers: int | None = option(None, "Decoder layers.", at_least=1, at_most=limits.MAX_LAYERS)
+    hidden_size: int | None = option(None, "The width.", at_least=1, at_most=limits.MAX_WIDTH)
+    num_attention_heads: int | None = option(
+        None, "Query heads.", at_least=1, at_most=limits.MAX_WIDTH
+    )
     num_query_groups: int | None = option(None, "Key heads. Unset: as many.", at_least=1)
     kv_channels: int | None = option(
-        None, "A head's size. Unset: the width over the heads.", at_least=2
+        None,
+        "A head's size. Unset: the width over the heads.",
+        at_least=2,
+        at_most=limits.MAX_WIDTH,
     )
     ffn_hidden_size: int | None = option(
         None,
         "The MLP's width. Unset: 4 times the width, or under `swiglu` two thirds of that.",
         at_least=1,
+        at_most=limits.MAX_WIDTH,
     )
-    hidden_dim_multiplier: float | None = option(None, "A factor on those two thirds.", above=0)
+    hidden_dim_multiplier: float | None = option(
+        None, "A factor on those two thirds.", above=0, at_most=100
+    )
     multiple_of: int | None = option(
-        None, "They are rounded up to a multiple of this. Unset: down to one of 64.", at_least=1
+        None,
+        "They are rounded up to a multiple of this. Unset: down to one of 64.",
+        at_least=1,
+        at_most=limits.MAX_WIDTH,
     )
     swiglu: bool = option(True, "A gated MLP, and not GELU.")
     normalization: str = option("RMSNorm", "The norms.", ("RMSNorm", "LayerNorm"))
     norm_epsilon: float = option(1e-5, "Their epsilon.", above=0)
     position_embedding_type: str = option("rope", "The positions.", ("rope", "learned_absolute"))
     rotary_base: float = option(10000.0, "RoPE's base.", above=1)
-    max_position_embeddings: int | None = option(None, "Unset: `max_seq_length`.", at_least=1)
+    max_position_embeddings: int | None = option(
+        None, "Unset: `max_seq_length`.", at_least=1, at_most=2**30
+    )
     add_bias_linear: bool = option(False, "A bias on every linear layer but the head.")
     add_qkv_bias: bool = option(False, "One on queries, keys and values, as Qwen has.")
     untie_embeddings_and_output_weights: bool = option(False, "Give the head its own weight.")
-    vocab_size: int | None = option(None, "Before padding. Unset: the tokenizer's.", at_least=1)
+    vocab_size: int | None = option(
+        None, "Before padding. Unset: the tokenizer's.", at_least=1, at_most=2**24
+    )
     make_vocab_size_divisible_by: int = option(
-        128, "It is padded to a multiple of this, times `tensor_parallel_degree`.", at_least=1
+        128,
+        "It is padded to a multiple of this, times `tensor_parallel_degree`.",
+        at_least=1,
+        at_most=2**16,
     )
     init_method_std: float = option(
         0.02,
         "The weights' deviation at the start. A block's last layer has it over sqrt(2 x layers).",
         above=0,
+        at_most=1,
     )
     norm_init_weight: float = option(1.0, "The norms' gain at the start.")
     attention_dropout: float = option(0.0, "Dropout on attention's weights.", at_least=0, below=1)

@@ -4,13 +4,14 @@ import copy
 import dataclasses
 import logging
 import operator
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import Field
 from typing import Any, Self
 
-from llm.arguments import values
+from llm.arguments import limits, values
+from llm.arguments.credentials import is_hub_token
+from llm.arguments.limits import LimitError
 from llm.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ def option(
     verbatim: bool = False,
     **bounds: float,
 ) -> Any:
-    """A field. `bounds` may be at_least, above, at_most and below.
+    """A field. `bounds` may be at_least, above, at_most and below; a list's are for its items.
 
     A secret is never shown, and a verbatim list's text is never split at commas.
     """
@@ -108,22 +109,30 @@ def checked(field: Field[Any], value: Any) -> Any:
     """Returns `value` in the field's type, or raises an InputError that names the rule."""
     if value is None:
         return field.default
-    is_secret = field.metadata.get("secret") or re.search(r"(hub|aistudio)[_-]token", repr(value))
-    subject = field.name if is_secret else f"{field.name} = {value!r:.80}"
+    is_secret = field.metadata.get("secret")
+    subject = field.name if is_secret else values.quoted(field.name, value)
     if field.metadata.get("verbatim") and isinstance(value, str) and not values.is_array(value):
         value = [value]
     try:
+        limits.check_depth(value)
         value = values.convert(value, field.type)
-    except ValueError:
-        raise InputError(f"{subject}: must be {values.describe(field.type)}.") from None
-    choices = field.metadata.get("choices")
-    items = value if isinstance(value, list) else [value]
-    if choices and any(item not in choices for item in items):
-        raise InputError(f"{subject}: must be one of {', '.join(choices)}.")
-    for rule, bound in field.metadata.get("bounds", {}).items():
-        if not _BOUNDS[rule](value, bound):
-            raise InputError(f"{subject}: must be {rule.replace('_', ' ')} {bound}.")
+        for item in value if isinstance(value, list) else [value]:
+            _check_item(field, item)
+    except ValueError as error:
+        raise InputError(f"{subject}: {values.broken_rule(error, field.type)}.") from None
     return value
+
+
+def _check_item(field: Field[Any], item: Any) -> None:
+    if (choices := field.metadata.get("choices")) and item not in choices:
+        raise LimitError(f"must be one of {', '.join(choices)}")
+    for rule, bound in field.metadata.get("bounds", {}).items():
+        if not _BOUNDS[rule](item, bound):
+            raise LimitError(f"must be {rule.replace('_', ' ')} {bound:,}")
+    if isinstance(item, int | float):
+        values.check_size(item)
+    elif isinstance(item, str) and is_hub_token(item) and not field.metadata.get("secret"):
+        raise LimitError("looks like an access token. Give it as hub_token, or in HF_TOKEN")
 
 
 def warn_unused(unused: Iterable[tuple[str, str]]) -> None:

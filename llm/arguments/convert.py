@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from llm.arguments import limits
 from llm.arguments.base import Arguments, as_in, option
 from llm.arguments.hub import HubArgument
 from llm.arguments.model import ModelArgument
@@ -32,9 +33,15 @@ class ConvertArgument(Arguments):
         "Hugging Face model; otherwise `huggingface`.",
         ("megatron", "huggingface"),
     )
-    tensor_parallel_degree: int = option(1, "Tensor ranks to split each layer over.", at_least=1)
-    pipeline_parallel_degree: int = option(1, "Pipeline stages.", at_least=1)
-    virtual_pp_degree: int = option(1, "Chunks of layers on each stage.", at_least=1)
+    tensor_parallel_degree: int = option(
+        1, "Tensor ranks to split each layer over.", at_least=1, at_most=limits.MAX_PROCESSES
+    )
+    pipeline_parallel_degree: int = option(
+        1, "Pipeline stages.", at_least=1, at_most=limits.MAX_LAYERS
+    )
+    virtual_pp_degree: int = option(
+        1, "Chunks of layers on each stage.", at_least=1, at_most=limits.MAX_LAYERS
+    )
     num_layers_per_virtual_pipeline_stage: int | None = option(
         None, "The layers in a chunk, in place of `virtual_pp_degree`.", at_least=1
     )
@@ -43,6 +50,7 @@ class ConvertArgument(Arguments):
         "Each tensor rank's share of the vocabulary is padded to a multiple of this. Unset: as the "
         "checkpoint has it, or 128.",
         at_least=1,
+        at_most=2**16,
     )
     legacy_names: bool | None = option(
         None, "Write the keys of Megatron's models before Megatron Core. Unset: as the source has."

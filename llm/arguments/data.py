@@ -37,7 +37,7 @@ class DataArgument(Arguments):
     columns: dict[str, Any] | None = option(
         None, 'Your own names for a row\'s keys, such as `{"prompt": "q", "response": "a"}`.'
     )
-    encoding: str | None = option(None, "Of text files that are not Unicode, such as `gbk`.")
+    encoding: str | None = option(None, "Of all data files, such as `gbk`. Unset: UTF-8.")
     skip_bad_rows: bool = option(False, "Leave bad rows out and count them, instead of failing.")
     max_samples: int | None = option(None, "Use only each data set's first N rows.", at_least=1)
 
@@ -49,7 +49,7 @@ class DataArgument(Arguments):
         None, "General data to blend into training, named as in `dataset`."
     )
     train_dataset_mix_ratio: float = option(
-        0.0, "Rows of general data for each row of your own.", at_least=0
+        0.0, "Rows of general data for each row of your own.", at_least=0, at_most=1000
     )
 
     chat_template: str | None = option(
@@ -82,7 +82,7 @@ class DataArgument(Arguments):
         False, "Fill packs of `max_length` tokens with whole examples. Batch sizes count packs."
     )
     pad_to_multiple_of: int | None = option(
-        None, "Round each batch's length up to a multiple of this.", at_least=1
+        None, "Round each batch's length up to a multiple of this.", at_least=1, at_most=2**16
     )
     pad_to_max_length: bool = option(False, "Pad each example, or each pack, to `max_length`.")
 

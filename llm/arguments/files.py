@@ -1,37 +1,38 @@
 """Reads a config: JSON or YAML into its keys and values, and a file of flags into words."""
 
 import codecs
+import functools
 import json
 import re
 import shlex
 from collections import Counter
 from typing import Any
 
+from llm.arguments.limits import MAX_CONFIG_SIZE, LimitError, check_depth, load_json, too_deep
 from llm.arguments.paths import SHIPPED, locate, shipped_configs
 from llm.errors import InputError
 
-_OWN_ENCODING = re.compile(rb"""(?:\bencoding["']?\s*:|--encoding=?)\s*["']?([\w-]+)""", re.I)
-_QUOTE_OR_COMMENT = re.compile(r"""("(?:\\.|[^"\\])*"|'[^']*')|(?<!\S)#.*""")
+_QUOTE_OR_COMMENT = re.compile(r"""(\\.|"(?:\\.|[^"\\])*+"?|'[^']*'?)|(?<!\S)#.*""")
+_TOO_LARGE = f"must not have more than {MAX_CONFIG_SIZE:,} characters"
 
 
-def read_config(name: str, encoding: str | None = None) -> list[tuple[str, Any]]:
+def read_config(name: str) -> list[tuple[str, Any]]:
     """Returns the pairs in the file's order, so that a repeated key can be told."""
-    text = read_text(name, encoding)
     read = _yaml_pairs if name.lower().endswith((".yaml", ".yml")) else _json_pairs
     try:
-        pairs = read(name, text)
-    except RecursionError:
-        pairs = None
+        pairs = read(name, read_text(name))
+    except LimitError as error:
+        raise InputError(f"The config {name} {error}.") from None
     if pairs is None:
         raise InputError(f'The config {name} must hold keys and values: {{"key": value, ...}}.')
     return pairs
 
 
-def read_words(name: str, encoding: str | None = None) -> list[str]:
+def read_words(name: str) -> list[str]:
     """Splits as a shell does, with its quotes, comments and continued lines, but no variables."""
-    text = _QUOTE_OR_COMMENT.sub(r"\1", read_text(name, encoding))
+    text = _QUOTE_OR_COMMENT.sub(r"\1", read_text(name))
     try:
-        return shlex.split(re.sub(r"\\\r?\n", " ", text))
+        return shlex.split(text.replace("\\\n", " "))
     except ValueError as error:
         raise InputError(f"{name}: {str(error).lower()}. Quote its flags as in a shell.") from None
 
@@ -44,34 +45,25 @@ def encoding_fault(name: str) -> str | None:
     return None
 
 
-def read_text(name: str, encoding: str | None = None) -> str:
+def read_text(name: str) -> str:
+    """A config, a hostfile or a chat template. These are always UTF-8."""
     path = locate(name)
     if not path.exists():
         near = [config for config in shipped_configs() if config.endswith(name.lstrip("./"))]
         way_out = f"The shipped one is {near[0]}" if near else f"Shipped ones start with {SHIPPED}"
         raise InputError(f"There is no config file {name}. {way_out}")
     try:
-        return _decode(path.read_bytes(), encoding)
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_CONFIG_SIZE + 1)
     except OSError as error:
-        raise InputError(f"Cannot read the config {name}: {error.strerror}.") from None
+        raise InputError(f"Cannot read {name}: {error.strerror}.") from None
     except UnicodeDecodeError:
         raise InputError(
-            f"{name} is not UTF-8 text. Set `encoding` to the file's own, such as gbk or cp1252, "
-            "or save it as UTF-8."
+            f"{name} is not UTF-8 text. Save it as UTF-8: `encoding` is only for data files."
         ) from None
-
-
-def _decode(data: bytes, encoding: str | None) -> str:
-    """As Unicode if it is; else in `encoding`, or in the one that the file itself names."""
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError:
-        named = _OWN_ENCODING.search(data)
-        if not (encoding := encoding or (named[1].decode() if named else None)):
-            raise
-    if fault := encoding_fault(encoding):
-        raise InputError(fault)
-    return data.decode(encoding)
+    if len(text) > MAX_CONFIG_SIZE:
+        raise InputError(f"{name} {_TOO_LARGE}. Check that it is the right file, and not data.")
+    return text
 
 
 def _json_pairs(name: str, text: str) -> list[tuple[str, Any]] | None:
@@ -82,7 +74,7 @@ def _json_pairs(name: str, text: str) -> list[tuple[str, Any]] | None:
         return dict(pairs)
 
     try:
-        config = json.loads(text, object_pairs_hook=keep)
+        config = load_json(text, object_pairs_hook=keep)
     except json.JSONDecodeError as error:
         place = f"{name}, line {error.lineno}, column {error.colno}"
         hint = "JSON allows no comments or trailing commas; a .yaml file does"
@@ -110,13 +102,28 @@ def _yaml_pairs(name: str, text: str) -> list[tuple[str, Any]] | None:
             return _once_each(name, [(str(plain(key)), plain(item)) for key, item in node.value])
         return None if node.tag.endswith(":null") else node.value
 
+    # An alias is the same node again, so a few lines can stand for billions of items.
+    @functools.cache
+    def size(node: yaml.Node) -> int:
+        if isinstance(node, yaml.MappingNode):
+            return 1 + sum(size(key) + size(item) for key, item in node.value)
+        if isinstance(node, yaml.SequenceNode):
+            return 1 + sum(map(size, node.value))
+        return 1 + len(node.value)
+
     try:
         root = yaml.compose(text, yaml.SafeLoader)
+        if not isinstance(root, yaml.MappingNode):
+            return None
+        if size(root) > MAX_CONFIG_SIZE:
+            raise LimitError(f"{_TOO_LARGE} once its aliases are expanded")
+        pairs = [(str(plain(key)), plain(value)) for key, value in root.value]
+    except RecursionError:
+        raise too_deep() from None
     except yaml.YAMLError as error:
         # The error's own text quotes the line, which may hold a secret.
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
         place = f"{name}, line {mark.line + 1}" if mark else name
         raise InputError(f"{place}: not valid YAML: {problem or 'a bad character'}.") from None
-    if not isinstance(root, yaml.MappingNode):
-        return None
-    return [(str(plain(key)), plain(value)) for key, value in root.value]
+    check_depth(dict(pairs))
+    return pairs

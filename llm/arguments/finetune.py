@@ -79,6 +79,8 @@ def _run_faults(
                 yield f"{key}: this run saves no model to upload. Remove the key."
     if data and (path := data.dataset_name_or_path) and (fault := data_fault(path)):
         yield f"dataset_name_or_path = {path!r}: {fault}"
+    if data and training and (data.pad_to_max_length or training.autotuner_benchmark):
+        yield from training.micro_batch_faults("max_length", data.max_length)
     if data and data.lazy and training and training.do_train and training.max_steps < 0:
         yield LAZY_NEEDS_STEPS
     if data and training and training.best_metric in TEXT_METRICS:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
 
+from llm.arguments import limits
 from llm.arguments.base import Arguments, option
 
 
@@ -21,7 +22,10 @@ class GenerateArgument(Arguments):
     )
     temperature: float = option(1.0, "Divides the logits; 0 is greedy.", at_least=0)
     repetition_penalty: float | None = option(
-        None, "Above 1, discourages tokens that are in the text. Unset: the model's own.", above=0
+        None,
+        "Above 1, discourages tokens that are in the text. Unset: the model's own.",
+        at_least=1 / limits.MAX_FACTOR,
+        at_most=limits.MAX_FACTOR,
     )
     max_new_tokens: int | None = option(
         None, "The most tokens in a reply. Unset: 512; in training, up to `max_length`.", at_least=1

@@ -46,7 +46,7 @@ class HubArgument(Arguments):
             if (name := getattr(self, field)) is None:
                 yield f"{switch} needs {field}. Set it to the repository's owner/name."
             elif not is_repo_id(name):
-                yield f"{field} = {name!r:.80}: must be owner/name, in letters, digits and ._-"
+                yield f"{field}: must be owner/name, in letters, digits and ._-"
         if self.save_to_aistudio and not self.aistudio_repo_license.strip():
             yield "aistudio_repo_license is empty. Name a license, or remove the key."
         for field in ("hub_token", "aistudio_token"):

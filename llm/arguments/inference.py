@@ -23,7 +23,7 @@ _READING = ("task_name", "columns", "encoding", "skip_bad_rows", "max_samples")
 
 
 def _bytes(size: object) -> int | None:
-    found = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([KMGT])(I)?B)?", str(size).upper())
+    found = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) *(?:([KMGT])(I)?B)?", str(size).upper())
     power = " KMGT".index(found[2] or " ") if found else 0
     return int(float(found[1]) * (1024 if found[3] else 1000) ** power) if found else None
 
@@ -87,7 +87,7 @@ class InferenceArgument(Arguments):
         if (self.device_map or self.max_memory) and ":" in self.device:
             yield f"device = {self.device!r} is one device, and device_map uses all. Keep one."
         for place, size in (self.max_memory or {}).items():
-            if not (_bytes(size) is not None and re.fullmatch(r"\d+|cpu", str(place))):
+            if not (_bytes(size) is not None and re.fullmatch(r"\d{1,4}|cpu", str(place))):
                 yield (
                     f"max_memory has {place!r:.40}: {size!r:.40}. Map a device's number, or cpu, "
                     'to a size such as "20GiB".'

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from llm.arguments import limits
 from llm.arguments.base import Arguments, option
 from llm.arguments.files import read_text
 from llm.arguments.paths import locate
@@ -36,12 +37,17 @@ def is_first_process() -> bool:
 class LaunchArgument(Arguments):
     """Starts a process for each device, in place of `torchrun`."""
 
-    nproc_per_node: int | None = option(None, "Processes to start on each node.", at_least=1)
+    nproc_per_node: int | None = option(
+        None, "Processes to start on each node.", at_least=1, at_most=limits.MAX_PROCESSES_PER_NODE
+    )
     hostfile: str | None = option(
         None, "A line `ADDRESS slots=N` for each node. Run the same command on each."
     )
     master_port: int = option(
-        29500, "Under `hostfile`, the first node's port. Each holds the next too.", at_least=1
+        29500,
+        "Under `hostfile`, the first node's port. Each holds the next too.",
+        at_least=1,
+        at_most=65534,
     )
 
     def _resolve(self) -> Iterator[str]:
@@ -73,16 +79,18 @@ def _read_hosts(name: str, slots: int | None) -> list[Host]:
     """`slots` takes the place of each line's own."""
     if not locate(name).is_file():
         raise InputError(f"hostfile = {name!r}: no such file.")
-    hosts: list[Host] = []
+    hosts: dict[str, Host] = {}
     for number, line in enumerate(read_text(name).splitlines(), 1):
         if not (line := line.partition("#")[0].strip()):
             continue
-        found = re.fullmatch(r"([\w.:-]+)(?:\s+slots\s*=\s*([1-9]\d*))?(?:\s+type=\S+)?", line)
+        found = re.fullmatch(r"([\w.:-]+)(?:\s+slots\s*=\s*([1-9]\d{0,8}))?(?:\s+type=\S+)?", line)
         if not found or not (count := slots or int(found[2] or 0)):
             raise InputError(f"{name}, line {number}: must be `ADDRESS slots=N`.")
-        if any(host.address == found[1] for host in hosts):
+        if count > (most := limits.MAX_PROCESSES_PER_NODE):
+            raise InputError(f"{name}, line {number}: a node has at most {most} slots.")
+        if found[1] in hosts:
             raise InputError(f"{name}, line {number}: {found[1]} comes twice. Keep one.")
-        hosts.append(Host(found[1], count))
+        hosts[found[1]] = Host(found[1], count)
     if not hosts:
         raise InputError(f"{name} names no node. Add a line `ADDRESS slots=N` for each.")
-    return hosts
+    return list(hosts.values())

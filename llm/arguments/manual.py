@@ -70,4 +70,9 @@ def reference_tables(commands: Mapping[str, Classes]) -> str:
 
 def _meaning(field: Field[Any]) -> str:
     choices = ", ".join(f"`{choice}`" for choice in field.metadata["choices"])
-    return field.metadata["help"] + (f" Choices: {choices}." if choices else "")
+    sentences = [field.metadata["help"]]
+    if choices:
+        sentences.append(f"Choices: {choices}.")
+    if (most := field.metadata["bounds"].get("at_most")) is not None:
+        sentences.append(f"At most {most:,}.")
+    return " ".join(sentences)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from llm.arguments import methods
+from llm.arguments import limits, methods
 from llm.arguments.base import option
 from llm.arguments.hub import HubArgument
 
@@ -28,12 +28,13 @@ class ModelArgument(HubArgument):
     )
 
     lora: bool = option(False, "Train a LoRA adapter, not the whole model. Its variants imply it.")
-    lora_rank: int = option(8, "The adapter's rank.", at_least=1)
+    lora_rank: int = option(8, "The adapter's rank.", at_least=1, at_most=limits.MAX_WIDTH)
     lora_alpha: float | None = option(
         None,
         "Updates are scaled by alpha / rank. Unset: twice the rank; under `pissa` the rank, and "
         "under `rslora` 4.",
         above=0,
+        at_most=limits.MAX_FACTOR,
     )
     lora_dropout: float = option(0.0, "Dropout on the adapter's input.", at_least=0, below=1)
     lora_target: list[str] | None = option(
@@ -48,19 +49,33 @@ class ModelArgument(HubArgument):
         False, "Put a saved adapter on other weights than those that it was trained on."
     )
     rslora: bool = option(False, "Scale updates by alpha / sqrt(rank).")
-    lora_plus_scale: float = option(1.0, "LoRA+: B's learning rate, as a multiple.", above=0)
+    lora_plus_scale: float = option(
+        1.0, "LoRA+: B's learning rate, as a multiple.", above=0, at_most=limits.MAX_FACTOR
+    )
     use_dora: bool = option(False, "DoRA: learn each weight row's length apart from its direction.")
     pissa: bool = option(False, "PiSSA: start the adapter as each weight's largest components.")
-    pissa_iter: int = option(0, "Rounds of PiSSA's fast SVD. 0 is the exact one.", at_least=0)
+    pissa_iter: int = option(
+        0, "Rounds of PiSSA's fast SVD. 0 is the exact one.", at_least=0, at_most=1000
+    )
     adalora: bool = option(False, "AdaLoRA: prune the ranks to `lora_rank` on average.")
     adalora_init_r: int | None = option(
-        None, "Each layer's rank before pruning. Unset: 1.5 times `lora_rank`.", at_least=2
+        None,
+        "Each layer's rank before pruning. Unset: 1.5 times `lora_rank`.",
+        at_least=2,
+        at_most=limits.MAX_WIDTH,
     )
-    adalora_tinit: float = option(0.1, "Steps before pruning; below 1, a share.", at_least=0)
-    adalora_tfinal: float = option(0.3, "Steps after pruning; below 1, a share.", at_least=0)
+    adalora_tinit: float = option(
+        0.1, "Steps before pruning; below 1, a share.", at_least=0, at_most=limits.MAX_STEPS
+    )
+    adalora_tfinal: float = option(
+        0.3, "Steps after pruning; below 1, a share.", at_least=0, at_most=limits.MAX_STEPS
+    )
     adalora_interval: int = option(1, "Steps between prunings.", at_least=1)
     adalora_orth_reg_weight: float = option(
-        0.5, "The weight of the penalty that keeps AdaLoRA's factors orthogonal.", at_least=0
+        0.5,
+        "The weight of the penalty that keeps AdaLoRA's factors orthogonal.",
+        at_least=0,
+        at_most=limits.MAX_FACTOR,
     )
     longlora: bool = option(
         False, "LongLoRA: `shift_attn`, linear `rope_scaling`, and trained norms and embeddings."
@@ -78,16 +93,20 @@ class ModelArgument(HubArgument):
     )
 
     prefix_tuning: bool = option(False, "Train keys and values that stand before every example.")
-    num_prefix_tokens: int = option(128, "The prefix's length.", at_least=1)
+    num_prefix_tokens: int = option(128, "The prefix's length.", at_least=1, at_most=2**16)
     prefix_path: str | None = option(None, "A PEFT prefix adapter to evaluate or train further.")
     neftune: bool = option(False, "NEFTune: add noise to the embeddings while training.")
     neftune_noise_alpha: float = option(
-        5.0, "The noise is within alpha / sqrt(the example's length x the width).", above=0
+        5.0,
+        "The noise is within alpha / sqrt(the example's length x the width).",
+        above=0,
+        at_most=limits.MAX_FACTOR,
     )
     llamapro_num_new_blocks: int = option(
         0,
         "LLaMA-Pro: add this many layers, which start as the identity and alone are trained.",
         at_least=0,
+        at_most=limits.MAX_LAYERS,
     )
     freeze_trainable_layers: int | None = option(
         None, "Train or adapt only the last N layers; if negative, the first."
@@ -143,7 +162,9 @@ class ModelArgument(HubArgument):
     fuse_attention_qkv: bool = option(False, "One product for queries, keys and values.")
     fuse_attention_ffn: bool = option(False, "One product for the MLP's gate and up layers.")
 
-    virtual_pp_degree: int = option(1, "Chunks of layers on each pipeline stage.", at_least=1)
+    virtual_pp_degree: int = option(
+        1, "Chunks of layers on each pipeline stage.", at_least=1, at_most=limits.MAX_LAYERS
+    )
     pp_recompute_interval: int = option(
         1, "In a pipeline, `recompute` keeps one input for so many layers; 0 is off.", at_least=0
     )

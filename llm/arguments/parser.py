@@ -8,6 +8,7 @@ from typing import Any
 
 from llm.arguments.base import Arguments, warn_unused
 from llm.arguments.files import read_config, read_words
+from llm.arguments.limits import MAX_KEYS
 from llm.arguments.translation import KEYS, Fields, Translation, rule_for, translate
 from llm.arguments.values import without_none
 from llm.errors import Faults, InputError
@@ -35,12 +36,16 @@ def read(classes: Classes, argv: Sequence[str], faults: Faults) -> Translation:
     flags = _flags(argv[1:] if name else argv, fields, faults)
     config: dict[str, Any] = {}
     if name and name.lower().endswith(".args"):
-        config = _flags(read_words(name, flags.get("encoding")), fields, faults)
+        config = _flags(read_words(name), fields, faults)
     elif name:
-        for key, value in read_config(name, flags.get("encoding")):
+        for key, value in read_config(name):
             if _plain(key) in config:
                 faults.append(f"{_plain(key)} is given twice in {name}. Keep one.")
             config[_plain(key)] = value
+    if len(config) + len(flags) > MAX_KEYS:
+        raise InputError(
+            f"There are more than {MAX_KEYS:,} keys. Check that the file is a config, and not data."
+        )
     return translate(config, flags, fields, faults)
 
 
@@ -90,7 +95,7 @@ def _flags(argv: Sequence[str], fields: Fields, faults: Faults) -> dict[str, Any
 
 def _grouped(argv: Sequence[str], faults: Faults) -> list[tuple[str, list[str]]]:
     groups: list[tuple[str, list[str]]] = []
-    has_dashes = False
+    has_dashes, strays = False, []
     for word in argv:
         has_dashes |= word.startswith("--")
         # LLaMA-Factory overrides a YAML file with `key=value`.
@@ -100,7 +105,10 @@ def _grouped(argv: Sequence[str], faults: Faults) -> list[tuple[str, list[str]]]
         elif has_dashes:
             groups[-1][1].append(word)
         else:
-            faults.append(f"Unexpected {word!r}. Give one config file, then --key value pairs.")
+            strays.append(word)
+    if strays:  # only the first, and no value: `-hub_token TOKEN` ends up here
+        word = strays[0].partition("=")[0]
+        faults.append(f"Unexpected {word!r:.80}. Give one config file, then --key value pairs.")
     return groups
 
 

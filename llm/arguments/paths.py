@@ -17,7 +17,7 @@ _VERBS |= dict.fromkeys(("gptq", "awq", "w8a8", "ptq", "qat", "gguf"), "quant")
 def locate(path: str) -> Path:
     if path.startswith(SHIPPED):
         return PACKAGE / path.removeprefix(SHIPPED)
-    return Path(path).expanduser()
+    return Path(os.path.expanduser(path))  # noqa: PTH111  (pathlib raises for `~nobody`)
 
 
 def cache_home() -> Path:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
+from llm.arguments import limits
 from llm.arguments.architecture import ArchitectureArgument
 from llm.arguments.base import Arguments, as_in, option
 from llm.arguments.data import DataArgument
@@ -14,12 +15,13 @@ from llm.arguments.model import ModelArgument
 from llm.arguments.parser import build, read, required
 from llm.arguments.paths import locate, missing_folders
 from llm.arguments.preprocess import PreprocessArgument, TokenizerArgument
-from llm.arguments.ramp import Ramp
+from llm.arguments.ramp import MAX_RAMP_STEPS, Ramp
 from llm.arguments.training import TEXT_METRICS, TrainingArguments
 from llm.errors import Faults
 
 SPLITS = ("train", "dev", "test")
 DECAYS = ("linear", "cosine")
+_SHARE = r"\d{1,20}(\.\d*)?|\.\d+"
 _WARMUPS = ("warmup_samples", "lr_warmup_fraction")
 _IN_SAMPLES = ("train_samples", "warmup_samples", "decay_samples")
 
@@ -36,7 +38,9 @@ class CorpusArgument(Arguments):
     split: str = option(
         "949,50,1", "The shares of each source's documents for train, dev and test."
     )
-    max_seq_length: int = option(1024, "The tokens in a sample.", at_least=1)
+    max_seq_length: int = option(
+        1024, "The tokens in a sample.", at_least=1, at_most=limits.MAX_TOKENS
+    )
     eval_samples: int | None = option(
         None, "Samples to score; -1 is all. Unset: 10 batches of dev, and 100 of test.", at_least=-1
     )
@@ -69,13 +73,16 @@ class CorpusArgument(Arguments):
 
     def _resolve(self) -> Iterator[str]:
         parts = re.split(r"\s*[,/]\s*", self.split.strip())
-        is_valid = len(parts) <= 3 and all(re.fullmatch(r"\d+\.?\d*|\.\d+", part) for part in parts)
+        is_valid = len(parts) <= 3 and all(re.fullmatch(_SHARE, part) for part in parts)
         shares = [float(part) for part in parts] if is_valid else []
         self.shares = dict(zip(SPLITS, [*shares, 0, 0, 0], strict=False))
         if not any(shares):
             yield f"split = {self.split!r}: must be up to three shares, such as 949,50,1."
-        if any(weight is not None and weight <= 0 for _, weight in self.sources):
+        weights = [weight for _, weight in self.sources if weight is not None]
+        if any(weight <= 0 for weight in weights):
             yield "input_dir: each weight must be positive. Remove a source that has none."
+        elif not all(limits.MIN_FLOAT <= weight <= limits.MAX_FLOAT for weight in weights):
+            yield f"input_dir: a weight must be between {limits.MIN_FLOAT} and {limits.MAX_FLOAT}."
         if self.eval_samples == 0:
             yield "eval_samples = 0: must be positive, or -1 for all. do_eval turns scoring off."
         if self.eval_samples and self.eval_iters:
@@ -110,7 +117,10 @@ class ScheduleArgument(Arguments):
         None, "The run's length, in place of `max_steps`.", at_least=1
     )
     global_batch_size: int | None = option(
-        None, "Samples in a step, in place of `gradient_accumulation_steps`.", at_least=1
+        None,
+        "Samples in a step, in place of `gradient_accumulation_steps`.",
+        at_least=1,
+        at_most=limits.MAX_BATCH,
     )
     rampup_batch_size: list[int] | None = option(
         None, "`START STEP SAMPLES`: the batch grows from START by STEP, evenly over SAMPLES."
@@ -191,6 +201,7 @@ def _faults(run: Pretraining) -> Iterator[str]:
     yield from required((), args, "output_dir")
     yield from [*missing_folders(model), *conflicts(model, args)]
     yield from run.tokenizer.faults(model.tokenizer_name_or_path)
+    yield from args.micro_batch_faults("max_seq_length", corpus.max_seq_length)
     if not model.model_name_or_path:
         yield from run.architecture.faults(corpus.max_seq_length)
     if model.continue_training and not model.model_name_or_path:
@@ -228,6 +239,9 @@ def _settle_length(run: Pretraining) -> Iterator[str]:
         if ramp[0] > full or (full - ramp[0]) % ramp[1]:
             yield f"rampup_batch_size = {ramp}: its steps never land on {full}. Change one."
             return
+        if schedule.ramp(args).steps > MAX_RAMP_STEPS:
+            yield f"rampup_batch_size = {ramp}: it takes over {MAX_RAMP_STEPS:,} steps. Shorten it."
+            return
     if schedule.train_samples and args.max_steps > 0 and not args.autotuner_benchmark:
         yield "train_samples and max_steps both give the run's length. Keep one."
     elif schedule.train_samples and not args.autotuner_benchmark:
@@ -257,5 +271,5 @@ def _rate_faults(run: Pretraining) -> Iterator[str]:
 
 def _is_number(words: Sequence[str]) -> bool:
     return bool(words) and all(
-        re.fullmatch(r"-?(\d+\.?\d*|\.\d+)(e-?\d+)?", word) for word in words
+        re.fullmatch(r"-?(\d+(\.\d*)?|\.\d+)(e-?\d+)?", word) for word in words
     )

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from typing import Literal
 
+from llm.arguments import limits
 from llm.arguments.base import Arguments, option
 
 SWITCHES = ("do_ptq", "do_gptq", "do_awq", "do_qat")
@@ -76,7 +77,7 @@ class QuantArgument(Arguments):
     smooth_piecewise_search: bool = option(
         False, "Cluster the channels by size, and search for each cluster's scales."
     )
-    smooth_k_piece: int = option(3, "The clusters.", at_least=1)
+    smooth_k_piece: int = option(3, "The clusters.", at_least=1, at_most=64)
     smooth_search_piece: bool = option(False, "Try fewer clusters too.")
     smooth_sampler: str = option(
         "none", "That search samples the last batch, or all.", ("none", "multi_step")
@@ -89,6 +90,7 @@ class QuantArgument(Arguments):
         0.01,
         "Added to the Hessian's diagonal, as a share of its mean. It rises if it must.",
         above=0,
+        at_most=limits.MAX_FACTOR,
     )
     gptq_correction: bool = option(
         False, "Aim at the float model's outputs, so a layer makes up for those before it too."

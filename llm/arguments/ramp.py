@@ -2,6 +2,8 @@
 
 import bisect
 
+MAX_RAMP_STEPS = 10**6
+
 
 class Ramp:
     """The batch grows from `start` by `step` to `full`, evenly over `samples`."""
@@ -12,6 +14,8 @@ class Ramp:
         self._starts = [0]
         rises = (full - start) // step if samples else 0
         while rises and (consumed := self._starts[-1]) < samples:
+            if self.steps > MAX_RAMP_STEPS:  # enough for the arguments' check to refuse it
+                break
             self._starts.append(consumed + start + consumed * rises // samples * step)
 
     @property

@@ -28,6 +28,7 @@ COMMANDS: dict[str, Classes] = {
 def reference() -> str:
     return (
         "# Arguments\n\nAll commands' keys. [Fine-tuning](finetuning.md) shows how to set them.\n"
+        "[Limits](limits.md) has the bounds that all numbers share.\n"
         "`make docs` writes this page from the dataclasses in `llm.arguments`.\n\n"
         + reference_tables(COMMANDS)
     )

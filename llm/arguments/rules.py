@@ -23,8 +23,8 @@ class Given:
     def read(self, kind: Any) -> Any:
         try:
             return values.convert(self.value, kind)
-        except ValueError:
-            raise self.fault(f"must be {values.describe(kind)}.") from None
+        except ValueError as error:
+            raise self.fault(f"{values.broken_rule(error, kind)}.") from None
 
     @property
     def is_distributed(self) -> bool:
@@ -32,7 +32,7 @@ class Given:
         return world_size() > 1 or any(count and not reads_as(count, 1) for count in counts)
 
     def fault(self, why: str) -> InputError:
-        return InputError(f"{self.key} = {self.value!r:.80}: {why}")
+        return InputError(f"{values.quoted(self.key, self.value)}: {why}")
 
 
 # Our keys and values that say the same, or else the reason why the key does not apply.

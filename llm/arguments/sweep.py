@@ -2,20 +2,25 @@
 
 import itertools
 import json
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from llm.arguments.base import Arguments, option
+from llm.arguments.credentials import TOKEN_KEY
 from llm.arguments.parser import parse, required
 from llm.errors import Faults
 
 Keys = dict[str, Any]
 
+# Runs and exports together.
+MAX_RESULTS = 5000
 STAGES = ("finetune", "merge", "quant", "eval")
 _STAGE_OF = {"merge": "merge", "quant": "quant", "eval": "eval"}
 _STAGE_OF |= {"quant_variants": "quant", "quant_best": "quant"}
+_DEVICE = r"cpu|(cuda|gpu|npu|xpu):\d{1,4}"
 _OURS = ("output_dir", "run_name", "run_group", "overwrite_output_dir", "dry_run", "hostfile")
 
 
@@ -60,6 +65,16 @@ class SweepArgument(Arguments):
         for key, values in (self.grid or {}).items():
             if not (isinstance(values, list) and values):
                 yield f"grid: {key!r:.60} must have a list of values."
+                return
+            if TOKEN_KEY.search(key):
+                yield "grid: a run is named by its values, so a token cannot be one. Use base."
+        exports = len(self.quant_variants or [None]) if "quant" in self.chain else 0
+        runs = len(self.variants or [None]) * math.prod(map(len, (self.grid or {}).values()))
+        if runs * (1 + exports) > MAX_RESULTS:
+            yield (
+                f"The sweep has more than {MAX_RESULTS:,} runs and exports. Give grid fewer "
+                "values, or split it into several sweeps."
+            )
         named = [*(self.variants or {}).values(), *(self.quant_variants or {}).values()]
         for keys in (self.base, self.grid, self.merge, self.quant, self.eval, *named):
             for key in (key for key in keys or () if key in _OURS):
@@ -67,7 +82,7 @@ class SweepArgument(Arguments):
         if self.quant_best and "finetune" not in self.chain:
             yield "quant_best chooses among tuned runs. Add the stage finetune, or remove it."
         devices = self.devices or []
-        for device in (d for d in devices if not re.fullmatch(r"cpu|(cuda|gpu|npu|xpu):\d+", d)):
+        for device in (device for device in devices if not re.fullmatch(_DEVICE, device)):
             yield f"devices: {device!r:.40} must be cpu, or a kind and a number such as cuda:0."
         if len({device.partition(":")[0] for device in devices}) > 1:
             yield "devices must all be of one kind. Run a sweep for each."

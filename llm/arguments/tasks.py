@@ -31,7 +31,7 @@ class TaskArgument(Arguments):
         None,
         "A file or folder for each task, or one folder with a subfolder for each. Unset: the hub.",
     )
-    encoding: str | None = option(None, "Of files that are not Unicode, such as `gbk`.")
+    encoding: str | None = option(None, "Of all data files, such as `gbk`. Unset: UTF-8.")
     subjects: list[str] | None = option(None, "Only these subjects or categories.")
     limit: int | None = option(
         None, "Only each subject's first N questions, and the first N windows.", at_least=1

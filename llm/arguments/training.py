@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from llm.arguments import limits
 from llm.arguments.base import option
 from llm.arguments.degrees import Degrees, degree_faults, unused_degrees
 from llm.arguments.launch import LaunchArgument
@@ -70,7 +71,7 @@ _AUTOTUNER = {
 
 
 def device_faults(device: str) -> Iterator[str]:
-    if not re.fullmatch(r"auto|cpu|mps|(gpu|cuda|npu|xpu)(:\d+)?", device):
+    if not re.fullmatch(r"auto|cpu|mps|(gpu|cuda|npu|xpu)(:\d{1,4})?", device):
         yield f"device = {device!r}: must be auto, cpu, gpu, cuda[:N], mps, npu or xpu."
 
 
@@ -88,17 +89,30 @@ class TrainingArguments(LaunchArgument):
     seed: int = option(42, "Seeds initialisation, dropout and order.", at_least=0, below=2**32)
     data_seed: int | None = option(None, "Seeds the order alone.", at_least=0, below=2**32)
 
-    per_device_train_batch_size: int = option(8, "Examples in a micro-batch.", at_least=1)
-    per_device_eval_batch_size: int = option(8, "Examples in an evaluation batch.", at_least=1)
-    gradient_accumulation_steps: int = option(1, "Micro-batches in a step.", at_least=1)
+    per_device_train_batch_size: int = option(
+        8, "Examples in a micro-batch.", at_least=1, at_most=limits.MAX_BATCH
+    )
+    per_device_eval_batch_size: int = option(
+        8, "Examples in an evaluation batch.", at_least=1, at_most=limits.MAX_BATCH
+    )
+    gradient_accumulation_steps: int = option(
+        1, "Micro-batches in a step.", at_least=1, at_most=limits.MAX_BATCH
+    )
     micro_batch_tokens: int | None = option(
         None,
         "Join a step's micro-batches up to so many tokens; 0 is off. Unset: on one GPU, by its "
         "free memory.",
         at_least=0,
     )
-    num_train_epochs: float = option(1.0, "Passes over the data.", above=0)
-    max_steps: int = option(-1, "If positive, the steps to take, whatever the epochs.", at_least=-1)
+    num_train_epochs: float = option(
+        1.0, "Passes over the data.", above=0, at_most=limits.MAX_STEPS
+    )
+    max_steps: int = option(
+        -1,
+        "If positive, the steps to take, whatever the epochs.",
+        at_least=-1,
+        at_most=limits.MAX_STEPS,
+    )
 
     learning_rate: float = option(5e-5, "The peak learning rate.", at_least=0)
     lr_scheduler_type: str = option("linear", "The learning rate's schedule.", _SCHEDULES)
@@ -114,7 +128,9 @@ class TrainingArguments(LaunchArgument):
         "The optimizer. Unset: AdamW, fused where the device has it.",
         ("adamw_torch", "adamw_torch_fused", "adafactor", "sgd", *_BNB_OPTIMIZERS),
     )
-    weight_decay: float = option(0.0, "Decay of all weights but biases and norms.", at_least=0)
+    weight_decay: float = option(
+        0.0, "Decay of all weights but biases and norms.", at_least=0, at_most=limits.MAX_FACTOR
+    )
     adam_beta1: float = option(0.9, "AdamW's first beta.", at_least=0, below=1)
     adam_beta2: float = option(0.999, "AdamW's second beta.", at_least=0, below=1)
     adam_epsilon: float = option(1e-8, "AdamW's epsilon.", above=0)
@@ -130,7 +146,9 @@ class TrainingArguments(LaunchArgument):
     )
     galore_with_embedding: bool = option(False, "Cover the embeddings and the output head too.")
     galore_update_interval: int = option(200, "Steps between choices of subspace.", at_least=1)
-    galore_scale: float = option(1.0, "A factor on the low-rank updates.", above=0)
+    galore_scale: float = option(
+        1.0, "A factor on the low-rank updates.", above=0, at_most=limits.MAX_FACTOR
+    )
     galore_optim_per_parameter: bool = option(
         False, "Hand each gradient to GaLore as soon as it exists, and free it."
     )
@@ -208,9 +226,15 @@ class TrainingArguments(LaunchArgument):
     sharding_parallel_degree: int = option(
         -1, "The data ranks that share one copy; -1 is all.", at_least=-1
     )
-    tensor_parallel_degree: int = option(-1, "Ranks that split each layer.", at_least=-1)
-    pipeline_parallel_degree: int = option(-1, "Stages that each have some layers.", at_least=-1)
-    world_size: int | None = option(None, "The processes that `dry_run` plans for.", at_least=1)
+    tensor_parallel_degree: int = option(
+        -1, "Ranks that split each layer.", at_least=-1, at_most=limits.MAX_PROCESSES
+    )
+    pipeline_parallel_degree: int = option(
+        -1, "Stages that each have some layers.", at_least=-1, at_most=limits.MAX_LAYERS
+    )
+    world_size: int | None = option(
+        None, "The processes that `dry_run` plans for.", at_least=1, at_most=limits.MAX_PROCESSES
+    )
     pipeline_parallel_config: str | None = option(None, "Accepted from PaddleNLP; no effect.")
     eval_accumulation_steps: int | None = option(None, "Accepted from PaddleNLP; no effect.")
     unified_checkpoint: bool = option(True, "Accepted from PaddleNLP; always so.")
@@ -242,6 +266,12 @@ class TrainingArguments(LaunchArgument):
                 yield f"{name} = {steps}: must be a whole number, or a share below 1."
         if self.benchmark and self.resume_from_checkpoint:
             yield "benchmark times a run from its start. Remove resume_from_checkpoint."
+        if self.global_batch > limits.MAX_BATCH:
+            yield (
+                f"A step would take {self.global_batch:,} examples, and the most is "
+                f"{limits.MAX_BATCH:,}. Lower per_device_train_batch_size or "
+                "gradient_accumulation_steps."
+            )
         if self.max_steps == 0:
             yield "max_steps = 0: must be positive, or -1 to train for num_train_epochs."
         declined = self.is_set("do_eval") and not self.do_eval
@@ -278,6 +308,16 @@ class TrainingArguments(LaunchArgument):
                 f"metric_for_best_model = {self.metric_for_best_model!r}: must be one of "
                 f"{', '.join(scores)}. A benchmark's needs eval_tasks_strategy: evaluation."
             )
+
+    def micro_batch_faults(self, key: str, length: int) -> Iterator[str]:
+        """For runs in which the argument `key` gives every example this length."""
+        for split, is_used in {"train": self.do_train, "eval": self.splits != ["train"]}.items():
+            name = f"per_device_{split}_batch_size"
+            if is_used and (tokens := length * getattr(self, name)) > limits.MAX_TOKENS:
+                yield (
+                    f"{key} x {name} gives a micro-batch {tokens:,} tokens, and the most is "
+                    f"{limits.MAX_TOKENS:,}. Lower one."
+                )
 
     @property
     def tasks(self) -> TaskArgument | None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from llm.arguments import megatron, spellings
 from llm.arguments.base import checked
+from llm.arguments.credentials import TOKEN_KEY
 from llm.arguments.llamafactory import defaults as llamafactory
 from llm.arguments.llamafactory import keys as llamafactory_keys
 from llm.arguments.rules import Given, Meaning, Rule, reads_as
@@ -172,6 +173,8 @@ def _fill(
 
 def _unknown(key: str, fields: Fields) -> str:
     names = [*fields, *(name for name in KEYS | RULES | megatron.rules(fields) if "*" not in name)]
+    # One quoted word may hold both a flag and its token.
+    key = key[: found.end() if (found := TOKEN_KEY.search(key)) else 80]
     near = difflib.get_close_matches(key, names, n=1, cutoff=0.7)
     near = near or [name for name in fields if key and name.startswith(key)]
     near = near or difflib.get_close_matches(key, fields, n=1, cutoff=0.5)

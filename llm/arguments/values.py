@@ -1,12 +1,16 @@
 """Reads a value, as JSON, YAML or a command line gives it, into a field's type."""
 
-import json
 import math
 import os
 import re
 import types
 import typing
 from typing import Any
+
+from llm.arguments import limits
+from llm.arguments.credentials import TOKEN_KEY
+from llm.arguments.limits import LimitError, load_json
+from llm.display import displayed
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _NAMES = {
@@ -24,6 +28,31 @@ def without_none(annotation: Any) -> Any:
     return annotation
 
 
+def broken_rule(error: ValueError, annotation: Any) -> str:
+    """What `convert` found wrong, as a clause."""
+    return str(error) if isinstance(error, LimitError) else f"must be {describe(annotation)}"
+
+
+def check_size(number: float) -> None:
+    """The limits that every number has, beside those of its own field."""
+    if isinstance(number, int):
+        if abs(number) > limits.MAX_INTEGER:
+            raise LimitError(f"must be at most {limits.MAX_INTEGER:.0e} in size")
+    elif number and not limits.MIN_FLOAT <= abs(number) <= limits.MAX_FLOAT:
+        raise LimitError(f"must be between {limits.MIN_FLOAT} and {limits.MAX_FLOAT} in size")
+
+
+def quoted(key: str, value: Any) -> str:
+    """The start of an error about a key. It leaves out a value that may hold an access token."""
+    try:
+        shown = displayed(repr(value))
+    except (ValueError, RecursionError):  # too many digits, or too deep
+        return key
+    # `--push_to_hub TOKEN` is an easy mistake, and AI Studio's tokens look like any other word.
+    is_private = re.search("hub|aistudio", key) or TOKEN_KEY.search(shown)
+    return key if is_private else f"{key} = {shown:.80}"
+
+
 def describe(annotation: Any) -> str:
     kind = without_none(annotation)
     if typing.get_origin(kind) is list:
@@ -38,7 +67,7 @@ def convert(value: Any, annotation: Any) -> Any:
     if origin is list:
         return [convert(item, typing.get_args(kind)[0]) for item in _items(value)]
     if origin is dict:
-        value = json.loads(value) if isinstance(value, str) else value
+        value = load_json(value) if isinstance(value, str) else value
         if isinstance(value, dict):
             return {key: _guess(item) for key, item in value.items()}
     elif origin is bool:
@@ -46,7 +75,7 @@ def convert(value: Any, annotation: Any) -> Any:
             return _BOOLEANS[word]
     elif origin is str:
         if isinstance(value, str | os.PathLike) or type(value) in (int, float):
-            return str(value)
+            return _text(str(value))
     elif not isinstance(value, bool):
         return _number(value, origin)
     raise ValueError(value)
@@ -55,6 +84,12 @@ def convert(value: Any, annotation: Any) -> Any:
 def is_array(text: str) -> bool:
     """Whether it is a JSON list, and not a token such as [PAD]."""
     return bool(re.match(r'\[\s*["\d\]-]', text))
+
+
+def _text(text: str) -> str:
+    if re.search("[\0\ud800-\udc7f\udd00-\udfff]", text):  # the rest stand for a path's bytes
+        raise LimitError("must not hold a null character, or half of a character")
+    return text
 
 
 def _number(value: Any, kind: type) -> float:
@@ -75,13 +110,15 @@ def _items(value: Any) -> list[Any]:
     if not isinstance(value, str):
         return [value]
     if is_array(value):
-        return json.loads(value)
+        return load_json(value)
     return [item.strip() for item in value.split(",") if item.strip()]
 
 
 def _guess(value: Any) -> Any:
     """An object's items have no declared type, and YAML hands them over as text."""
     try:
-        return json.loads(value) if isinstance(value, str) else value
+        return load_json(value) if isinstance(value, str) else value
+    except LimitError:
+        raise
     except ValueError:
         return value

@@ -43,7 +43,7 @@ class Catalog:
         self.read_a_path = False
         if args.dataset or args.eval_dataset or args.train_dataset_mix_ds:
             if self.path.is_file():
-                self.entries = dict(read_config(str(self.path), args.encoding))
+                self.entries = dict(read_config(str(self.path)))
             elif args.differs("dataset_dir"):
                 raise InputError(
                     f"dataset_dir = {args.dataset_dir!r} has no {CATALOG}. Add one, or remove "

@@ -8,6 +8,7 @@ import json
 import re
 import unicodedata
 import warnings
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -53,8 +54,7 @@ def with_plain_keys(record: Mapping[str, Any]) -> dict[str, Any]:
     given = {key: value for key, value in record.items() if value is not None}
     plain = {plain_key(key): value for key, value in given.items()}
     if len(plain) < len(given):
-        keys = [plain_key(key) for key in given]
-        twice = next(key for key, n in zip(keys, map(keys.count, keys), strict=True) if n > 1)
+        ((twice, _),) = Counter(map(plain_key, given)).most_common(1)
         raise RowError(f"it has two keys that read as {twice!r:.40}. Rename one")
     return plain
 

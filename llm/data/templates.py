@@ -7,7 +7,7 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
-from llm.arguments.files import read_config
+from llm.arguments.files import read_config, read_text
 from llm.arguments.paths import locate, looks_like_hub, source_of
 from llm.data.formats.rows import RowError
 from llm.data.messages import Message
@@ -42,11 +42,7 @@ def _read(file: Path) -> Any:
     if file.suffix.lower() == ".json":
         fields = dict(read_config(str(file)))
         return fields["chat_template"] if "chat_template" in fields else from_paddle(fields)
-    try:
-        is_utf16 = file.read_bytes()[:2] in (b"\xff\xfe", b"\xfe\xff")
-        text = file.read_text("utf-16" if is_utf16 else "utf-8-sig")
-    except UnicodeError:
-        raise InputError("save the file as UTF-8.") from None
+    text = read_text(str(file))
     if not text.strip():
         raise InputError("the file is empty. For no template, set it to none.")
     return text

@@ -85,6 +85,7 @@ class Decoding:
             logits = torch.where(present, penalised, logits)
         best, tokens = logits.max(-1)
         if self.warpers:
+            logits = logits - best[:, None]  # or a tiny temperature would make them infinite
             for warp in self.warpers:
                 logits = warp(None, logits)
             # CUDA sums in parallel, so in fp32 a removed token could gain a rounding error.

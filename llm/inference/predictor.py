@@ -8,7 +8,7 @@ from typing import Any
 
 from llm.arguments import GenerateArgument
 from llm.arguments.inference import BATCH_SIZE
-from llm.data.formats.rows import RowError, is_decoded
+from llm.data.formats.rows import MAX_CHARACTERS, RowError, check_depth, is_decoded
 from llm.data.prompts import Prompt, Prompter
 from llm.data.shapes import Conversation, Spelling
 from llm.errors import Faults
@@ -103,7 +103,11 @@ class Predictor:
         return [prompt for prompt in built if isinstance(prompt, Prompt)]
 
     def _conversation(self, prompt: Asked) -> Conversation:
-        if not is_decoded(json.dumps(prompt, ensure_ascii=False, default=str)):
+        check_depth(prompt)
+        text = json.dumps(prompt, ensure_ascii=False, default=str)
+        if len(prompt if isinstance(prompt, str) else text) > MAX_CHARACTERS:
+            raise RowError(f"it has more than {MAX_CHARACTERS:,} characters. Shorten it")
+        if not is_decoded(text):
             raise RowError("it is not valid text. Give it as UTF-8")
         key = "prompt" if isinstance(prompt, str) else "messages"
         return Spelling(needs_reply=False).read(

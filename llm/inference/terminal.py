@@ -1,18 +1,17 @@
 """Replies in a terminal, shown as they come: to one prompt, or in a chat."""
 
 import logging
-import re
 import sys
 from contextlib import suppress
 from typing import Any
 
+from llm.data.formats.rows import MAX_CHARACTERS
+from llm.display import without_escapes
 from llm.errors import InputError
 from llm.inference.decoding import Reply
 from llm.inference.predictor import Predictor
 
 logger = logging.getLogger(__name__)
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def answer(predictor: Predictor, prompt: Any) -> Reply:
@@ -34,7 +33,7 @@ def chat(predictor: Predictor) -> None:
     history: list[list[str]] = []
     while True:
         try:
-            line = input("> " if is_typed else "")
+            line = input("> ") if is_typed else _piped_line()
         except EOFError:
             return
         except UnicodeError:
@@ -52,8 +51,13 @@ def chat(predictor: Predictor) -> None:
                 logger.warning(f"{error} That turn is dropped.".lstrip())
 
 
+def _piped_line() -> str:
+    """Like `input`, but a line past the limit is never held whole."""
+    if not (line := sys.stdin.readline(MAX_CHARACTERS + 1)):
+        raise EOFError
+    return line.removesuffix("\n")
+
+
 def _show(text: str) -> None:
     """A terminal would act on control characters, so it gets their names."""
-    if sys.stdout.isatty():
-        text = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
-    print(text, end="", flush=True)
+    print(without_escapes(text) if sys.stdout.isatty() else text, end="", flush=True)

@@ -41,6 +41,6 @@ def data_paths(settings: Mapping[str, Any]) -> Iterator[tuple[str, Path]]:
 def _catalog_entry(name: str, settings: Mapping[str, Any]) -> Path | None:
     folder = locate(settings.get("dataset_dir") or "data")
     with suppress(InputError, LookupError, TypeError):  # reading the data will say what is wrong
-        catalog = dict(read_config(str(folder / "dataset_info.json"), settings.get("encoding")))
+        catalog = dict(read_config(str(folder / "dataset_info.json")))
         return folder / catalog[name]["file_name"]
     return None

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from llm.arguments.launch import world_size
+from llm.display import displayed
 from llm.errors import ScullerError, ShownError, first_line
 from llm.modeling.devices import choose_device
 
@@ -106,7 +107,7 @@ class _Ring:
         # The launcher stops all when one exits, so the others give the first time to speak.
         time.sleep(_MOMENT if _leads_node() else 2 * _MOMENT)
         if _leads_node() and not self.is_own:
-            print(f"error: {self.heard}", file=sys.stderr, flush=True)
+            print(f"error: {displayed(self.heard)}", file=sys.stderr, flush=True)
 
     def _end(self) -> None:
         if not self.is_over.wait(_GRACE):

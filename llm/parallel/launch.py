@@ -8,6 +8,7 @@ import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+from llm.arguments.credentials import hand_over
 from llm.arguments.launch import Host, LaunchArgument, is_launched, world_size
 from llm.arguments.paths import PACKAGE
 from llm.errors import InputError, ScullerError, ShownError, first_line
@@ -43,7 +44,11 @@ def _launch(command: Sequence[str], args: LaunchArgument, device: str) -> None:
         kind = choose_device(device).type
         if kind != "cpu" and slots > (count := device_counts()[kind]):
             raise InputError(f"This node has {count} {kind} devices, not {slots}. Ask for fewer.")
-        _torchrun([*options, f"--nproc-per-node={slots}", "-m", "llm.cli", *command], slots)
+        words, variables = hand_over(command)
+        os.environ.update(variables)
+        for name in variables:
+            stack.callback(os.environ.pop, name)
+        _torchrun([*options, f"--nproc-per-node={slots}", "-m", "llm.cli", *words], slots)
 
 
 @contextmanager

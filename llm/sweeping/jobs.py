@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -94,8 +95,8 @@ class Planner:
         self._faults: dict[str, list[str]] = {}
         for name, keys in args.runs():
             self._add_variant(name, keys)
-        folders = [str(job.folder).casefold() for job in self.jobs]
-        for job in (job for job in self.jobs if folders.count(str(job.folder).casefold()) > 1):
+        folders = Counter(str(job.folder).casefold() for job in self.jobs)
+        for job in (job for job in self.jobs if folders[str(job.folder).casefold()] > 1):
             self._faults[f"Two runs would share {job.folder.parent}. Rename one."] = [job.name]
         self.raise_faults()
 

@@ -17,6 +17,7 @@ from llm.data.batches import Step
 from llm.data.blocks import check_not_empty
 from llm.data.steps import Dealer, Steps
 from llm.data.stream import Stream
+from llm.display import show
 from llm.errors import Faults, InputError
 from llm.modeling.devices import choose_device, total_memory
 from llm.modeling.loading import build_skeleton
@@ -28,7 +29,8 @@ from llm.training.optimizers import galore_weights
 from llm.training.preflight import inspect
 
 DONE = "This was a dry run: no weights were loaded, and output_dir is untouched."
-_SAMPLED_STEPS, _LARGEST_STEPS, _SEARCHED_STEPS = 200, 20, 100_000
+_SAMPLED_STEPS, _LARGEST_STEPS = 200, 20
+_SEARCHED_STEPS, _SEARCHED_EPOCHS = 100_000, 20
 
 
 def dry_run(model_args: ModelArgument, data_args: DataArgument, args: TrainingArguments) -> None:
@@ -71,7 +73,7 @@ def report(
 
 
 def print_section(title: str, lines: Iterable[str]) -> None:
-    print(title, *(f"  {line}" for line in lines), "", sep="\n", flush=True)
+    show(title, *(f"  {line}" for line in lines), "")
 
 
 def show_config(*groups: Any) -> Iterator[str]:
@@ -172,9 +174,10 @@ def _largest(steps: Steps, total: int) -> Iterator[Step]:
     lengths = steps.dataset.lengths.tolist()
     members = [[lengths[m] for m in steps.units.members(u)] for u in range(len(steps.units))]
     sums, longest = list(map(sum, members)), list(map(max, members))
+    searched = min(total, _SEARCHED_STEPS, _SEARCHED_EPOCHS * len(steps))
     sizes = [
         (max(sum(sums[u] for u in c) for c in chosen), max(longest[u] for c in chosen for u in c))
-        for chosen in map(steps.chosen, range(min(total, _SEARCHED_STEPS)))
+        for chosen in map(steps.chosen, range(searched))
     ]
     numbers = {
         number

@@ -18,6 +18,7 @@ from transformers import TrainerControl, TrainerState, set_seed
 from llm.checkpoint.checkpoints import Checkpoint
 from llm.data.batches import Batch, Step
 from llm.data.steps import Steps, StreamSteps
+from llm.display import show
 from llm.errors import DivergedError, InputError, StoppedError, first_line
 from llm.modeling.anatomy import all_modules, all_weights
 from llm.modeling.devices import is_out_of_memory, peak_memory
@@ -65,7 +66,7 @@ class Loop:
             if isinstance(steps, StreamSteps):
                 steps.seek(start.manifest["progress"]["stream"])
             if trainer.ranks.rank == 0:  # printed, so that it shows without logging set up
-                print(f"Resuming from {start.path}, at step {start.step}.", flush=True)
+                show(f"Resuming from {start.path}, at step {start.step}.")
         self.earlier_logs = len(self.state.log_history)
         self.resumed = start.manifest["progress"] if start else {}
         steps.join_up_to(trainer.choose_token_budget(self.resumed.get("micro_batch_tokens")))

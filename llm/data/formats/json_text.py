@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self, TextIO
 
+from llm.arguments.limits import MAX_DEPTH
 from llm.data.formats import rows
 from llm.data.formats.rows import Row, RowError, TooLarge
 from llm.errors import InputError
@@ -65,7 +66,7 @@ def parse_json(text: str) -> Any:
         raise
     except ValueError:
         raise RowError("it has a number with thousands of digits. Write it as text") from None
-    if text.count("[") + text.count("{") > rows.MAX_DEPTH:
+    if text.count("[") + text.count("{") > MAX_DEPTH:
         rows.check_depth(value)
     return value
 

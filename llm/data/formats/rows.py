@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, TextIO
 
+from llm.arguments.limits import MAX_DEPTH, is_too_deep
+
 MAX_CHARACTERS = 16_000_000
-MAX_DEPTH = 64
 # Files that were joined keep their byte-order marks.
 MARK = "\ufeff"
 
@@ -61,16 +62,8 @@ def check_decoded(text: str) -> None:
 
 
 def check_depth(value: Any) -> None:
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        nests = [v.values() if isinstance(v, dict) else v for v in level if isinstance(v, _NESTS)]
-        if not nests:
-            return
-        level = [item for nest in nests for item in nest]
-    raise RowError(TOO_DEEP)
-
-
-_NESTS = (dict, list, tuple)
+    if is_too_deep(value):
+        raise RowError(TOO_DEEP)
 
 
 def in_runs(
