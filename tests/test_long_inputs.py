@@ -122,6 +122,22 @@ def test_800_messages_take_four_times_the_work_of_200(is_agent):
     assert long < 4.4 * short
 
 
+def work_on_cut_tool_calls():
+    marks_the_last = "{{ '!' if loop.last and m.role == 'assistant' }}{{ m.content }}"
+    rewriting = WITH_CALLS.replace("{{ m.content }}", marks_the_last)
+    tokenized, _ = counting(tokenizer := tiny.tokenizer(rewriting))
+    encoder = ChatEncoder(tokenizer, DataArgument(max_length=400))
+    (short,) = encoder.encode([conversation(5, calls=4)])
+    (long,) = encoder.encode([row := conversation(400, calls=399)])
+    assert len(long.sequences) > 1 and long.sequences == short.sequences
+    return sum(tokenized), len(tokenizer.apply_chat_template(row.messages, tokenize=False))
+
+
+def test_replies_past_the_cut_are_not_rendered_one_by_one():
+    (work, size), _ = capped(work_on_cut_tool_calls)
+    assert work < 5 * size
+
+
 def work_on_prompts(size):
     tokenized, _ = counting(tokenizer := tiny.tokenizer())
     prompter, words = Prompter(tokenizer, 2048), (f"order {n} is late. " for n in range(size // 16))

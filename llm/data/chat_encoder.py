@@ -1,6 +1,7 @@
 """Turns a conversation into tokens by the chat template, with loss on its replies."""
 
 import bisect
+import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
@@ -18,6 +19,7 @@ _TOOL_KEYS = {"tools", "tool_calls"}
 _OUR_KEYS = {"role", "content", "weight", "tool_call_id"}
 # A short row renders each reply with all that came before it, and is tokenized with other rows.
 _MOST_PLANNED_CHARACTERS = 200_000
+_MOST_TURNS_WITHOUT_ROOM = 8
 
 
 class ChatEncoder(Encoder):
@@ -192,26 +194,39 @@ class ChatEncoder(Encoder):
 
     def _cut(self, messages: list[Message], variables: dict[str, Any]) -> list[Turn]:
         """Shortens one exchange: the user's text to its share, then replies on the right."""
-        turns = list(self._turns(messages, variables))
+        turns = self._turns(messages, variables)
+        end, excess = self._excess(first := next(turns), messages, variables)
+        kept, without_room = [], 0
+        for turn in itertools.chain([first], turns):
+            if (turn := turn.without(end, excess).cut_to(self.args.max_length)).reply:
+                kept.append(turn)
+            # A prompt may shrink as the template drops reasoning, but not after so many more turns.
+            without_room = 0 if turn.reply else without_room + 1
+            if without_room == _MOST_TURNS_WITHOUT_ROOM:
+                break
+        return kept
+
+    def _excess(
+        self, first: Turn, messages: list[Message], variables: dict[str, Any]
+    ) -> tuple[int, int]:
+        """Where the user's text ends in the prompt, and how many of its tokens must go."""
         users = [i for i, message in enumerate(messages) if message["role"] == "user"]
-        excess = len(turns[0].prompt) - self.args.src_length
-        if users and (excess > 0 or self.args.long_rows == "balance"):
-            # The user's text alone is cut, so that the template's tokens on both sides stay.
-            marked = [*messages[: users[-1]], {**messages[users[-1]], "content": MARK}]
-            closing = self.template.render(marked, variables, ask=True).partition(MARK)[2]
-            asked = self.template.render(messages[: users[-1] + 1], variables, ask=True)
-            end = len(self.tokens(asked)) - len(self.tokens(closing))
-            text = len(self.tokens(messages[users[-1]]["content"]))
-            room = self.args.max_length - (len(turns[0].prompt) - text)
-            if self.args.long_rows == "balance":
-                excess = max(text - max(prompt_share(text, len(turns[0].reply), room), 1), 0)
-            elif excess >= text:
-                # The system text alone fills src_length, so text and reply share what is left.
-                excess = max(text - max(room // 2, room - len(turns[0].reply)), 0)
-            if excess < text:
-                turns = [turn.without(end, excess) for turn in turns]
-        turns = [turn.cut_to(self.args.max_length) for turn in turns]
-        return [turn for turn in turns if turn.reply]
+        excess = len(first.prompt) - self.args.src_length
+        if not users or (excess <= 0 and self.args.long_rows != "balance"):
+            return 0, 0
+        # The user's text alone is cut, so that the template's tokens on both sides stay.
+        marked = [*messages[: users[-1]], {**messages[users[-1]], "content": MARK}]
+        closing = self.template.render(marked, variables, ask=True).partition(MARK)[2]
+        asked = self.template.render(messages[: users[-1] + 1], variables, ask=True)
+        end = len(self.tokens(asked)) - len(self.tokens(closing))
+        text = len(self.tokens(messages[users[-1]]["content"]))
+        room = self.args.max_length - (len(first.prompt) - text)
+        if self.args.long_rows == "balance":
+            excess = max(text - max(prompt_share(text, len(first.reply), room), 1), 0)
+        elif excess >= text:
+            # The system text alone fills src_length, so text and reply share what is left.
+            excess = max(text - max(room // 2, room - len(first.reply)), 0)
+        return end, excess if excess < text else 0
 
 
 def _up_to_replies(messages: list[Message]) -> Iterator[list[Message]]:
