@@ -35,6 +35,7 @@ CONFIGS = {
     "keys.json": (json.dumps(dict.fromkeys(map(str, range(50_000)))), "more than 1,000 keys"),
     "large.json": (" " * MAX_CONFIG_SIZE + "{}", "more than 4,000,000 characters"),
     "quotes.args": ('--prompt "' + r"\"" * 50_000, "no closing quotation"),
+    "word.args": ('--prompt "' + "a b" * 10**6, "word of more than 131,072"),
 }
 
 

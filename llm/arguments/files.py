@@ -12,7 +12,11 @@ from llm.arguments.limits import MAX_CONFIG_SIZE, LimitError, check_depth, load_
 from llm.arguments.paths import SHIPPED, locate, shipped_configs
 from llm.errors import InputError
 
-_QUOTE_OR_COMMENT = re.compile(r"""(\\.|"(?:\\.|[^"\\])*+"?|'[^']*'?)|(?<!\S)#.*""")
+_QUOTED = r"""\\.|"(?:\\.|[^"\\])*+"?|'[^']*'?"""
+_QUOTE_OR_COMMENT = re.compile(rf"({_QUOTED})|(?<!\S)#.*")
+_WORD = re.compile(rf"(?:{_QUOTED}|[^ \t\r\n])++", re.DOTALL)
+# As on a command line. `shlex` takes quadratic time over a word.
+_LONGEST_WORD = 2**17
 _TOO_LARGE = f"must not have more than {MAX_CONFIG_SIZE:,} characters"
 
 
@@ -30,9 +34,14 @@ def read_config(name: str) -> list[tuple[str, Any]]:
 
 def read_words(name: str) -> list[str]:
     """Splits as a shell does, with its quotes, comments and continued lines, but no variables."""
-    text = _QUOTE_OR_COMMENT.sub(r"\1", read_text(name))
+    text = _QUOTE_OR_COMMENT.sub(r"\1", read_text(name)).replace("\\\n", " ")
+    if max(map(len, _WORD.findall(text)), default=0) > _LONGEST_WORD:
+        raise InputError(
+            f"{name} has a word of more than {_LONGEST_WORD:,} characters. Check its quotes, or "
+            "use a JSON config."
+        )
     try:
-        return shlex.split(text.replace("\\\n", " "))
+        return shlex.split(text)
     except ValueError as error:
         raise InputError(f"{name}: {str(error).lower()}. Quote its flags as in a shell.") from None
 
