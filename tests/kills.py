@@ -8,7 +8,9 @@ from pathlib import Path
 
 _CHANGES = {"os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.symlink", "os.link", "open"}
 _LISTENERS = []
-sys.addaudithook(lambda event, args: event in _CHANGES and _LISTENERS and _LISTENERS[0](event, args))
+sys.addaudithook(
+    lambda event, args: event in _CHANGES and _LISTENERS and _LISTENERS[0](event, args)
+)
 
 
 def visible(folder):

@@ -1,7 +1,9 @@
 """Stopping and resuming, and what a run does to its output folder."""
 
 import contextlib
+import json
 import os
+import re
 import shutil
 import signal
 
@@ -12,10 +14,11 @@ from safetensors.torch import load, load_file
 from llm import atomic
 from llm.checkpoint.checkpoints import Checkpoint
 from llm.modeling.runner import Runner
+from llm.outputs import ledger
 from llm.training import SFTTrainer
 from llm.training.progress import Progress
 from tests import tiny
-from tests.kills import every_state_of
+from tests.kills import every_state_of, visible
 
 NOISY = {"lora": True, "lora_dropout": 0.2, "num_train_epochs": 2}
 BEST = {"evaluation_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
@@ -193,6 +196,96 @@ def test_an_incomplete_checkpoint_is_passed_over(job, damage, tmp_path):
     assert "checkpoint-2, at step 2" in printed and "incomplete checkpoint-4" in printed
     job.run(output_dir=tmp_path / "unbroken")
     assert job.weights() == job.weights(tmp_path / "unbroken")
+
+
+def zero_a_part(file):
+    data = bytearray(file.read_bytes())
+    start = len(data) // 2
+    data[start : start + len(data) * 3 // 10] = bytes(len(data) * 3 // 10)
+    file.write_bytes(data)
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "optimizer.pt", "trainer_state.json"])
+def test_a_checkpoint_whose_content_changed_is_set_aside(job, file, tmp_path, monkeypatch):
+    monkeypatch.setattr("llm.checkpoint.checkpoints._BLOCK", 4096)
+    stop_at(job, 4, save_steps=2)
+    zero_a_part(job.out / "checkpoint-4" / file)
+    assert "is damaged" in job.run(2, resume_from_checkpoint=job.out / "checkpoint-4")
+    printed = job.run(save_steps=2)
+    assert "checkpoint-2, at step 2" in printed and "damaged checkpoint-4 is set aside" in printed
+    job.run(output_dir=tmp_path / "unbroken")
+    assert job.weights() == job.weights(tmp_path / "unbroken")
+
+
+def test_a_damaged_best_checkpoint_does_not_become_the_result(job, monkeypatch):
+    def score(self, examples, prefix):
+        return {"eval_loss": float(self.state.global_step)}
+
+    monkeypatch.setattr(SFTTrainer, "_score", score)
+    stop_at(job, 3, **BEST)
+    zero_a_part(job.out / "checkpoint-2/model.safetensors")
+    assert "checkpoint-2, is gone or damaged" in job.run(**BEST)
+    assert job.weights() == job.weights(job.out / "checkpoint-4")
+
+
+@pytest.mark.parametrize("key", ["files", "version", "step", "identity", "progress", "branch"])
+def test_a_manifest_that_lacks_a_key_is_set_aside(job, key):
+    stop_at(job, 2, save_steps=1, max_steps=3)
+    manifest = json.loads((file := job.out / "checkpoint-2/checkpoint.json").read_text())
+    del manifest[key]
+    file.write_text(json.dumps(manifest))
+    assert "checkpoint.json is damaged" in job.run(2, resume_from_checkpoint=file.parent)
+    printed = job.run(max_steps=3)
+    assert "at step 1" in printed and "checkpoint-2 is set aside" in printed
+
+
+def as_first_release(folder):
+    """Gives the folder a ledger of version 1, which lists files and names no owner."""
+    files = json.loads((folder / ledger.NAME).read_text())["files"]
+    (folder / ledger.NAME).unlink()
+    (folder / ledger.VERSION_1_NAME).write_text(json.dumps({"version": 1, "files": files}))
+
+
+@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("saves", ["steps", "no"])
+def test_a_finished_run_whose_record_was_truncated_is_not_trained_over(job, saves, version):
+    job.keys |= {"max_steps": 2, "save_strategy": saves}
+    job.run()
+    if version == 1:
+        as_first_release(job.out)
+    os.truncate(job.out / "run.json", 100)
+    before = visible(job.out)
+    assert re.search("holds a finished run|run.json is damaged", job.run(2))
+    assert visible(job.out) == before
+
+
+@pytest.mark.parametrize("data", ["", "*.json", "**/*.json"], ids=["folder", "glob", "deep glob"])
+def test_a_run_whose_output_dir_is_its_data_folder_resumes(job, data, data_dir, tmp_path):
+    job.out.mkdir()
+    shutil.copy(data_dir / "train.json", job.out / "rows.json")
+    job.keys |= {"dataset_name_or_path": job.out / data, "lora": True}
+    stop_at(job, 2)
+    printed = job.run()
+    assert "at step 2" in printed and "not read" not in printed
+    job.run(overwrite_output_dir=True)
+    job.run(dataset_name_or_path=data_dir, output_dir=tmp_path / "unbroken")
+    assert job.weights() == job.weights(tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_copy_without_hidden_files_resumes(job, version, tmp_path):
+    def copy(name):
+        if version == 1:
+            as_first_release(job.out)
+        job.out = shutil.copytree(job.out, tmp_path / name, ignore=shutil.ignore_patterns(".*"))
+        job.keys["output_dir"] = job.out
+
+    stop_at(job, 2)
+    copy("stopped")
+    assert "at step 2" in job.run()
+    copy("finished")
+    assert "holds a finished run" in job.run(2)
+    assert "at step 6" in job.run(resume_from_checkpoint=True, max_steps=7)
 
 
 def test_the_best_and_the_newest_survive_rotation(job, monkeypatch):

@@ -169,3 +169,19 @@ def test_it_tells_where_its_runs_do_not_compare(sweep, job, data_dir, tmp_path):
     os.utime(data / "train.json", (2**32, 2**32))
     assert "train.json was written after replies (finetune)" in sweep.run()
     assert cli.main(["report", "--compare", str(job.out / "replies"), str(job.out / "all")]) == 0
+
+
+@pytest.mark.parametrize("way", ["path", "glob", "catalog", "eval_dataset", "benchmark"])
+def test_a_changed_file_is_told_whichever_key_names_it(way, sweep, data_dir, tmp_path):
+    data = shutil.copytree(data_dir, tmp_path / "data")
+    (data / "dataset_info.json").write_text('{"tickets": {"file_name": "train.json"}}')
+    names = {"glob": str(data / "tr*.json"), "catalog": "tickets"}
+    base = {"dataset": names.get(way, str(data / "train.json")), "dataset_dir": str(data)}
+    base |= {"eval_dataset": str(data / "dev.json"), "dataset_name_or_path": None, "max_steps": 1}
+    sweep.keys["base"] |= base
+    sweep.keys |= {"variants": {"lora": {"lora": True}}}
+    sweep.run()
+    assert "was written after" not in sweep.run(dry_run=True)
+    files = {"eval_dataset": data / "dev.json", "benchmark": tmp_path / "quiz.csv"}
+    os.utime(file := files.get(way, data / "train.json"), (2**32, 2**32))
+    assert sweep.run(dry_run=True).count(f"{file} was written after lora") == 1

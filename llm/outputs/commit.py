@@ -35,6 +35,12 @@ def is_committed(stage: Path) -> bool:
     return (stage / _PLAN).exists()
 
 
+def is_temporary_link(link: Path) -> bool:
+    """Whether it is one that a killed process left in the middle of `_switch`."""
+    target = link.readlink()
+    return str(target).startswith(".sculler-") and _CURRENT in target.parts
+
+
 def finish(stage: Path) -> str:
     """Carries out the plan, from wherever it was left, and returns its note."""
     folder, plan = stage.parent, json.loads((stage / _PLAN).read_bytes())

@@ -6,9 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from llm.arguments.base import Arguments
-from llm.outputs import ledger
+from llm.outputs import commit, ledger
 from llm.outputs.ledger import Ledger
 from llm.outputs.output import Output
+
+_MOST_LINKS = 8
 
 
 class FileOutput(Output):
@@ -18,8 +20,9 @@ class FileOutput(Output):
         self, command: str, *groups: Arguments, path: Path, endings: Sequence[str] = ("",)
     ) -> None:
         """The files are `path` with each of the endings."""
-        if endings == ("",) and path.is_symlink():  # both names must lead to one lock
-            path = Path(os.path.realpath(path))
+        for _ in range(_MOST_LINKS):  # a link and its target must lead to one lock
+            if endings == ("",) and path.is_symlink() and not commit.is_temporary_link(path):
+                path = path.parent / path.readlink()
         super().__init__(command, *groups, path=path)
         self.folder, self.names = path.parent, [path.name + ending for ending in endings]
 

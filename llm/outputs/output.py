@@ -66,6 +66,7 @@ class Output:
         words = json.dumps([command, self.settings], default=str)
         self._signature = hashlib.sha256(words.encode()).hexdigest()
         self.is_locked = False
+        self._checked: Ledger | None = None
 
     @property
     def ledger(self) -> Ledger:
@@ -82,7 +83,8 @@ class Output:
         itself that the work is its own.
         """
         self.check_writable()
-        if (earlier := self.ledger).job == self.job:
+        self._checked = earlier = self.ledger
+        if earlier.job == self.job:
             return
         if earlier.command:
             self.check_inputs(self._inputs(earlier))
@@ -171,6 +173,8 @@ class Output:
                 (staged := stage / commit.NEW).mkdir(parents=True)
                 yield staged
                 earlier, names = self.ledger, set(atomic.files_in(staged))
+                if earlier.job != self.job and earlier != self._checked:
+                    self.check()  # a file of the same name may have come under another lock
                 for name in names - earlier.files:
                     self._check_free(self.folder / name, staged / name)
                 is_own = earlier.job == self.job

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from llm.arguments.base import warn_unused
 from llm.arguments.finetune import Run
-from llm.arguments.quantize import as_source, for_training, unused_in_quantizing
+from llm.arguments.quantize import QAT_FOLDER, as_source, for_training, unused_in_quantizing
 from llm.checkpoint.upload import check_upload
 from llm.data.splits import read_splits
 from llm.errors import Faults, InputError, ScullerError, first_line
@@ -29,6 +29,7 @@ from llm.quantizing.choices import Choices
 from llm.quantizing.files import Files
 from llm.quantizing.records import Outcome, run_name
 from llm.quantizing.source import Source
+from llm.reporting import record
 from llm.training import preflight
 from quantization.driver import Driver, Weights
 from quantization.errors import QuantizationError
@@ -59,6 +60,12 @@ class Job:
             check_upload(run.model)
         with faults.gather():
             output.check(resumes=run.quant.do_qat)
+            earlier = run.quant.do_qat and record.read_record(inner := output.path / QAT_FOLDER)
+            if earlier and not earlier.get("model", {}).get("settings", {}).get("do_qat"):
+                raise InputError(
+                    f"{inner} belongs to `sculler {earlier['command']}`, and do_qat would train "
+                    "there. Choose another output_dir."
+                )
         with faults.gather(), explaining_errors():
             self._inspect(faults)
         Faults(dict.fromkeys(faults)).raise_any()

@@ -63,6 +63,10 @@ class Job:
         return [self.config, *flags] if self.config else flags
 
     @property
+    def log(self) -> Path:
+        return self.folder.with_suffix(".log")
+
+    @property
     def processes(self) -> int:
         return max(getattr(group, "processes", 1) for group in self.parsed)
 

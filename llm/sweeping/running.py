@@ -45,7 +45,7 @@ class Sweep:
         self.done = [job for job in self.jobs if self._is_finished(job)]
         self.failed: list[Job] = []
         self._best: str | None = None
-        Faults(self._changes()).raise_any()
+        Faults(self._faults()).raise_any()
 
     @property
     def waiting(self) -> list[Job]:
@@ -102,7 +102,9 @@ class Sweep:
         )
         return bool(self._stamp(job) and entry and is_fresh)
 
-    def _changes(self) -> Iterator[str]:
+    def _faults(self) -> Iterator[str]:
+        for log in (job.log for job in self.jobs if not self._entry(job) and job.log.exists()):
+            yield f"{log} is not this sweep's, and a job's log would replace it. Move it."
         for job in self.done:
             old, new = (
                 self.entries[self._key(job)]["settings"],
@@ -178,7 +180,7 @@ class Sweep:
         words = [job.verb, *job.words(job.inputs | more)]
         self._note(job, "running")
         job.folder.parent.mkdir(parents=True, exist_ok=True)
-        with job.folder.with_suffix(".log").open("wb") as log:
+        with job.log.open("wb") as log:
             process = subprocess.Popen(
                 [sys.executable, "-u", "-c", _WORKER],
                 stdin=subprocess.PIPE,
@@ -213,11 +215,10 @@ class Sweep:
         elif was_stopped:
             self._note(job, "interrupted")
         else:
-            log = job.folder.with_suffix(".log")
-            lines = log.read_text("utf-8", "replace").splitlines()
+            lines = job.log.read_text("utf-8", "replace").splitlines()
             said = next((line[7:] for line in reversed(lines) if line.startswith("error: ")), None)
             self._settle(
-                job, "failed", f"{said or f'Its status was {process.returncode}.'} See {log}"
+                job, "failed", f"{said or f'Its status was {process.returncode}.'} See {job.log}"
             )
 
     def _settle(self, job: Job, status: str, error: str | None = None) -> None:
