@@ -115,7 +115,7 @@ def test_an_adapter_remembers_its_packing(model_dir, tmp_path):
 def test_a_packed_model_can_be_scored_without_an_adapter(job):
     losses = []
     for packing in ({}, PACKINGS["int4"]):
-        job.run(do_train=False, do_eval=True, **packing)
+        job.run(do_train=False, do_eval=True, overwrite_output_dir=True, **packing)
         losses.append(job.record()["results"]["eval_loss"])
     assert losses[0] != losses[1] == pytest.approx(losses[0], rel=0.02)
 
