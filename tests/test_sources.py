@@ -180,7 +180,7 @@ def test_each_data_set_gets_its_own_loss(job, write):
     keys = {"do_train": False, "do_eval": True, "dataset_name_or_path": None}
     assert "x_dev: loss" in job.run(**keys, eval_dataset=f"{a},{b}")
     both = job.record()["results"]
-    job.run(**keys, eval_dataset=b)
+    job.run(**keys, eval_dataset=b, overwrite_output_dir=True)
     assert both["eval_y_dev_loss"] == job.record()["results"]["eval_loss"]
     low, high = sorted([both["eval_x_dev_loss"], both["eval_y_dev_loss"]])
     assert low < both["eval_loss"] < high and both["eval_samples"] == 8
