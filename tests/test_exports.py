@@ -152,7 +152,7 @@ def test_gguf_opens_in_transformers_with_the_perplexity_that_we_report(
     fields = gguf.GGUFReader(folder / f"model-{kind}.gguf").fields
     assert fields["tokenizer.chat_template"].contents() == tiny.CHATML
     assert fields["tokenizer.ggml.eos_token_id"].contents() == 2
-    assert "holds a model" in quant.run(2, **keys, export_format="gguf")
+    assert "holds a finished run" in quant.run(2, **keys, export_format="gguf")
 
 
 def rewrite(folder, tensors=None, **settings):

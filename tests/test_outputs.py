@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from transformers import AutoModelForCausalLM
 
 from llm import cli
 from llm.arguments import DataArgument, ModelArgument, TrainingArguments
@@ -25,7 +26,7 @@ from llm.outputs import Output, commit, ledger
 from llm.outputs.journal import Journal
 from llm.sweeping import running
 from llm.training import SFTTrainer
-from tests import tiny
+from tests import stock, tiny
 from tests.kills import at_first_read, every_state_of, leftovers, visible
 from tests.processes import Process
 from tests.test_resume import stop_at
@@ -314,6 +315,17 @@ def test_a_result_that_is_the_next_input_is_never_replaced(commands, tmp_path):
         status, printed = commands.run(name, out, overwrite=True, **{key: out / part}, **more)
         assert status == 2 and f"holds this run's {key}" in printed, printed
         assert visible(out) == before
+
+
+def test_a_model_that_the_caller_loaded_is_never_replaced(commands, out):
+    assert commands.run("finetune", out, lora=False)[0] == 0
+    before = visible(out)
+    trainer = stock.one_step_trainer(
+        AutoModelForCausalLM.from_pretrained(out), tiny.token_rows(), out
+    )
+    with pytest.raises(InputError, match="holds this run's model_name_or_path"):
+        trainer.train()
+    assert "model.safetensors" in before and visible(out) == before
 
 
 def test_a_checkpoint_is_no_output_dir(commands, out):

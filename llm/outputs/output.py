@@ -164,7 +164,8 @@ class Output:
     ) -> Iterator[Path]:
         """Gives a folder to fill. Then, as one change, its files come and those in `remove` go.
 
-        Another job's files go too. `finished` changes whether the result counts as complete.
+        Another job's files go too, unless `keeps_earlier` makes them this job's. `finished`
+        changes whether the result counts as complete.
         """
         with self.claimed(), atomic.explaining(self.folder):
             self.finish_commits()  # Ctrl-C may have cut one short

@@ -135,6 +135,8 @@ class SFTTrainer(transformers.Trainer):
         groups = (self.origin.args, *data_args, *self.more_arguments, gen_args, args)
         resolved = {k: v for group in groups if group for k, v in group.to_dict().items()}
         self.output = RunOutput(self.command, *groups)
+        # A model that the caller loaded is an input too.
+        self.output.settings.setdefault("model_name_or_path", getattr(model, "name_or_path", None))
         self.output.check_writable()
         self._check_division()
         join(args.device)
@@ -341,8 +343,8 @@ class SFTTrainer(transformers.Trainer):
     def _saving_model(self, path: Path) -> AbstractContextManager[Path]:
         if os.path.realpath(path) == os.path.realpath(self.output.path):
             return self.output.saving_model()
-        output = Output(SAVE_MODEL, self.origin.args, self.settings, path=path)
-        output.job = self.output.job
+        output = Output(SAVE_MODEL, self.settings, path=path)
+        output.job, output.settings = self.output.job, self.output.settings
         return output.writing(finished=True, remove=output.ledger.files)
 
     def _adopt(self, split: str | None, dataset: Dataset | None) -> Any:
