@@ -129,11 +129,13 @@ def test_small_updates_survive_bf16(job, tmp_path):
 
 
 def test_fp16_finds_its_loss_scale(job, tmp_path):
-    job.keys |= {"lora": True, "max_steps": 10, "learning_rate": 0}
+    job.keys |= {"lora": True, "max_steps": 2}
     job.run(output_dir=tmp_path / "cpu")
     assert "Step 1 overflowed" in job.run(device="gpu", fp16=True, scale_loss=2**22)
-    found, exact = (job.record(folder)["history"][9] for folder in (job.out, tmp_path / "cpu"))
-    assert found["grad_norm"] == pytest.approx(exact["grad_norm"], rel=0.02)
+    found, exact = (job.record(folder)["history"][:2] for folder in (job.out, tmp_path / "cpu"))
+    for ours, theirs in zip(found, exact, strict=True):  # so the first step was not lost
+        assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=0.02)
+        assert ours["loss"] == pytest.approx(theirs["loss"], abs=0.005)
 
 
 def test_the_shipped_lora_config_runs_offline(model_dir, data_dir, tmp_path, monkeypatch, capsys):

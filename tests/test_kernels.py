@@ -217,7 +217,7 @@ def test_fp16_finds_its_loss_scale_and_learns(job, monkeypatch):
         monkeypatch.setattr(f"{module}.choose_precision", lambda *_: half)
     printed = job.run(fp16=True, lora=True, scale_loss=2**24, num_train_epochs=4, save_steps=12)
     losses = [log["loss"] for log in job.record()["history"] if log.get("loss")]
-    assert "Step 4 overflowed" in printed
+    assert "Step 1 overflowed" in printed and not job.record()["results"]["train_skipped_steps"]
     assert losses[-1] < losses[0] - 0.2
     unbroken = job.weights()
     resume = {"resume_from_checkpoint": job.out / "checkpoint-12"}

@@ -137,7 +137,9 @@ def test_an_update_that_16_bits_cannot_hold_is_saved_in_fp32_unless_asked(merge,
     assert "Serve it in float32" in merge()
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "merged").dtype == torch.float32
     assert_merged(tmp_path, trainer.model)
-    assert "changes the adapter's update by" in merge("--save_dtype=bfloat16", "--overwrite_output_dir")
+    assert "changes the adapter's update by" in merge(
+        "--save_dtype=bfloat16", "--overwrite_output_dir"
+    )
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "merged").dtype == torch.bfloat16
 
 

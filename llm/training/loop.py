@@ -139,11 +139,14 @@ class Loop:
 
         if not all(module.training for module in all_modules(trainer.model)):
             trainer.model.train()
-        total = self._gradient(step, targets)
-        trainer.share.sum_gradients()
-        trainer.rule.before_update(updater.scale)
+        while True:
+            total = self._gradient(step, targets)
+            trainer.share.sum_gradients()
+            trainer.rule.before_update(updater.scale)
+            loss, applied = updater.clip(trainer.optimizer, total)
+            if applied or not updater.lower_scale(state.global_step + 1, loss):
+                break
 
-        loss, applied = updater.clip(trainer.optimizer, total)
         if applied:
             self._call("on_pre_optimizer_step")
             updater.step(trainer.optimizer, state.global_step + 1)
@@ -167,7 +170,7 @@ class Loop:
             seconds=time.perf_counter() - began,
         )
         trainer.meter.add(tally, max(trainer.ranks.gather(peak_memory(self.args.device))))
-        updater.finish(state.global_step, loss, applied)
+        updater.finish(state.global_step, applied)
         self._call("on_step_end")
         if trainer.control.should_epoch_stop:
             raise InputError("A callback set should_epoch_stop, but epochs cannot end early here.")

@@ -77,19 +77,24 @@ class Updater:
         else:
             step_in_fp32(optimizer, self.share.pieces, number)
 
-    def finish(self, step: int, loss: float, applied: bool) -> None:
+    def lower_scale(self, step: int, loss: float) -> bool:
+        """Halves fp16's loss scale if that may be why the gradient is not finite.
+
+        The step is then taken again. Skipping it, as torch's scaler does, would lose its rows.
+        """
+        if not (self.is_scaled and math.isfinite(loss) and self.scale > 1):
+            return False
+        self.scale, self.steady_steps = self.scale / 2, 0
+        logger.info(f"Step {step} overflowed, and runs again at a loss scale of {self.scale:g}.")
+        return True
+
+    def finish(self, step: int, applied: bool) -> None:
         """Notes how a step went. Raises DivergedError after too many bad ones in a row."""
-        # An overflow under a large loss scale is how fp16 finds its scale, and no fault.
-        overflow = math.isfinite(loss) and self.scale > 1
-        if self.is_scaled:
-            self.steady_steps = self.steady_steps + 1 if applied else 0
-            self.scale *= (
-                2 if applied and not self.steady_steps % _STEADY else 1 if applied else 0.5
-            )
+        self.steady_steps = self.steady_steps + 1 if applied else 0
+        if self.is_scaled and applied and not self.steady_steps % _STEADY:
+            self.scale *= 2
         if applied:
             self.bad_steps = 0
-        elif overflow:
-            logger.info(f"Step {step} overflowed and was skipped. The loss scale is {self.scale}.")
         else:
             self.bad_steps += 1
             logger.warning(f"Step {step} was skipped: its loss or gradient is not finite.")
