@@ -12,6 +12,7 @@ from llm.modeling.devices import choose_device
 from llm.outputs import Output
 from llm.quantizing.job import Job as Quantizing
 from llm.sweeping.jobs import Job, Planner
+from llm.training.output import RunOutput
 from llm.training.preflight import preflight
 
 
@@ -28,7 +29,9 @@ def check(planner: Planner, jobs: Sequence[Job]) -> None:
         seen.add(key)
         with planner.blaming(job), tempfile.TemporaryDirectory() as unused:
             if job.verb == "finetune":
-                preflight(*job.parsed[:3])
+                run, output = job.parsed, RunOutput("finetune", *job.parsed)
+                output.overwrite = job.starts_anew
+                preflight(run.model, run.data, run.training, output)
             elif job.verb == "eval":
                 Benchmarks(job.parsed[1], Loader(job.parsed[0]).tokenizer)
             elif job.verb == "quant":

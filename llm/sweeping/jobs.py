@@ -55,6 +55,8 @@ class Job:
     config: str | None = None
     # Whether it runs only for the best variant.
     is_for_best: bool = False
+    # Whether it replaces what an earlier try of its own left.
+    starts_anew: bool = False
     # Its arguments, as if its input were the base model.
     parsed: Any = ()
 

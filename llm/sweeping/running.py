@@ -42,6 +42,10 @@ class Sweep:
                 pass
         self.free = list(planner.args.devices or ["any"])
         self.running: dict[Job, tuple[subprocess.Popen[bytes], list[str]]] = {}
+        # A run that stopped between saving its model and its records can only start again.
+        for job in (job for job in self.jobs if job.verb == "finetune"):
+            was_stopped = self._entry(job).get("status") in ("running", "interrupted")
+            job.starts_anew = was_stopped and not checkpoint_folders(job.folder)
         self.done = [job for job in self.jobs if self._is_finished(job)]
         self.failed: list[Job] = []
         self._best: str | None = None
@@ -173,10 +177,7 @@ class Sweep:
         ]
         entry = self._entry(job)
         is_stale = job.source and entry and entry.get("source") != self._stamp(job.source)
-        # A run that stopped between saving its model and its records can only start again.
-        was_stopped = entry.get("status") in ("running", "interrupted") and job.verb == "finetune"
-        starts_anew = is_stale or (was_stopped and not checkpoint_folders(job.folder))
-        more = {"overwrite_output_dir": True} if starts_anew else {}
+        more = {"overwrite_output_dir": True} if is_stale or job.starts_anew else {}
         words = [job.verb, *job.words(job.inputs | more)]
         self._note(job, "running")
         job.folder.parent.mkdir(parents=True, exist_ok=True)
