@@ -29,6 +29,8 @@ def merge(args: MergeArgument, output: Output) -> None:
 
     from llm.checkpoint.merging import Merger, write_merged
     from llm.checkpoint.upload import check_upload, upload
+    from llm.checkpoint.weights import save_text_settings
+    from llm.data.templates import stop_tokens
     from llm.modeling import load_tokenizer
     from llm.modeling.pretrained import read_generation
 
@@ -42,8 +44,10 @@ def merge(args: MergeArgument, output: Output) -> None:
         logger.warning(fallback)
     sources = args.for_loading()
     tokenizer = load_tokenizer(sources)
-    generation = read_generation("lora_path", sources) or read_generation(
-        "model_name_or_path", sources
+    generation = (
+        read_generation("lora_path", sources)
+        or read_generation("model_name_or_path", sources)
+        or merger.plain.generation_config
     )
 
     with output.writing(finished=True) as staged:
@@ -52,9 +56,7 @@ def merge(args: MergeArgument, output: Output) -> None:
         for warning in warnings:
             fallbacks.append(warning)
             logger.warning(warning)
-        tokenizer.save_pretrained(staged)
-        if generation:
-            (staged / "generation_config.json").write_text(generation.to_json_string(), "utf-8")
+        save_text_settings(generation, tokenizer, stop_tokens(tokenizer), staged)
         packing = merger.changes.packing
         content = record.heading(
             "merge", output.path.absolute().name, None, "finished", started

@@ -60,7 +60,9 @@ class DataArgument(Arguments):
     base_template: str | None = option(
         None, "The family, such as `qwen` or `llama3`, whose template a tokenizer without one gets."
     )
-    default_system: str | None = option(None, "The system prompt of conversations that have none.")
+    default_system: str | None = option(
+        None, "The system prompt of conversations that have none. Unset: as the model was tuned."
+    )
     enable_thinking: bool | None = option(
         None, "The switch of a template such as Qwen3's. False also leaves replies' reasoning out."
     )
@@ -154,8 +156,6 @@ class DataArgument(Arguments):
             reasons["src_length"] = "long_rows is balance"
         if self.chat_template:
             reasons["base_template"] = "chat_template is set"
-        if not self.default_system:
-            reasons["default_system"] = "an empty one cannot remove the chat template's own"
         if "dev" not in splits:
             reasons["eval_dataset"] = "do_eval is off"
         if not self.eval_with_do_generation:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from llm.arguments import DataArgument
 from llm.arguments.paths import SHIPPED, locate
+from llm.data.template_defaults import with_defaults, without_defaults
 from llm.data.templates import set_chat_template
 from llm.errors import InputError
 
@@ -46,6 +47,10 @@ FAMILIES = {
 
 
 def choose_template(args: DataArgument, tokenizer: Any) -> None:
+    """Puts the template and the prompt's settings on the tokenizer, which saves them."""
+    if args.default_system == "" and "default_system" not in prompting_of(tokenizer):
+        logger.warning("An empty default_system cannot remove the chat template's own.")
+    tokenizer.chat_template = without_defaults(tokenizer.chat_template)
     if args.chat_template is not None:
         set_chat_template(tokenizer, args.chat_template)
     elif args.base_template:
@@ -58,6 +63,7 @@ def choose_template(args: DataArgument, tokenizer: Any) -> None:
     settings = {name: getattr(args, name) for name in _PROMPTING}
     if given := {name: value for name, value in settings.items() if value not in (None, "")}:
         tokenizer.init_kwargs[_SAVED_AS] = {"version": _VERSION, **given}
+    tokenizer.chat_template = with_defaults(tokenizer.chat_template, given)
 
 
 def as_tuned(args: DataArgument, tokenizer: Any) -> DataArgument:

@@ -8,7 +8,7 @@ import numpy as np
 
 from llm.arguments import DataArgument
 from llm.data import corpus, mixing
-from llm.data.base_templates import choose_template
+from llm.data.base_templates import as_tuned, choose_template
 from llm.data.blocks import Tokenizing
 from llm.data.cache import load_tokens
 from llm.data.examples import Examples, Part
@@ -40,7 +40,7 @@ def read_splits(
     takes_corpora: bool = False,
 ) -> dict[str, Any]:
     """With `takes_corpora`, a `.txt` file of running text is cut into windows."""
-    faults = Faults()
+    args, faults = as_tuned(args, tokenizer), Faults()
     picks = tokenizing = None
     with faults.gather():
         picks = pick_sources(args, splits, faults, calibrates)

@@ -12,6 +12,7 @@ from llm.arguments.paths import locate, looks_like_hub, source_of
 from llm.data.formats.rows import RowError
 from llm.data.messages import Message
 from llm.data.paddle_template import from_paddle
+from llm.data.template_defaults import without_defaults
 from llm.errors import InputError, first_line
 
 # Stands for a message's content, to show what the template puts around it.
@@ -78,7 +79,7 @@ class Template:
 
     def __init__(self, tokenizer: Any, day: str | None = None) -> None:
         self.tokenizer = tokenizer
-        source = str(tokenizer.chat_template)
+        source = str(without_defaults(tokenizer.chat_template))
         self.day = (day or date.today().isoformat()) if "strftime_now" in source else None
         # A row's variables must never pass for the tokenizer's own settings.
         reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}

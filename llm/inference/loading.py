@@ -18,7 +18,6 @@ from llm.errors import InputError
 from llm.inference.engine import Engine
 from llm.inference.placing import place, should_spread
 from llm.modeling import pretrained
-from llm.modeling.anatomy import core_of
 from llm.modeling.devices import choose_device
 from llm.modeling.fingerprint import fingerprint
 from llm.modeling.loading import build_skeleton, load_tokenizer, make_model
@@ -89,10 +88,7 @@ class Loader:
             sources, precision, torch.device("cpu") if spreads else self.device, False
         )
         model.requires_grad_(False).eval()
-        if adapter := sources.adapter_field:
-            saved = pretrained.read_generation(adapter, sources)
-            core_of(model).generation_config = saved or model.generation_config
-        origin = model.sculler_origin
+        adapter, origin = sources.adapter_field, model.sculler_origin
         description = {
             "name": source_of(pretrained.model_name(sources)),
             "adapter": adapter and source_of(getattr(sources, adapter)),

@@ -16,6 +16,8 @@ from llm.arguments.paths import locate, source_of
 from llm.arguments.preprocess import TokenizerArgument
 from llm.conversion.cache import is_converted
 from llm.data import vocabularies
+from llm.data.base_templates import prompting_of
+from llm.data.template_defaults import with_defaults
 from llm.errors import Faults, InputError
 from llm.modeling import hub_kernels, pretrained, unloaded, vocabulary
 from llm.modeling.base_changes import BaseChanges, stretched_rope
@@ -76,6 +78,8 @@ def load_tokenizer(args: ModelArgument) -> Any:
     if adapter and pretrained.file_of(adapter, args, "tokenizer_config.json"):
         name = adapter
     tokenizer = pretrained.read_tokenizer(name, args)
+    if settings := prompting_of(tokenizer):  # version 0.1 saved them beside the template only
+        tokenizer.chat_template = with_defaults(tokenizer.chat_template, settings)
     vocabulary.add_tokens(tokenizer, args)
     return tokenizer
 
@@ -152,6 +156,8 @@ def make_model(
 
     if args.model_name_or_path and is_converted(model.name_or_path):  # that folder may not last
         model.name_or_path = source_of(args.model_name_or_path)
+    if args.adapter_field and (generation := pretrained.read_generation(args.adapter_field, args)):
+        model.generation_config = generation  # it has the adapter's stop tokens
     stand_ins = unloaded.standing_in(model) if supply else nullcontext()
     with stand_ins, torch.device("meta" if device.type == "meta" else "cpu"):
         if saved:
