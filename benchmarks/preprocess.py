@@ -27,7 +27,7 @@ def measure(file: Path, tool: str) -> None:
     tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
     if tool == "Sculler":
         args, start = PreprocessArgument(append_eod=True, disable_tqdm=True), time.perf_counter()
-        preprocess([find_corpus(str(file))], args, tokenizer, [file.with_name("out")])
+        preprocess([find_corpus(str(file))["train"]], args, tokenizer, [file.with_name("out")])
     else:
         texts = [json.loads(line)["text"] for line in file.read_text().splitlines()]
         encode = tokenizer if tool == "tokenizer" else tokenizer.backend_tokenizer.encode_batch_fast

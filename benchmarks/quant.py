@@ -64,7 +64,13 @@ def export(name: str, model: str, text: Path, out: Path) -> None:
 def perplexities(model: str, texts: list[Path]) -> list[float]:
     loaded = load_pretrained(InferenceArgument(model_name_or_path=model, dequantize=True))
     tasks = [
-        TaskArgument(task=["ppl"], data_path=[str(text)], ppl_length=512, limit=16)
+        TaskArgument(
+            task=["ppl"],
+            data_path=[str(text)],
+            ppl_length=512,
+            limit=16,
+            ppl_protocol="whole_windows",
+        )
         for text in texts
     ]
     return [evaluate(*loaded, task).results["ppl_perplexity"] for task in tasks]

@@ -22,6 +22,7 @@ def generate(model_args: InferenceArgument, args: PromptArgument, gen: GenerateA
     from tqdm import tqdm
     from transformers.utils.logging import disable_progress_bar
 
+    from llm.data.tuned_columns import tuned_columns
     from llm.inference import Predictor, terminal
     from llm.inference.engine import OUT_OF_MEMORY
     from llm.inference.loading import Loader
@@ -33,10 +34,12 @@ def generate(model_args: InferenceArgument, args: PromptArgument, gen: GenerateA
         disable_progress_bar()
     output = RepliesFile(model_args, args, gen) if args.output_file else None
     with output.claimed() if output else nullcontext(), explaining_memory_errors(OUT_OF_MEMORY):
-        file = PromptFile(args) if args.dataset_name_or_path else None
+        loader, file = Loader(model_args), None
+        if args.dataset_name_or_path:
+            result = model_args.lora_path or model_args.prefix_path or model_args.model_name_or_path
+            file = PromptFile(args, tuned_columns(loader.tokenizer, result or ""))
         if output and file:
             output.check_inputs(("dataset_name_or_path", path) for path in file.source.files)
-        loader = Loader(model_args)
         idle = [("seed", "the choice is greedy")] * (gen.is_greedy and gen.differs("seed"))
         if not file and model_args.differs("batch_size"):
             idle.append(("batch_size", "there is no data"))

@@ -27,13 +27,18 @@ class IndexedOutput(FileOutput):
     key, overwrite_key = "output_prefix", "overwrite_output"
 
     def __init__(self, args: PreprocessArgument, files: TokenizerArgument) -> None:
-        endings = [f"_{key}_document{suffix}" for key in args.keys for suffix in (".bin", ".idx")]
+        suffixes = (".bin", ".idx", ".meta")
+        endings = [f"_{key}_document{suffix}" for key in args.keys for suffix in suffixes]
         path = locate(args.output_prefix or "")
         super().__init__("preprocess", args, files, path=path, endings=endings)
-        self.stems = [name.removesuffix(".bin") for name in self.names[::2]]
+        self.stems = [name.removesuffix(".bin") for name in self.names[:: len(suffixes)]]
 
     def is_ours(self, file: Path) -> bool:
         """We write the very bytes that Megatron does, so any pair in its format counts."""
+        if file.suffix == ".meta":
+            with suppress(OSError), file.open("rb") as meta:
+                return b"sculler-corpus" in meta.read(32)
+            return False
         with suppress(OSError), file.with_suffix(".idx").open("rb") as index:
             return index.read(7) == b"MMIDIDX"
         return False
@@ -42,11 +47,11 @@ class IndexedOutput(FileOutput):
 def run(args: PreprocessArgument, files: TokenizerArgument) -> None:
     with (output := IndexedOutput(args, files)).claimed():
         # These take seconds to import, so they wait until the arguments are known to be good.
-        from llm.data.indexed.documents import find_corpus
+        from llm.data.indexed.documents import training_sources
         from llm.data.indexed.preprocessing import preprocess
         from llm.modeling.loading import given_tokenizer
 
-        sources = [find_corpus(name, args.task_name) for name in args.input or ()]
+        sources = training_sources(args.input or (), args.task_name)
         tokenizer = given_tokenizer(args.for_loading(), files)
         if not args.append_eod:
             logger.warning("Without append_eod, a model does not see where a document ends.")

@@ -18,7 +18,6 @@ from llm.display import show
 from llm.errors import ScullerError
 from llm.outputs import Output
 from llm.sweeping.jobs import Planner
-from llm.sweeping.running import Sweep
 
 logger = logging.getLogger("llm.run_sweep")  # not `__name__`, which a script loses
 
@@ -39,10 +38,11 @@ def sweep(args: SweepArgument, planner: Planner, output: Output) -> None:
 
     # These take seconds to import, so they wait until the arguments are known to be good.
     from llm.sweeping.checking import check
+    from llm.sweeping.running import Sweep
     from llm.training.signals import StopRequest
 
     jobs = Sweep(planner, output)
-    check(planner, jobs.waiting)
+    check(planner, jobs.waiting, jobs.measures())
     logger.info(f"All configs are good. {len(jobs.done)} jobs have finished already.")
     for warning in jobs.outdated():
         logger.warning(warning)
@@ -54,6 +54,8 @@ def sweep(args: SweepArgument, planner: Planner, output: Output) -> None:
     with stop.listening():
         jobs.run(stop)
     run_report.report([output.path], output)
+    if jobs.unranked:
+        raise ScullerError(f"Nothing is exported. {jobs.unranked}")
     if jobs.failed:
         names = ", ".join(f"{job.name} ({job.verb})" for job in jobs.failed)
         raise ScullerError(f"These failed: {names}. Mend them, and run the same command again.")

@@ -149,14 +149,39 @@ def test_gsm8k_generates_greedily_and_compares_numbers(data, tokenizer, monkeypa
     assert extract_numbers("#### -3.5\n#### 2") == ("-3.5", "2")
 
 
-def test_perplexity_is_over_whole_windows(data, tokenizer):
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_perplexity_is_over_every_token(family, tokenizer, tmp_path):
+    (file := tmp_path / "text.txt").write_text(TEXT)
+    model, tokens = tiny.model(family), tokenizer.encode(TEXT)
+    tokenizer.bos_token = "<|im_start|>"
+    if family == "gemma2":
+        windows = [[tokenizer.bos_token_id, *tokens[n : n + 25]] for n in range(0, len(tokens), 25)]
+    else:
+        windows = [tokens[n : n + 26] for n in range(0, len(tokens) - 1, 25)]
+    assert 1 < len(windows[-1]) < 26
+    batches = [torch.tensor([window]) for window in windows]
+    total = sum(model(x, labels=x).loss.item() * (x.numel() - 1) for x in batches)
+    report = evaluate(model, tokenizer, TaskArgument(task="ppl", data_path=[file], ppl_length=26))
+    counts = report.tasks["ppl"]["counts"]
+    assert counts["tokens_scored"] == len(tokens) - (family == "llama")
+    assert counts["tokens_left_over"] == 0
+    wanted = math.exp(total / counts["tokens_scored"])
+    assert report.results == {"ppl_perplexity": pytest.approx(wanted, rel=1e-4)}
+
+
+def test_perplexity_may_be_over_whole_windows(data, tokenizer):
     tokens = torch.tensor(tokenizer.encode(TEXT))
     windows = tokens[: len(tokens) // 25 * 25].view(-1, 25)
     for limit in (None, 2):
-        report = score(data, "ppl", ppl_length=25, limit=limit)
+        report = score(data, "ppl", ppl_length=25, limit=limit, ppl_protocol="whole_windows")
         loss = untied()(windows[:limit], labels=windows[:limit]).loss.item()
         assert report.results == {"ppl_perplexity": pytest.approx(math.exp(loss), rel=1e-5)}
-    assert report.tasks["ppl"]["counts"] == {"windows": 2, "tokens_left_over": len(tokens) - 50}
+    assert report.tasks["ppl"]["counts"] == {
+        "windows": 2,
+        "tokens": len(tokens),
+        "tokens_scored": 48,
+        "tokens_left_over": len(tokens) - 50,
+    }
 
 
 def test_prompts_that_do_not_fit_lose_shots_and_then_their_start(data, tokenizer, caplog):

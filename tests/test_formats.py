@@ -213,8 +213,9 @@ def test_a_bad_row_is_named_or_skipped_and_counted(load, line, message, caplog):
         ("a.csv", "src,tgt\na,\n", "line 2: `tgt` is missing or empty"),
         ("a.csv", 'src,tgt\na,"open\nc,d\n', "line 2: a cell opens a quote"),
         ("a.csv", "src,tgt,tgt\na,b,c\n", "two columns"),
+        ("a.tsv", 'src\ttgt\na\t"b\nc\td\ne\t15"\n', "joins 3 lines that each look like a row"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_a_file_that_cannot_be_read_says_why(load, name, content, message):
     with pytest.raises(InputError, match=message):
@@ -224,7 +225,7 @@ def test_a_file_that_cannot_be_read_says_why(load, name, content, message):
 @pytest.mark.parametrize(
     ("content", "options", "warning"),
     [
-        ('src\ttgt\na\t"b\nc\td\ne\t15"\n', {}, "may hide other rows"),
+        ('src\ttgt\na\t"b\nc\ne\t15"\n', {}, "may hide other rows"),
         ("src,tgt\n['a'],['b']\n", {}, "look like lists"),
         ("src,,tgt\na,note,b\n", {}, "not read: column_2"),
         ("src,tgt\na,b\n", {"columns": {"system": "sytsem"}}, "no row has: sytsem"),

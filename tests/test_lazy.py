@@ -93,12 +93,12 @@ def test_a_file_that_changes_after_its_first_pass_is_refused(write, tokenizer):
         take(steps, 30, tokenizer)
 
 
-def test_rows_that_dev_has_too_are_counted_as_they_come(write, tokenizer, tmp_path):
+def test_rows_that_dev_has_too_are_skipped_as_they_come(write, tokenizer, tmp_path):
     train = write("a", 30)
     (tmp_path / "dev.json").write_text(train.read_text().splitlines()[-1])
     steps = steps_of(tokenizer, dataset_name_or_path=train, eval_dataset=[tmp_path / "dev.json"])
-    take(steps, 20, tokenizer)
-    assert steps.dataset.summary()["remarks"] == {"a row is in dev or test too": 1}
+    assert "a29" not in take(steps, 20, tokenizer)
+    assert steps.dataset.summary()["rows_dropped"] == {"also in dev or test": 1}
 
 
 @pytest.mark.thorough

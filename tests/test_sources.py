@@ -56,12 +56,13 @@ def test_folder_layouts(load, write, paths):
     assert load("d") == {"train": ["a0", "b0"], "dev": ["v0"]}
 
 
-def test_globs_and_folders_without_splits(load, write, caplog):
+def test_globs_and_folders_without_splits(load, write):
     write("d/b.json", "b", 1), write("d/a[1].json", "a", 1), write("d/.hidden.json", "h")
     assert load("d") == load("d/*.json") == {"train": ["a0", "b0"]}
     assert load("d/a[1].json", ["test"]) == {"test": ["a0"]}
     write("d/train.json", "t", 1)
-    assert load("d") == {"train": ["t0"]} and "not read: a[1].json, b.json" in caplog.text
+    with pytest.raises(InputError, match=r"a\[1\]\.json, b\.json would be left out"):
+        load("d")
     write("d/train.jsonl", "t")
     with pytest.raises(InputError, match=r"both train\.json and train\.jsonl"):
         load("d")
@@ -76,15 +77,14 @@ def test_saved_data_sets(load):
     assert load("saved/validation") == {"train": ["validation0", "validation1"]}
 
 
-def test_splits_that_were_saved_one_by_one_with_typed_columns(load, write, caplog):
+def test_splits_that_were_saved_one_by_one_with_typed_columns(load):
     kinds = {"train": datasets.ClassLabel(names=["no", "yes"]), "dev": datasets.Value("float32")}
     for split, value in {"train": 1, "dev": 0.1}.items():
         features = datasets.Features(src=datasets.Value("string"), tgt=kinds[split])
         datasets.Dataset.from_list([{"src": "q", "tgt": value}], features).save_to_disk(
             f"d/{split}"
         )
-    write("d/more/rows.json", "m")
-    assert load("d") == {"train": ["yes"], "dev": ["0.1"]} and "not read: more/" in caplog.text
+    assert load("d") == {"train": ["yes"], "dev": ["0.1"]}
 
 
 def test_a_hub_name_with_its_configuration(load, write, tmp_path, monkeypatch):
@@ -190,6 +190,5 @@ def test_what_does_not_apply_is_named(load, write, caplog):
     write("d/train.json", "t"), write("d/dev.json", "t", 1)
     load("d", val_size=1, train_dataset_mix_ds="d", template_date="2027-01-31")
     load("d", ["dev"], eval_dataset="d/train.json")
-    assert "dataset_name_or_path (only eval_dataset" in caplog.text
-    for words in ("train_dataset_mix_ds (", "val_size (", "template_date does", "trained on too"):
+    for words in ("train_dataset_mix_ds (", "val_size (", "template_date does", "not held out"):
         assert words in caplog.text

@@ -159,20 +159,19 @@ def test_the_shipped_sweep_passes_its_checks(sweep, tmp_path):
     assert printed.count(": finetune") == 8 and printed.count(": quant, if") == 21
 
 
-def test_it_tells_where_its_runs_do_not_compare(sweep, job, data_dir, tmp_path):
-    data = shutil.copytree(data_dir, tmp_path / "data")
-    sweep.keys["base"] |= {"dataset_name_or_path": str(data), "max_steps": 1}
+def test_scores_that_do_not_compare_are_not_ranked(sweep):
     sweep.keys |= {"variants": {"replies": {}, "all": {"train_on_prompt": True}}, "eval": None}
     sweep.keys |= {"quant": INT8, "quant_best": "eval_loss"}
-    assert "eval_loss is over different tokens" in sweep.run()
-    assert "was written after" not in sweep.run()
-    os.utime(data / "train.json", (2**32, 2**32))
-    assert "train.json was written after replies (finetune)" in sweep.run()
-    assert cli.main(["report", "--compare", str(job.out / "replies"), str(job.out / "all")]) == 0
+    sweep.keys["base"]["max_steps"] = 1
+    assert "cannot rank replies against all" in sweep.run(2) and not sweep.started
+    with pytest.MonkeyPatch.context() as patch:  # as with a score that no check can foresee
+        patch.setattr("llm.sweeping.checking.check", lambda *_: None)
+        assert "Nothing is exported" in sweep.run(1)
+    assert [verb for verb, _ in sweep.started] == ["finetune", "finetune"]
 
 
 @pytest.mark.parametrize("way", ["path", "glob", "catalog", "eval_dataset", "benchmark"])
-def test_a_changed_file_is_told_whichever_key_names_it(way, sweep, data_dir, tmp_path):
+def test_a_stale_result_is_refused_whichever_key_names_it(way, sweep, data_dir, tmp_path):
     data = shutil.copytree(data_dir, tmp_path / "data")
     (data / "dataset_info.json").write_text('{"tickets": {"file_name": "train.json"}}')
     names = {"glob": str(data / "tr*.json"), "catalog": "tickets"}
@@ -181,7 +180,9 @@ def test_a_changed_file_is_told_whichever_key_names_it(way, sweep, data_dir, tmp
     sweep.keys["base"] |= base
     sweep.keys |= {"variants": {"lora": {"lora": True}}}
     sweep.run()
-    assert "was written after" not in sweep.run(dry_run=True)
     files = {"eval_dataset": data / "dev.json", "benchmark": tmp_path / "quiz.csv"}
     os.utime(file := files.get(way, data / "train.json"), (2**32, 2**32))
-    assert sweep.run(dry_run=True).count(f"{file} was written after lora") == 1
+    assert "2 jobs have finished" in sweep.run(dry_run=True)
+    file.write_bytes(file.read_bytes().replace(b"?", b"!").replace(b" the ", b" teh "))
+    os.utime(file, (2**32, 2**32))
+    assert sweep.run(2).count(f"{file} has changed since lora") == 1

@@ -15,7 +15,8 @@ logger = logging.getLogger(__name__)
 LAZY_NEEDS_STEPS = "lazy does not count the rows, so it has no epochs. Set max_steps."
 
 _DEPRECATED = {"task_name_or_path": "dataset_name_or_path", "intokens": "zero_padding"}
-_PARTS = ("prompt", "query", "response", "history", "system", "tools", "messages", "text")
+_EXTRAS = ("query", "context", "passage", "choices", "history", "system", "tools")
+_PARTS = ("prompt", "response", "messages", "text", *_EXTRAS)
 _SYNONYMS = {"src": "prompt", "tgt": "response"}
 
 
@@ -173,17 +174,21 @@ class DataArgument(Arguments):
 
 
 def read_columns(given: Mapping[str, Any]) -> dict[str, str]:
-    columns = {_SYNONYMS.get(part, part): str(key) for part, key in given.items()}
+    """A part that is mapped to null gets an empty name, and is not read."""
+    columns = {
+        _SYNONYMS.get(part, part): "" if key is None else str(key) for part, key in given.items()
+    }
     if unknown := [part for part in columns if part not in _PARTS]:
         raise InputError(
             f"columns: {unknown[0]!r:.40} is no part of a row. Map {', '.join(_PARTS)} to your own "
             'names, as in {"prompt": "q"}.'
         )
+    named = {part: key for part, key in columns.items() if key}
+    if needed := sorted(columns.keys() - {*named, *_EXTRAS}):
+        raise InputError(f"columns: {needed[0]} cannot be left out. Give its name.")
     kinds = ({"messages"}, {"text"}, {"prompt", "response", "query", "history"})
-    if sum(bool(kind & columns.keys()) for kind in kinds) > 1 or (
-        "text" in columns and len(columns) > 1
-    ):
+    if sum(bool(kind & named.keys()) for kind in kinds) > 1 or ("text" in named and len(named) > 1):
         raise InputError("columns: map either messages, or text, or a prompt and a response.")
-    if len(set(columns.values())) < len(columns):
+    if len(set(named.values())) < len(named):
         raise InputError("columns: two parts have the same name. For plain text, map text alone.")
     return columns

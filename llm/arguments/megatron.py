@@ -10,6 +10,7 @@ from llm.arguments.rules import Given, Meaning, Rule, always_so, choice, each, i
 
 # Only a Megatron command line has these.
 _SIGNS = {"micro_batch_size", "seq_length", "data_path", "train_iters", "lr"}
+_PREPROCESS_SIGNS = {"tokenizer_type", "handler_name", "dataset_impl", "partitions", "chunk_size"}
 _TRACKER = "latest_checkpointed_iteration.txt"
 _DEFAULTS = {"do_train": True, "weight_decay": 0.01, "seed": 1234, "min_learning_rate": 0.0}
 _DEFAULTS |= {"logging_steps": 100}
@@ -306,6 +307,8 @@ def defaults(
         yield "recompute", True
     if "saver" in fields and "loader" in said and ours.get("saver") == "megatron":
         yield "legacy_names", said.get("saver") in ("megatron", "legacy")
+    if "append_eod" in fields and not _PREPROCESS_SIGNS.isdisjoint(base):
+        yield "append_eod", False
     if not is_run:
         return
     yield from _DEFAULTS.items()

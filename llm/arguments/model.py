@@ -18,7 +18,7 @@ class ModelArgument(HubArgument):
     tokenizer_name_or_path: str | None = option(None, "The tokenizer, if not the model's own.")
     trust_remote_code: bool = option(False, "Allow Python code that comes with the model to run.")
     continue_training: bool = option(
-        False, "Pre-train from the model's weights, not from scratch. Fine-tuning always does."
+        False, "Pre-train from the model's weights, or from scratch. Required if it has any."
     )
     hidden_dropout_prob: float = option(
         0.1, "Hidden dropout of GPT-2 and OPT. Unset: the model's own.", at_least=0, below=1

@@ -65,11 +65,13 @@ class PreprocessArgument(Arguments):
         None, "Files, globs, folders or a hub's `owner/name`. Required.", verbatim=True
     )
     output_prefix: str | None = option(
-        None, "Each key's files are `PREFIX_KEY_document.bin` and `.idx`. Required."
+        None, "Each key's files are `PREFIX_KEY_document.bin`, `.idx` and `.meta`. Required."
     )
     overwrite_output: bool = option(False, "Replace those, once the new ones are whole.")
     json_keys: list[str] | None = option(None, "The keys or columns that hold text. Unset: `text`.")
-    append_eod: bool = option(False, "End each document with `eod_token`.")
+    append_eod: bool = option(
+        True, "End each document with `eod_token`. Unset among Megatron's flags: false."
+    )
     text_documents: str = option(
         "paragraph",
         "A document of a `.txt` file: what lies between blank lines, or each line.",

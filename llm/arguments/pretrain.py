@@ -42,7 +42,9 @@ class CorpusArgument(Arguments):
         1024, "The tokens in a sample.", at_least=1, at_most=limits.MAX_TOKENS
     )
     eval_samples: int | None = option(
-        None, "Samples to score; -1 is all. Unset: 10 batches of dev, and 100 of test.", at_least=-1
+        None,
+        "Samples to score; -1 is all. Unset: up to 2^24 tokens at the end, and 2^17 in training.",
+        at_least=-1,
     )
     eval_iters: int | None = option(None, "The same, in global batches.", at_least=1)
     reset_attention_mask: bool = option(False, "A token sees only its own document.")

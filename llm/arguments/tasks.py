@@ -47,6 +47,11 @@ class TaskArgument(Arguments):
     ppl_length: int | None = option(
         None, "Tokens in a window of `ppl`. Unset: 2,048, or the model's limit.", at_least=2
     )
+    ppl_protocol: str = option(
+        "every_token",
+        "`whole_windows` is that of quantization papers: no BOS, and no shorter last window.",
+        ("every_token", "whole_windows"),
+    )
 
     @classmethod
     def nested(cls, keys: Mapping[str, Any], owner: str) -> Self:
@@ -86,7 +91,7 @@ class TaskArgument(Arguments):
         if "gsm8k" not in tasks:
             reasons["max_new_tokens"] = "only gsm8k generates"
         if "ppl" not in tasks:
-            reasons["ppl_length"] = "ppl is not among the tasks"
+            reasons |= dict.fromkeys(("ppl_length", "ppl_protocol"), "ppl is not among the tasks")
         if not self.data_path:
             reasons["encoding"] = "data_path is not set"
         yield from ((name, reason) for name, reason in reasons.items() if self.differs(name))

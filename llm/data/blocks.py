@@ -120,7 +120,7 @@ class Tokenizing:
             elif isinstance(reading, _Reading):
                 unread |= reading.conversation.unread_keys | encoded.unread_keys
                 self._place(built, row, place, reading, encoded)
-        for key in source.spelling.columns.values():
+        for key in filter(None, source.spelling.columns.values()):
             account.columns[key] = any(plain_key(key) in row.keys for row in good)
         account.add(Account(unread_keys=[*unread], fallbacks=[*self.encoder.fallbacks]))
         return built.build()
@@ -210,6 +210,12 @@ class _Reading:
             return cls(conversation, _hash(text.encode()))
         except UnicodeEncodeError:
             raise RowError(r"it has half of a character, such as \ud83d. Remove that") from None
+
+
+def row_key(source: Source, row: Row) -> int | None:
+    """What tells a row's text from others, or None if it is not a sound row."""
+    reading = _read(source, row)
+    return reading.key if isinstance(reading, _Reading) else None
 
 
 def _read(source: Source, row: Row) -> _Reading | RowError | Aside:

@@ -13,11 +13,13 @@ from llm.arguments import DataArgument
 from llm.arguments.data import read_columns
 from llm.arguments.files import read_config
 from llm.arguments.paths import data_fault, locate
-from llm.data.folders import CATALOG, WHOLE, data_files
+from llm.data.folders import CATALOG, data_files
 from llm.data.messages import ROLE_TAGS
 from llm.data.shapes import Spelling
-from llm.data.sources import Source, files_source, find_sources, hub_sources
+from llm.data.sources import Source, find_sources, hub_sources, split_sources
+from llm.data.split_names import by_split
 from llm.errors import Faults, InputError
+from llm.outputs.inputs import data_paths
 
 logger = logging.getLogger(__name__)
 
@@ -78,10 +80,14 @@ class Catalog:
         return dataclasses.replace(data, splits=splits)
 
     def _path(self, name: str, general: bool) -> dict[str, Source]:
+        paths = (path for _, path in data_paths(vars(self.args)))
+        named = [
+            path for path in paths if not locate(name).resolve().is_relative_to(path.resolve())
+        ]
         if general:
-            return find_sources(name, lazy=self.args.lazy)
+            return find_sources(name, lazy=self.args.lazy, named=named)
         self.read_a_path = True
-        splits = find_sources(name, self.args.task_name, self.args.lazy)
+        splits = find_sources(name, self.args.task_name, self.args.lazy, named)
         return _spelled(splits, Spelling(self.args.columns or {}))
 
     def _entry(self, name: str) -> DataSet:
@@ -90,25 +96,25 @@ class Catalog:
             spelling, samples = _spelling(entry), entry.get("num_samples")
             if samples is not None and (type(samples) is not int or samples < 1):
                 raise InputError("num_samples must be a positive whole number.")
-            source = self._entry_source(entry)
+            splits = self._entry_splits(entry)
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
         local = {*_HUB_KEYS, "split"} if "hf_hub_url" not in entry else set()
         if unread := entry.keys() - (_KEYS - local):
             logger.warning(f"{where}: these keys are not read: {', '.join(sorted(unread))}.")
-        return DataSet(name, _spelled({WHOLE: source}, spelling), samples)
+        return DataSet(name, _spelled(splits, spelling), samples)
 
-    def _entry_source(self, entry: dict[str, Any]) -> Source:
+    def _entry_splits(self, entry: dict[str, Any]) -> dict[str, Source]:
         if "hf_hub_url" in entry:
             options = {ours: entry[key] for key, ours in _HUB_KEYS.items() if key in entry}
             options["split"] = entry.get("split", "train")
-            return hub_sources(str(entry["hf_hub_url"]), self.args.lazy, **options)[WHOLE]
+            return hub_sources(str(entry["hf_hub_url"]), self.args.lazy, **options)
         if "file_name" not in entry or entry.keys() & set(_ELSEWHERE):
             raise InputError("it needs a file_name alone, or an hf_hub_url. Download the data.")
         path = self.path.parent / str(entry["file_name"])
         if not path.exists():
             raise InputError(f"there is no file {path}. file_name is relative to dataset_dir.")
-        return files_source(str(path), data_files(path) if path.is_dir() else [path])
+        return split_sources(str(path), by_split(data_files(path) if path.is_dir() else [path]))
 
 
 def _spelling(entry: Any) -> Spelling:
@@ -123,10 +129,11 @@ def _spelling(entry: Any) -> Spelling:
         raise InputError("formatting must be alpaca, sharegpt or openai.")
     if unknown := tags.keys() - _TAGS:
         raise InputError(f"there is no tag {min(unknown)}. Use {', '.join(_TAGS)}.")
-    columns = {part: key for part, key in columns.items() if key}
+    columns = {part: key for part, key in columns.items() if key or part in ("passage", "choices")}
     if columns.keys() == {"prompt"}:  # its way to name a corpus
         columns = {"text": columns["prompt"]}
-    return Spelling(read_columns(columns), {tag: str(word) for tag, word in tags.items() if word})
+    words = {tag: str(word) for tag, word in tags.items() if word}
+    return Spelling(read_columns(columns), words, is_complete=True)
 
 
 def _spelled(splits: dict[str, Source], spelling: Spelling) -> dict[str, Source]:

@@ -24,12 +24,14 @@ def is_corpus(source: Source, args: DataArgument) -> bool:
 
 
 def windows(source: Source, tokenizing: Tokenizing) -> Block:
-    """Each window is a row, with no special token. The last may be short."""
+    """Each window is a row, which starts with BOS if the model has one. The last may be short."""
     args, built = tokenizing.args, BlockBuilder()
     text = "".join(read_text(file, args.encoding) for file in source.files)
     tokens = tokenizing.encoder.tokens(text)
-    for number, start in enumerate(range(0, len(tokens) - 1, args.max_length)[: source.limit]):
-        window = tokens[start : start + args.max_length]
+    opening = tokenizing.encoder.opening
+    room = max(args.max_length - len(opening), 1)
+    for number, start in enumerate(range(0, len(opening + tokens) - 1, room)[: source.limit]):
+        window = opening + tokens[start : start + room]
         built.account.read += 1
         encoded = Encoded([(window, [True] * len(window))], truncated=False)
         built.keep(encoded, Row(0, "", item=number + 1, number=number))

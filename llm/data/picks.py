@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from llm.arguments import DataArgument
 from llm.arguments.base import warn_unused
 from llm.data.catalog import Catalog, DataSet
-from llm.data.folders import WHOLE
 from llm.data.sources import Source
+from llm.data.split_names import WHOLE
 from llm.errors import Faults, InputError
 
 logger = logging.getLogger(__name__)
@@ -37,16 +37,17 @@ def pick_sources(
 ) -> dict[str, list[Pick]]:
     """The sources of each split, and under `general` those that are blended into `train`.
 
+    In a run that only scores, `seen` has the training data, whose rows must stay out of the score.
     In a run that calibrates, a `quant` split takes the place of `train`.
     """
     if not (args.dataset_name_or_path or args.dataset or args.eval_dataset):
         raise InputError("dataset_name_or_path or dataset is required.")
     wanted, catalog = splits or SPLITS, Catalog(args)
     data_sets = catalog.find("dataset" if args.dataset else "dataset_name_or_path")
-    picks: dict[str, list[Pick]] = {role: [] for role in ("train", "general", "dev", "test")}
+    picks: dict[str, list[Pick]] = {role: [] for role in (*SPLITS, "general", "seen")}
     for data in data_sets:
         # Rows without a split are the training data or, in a run that only scores, what it scores.
-        lone = "train" if args.val_size else wanted[0]
+        lone = "train" if args.val_size or (args.eval_dataset and wanted[0] == "dev") else wanted[0]
         sources = {lone if split == WHOLE else split: rows for split, rows in data.splits.items()}
         if calibrates and "quant" in sources:
             sources["train"] = sources["quant"]
@@ -55,6 +56,8 @@ def pick_sources(
             if "train" not in sources:
                 raise InputError(_missing("train", [data]))
             picks["train"].append(Pick(data.name, sources["train"], data.samples, gives_dev))
+        elif "train" in sources and not args.lazy:
+            picks["seen"].append(Pick(data.name, sources["train"]))
         for split in ("test",) if args.eval_dataset else ("dev", "test"):
             if split in sources and split in wanted:
                 picks[split].append(Pick(data.name, sources[split], data.samples))
@@ -75,7 +78,7 @@ def pick_sources(
         unused["val_size"] = "the data has a dev split of its own"
     elif args.val_size and "dev" not in wanted:
         logger.warning("val_size holds rows out of training, but do_eval is off: none is scored.")
-    if data_sets and args.eval_dataset and not (picks["train"] or picks["test"]):
+    if data_sets and args.eval_dataset and not (picks["train"] or picks["test"] or picks["seen"]):
         unused["dataset" if args.dataset else "dataset_name_or_path"] = "only eval_dataset is read"
     for name in ("columns", "task_name"):
         if getattr(args, name) and not catalog.read_a_path:

@@ -1,11 +1,16 @@
-"""Finds rows that a split has twice, or shares with another split."""
+"""Finds rows that a split has twice, and takes those of another split out of it."""
 
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from llm.data.examples import Examples
+from llm.data.blocks import row_key
+from llm.data.examples import Examples, Part
+from llm.data.sources import Source, first_rows
+
+IN_TRAIN, HELD_OUT = "also in train", "also in dev or test"
 
 
 class Found(NamedTuple):
@@ -19,19 +24,33 @@ class Found(NamedTuple):
 
 def duplicates(split: Examples) -> Found:
     """The rows whose text an earlier row has too."""
-    keys = row_keys(split)
+    keys = row_keys(split.parts)
     is_repeat = np.ones(len(keys), bool)
     is_repeat[np.unique(keys, return_index=True)[1]] = False
     return _found(split, is_repeat)
 
 
-def overlap(split: Examples, other: Examples) -> Found:
-    """The rows of `split` whose text `other` has too."""
-    return _found(split, np.isin(row_keys(split), row_keys(other)))
+def row_keys(parts: Iterable[Part]) -> NDArray[np.uint64]:
+    keys = (part.first_of_each_row()["key"] for part in parts)
+    return np.concatenate([np.empty(0, np.uint64), *keys])
 
 
-def row_keys(split: Examples) -> NDArray[Any]:
-    return np.concatenate([part.first_of_each_row()["key"] for part in split.parts])
+def source_keys(source: Source, encoding: str | None) -> NDArray[np.uint64]:
+    """The same, without tokenizing."""
+    rows = source.rows(encoding)
+    keys = (row_key(source, row) for row in first_rows(rows, source.limit or -1))
+    return np.fromiter(filter(None, keys), np.uint64)
+
+
+def without(part: Part, keys: NDArray[np.uint64], reason: str) -> Part:
+    """Drops the rows that have these keys, and counts them."""
+    rows, index = part.first_of_each_row(), part.block.index
+    if not len(rows := rows[np.isin(rows["key"], keys)]):
+        return part
+    account = part.block.account.copy()
+    for row in rows:
+        account.count(account.dropped, reason, part.where(row))
+    return part.with_index(index[~np.isin(index["key"], rows["key"])], account)
 
 
 def _found(split: Examples, marks: NDArray[np.bool_]) -> Found:

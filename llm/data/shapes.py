@@ -15,6 +15,15 @@ from llm.data.messages import (
     read_tools,
     with_plain_keys,
 )
+from llm.data.question_parts import (
+    CHOICES_KEYS,
+    PASSAGE_KEYS,
+    QUESTION_KEYS,
+    choice_columns,
+    choices_text,
+    passage_text,
+    text_or_json,
+)
 
 # In order of preference. Each maps a part of a conversation to the key that holds it.
 _SHAPES: list[dict[str, str]] = [
@@ -46,6 +55,8 @@ _OPTIONAL = {
     "context": ("context",),
     "variables": ("chat_template_kwargs",),
 }
+# An answer must not be learned without these, so they are read even where `columns` omits them.
+_OF_THE_QUESTION = ("query", "context")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 
 
@@ -67,9 +78,12 @@ class Conversation:
 class Spelling:
     """A data set's own names for its columns, and for its messages' keys and roles."""
 
+    # A part whose name is empty is not read.
     columns: Mapping[str, str] = field(default_factory=dict)
     tags: Mapping[str, str] = field(default_factory=dict)
     needs_reply: bool = True
+    # In LLaMA-Factory's catalog, a map that names the prompt names all that is read.
+    is_complete: bool = False
 
     def is_header(self, names: Sequence[str]) -> bool:
         return self._shape({plain_key(name[:200]) for name in names}) is not None
@@ -88,6 +102,7 @@ class Spelling:
         keys = shape | self._optional(shape, row)
         parts = {part: row[key] for part, key in keys.items() if key in row}
         names = {part: f"`{key}`" for part, key in keys.items()}
+        used = set(keys.values())
         if "text" in shape:
             read = Conversation([], text=as_text(parts["text"], names["text"]))
             if not (read.text or "").strip():
@@ -96,18 +111,22 @@ class Spelling:
             if keys.get("prompt", "src") != "src" and "prompt" not in self.columns:
                 _refuse_columnar(parts["prompt"], names["prompt"])
             read = _conversation(parts, names, self.tags, self.needs_reply)
+            used |= self._complete_question(read, {k: row[k] for k in filled if k not in used})
         read.shape = "/".join(shape.values())
         read.keys = frozenset(row)
-        read.unread_keys = frozenset(filled) - set(keys.values())
+        read.unread_keys = frozenset(filled) - used
         return read
 
     def _mapped(self, *parts: str) -> dict[str, str]:
-        return {part: plain_key(self.columns[part]) for part in parts if part in self.columns}
+        return {part: plain_key(self.columns[part]) for part in parts if self.columns.get(part)}
 
     def _candidates(self) -> list[dict[str, str]]:
         mapped = self._mapped("messages", "text", "prompt", "response")
-        shapes = _SHAPES if self.needs_reply else [*_SHAPES[:-1], *_UNANSWERED, _SHAPES[-1]]
-        return [shape | mapped for shape in shapes if mapped.keys() <= shape.keys()]
+        shapes = [shape | mapped for shape in _SHAPES if mapped.keys() <= shape.keys()]
+        if self.needs_reply or mapped.keys() & {"messages", "text"}:
+            return shapes
+        unanswered = [shape | self._mapped("prompt") for shape in _UNANSWERED]
+        return sorted([*shapes, *unanswered], key=lambda shape: "text" in shape)
 
     def _shape(self, keys: Collection[str], given: Collection[str] = ()) -> dict[str, str] | None:
         for shape in self._candidates() if self.columns or not self.needs_reply else _SHAPES:
@@ -121,11 +140,48 @@ class Spelling:
         if "text" in shape:
             return {}
         parts = [p for p in _OPTIONAL if "prompt" in shape or p not in ("history", "query")]
-        keys = {}
-        if not self._mapped("messages", "prompt"):  # else the map alone says what is read
-            taken = {*shape.values(), *self._mapped(*parts).values()}
-            keys = {p: k for p in parts for k in _OPTIONAL[p][::-1] if k in row and k not in taken}
+        by_name = [part for part in parts if part not in self.columns]
+        if self._mapped("messages", "prompt"):
+            by_name = [p for p in by_name if p in _OF_THE_QUESTION and not self.is_complete]
+        taken = {*shape.values(), *self._mapped(*self.columns).values()}
+        keys = {p: k for p in by_name for k in _OPTIONAL[p][::-1] if k in row and k not in taken}
         return keys | self._mapped(*parts)
+
+    def _keys_for(self, part: str, usual: Sequence[str], row: Collection[str]) -> list[str]:
+        if part in self.columns:
+            usual = list(self._mapped(part).values())
+        elif self.is_complete and self._mapped("messages", "prompt"):
+            usual = []
+        return [key for key in usual if key in row]
+
+    def _complete_question(self, read: Conversation, rest: Mapping[str, Any]) -> set[str]:
+        """Adds the passages and choices among a row's other keys, and returns their keys."""
+        questions = [message for message in read.messages if message["role"] == "user"]
+        if not (rest and questions):
+            return set()
+        asked = "\n".join(m["content"] for m in read.messages if m["role"] != "assistant")
+        additions = {}
+        is_chosen = read.from_messages or "prompt" in self.columns
+        usual = PASSAGE_KEYS if is_chosen else (*QUESTION_KEYS, *PASSAGE_KEYS)
+        for key in self._keys_for("passage", usual, rest):
+            text = passage_text(rest[key], f"`{key}`")
+            additions[key] = "" if text.strip() in asked else f"\n\n{text}"
+        columns = {} if "choices" in self.columns else choice_columns(rest)
+        listed = {key: rest[key] for key in self._keys_for("choices", CHOICES_KEYS, rest)}
+        if not listed and (keys := self._keys_for("choices", list(columns.values()), rest)):
+            listed = {keys[0]: {letter: rest[key] for letter, key in columns.items()}}
+            additions |= dict.fromkeys(keys, "")
+        for key, value in list(listed.items())[:1]:
+            text = choices_text(value, f"`{key}`", asked, read.messages[-1]["content"])
+            additions[key] = text and f"\n{text}"
+        if read.from_messages and (key := next(filter(additions.get, additions), None)):
+            part = "choices" if key in listed else "passage"
+            raise RowError(
+                f"it has `{key}` beside its messages. Put that text in a user's message; or, if it "
+                f'is not part of the question, set columns to {{"{part}": null}}'
+            )
+        questions[-1]["content"] += "".join(additions.values())
+        return set(additions)
 
     def _lack(self, row: Collection[str]) -> str:
         has = f"It has {', '.join(row) or 'nothing'!s:.200}"
@@ -147,13 +203,18 @@ def _conversation(
 ) -> Conversation:
     parts = {p: v for p, v in parts.items() if p not in _OPTIONAL or v not in ("", [], {})}
     context = parts.pop("context", {})
-    passages = [("\n", as_text(parts["query"], names["query"]))] if "query" in parts else []
-    if not isinstance(context, dict):  # Dolly's is a passage, and PaddleNLP's holds variables
-        passages.append(("\n\n", as_text(context, names["context"])))
+    passages = [("\n", text_or_json(parts["query"], names["query"]))] if "query" in parts else []
+    # PaddleNLP's context holds a template's variables. Dolly's and HotpotQA's are passages.
+    may_be_passages = names.get("prompt", "`src`") != "`src`"
+    if not isinstance(context, dict) or (
+        may_be_passages and any(isinstance(value, list) for value in context.values())
+    ):
+        passages.append(("\n\n", passage_text(context, names["context"])))
+        context = {}
     extra = as_structure(parts.get("variables", {}), "`chat_template_kwargs`")
     if not isinstance(extra, dict):
         raise RowError("`chat_template_kwargs` must be an object")
-    variables = extra | context if isinstance(context, dict) else extra
+    variables = extra | context
 
     prompt = parts.get("prompt")
     is_chat = isinstance(prompt, list) and any(isinstance(item, dict) for item in prompt)
@@ -163,8 +224,11 @@ def _conversation(
         messages = _prompt_and_completion(parts, names, tags)
     elif "response" not in parts:
         messages = [{"role": "user", "content": as_text(prompt, names["prompt"])}]
-    else:
+    elif isinstance(prompt, list) or names["prompt"] == "`src`":
         messages = _turns(prompt, parts["response"], names)
+    else:
+        messages = [{"role": "user", "content": as_text(prompt, names["prompt"])}]
+        messages += _reply(parts["response"], names["response"], tags)
     for gap, passage in passages:
         if "messages" in parts or isinstance(prompt, list):
             raise RowError("it has a passage beside its turns. Put that text in a user's turn")
@@ -206,6 +270,14 @@ def _turns(prompts: Any, replies: Any, names: Mapping[str, str]) -> list[Message
         messages.append({"role": "user", "content": as_text(prompt, names["prompt"])})
         messages.append({"role": "assistant", "content": as_text(reply, names["response"])})
     return messages
+
+
+def _reply(value: Any, name: str, tags: Mapping[str, str]) -> list[Message]:
+    """A list or an object is learned as JSON, unless it is the assistant's own message."""
+    items = value if isinstance(value, list) else [value]
+    if items and isinstance(items[0], dict) and items[0].get("role") == "assistant":
+        return read_messages(items, name, tags)
+    return [{"role": "assistant", "content": text_or_json(value, name)}]
 
 
 def _prompt_and_completion(

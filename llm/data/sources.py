@@ -2,17 +2,18 @@
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from llm.arguments.paths import locate, looks_like_hub
-from llm.data.folders import SPLIT_NAMES, WHOLE, data_files, split_paths
+from llm.data.folders import data_files, split_paths
 from llm.data.formats import SUFFIXES, read_rows
 from llm.data.formats.arrow import dataset_rows
 from llm.data.formats.rows import Aside, Row
 from llm.data.shapes import Spelling
+from llm.data.split_names import SPLIT_NAMES, WHOLE, by_split
 from llm.errors import InputError, first_line
 from llm.outputs.ledger import find_matches
 
@@ -53,8 +54,13 @@ def first_rows(rows: Iterator[Row], count: int) -> Iterator[Row]:
         yield row
 
 
-def find_sources(name: str, subset: str | None = None, lazy: bool = False) -> dict[str, Source]:
-    """Each split that `name` has. `subset` is a hub data set's configuration."""
+def find_sources(
+    name: str, subset: str | None = None, lazy: bool = False, named: Collection[Path] = ()
+) -> dict[str, Source]:
+    """Each split that `name` has.
+
+    `subset` is a hub data set's configuration, and `named` the paths that other arguments read.
+    """
     path = locate(name)
     if looks_like_hub(name):
         return hub_sources(name, lazy, name=subset)
@@ -68,10 +74,22 @@ def find_sources(name: str, subset: str | None = None, lazy: bool = False) -> di
     if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
         return _saved(path)
     if path.is_dir():
-        splits = split_paths(path)
+        splits = split_paths(path, named)
         return {split: _split_source(path, split, paths) for split, paths in splits.items()}
     matches = [path] if path.exists() else find_matches(path)
-    return {WHOLE: files_source(str(path), [match for match in matches if not match.is_dir()])}
+    return split_sources(str(path), by_split([match for match in matches if not match.is_dir()]))
+
+
+def split_sources(label: str, splits: dict[str, list[Path]]) -> dict[str, Source]:
+    if len(splits) > 1:
+        held_out = sorted(
+            file.name for split in splits if split != "train" for file in splits[split]
+        )
+        logger.info(f"{label}: by their names, these are held out: {', '.join(held_out):.200}.")
+    return {
+        split: files_source(label if split == WHOLE else f"{label} ({split})", files)
+        for split, files in splits.items()
+    }
 
 
 def files_source(label: str, files: Sequence[Path]) -> Source:
@@ -95,6 +113,11 @@ def _split_source(folder: Path, split: str, paths: Sequence[Path]) -> Source:
     if len(paths) == 1 and (paths[0] / "state.json").is_file():
         return _saved(paths[0])[WHOLE]
     files = [file for path in paths for file in (data_files(path) if path.is_dir() else [path])]
+    if split == "train" and (held_out := {*files} - {*by_split(files).get("train", files)}):
+        raise InputError(
+            f"{min(held_out)} is named like dev or test data, and lies among the training files. "
+            "Move it, or rename it."
+        )
     return files_source(str(folder) if split == WHOLE else f"{folder} ({split})", files)
 
 

@@ -4,17 +4,16 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from llm.arguments import DataArgument
 from llm.data import corpus, mixing
 from llm.data.base_templates import as_tuned, choose_template
 from llm.data.blocks import Tokenizing
 from llm.data.cache import load_tokens
 from llm.data.examples import Examples, Part
+from llm.data.overlap import keep_apart
 from llm.data.picks import SPLITS, Pick, pick_sources
-from llm.data.repeats import overlap, row_keys
 from llm.data.stream import Stream
+from llm.data.tuned_columns import save_columns
 from llm.errors import Faults, InputError
 
 logger = logging.getLogger(__name__)
@@ -50,12 +49,17 @@ def read_splits(
     if picks is None or tokenizing is None:
         raise InputError(*faults)
 
+    if "train" in (splits or SPLITS) and not calibrates:
+        save_columns(tokenizer, [pick.source.spelling for pick in picks["train"]])
     loaded: dict[str, Any] = {}
     if args.lazy and picks["train"]:
         with faults.gather():
             loaded["train"] = Stream(tokenizing, picks["train"], picks["general"])
-        picks |= {"train": [], "general": []}
-    parts = {role: _load(tokenizing, picks[role], faults, takes_corpora) for role in picks}
+    streamed = ("train", "general") if args.lazy else ()
+    parts = {
+        role: [] if role in streamed else _load(tokenizing, picks[role], faults, takes_corpora)
+        for role in ("train", "general", "dev", "test")
+    }
     faults.raise_any()
 
     for split in ("dev", "test"):
@@ -66,9 +70,9 @@ def read_splits(
     if parts["train"] and "train" in wanted:
         samples = [pick.samples for pick in picks["train"] + picks["general"]]
         parts["train"] = mixing.blend(args, parts["train"], parts["general"], samples)
+    keep_apart(args, picks, parts, loaded.get("train"), splits or (), calibrates)
     loaded |= {split: Examples(args, parts[split], day) for split in wanted if parts[split]}
     loaded = {split: loaded[split] for split in wanted if split in loaded}
-    _warn_of_overlap(loaded)
     if args.template_date and not day:
         logger.warning("template_date does not apply here: the chat template writes no date.")
     if args.enable_thinking is not None and not tokenizing.encoder.can_think:
@@ -101,14 +105,3 @@ def _hold_out(args: DataArgument, picks: dict[str, list[Pick]], train: list[Part
         logger.info(f"{held.name}: {held.block.account.kept:,} rows are held out as dev.")
         dev.append(held)
     return dev
-
-
-def _warn_of_overlap(loaded: dict[str, Any]) -> None:
-    if (train := loaded.get("train")) is None:
-        return
-    for split in sorted(loaded.keys() - {"train"}):
-        if isinstance(train, Stream):  # it counts the rest as it meets them
-            train.scored_keys = np.union1d(train.scored_keys, row_keys(loaded[split]))
-        found = overlap(loaded[split], train.head if isinstance(train, Stream) else train)
-        if found.rows:
-            logger.warning(f"Rows of {split} that are trained on too, and flatter it: {found}.")

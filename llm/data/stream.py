@@ -17,6 +17,7 @@ from llm.data.examples import Examples, Part
 from llm.data.formats.rows import Row, TooLarge
 from llm.data.mixing import held_out_counts
 from llm.data.picks import Pick
+from llm.data.repeats import HELD_OUT, row_keys, without
 from llm.data.sources import first_rows
 from llm.errors import InputError
 
@@ -95,7 +96,8 @@ class Stream:
         # The first rows show most faults before any weights load.
         self.head = Examples(args, [self._head(feed) for feed in self._feeds], self.day)
         self.fallbacks = self.head.fallbacks
-        self.scored_keys: NDArray[np.uint64] = np.empty(0, np.uint64)
+        # A score may be taken before a row's copy is reached, so it is the copy that gives way.
+        self.scored_keys: NDArray[np.uint64] = row_keys(self.held_out)
 
     def window(self, repeats: bool = True) -> Examples:
         """The next rows, in the sources' shares. It ends early where an epoch does."""
@@ -116,9 +118,16 @@ class Stream:
         parts = []
         for (number, passes), rows in taken.items():
             if repeats or not passes:
-                parts.append(self._tokenize(feeds[number].pick, rows))
+                part = self._tokenize(feeds[number].pick, rows)
+                parts.append(without(part, self.scored_keys, HELD_OUT))
             if not passes:
-                self._count(parts[-1], feeds[number].cursor.account)
+                feeds[number].cursor.account.add(parts[-1].block.account)
+        for feed in feeds:
+            if feed.cursor.passes and not feed.cursor.account.kept:
+                raise InputError(
+                    f"Every row of {feed.pick.source.label} is in dev or test too, so none is left "
+                    "to train on. Hold out other rows."
+                )
         return Examples(self.args, parts, self.day)
 
     def cursors(self) -> list[dict[str, Any]]:
@@ -143,12 +152,6 @@ class Stream:
             total.add(feed.cursor.account)
             sets[feed.pick.name] = feed.cursor.account.summary() | {"passes": feed.cursor.passes}
         return {"fingerprint": self.head.fingerprint(), **total.summary(), "data_sets": sets}
-
-    def _count(self, part: Part, account: Account) -> None:
-        account.add(part.block.account)
-        rows = part.first_of_each_row()
-        for row in rows[np.isin(rows["key"], self.scored_keys)]:
-            account.count(account.remarks, "a row is in dev or test too", part.where(row))
 
     def _tokenize(self, pick: Pick, rows: Iterable[Row]) -> Part:
         source, tokenizing = pick.source, self.tokenizing

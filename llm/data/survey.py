@@ -8,7 +8,7 @@ import numpy as np
 
 from llm.data.account import printable
 from llm.data.examples import Example, Examples
-from llm.data.repeats import duplicates, overlap
+from llm.data.repeats import IN_TRAIN, Found, duplicates
 
 _PERCENTILES = {"min": 0, "50%": 50, "90%": 90, "99%": 99, "max": 100}
 _EDGE_CHARACTERS, _EDGE_SPANS = 200, 4
@@ -66,7 +66,8 @@ def show_rows(splits: Mapping[str, Examples]) -> Iterator[str]:
         yield f"  truncated: {account.truncated:,}"
         yield f"  duplicated: {printable(str(duplicates(split)))}"
         if name != "train" and "train" in splits:
-            yield f"  also in train: {printable(str(overlap(split, splits['train'])))}"
+            found = Found(account.dropped.get(IN_TRAIN, 0), account.places.get(IN_TRAIN, []))
+            yield f"  {IN_TRAIN}: {printable(str(found))}"
         if len(split.parts) > 1:
             for part in split.parts:
                 own = part.block.account

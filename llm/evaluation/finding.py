@@ -9,6 +9,7 @@ from llm.arguments import TaskArgument
 from llm.arguments.paths import locate
 from llm.data.formats import SUFFIXES, suffix_of
 from llm.errors import InputError
+from llm.evaluation.tasks import Task
 from llm.outputs.ledger import without_results
 
 logger = logging.getLogger(__name__)
@@ -70,12 +71,17 @@ def without_copies(by_subject: dict[str, list[Path]]) -> dict[str, list[Path]]:
     return kept
 
 
-def choose_split(path: Path, found: Files, splits: Sequence[str]) -> str:
-    split = next((split for split in splits if split in found), None)
+def choose_split(path: Path, found: Files, task: Task) -> str:
+    split = next((split for split in task.splits if split in found), None)
     if split is None:
         raise InputError(f"{path} holds no data file to score. Name the file, or its folder.")
     if split and "" in found:
         names = ", ".join(file.name for files in found[""].values() for file in files)
+        if task.name == "choice":  # a benchmark's split is defined, but these are the user's own
+            raise InputError(
+                f"{path} has a {split} split, so {names:.200} would not be scored. Name one file, "
+                f"or put {split} in their names."
+            )
         logger.warning(f"{path}: these name no split, and are not read: {names:.200}.")
     return split
 

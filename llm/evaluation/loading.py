@@ -66,7 +66,7 @@ def load_exam(task: Task, args: TaskArgument) -> Exam:
     count = task.shots if args.num_fewshot is None else args.num_fewshot
     if path:
         found = finding.find_files(path)
-        split = finding.choose_split(path, found, task.splits)
+        split = finding.choose_split(path, found, task)
         scored = _file_sources(task, found[split])
     else:
         split, scored = task.splits[0], _hub_sources(task, task.splits[0], args)
@@ -94,7 +94,7 @@ def load_text(task: Task, args: TaskArgument) -> Text:
     path, split = finding.path_for(task.name, args), "test"
     if path:
         found = finding.find_files(path, finding.TEXT_SUFFIXES)
-        if (split := finding.choose_split(path, found, task.splits)) and len(found[split]) > 1:
+        if (split := finding.choose_split(path, found, task)) and len(found[split]) > 1:
             names = ", ".join(found[split])
             raise InputError(f"{path} has the {split} split of {names:.200}. Name one's file.")
         sources = _file_sources(task, found[split])

@@ -52,8 +52,8 @@ def _perplexity(part: dict[str, Any]) -> Iterator[str]:
     protocol, counts = part["protocol"], part["counts"]
     yield _title("ppl", part)
     yield (
-        f"{counts['windows']:,} windows of {protocol['window']:,} tokens, and "
-        f"{counts['tokens_left_over']:,} left over; {protocol['scoring']}"
+        f"{counts['tokens_scored']:,} of {counts['tokens']:,} tokens, in {counts['windows']:,} "
+        f"windows of {protocol['window']:,}; {protocol['scoring']}"
     )
     yield f"perplexity {part['scores']['perplexity']:.4f}"
 

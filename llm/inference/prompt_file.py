@@ -3,7 +3,9 @@
 import dataclasses
 import json
 import logging
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,17 +13,20 @@ from typing import Any
 from llm.arguments.inference import PromptArgument
 from llm.data.account import Account, printable
 from llm.data.blocks import BAD, MOST_FAULTS
-from llm.data.folders import WHOLE
 from llm.data.formats import read_text, suffix_of
 from llm.data.formats.json_text import record_of
 from llm.data.formats.rows import Aside, Row, RowError, check_decoded
+from llm.data.formats.tables import NoHeaderError
 from llm.data.prompts import Prompt, Prompter
 from llm.data.shapes import Conversation, Spelling
 from llm.data.sources import Source, find_sources, first_rows
+from llm.data.split_names import WHOLE
 from llm.errors import InputError
 from llm.inference.decoding import Reply
 
 logger = logging.getLogger(__name__)
+
+_PROBED_ROWS = 20
 
 
 @dataclass
@@ -33,10 +38,11 @@ class _Entry:
 
 
 class PromptFile:
-    def __init__(self, args: PromptArgument) -> None:
+    def __init__(self, args: PromptArgument, tuned: Sequence[Spelling] = ()) -> None:
+        """`tuned` are the column maps of the model's training data."""
         self.args, self.account, self.entries = args, Account(), list[_Entry]()
-        spelling = Spelling(args.columns or {}, needs_reply=False)
-        self.source = source = dataclasses.replace(_source(args), spelling=spelling)
+        self.source = source = _spelled(_source(args), args, tuned)
+        spelling = source.spelling
         rows = _lines(source.files[0], args) if _is_lines(source) else source.rows(args.encoding)
         for row in first_rows(rows, args.max_samples) if args.max_samples else rows:
             place = source.place(row.file, row.line, row.item)
@@ -51,6 +57,10 @@ class PromptFile:
     def prompts(self, prompter: Prompter) -> list[Prompt]:
         """Those of the rows that are sound."""
         sound = [(e, e.state) for e in self.entries if isinstance(e.state, Conversation)]
+        for shape, count in Counter(row.shape for _, row in sound).items():
+            is_text = any(row.shape == shape and row.text is not None for _, row in sound)
+            how = "plain text to continue, with no chat template" if is_text else "prompts"
+            logger.info(printable(f"{self.source.label}: {count:,} rows of `{shape}` are {how}."))
         unread = sorted({key for _, row in sound for key in row.unread_keys})
         for (entry, _), built in zip(sound, prompter.build([r for _, r in sound]), strict=True):
             entry.state = built
@@ -109,6 +119,27 @@ def _source(args: PromptArgument) -> Source:
     if split != WHOLE:
         logger.info(f"Answering {sources[split].label}.")
     return sources[split]
+
+
+def _spelled(source: Source, args: PromptArgument, tuned: Sequence[Spelling]) -> Source:
+    """Without `columns`, rows that have the keys of the model's training data are read as that."""
+    for spelling in () if args.columns or _is_lines(source) else tuned:
+        spelling = dataclasses.replace(spelling, needs_reply=False)
+        candidate = dataclasses.replace(source, spelling=spelling)
+        with suppress(NoHeaderError):
+            rows = first_rows(candidate.rows(args.encoding), _PROBED_ROWS)
+            if any(_has_keys_of(spelling, row) for row in rows):
+                columns = json.dumps(spelling.columns, ensure_ascii=False)
+                logger.info(printable(f"As in the model's tuning, columns = {columns}."))
+                return candidate
+    return dataclasses.replace(source, spelling=Spelling(args.columns or {}, needs_reply=False))
+
+
+def _has_keys_of(spelling: Spelling, row: Row) -> bool:
+    with suppress(RowError):
+        record = None if isinstance(row.content, Aside) else record_of(row.content)
+        return isinstance(record, dict) and spelling.is_header(list(record))
+    return False
 
 
 def _is_lines(source: Source) -> bool:

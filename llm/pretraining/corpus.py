@@ -1,23 +1,34 @@
 """A split of a blended corpus, as the trainer reads it."""
 
+import copy
 import hashlib
 import itertools
+import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from llm.arguments.pretrain import SPLITS, CorpusArgument
 from llm.data.examples import Example
+from llm.data.indexed.duplicates import repeated_in
 from llm.data.indexed.samples import VERSION, Sample, Windows, blended
 from llm.errors import InputError
 from llm.pretraining.sources import Ingredient
 
+logger = logging.getLogger(__name__)
+
 _PROBED_BLOCKS, _BLOCK = 64, 1024
+# Unless the user says how many samples to score. A corpus's dev share may have billions of tokens.
+_FINAL_TOKENS, _PERIODIC_TOKENS, _LEAST_SAMPLES = 2**24, 2**17, 16
 
 
 class Corpus:
-    """`train` has no end. A split that is scored has its first `most` samples, and none twice."""
+    """`train` has no end. A split that is scored has its first `most` samples, and none twice.
+
+    A `most` of -1 is all, and 0 as many as a final score usually takes.
+    """
 
     day = None
 
@@ -29,25 +40,57 @@ class Corpus:
         seed: int,
         most: int = -1,
     ) -> None:
-        self.args, self.inputs, self.weights = args, inputs, [each.weight for each in inputs]
+        self.args, self.split, self._is_asked = args, split, bool(most)
+        self.inputs: list[Ingredient] = []
         self.windows: list[Windows] = []
-        for each in inputs:
-            documents = _ranges(len(each.file), args.shares)[split]
+        self._repeated: list[int] = []
+        trained = _documents(args, inputs, "train")
+        for each, documents in _documents(args, inputs, split):
+            unseen = documents if split == "train" else _unseen(each, documents, trained)
             windows = Windows(
-                each.file, documents, args.max_seq_length, seed, each.cache, split != "train"
+                each.file, unseen, args.max_seq_length, seed, each.cache, split != "train"
             )
+            if len(documents) and not len(unseen):
+                raise InputError(
+                    f"Every {split} document of {each.name} is in the training data too, so none "
+                    "is held out. Remove the copies, or change split."
+                )
             if not len(windows):
                 raise InputError(
                     f"{each.name} has {len(each.file):,} documents, and split = {args.split!r} "
                     f"leaves {split} none with two tokens. Change split, or add documents."
                 )
             windows[0]  # its first pass is indexed now, and not in the first step
+            self.inputs.append(each)
             self.windows.append(windows)
+            self._repeated.append(len(documents) - len(unseen))
+        if repeated := sum(self._repeated):
+            logger.warning(
+                f"Documents of {split} that are in train too are not scored: {repeated:,}."
+            )
+        self.weights = [each.weight for each in self.inputs]
+        self.total = sum(map(len, self.windows))
+        most = most or self._samples_in(_FINAL_TOKENS)
         self._scored = None if split == "train" else self._choose(most)
+        if len(self) < self.total:
+            logger.info(
+                f"The {split} score is of the first {len(self):,} of {self.total:,} samples, in a "
+                "shuffled order. `--eval_samples -1` scores all."
+            )
+
+    def periodic(self) -> Self:
+        """What is scored during training: the same samples each time, whatever the batch size."""
+        sample = copy.copy(self)
+        if self._scored and not self._is_asked:
+            sample._scored = self._scored[: self._samples_in(_PERIODIC_TOKENS)]
+        return sample
+
+    def _samples_in(self, tokens: int) -> int:
+        return max(tokens // self.args.max_seq_length, _LEAST_SAMPLES)
 
     def __len__(self) -> int:
         """Of `train`, the samples in one pass over every source."""
-        return sum(map(len, self.windows)) if self._scored is None else len(self._scored)
+        return self.total if self._scored is None else len(self._scored)
 
     def samples(self, numbers: range) -> list[Sample]:
         if self._scored is None:
@@ -76,7 +119,9 @@ class Corpus:
         )
         for windows in self.windows:
             tokens = windows.file.tokens
-            digest.update(f"{windows.digest}{windows.documents}".encode())
+            documents = windows.documents
+            chosen = documents if isinstance(documents, range) else documents.tolist()
+            digest.update(f"{windows.digest}{chosen}".encode())
             for start in range(0, len(tokens), max(len(tokens) // _PROBED_BLOCKS, _BLOCK)):
                 digest.update(tokens[start : start + _BLOCK].astype("<i8").tobytes())
         return digest.hexdigest()[:16]
@@ -88,9 +133,12 @@ class Corpus:
                 "documents": len(windows.documents),
                 "tokens": windows.tokens,
                 "examples": len(windows),
+                **({"documents_also_in_train": repeated} if repeated else {}),
                 **each.rows,
             }
-            for each, windows in zip(self.inputs, self.windows, strict=True)
+            for each, windows, repeated in zip(
+                self.inputs, self.windows, self._repeated, strict=True
+            )
         }
         tokens = sum(windows.tokens for windows in self.windows)
         return {
@@ -108,6 +156,32 @@ class Corpus:
             for number in range(len(windows))[: most if most > 0 else None]
         ]
         return [(source, number) for _, source, number in sorted(due)[: most if most > 0 else None]]
+
+
+def _documents(
+    args: CorpusArgument, inputs: Sequence[Ingredient], split: str
+) -> list[tuple[Ingredient, range]]:
+    """A split's own files, or else its share of each training file."""
+    own = {each.split for each in inputs} - {"train"}
+    if split in own:
+        return [(each, range(len(each.file))) for each in inputs if each.split == split]
+    shares = {name: 0 if name in own else share for name, share in args.shares.items()}
+    training = (each for each in inputs if each.split == "train")
+    return [(each, _ranges(len(each.file), shares)[split]) for each in training]
+
+
+def _unseen(
+    held: Ingredient, documents: range, trained: Sequence[tuple[Ingredient, range]]
+) -> range | NDArray[Any]:
+    """The documents that training has no copy of. Finding them is slow, so it is cached."""
+    facts = [(each.scan, len(each.file), some) for each, some in [(held, documents), *trained]]
+    others = [(each.file, some) for each, some in trained]
+    repeated = held.cache.get(
+        ["repeated", *facts], lambda: repeated_in(held.file, documents, others)
+    )
+    if not len(repeated):
+        return documents
+    return np.setdiff1d(np.arange(documents.start, documents.stop), repeated)
 
 
 def _ranges(count: int, shares: dict[str, float]) -> dict[str, range]:

@@ -7,7 +7,9 @@ from typing import Any
 from torch import Tensor
 from transformers import AutoConfig
 
+from llm.arguments import ModelArgument
 from llm.arguments.architecture import ArchitectureArgument
+from llm.arguments.paths import locate
 from llm.arguments.preprocess import NO_TOKENIZER
 from llm.arguments.pretrain import Pretraining
 from llm.errors import Faults, InputError
@@ -27,7 +29,26 @@ _KEYS = {
     "norm_epsilon": "rms_norm_eps",
 }
 _LARGEST_DEGREE = 128
+_WEIGHT_FILES = (
+    "*.safetensors",
+    "pytorch_model*.bin",
+    "latest_checkpointed_iteration.txt",
+    "mp_rank_*",
+)
 _CLOSING = ("o_proj.weight", "down_proj.weight")
+
+
+def check_start(args: ModelArgument) -> None:
+    """Either guess could waste a whole run, so a model that has weights needs the user's word."""
+    if not args.model_name_or_path or args.is_set("continue_training"):
+        return
+    folder = locate(args.model_name_or_path)
+    if not folder.is_dir() or any(any(folder.glob(pattern)) for pattern in _WEIGHT_FILES):
+        raise InputError(
+            f"model_name_or_path = {args.model_name_or_path!r} is a trained model. Pass "
+            "--continue_training to go on from its weights, or --continue_training false to start "
+            "from random ones in its shape."
+        )
 
 
 def choose_config(

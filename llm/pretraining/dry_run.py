@@ -61,7 +61,8 @@ def dry_run(prepared: Prepared) -> None:
 def _data(prepared: Prepared, samples: int) -> Iterator[str]:
     for split, corpus in prepared.splits.items():
         is_train = split == "train"
-        yield f"{split}: {len(corpus):,} samples {'in a pass' if is_train else 'are scored'}"
+        scored = f"of {corpus.total:,} are scored at the end"
+        yield f"{split}: {len(corpus):,} samples {'in a pass' if is_train else scored}"
         for name, part in corpus.summary()["data_sets"].items():
             passes = f", {samples * part['share'] / part['examples']:.3g} passes" * is_train
             yield (

@@ -28,9 +28,6 @@ from llm.training.parent import check_schedule
 
 logger = logging.getLogger(__name__)
 
-# The batches that are scored, as upstream.
-_BATCHES = {"dev": 10, "test": 100}
-
 
 @dataclass
 class Prepared:
@@ -82,7 +79,9 @@ def prepare(run: Pretraining, output: RunOutput | None = None) -> Prepared:
             check()
     resumed = None
     with faults.gather():
-        resumed = _vocabulary_of(_find_start(run, output or RunOutput("pretrain", *run)))
+        resumed = _vocabulary_of(start := _find_start(run, output or RunOutput("pretrain", *run)))
+        if start is None:
+            design.check_start(run.model)
     with faults.gather():
         if not no_files:
             prepared.tokenizer = _tokenizer(prepared)
@@ -140,17 +139,16 @@ def _open_splits(prepared: Prepared, vocabulary_size: int) -> None:
     args, corpus = run.training, run.corpus
     if corpus.eod_mask_loss and tokenizer.eos_token_id is None:
         raise InputError("eod_mask_loss: the tokenizer has no end of document. Set eod_token.")
-    inputs = sources.open_inputs(corpus, tokenizer, args.disable_tqdm)
+    inputs = sources.open_inputs(corpus, tokenizer, args.disable_tqdm, args.splits)
     # Rows past the tokenizer's are padding, and no text has them.
     known = vocabulary_size if tokenizer is None else min(len(tokenizer), vocabulary_size)
     for each in inputs:
-        each.check_tokens(known)
         if tokenizer is not None and not each.rows:
-            prepared.fallbacks += each.doubts(tokenizer)
+            prepared.fallbacks += each.check_tokenizer(tokenizer)
+        each.check_tokens(known)
     asked = corpus.eval_samples or (corpus.eval_iters or 0) * args.global_batch
     for split in args.splits:
-        usual = _BATCHES.get(split, 0) * args.per_device_eval_batch_size * args.degrees.data
-        prepared.splits[split] = Corpus(corpus, inputs, split, args.order_seed, asked or usual)
+        prepared.splits[split] = Corpus(corpus, inputs, split, args.order_seed, asked)
     idle = dict(design.unused_flags(run, prepared.config))
     if not any(each.rows for each in inputs):
         idle |= {

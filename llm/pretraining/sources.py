@@ -1,10 +1,11 @@
 """Opens what `input_dir` names. Text is preprocessed on the way, once."""
 
+import functools
 import hashlib
 import json
 import logging
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,17 +20,19 @@ from llm.arguments.preprocess import NO_TOKENIZER
 from llm.arguments.pretrain import CorpusArgument
 from llm.data.account import Account
 from llm.data.cache import file_digest
-from llm.data.folders import INDEX_CACHE
+from llm.data.folders import INDEX_CACHE, text_files
 from llm.data.indexed.documents import find_corpus
-from llm.data.indexed.files import IndexedFile, prefix_of
+from llm.data.indexed.files import IndexedFile, mode_like, prefix_of
 from llm.data.indexed.preprocessing import preprocess
+from llm.data.indexed.provenance import read_provenance
 from llm.data.indexed.samples import IndexCache
 from llm.data.sources import Source
+from llm.data.split_names import HELD_OUT, by_split
 from llm.errors import Faults, InputError
 
 logger = logging.getLogger(__name__)
 
-_VERSION = 1
+_VERSION = 2
 _ACCOUNT = "account.json"
 _SAMPLED, _ENOUGH_TOKENS = 32, 2000
 
@@ -42,22 +45,38 @@ class Ingredient:
     # What became of its rows, if it was text.
     rows: dict[str, Any] = field(default_factory=dict)
     weight: float = 1.0
+    # `dev` or `test` if all of it is held out, by its name.
+    split: str = "train"
+
+    @functools.cached_property
+    def scan(self) -> list[int]:
+        """The least and largest token, and a checksum. They are slow to find, so cached."""
+        # A copy may keep a file's size and modification time, but no program can set the ctime.
+        stats = ((str(file.resolve()), file.stat()) for file in self.file.files)
+        facts = [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]
+        return self.cache.get(facts, lambda: np.array(self.file.scan())).tolist()
 
     def check_tokens(self, vocabulary: int) -> None:
-        """Reading a large corpus through takes long, so the answer is cached."""
-        tokens = self.file.tokens
-        if tokens.dtype.kind == "u" and np.iinfo(tokens.dtype).max < vocabulary:
-            return
-        least, largest = self.cache.get(
-            _stamps(self.file.files), lambda: np.array(self.file.extremes())
-        )
+        least, largest, _ = self.scan
         if least < 0 or largest >= vocabulary:
             raise InputError(
                 f"{self.name} has token {least if least < 0 else largest}, and the vocabulary only "
                 f"{vocabulary:,}. Preprocess it with this model's tokenizer."
             )
 
-    def doubts(self, tokenizer: Any) -> Iterator[str]:
+    def check_tokenizer(self, tokenizer: Any) -> list[str]:
+        """Refuses another than the one that made it. If that is unknown, it returns its doubts."""
+        made = read_provenance(self.file.prefix)
+        if made is None or made.checksum != self.scan[2]:
+            return list(self._doubts(tokenizer))
+        if difference := made.difference(tokenizer):
+            raise InputError(
+                f"{self.name} was made with another tokenizer ({made.tokenizer or 'unnamed'}): "
+                f"{difference}. Preprocess it with this model's tokenizer, or use that one."
+            )
+        return []
+
+    def _doubts(self, tokenizer: Any) -> Iterator[str]:
         """Signs, in the first documents, that another tokenizer made them."""
         documents = (self.file[number] for number in range(min(len(self.file), _SAMPLED)))
         ends = [int(tokens[-1]) for tokens in documents if len(tokens)]
@@ -77,20 +96,45 @@ def missing_inputs(args: CorpusArgument) -> Iterator[str]:
             yield f"input_dir: {name!r} is no file, folder, or prefix of a .bin and .idx. Check it."
 
 
-def open_inputs(args: CorpusArgument, tokenizer: Any, quiet: bool) -> list[Ingredient]:
-    """A file weighs as its tokens do: within its folder, or among all if no weights are given."""
+def open_inputs(
+    args: CorpusArgument, tokenizer: Any, quiet: bool, splits: Collection[str]
+) -> list[Ingredient]:
+    """A file weighs as its tokens do: within its folder, or among all if no weights are given.
+
+    Dev and test files are opened only if they are to be scored, in place of a share of the rest.
+    """
+    wanted = ["train", *(() if args.is_set("split") else splits)]
     found, faults = [], Faults()
     for name, weight in args.sources:
         with faults.gather():
-            files = [_indexed(prefix, args) for prefix in _prefixes(locate(name))]
-            files = files or [_tokenized(name, args, tokenizer, quiet)]
-            total = sum(len(each.file.tokens) for each in files)
-            for each in files:
-                size = len(each.file.tokens)
-                each.weight = size if weight is None else weight * (size / (total or 1))
+            files = []
+            for split, each in _contents(name):
+                if split not in wanted:
+                    label = each.label if isinstance(each, Source) else each
+                    logger.info(f"{label} is {split} data, so it is not trained on.")
+                    continue
+                if isinstance(each, Source):
+                    label = name if split == "train" else f"{name} ({split})"
+                    files.append(_tokenized(label, each, args, tokenizer, quiet))
+                else:
+                    files.append(_indexed(each, args))
+                files[-1].split = split
+            for file in files:
+                size = len(file.file.tokens)
+                total = sum(len(other.file.tokens) for other in files if other.split == file.split)
+                file.weight = size if weight is None else weight * (size / (total or 1))
             found += files
     faults.raise_any()
     return found
+
+
+def _contents(name: str) -> list[tuple[str, Path | Source]]:
+    """The indexed prefixes or else the text, each with its split."""
+    if not (prefixes := _prefixes(locate(name))):
+        return list(find_corpus(name).items())
+    splits = by_split([Path(f"{prefix}.idx") for prefix in prefixes])
+    held_out = {file: split for split in HELD_OUT for file in splits.get(split, ())}
+    return [(held_out.get(Path(f"{prefix}.idx"), "train"), prefix) for prefix in prefixes]
 
 
 def _prefixes(path: Path) -> list[Path]:
@@ -101,22 +145,39 @@ def _prefixes(path: Path) -> list[Path]:
         file: prefix_of(file) for file in files if file.suffix in (".bin", ".idx", ".npy", ".npz")
     }
     prefixes = list(dict.fromkeys(filter(None, indexed.values())))
-    if prefixes and (others := [file.name for file in files if not indexed.get(file)]):
-        logger.warning(
-            f"{path} has indexed files, so these are not read: {', '.join(others):.200}."
-        )
+    if prefixes:
+        _check_unread(path, prefixes)
     return prefixes
 
 
+def _check_unread(folder: Path, prefixes: list[Path]) -> None:
+    """Text beside indexed files is usually what they were made from. Our own say if it is."""
+    known = [made for made in map(read_provenance, prefixes) if made]
+    sources = {name for made in known for name in made.sources}
+    texts = [file for file in text_files(folder) if file.name not in sources]
+    nested = [file for file in folder.glob("[!.]*/*.idx") if not file.with_name(_ACCOUNT).exists()]
+    is_certain = len(known) == len(prefixes)
+    if lost := nested + (texts if is_certain else []):
+        names = ", ".join(str(file.relative_to(folder)) for file in lost)
+        raise InputError(
+            f"{folder} has indexed files, so {names:.200} would be left out. List each prefix and "
+            "text file to train on in input_dir."
+        )
+    if texts:
+        names = ", ".join(file.name for file in texts)
+        logger.warning(f"{folder} has indexed files, so these are not read: {names:.200}.")
+
+
 def _indexed(prefix: Path, args: CorpusArgument) -> Ingredient:
-    cache = IndexCache(locate(args.data_cache or str(prefix.parent / INDEX_CACHE)))
-    return Ingredient(str(prefix), IndexedFile(prefix), cache)
+    file, folder = IndexedFile(prefix), locate(args.data_cache or str(prefix.parent / INDEX_CACHE))
+    return Ingredient(str(prefix), file, IndexCache(folder, mode_like(file.files)))
 
 
-def _tokenized(name: str, args: CorpusArgument, tokenizer: Any, quiet: bool) -> Ingredient:
+def _tokenized(
+    name: str, source: Source, args: CorpusArgument, tokenizer: Any, quiet: bool
+) -> Ingredient:
     if tokenizer is None:
         raise InputError(f"{name} is text, and there is no tokenizer. {NO_TOKENIZER}")
-    source = find_corpus(name)
     root = locate(args.data_cache) if args.data_cache else cache_home() / "corpora"
     folder = root / _key(source, args, tokenizer)
     root.mkdir(parents=True, exist_ok=True)
@@ -125,14 +186,17 @@ def _tokenized(name: str, args: CorpusArgument, tokenizer: Any, quiet: bool) -> 
             logger.info(f"{name}: {account.balance()}. Its tokens are cached in {folder}")
         else:
             shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir(0o700)  # the text may be private by its folder, and not by its own mode
             with atomic.staging(folder) as staged:
                 reading = args.for_preprocessing(quiet)
                 account = preprocess([source], reading, tokenizer, [staged / "text"])
                 saved = vars(account) | _checksums(staged)
+                (staged / _ACCOUNT).touch(mode_like(source.files))
                 (staged / _ACCOUNT).write_text(json.dumps(saved), "utf-8")
                 atomic.publish(staged, folder, last=[_ACCOUNT])
     rows = {key: value for key, value in account.summary().items() if key.startswith("rows_")}
-    return Ingredient(name, IndexedFile(folder / "text"), IndexCache(folder), rows)
+    cache = IndexCache(folder, mode_like(source.files))
+    return Ingredient(name, IndexedFile(folder / "text"), cache, rows)
 
 
 def _cached_account(folder: Path) -> Account | None:
@@ -154,11 +218,9 @@ def _key(source: Source, args: CorpusArgument, tokenizer: Any) -> str:
             f"A change to {source.label} or its tokenizer would go unseen. Preprocess it first."
         )
     reading = [getattr(args, name) for name in args.READING]
-    facts = [_VERSION, _stamps(source.files), reading, tokenizer.eos_token_id]
+    content = [(file.name, file_digest(file)) for file in source.files]
+    # An entry is its user's alone, also in a data_cache that several share.
+    facts = [_VERSION, content, reading, tokenizer.eos_token_id, Path.home()]
     return hashlib.sha256(f"{facts}{tokenizer.backend_tokenizer.to_str()}".encode()).hexdigest()[
         :32
     ]
-
-
-def _stamps(files: Any) -> list[tuple[str, int, int]]:
-    return [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]

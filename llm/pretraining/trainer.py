@@ -57,6 +57,15 @@ class Pretrainer(SFTTrainer):
         ramp = Ramp(size * self.ranks.degrees.data)
         return self._steps(corpus, ramp, math.ceil(len(corpus) / ramp.full), size)
 
+    def _score(self, dataset: Any, prefix: str) -> dict[str, float]:
+        corpus = dataset.periodic() if self.is_in_train else dataset
+        scores = super()._score(corpus, prefix)
+        self.splits[corpus.split] = dataset
+        if scores:
+            name = f"{prefix}_samples_total"
+            scores[name] = self.results[name] = corpus.total
+        return scores
+
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
         if factor := rate_factor(self.settings, self.run.schedule):
             self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(
@@ -74,6 +83,8 @@ class Pretrainer(SFTTrainer):
 
     def train(self, resume_from_checkpoint: Any = None) -> Any:
         output = super().train(resume_from_checkpoint)
+        if (dev := self.eval_dataset) and len(dev.periodic()) < len(dev):  # it is not final
+            self.results = {k: v for k, v in self.results.items() if not k.startswith("eval_")}
         speeds = self._speeds(self.results["train_tokens_per_second"])
         self.results |= {f"train_{name}": value for name, value in speeds.items()}
         return output
@@ -82,6 +93,8 @@ class Pretrainer(SFTTrainer):
         run = self.run
         identity = {name: getattr(run.corpus, name) for name in _SHAPING}
         identity |= {name: getattr(run.schedule, name) for name in ("rampup_batch_size", *DECAY)}
+        # The corpus's fingerprint has only a sample of its tokens.
+        identity["the corpus's checksums"] = [each.scan[2] for each in self.train_dataset.inputs]
         if not run.model.continue_training:  # another device or version draws other numbers
             identity["model (its weights)"] = "random"
         return identity

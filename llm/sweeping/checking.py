@@ -2,9 +2,10 @@
 
 import json
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from llm.arguments.tasks import TASK_SCORES
+from llm.data import Examples
 from llm.errors import InputError
 from llm.evaluation.benchmarks import Benchmarks
 from llm.inference.loading import Loader
@@ -12,16 +13,21 @@ from llm.modeling.devices import choose_device
 from llm.outputs import Output
 from llm.quantizing.job import Job as Quantizing
 from llm.sweeping.jobs import Job, Planner
+from llm.sweeping.ranking import SCORED_SPLITS, ranking_fault
 from llm.training.output import RunOutput
 from llm.training.preflight import preflight
 
 
-def check(planner: Planner, jobs: Sequence[Job]) -> None:
-    """A job whose model does not exist yet is checked on the base model."""
+def check(planner: Planner, jobs: Sequence[Job], measured: Mapping[str, str]) -> None:
+    """A job whose model does not exist yet is checked on the base model.
+
+    `measured` has what the finished variants' `quant_best` was measured on.
+    """
     for device in planner.args.devices or ():
         choose_device(device)
     _check_metric(planner)
-    seen = set()
+    metric, measures, seen = planner.args.quant_best or "", dict(measured), set()
+    ranked = {job.variant for job in planner.jobs if job.is_for_best}
     for job in jobs:
         settings = job.settings() | {"run_name": None}
         if (key := (job.verb, json.dumps(settings))) in seen and job.verb != "finetune":
@@ -31,7 +37,10 @@ def check(planner: Planner, jobs: Sequence[Job]) -> None:
             if job.verb == "finetune":
                 run, output = job.parsed, RunOutput("finetune", *job.parsed)
                 output.overwrite = job.starts_anew
-                preflight(run.model, run.data, run.training, output)
+                _, splits = preflight(run.model, run.data, run.training, output)
+                scored = splits.get(SCORED_SPLITS.get(metric.partition("_")[0], ""))
+                if isinstance(scored, Examples) and job.variant in ranked:
+                    measures[job.variant] = scored.fingerprint()
             elif job.verb == "eval":
                 Benchmarks(job.parsed[1], Loader(job.parsed[0]).tokenizer)
             elif job.verb == "quant":
@@ -40,6 +49,8 @@ def check(planner: Planner, jobs: Sequence[Job]) -> None:
                 run = job.parsed._replace(training=training)
                 Quantizing(run, Output("quant", *run))
     planner.raise_faults()
+    if fault := ranking_fault(metric, measures):
+        raise InputError(fault)
 
 
 def _check_metric(planner: Planner) -> None:

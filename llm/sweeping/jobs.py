@@ -19,8 +19,6 @@ from llm.arguments.quant import SWITCHES
 from llm.arguments.quantize import BATCHING
 from llm.arguments.sweep import Keys, SweepArgument, as_word
 from llm.errors import Faults, InputError
-from llm.outputs.inputs import data_paths, model_paths
-from llm.outputs.ledger import without_results
 
 _PARSERS: dict[str, Callable[[list[str]], Any]] = {
     "finetune": parse_finetune,
@@ -71,15 +69,6 @@ class Job:
     @property
     def processes(self) -> int:
         return max(getattr(group, "processes", 1) for group in self.parsed)
-
-    def local_files(self) -> Iterator[Path]:
-        """Those of its model and its data that are here."""
-        settings = self.settings()
-        for _, path in model_paths(settings):
-            yield from filter(Path.is_file, [path, *path.glob("[!.]*")])
-        for _, path in data_paths(settings):
-            inside = (file for depth in ("[!.]*", "[!.]*/[!.]*") for file in path.glob(depth))
-            yield from filter(Path.is_file, [path, *without_results(inside)])
 
     def settings(self) -> Keys:
         """What makes it this job. Secrets are masked."""

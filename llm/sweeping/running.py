@@ -17,13 +17,14 @@ from llm.outputs import Output
 from llm.outputs.ledger import checkpoint_folders
 from llm.reporting import record
 from llm.reporting.finding import SWEEP, SWEEP_FORMAT, SWEEP_VERSION
+from llm.sweeping.inputs import Inputs
 from llm.sweeping.jobs import Job, Planner
+from llm.sweeping.ranking import measured_on, ranking_fault
 
 logger = logging.getLogger(__name__)
 
 _VISIBLE = dict.fromkeys(("cuda", "gpu"), "CUDA_VISIBLE_DEVICES")
 _VISIBLE |= {"npu": "ASCEND_RT_VISIBLE_DEVICES", "xpu": "ZE_AFFINITY_MASK"}
-_SPLITS = {"train": "train", "eval": "dev", "test": "test"}
 _WORKER = (
     f"import sys; sys.path[0] = {str(PACKAGE.parent)!r}; from llm import cli; "
     "from llm.sweeping import worker; sys.exit(cli.main(worker.receive_command()))"
@@ -35,6 +36,8 @@ class Sweep:
         self.planner, self.jobs, self.file = planner, planner.jobs, planner.root / SWEEP
         self.output = output
         self.entries: dict[str, Any] = self._read()
+        earlier = (entry.get("inputs") or {} for entry in self.entries.values())
+        self.inputs = Inputs(planner.root, earlier)
         # An earlier sweep was killed while these ran, and they with it.
         self.killed = [job for job in self.jobs if self._entry(job).get("status") == "running"]
         for job in self.killed if output.is_locked else ():
@@ -49,6 +52,8 @@ class Sweep:
         self.done = [job for job in self.jobs if self._is_finished(job)]
         self.failed: list[Job] = []
         self._best: str | None = None
+        # Why quant_best could not choose.
+        self.unranked: str | None = None
         Faults(self._faults()).raise_any()
 
     @property
@@ -119,14 +124,24 @@ class Sweep:
                     f"{job.name} ({job.verb}) has finished with another {changed[0]}. Undo that, "
                     f"rename the run, or remove {job.folder}."
                 )
+        stale: list[Job | None] = []
+        for job in self.done:
+            earlier = self._entry(job).get("inputs")
+            if job.source in stale:
+                stale.append(job)
+            elif earlier is not None and (file := self.inputs.change(job, earlier)):
+                stale.append(job)
+                yield (
+                    f"{file} has changed since {job.name} ({job.verb}) ran, so its result is "
+                    f"stale. Undo that, or remove {job.folder} to make it anew."
+                )
 
     def outdated(self) -> Iterator[str]:
-        """Only a warning, since a copy changes a file's date too."""
+        """For jobs of version 0.1, which have no digests. A copy changes a file's date too."""
         outdated: list[Job | None] = []
-        for job in self.done:
+        for job in (job for job in self.done if self._entry(job).get("inputs") is None):
             finished = datetime.fromisoformat(self._stamp(job) or "").timestamp() + 1
-            files = (file.absolute() for file in job.local_files())
-            inputs = (file for file in files if self.planner.root not in file.parents)
+            inputs = self.inputs.files(job)
             later = next((file for file in inputs if file.stat().st_mtime > finished), None)
             outdated += [job] if later or job.source in outdated else []
             if later and job.source not in outdated:
@@ -147,23 +162,28 @@ class Sweep:
     def _is_wanted(self, job: Job) -> bool:
         return not (job.is_for_best and self._is_decided()) or job.variant == self._choose()
 
+    def _scored(self) -> dict[str, dict[str, Any]]:
+        """The record of each variant that has the score of `quant_best` so far."""
+        done = (job for job in self._candidates() if job in self.done)
+        records = ((job.variant, record.read_record(job.folder) or {}) for job in done)
+        metric = self.planner.args.quant_best
+        return {name: found for name, found in records if found["results"].get(metric) is not None}
+
+    def measures(self) -> dict[str, str]:
+        metric = self.planner.args.quant_best or ""
+        return {name: measured_on(metric, found) for name, found in self._scored().items()}
+
     def _choose(self) -> str:
         if self._best is None:
-            metric, scores, scored_on = self.planner.args.quant_best or "", {}, set()
+            metric = self.planner.args.quant_best or ""
             sign = 1 if metric.endswith(("loss", "perplexity")) else -1
-            for job in (job for job in self._candidates() if job in self.done):
-                found = record.read_record(job.folder) or {}
-                if (score := found["results"].get(metric)) is not None:
-                    scores[job.variant] = sign * score
-                    split = _SPLITS.get(metric.partition("_")[0])
-                    scored_on.add(found.get("data", {}).get(split, {}).get("fingerprint"))
-            if len(scored_on) > 1:
-                logger.warning(
-                    f"The runs' {metric} is over different tokens, so the best may not be better. "
-                    "A benchmark's score in quant_best ranks any runs."
-                )
-            self._best = min(scores, key=scores.__getitem__, default="")
-            logger.info(f"The best {metric} is that of {self._best or 'no run'}.")
+            scores = {
+                name: sign * found["results"][metric] for name, found in self._scored().items()
+            }
+            self.unranked = ranking_fault(metric, self.measures())
+            self._best = "" if self.unranked else min(scores, key=scores.__getitem__, default="")
+            if not self.unranked:
+                logger.info(f"The best {metric} is that of {self._best or 'no run'}.")
         return self._best
 
     def _is_ready(self, job: Job) -> bool:
@@ -239,6 +259,7 @@ class Sweep:
             "status": status,
             "error": error,
             "settings": job.settings(),
+            "inputs": self.inputs.digests(job) if status == "running" else earlier.get("inputs"),
             "source": earlier.get("source") if is_old else self._stamp(job.source),
         }
         heading = {"format": SWEEP_FORMAT, "version": SWEEP_VERSION, "group": self.planner.group}

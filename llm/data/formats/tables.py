@@ -46,6 +46,12 @@ def table_rows(
 
     for number, cells in _records(path, itertools.chain(top[header.line :], lines), header):
         if header.delimiter == "\t" and any("\n" in cell and "\t" in cell for cell in cells):
+            spanned = "\t".join(cells).split("\n")
+            if all(line.count("\t") + 1 == len(header.names) for line in spanned if line):
+                raise InputError(
+                    f"{path}, line {number}: a quote joins {len(spanned):,} lines that each look "
+                    "like a row. Remove it, or save the table as CSV or JSON Lines."
+                )
             yield Row(number, Aside("a quoted cell has tabs and lines, and may hide other rows"))
         names = [cell.strip() for cell in cells]
         if any(names):

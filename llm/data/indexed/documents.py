@@ -1,52 +1,78 @@
 """Finds the files of a corpus, and reads them as rows. Running text is cut into documents."""
 
 import functools
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from llm.arguments.paths import data_fault, locate
-from llm.data.folders import corpus_files
+from llm.data.folders import MARKUP_SUFFIXES, PLAIN_SUFFIXES, corpus_splits
 from llm.data.formats import read_lines, read_rows, suffix_of
 from llm.data.formats.arrow import dataset_rows
 from llm.data.formats.rows import Row, RowError, check_decoded
 from llm.data.formats.tables import NoHeaderError
 from llm.data.messages import plain_key
-from llm.data.sources import Source, files_source, find_sources
+from llm.data.sources import Source, find_sources, split_sources
+from llm.data.split_names import HELD_OUT, by_split
 from llm.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 # A longer document is ended at its next line, so that no file is ever held whole.
 _LONGEST = 2**20
 
 
-def find_corpus(name: str, subset: str | None = None) -> Source:
-    """A folder is all of its data files. Of a data set with splits, it is `train`."""
+def find_corpus(name: str, subset: str | None = None) -> dict[str, Source]:
+    """Its `train` text, which is all that is not named as `dev` or `test`, and those two."""
     if fault := data_fault(name):
         raise InputError(f"{name!r}: {fault}")
-    path = locate(name)
+    path = locate(name) / (subset or "")
     is_saved = any((path / file).is_file() for file in ("state.json", "dataset_dict.json"))
-    if path.is_dir() and not (subset or is_saved):
-        return files_source(str(path), corpus_files(path))
-    splits = find_sources(name, subset)
-    if len(splits) > 1 and "train" not in splits:
+    if path.is_dir() and not is_saved:
+        splits = split_sources(str(path), corpus_splits(path))
+    else:
+        splits = find_sources(name, subset)
+    if len(splits) == 1:
+        return {"train": next(iter(splits.values()))}
+    if "train" not in splits:
         raise InputError(f"{name} has no train split, only {', '.join(splits)}. Name its files.")
-    return splits.get("train") or next(iter(splits.values()))
+    return {split: splits[split] for split in ("train", *HELD_OUT) if split in splits}
+
+
+def training_sources(names: Sequence[str], subset: str | None) -> list[Source]:
+    """Without the dev and test files, also where a shell has expanded `data/*` to them."""
+    files = [locate(name) for name in names if locate(name).is_file()]
+    held_out = [f for split, some in by_split(files).items() if split in HELD_OUT for f in some]
+    corpora = [find_corpus(name, subset) for name in names if locate(name) not in held_out]
+    labels = [
+        source.label for each in corpora for split, source in each.items() if split != "train"
+    ]
+    if labels := [*map(str, held_out), *labels]:
+        logger.info(
+            f"Dev and test data stay out of the corpus: {', '.join(labels):.300}. To index them, "
+            "give each as the input of another output_prefix."
+        )
+    return [each["train"] for each in corpora]
 
 
 def corpus_rows(
     source: Source, keys: Sequence[str], encoding: str | None, unit: str
 ) -> Iterator[Row]:
-    """`unit` is what a document of running text is: a `paragraph` or a `line`."""
+    """`unit` is what a document of running text is: a `paragraph` or a `line`.
+
+    A file of markup, whose blank lines only part headings from text, is one paragraph.
+    """
     if source.table is not None:
         yield from dataset_rows(source.label, source.table)
         return
     is_header = functools.partial(_has_keys, keys)
     for number, path in enumerate(source.files):
-        is_text = suffix_of(path) == ".txt" and _lacks_header(path, keys, encoding)
-        rows = (
-            _documents(path, keys[0], encoding, unit)
-            if is_text
-            else read_rows(path, encoding, is_header)
-        )
+        if suffix_of(path) in MARKUP_SUFFIXES:
+            rows = _documents(path, keys[0], encoding, "line" if unit == "line" else "file")
+        elif suffix_of(path) in PLAIN_SUFFIXES and _lacks_header(path, keys, encoding):
+            rows = _documents(path, keys[0], encoding, unit)
+        else:
+            rows = read_rows(path, encoding, is_header)
         try:
             yield from (row._replace(file=number) if number else row for row in rows)
         except NoHeaderError:
@@ -71,11 +97,12 @@ def _documents(path: Path, key: str, encoding: str | None, unit: str) -> Iterato
     lines: list[str] = []
     first = size = 0
     for number, line in enumerate(read_lines(path, encoding), 1):
-        if line.strip():
+        if line.strip() or (lines and unit == "file"):
             first = first if lines else number
             lines.append(line)
             size += len(line)
-        if lines and (unit == "line" or not line.strip() or size > _LONGEST):
+        is_end = unit == "line" or (unit == "paragraph" and not line.strip())
+        if lines and (is_end or size > _LONGEST):
             yield _document(first, key, lines)
             lines, size = [], 0
     if lines:

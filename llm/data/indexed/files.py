@@ -1,8 +1,10 @@
 """Megatron's `.bin` and `.idx`: all tokens in a row, and where each sequence lies."""
 
+import stat
 import struct
 import tempfile
-from collections.abc import Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -63,10 +65,13 @@ class IndexedFile:
         start = int(self.offsets[number]) // self.tokens.itemsize
         return self.tokens[start : start + int(self.lengths[number])]
 
-    def extremes(self) -> tuple[int, int]:
-        """The least and the largest token. It reads the whole file."""
-        pairs = [(int(block.min()), int(block.max())) for block in _blocks(self.tokens)]
-        return min(low for low, _ in pairs), max(high for _, high in pairs)
+    def scan(self) -> tuple[int, int, int]:
+        """The least and the largest token, and the CRC-32 of all. It reads the whole file."""
+        extremes, checksum = [], 0
+        for block in _blocks(self.tokens):
+            extremes += [int(block.min()), int(block.max())]
+            checksum = zlib.crc32(block.data, checksum)
+        return min(extremes), max(extremes), checksum
 
     def _open(self) -> None:
         index, data = self.files
@@ -111,16 +116,31 @@ def token_type(vocabulary: int) -> np.dtype[Any]:
     return np.dtype("<u2" if vocabulary < 65_500 else "<i4")
 
 
+def mode_like(sources: Iterable[Path]) -> int:
+    """For a new file that only those may read who may read all of these."""
+    mode = 0o666
+    for source in sources:
+        own = source.stat().st_mode
+        mode &= 0o600 | 0o060 * bool(own & stat.S_IRGRP) | 0o006 * bool(own & stat.S_IROTH)
+    return mode
+
+
 class IndexedWriter:
     """Each sequence is a document. Their lengths wait on disk, so memory stays flat."""
 
-    def __init__(self, prefix: Path, kind: np.dtype[Any]) -> None:
-        self.prefix, self.kind, self.count = prefix, kind, 0
+    def __init__(self, prefix: Path, kind: np.dtype[Any], mode: int = 0o666) -> None:
+        self.prefix, self.kind, self.count, self.checksum = prefix, kind, 0, 0
+        # Each token id that it has written.
+        self.ids: NDArray[Any] = np.empty(0, np.int32)
+        for ending in (".bin", ".idx"):
+            Path(f"{prefix}{ending}").touch(mode)
         self._data = Path(f"{prefix}.bin").open("wb")  # noqa: SIM115
         self._lengths = tempfile.TemporaryFile(dir=prefix.parent)  # noqa: SIM115
 
     def add(self, tokens: NDArray[Any], lengths: NDArray[Any]) -> None:
-        self._data.write(tokens.astype(self.kind, copy=False).tobytes())
+        self._data.write(data := tokens.astype(self.kind, copy=False).tobytes())
+        self.checksum = zlib.crc32(data, self.checksum)
+        self.ids = np.flatnonzero(np.bincount(np.concatenate([self.ids, tokens])))
         self._lengths.write(lengths.astype("<i4", copy=False).tobytes())
         self.count += len(lengths)
 

@@ -19,7 +19,8 @@ from llm.data.blocks import checked
 from llm.data.formats.json_text import record_of
 from llm.data.formats.rows import Aside, Row, RowError, in_runs, is_decoded
 from llm.data.indexed.documents import corpus_rows
-from llm.data.indexed.files import IndexedWriter, token_type
+from llm.data.indexed.files import IndexedWriter, mode_like, token_type
+from llm.data.indexed.provenance import ENDING, provenance_of
 from llm.data.long_texts import PIECE, encode_documents
 from llm.data.messages import as_text, plain_key, with_plain_keys
 from llm.data.sources import Source
@@ -43,12 +44,13 @@ class _Tokens:
 def preprocess(
     sources: Sequence[Source], args: PreprocessArgument, tokenizer: Any, prefixes: Sequence[Path]
 ) -> Account:
-    """Writes a pair of files for each key. The caller sees to it that they appear whole."""
+    """Writes the files of each key. The caller sees to it that they appear whole."""
     if args.append_eod and tokenizer.eos_token_id is None:
         raise InputError("The tokenizer has no token to end a document with. Set eod_token.")
     kind, total = token_type(len(tokenizer)), Account()
+    mode = mode_like(files := [file for source in sources for file in source.files])
     with ExitStack() as stack:
-        writers = [stack.enter_context(closing(IndexedWriter(prefix, kind))) for prefix in prefixes]
+        writers = [stack.enter_context(closing(IndexedWriter(p, kind, mode))) for p in prefixes]
         bar = stack.enter_context(tqdm(unit=" rows", leave=False, disable=args.disable_tqdm))
         for source in sources:
             account, work = Account(), functools.partial(_tokenize, args, tokenizer, source)
@@ -77,6 +79,10 @@ def preprocess(
             raise InputError(f"The input has no text: {total.balance()}. Check it, and json_keys.")
         for writer in writers:
             writer.finish()
+            Path(f"{writer.prefix}{ENDING}").touch(mode)
+            provenance_of(writer.checksum, tokenizer, files, writer.ids.tolist()).write(
+                writer.prefix
+            )
     return total
 
 
@@ -107,7 +113,7 @@ def _tokenize(args: PreprocessArgument, tokenizer: Any, source: Source, rows: li
         # A key's empty text stays as a document without tokens, so that the keys' files line up.
         texts = [each[index] for each in kept]
         documents = [
-            ids + end if text else []
+            ids + (end if ids[-1:] != end else []) if text else []
             for text, ids in zip(texts, _encode(tokenizer, texts), strict=True)
         ]
         lengths = np.fromiter(map(len, documents), np.int32, len(documents))

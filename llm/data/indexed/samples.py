@@ -35,8 +35,8 @@ class IndexCache:
     A file ends with a checksum, so one that was damaged is built again.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, mode: int = 0o666) -> None:
+        self.folder, self.mode = folder, mode
         self.fallbacks: list[str] = []
 
     def get(self, facts: Sequence[Any], build: Callable[[], NDArray[Any]]) -> NDArray[Any]:
@@ -49,6 +49,7 @@ class IndexCache:
         array = build().astype("<i8", copy=False)
         try:
             with atomic.staging(self.folder) as staged:
+                (staged / file.name).touch(self.mode)
                 with (staged / file.name).open("wb") as output:
                     output.write(array.data)
                     output.write(_checksum(key, array).to_bytes(8, "little"))
@@ -73,14 +74,17 @@ class Windows:
     def __init__(
         self,
         file: IndexedFile,
-        documents: range,
+        documents: range | NDArray[Any],
         length: int,
         seed: int,
         cache: IndexCache,
         keeps_rest: bool,
     ) -> None:
         self.file, self.documents, self.length, self.seed = file, documents, length, seed
-        self.lengths, self.cache = file.lengths[documents.start : documents.stop], cache
+        chosen = (
+            slice(documents.start, documents.stop) if isinstance(documents, range) else documents
+        )
+        self.lengths, self.cache = file.lengths[chosen], cache
         self.tokens = int(self.lengths.sum(dtype=np.int64))
         windows = (self.tokens - 1) / length
         self.count = math.ceil(windows) if keeps_rest or windows < 1 else math.floor(windows)

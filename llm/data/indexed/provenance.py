@@ -1,0 +1,57 @@
+"""The `.meta` file beside a `.bin` and `.idx`, which says what their token ids stand for."""
+
+import json
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from llm.errors import InputError
+
+ENDING = ".meta"
+FORMAT, VERSION = "sculler-corpus", 1
+
+
+class Provenance(NamedTuple):
+    # The CRC-32 of the `.bin`, since another tool may write that anew and leave this file.
+    checksum: int
+    tokenizer: str
+    # The names of the files that it was made from.
+    sources: list[str]
+    # Each id that the corpus has, and its token.
+    ids: list[int]
+    tokens: list[str]
+
+    def write(self, prefix: Path) -> None:
+        content = {"format": FORMAT, "version": VERSION, **self._asdict()}
+        Path(f"{prefix}{ENDING}").write_text(json.dumps(content), "utf-8")
+
+    def difference(self, tokenizer: Any) -> str | None:
+        """A token that this tokenizer reads otherwise. It may have any others besides."""
+        vocabulary = tokenizer.get_vocab()
+        for number, token in zip(self.ids, self.tokens, strict=True):
+            if vocabulary.get(token) != number:
+                here = next((repr(t) for t, n in vocabulary.items() if n == number), "missing")
+                return f"its token {number} is {token!r:.40}, and this tokenizer's is {here:.40}"
+        return None
+
+
+def provenance_of(
+    checksum: int, tokenizer: Any, files: Iterable[Path], ids: Sequence[int]
+) -> Provenance:
+    name = Path(getattr(tokenizer, "name_or_path", "")).name
+    tokens = tokenizer.convert_ids_to_tokens(list(ids))
+    return Provenance(checksum, name, sorted({file.name for file in files}), list(ids), tokens)
+
+
+def read_provenance(prefix: Path) -> Provenance | None:
+    """None for another tool's corpus."""
+    file = Path(f"{prefix}{ENDING}")
+    content = None
+    with suppress(OSError, ValueError):
+        content = json.loads(file.read_bytes())
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        return None
+    if content["version"] > VERSION:
+        raise InputError(f"{file} was written by a newer Sculler. Upgrade to use it.")
+    return Provenance(*(content[name] for name in Provenance._fields))

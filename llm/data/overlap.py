@@ -1,0 +1,77 @@
+"""Keeps the rows that are trained on out of the held-out scores."""
+
+import logging
+from collections.abc import Collection, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llm.arguments import DataArgument
+from llm.data.account import printable
+from llm.data.examples import Part
+from llm.data.picks import Pick
+from llm.data.repeats import IN_TRAIN, Found, row_keys, source_keys, without
+from llm.data.split_names import HELD_OUT
+from llm.data.stream import Stream
+from llm.errors import InputError
+
+logger = logging.getLogger(__name__)
+
+_SWITCHES = {"dev": "do_eval", "test": "do_predict"}
+
+
+def keep_apart(
+    args: DataArgument,
+    picks: dict[str, list[Pick]],
+    parts: dict[str, list[Part]],
+    stream: Stream | None,
+    required: Collection[str],
+    calibrates: bool,
+) -> None:
+    """Changes the dev and test `parts`. Under `lazy`, the stream skips their rows instead."""
+    if not (parts["dev"] or parts["test"]):
+        return
+    training = [pick.source for pick in picks["train"] + picks["seen"]]
+    trained = np.concatenate([row_keys(parts["train"]), *_unloaded_keys(args, picks["seen"])])
+    for split in HELD_OUT:
+        unseen = []
+        for number, part in enumerate(parts[split]):
+            source = picks[split][number].source if number < len(picks[split]) else None
+            if source and any(source.label == each.label for each in training):
+                logger.warning(f"{source.label} is named as {split} data too: it is not held out.")
+            elif stream:
+                stream.scored_keys = np.union1d(stream.scored_keys, row_keys([part]))
+            else:
+                part = _unseen(part, trained, split, split in required, calibrates)
+            unseen += [part] if len(part.block.index) else []
+        parts[split] = unseen
+
+
+def _unloaded_keys(args: DataArgument, picks: Sequence[Pick]) -> list[NDArray[np.uint64]]:
+    try:
+        return [source_keys(pick.source, args.encoding) for pick in picks]
+    except InputError as error:
+        raise InputError(
+            f"{error} The training rows are read so that none is scored. To score all rows of a "
+            "file, name only that file."
+        ) from None
+
+
+def _unseen(
+    part: Part, trained: NDArray[np.uint64], split: str, is_required: bool, calibrates: bool
+) -> Part:
+    rest = without(part, trained, IN_TRAIN)
+    account = rest.block.account
+    if not account.kept and calibrates:  # the export is held against its source, on the same rows
+        logger.warning(f"The {split} rows of {part.name} are the calibration rows.")
+        return part
+    if not account.kept and is_required:
+        raise InputError(
+            f"Every {split} row of {part.name} is in the training data too, so none is held out. "
+            f"Give other rows, or pass --{_SWITCHES[split]} false. To score the training data, "
+            "name its file in eval_dataset."
+        )
+    if rest is not part:
+        found = Found(account.dropped[IN_TRAIN], account.places[IN_TRAIN])
+        logger.warning(printable(f"Rows of {split} that are in train too are not scored: {found}."))
+    return rest
