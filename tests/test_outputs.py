@@ -628,12 +628,12 @@ def test_a_sweeps_job_ends_with_the_sweep(commands, out):
 
 
 @pytest.mark.parametrize("saves", ["no", "steps"])
-@pytest.mark.thorough(one_in=2)
-def test_a_sweep_goes_on_after_a_kill_at_any_point(saves, commands, out, thorough):
+@pytest.mark.thorough
+def test_a_sweep_goes_on_after_a_kill_at_any_point(saves, commands, out):
     base = commands.keys("finetune", out, 0) | {"save_strategy": saves}
     base = {key: str(value) for key, value in base.items() if key != "output_dir"}
     keys = {"base": base, "stages": "finetune", "eval": None}
-    with every_state_of(out, copies := out.with_name("killed"), only_visible=not thorough):
+    with every_state_of(out, copies := out.with_name("killed")):
         assert commands.run("sweep", out, **keys)[0] == 0
     weights = (file := out / "variant0/finetune/adapter_model.safetensors").read_bytes()
     for state in copies.iterdir():
