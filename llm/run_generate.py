@@ -45,8 +45,14 @@ def generate(model_args: InferenceArgument, args: PromptArgument, gen: GenerateA
             idle.append(("batch_size", "there is no data"))
         warn_unused([*loader.unused(), *args.unused(), *gen.unused(), *idle])
 
-        size, fast = model_args.batch_size, model_args.fast_path
-        predictor = Predictor(loader.load(), loader.tokenizer, gen, batch_size=size, fast_path=fast)
+        predictor = Predictor(
+            loader.load(),
+            loader.tokenizer,
+            gen,
+            batch_size=model_args.batch_size,
+            fast_path=model_args.fast_path,
+            long_rows=args.long_rows,
+        )
         prompts, lines = file.prompts(predictor.prompter) if file else [], []
         if output:
             output.open_journal(predictor, prompts)

@@ -72,6 +72,9 @@ def test_a_prefix_starts_as_real_keys_and_generates_alike_with_a_cache(model_dir
 def test_a_prefix_takes_positions(job, tmp_path):
     base = save_base(tmp_path / "base", "gpt2", n_positions=400)
     printed = job.run(2, model_name_or_path=base, prefix_tuning=True, num_prefix_tokens=390)
+    assert "(22 too long)" in printed
+    keys = {"prefix_tuning": True, "num_prefix_tokens": 390, "max_length": 400}
+    printed = job.run(2, model_name_or_path=base, **keys)
     assert "less 390 for the prefix. Set max_length to 10" in printed
 
 
@@ -170,9 +173,7 @@ def test_shifted_attention_is_two_block_masks_in_training_alone(heads, tmp_path)
 @pytest.mark.parametrize("kind", ["linear", "dynamic", "yarn", "llama3"])
 def test_rope_scaling_stretches_to_max_length_and_is_saved(kind, job, tmp_path):
     base = save_base(tmp_path / "base", max_position_embeddings=64)
-    printed = job.run(
-        model_name_or_path=base, rope_scaling=kind, max_length=500, src_length=400, max_steps=1
-    )
+    printed = job.run(model_name_or_path=base, rope_scaling=kind, max_length=500, max_steps=1)
     assert "longer than the model's" not in printed
     rope = AutoModelForCausalLM.from_pretrained(job.out).config.rope_parameters
     assert (rope["rope_type"], rope["factor"]) == (kind, 8)

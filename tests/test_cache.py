@@ -26,11 +26,13 @@ def tokenized(monkeypatch):
 
 
 def test_a_second_load_tokenizes_nothing_and_says_the_same(path, tokenized, caplog):
-    first = load_path(path, tiny.tokenizer(), max_length=14)
-    second = load_path(path, tiny.tokenizer(), max_length=14, zero_padding=True)
+    first = load_path(path, tiny.tokenizer(), max_length=14, long_rows="truncate")
+    second = load_path(
+        path, tiny.tokenizer(), max_length=14, long_rows="truncate", zero_padding=True
+    )
     assert list(second) == list(first) and second.summary() == first.summary()
-    assert len(tokenized) == 1300 and caplog.text.count("max_length (300): line 1001;") == 2
-    load_path(path, tiny.tokenizer(), max_length=14, overwrite_cache=True)
+    assert len(tokenized) == 1300 and caplog.text.count("to fit (300): line 1001;") == 2
+    load_path(path, tiny.tokenizer(), max_length=14, long_rows="truncate", overwrite_cache=True)
     assert len(tokenized) == 2600
 
 
@@ -49,7 +51,7 @@ def test_whatever_changes_the_tokens_changes_the_key(path):
         load_path(path, tiny.tokenizer()),
         load_path(path, extended),
         load_path(path, tiny.tokenizer("x" + tiny.CHATML)),
-        load_path(path, tiny.tokenizer(), max_length=14),
+        load_path(path, tiny.tokenizer(), max_length=14, long_rows="truncate"),
         load_path(path, tiny.tokenizer(), max_length=14, long_rows="drop"),
     ]
     assert len({examples.fingerprint() for examples in loads}) == len(loads)

@@ -47,6 +47,7 @@ def test_it_shows_spans_and_faulty_rows(job, tmp_path):
     tiny.write_rows(tmp_path / "d/train.json", rows)
     tiny.write_rows(tmp_path / "d/dev.json", [chat("new", "a"), {"src": "q", "tgt": "a"}])
     keys = {"dataset_name_or_path": tmp_path / "d", "max_length": 64, "skip_bad_rows": True}
+    keys |= {"long_rows": "truncate"}
     printed = job.run(dry_run=True, do_eval=True, **keys)
     assert r"given | <|im_start|>user\nask\x1b[2J<|im_end|>" in printed
     assert r"LEARNED | one\ntwo<|im_end|>" in printed

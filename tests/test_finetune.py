@@ -114,7 +114,7 @@ def test_broken_models_are_short_errors(job, model_dir, tmp_path):
     assert "Cannot load model_name_or_path" in refusal(cut_weights)
     assert "model.norm.weight" in refusal(missing_weight)
     assert "trust_remote_code" in refusal(remote_code) and not (tmp_path / "ran").exists()
-    assert "Set max_length to 16" in refusal(few_positions)
+    assert "(22 too long). Set long_rows to truncate" in refusal(few_positions)
 
 
 def test_arguments_without_effect_share_one_warning(job):

@@ -250,4 +250,4 @@ def test_tables_as_scripts_write_them(load, tokenizer):
     )
     assert list(load(pandas, "frame.csv")) == list(load('{"src":["a","c"],"tgt":["b","d"]}'))
     assert list(load('text\na, "b"\n', "one.csv")) == list(load('{"text": "a, \\"b\\""},'))
-    assert load("src,tgt\na," + "b" * 200_000, "wide.csv").summary()["rows_truncated"] == 1
+    assert load("src,tgt\na," + "b" * 200_000, "wide.csv").summary()["tokens"] > 50_000

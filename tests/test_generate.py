@@ -178,7 +178,9 @@ def test_a_bad_row_fails_the_file_or_keeps_its_line(run, tmp_path):
 @pytest.mark.parametrize("template", [tiny.CHATML, None])
 def test_a_long_prompt_is_cut_and_flagged(template, caplog):
     args = GenerateArgument(max_new_tokens=10)
-    predictor = Predictor(tiny.model("gpt2", n_positions=64), tiny.tokenizer(template), args)
+    predictor = Predictor(
+        tiny.model("gpt2", n_positions=64), tiny.tokenizer(template), args, long_rows="truncate"
+    )
     long, text, short = predictor.generate(["word " * 99, {"text": "word " * 99}, "word"])
     assert (long.prompt_tokens, text.prompt_tokens) == (54, 54) and "2 of 3 prompts" in caplog.text
     assert long.prompt_truncated and text.prompt_truncated and not short.prompt_truncated
@@ -216,7 +218,10 @@ def test_dtype_and_packing_reach_the_model(model_dir):
 
 
 def test_a_very_long_system_prompt_and_bad_bytes(run):
-    assert "cannot be cut" in run("--prompt=Hi", "--default_system", "word " * 2500, status=2).err
+    assert (
+        "longer than the 2,047 tokens"
+        in run("--prompt=Hi", "--default_system", "word " * 2500, status=2).err
+    )
     assert "not valid text" in run("--prompt=\udcff", status=2).err
 
 

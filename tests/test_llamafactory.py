@@ -152,7 +152,7 @@ def test_later_flags_win_in_either_spelling(parse):
 
 
 def test_a_borrowed_key_leaves_our_config_its_meaning(parse):
-    ours = {"lora": False, "recompute": False, "num_train_epochs": 1, "long_rows": "truncate"}
+    ours = {"lora": False, "recompute": False, "num_train_epochs": 1, "long_rows": None}
     parse("--cutoff_len", "64", "--template", "qwen").has(max_length=64, **ours)
     parse(dataset=None, dataset_name_or_path=DATA, cutoff_len=64).has(**ours)
     parse(neftune_noise_alpha=3, use_galore=True).has(neftune=False, galore_rank=128, **ours)

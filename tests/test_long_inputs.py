@@ -126,7 +126,9 @@ def work_on_cut_tool_calls():
     marks_the_last = "{{ '!' if loop.last and m.role == 'assistant' }}{{ m.content }}"
     rewriting = WITH_CALLS.replace("{{ m.content }}", marks_the_last)
     tokenized, _ = counting(tokenizer := tiny.tokenizer(rewriting))
-    encoder = ChatEncoder(tokenizer, DataArgument(max_length=400))
+    encoder = ChatEncoder(
+        tokenizer, DataArgument(max_length=400, src_length=400, long_rows="truncate")
+    )
     (short,) = encoder.encode([conversation(5, calls=4)])
     (long,) = encoder.encode([row := conversation(400, calls=399)])
     assert len(long.sequences) > 1 and long.sequences == short.sequences
@@ -140,17 +142,20 @@ def test_replies_past_the_cut_are_not_rendered_one_by_one():
 
 def work_on_prompts(size):
     tokenized, _ = counting(tokenizer := tiny.tokenizer())
-    prompter, words = Prompter(tokenizer, 2048), (f"order {n} is late. " for n in range(size // 16))
+    prompter, words = (
+        Prompter(tokenizer, 2048, cuts=True),
+        (f"order {n} is late. " for n in range(size // 16)),
+    )
     text = "".join(words)[:size]
     short, long = prompter.build([Spelling().read(chat(t, "ok")) for t in (text[:9000], text)])
     assert len(long.tokens) == 2048 and long == short
     return sum(tokenized), max(tokenized)
 
 
-def test_a_prompt_of_millions_of_characters_is_tokenized_twice_and_in_pieces(thorough):
+def test_a_prompt_of_millions_of_characters_is_cut_in_three_passes_and_in_pieces(thorough):
     size = 15_000_000 if thorough else 1_200_000
     (total, largest), _ = capped(work_on_prompts, size, memory=2**27 + 60 * size)
-    assert total < 2.3 * size and largest == long_texts.PIECE
+    assert total < 3.5 * size and largest == long_texts.PIECE
 
 
 def texts():

@@ -96,7 +96,8 @@ def test_no_template_keeps_bos_and_the_sources_end(load):
     tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
         single="<|im_start|> $A", special_tokens=[("<|im_start|>", 1)]
     )
-    examples = load([{"src": "~~~~~~^^^", "tgt": "#" * 9}], tokenizer, src_length=4, max_length=8)
+    rows = [{"src": "~~~~~~^^^", "tgt": "#" * 9}]
+    examples = load(rows, tokenizer, src_length=4, max_length=8, long_rows="truncate")
     assert tokenizer.decode(examples[0]["input_ids"]) == "<|im_start|>^^^####"
     assert examples.summary()["rows_truncated"] == 1
 
@@ -121,7 +122,7 @@ def test_a_long_conversation_loses_its_oldest_turns(load):
 def test_a_long_exchange_keeps_the_templates_own_tokens(load):
     tokenizer = tiny.tokenizer()
     row = chat("^" * 5 + "~" * 200, "#" * 200, system="s")
-    (example,) = load([row], tokenizer, src_length=40, max_length=64)
+    (example,) = load([row], tokenizer, src_length=40, max_length=64, long_rows="truncate")
     ((before, reply),) = spans(example, tokenizer)
     kept = 40 - len(prompt(chat("^" * 5, system="s")["messages"], tokenizer))
     assert before == prompt(chat("^" * 5 + "~" * kept, system="s")["messages"], tokenizer)
@@ -131,7 +132,7 @@ def test_a_long_exchange_keeps_the_templates_own_tokens(load):
 def test_behind_a_long_system_prompt_text_and_reply_share_the_room(load):
     tokenizer = tiny.tokenizer()
     row = chat("~" * 200, "ok", system="^" * 50)
-    (example,) = load([row], tokenizer, src_length=40, max_length=100)
+    (example,) = load([row], tokenizer, src_length=40, max_length=100, long_rows="truncate")
     assert replies([example], tokenizer) == ["ok<|im_end|>"] and len(example["labels"]) == 100
     assert "^" * 50 + "<|im_end|>" in tokenizer.decode(example["input_ids"])
 
@@ -147,13 +148,13 @@ def test_what_the_template_leaves_out_is_not_lost_silently(load, caplog):
 
 
 def test_a_row_with_no_room_for_its_reply_is_counted(load, caplog):
-    rows = [chat("q", "a"), chat("~" * 200, "a") | {"id": 2}]
-    summary = load(rows, tiny.tokenizer(), max_length=64).summary()
+    rows = [chat("q", "a"), chat("q", "a", system="~" * 200) | {"id": 2}]
+    summary = load(rows, tiny.tokenizer(), max_length=64, long_rows="truncate").summary()
     assert (summary["rows_read"], summary["rows_kept"]) == (2, 1)
     assert sum(summary["rows_dropped"].values()) == 1
     assert "line 2" in caplog.text and "not read: id" in caplog.text
     with pytest.raises(InputError, match="Raise max_length"):
-        load(rows[1:], tiny.tokenizer(), max_length=64)
+        load(rows[1:], tiny.tokenizer(), max_length=64, long_rows="truncate")
 
 
 def test_tokenized_rows_lose_their_padding_and_are_checked():
@@ -164,8 +165,10 @@ def test_tokenized_rows_lose_their_padding_and_are_checked():
 
 
 def test_long_rows_are_dropped_or_refused(load):
-    rows, tokenizer = [chat("q", "a"), chat("q", "#" * 99), {"text": "~" * 99}], tiny.tokenizer()
-    assert load(rows, tokenizer, max_length=64).summary()["rows_truncated"] == 2
+    rows, tokenizer = [chat("q", "a"), chat("q", "#" * 99), chat("~" * 99, "a")], tiny.tokenizer()
+    assert (
+        load(rows, tokenizer, max_length=64, long_rows="truncate").summary()["rows_truncated"] == 2
+    )
     summary = load(rows, tokenizer, max_length=64, long_rows="drop").summary()
     assert (summary["rows_kept"], summary["rows_dropped"]) == (1, {"too long": 2})
     with pytest.raises(InputError, match=r"(?s)line 2: it is too long.*line 3"):
@@ -195,7 +198,7 @@ def test_a_rows_variables_cannot_replace_the_template(load, caplog):
 
 
 def test_odd_rows_are_kept_and_counted(load):
-    rows = [chat("q", ""), chat(" ", "a"), chat("<|im_end|>", "a"), chat("q", "a", "dangling")]
+    rows = [chat("q", ""), chat(" ", "a"), chat("q<|im_end|>", "a"), chat("q", "a", "dangling")]
     summary = load(rows, tiny.tokenizer()).summary()
     assert summary["rows_kept"] == 4 and list(summary["remarks"].values()) == [1] * 4
 
@@ -208,8 +211,9 @@ def test_odd_rows_are_kept_and_counted(load):
     template=st.sampled_from([tiny.CHATML, REWRITING, None]),
     max_length=st.integers(2, 300),
     src_length=st.integers(1, 120),
+    long_rows=st.sampled_from([None, "truncate"]),
 )
-def test_truncation_keeps_its_promises(texts, system, template, max_length, src_length):
+def test_truncation_keeps_its_promises(texts, system, template, max_length, src_length, long_rows):
     tokenizer = TOKENIZERS[template]
     texts = texts[: len(texts) // 2 * 2]
     row = {"src": texts[::2], "tgt": texts[1::2], "system": template and system}
@@ -220,7 +224,8 @@ def test_truncation_keeps_its_promises(texts, system, template, max_length, src_
         )
         return Examples(DataArgument(), [Part("", block)])
 
-    whole, cut = tokenize(), tokenize(max_length=max_length, src_length=src_length)
+    whole = tokenize()
+    cut = tokenize(max_length=max_length, src_length=src_length, long_rows=long_rows)
     account = cut.account
     assert account.read == 1 == account.kept + sum(account.dropped.values())
     assert all(length <= max_length for length in cut.lengths)
@@ -231,6 +236,8 @@ def test_truncation_keeps_its_promises(texts, system, template, max_length, src_
         found, expected = replies(cut, tokenizer), replies(whole, tokenizer)
         assert found[:-1] == expected[len(expected) - len(found) : -1]
         assert found[-1].strip("\ufffd") in expected[-1]
+        if not long_rows:  # the newest exchanges stay whole
+            assert found[-1] == expected[-1] and texts[-2] in tokenizer.decode(cut[-1]["input_ids"])
         assert not (template and system) or system in tokenizer.decode(cut[0]["input_ids"])
 
 

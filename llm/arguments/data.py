@@ -67,18 +67,32 @@ class DataArgument(Arguments):
     enable_thinking: bool | None = option(
         None, "The switch of a template such as Qwen3's. False also leaves replies' reasoning out."
     )
+    already_templated: bool | None = option(
+        None,
+        "Read a control token's spelling in the data, such as `</s>`, as that token. Unset: only "
+        "under `chat_template: none`.",
+    )
     train_on_prompt: bool = option(False, "Learn every token of a conversation.")
     mask_history: bool = option(False, "Learn only a conversation's last reply.")
     template_date: str | None = option(
         None,
         "Today's date, as `2027-01-31`, for a template that writes it. Unset: the run's first.",
     )
-    max_length: int = option(2048, "The most tokens in an example, and in a pack.", at_least=2)
-    src_length: int = option(1024, "The tokens that a prompt keeps when it is cut.", at_least=1)
-    long_rows: str = option(
-        "truncate",
-        "What to do with a row that does not fit. `truncate` keeps a conversation's end; `balance` "
-        "keeps its start, and needs no `src_length`.",
+    max_length: int = option(
+        2048,
+        "The most tokens in a pack, a window of text and an example. Unset, an example may be as "
+        "long as the model takes.",
+        at_least=2,
+    )
+    src_length: int = option(
+        1024,
+        "The least that a prompt keeps under `long_rows: truncate`. Unset: half of an example.",
+        at_least=1,
+    )
+    long_rows: str | None = option(
+        None,
+        "What to do with a conversation that does not fit. `truncate` keeps its end, and `balance` "
+        "its start. Unset: it loses its oldest exchanges, or is left out.",
         ("truncate", "balance", "drop", "fail"),
     )
     zero_padding: bool = option(
@@ -109,6 +123,8 @@ class DataArgument(Arguments):
             if getattr(self, old) is not None:
                 logger.warning("%s is deprecated and overrides %s. Use %s.", old, new, new)
                 setattr(self, new, getattr(self, old))
+        if self.already_templated is None and (self.chat_template or "").lower() == "none":
+            self.already_templated = True
         try:
             self.columns = self.columns and read_columns(self.columns)
         except InputError as error:
@@ -153,8 +169,8 @@ class DataArgument(Arguments):
             reasons["dataset_dir"] = "dataset is not set"
         if not self.train_dataset_mix_ratio:
             reasons["train_dataset_mix_ds"] = "train_dataset_mix_ratio is 0"
-        if self.long_rows == "balance":
-            reasons["src_length"] = "long_rows is balance"
+        if self.long_rows != "truncate":
+            reasons["src_length"] = "long_rows is not truncate"
         if self.chat_template:
             reasons["base_template"] = "chat_template is set"
         if "dev" not in splits:

@@ -28,7 +28,7 @@ class GenerateArgument(Arguments):
         at_most=limits.MAX_FACTOR,
     )
     max_new_tokens: int | None = option(
-        None, "The most tokens in a reply. Unset: 512; in training, up to `max_length`.", at_least=1
+        None, "The most tokens in a reply. Unset: 512; in training, by `max_length`.", at_least=1
     )
     stop_strings: list[str] | None = option(
         None, "End a reply before any of these. Commas and spaces are kept.", verbatim=True

@@ -18,7 +18,10 @@ from llm.arguments.training import TrainingArguments, device_faults
 from llm.errors import Faults, InputError
 
 BATCH_SIZE = 16
-TEMPLATE_FIELDS = ("chat_template", "base_template", "default_system", "enable_thinking")
+TEMPLATE_FIELDS = (
+    *("chat_template", "base_template", "default_system"),
+    *("enable_thinking", "already_templated"),
+)
 _READING = ("task_name", "columns", "encoding", "skip_bad_rows", "max_samples")
 
 
@@ -51,6 +54,11 @@ class InferenceArgument(Arguments):
     )
     enable_thinking: bool | None = option(
         None, "The switch of a template such as Qwen3's. Unset: as the model was tuned."
+    )
+    already_templated: bool | None = option(
+        None,
+        "Read a control token's spelling as that token. Unset: only if a model without a chat "
+        "template was tuned so.",
     )
 
     batch_size: int = option(BATCH_SIZE, "Prompts or questions at a time.", at_least=1)
@@ -137,6 +145,11 @@ class PromptArgument(Arguments):
     encoding: str | None = as_in(DataArgument, "encoding")
     skip_bad_rows: bool = option(False, "Give a bad row an `error` for a reply, and go on.")
     max_samples: int | None = option(None, "Answer only the first N rows.", at_least=1)
+    long_rows: str | None = option(
+        None,
+        "Cut a question that is longer than the model takes. Unset: it is a bad row.",
+        ("truncate",),
+    )
 
     def _resolve(self) -> Iterator[str]:
         try:

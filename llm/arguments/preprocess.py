@@ -85,6 +85,9 @@ class PreprocessArgument(Arguments):
     task_name: str | None = as_in(DataArgument, "task_name")
     encoding: str | None = as_in(DataArgument, "encoding")
     skip_bad_rows: bool = as_in(DataArgument, "skip_bad_rows")
+    already_templated: bool = option(
+        False, "Read a control token's spelling in a document, such as `</s>`, as that token."
+    )
     trust_remote_code: bool = as_in(ModelArgument, "trust_remote_code")
     hub_token: str | None = as_in(HubArgument, "hub_token")
     disable_tqdm: bool = as_in(TrainingArguments, "disable_tqdm")

@@ -61,6 +61,7 @@ class CorpusArgument(Arguments):
     )
     encoding: str | None = as_in(DataArgument, "encoding")
     skip_bad_rows: bool = as_in(DataArgument, "skip_bad_rows")
+    already_templated: bool = as_in(PreprocessArgument, "already_templated")
 
     # What the trainer asks of any data's arguments.
     zero_padding: ClassVar[bool] = False
@@ -71,6 +72,7 @@ class CorpusArgument(Arguments):
         "text_documents",
         "encoding",
         "skip_bad_rows",
+        "already_templated",
     )
 
     def _resolve(self) -> Iterator[str]:

@@ -8,9 +8,11 @@ from typing import Any
 
 logger = logging.getLogger(__name__)
 
-CUT = "cut to src_length or max_length"
+CUT, LONG = "shortened to fit", "too long"
 _COUNTS = ("read", "kept", "truncated", "examples", "tokens", "supervised")
 _MOST_PLACES, _MOST_KEYS = 5, 30
+# The run's record lists the rows that are too long, since no key asked to leave them out.
+_MOST_LONG_PLACES = 10_000
 
 
 @dataclass
@@ -36,7 +38,7 @@ class Account:
 
     def count(self, tally: dict[str, int], what: str, place: str) -> None:
         tally[what] = tally.get(what, 0) + 1
-        if len(places := self.places.setdefault(what, [])) < _MOST_PLACES:
+        if len(places := self.places.setdefault(what, [])) < _most_places(what):
             places.append(place)
 
     def add(self, other: "Account") -> None:
@@ -47,7 +49,7 @@ class Account:
             for what, count in getattr(other, name).items():
                 ours[what] = ours.get(what, 0) + count
         for what, places in other.places.items():
-            self.places[what] = (self.places.get(what, []) + places)[:_MOST_PLACES]
+            self.places[what] = (self.places.get(what, []) + places)[: _most_places(what)]
         self.unread_keys = sorted({*self.unread_keys, *other.unread_keys})[:_MOST_KEYS]
         self.columns |= {k: had or self.columns.get(k, False) for k, had in other.columns.items()}
         self.fallbacks = sorted({*self.fallbacks, *other.fallbacks})
@@ -61,6 +63,7 @@ class Account:
             "rows_kept": self.kept,
             "rows_truncated": self.truncated,
             "rows_dropped": dict(self.dropped),
+            **({"rows_too_long": self.places[LONG]} if LONG in self.places else {}),
             "remarks": {what: count for what, count in self.remarks.items() if what != CUT},
             "examples": self.examples,
             "tokens": self.tokens,
@@ -75,7 +78,7 @@ class Account:
     def warnings(self) -> Iterator[str]:
         for tally, verb in ((self.dropped, "dropped, "), (self.remarks, "")):
             for what, count in tally.items():
-                places = self.places.get(what, [])
+                places = self.places.get(what, [])[:_MOST_PLACES]
                 more = "; ..." if count > len(places) else ""
                 yield f"{verb}{what} ({count:,}): {'; '.join(places)}{more}"
         if absent := [key for key, had in self.columns.items() if not had]:
@@ -92,6 +95,10 @@ class Account:
         )
         for warning in self.warnings():
             logger.warning(printable(f"{label}: {warning.replace(f'{label}, ', '')}"))
+
+
+def _most_places(what: str) -> int:
+    return _MOST_LONG_PLACES if what == LONG else _MOST_PLACES
 
 
 def printable(text: str) -> str:

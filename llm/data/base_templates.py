@@ -13,7 +13,7 @@ from llm.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-_PROMPTING = ("default_system", "enable_thinking")
+_PROMPTING = ("default_system", "enable_thinking", "already_templated")
 _SAVED_AS, _VERSION = "sculler_prompting", 1
 
 
@@ -69,7 +69,11 @@ def choose_template(args: DataArgument, tokenizer: Any) -> None:
 def as_tuned(args: DataArgument, tokenizer: Any) -> DataArgument:
     """A model must be asked as it was tuned, unless the user says otherwise."""
     args, is_plain = copy.copy(args), (args.chat_template or "").lower() == "none"
+    has_template = tokenizer.chat_template or args.chat_template or args.base_template
     for name, value in {} if is_plain else prompting_of(tokenizer).items():
+        # Only a model without a template needs its prompts templated by hand.
+        if name == "already_templated" and has_template:
+            continue
         if getattr(args, name) is None:
             logger.info(f"As in the model's tuning, {name} = {json.dumps(value):.200}.")
             setattr(args, name, value)

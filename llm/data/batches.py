@@ -109,7 +109,7 @@ class Collator:
 
     def __call__(self, micro_batches: Sequence[Sequence[Unit]]) -> Step:
         groups = [[example for unit in units for example in unit] for units in micro_batches]
-        budgets = [len(units) * self.args.max_length for units in micro_batches]
+        budgets = [sum(map(self._room, units)) for units in micro_batches]
         pairs = list(zip(groups, budgets, strict=True))
         if not self.flat:
             return Step([batch for pair in pairs for batch in self._padded_batches(*pair)])
@@ -122,6 +122,10 @@ class Collator:
         start = self._flat([groups[0][0][:length]])
         return Step([self._flat(group, stem) for group in groups], (stem, start))
 
+    def _room(self, unit: Unit) -> int:
+        """Unless `max_length` is set, an example may be longer."""
+        return max(self.args.max_length, sum(map(len, unit)))
+
     def _padded_batches(self, examples: list[Example], budget: int) -> list[Batch]:
         # Padded, packs would outgrow their tokens many times over, so they may give several.
         if self.args.zero_padding:
@@ -129,7 +133,7 @@ class Collator:
         batches = []
         while examples:
             longest = max(map(len, examples))
-            width = self.args.max_length if self.args.pad_to_max_length else longest
+            width = max(self.args.max_length, longest) if self.args.pad_to_max_length else longest
             count = budget // width
             batches.append(self._padded(examples[:count], self._rounded(width)))
             examples = examples[count:]

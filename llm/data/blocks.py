@@ -11,9 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llm.arguments import DataArgument
-from llm.data.account import CUT, Account, printable
+from llm.data.account import CUT, LONG, Account, printable
 from llm.data.chat_encoder import ChatEncoder
-from llm.data.encoder import Encoded, Encoder
+from llm.data.encoder import LOOKS_TEMPLATED, Encoded, Encoder
 from llm.data.formats.json_text import record_of
 from llm.data.formats.rows import Aside, Row, RowError, in_runs
 from llm.data.messages import is_supervised, plain_key
@@ -30,10 +30,12 @@ INDEX = np.dtype(
         ("cut", "?"),
     ]
 )
-BAD, LONG, NO_ROOM = "bad", "too long", "without room for a reply"
+BAD, NO_ROOM = "bad", "without room for a reply"
 MOST_FAULTS = 10
 _LIST = re.compile(r"""\[[{'"].*[}'"]\]""", re.DOTALL)
 _RUN_ROWS, _RUN_CHARACTERS = 512, 2**20
+# Fewer rows than this say nothing about a data set's format.
+_FEWEST_TEMPLATED = 20
 
 
 class _HasFaults(Protocol):
@@ -90,12 +92,23 @@ class BlockBuilder:
 class Tokenizing:
     """Rows to blocks, under one tokenizer and one set of arguments."""
 
-    def __init__(self, tokenizer: Any, args: DataArgument) -> None:
+    def __init__(self, tokenizer: Any, args: DataArgument, positions: int | None = None) -> None:
         self.tokenizer, self.args = tokenizer, args
-        self.encoder = (ChatEncoder if tokenizer.chat_template else Encoder)(tokenizer, args)
-        added = tokenizer.added_tokens_decoder.values()
-        specials = [re.escape(token.content) for token in added if token.special]
-        self._special = re.compile("|".join(specials) or "(?!)")
+        kind = ChatEncoder if tokenizer.chat_template else Encoder
+        self.encoder = kind(tokenizer, args, positions)
+
+    def check(self, account: Account, label: str, is_trained: bool) -> None:
+        """Stops where the defaults suit a few odd rows, but not this data as a whole."""
+        if is_trained:
+            self.encoder.lengths.check_few_left_out(account, label)
+        templated = account.remarks.get(LOOKS_TEMPLATED, 0)
+        is_most = templated >= max(_FEWEST_TEMPLATED, account.kept / 2)
+        if is_most and self.args.already_templated is None:
+            raise InputError(
+                f"{label}: {templated:,} of {account.kept:,} rows start with a control token's "
+                "spelling. Set already_templated to true to read such spellings as tokens, or to "
+                "false to keep them as text."
+            )
 
     def runs(self, rows: Iterable[Row]) -> Iterator[list[Row]]:
         return in_runs(rows, _RUN_ROWS, _RUN_CHARACTERS, self.args.skip_bad_rows)
@@ -130,12 +143,14 @@ class Tokenizing:
     ) -> None:
         account, conversation = built.account, reading.conversation
         account.shapes[conversation.shape] = account.shapes.get(conversation.shape, 0) + 1
-        if encoded.truncated and self.args.long_rows in ("drop", "fail"):
+        is_refused = self.args.long_rows in ("drop", "fail")
+        has_nothing = not (encoded.sequences or self.encoder.lengths.cuts)
+        if encoded.truncated and (is_refused or has_nothing):
             account.count(account.dropped, LONG, place)
             if self.args.long_rows == "fail":
-                limit = "max_length" if self.tokenizer.chat_template else "max_length or src_length"
                 built.faults.append(
-                    f"{place}: it is too long. Raise {limit}, or set long_rows to truncate or drop."
+                    f"{place}: it is too long. Raise max_length, or set long_rows to truncate or "
+                    "drop."
                 )
         elif not built.keep(encoded, row, reading.key):
             account.count(account.dropped, NO_ROOM, place)
@@ -149,9 +164,7 @@ class Tokenizing:
             yield "a prompt and its reply look like lists, and are learned as text"
         for message in conversation.messages:
             content = message["content"]
-            if self._special.search(content):
-                yield "a message spells out a special token"
-            elif not content.strip() and message["role"] == "user":
+            if not content.strip() and message["role"] == "user":
                 yield "a prompt is empty"
             elif not content.strip() and is_supervised(message) and "tool_calls" not in message:
                 yield "a reply is empty"
@@ -189,11 +202,11 @@ def check_not_empty(account: Account, label: str) -> None:
     if not account.read:
         raise InputError(f"{label} has no rows.")
     if not account.kept:
-        way_out = (
-            f"The first: {printable(account.places[BAD][0])}"
-            if BAD in account.dropped
-            else "Raise max_length"
-        )
+        way_out = "Raise max_length"
+        if BAD in account.dropped:
+            way_out = f"The first: {printable(account.places[BAD][0])}"
+        elif LONG in account.dropped:
+            way_out = "Set long_rows to truncate, or raise max_length if the model takes more"
         raise InputError(f"No row of {label} is left: {account.balance()}. {way_out}.")
 
 

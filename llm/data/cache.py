@@ -32,7 +32,7 @@ FORMAT, VERSION = "sculler-tokens", 1
 _MANIFEST = "tokens.json"
 _FILES = ("tokens.bin", "supervised.bin", "index.bin")
 _ARGUMENTS = (
-    *("max_length", "src_length", "long_rows", "skip_bad_rows", "encoding"),
+    *("already_templated", "skip_bad_rows", "encoding"),
     *("default_system", "enable_thinking", "train_on_prompt", "mask_history"),
 )
 _KEEP_SECONDS = 30 * 24 * 3600
@@ -90,18 +90,19 @@ def _why_uncached(tokenizing: Tokenizing, source: Source, root: Path) -> str | N
 
 def _key(tokenizing: Tokenizing, source: Source) -> str:
     tokenizer = tokenizing.tokenizer
-    switches = ("split_special_tokens", "sanitize_control_tokens", "chat_control_tokens")
+    switches = ("split_special_tokens", "sanitize_control_tokens")
     facts = [
         [source.label, source.spelling, source.limit],
         [(path, file_digest(path)) for path in source.files],
         # Slices of one data set have the same files.
         [getattr(source.table, name, None) for name in ("num_rows", "_fingerprint")],
-        [getattr(tokenizing.args, name) for name in _ARGUMENTS],
+        [tokenizing.encoder.lengths, *(getattr(tokenizing.args, name) for name in _ARGUMENTS)],
         [tokenizer.backend_tokenizer.to_str(), type(tokenizer), tokenizer.special_tokens_map],
         [getattr(tokenizer, name, None) for name in switches],
         [tokenizer.chat_template, tokenizing.encoder.day, tokenizing.encoder.opening],
         [importlib.metadata.version(name) for name in ("transformers", "tokenizers", "jinja2")],
         [file_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))],
+        os.getuid() if hasattr(os, "getuid") else None,  # no other user can read the entry
     ]
     return hashlib.sha256(json.dumps(facts, default=repr).encode()).hexdigest()[:32]
 
@@ -135,9 +136,9 @@ def _locked(folder: Path) -> Iterator[None]:
 def _write(tokenizing: Tokenizing, source: Source, folder: Path) -> Block:
     account = Account()
     try:
-        folder.mkdir(exist_ok=True)
+        folder.mkdir(0o700, exist_ok=True)  # tokens decode to the text, which may be private
         with ExitStack() as stack:
-            files = [stack.enter_context((folder / name).open("wb")) for name in _FILES]
+            files = [stack.enter_context(_private(folder / name).open("wb")) for name in _FILES]
             title = printable(source.label[-40:])
             bar = tqdm(desc=title, unit=" rows", delay=3, leave=False, disable=None)
             stack.enter_context(bar)
@@ -167,7 +168,13 @@ def _seal(folder: Path, account: Account) -> None:
     """The manifest comes last. Without it, or with other digests, an entry is built anew."""
     digests = {name: file_digest(folder / name) for name in _FILES}
     manifest = {"format": FORMAT, "version": VERSION, "files": digests}
-    (folder / _MANIFEST).write_text(json.dumps(manifest | {"account": dataclasses.asdict(account)}))
+    text = json.dumps(manifest | {"account": dataclasses.asdict(account)})
+    _private(folder / _MANIFEST).write_text(text)
+
+
+def _private(path: Path) -> Path:
+    path.touch(0o600)
+    return path
 
 
 def _open(folder: Path) -> Block | None:
@@ -182,8 +189,9 @@ def _open(folder: Path) -> Block | None:
 def _remove_unused(root: Path) -> None:
     for folder in root.iterdir():
         with suppress(OSError):  # a Timeout is one too: the entry is in use
-            is_old = time.time() - folder.stat().st_mtime > _KEEP_SECONDS
-            if is_old and re.fullmatch(r"[0-9a-f]{32}", folder.name) and _is_ours(folder):
+            if not (re.fullmatch(r"[0-9a-f]{32}", folder.name) and _is_ours(folder)):
+                continue
+            if time.time() - folder.stat().st_mtime > _KEEP_SECONDS:
                 with FileLock(f"{folder}.lock", timeout=0):
                     shutil.rmtree(folder)
 

@@ -25,8 +25,8 @@ _MOST_TURNS_WITHOUT_ROOM = 8
 class ChatEncoder(Encoder):
     """Each reply follows the very tokens that inference builds for it."""
 
-    def __init__(self, tokenizer: Any, args: DataArgument) -> None:
-        super().__init__(tokenizer, args)
+    def __init__(self, tokenizer: Any, args: DataArgument, positions: int | None = None) -> None:
+        super().__init__(tokenizer, args, positions)
         self.template = Template(tokenizer, args.template_date)
         self.frame, self.day = self.template.reply_frame(), self.template.day
         self.can_think = THINKING in self.template.names
@@ -60,12 +60,12 @@ class ChatEncoder(Encoder):
             ends_within = self._ends_within(messages, variables)
             turns = list(self._turns(messages, variables)) if ends_within else []
         fits = bool(turns) and self._fits(turns)
-        shorten = self._oldest if self.args.long_rows == "balance" else self._newest
+        shorten = self._oldest if self.lengths.long_rows == "balance" else self._newest
         turns = turns if fits else shorten(messages, variables)
 
         keys = {key for message in row.messages for key in message} - _OUR_KEYS
         unread = frozenset((keys | variables.keys()) - self.template.names)
-        encoded = Encoded(chain(turns, self.args.max_length), not fits, unread)
+        encoded = Encoded(chain(turns, self.lengths.example), not fits, unread)
         if len(messages) < len(row.messages):
             encoded.remarks.add("messages after the last reply are not used")
         if "tool_calls" in keys and self._drops_text_of_calls(messages, variables):
@@ -97,7 +97,7 @@ class ChatEncoder(Encoder):
         turns: list[Turn] = []
         for turn in self._turns(messages, variables):
             if not self._fits([turn]):
-                if fitting := sum(span.end <= self.args.max_length for span in turn.earlier):
+                if fitting := sum(span.end <= self.lengths.example for span in turn.earlier):
                     turns.append(turn.first(fitting))
                 kept = sum(len(each.earlier) + 1 for each in turns)
                 part = messages[: reply_places(messages)[kept] + 1]
@@ -107,14 +107,15 @@ class ChatEncoder(Encoder):
         return turns
 
     def _newest(self, messages: list[Message], variables: dict[str, Any]) -> list[Turn]:
-        """Keeps the system text, and the most exchanges from the end that fit."""
+        """Keeps the system text, and the most exchanges from the end that fit, if any does."""
         starts = [i for i, message in enumerate(messages) if message["role"] == "user"] or [0]
         system = [message for message in messages[: starts[0]] if message["role"] != "assistant"]
 
         def newest(count: int) -> list[Message]:
             return system + messages[starts[-count] :]
 
-        counts = range(1, min(len(starts), self.args.max_length))
+        has_greeting = len(system) < starts[0]  # then all exchanges are less than the whole
+        counts = range(1, min(len(starts) + has_greeting, self.lengths.example))
         if counts and not self._ends_within(newest(1), variables):
             counts = range(0)  # or each step of the search would tokenize a huge last exchange
         most = bisect.bisect(
@@ -124,10 +125,12 @@ class ChatEncoder(Encoder):
         for count in range(most, 0, -1):
             if self._fits(turns := list(self._turns(newest(count), variables))):
                 return turns
+        if not self.lengths.cuts:
+            return []
         return self._cut(newest(1) if starts[1:] else messages, variables)
 
     def _fits(self, turns: list[Turn]) -> bool:
-        return all(turn.length <= self.args.max_length for turn in turns)
+        return all(turn.length <= self.lengths.example for turn in turns)
 
     def _ends_within(self, messages: list[Message], variables: dict[str, Any]) -> bool:
         return self._fits([self._turn(messages, variables)])
@@ -165,9 +168,6 @@ class ChatEncoder(Encoder):
         # A token that spans the seam is one that inference can never produce.
         seamless = whole[: len(prompt)] == prompt
         reply = whole[len(prompt) :] if seamless else self.continuation(text[len(prompt_text) :])
-        if getattr(self.tokenizer, "sanitize_control_tokens", False):
-            # Such a tokenizer reads a special token inside a message as text.
-            prompt = self.template.render(messages[:-1], variables, ask=True, tokenize=True)
         if self.frame.end_token is None:
             self.fallbacks.add("The chat template has no end token, so replies end with EOS.")
             return Turn(prompt, [*reply, self.eos], [])
@@ -198,7 +198,7 @@ class ChatEncoder(Encoder):
         end, excess = self._excess(first := next(turns), messages, variables)
         kept, without_room = [], 0
         for turn in itertools.chain([first], turns):
-            if (turn := turn.without(end, excess).cut_to(self.args.max_length)).reply:
+            if (turn := turn.without(end, excess).cut_to(self.lengths.example)).reply:
                 kept.append(turn)
             # A prompt may shrink as the template drops reasoning, but not after so many more turns.
             without_room = 0 if turn.reply else without_room + 1
@@ -211,8 +211,10 @@ class ChatEncoder(Encoder):
     ) -> tuple[int, int]:
         """Where the user's text ends in the prompt, and how many of its tokens must go."""
         users = [i for i, message in enumerate(messages) if message["role"] == "user"]
-        excess = len(first.prompt) - self.args.src_length
-        if not users or (excess <= 0 and self.args.long_rows != "balance"):
+        # Of an exchange with tool calls, all that follows the first prompt needs room.
+        last = first if len(reply_places(messages)) == 1 else self._turn(messages, variables)
+        excess = len(first.prompt) - self.lengths.prompt_room(last.length - len(first.prompt))
+        if not users or (excess <= 0 and self.lengths.long_rows != "balance"):
             return 0, 0
         # The user's text alone is cut, so that the template's tokens on both sides stay.
         marked = [*messages[: users[-1]], {**messages[users[-1]], "content": MARK}]
@@ -220,8 +222,8 @@ class ChatEncoder(Encoder):
         asked = self.template.render(messages[: users[-1] + 1], variables, ask=True)
         end = len(self.tokens(asked)) - len(self.tokens(closing))
         text = len(self.tokens(messages[users[-1]]["content"]))
-        room = self.args.max_length - (len(first.prompt) - text)
-        if self.args.long_rows == "balance":
+        room = self.lengths.example - (len(first.prompt) - text)
+        if self.lengths.long_rows == "balance":
             excess = max(text - max(prompt_share(text, len(first.reply), room), 1), 0)
         elif excess >= text:
             # The system text alone fills src_length, so text and reply share what is left.

@@ -27,9 +27,9 @@ def windows(source: Source, tokenizing: Tokenizing) -> Block:
     """Each window is a row, which starts with BOS if the model has one. The last may be short."""
     args, built = tokenizing.args, BlockBuilder()
     text = "".join(read_text(file, args.encoding) for file in source.files)
-    tokens = tokenizing.encoder.tokens(text)
+    tokens = tokenizing.encoder.text_tokens(text)
     opening = tokenizing.encoder.opening
-    room = max(args.max_length - len(opening), 1)
+    room = max(tokenizing.encoder.lengths.window - len(opening), 1)
     for number, start in enumerate(range(0, len(opening + tokens) - 1, room)[: source.limit]):
         window = opening + tokens[start : start + room]
         built.account.read += 1

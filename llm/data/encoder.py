@@ -1,12 +1,15 @@
 """Turns rows into tokens without a chat template: plain `text`, and prompts with replies."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from llm.arguments import DataArgument
+from llm.data.control_tokens import ControlTokens, continuation, encode_escaped
 from llm.data.formats.rows import RowError
+from llm.data.lengths import Lengths
 from llm.data.long_texts import PIECE, Encode, Tokens, encode_texts, in_pieces, plain_encoder
 from llm.data.shapes import Conversation
 from llm.data.tailoring import tailored
@@ -14,6 +17,8 @@ from llm.data.templates import MARK
 from llm.errors import InputError
 
 _REMEMBERED_PIECES = 256
+SPELLS_CONTROL = "a control token's spelling is kept as text, since already_templated is not set"
+LOOKS_TEMPLATED = "a row starts with a control token's spelling"
 
 
 @dataclass
@@ -33,8 +38,10 @@ class Encoder:
     # Whether the template reads `enable_thinking`.
     can_think = False
 
-    def __init__(self, tokenizer: Any, args: DataArgument) -> None:
+    def __init__(self, tokenizer: Any, args: DataArgument, positions: int | None = None) -> None:
         self.tokenizer, self.args = tokenizer, args
+        self.lengths = Lengths.of(args, tokenizer, positions)
+        self.controls = ControlTokens(tokenizer, args.already_templated)
         self.fallbacks: set[str] = set()
         self._known: dict[str, Tokens] = {}
         # A row's texts start alike, so most pieces of a long one come again.
@@ -46,9 +53,10 @@ class Encoder:
     def encode(self, rows: Sequence[Conversation]) -> list[Encoded | RowError]:
         """Tokenizes the rows' texts in one call, which runs on every core."""
         self.fallbacks = set()  # those of these rows alone, since each source caches its own
-        rows = [tailored(row, self.args, self.can_think) for row in rows]
+        rows = [self._escaped(tailored(row, self.args, self.can_think)) for row in rows]
         plans = [self._attempt(self._plan, row) for row in rows]
         texts = list(dict.fromkeys(text for plan in plans for text in self._texts(plan)))
+        texts = [text for text in texts if not self.controls.is_escaped(text)]
         self._known = dict(zip(texts, encode_texts(self.tokenizer, texts), strict=True))
         self._remembering = functools.lru_cache(_REMEMBERED_PIECES)(plain_encoder(self.tokenizer))
         try:
@@ -60,15 +68,39 @@ class Encoder:
             self._known, self._remembering = {}, None
 
     def tokens(self, text: str) -> Tokens:
+        """A control token's spelling becomes that token, unless the text was escaped."""
         if text in self._known:
             return list(self._known[text])
+        if self.controls.is_escaped(text):
+            return encode_escaped(self._tokens, text)
+        return self._tokens(text)
+
+    def text_tokens(self, text: str) -> Tokens:
+        """The tokens of a user's text."""
+        return self.tokens(self.controls.escape(text))
+
+    def continuation(self, text: str) -> Tokens:
+        return continuation(self.tokens, text)
+
+    def _tokens(self, text: str) -> Tokens:
         encode = plain_encoder(self.tokenizer)
         return encode(text) if len(text) <= PIECE else in_pieces(self._remembering or encode, text)
 
-    def continuation(self, text: str) -> Tokens:
-        """Its tokens, without the space that SentencePiece puts at the start of a text."""
-        anchor, both = self.tokens("\n"), self.tokens("\n" + text)
-        return both[len(anchor) :] if both[: len(anchor)] == anchor else self.tokens(text)
+    def _escaped(self, row: Conversation) -> Conversation:
+        escape = self.controls.escape
+        messages = [escape(message, message["role"] == "assistant") for message in row.messages]
+        if row.text and (document := self.controls.without_end(row.text)) != row.text:
+            row = dataclasses.replace(row, text=document)
+        text, variables = escape(row.text), escape(row.variables)
+        if (messages, text, variables) == (row.messages, row.text, row.variables):
+            return row
+        remarks = row.remarks | {SPELLS_CONTROL}
+        first = row.text or next((m["content"] for m in row.messages if m["role"] == "user"), "")
+        if self.controls.opens(first):
+            remarks |= {LOOKS_TEMPLATED}
+        return dataclasses.replace(
+            row, messages=messages, text=text, variables=variables, remarks=remarks
+        )
 
     @property
     def eos(self) -> int:
@@ -104,7 +136,7 @@ class Encoder:
     def _finish(self, row: Conversation, texts: list[str]) -> Encoded:
         encoded = self._encode(row, texts)
         encoded.remarks |= row.remarks
-        if self.args.train_on_prompt:
+        if self.args.train_on_prompt and row.text is None:
             encoded.sequences = [(tokens, [True] * len(tokens)) for tokens, _ in encoded.sequences]
         return encoded
 
@@ -116,29 +148,39 @@ class Encoder:
         (text,) = pieces
         tokens = text if text[: len(self.opening)] == self.opening else self.opening + text
         tokens += [] if tokens[-1:] == [self.eos] else [self.eos]
-        kept = tokens[: self.args.max_length]
-        return Encoded([(kept, [True] * len(kept))], len(kept) < len(tokens))
+        # A window would part a rendered conversation's reply from its question.
+        is_chat = self.controls.already_templated and self.controls.opens(row.text)
+        size = self.lengths.example if is_chat else self.lengths.window
+        return Encoded(self._windows(tokens, size), truncated=False)
+
+    def _windows(self, tokens: Tokens, size: int) -> list[tuple[Tokens, list[bool]]]:
+        """Each starts with BOS and the token before it, so that every token is learned once."""
+        opening = self.opening if size > len(self.opening) + 1 else []
+        windows = [(tokens[:size], [True] * min(size, len(tokens)))]
+        given = len(opening) + 1
+        for start in range(size, len(tokens), size - given):
+            window = opening + tokens[start - 1 : start + size - given]
+            windows.append((window, [False] * given + [True] * (len(window) - given)))
+        return windows
 
     def _exchanges(self, pieces: list[Tokens]) -> Encoded:
         pairs = list(zip(pieces[::2], pieces[1::2], strict=True))
-        balances = self.args.long_rows == "balance"
+        balances = self.lengths.long_rows == "balance"
         from_the_start = balances and not self.args.mask_history
         truncated = False
         turns: list[tuple[Tokens, Tokens]] = []
-        room = self.args.max_length - len(self.opening)
+        room = self.lengths.example - len(self.opening)
         for source, reply in pairs if from_the_start else reversed(pairs):
             target = [*reply, self.eos]
-            most = self.args.src_length - len(self.opening)
-            most = prompt_share(len(source), len(target), room) if balances else most
-            # A source loses its start: its end is what the reply follows from.
-            excess = max(len(source) - most, 0)
-            source = source[excess:]
-            fits = len(source) + len(target) <= room and not (balances and excess)
-            truncated |= bool(excess) or not fits
-            if fits or not turns or (from_the_start and source):
-                turns.append((source, target[: max(room - len(source), 0)]))
-            if not fits:
+            if truncated := len(source) + len(target) > room:
+                most = self.lengths.prompt_room(len(target)) - len(self.opening)
+                most = prompt_share(len(source), len(target), room) if balances else most
+                # A source loses its start: its end is what the reply follows from.
+                source = source[max(len(source) - most, 0) :]
+                if self.lengths.cuts and (not turns or (from_the_start and source)):
+                    turns.append((source, target[: max(room - len(source), 0)]))
                 break
+            turns.append((source, target))
             room -= len(source) + len(target)
 
         tokens, supervised = list(self.opening), [False] * len(self.opening)
@@ -146,7 +188,7 @@ class Encoder:
             learned = number == len(turns) or not self.args.mask_history
             tokens += source + target
             supervised += [False] * len(source) + [learned] * len(target)
-        return Encoded([(tokens, supervised)], truncated)
+        return Encoded([(tokens, supervised)] if turns else [], truncated)
 
 
 def prompt_share(prompt: int, reply: int, room: int) -> int:

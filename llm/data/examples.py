@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llm.arguments import DataArgument
-from llm.data.account import Account
-from llm.data.blocks import INDEX, Block, BlockBuilder
+from llm.data.account import LONG, Account
+from llm.data.blocks import INDEX, NO_ROOM, Block, BlockBuilder
 from llm.data.encoder import Encoded
 from llm.data.formats.rows import Row
 from llm.errors import InputError
@@ -89,7 +89,7 @@ class Examples:
             if "attention_mask" in row:
                 real = np.asarray(row["attention_mask"], dtype=bool)
                 tokens, labels = tokens[real], labels[real]
-            if len(tokens) > args.max_length:
+            if args.is_set("max_length") and len(tokens) > args.max_length:
                 raise InputError(
                     f"Row {number} has {len(tokens)} tokens, and max_length is "
                     f"{args.max_length}. Use Examples.from_rows with a larger one."
@@ -132,6 +132,12 @@ class Examples:
     @property
     def largest_token(self) -> int:
         return int(self.column("largest").max(initial=0))
+
+    def coverage(self) -> dict[str, int]:
+        """The rows that a score of these examples leaves out or sees only a part of, if any."""
+        left_out = sum(self.account.dropped.get(reason, 0) for reason in (LONG, NO_ROOM))
+        counts = {"rows_too_long": left_out, "rows_truncated": self.account.truncated}
+        return {name: count for name, count in counts.items() if count}
 
     def fingerprint(self) -> str:
         """Changes whenever any token, label or border does."""

@@ -27,10 +27,15 @@ def encode_texts(tokenizer: Any, texts: Sequence[str]) -> list[Tokens]:
 
 def encode_documents(tokenizer: Any, texts: Sequence[str]) -> list[Tokens]:
     """With what the tokenizer adds around a text, such as BOS."""
+    before, after = added_around(tokenizer)
+    return [before + tokens + after for tokens in encode_texts(tokenizer, texts)]
+
+
+def added_around(tokenizer: Any) -> tuple[Tokens, Tokens]:
+    """What the tokenizer puts before a text, and after it."""
     bare, dressed = plain_encoder(tokenizer)("a"), tokenizer.encode("a")
     start = dressed.index(bare[0])
-    before, after = dressed[:start], dressed[start + len(bare) :]
-    return [before + tokens + after for tokens in encode_texts(tokenizer, texts)]
+    return dressed[:start], dressed[start + len(bare) :]
 
 
 def plain_encoder(tokenizer: Any) -> Encode:

@@ -8,7 +8,10 @@ from numpy.typing import NDArray
 
 
 def pack(lengths: NDArray[np.int64], capacity: int) -> list[list[int]]:
-    """Returns each pack's examples. Longest first, each goes to the pack that it fills best."""
+    """Returns each pack's examples. Longest first, each goes to the pack that it fills best.
+
+    An example that is longer than `capacity` has a pack of its own.
+    """
     packs: list[list[int]] = []
     by_room: dict[int, list[list[int]]] = defaultdict(list)
     rooms: list[int] = []  # the keys of `by_room` that have a pack, in order

@@ -1,5 +1,6 @@
 """Loads a run's splits."""
 
+import copy
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -20,14 +21,19 @@ logger = logging.getLogger(__name__)
 
 
 def load_splits(
-    args: DataArgument, tokenizer: Any, splits: Sequence[str] | None = None
+    args: DataArgument,
+    tokenizer: Any,
+    splits: Sequence[str] | None = None,
+    *,
+    positions: int | None = None,
 ) -> dict[str, Any]:
     """`Examples` for the named splits of `train`, `dev` and `test`; by default, those that exist.
 
     The tokenizer is given the template that the arguments choose. With `args.lazy`, the train
-    split is a stream, which only the trainer reads.
+    split is a stream, which only the trainer reads. `positions` is the model's own length, which
+    limits a row unless `max_length` is set. By default it is the tokenizer's `model_max_length`.
     """
-    return read_splits(args, tokenizer, splits)
+    return read_splits(args, tokenizer, splits, positions=positions)
 
 
 def read_splits(
@@ -35,6 +41,7 @@ def read_splits(
     tokenizer: Any,
     splits: Sequence[str] | None,
     *,
+    positions: int | None = None,
     calibrates: bool = False,
     takes_corpora: bool = False,
 ) -> dict[str, Any]:
@@ -45,7 +52,7 @@ def read_splits(
         picks = pick_sources(args, splits, faults, calibrates)
     with faults.gather():
         choose_template(args, tokenizer)
-        tokenizing = Tokenizing(tokenizer, args)
+        tokenizing = Tokenizing(tokenizer, args, positions)
     if picks is None or tokenizing is None:
         raise InputError(*faults)
 
@@ -55,12 +62,21 @@ def read_splits(
     if args.lazy and picks["train"]:
         with faults.gather():
             loaded["train"] = Stream(tokenizing, picks["train"], picks["general"])
+    readers = dict.fromkeys(picks, tokenizing)
+    if calibrates and not args.long_rows:  # nothing is learned, so a part of a row is of use too
+        cutting = copy.copy(args)
+        cutting.long_rows = "truncate"
+        readers |= dict.fromkeys(("train", "general"), Tokenizing(tokenizer, cutting, positions))
     streamed = ("train", "general") if args.lazy else ()
     parts = {
-        role: [] if role in streamed else _load(tokenizing, picks[role], faults, takes_corpora)
+        role: [] if role in streamed else _load(readers[role], picks[role], faults, takes_corpora)
         for role in ("train", "general", "dev", "test")
     }
     faults.raise_any()
+    for role, found in parts.items():
+        is_trained = role in ("train", "general") and "train" in (splits or SPLITS)
+        for part, pick in zip(found, picks[role], strict=False):  # a stream has no parts
+            readers[role].check(part.block.account, pick.source.label, is_trained)
 
     for split in ("dev", "test"):
         pairs = zip(parts[split], picks[split], strict=True)

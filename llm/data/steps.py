@@ -106,8 +106,9 @@ class Units:
     def describe(self) -> str:
         if not self.packs:
             return "examples"
-        capacity = len(self.packs) * self.examples.args.max_length
-        return f"packs, {self.examples.lengths.sum() / capacity:.1%} full"
+        size = self.examples.args.max_length
+        filled = self.examples.lengths.clip(max=size).sum()
+        return f"packs, {filled / (len(self.packs) * size):.1%} full"
 
 
 class Steps:
@@ -153,7 +154,9 @@ class StreamSteps:
         self, stream: Stream, dealer: Dealer, seed: int, count: int, check: Callable[[Any], Any]
     ) -> None:
         self.dataset, self.dealer, self.seed = stream, dealer, seed
-        self._count, self._check = count, check
+        self._count = count
+        # Each may refuse a window.
+        self.checks = [check]
         self.seek(None)
 
     def __len__(self) -> int:
@@ -198,6 +201,7 @@ class StreamSteps:
     def _next_window(self) -> None:
         start = {"window": self._start["window"] + 1, "cursors": self.dataset.cursors()}
         examples = self.dataset.window()
-        self._check(examples)
+        for check in self.checks:
+            check(examples)
         self._start = start | {"fingerprint": examples.fingerprint()}
         self._units, self._used = Units(examples, self.seed), 0

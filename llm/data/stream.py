@@ -123,6 +123,7 @@ class Stream:
             if not passes:
                 feeds[number].cursor.account.add(parts[-1].block.account)
         for feed in feeds:
+            self.tokenizing.check(feed.cursor.account, feed.pick.source.label, is_trained=True)
             if feed.cursor.passes and not feed.cursor.account.kept:
                 raise InputError(
                     f"Every row of {feed.pick.source.label} is in dev or test too, so none is left "

@@ -86,16 +86,14 @@ class Template:
         self.names = set(re.findall(r"\w+", source)) - (reserved - {"tools", "documents"})
         self._texts: dict[bool, str] = {}
 
-    def render(
-        self, messages: list[Message], variables: dict[str, Any], ask: bool, tokenize: bool = False
-    ) -> Any:
+    def render(self, messages: list[Message], variables: dict[str, Any], ask: bool) -> str:
         """The conversation's text. With `ask`, it is the prompt for the next reply."""
         try:
             return self.tokenizer.apply_chat_template(
                 messages,
                 chat_template=self._text(variables.get("tools")),
                 add_generation_prompt=ask,
-                tokenize=tokenize,
+                tokenize=False,
                 return_dict=False,
                 **{name: value for name, value in variables.items() if name in self.names},
             )

@@ -25,7 +25,11 @@ def score_replies(
     if left := len(examples) - len(pairs):
         note(f"{left:,} examples have no prompt, so ROUGE and BLEU leave them out.")
     most, positions = sampling.max_new_tokens, answers.engine.positions
-    rooms = [most or examples.args.max_length - len(prompt) for prompt, _ in pairs]
+    size, is_limit = examples.args.max_length, examples.args.is_set("max_length")
+    rooms = [
+        most or (size - len(prompt) if is_limit else max(size, len(reply)))
+        for prompt, reply in pairs
+    ]
     asked = [
         (prompt, max(min(room, positions - len(prompt)), 1))
         for (prompt, _), room in zip(pairs, rooms, strict=True)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from llm.data.batches import Batch
 from llm.data.layout import Layout, Stem, arrange, common_length
-from llm.data.prompts import NO_LIMIT
+from llm.data.lengths import NO_LIMIT
 from llm.errors import InputError, ScullerError
 from llm.modeling.anatomy import positions_of, steady_length
 from llm.modeling.precision import Precision

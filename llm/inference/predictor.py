@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from llm.arguments import GenerateArgument
-from llm.arguments.inference import BATCH_SIZE
+from llm.arguments.inference import BATCH_SIZE, PromptArgument
 from llm.data.formats.rows import MAX_CHARACTERS, RowError, check_depth, is_decoded
 from llm.data.prompts import Prompt, Prompter
 from llm.data.shapes import Conversation, Spelling
@@ -34,13 +34,15 @@ class Predictor:
         *,
         batch_size: int = BATCH_SIZE,
         fast_path: bool = True,
+        long_rows: str | None = None,
     ) -> None:
+        PromptArgument(long_rows=long_rows)  # for its faults
         self.model, self.tokenizer, self.args = model, tokenizer, args or GenerateArgument()
         self.engine = Engine.of(model, batch_size, fast_path)
         self.new_tokens = self.args.max_new_tokens or _NEW_TOKENS
         positions = self.engine.positions
-        limit = positions - min(self.new_tokens, positions // 2)
-        self.prompter = Prompter(tokenizer, limit)
+        shortened = positions - min(self.new_tokens, positions // 2)
+        self.prompter = Prompter(tokenizer, positions - 1, shortened, long_rows == "truncate")
         self._answered = 0
         for fallback in self.engine.runner.fallbacks:
             logger.warning(fallback)
@@ -68,8 +70,8 @@ class Predictor:
         self._answered += len(prompts)
         if cut := sum(prompt.truncated for prompt in prompts):
             logger.warning(
-                f"{cut:,} of {len(prompts):,} prompts are cut to {self.prompter.limit:,} tokens, "
-                "to leave room for max_new_tokens."
+                f"{cut:,} of {len(prompts):,} prompts are shortened, since the model takes only "
+                f"{engine.positions:,} tokens."
             )
         drafts = [
             Draft(number, engine.row(prompt.tokens), self._room(prompt), prompt.is_open)

@@ -26,9 +26,11 @@ def check_fit(model: Any, splits: Mapping[str, Examples | Stream]) -> None:
             message = (
                 f"The {split} split has examples longer than the model's {positions} positions"
                 f"{f', less {prefix} for the prefix' if prefix else ''}. Set max_length to "
-                f"{positions - prefix}, and src_length below it."
+                f"{positions - prefix}."
             )
-            if (family_of(model.config) or Family()).learned_positions:
+            # Only a length that the user set says that going past the model's is meant.
+            is_meant = examples.args.is_set("max_length")
+            if (family_of(model.config) or Family()).learned_positions or not is_meant:
                 faults.append(message)
             elif message not in examples.fallbacks:
                 examples.fallbacks.append(message)

@@ -151,7 +151,8 @@ class Job:
         self.files = Files(self.choices, self.tokenizer, run.quant.do_ptq)
 
     def _load_data(self) -> None:
-        self.splits = rows.load_data(self.run, self.tokenizer)
+        positions = positions_for_text(self.source.plan.model)
+        self.splits = rows.load_data(self.run, self.tokenizer, positions)
         check_fit(self.source.plan.model, self.splits)
         for split in (
             self.splits.keys() - {"train"} if self.run.data.eval_with_do_generation else ()

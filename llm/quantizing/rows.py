@@ -17,11 +17,13 @@ from llm.data.stream import Stream
 from llm.modeling.devices import total_memory
 
 
-def load_data(run: Run, tokenizer: Any) -> dict[str, Any]:
+def load_data(run: Run, tokenizer: Any, positions: int) -> dict[str, Any]:
     """`train` is what calibrates. The tokenizer gets the template that the export is saved with."""
     data = as_tuned(run.data.without(*BATCHING), tokenizer)
     if wanted := ["train"] * bool(run.quant.steps) + run.training.splits:
-        return read_splits(data, tokenizer, wanted, calibrates=True, takes_corpora=True)
+        return read_splits(
+            data, tokenizer, wanted, positions=positions, calibrates=True, takes_corpora=True
+        )
     choose_template(data, tokenizer)
     return {}
 
@@ -38,7 +40,8 @@ def calibration_examples(
             "used once."
         )
     order = np.random.RandomState(run.training.order_seed).permutation(len(examples))
-    return [examples.example(int(index)) for index in order[: batches * size]]
+    chosen = order[: batches * size]
+    return [examples.example(int(index))[: run.data.max_length] for index in chosen]
 
 
 def scored_examples(

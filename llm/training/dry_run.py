@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from peft import PeftModel
 
 from llm.arguments import DataArgument, ModelArgument, TrainingArguments
 from llm.arguments.base import warn_unused
@@ -25,6 +24,7 @@ from llm.modeling.precision import choose_precision, dtype_name
 from llm.modeling.runner import Runner
 from llm.parallel.plan import Plan
 from llm.training.memory import estimate_memory
+from llm.training.memory_check import ways_to_save
 from llm.training.optimizers import galore_weights
 from llm.training.preflight import inspect
 
@@ -138,12 +138,7 @@ def print_memory(plan: Plan, runner: Runner, steps: Iterable[Step], device: torc
 def _ways_to_fit(args: TrainingArguments, runner: Runner) -> Iterator[str]:
     if args.per_device_train_batch_size > 1:
         yield "a lower per_device_train_batch_size with more gradient_accumulation_steps"
-    if not args.recompute:
-        yield "recompute"
-    if not (args.bf16 or args.fp16):
-        yield "bf16"
-    if not isinstance(runner.model, PeftModel):
-        yield "lora"
+    yield from ways_to_save(args, runner)
     yield "a lower max_length"
 
 

@@ -5,10 +5,15 @@ from os import PathLike
 from typing import Any
 
 from llm.checkpoint.checkpoints import Checkpoint
+from llm.data import Examples
+from llm.data.steps import StreamSteps
+from llm.data.stream import Stream
 from llm.errors import InputError, ScullerError, StoppedError
+from llm.parallel.plan import Plan
 from llm.training import resuming
 from llm.training.identity import Identity, model_identity, run_identity
 from llm.training.loop import Loop
+from llm.training.memory_check import MemoryCheck
 from llm.training.records import write_records
 
 
@@ -28,7 +33,15 @@ def launch(trainer: Any, resume: str | PathLike[str] | bool | None) -> None:
         start = ranks.on_first(find_start) if writes else None
         if writes:
             ranks.check_shared(trainer.output.path)
-        loop = Loop(trainer, trainer.get_train_dataloader(), start)
+        steps = trainer.get_train_dataloader()
+        # Several ranks could judge differently here. The command has checked for them already.
+        if args.processes == 1 and isinstance(trainer.train_dataset, Examples | Stream):
+            plan, runner = Plan(trainer.model, args), trainer.runner
+            check = MemoryCheck(plan, runner, trainer.args.device, is_loaded=True)
+            check(trainer.train_dataset)
+            if isinstance(steps, StreamSteps):
+                steps.checks.append(check)
+        loop = Loop(trainer, steps, start)
         # Nothing on disk changes until here, when the run is known to be able to start.
         if writes:
             ranks.on_first(lambda: resuming.make_room(trainer.output, start))

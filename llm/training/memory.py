@@ -36,10 +36,20 @@ def estimate_memory(
     if args.galore_optim_per_parameter and args.gradient_accumulation_steps == args.processes == 1:
         parts["gradients"] -= sum(sorted(weight.nbytes for weight in low_rank)[:-1])
     if on_cpu:
-        slack = 0 if saves_memory(plan.model_args, args) else _CPU_SLACK
-        parts["the allocator's gaps"] = round(slack * parts["activations"])
+        parts["the allocator's gaps"] = round(_slack(plan) * parts["activations"])
         parts["Python and libraries"] = psutil.Process().memory_info().rss
     return parts
+
+
+def activation_bytes(plan: Plan, runner: Runner, step: Step, on_cpu: bool) -> int:
+    """What a step takes on the fullest rank, beyond what that holds anyway."""
+    stages = range(plan.degrees.pipeline)
+    size = max(_Shape(plan, runner, on_cpu, stage).step_bytes(step) for stage in stages)
+    return round(size * (1 + _slack(plan))) if on_cpu else size
+
+
+def _slack(plan: Plan) -> float:
+    return 0 if saves_memory(plan.model_args, plan.args) else _CPU_SLACK
 
 
 def tokens_that_fit(plan: Plan, runner: Runner, free: int) -> int:

@@ -1,6 +1,6 @@
 """The checks that need torch or a tokenizer, but no weights. Their faults come together."""
 
-import dataclasses
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +20,7 @@ from llm.modeling.quantized import check_trainable, scheme_of
 from llm.parallel.plan import Plan
 from llm.training import resuming
 from llm.training.identity import run_identity
+from llm.training.memory_check import check_before_loading
 from llm.training.optimizers import galore_weights
 from llm.training.output import RunOutput
 from llm.training.parent import check_schedule
@@ -64,7 +65,8 @@ def inspect(
         and not data_args.template_date
         and (day := start.manifest["identity"].get("template_date"))
     ):
-        data_args = dataclasses.replace(data_args, template_date=day)
+        data_args = copy.copy(data_args)  # `replace` would make every key count as set
+        data_args.template_date = day
     with faults.gather():
         config = load_config(model_args)
         if args.do_train and not model_args.has_adapter:
@@ -76,7 +78,8 @@ def inspect(
     if config is not None:
         with faults.gather():
             tokenizer = load_tokenizer(model_args)
-            splits = load(data_args, tokenizer, args.splits)
+            positions = None if skeleton is None else positions_for_text(skeleton)
+            splits = load(data_args, tokenizer, args.splits, positions=positions)
             if skeleton is not None:
                 check_fit(skeleton, splits)
             for split in splits.keys() - {"train"} if data_args.eval_with_do_generation else ():
@@ -84,6 +87,10 @@ def inspect(
     if tokenizer and skeleton is not None and args.tasks:
         with faults.gather():
             Benchmarks(args.tasks, tokenizer).check_fit(positions_for_text(skeleton))
+    # A dry run may be for another machine's device, and has an estimate of its own.
+    if "train" in splits and not (faults or args.dry_run):
+        with faults.gather():
+            check_before_loading(model_args, args, splits["train"])
     if writes and "train" in splits and not faults:
         with faults.gather():
             identity = run_identity(args, splits["train"], splits.get("dev"))

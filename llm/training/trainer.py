@@ -402,6 +402,8 @@ class SFTTrainer(transformers.Trainer):
         except NotFiniteError:  # as with the loss, one overflow need not end the run
             self.note("An evaluation has only its loss, since the model's output was no number.")
             scores.setdefault(self.settings.best_metric, math.nan)
+        if isinstance(examples, Examples):  # a corpus has no rows
+            scores |= examples.coverage()
         scores = {f"{prefix}_{name}": value for name, value in scores.items()}
         self.results |= scores
         return scores

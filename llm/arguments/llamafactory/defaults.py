@@ -59,6 +59,7 @@ def defaults(
         yield from _of_a_run(ours)
     if "export_quantization_bit" in said:  # it counts examples
         yield from {"per_device_train_batch_size": 1, "gptq_step": 128, "max_length": 1024}.items()
+        yield "long_rows", "truncate"
     if (is_its or "quantization_bit" in said) and ours.get("weight_quantize_algo") in BLOCKWISE:
         yield "weight_double_quant", True
     if ours.get("do_train") and not any(map(ours.get, ("lora_path", *_OUR_METHODS))):
@@ -66,7 +67,9 @@ def defaults(
 
 
 def _of_a_run(ours: Keys) -> Iterator[tuple[str, Any]]:
-    if "src_length" not in ours:
+    if "src_length" in ours:
+        yield "long_rows", "truncate"
+    elif "max_length" in ours:  # cutoff_len means that rows are cut
         yield "long_rows", "balance"
     if not ours.get("do_train"):
         return

@@ -16,12 +16,14 @@ from tqdm import tqdm
 from llm.arguments.preprocess import PreprocessArgument
 from llm.data.account import Account, printable
 from llm.data.blocks import checked
+from llm.data.control_tokens import ControlTokens, encode_escaped
+from llm.data.encoder import SPELLS_CONTROL
 from llm.data.formats.json_text import record_of
 from llm.data.formats.rows import Aside, Row, RowError, in_runs, is_decoded
 from llm.data.indexed.documents import corpus_rows
 from llm.data.indexed.files import IndexedWriter, mode_like, token_type
 from llm.data.indexed.provenance import ENDING, provenance_of
-from llm.data.long_texts import PIECE, encode_documents
+from llm.data.long_texts import PIECE, added_around, encode_documents, encode_texts
 from llm.data.messages import as_text, plain_key, with_plain_keys
 from llm.data.sources import Source
 from llm.data.workers import in_order
@@ -49,11 +51,13 @@ def preprocess(
         raise InputError("The tokenizer has no token to end a document with. Set eod_token.")
     kind, total = token_type(len(tokenizer)), Account()
     mode = mode_like(files := [file for source in sources for file in source.files])
+    controls = ControlTokens(tokenizer, args.already_templated)
     with ExitStack() as stack:
         writers = [stack.enter_context(closing(IndexedWriter(p, kind, mode))) for p in prefixes]
         bar = stack.enter_context(tqdm(unit=" rows", leave=False, disable=args.disable_tqdm))
         for source in sources:
-            account, work = Account(), functools.partial(_tokenize, args, tokenizer, source)
+            account = Account()
+            work = functools.partial(_tokenize, args, tokenizer, controls, source)
             rows = corpus_rows(source, args.keys, args.encoding, args.text_documents)
             for run in checked(
                 in_order(
@@ -86,7 +90,13 @@ def preprocess(
     return total
 
 
-def _tokenize(args: PreprocessArgument, tokenizer: Any, source: Source, rows: list[Row]) -> _Tokens:
+def _tokenize(
+    args: PreprocessArgument,
+    tokenizer: Any,
+    controls: ControlTokens,
+    source: Source,
+    rows: list[Row],
+) -> _Tokens:
     result, kept = _Tokens(), []
     account = result.account
     for row in rows:
@@ -103,7 +113,10 @@ def _tokenize(args: PreprocessArgument, tokenizer: Any, source: Source, rows: li
             account.count(account.dropped, "bad", f"{place()} ({error})")
             continue
         if any(texts):
-            kept.append(texts)
+            texts = list(map(controls.without_end, texts)) if args.append_eod else texts
+            kept.append(escaped := controls.escape(texts))
+            if escaped != texts:
+                account.count(account.remarks, SPELLS_CONTROL, place())
         else:
             account.count(account.dropped, "empty", place())
 
@@ -113,8 +126,8 @@ def _tokenize(args: PreprocessArgument, tokenizer: Any, source: Source, rows: li
         # A key's empty text stays as a document without tokens, so that the keys' files line up.
         texts = [each[index] for each in kept]
         documents = [
-            ids + (end if ids[-1:] != end else []) if text else []
-            for text, ids in zip(texts, _encode(tokenizer, texts), strict=True)
+            (ids if ids[-1:] == end else ids + end) if text else []
+            for text, ids in zip(texts, _documents(tokenizer, controls, texts), strict=True)
         ]
         lengths = np.fromiter(map(len, documents), np.int32, len(documents))
         tokens = np.fromiter(itertools.chain.from_iterable(documents), np.int32, lengths.sum())
@@ -135,6 +148,18 @@ def _texts(record: Any, keys: Sequence[str]) -> list[str]:
         if not (texts[-1].isascii() or is_decoded(texts[-1])):
             raise RowError(r"it has half of a character, such as \ud83d. Remove that")
     return texts
+
+
+def _documents(tokenizer: Any, controls: ControlTokens, texts: list[str]) -> list[list[int]]:
+    """The texts are escaped. Those that spell no control token are tokenized together."""
+    plain = iter(_encode(tokenizer, [text for text in texts if not controls.is_escaped(text)]))
+    before, after = added_around(tokenizer)
+
+    def escaped(text: str) -> list[int]:
+        tokens = encode_escaped(lambda piece: encode_texts(tokenizer, [piece])[0], text)
+        return before + tokens + after
+
+    return [escaped(text) if controls.is_escaped(text) else next(plain) for text in texts]
 
 
 def _encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
