@@ -42,6 +42,7 @@ setup(
             "templates/*.jinja",
             "samples/README.md",
             "samples/*/*.json",
+            "samples/*/*.txt",
         ]
     },
     include_package_data=False,

@@ -37,7 +37,8 @@ OURS = {
     "gptq": "sculler:config/smollm/gptq.json",
     "gptq-asym": "sculler:config/smollm/gptq_asym.json",
     "w8a8": "sculler:config/smollm/w8a8.json",
-    "static": "--do_ptq --ptq_step 8",
+    "default": "--do_ptq",
+    "static": "--do_ptq --ptq_step 8 --smooth false",
     "static-balanced": f"--do_ptq --ptq_step 8 {_BALANCED}",
 }
 THEIRS = ("llmcompressor-sym", "llmcompressor-asym", "llmcompressor-w8a8", "gptqmodel-sym")
@@ -48,8 +49,11 @@ def export(name: str, model: str, text: Path, out: Path) -> None:
     if name in OURS:
         config = [word for word in OURS[name].split() if word.endswith(".json")]
         command = [sys.executable, "-m", "llm.run_quant", *config, "--model_name_or_path", model]
-        command += ["--dataset_name_or_path", str(text), "--output_dir", str(out), "--no_do_eval"]
-        command += ["--max_length=512", "--max_samples=32", "--per_device_train_batch_size=4"]
+        # The peers score nothing as they quantize.
+        command += ["--output_dir", str(out), "--no_do_eval", "--max_perplexity_ratio=0"]
+        if name != "default":
+            command += ["--dataset_name_or_path", str(text), "--max_length=512"]
+            command += ["--max_samples=32", "--per_device_train_batch_size=4"]
         command += OURS[name].split()[len(config) :]
     else:
         tool, recipe = name.split("-")

@@ -28,7 +28,7 @@ EXPORTS = {
     "compressed-tensors, W4A16": _INT4,
     "compressed-tensors, W8A16": _INT8,
     "compressed-tensors, W8A8 dynamic": "--do_ptq --act_quant_method dynamic --smooth",
-    "compressed-tensors, W8A8 static": "--do_ptq --smooth",
+    "compressed-tensors, W8A8 static": "--do_ptq --act_quant_method avg --smooth",
 }
 GGUF = {"F16": "--do_ptq --quant_type float16", "Q8_0": _INT8, "Q4_0": _INT4}
 

@@ -24,6 +24,7 @@ def quantize(run: Run) -> None:
 
     from llm.checkpoint.upload import upload
     from llm.modeling.devices import explaining_memory_errors
+    from llm.parallel.ranks import Ranks
     from llm.quantizing import qat
     from llm.quantizing.job import Job, explaining_errors
     from llm.training.dry_run import DONE
@@ -39,6 +40,8 @@ def quantize(run: Run) -> None:
             qat.dry_run(job)
         elif run.training.dry_run:
             print(DONE)
+        elif Ranks().on_first(job.accept_rejected):
+            logger.info(f"Accepted the export that waited in {job.rejected.path}.")
         elif run.quant.do_qat:
             with explaining_errors(), explaining_memory_errors():
                 qat.train_and_export(job)

@@ -69,6 +69,6 @@ def _check_unchanged(data: Calibration, before: Tensor) -> None:
     # The median, since rounding can send a token to another expert.
     if changes.nanmedian() > (1e-3 if data.stream.dtype == torch.float32 else 5e-2):
         raise QuantizationError(
-            f"Shifting or scaling changed what {data.label('').rstrip('.')} computes. Remove "
-            "shift, smooth and do_awq; or, under bf16 or fp16, try without that."
+            f"Shifting or scaling changed what {data.label('').rstrip('.')} computes. Set "
+            "shift, smooth and do_awq to false; or, under bf16 or fp16, try without that."
         )

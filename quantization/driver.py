@@ -110,7 +110,7 @@ class Driver:
                 weights[prefix + key] = Stored(rounded[name], inputs)
                 continue
             # A shift's bias has to cancel a large product.
-            stored = self.recipe.stored(tensor) if step.shift is None else tensor
+            stored = self.recipe.stored(prefix + key, tensor) if step.shift is None else tensor
             weights[prefix + key] = _in_range(prefix + key, stored).to("cpu", copy=True)
             tensor.copy_(stored)
         return weights
@@ -118,7 +118,7 @@ class Driver:
     def _stored_end(self, name: str, tensor: Tensor) -> Tensor | Stored:
         if self.recipe.ends_grid and tensor.ndim == 2:
             return Stored(self.recipe.ends_grid.round(tensor))
-        return _in_range(name, self.recipe.stored(tensor))
+        return _in_range(name, self.recipe.stored(name, tensor))
 
     def _load(self, layer: nn.Module, prefix: str, tensors: dict[str, Tensor]) -> None:
         own = {key.removeprefix(prefix): tensors.pop(key).to(self.device) for key in list(tensors)}

@@ -1,6 +1,7 @@
 """The integer grid of a weight matrix: how its scales are chosen, and rounding onto it."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -62,6 +63,18 @@ class Grid:
         scales, zeros = self.fit(weight, importance)
         levels = self._levels(self._grouped(weight), scales, zeros)
         return self.rounded(levels.flatten(1), scales, zeros)
+
+    def round_stochastically(self, weight: Tensor, seed: int) -> Rounded:
+        """Rounds up with the chance that makes the mean right."""
+        (scales, zeros), groups = self.fit(weight), self._grouped(weight)
+        noise = torch.rand(groups.shape, generator=torch.Generator().manual_seed(seed)) - 0.5
+        levels = self._levels(groups + noise.to(groups.device) * scales[..., None], scales, zeros)
+        return self.rounded(levels.flatten(1), scales, zeros)
+
+    def alignment(self, weight: Tensor) -> float:
+        """1 if the weights lie on the levels, and 0 if they are spread evenly between them."""
+        steps = self._grouped(weight) / self.fit(weight)[0][..., None]
+        return steps.mul_(2 * math.pi).cos_().mean().item()
 
     def nearest(self, weight: Tensor) -> Tensor:
         """The values of `round(weight)`, in fewer passes."""

@@ -1,6 +1,7 @@
 """Rounds one decoder layer, stage by stage. Each stage sees those before it already rounded."""
 
 import copy
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -18,6 +19,9 @@ from quantization.sites import Site, matrix
 from quantization.statistics import Peaks, Products
 from quantization.streams import Stream
 
+# Above this alignment, rounding to the nearest level takes back about half of an update, or more.
+_ALIGNED = 0.25
+
 
 @dataclass
 class Findings:
@@ -28,6 +32,8 @@ class Findings:
     raised_damping: dict[str, float] = field(default_factory=dict)
     # The layers that no calibration token reached.
     unreached: set[str] = field(default_factory=set)
+    # Those that were rounded stochastically, to keep an update.
+    stochastic: set[str] = field(default_factory=set)
 
 
 @dataclass
@@ -113,7 +119,10 @@ class LayerRounder:
         weight, gram = torch.cat(weights), seen.gram.total()
         if gram is not None:
             self.data.checked(site, gram)
-        if gram is None:
+        if self.recipe.keeps_update and self.grid.alignment(weight) > _ALIGNED:
+            self.found.stochastic |= set(labels)
+            whole = self.grid.round_stochastically(weight, zlib.crc32(labels[0].encode()))
+        elif gram is None:
             self.found.unreached |= set(labels if self.gram_rows else ())
             whole = self.grid.round(weight)
         elif how := self.recipe.gptq:

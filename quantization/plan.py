@@ -100,7 +100,7 @@ class Plan:
     def smoothed(self, number: int, recipe: Recipe) -> list[Site]:
         if not (how := recipe.smooth):
             return []
-        usual = Site.folds_scales if how.method == "awq" else _after_norm
+        usual = Site.folds_scales if how.all_folds or how.method == "awq" else _after_norm
         return [site for site in self._sites(number) if how.all_linears or usual(site)]
 
     def explicit_steps(self, recipe: Recipe) -> Iterator[tuple[str, str]]:

@@ -1,6 +1,6 @@
 """What to do to a model, in this package's own terms."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -30,6 +30,8 @@ class Smooth:
     # The numbers of pieces to try, and whether on all batches or only the last.
     pieces: tuple[int, ...] = (3,)
     pools: bool = False
+    # Without `all_linears`: wherever a weight can take the scales, or only after norms.
+    all_folds: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,10 @@ class Recipe:
     dtype: torch.dtype = torch.float32
     vector_dtype: torch.dtype = torch.float32
     ends_grid: Grid | None = None
+    # Takes a named fp32 weight to those dtypes. None rounds to the nearest.
+    cast: Callable[[Tensor, torch.dtype, str], Tensor] | None = None
+    # Whether the weights are quantized ones plus an update, which rounding could take back.
+    keeps_update: bool = False
 
     @property
     def batches(self) -> int:
@@ -68,7 +74,8 @@ class Recipe:
         steps = (step.batches for step in (self.shift, self.smooth, self.gptq) if step)
         return max(self.clip_batches, self.scale_batches, *steps)
 
-    def stored(self, tensor: Tensor) -> Tensor:
+    def stored(self, name: str, tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():
             return tensor
-        return tensor.to(self.dtype if tensor.ndim > 1 else self.vector_dtype)
+        dtype = self.dtype if tensor.ndim > 1 else self.vector_dtype
+        return self.cast(tensor.float(), dtype, name) if self.cast else tensor.to(dtype)

@@ -80,7 +80,7 @@ def test_auto_gptqs_kernel_gives_our_logits(family, keys, quant, quant_linear):
         ("qwen2", INT8 | {"group_size": 8, "symmetric": False}),
         ("llama", W8A8 | SMOOTH | {"do_gptq": True, "quant_type": "a8w8"}),
         ("llama", W8A8 | {"symmetric": False}),
-        ("opt", {"do_ptq": True, "shift": True, **SMOOTH}),
+        ("opt", {"do_ptq": True, "ptq_step": 2, "shift": True, **SMOOTH}),
         ("bloom", {"do_ptq": True, "shift": True, "smooth": True}),
         ("gemma3", INT4),
         ("mixtral", INT4),

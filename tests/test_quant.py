@@ -20,6 +20,7 @@ from tests.conftest import shared_file
 from tests.quant import BALANCED, INT4, INT8, TOKENS, W8A8, distance, load, logits, with_outliers
 
 GPTQ, AWQ, STATIC = {"do_gptq": True}, {"do_awq": True}, {"do_ptq": True}
+STATIC |= {"act_quant_method": "avg", "smooth": False}
 PIECEWISE = STATIC | {"smooth": True, "smooth_piecewise_search": True, "smooth_k_piece": 2}
 PIECEWISE["skip_list_names"] = "mlp,layers.1"
 VARIANTS = [
@@ -134,7 +135,7 @@ def test_each_method_beats_plain_rounding(quant):
     assert error(AWQ | {"symmetric": True}) < 0.6 * error(INT4)
     assert error(GPTQ | AWQ) < 0.6 * error(GPTQ)
     assert error(STATIC | BALANCED) < 0.5 * error(STATIC)
-    assert error(W8A8 | {"smooth": True}) < 0.5 * error(W8A8)
+    assert error(W8A8) < 0.5 * error(W8A8 | {"smooth": False})
 
 
 @pytest.mark.parametrize(

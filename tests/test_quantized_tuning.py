@@ -103,7 +103,7 @@ def test_the_export_is_prompted_as_it_was_tuned(keys, quant):
     [
         ("llama", {"quant_type": "weight_only_int4", "export_format": "gptq", "recompute": True}),
         ("llama", {"quant_type": "weight_only_int4", "lora": True, "symmetric": False}),
-        ("qwen2", {"lora": True, "skip_list_names": "down_proj"}),
+        ("qwen2", {"lora": True, "skip_list_names": "down_proj", "ptq_step": 2}),
         ("gpt2", {"quant_type": "weight_only_int4", "lora": True}),
         ("mixtral", {"quant_type": "weight_only_int4", "lora": True}),
         ("mixtral", {"act_quant_method": "abs_max"}),

@@ -53,7 +53,7 @@ class QuantArgument(Arguments):
     act_quant_method: str = option(
         "avg",
         "The inputs' range under `a8w8`: the mean of the examples' largest, the largest of all, or "
-        "each token's own as it comes.",
+        "each token's own as it comes. Unset: `dynamic`, unless `ptq_step` is set.",
         ("avg", "abs_max", "dynamic"),
     )
     ptq_step: int = option(32, "Batches that set those static ranges.", at_least=1)
@@ -70,7 +70,11 @@ class QuantArgument(Arguments):
     )
     shift_step: int = option(32, "Its batches.", at_least=1)
 
-    smooth: bool = option(False, "SmoothQuant: move the size of a norm's outputs into the weights.")
+    smooth: bool = option(
+        False,
+        "SmoothQuant: move the size of a norm's outputs into the weights. Unset: under `a8w8`, "
+        "smooth every input whose scales fold into a weight.",
+    )
     smooth_all_linears: bool = option(False, "Smooth every linear layer's inputs.")
     smooth_alpha: float = option(0.5, "How much of that size moves.", at_least=0, at_most=1)
     smooth_step: int = option(32, "Its batches.", at_least=1)
@@ -96,10 +100,24 @@ class QuantArgument(Arguments):
         False, "Aim at the float model's outputs, so a layer makes up for those before it too."
     )
 
+    max_perplexity_ratio: float = option(
+        1.5,
+        "Fail if the export's perplexity is more than this many times its source's. 0 skips the "
+        "check.",
+        at_least=0,
+        at_most=limits.MAX_FACTOR,
+    )
+
     def _resolve(self) -> Iterator[str]:
         wants_four = self.do_gptq or self.do_awq or self.export_format in ("gptq", "awq", "gguf")
         if wants_four and not self.is_set("quant_type"):
             self.quant_type = "weight_only_int4"
+        if self.quantizes and self.quant_type == "a8w8":
+            # `ptq_step` has no meaning but for static ranges, so it asks for them.
+            if not (self.was_given("act_quant_method") or self.was_given("ptq_step")):
+                self.act_quant_method = "dynamic"
+            if not (self.was_given("smooth") or self.do_awq or self.do_qat):
+                self.smooth = True
         if self.group_size is None and not self.is_set("weight_quant_method"):
             is_grouped = self.bits == 4 or self.export_format == "gguf"
         elif self.group_size is None:
@@ -165,6 +183,15 @@ class QuantArgument(Arguments):
         if self.smooth and self.smooth_piecewise_search:
             return "piecewise"
         return "awq" if self.do_awq else "formula" if self.smooth else None
+
+    @property
+    def smooths_by_default(self) -> bool:
+        return self.smooth and not self.was_given("smooth")
+
+    @property
+    def needs_calibration_data(self) -> bool:
+        """SmoothQuant's formula needs only each channel's size, which any text shows."""
+        return bool(self.steps.keys() - ({"smooth"} if self.smoothing == "formula" else set()))
 
     @property
     def steps(self) -> dict[str, int]:

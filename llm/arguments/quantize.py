@@ -34,7 +34,7 @@ _NOT_UNDER_QAT = (
 
 
 def needs_data(quant: QuantArgument, training: TrainingArguments | None) -> bool:
-    return bool(quant.steps or quant.do_qat or (training and training.splits))
+    return bool(quant.needs_calibration_data or quant.do_qat or (training and training.splits))
 
 
 def as_source(model: ModelArgument) -> ModelArgument:
@@ -99,9 +99,12 @@ def unused_in_quantizing(
     if not quant.steps:
         calibrating = ("per_device_train_batch_size", "seed", "data_seed")
         reasons |= dict.fromkeys(calibrating, "plain rounding needs no calibration")
-    if not needs_data(quant, training):
+    if not (quant.steps or quant.max_perplexity_ratio or training.splits):
         reading = (name for name in _names(data) if name not in TEMPLATE_FIELDS)  # those are saved
         reasons |= dict.fromkeys((*reading, "bf16", "fp16"), "plain rounding reads no data")
+    elif not (data.dataset_name_or_path or data.dataset or data.eval_dataset):
+        reading = (name for name in _names(data) if name not in TEMPLATE_FIELDS)
+        reasons |= dict.fromkeys(reading, "no data is given")
     for group in (model, data, training):
         names = (name for name in _names(group) if group.was_given(name) and group.differs(name))
         yield from ((name, reasons[name]) for name in names if name in reasons)

@@ -1,7 +1,7 @@
 """Settles the format, the grid and the recipe, from the arguments and the model's shapes."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -12,6 +12,7 @@ from quantization.formats.scheme import Scheme
 from quantization.grid import Grid
 from quantization.plan import Plan
 from quantization.recipe import Gptq, Recipe, Shift, Smooth
+from quantization.sites import Site
 
 _GROUP_SIZES = (128, 64, 32, 16, 8)
 _EXPLICIT = {
@@ -28,6 +29,8 @@ class Choices:
         self.fallbacks: list[str] = []
         Faults(self._skipping_faults()).raise_any()
         recipe = _methods(args)
+        if args.smooths_by_default and not self._has_sites(plan.smoothed, recipe):
+            recipe = dataclasses.replace(recipe, smooth=None)
         # Why no standard format will do, if none will.
         self.oddity = next(self._oddities(recipe), None)
         self.format = args.export_format or self._usual_format()
@@ -69,14 +72,15 @@ class Choices:
                 f"them in {compressed.NAME}."
             )
         for switch, sites in {"shift": plan.shifted, "smooth": plan.smoothed}.items():
-            if getattr(recipe, switch) and not any(
-                sites(n, recipe) for n in range(len(plan.layers))
-            ):
+            if getattr(recipe, switch) and not self._has_sites(sites, recipe):
                 name = "do_awq" if switch == "smooth" and args.smoothing == "awq" else switch
                 yield (
                     f"{name} does nothing, since we know no weight of this model to fold it into. "
                     f"{switch}_all_linears would add steps of its own."
                 )
+
+    def _has_sites(self, sites: Callable[[int, Recipe], list[Site]], recipe: Recipe) -> bool:
+        return any(sites(number, recipe) for number in range(len(self.plan.layers)))
 
     def _skipping_faults(self) -> Iterator[str]:
         for name in self.plan.unmatched:
@@ -168,6 +172,7 @@ def _methods(args: QuantArgument) -> Recipe:
             args.smooth_alpha,
             tuple(pieces),
             pools,
+            all_folds=args.smooths_by_default and not args.was_given("smooth_all_linears"),
         )
     if args.do_gptq:
         gptq = Gptq(steps["gptq"], args.gptq_act_order, args.gptq_damping, args.gptq_correction)

@@ -15,6 +15,7 @@ from llm.arguments.base import warn_unused
 from llm.arguments.finetune import Run
 from llm.arguments.quantize import QAT_FOLDER, as_source, for_training, unused_in_quantizing
 from llm.checkpoint.upload import check_upload
+from llm.data.examples import Example
 from llm.data.splits import read_splits
 from llm.errors import Faults, InputError, ScullerError, first_line
 from llm.evaluation.benchmarks import Benchmarks
@@ -23,16 +24,19 @@ from llm.inference.engine import OUT_OF_MEMORY, positions_for_text
 from llm.modeling import devices, load_tokenizer
 from llm.modeling.fit import check_fit
 from llm.modeling.precision import choose_precision
+from llm.modeling.rounding import round_stochastically
 from llm.outputs import Output
 from llm.quantizing import rows, scores, summary
 from llm.quantizing.choices import Choices
 from llm.quantizing.files import Files
 from llm.quantizing.records import Outcome, run_name
+from llm.quantizing.rejected import STATUS, RejectedError, RejectedExport
 from llm.quantizing.source import Source
 from llm.reporting import record
 from llm.training import preflight
 from quantization.driver import Driver, Weights
 from quantization.errors import QuantizationError
+from quantization.recipe import Recipe
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +56,7 @@ class Job:
 
     def __init__(self, run: Run, output: Output) -> None:
         self.run, self.output, self.outcome = run, output, Outcome()
+        self.rejected = RejectedExport(output)
         args, faults = run.training, Faults()
         with faults.gather():
             self.device = devices.choose_device(args.device)
@@ -60,6 +65,7 @@ class Job:
             check_upload(run.model)
         with faults.gather():
             output.check(resumes=run.quant.do_qat)
+            self.rejected.check()
             earlier = run.quant.do_qat and record.read_record(inner := output.path / QAT_FOLDER)
             if earlier and not earlier.get("model", {}).get("settings", {}).get("do_qat"):
                 raise InputError(
@@ -80,14 +86,12 @@ class Job:
     def export(self, source: Source, **settled: Any) -> None:
         """`settled` are fields of the recipe that training has decided."""
         run, outcome, start = self.run, self.outcome, time.perf_counter()
-        recipe = dataclasses.replace(self.choices.recipe, **settled)
+        recipe = dataclasses.replace(self._recipe(source), **settled)
         driver = Driver(source.plan, recipe, source.read, self.device, self.precision.compute)
-        if recipe.batches:
-            outcome.examples = rows.calibration_examples(run, self.splits["train"], outcome.note)
-        width = source.config.get_text_config().hidden_size
-        scored = rows.scored_examples(self.splits, width, outcome.note)
+        calibration = self._calibration_examples(source) if recipe.batches else []
+        scored = self._scored_examples(source)
         layers = driver.run(
-            rows.tokens_of(outcome.examples),
+            rows.tokens_of(calibration),
             run.training.per_device_train_batch_size,
             rows.tokens_of([example for split in scored.values() for example in split]),
         )
@@ -106,13 +110,33 @@ class Job:
                 "runtime": time.perf_counter() - start,
                 "peak_memory_gib": devices.peak_memory(self.device) / 2**30,
             }
-            lines = summary.describe_results(outcome.results, found, run.quant.do_qat)
+            label = outcome.checked if scores.CHECK in scored else None
+            lines = summary.describe_results(outcome.results, found, run.quant.do_qat, label)
             print(*lines, sep="\n", flush=True)
-            rise = scores.large_rise(outcome.results, run.quant)
+            outcome.ratio = ratio = scores.perplexity_ratio(outcome.results)
+            passes = scores.passes(ratio, run.quant)
+            rise = scores.large_rise(outcome.results, run.quant) if passes else None
             other_base = source.merger.base.warnings if source.merger else []
             for fallback in filter(None, [*other_base, *summary.describe_findings(found), rise]):
                 outcome.note(fallback)
+            outcome.write(self, staged, "finished" if passes else STATUS)
+            if ratio is not None and not passes:
+                self.rejected.keep(staged)
+                raise RejectedError(scores.rejection(ratio, run.quant, self.rejected.path))
+        self.rejected.discard()
+
+    def accept_rejected(self) -> bool:
+        """Puts the same command's rejected export in place, if the limit now allows it."""
+        saved = self.rejected.record_of_same_run()
+        outcome = Outcome.of_record(saved) if saved else None
+        if not (outcome and scores.passes(outcome.ratio, self.run.quant)):
+            return False
+        self.outcome = outcome
+        with self.output.writing(finished=True, remove=self.output.ledger.files) as staged:
+            self.rejected.link_into(staged)
             outcome.write(self, staged)
+        self.rejected.discard()
+        return True
 
     def score_whole(self) -> None:
         """The export is in place by now, so a failure here does not lose it."""
@@ -132,11 +156,44 @@ class Job:
             raise ScullerError(f"{error} The export is whole, in {self.output.path}.") from None
         print(report or ", ".join(f"{name} {value:.2f}" for name, value in results.items()))
 
+    def _recipe(self, source: Source) -> Recipe:
+        """Rounding to the nearest would undo a light tuning, so such weights round by chance."""
+        merger, is_trained = source.merger, self.run.quant.do_qat
+        is_finer = bool(merger or is_trained or source.dtype == torch.float32)
+        return dataclasses.replace(
+            self.choices.recipe,
+            cast=round_stochastically if is_finer else None,
+            keeps_update=bool(merger and (source.scheme or merger.changes.packing)),
+        )
+
+    def _calibration_examples(self, source: Source) -> list[Example]:
+        if "train" in self.splits:
+            examples = rows.calibration_examples(self.run, self.splits["train"], self.outcome.note)
+        else:
+            logger.info("There is no training data, so smoothing is calibrated on a shipped text.")
+            positions = positions_for_text(source.plan.model)
+            examples = rows.shipped_text("calibration", self.tokenizer, positions)
+        self.outcome.count_calibration(examples)
+        return examples
+
+    def _scored_examples(self, source: Source) -> dict[str, list[Example]]:
+        width = source.config.get_text_config().hidden_size
+        scored = rows.scored_examples(self.splits, width, self.outcome.note)
+        if "dev" in scored:
+            self.outcome.checked = "dev"
+        elif self.run.quant.max_perplexity_ratio:
+            self.outcome.checked, scored[scores.CHECK] = rows.check_examples(
+                self._unscored_dev, self.tokenizer, positions_for_text(source.plan.model)
+            )
+        return scored
+
     def _inspect(self, faults: Faults) -> None:
         run, args, model_args = self.run, self.run.training, as_source(self.run.model)
         self.source = source = Source(model_args, args.device, run.quant.skip_list_names or ())
         run.model.model_name_or_path = model_args.model_name_or_path  # an adapter may name it
         self.tokenizer, self.splits = load_tokenizer(model_args), dict[str, Any]()
+        # Dev rows that the user did not ask to score. The check takes a sample of them.
+        self._unscored_dev: Any = None
         with faults.gather():
             if run.quant.do_qat:
                 self._check_training(faults)
@@ -153,6 +210,8 @@ class Job:
     def _load_data(self) -> None:
         positions = positions_for_text(self.source.plan.model)
         self.splits = rows.load_data(self.run, self.tokenizer, positions)
+        if "dev" not in self.run.training.splits:
+            self._unscored_dev = self.splits.pop("dev", None)
         check_fit(self.source.plan.model, self.splits)
         for split in (
             self.splits.keys() - {"train"} if self.run.data.eval_with_do_generation else ()
@@ -190,5 +249,6 @@ class Job:
         except Exception as error:  # the model's own code may raise anything
             raise ScullerError(
                 f"This {self.source.config.model_type} model cannot be run a layer at a time: "
-                f"{first_line(error)}. Plain rounding, without do_eval, does not run it."
+                f"{first_line(error)}. To round its weights without running it, choose a "
+                "weight-only quant_type with do_ptq, and set max_perplexity_ratio to 0."
             ) from error

@@ -22,7 +22,7 @@ def train_and_export(job: Job) -> None:
     if job.choices.recipe.scale_batches:
         # Before any checkpoint is restored, so that a resumed run finds the same scales.
         examples = calibration_examples(job.run, job.splits["train"], outcome.note)
-        outcome.examples = examples
+        outcome.count_calibration(examples)
         collate = dataclasses.replace(trainer.runner.collator(DataArgument(), False), share=False)
         with simulation.observing():
             batches = (batch for each in examples for batch in collate([[[each]]]).batches)

@@ -1,13 +1,13 @@
 """What a run of `quant` gathers as it goes, and its `run.json`."""
 
 import logging
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from llm.arguments.finetune import Run
 from llm.arguments.paths import locate
-from llm.data.examples import Example
 from llm.modeling.devices import describe_hardware
 from llm.modeling.precision import dtype_name
 from llm.quantizing.summary import left_float
@@ -27,23 +27,43 @@ def run_name(run: Run) -> str:
 class Outcome:
     started: str = field(default_factory=record.now)
     fallbacks: list[str] = field(default_factory=list)
-    # Those that calibrated.
-    examples: list[Example] = field(default_factory=list)
+    calibration: dict[str, int] = field(default_factory=lambda: {"examples": 0, "tokens": 0})
+    # What the export was checked on, and its perplexity there over the source's.
+    checked: str | None = None
+    ratio: float | None = None
     findings: Findings = field(default_factory=Findings)
     results: dict[str, float] = field(default_factory=dict)
     tasks: Any = None
+
+    @classmethod
+    def of_record(cls, saved: dict[str, Any]) -> Self:
+        details, check = saved["quantization"], saved["quantization"]["check"]
+        sets = (set(details[name]) for name in ("unreached", "stochastic"))
+        return cls(
+            started=saved["started"],
+            fallbacks=saved["fallbacks"],
+            calibration=details["calibration"],
+            checked=check["data"],
+            ratio=check["perplexity_ratio"],
+            findings=Findings(details["errors"], details["raised_damping"], *sets),
+            results=saved["results"],
+        )
+
+    def count_calibration(self, examples: Sequence[Sized]) -> None:
+        self.calibration = {"examples": len(examples), "tokens": sum(map(len, examples))}
 
     def note(self, fallback: str) -> None:
         if fallback not in self.fallbacks:
             logger.warning(fallback)
             self.fallbacks.append(fallback)
 
-    def write(self, job: Any, folder: Path) -> None:
+    def write(self, job: Any, folder: Path, status: str = "finished") -> None:
         run, found = job.run, self.findings
         methods = [name.removeprefix("do_") for name in _METHODS if getattr(run.quant, name)]
-        tokens = sum(map(len, self.examples))
+        if run.quant.smooths_by_default and not job.choices.recipe.smooth:
+            methods.remove("smooth")
         heading = record.heading(
-            "quant", run_name(run), run.training.run_group, "finished", self.started
+            "quant", run_name(run), run.training.run_group, status, self.started
         )
         content = heading | {
             "trained": False,
@@ -63,9 +83,15 @@ class Outcome:
             "quantization": {
                 "methods": methods or ["ptq"],
                 **job.choices.scheme.summary(),
-                "calibration": {"examples": len(self.examples), "tokens": tokens},
+                "calibration": self.calibration,
+                "check": {
+                    "data": self.checked,
+                    "perplexity_ratio": self.ratio,
+                    "signature": job.rejected.signature,
+                },
                 "left_float": left_float(job.choices),
                 "unreached": sorted(found.unreached),
+                "stochastic": sorted(found.stochastic),
                 "raised_damping": found.raised_damping,
                 "errors": found.errors,
             },

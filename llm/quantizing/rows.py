@@ -7,25 +7,62 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from llm.arguments import DataArgument
 from llm.arguments.finetune import Run
+from llm.arguments.paths import PACKAGE
 from llm.arguments.quantize import BATCHING
 from llm.data import Examples
 from llm.data.base_templates import as_tuned, choose_template
+from llm.data.catalog import Catalog
 from llm.data.examples import Example
+from llm.data.split_names import WHOLE
 from llm.data.splits import read_splits
 from llm.data.stream import Stream
 from llm.modeling.devices import total_memory
+
+# The check's limits, in tokens: for all of its rows, and for one, whose logits are held at once.
+_CHECK_TOKENS, _LONGEST_CHECKED = 8192, 2048
+_WINDOW = 512
 
 
 def load_data(run: Run, tokenizer: Any, positions: int) -> dict[str, Any]:
     """`train` is what calibrates. The tokenizer gets the template that the export is saved with."""
     data = as_tuned(run.data.without(*BATCHING), tokenizer)
-    if wanted := ["train"] * bool(run.quant.steps) + run.training.splits:
+    useful = {"train"} if run.quant.steps else set()
+    useful |= {"dev"} if run.quant.max_perplexity_ratio else set()
+    chosen = {*run.training.splits, *(useful and useful & _offered(data, run.training.splits))}
+    chosen |= {"train"} if run.quant.needs_calibration_data else set()
+    if wanted := [split for split in ("train", "dev", "test") if split in chosen]:
         return read_splits(
             data, tokenizer, wanted, positions=positions, calibrates=True, takes_corpora=True
         )
     choose_template(data, tokenizer)
     return {}
+
+
+def shipped_text(name: str, tokenizer: Any, positions: int) -> list[Example]:
+    """Windows of a shipped text. Each starts with what the tokenizer puts first, such as BOS."""
+    text = (PACKAGE / "samples/quant" / f"{name}.txt").read_text("utf-8")
+    tokens = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    dressed = tokenizer.encode(text, verbose=False)
+    opening = dressed[: dressed.index(tokens[0])]
+    size = max(min(_WINDOW, positions) - len(opening), 1)
+    windows = (opening + tokens[at : at + size] for at in range(0, len(tokens), size))
+    return [Example(np.array(each, np.int32), np.arange(len(each)) > 0) for each in windows]
+
+
+def check_examples(
+    dev: Examples | None, tokenizer: Any, positions: int
+) -> tuple[str, list[Example]]:
+    """What an export is checked on, unless all of dev is scored: a description, and the rows."""
+    if dev is not None:
+        lengths, order = dev.lengths, np.random.RandomState(0).permutation(len(dev))
+        order = order[lengths[order] <= min(positions, _LONGEST_CHECKED)]
+        if len(order := order[lengths[order].cumsum() <= _CHECK_TOKENS]):
+            examples = [dev.example(int(index)) for index in order]
+            return f"{len(examples):,} of dev's {len(dev):,} examples", examples
+    windows = shipped_text("check", tokenizer, positions)
+    return "the shipped text", windows[: _CHECK_TOKENS // len(windows[0])]
 
 
 def calibration_examples(
@@ -60,6 +97,21 @@ def scored_examples(
             )
         chosen[name] = list(map(examples.example, range(count)))
     return chosen
+
+
+def _offered(data: DataArgument, scored: list[str]) -> set[str]:
+    """Which of train and dev the user's data has."""
+    if not (data.dataset_name_or_path or data.dataset):
+        return {"dev"} if data.eval_dataset else set()
+    data_sets = Catalog(data).find("dataset" if data.dataset else "dataset_name_or_path")
+    offered = set()
+    if data.val_size or data.eval_dataset or any("dev" in each.splits for each in data_sets):
+        offered.add("dev")
+    # Rows without a split are what is scored, if there is nothing else to score.
+    training = {"train", "quant", WHOLE} if offered or not scored else {"train", "quant"}
+    if all(training & each.splits.keys() for each in data_sets):
+        offered.add("train")
+    return offered
 
 
 def tokens_of(examples: list[Example]) -> list[Tensor]:

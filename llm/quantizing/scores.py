@@ -1,6 +1,7 @@
 """What quantizing cost: perplexity before and after, and what only a whole model can show."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from llm.arguments.finetune import Run
 from llm.data.examples import Example
 from llm.evaluation.answers import Answers
 from llm.evaluation.benchmarks import Benchmarks
-from llm.evaluation.heldout import Totals
+from llm.evaluation.heldout import Totals, perplexity_of
 from llm.evaluation.replies import GENERATED, score_replies
 from llm.evaluation.report import Report
 from llm.inference.engine import Engine
@@ -22,6 +23,8 @@ from llm.modeling.loss import Head, score
 from quantization.driver import Driver
 
 PREFIXES = {"dev": "eval", "test": "test"}
+# The prefix of the scores that decide whether the export is accepted.
+CHECK = "check"
 _LARGE_RISE = 0.1
 
 
@@ -32,13 +35,37 @@ def perplexities(driver: Driver, scored: dict[str, list[Example]]) -> dict[str, 
         logits = driver.logits(is_quantized)
         for split, examples in scored.items():
             totals = _totals(itertools.islice(logits, len(examples)), examples)
-            results |= {f"{start}{PREFIXES[split]}_{k}": v for k, v in totals.quality().items()}
+            prefix = PREFIXES.get(split, split)
+            results |= {f"{start}{prefix}_{k}": v for k, v in totals.quality().items()}
         logits.close()
     return results
 
 
+def perplexity_ratio(results: dict[str, float]) -> float | None:
+    """The export's perplexity over its source's: on the check's rows, or else on all of dev."""
+    for prefix in (CHECK, PREFIXES["dev"]):
+        if f"{prefix}_loss" in results:
+            return perplexity_of(results[f"{prefix}_loss"] - results[f"float_{prefix}_loss"])
+    return None
+
+
+def passes(ratio: float | None, args: QuantArgument) -> bool:
+    limit = args.max_perplexity_ratio
+    return not limit or (ratio is not None and ratio <= limit)
+
+
+def rejection(ratio: float, args: QuantArgument, folder: Path) -> str:
+    enough = f"{math.floor(ratio * 10 + 1) / 10:g}" if ratio < 1000 else "0"
+    return (
+        f"The export's perplexity is {ratio:.3g} times its source's, and the limit is "
+        f"{args.max_perplexity_ratio:g}. {_better(args)}. The files are kept in {folder}. To "
+        f"accept them without quantizing again, add --max_perplexity_ratio {enough} to the same "
+        "command."
+    )
+
+
 def large_rise(results: dict[str, float], args: QuantArgument) -> str | None:
-    for prefix in PREFIXES.values():
+    for prefix in (*PREFIXES.values(), CHECK):
         before, after = results.get(f"float_{prefix}_ppl", 1), results.get(f"{prefix}_ppl", 1)
         if not after <= before * (1 + _LARGE_RISE):
             return f"Perplexity rose from {before:.4g} to {after:.4g}. {_better(args)}."
@@ -93,8 +120,8 @@ def _better(args: QuantArgument) -> str:
     if args.do_qat:
         return "More training, or a smaller group_size, would lose less"
     if args.activations == "static":
-        return "Set act_quant_method to dynamic, with smooth and do_gptq, as w8a8.json does"
-    if args.activations and not (args.smoothing and args.smooth_all_linears):
+        return "Set act_quant_method to dynamic"
+    if args.activations and not (args.smoothing and args.do_gptq):
         return "Set smooth, smooth_all_linears and do_gptq, as w8a8.json does"
     if args.activations:
         return "Set quant_type to weight_only_int8"

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from llm.modeling.anatomy import is_tied
 from llm.quantizing.choices import Choices
-from llm.quantizing.scores import PREFIXES
+from llm.quantizing.scores import CHECK, PREFIXES
 from quantization.layer import Findings
 
 
@@ -39,6 +39,11 @@ def describe_findings(found: Findings) -> Iterator[str]:
             f"No calibration token reached {len(found.unreached):,} layers, which are rounded "
             f"plainly: {_kinds(sorted(found.unreached))}. More varied data would reach them."
         )
+    if found.stochastic:
+        yield (
+            f"{len(found.stochastic):,} layers are rounded stochastically, since any other "
+            "rounding would take them back to the quantized base and lose the adapter's update."
+        )
     if raised := found.raised_damping:
         yield (
             f"GPTQ raised the damping of {len(raised):,} layers, up to {max(raised.values()):g}: "
@@ -47,7 +52,7 @@ def describe_findings(found: Findings) -> Iterator[str]:
 
 
 def describe_results(
-    results: dict[str, float], found: Findings, was_trained: bool
+    results: dict[str, float], found: Findings, was_trained: bool, checked: str | None
 ) -> Iterator[str]:
     if found.errors:
         measure = "output" if all("output" in each for each in found.errors.values()) else "weight"
@@ -65,7 +70,8 @@ def describe_results(
         yield ""
     size, before = results["size_bytes"], results["float_size_bytes"]
     yield f"Size: {before / 1e6:,.1f} MB -> {size / 1e6:,.1f} MB ({size / before:.0%})"
-    for split, prefix in PREFIXES.items():
+    labels = PREFIXES | ({checked: CHECK} if checked else {})
+    for split, prefix in labels.items():
         if (after := results.get(f"{prefix}_ppl")) is not None:
             before = results[f"float_{prefix}_ppl"]
             change = f"{before:.3f} -> {after:.3f} ({after / before - 1:+.1%})"
