@@ -28,7 +28,7 @@ def merge(args: MergeArgument, output: Output) -> None:
     from transformers.utils.logging import disable_progress_bar
 
     from llm.checkpoint.merging import Merger, write_merged
-    from llm.checkpoint.upload import check_upload, upload
+    from llm.checkpoint.upload import check_system_prompt, check_upload, upload
     from llm.checkpoint.weights import save_text_settings
     from llm.data.templates import stop_tokens
     from llm.modeling import load_tokenizer
@@ -44,6 +44,7 @@ def merge(args: MergeArgument, output: Output) -> None:
         logger.warning(fallback)
     sources = args.for_loading()
     tokenizer = load_tokenizer(sources)
+    check_system_prompt(args, tokenizer)
     generation = (
         read_generation("lora_path", sources)
         or read_generation("model_name_or_path", sources)

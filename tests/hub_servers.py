@@ -177,7 +177,7 @@ class AIStudio(Hub):
             message = "repo already created" if name in self.repos else "not signed in"
             return {"errorCode": 1, "errorMsg": message, "logId": "1"}
         private = asked["repoType"] == 0 and not self.forces_public
-        self.repos[name] = Repo({}, private, asked["license"])
+        self.repos[name] = Repo({}, private, asked.get("license"))
         return {"errorCode": 0, "result": asked}
 
     def forbidden(self, request):

@@ -15,7 +15,7 @@ import torch
 from huggingface_hub import constants, hf_api
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load, save
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from llm.arguments import ModelArgument
 from llm.checkpoint import upload as uploading
@@ -28,7 +28,7 @@ from tests import hub_servers, tiny
 file_download = pytest.importorskip("aistudio_sdk.file_download")
 
 STUDIO = ModelArgument(from_aistudio=True, aistudio_token=hub_servers.AIStudio.token)
-NAME = "me/tuned"
+NAME, TEMPLATE = "me/tuned", "additional_chat_templates/tools.jinja"
 RESULT = {"config.json": b"{}", "model.safetensors": b"weights", "tokenizer.json": b"[]"}
 
 
@@ -313,7 +313,7 @@ def test_a_model_goes_to_both_hubs_and_comes_back(studio, face, job):
     printed = job.run(max_steps=2, save_steps=1, **keys(studio), **keys(face))
     assert "SECRET" not in printed and "do not apply" not in printed and job.checkpoints()
     wanted = {
-        *("config.json", "generation_config.json", "model.safetensors", "all_results.json"),
+        *("config.json", "generation_config.json", "model.safetensors"),
         *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
     }
     for hub in (studio, face):
@@ -324,6 +324,65 @@ def test_a_model_goes_to_both_hubs_and_comes_back(studio, face, job):
     for source in (fetch(NAME, STUDIO), NAME):
         model = AutoModelForCausalLM.from_pretrained(source, token=face.token)
         assert torch.equal(model.model.norm.weight, load(job.weights())["model.norm.weight"])
+
+
+PROMPT = 'You are Zork\'s "house" assistant.'
+
+
+def test_an_upload_holds_only_model_files_without_rows_or_paths(face, job, tmp_path):
+    scoring = {"do_eval": True, "eval_with_do_generation": True, "save_generation_output": True}
+    job.run(max_steps=1, lora=True, max_new_tokens=2, plot_loss=True, **scoring, **keys(face))
+    assert (job.out / "generated_output.json").exists()
+    assert face.repos[NAME].files.keys() == {
+        *("adapter_config.json", "adapter_model.safetensors", "base_weights.json"),
+        *("generation_config.json", "tokenizer.json", "tokenizer_config.json"),
+        "chat_template.jinja",
+    }
+    job.verb, job.keys = "quant", {"lora_path": job.out, "output_dir": tmp_path / "export"}
+    job.run(do_ptq=True, **keys(face, "me/export"))
+    assert {"model.safetensors", "base_weights.json"} <= face.repos["me/export"].files.keys()
+    for repo in face.repos.values():
+        assert not [n for n, text in repo.files.items() if bytes(tmp_path.parent) in text]
+
+
+def test_paths_are_taken_out_of_every_config(face, tmp_path):
+    config = {
+        "text_config": {"_name_or_path": "/home/me/base"},
+        "vocab_file": "/home/me/v",
+        "a": "/",
+    }
+    names = ("config.json", "tokenizer_config.json", "base_changes.json")
+    upload(saved(tmp_path / "out", dict.fromkeys(names, json.dumps(config).encode())), to(face))
+    for name in names:
+        found = json.loads(face.repos[NAME].files[name])
+        assert found == {"text_config": {"_name_or_path": None}, "vocab_file": None, "a": "/"}
+
+
+def test_the_system_prompt_is_announced_and_can_be_withheld(face, job):
+    job.keys |= {"max_steps": 1, "default_system": PROMPT} | keys(face)
+    assert "upload_system_prompt to false" in job.run(dry_run=True)
+    assert "is uploaded with it" not in job.run(upload_system_prompt=False)
+    assert not [name for name, text in face.repos[NAME].files.items() if b"Zork" in text]
+    tokenizer = AutoTokenizer.from_pretrained(NAME, token=face.token)
+    assert tokenizer.chat_template == tiny.CHATML
+    assert b"Zork" in (job.out / "tokenizer_config.json").read_bytes()
+
+    upload(Output("upload", path=job.out), to(face))
+    assert b"Zork" in face.repos[NAME].files["tokenizer_config.json"]
+
+
+def test_a_retry_still_withholds_the_system_prompt(face, result, tmp_path):
+    face.fail("/commit/")
+    args = to(face, upload_system_prompt=False)
+    assert "--upload_system_prompt=false" in failure(result, args)
+    with pytest.raises(InputError, match="out of a GGUF file"):
+        upload(saved(tmp_path / "gguf", {"model-F16.gguf": b"weights"}), args)
+
+
+@pytest.mark.parametrize("license", [None, "Apache License 2.0"])
+def test_a_license_is_sent_only_if_it_was_set(studio, result, license):
+    upload(result, to(studio, aistudio_repo_license=license))
+    assert studio.repos[NAME].license == license
 
 
 def test_an_adapter_names_its_base_only_where_that_name_holds(studio, face, job, model_dir):
@@ -443,7 +502,7 @@ def test_ai_studio_creates_under_the_tokens_account_only(studio, result):
 
 
 def test_large_files_and_subfolders(hub, tmp_path):
-    files = RESULT | {"model.safetensors": bytes(range(256)) * 24_000, "extra/a.jinja": b"a"}
+    files = RESULT | {"model.safetensors": bytes(range(256)) * 24_000, TEMPLATE: b"a"}
     upload(saved(tmp_path / "out", files), to(hub))
     assert hub.repos[NAME].files == files
 

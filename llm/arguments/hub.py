@@ -33,11 +33,17 @@ class HubArgument(Arguments):
     save_to_aistudio: bool = option(False, "Upload the saved result to AI Studio.")
     aistudio_repo_id: str | None = option(None, "The repository there, as `owner/name`.")
     aistudio_repo_private: bool = option(True, "Create it private, and refuse one that is public.")
-    aistudio_repo_license: str = option("Apache License 2.0", "The license to create it with.")
+    aistudio_repo_license: str = option(
+        "Apache License 2.0", "The license to create it with. Unset: none is sent."
+    )
     aistudio_token: str | None = option(
         None,
         "For uploads and private models. Unset: `AISTUDIO_ACCESS_TOKEN`, or the saved login.",
         secret=True,
+    )
+
+    upload_system_prompt: bool = option(
+        True, "False takes the tuning's `default_system` out of the uploaded files."
     )
 
     def _resolve(self) -> Iterator[str]:
@@ -62,6 +68,8 @@ class HubArgument(Arguments):
         for switch, fields in UPLOADS.items():
             if switch not in self.uploads:
                 yield from ((name, f"{switch} is off") for name in fields if self.is_set(name))
+        if self.differs("upload_system_prompt") and not self.uploads:
+            yield "upload_system_prompt", "nothing is uploaded"
         sources = filter(None, (getattr(self, field, None) for field in SOURCES))
         downloads = any(not locate(source).is_dir() for source in sources)
         if self.from_aistudio and not downloads:

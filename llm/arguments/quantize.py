@@ -49,9 +49,8 @@ def for_training(
     training = training.without("save_dtype")
     training.output_dir = f"{training.output_dir}/{QAT_FOLDER}"
     training.save_dtype = "auto" if model.has_adapter else "float32"
-    return model.without(
-        *(n for switch, more in UPLOADS.items() for n in (switch, *more))
-    ), training
+    uploading = (name for switch, more in UPLOADS.items() for name in (switch, *more))
+    return model.without(*uploading, "upload_system_prompt"), training
 
 
 def quantizing_faults(

@@ -99,7 +99,8 @@ class AIStudio(Destination):
         return self.repo.is_public() if self.repo.exists() else None
 
     def create(self) -> None:
-        self.repo.create(self.private, self.args.aistudio_repo_license)
+        is_chosen = self.args.is_set("aistudio_repo_license")
+        self.repo.create(self.private, self.args.aistudio_repo_license if is_chosen else None)
 
     def files(self) -> Collection[str]:
         return self.repo.files().keys()

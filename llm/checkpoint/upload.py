@@ -3,22 +3,24 @@
 It is also the command that retries an upload: `python -m llm.checkpoint.upload FOLDER --key value`.
 """
 
-import json
 import logging
 import os
 import shlex
-import shutil
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+import textwrap
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from llm.arguments.base import warn_unused
 from llm.arguments.hub import UPLOADS, HubArgument
 from llm.arguments.parser import parse
-from llm.arguments.paths import PACKAGE, locate, looks_local
+from llm.arguments.paths import PACKAGE, locate
 from llm.checkpoint.destinations import DESTINATIONS, Destination
+from llm.checkpoint.shared_files import copies_for, is_model_file, saved_system_prompt
 from llm.console import run_command
+from llm.data.base_templates import prompting_of
 from llm.errors import Faults, InputError, ScullerError
 from llm.modeling.hub_errors import HubError, without_token
 from llm.outputs import Output
@@ -26,8 +28,6 @@ from llm.outputs import Output
 _MODULE = "llm.checkpoint.upload"  # not `__name__`, which a command's module loses
 logger = logging.getLogger(_MODULE)
 
-# They describe the machine and its paths.
-_STAY_HERE = ("run.json", "trainer_state.json")
 # Left over from another model, these would be loaded with the new files, or in their place.
 _MISLEADING = {
     *("config.json", "adapter_config.json", "model.safetensors", "chat_template.jinja"),
@@ -49,6 +49,12 @@ def check_upload(args: HubArgument) -> None:
     faults.raise_any()
 
 
+def check_system_prompt(args: HubArgument, tokenizer: Any, in_gguf: bool = False) -> None:
+    """Says, before any work is done, whether the tokenizer's system prompt will be uploaded."""
+    if args.uploads and tokenizer is not None:
+        _check_prompt(args, prompting_of(tokenizer).get("default_system"), in_gguf)
+
+
 def upload(folder: Output, args: HubArgument) -> None:
     """Uploads the folder's result. One hub's failure does not keep it from the other."""
     if not args.uploads:
@@ -56,6 +62,10 @@ def upload(folder: Output, args: HubArgument) -> None:
     failures = {}
     with folder.locked():
         names = _result(folder)
+        in_gguf = any(name.endswith(".gguf") for name in names)
+        _check_prompt(args, saved_system_prompt(folder.path), in_gguf)
+        if staying := sorted(folder.ledger.files - set(names)):
+            logger.info(f"These are not model files, and stay here: {', '.join(staying)}.")
         for switch in args.uploads:
             try:
                 repo = DESTINATIONS[switch](args)
@@ -91,6 +101,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     return run_command(recipe)
 
 
+def _check_prompt(args: HubArgument, prompt: str | None, in_gguf: bool) -> None:
+    if in_gguf and not args.upload_system_prompt:
+        raise InputError(
+            "upload_system_prompt = false cannot take a system prompt out of a GGUF file. Export "
+            "with --default_system '' instead, and remove the key."
+        )
+    if prompt and args.upload_system_prompt:
+        way_out = "" if in_gguf else " To withhold it, set upload_system_prompt to false."
+        logger.warning(
+            f"The system prompt is part of the model, and is uploaded with it: "
+            f"{textwrap.shorten(prompt, 80)!r}.{way_out}"
+        )
+
+
 def _inspect(repo: Destination) -> bool | None:
     """Whether the repository is public, or None if it is yet to be created."""
     if not repo.token:
@@ -105,7 +129,7 @@ def _inspect(repo: Destination) -> bool | None:
 
 
 def _send(repo: Destination, folder: Path, names: Sequence[str]) -> None:
-    logger.info(f"Uploading {len(names)} files to {repo}.")
+    logger.info(f"Uploading to {repo}: {', '.join(names)}.")
     if (public := _inspect(repo)) is None:
         repo.create()
         public = _inspect(repo)  # an account's policy may overrule what was asked
@@ -120,45 +144,26 @@ def _send(repo: Destination, folder: Path, names: Sequence[str]) -> None:
             "Delete that there, or choose another repository"
         )
     with tempfile.TemporaryDirectory() as scratch:
-        repo.commit(_for_others(repo, folder, names, Path(scratch)))
+        repo.commit(copies_for(repo, folder, names, Path(scratch)))
     logger.info(f"Uploaded to {repo}, which is {'public' if public else 'private'}.")
 
 
 def _result(folder: Output) -> list[str]:
-    names = [name for name in sorted(folder.ledger.files) if name not in _STAY_HERE]
+    names = sorted(filter(is_model_file, folder.ledger.files))
     if not (names and folder.ledger.holds_model):
         raise InputError(f"{folder.path} holds no result of Sculler's. Give a run's output_dir.")
-    if gone := sorted(folder.ledger.missing - set(_STAY_HERE)):
+    if gone := sorted(filter(is_model_file, folder.ledger.missing)):
         raise InputError(f"{folder.path} has lost {gone[0]}. Put it back to upload the result.")
     return names
-
-
-def _for_others(
-    repo: Destination, folder: Path, names: Sequence[str], scratch: Path
-) -> Mapping[str, Path]:
-    """The weights where they lie, and then copies of the rest, which name no local folder."""
-    files = {name: folder / name for name in names if name.endswith((".safetensors", ".gguf"))}
-    for name in [name for name in names if name not in files]:
-        (scratch / name).parent.mkdir(parents=True, exist_ok=True)
-        files[name] = shutil.copyfile(folder / name, scratch / name)
-    if file := files.get("adapter_config.json"):
-        config = json.loads(file.read_bytes())
-        if (base := config.get("base_model_name_or_path")) and looks_local(base):
-            config["base_model_name_or_path"] = known = repo.name_of(Path(base))
-            file.write_text(json.dumps(config, indent=2), "utf-8")
-            if not known:
-                logger.warning(
-                    f"The adapter's base, {base}, has no name on {repo.hub}, so the uploaded "
-                    "adapter_config.json names none. Its users must load the base themselves."
-                )
-    return files
 
 
 def _retry_command(folder: Output, args: HubArgument, switches: Sequence[str]) -> str:
     words = [sys.executable, "-m", _MODULE, str(folder.path.absolute())]
     for switch in switches:
         words.append(f"--{switch}")
-        words += [f"--{key}={getattr(args, key)}" for key in UPLOADS[switch] if args.differs(key)]
+        words += [f"--{key}={getattr(args, key)}" for key in UPLOADS[switch] if args.is_set(key)]
+    if not args.upload_system_prompt:
+        words.append("--upload_system_prompt=false")
     if (PACKAGE.parent / "setup.py").is_file():  # a clone may not be installed
         words = ["env", f"PYTHONPATH={PACKAGE.parent}", *words]
     return shlex.join(words)

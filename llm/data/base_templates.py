@@ -14,7 +14,7 @@ from llm.errors import InputError
 logger = logging.getLogger(__name__)
 
 _PROMPTING = ("default_system", "enable_thinking", "already_templated")
-_SAVED_AS, _VERSION = "sculler_prompting", 1
+SAVED_AS, _VERSION = "sculler_prompting", 1
 
 
 class _Family(NamedTuple):
@@ -59,10 +59,10 @@ def choose_template(args: DataArgument, tokenizer: Any) -> None:
         raise InputError(
             "default_system needs a chat template. Set chat_template or base_template."
         )
-    tokenizer.init_kwargs.pop(_SAVED_AS, None)
+    tokenizer.init_kwargs.pop(SAVED_AS, None)
     settings = {name: getattr(args, name) for name in _PROMPTING}
     if given := {name: value for name, value in settings.items() if value not in (None, "")}:
-        tokenizer.init_kwargs[_SAVED_AS] = {"version": _VERSION, **given}
+        tokenizer.init_kwargs[SAVED_AS] = {"version": _VERSION, **given}
     tokenizer.chat_template = with_defaults(tokenizer.chat_template, given)
 
 
@@ -82,7 +82,7 @@ def as_tuned(args: DataArgument, tokenizer: Any) -> DataArgument:
 
 def prompting_of(tokenizer: Any) -> dict[str, Any]:
     """The arguments that shape a prompt besides the template. They are saved in its config."""
-    saved = tokenizer.init_kwargs.get(_SAVED_AS, {"version": _VERSION})
+    saved = tokenizer.init_kwargs.get(SAVED_AS, {"version": _VERSION})
     if saved["version"] > _VERSION:
         raise InputError("The tokenizer was saved by a newer Sculler. Upgrade to use it.")
     return {name: saved[name] for name in _PROMPTING if name in saved}

@@ -88,14 +88,17 @@ class Repo:
                     f"Check {'the free space in ' + str(file.parent) if full else 'the network'}"
                 )
 
-    def create(self, private: bool, license: str) -> None:
+    def create(self, private: bool, license: str | None) -> None:
+        # This is the request of the SDK's `create_repo`, which fills in Apache's license unasked.
+        fields = {"repoType": int(not private), "repoName": self.name.partition("/")[2]}
+        fields |= {"modelName": self.name, "desc": ""} | ({"license": license} if license else {})
         with _muted():
-            reply = self._sdk.hub.create_repo(
-                repo_id=self.name, private=private, license=license, token=self.token
-            )
-        if "error_code" in reply:
-            raise HubError(f"it could not be created: {reply['error_msg']}")
-        if not self.exists():  # the SDK sends the name without its owner
+            reply = self._sdk.hub.request_aistudio_hub(**fields, token=self.token)
+        if reply.get("errorCode") or "error_code" in reply:
+            cause = reply.get("errorMsg") or reply.get("error_msg")
+            hint = "" if license else ". If it asks for a license, set aistudio_repo_license"
+            raise HubError(f"it could not be created: {cause}{hint}")
+        if not self.exists():  # the request has no place for the owner
             raise HubError(
                 "AI Studio created that name under the token's own account instead. Give that "
                 "account as the owner, or create the repository on the website"

@@ -11,7 +11,7 @@ from llm.arguments.paths import locate
 from llm.arguments.preprocess import NO_TOKENIZER
 from llm.arguments.pretrain import Pretraining
 from llm.checkpoint.checkpoints import Checkpoint
-from llm.checkpoint.upload import check_upload
+from llm.checkpoint.upload import check_system_prompt, check_upload
 from llm.conversion.sources import layout_of
 from llm.data.vocabularies import end_documents_with
 from llm.errors import Faults, InputError
@@ -85,6 +85,7 @@ def prepare(run: Pretraining, output: RunOutput | None = None) -> Prepared:
     with faults.gather():
         if not no_files:
             prepared.tokenizer = _tokenizer(prepared)
+            check_system_prompt(run.model, prepared.tokenizer)
         prepared.config = design.choose_config(
             run, prepared.tokenizer, prepared.fallbacks.append, resumed
         )

@@ -14,7 +14,7 @@ from tqdm import tqdm
 from llm.arguments.base import warn_unused
 from llm.arguments.finetune import Run
 from llm.arguments.quantize import QAT_FOLDER, as_source, for_training, unused_in_quantizing
-from llm.checkpoint.upload import check_upload
+from llm.checkpoint.upload import check_system_prompt, check_upload
 from llm.data.examples import Example
 from llm.data.splits import read_splits
 from llm.errors import Faults, InputError, ScullerError, first_line
@@ -206,6 +206,7 @@ class Job:
         dtype = source.dtype if args.save_dtype == "auto" else getattr(torch, args.save_dtype)
         self.choices = Choices(run.quant, source.plan, dtype)
         self.files = Files(self.choices, self.tokenizer, run.quant.do_ptq)
+        check_system_prompt(run.model, self.tokenizer, in_gguf=run.quant.export_format == "gguf")
 
     def _load_data(self) -> None:
         positions = positions_for_text(self.source.plan.model)

@@ -19,6 +19,7 @@ FOLDER, STATUS = "rejected-export", "rejected"
 # These may change between the run that was rejected and the one that accepts it.
 _FREE_KEYS = {
     *("max_perplexity_ratio", "output_dir", "disable_tqdm", "hub_token", "aistudio_token"),
+    "upload_system_prompt",
     *(key for switch, keys in UPLOADS.items() for key in (switch, *keys)),
 }
 

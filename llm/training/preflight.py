@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llm.arguments import DataArgument, ModelArgument, TrainingArguments
-from llm.checkpoint.upload import check_upload
+from llm.checkpoint.upload import check_system_prompt, check_upload
 from llm.data import load_splits
 from llm.errors import Faults
 from llm.evaluation.benchmarks import Benchmarks
@@ -80,6 +80,7 @@ def inspect(
             tokenizer = load_tokenizer(model_args)
             positions = None if skeleton is None else positions_for_text(skeleton)
             splits = load(data_args, tokenizer, args.splits, positions=positions)
+            check_system_prompt(model_args, tokenizer)
             if skeleton is not None:
                 check_fit(skeleton, splits)
             for split in splits.keys() - {"train"} if data_args.eval_with_do_generation else ():
