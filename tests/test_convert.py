@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from llm import cli
+from llm.conversion.cache import converted
 from llm.data.vocabularies import from_tiktoken
 from tests import megatron, tiny
 from tests.processes import on_ranks
@@ -244,3 +245,11 @@ def test_the_first_qwen_becomes_qwen2(tmp_path, capsys):
         assert cli.main(["generate", *flags]) == 0
         replies.append(capsys.readouterr().out)
     assert replies[0] == replies[1]
+
+
+def test_a_converted_model_is_cached_for_its_owner_alone(models, tmp_path, token_cache):
+    (root := token_cache.parent / "models").mkdir(parents=True)
+    root.chmod(0o755)  # as an earlier release left it
+    folder = pathlib.Path(converted(str(convert(models["llama"], tmp_path / "mg")), weights=True))
+    assert folder.parent == root and (folder / "model.safetensors").exists()
+    assert not [path for path in (root, *folder.iterdir()) if path.stat().st_mode & 0o077]

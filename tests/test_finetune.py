@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import pytest
 import torch
@@ -9,10 +10,11 @@ import transformers
 from safetensors.torch import load, load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from llm import cli, run_finetune
 from llm.modeling import precision
 from llm.training import SFTTrainer
 from tests import tiny
-from tests.processes import run_on_ranks
+from tests.processes import Process, run_on_ranks
 
 
 def test_a_tuned_model_stops_by_itself_where_pad_is_eos(job, tmp_path):
@@ -183,6 +185,29 @@ def test_logs_reach_tensorboard_and_wandb(job, tmp_path, monkeypatch):
     assert [event.value for event in events.Scalars("train/loss")] == pytest.approx(losses)
     (log,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
     assert b"train/tokens_per_second" in log.read_bytes() and b"lora_rank" in log.read_bytes()
+
+
+def with_command_line(words, from_python):
+    """Runs a command as a shell does, or as a user's script with flags of its own would."""
+    sys.argv = ["sculler", *words]
+    if not from_python:
+        return cli.main()
+    run_finetune.start(words[1:])
+    return 0
+
+
+@pytest.mark.parametrize("from_python", [False, True])
+def test_tokens_do_not_reach_wandb(from_python, job, tmp_path, monkeypatch):
+    for name in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    words = job.words(report_to="wandb", max_steps=1, hub_token="SECRET-1")
+    started = Process(with_command_line, [*words, "--aistudio_token", "SECRET-2"], from_python)
+    assert started.result() == 0, started.printed
+    (log,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert b"--report_to=wandb" in log.read_bytes()
+    assert not [f for f in tmp_path.rglob("*") if f.is_file() and b"SECRET" in f.read_bytes()]
 
 
 def test_two_processes_train_as_one_does(job, tmp_path):

@@ -15,7 +15,7 @@ import torch
 from huggingface_hub import constants, hf_api
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load, save
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from llm.arguments import ModelArgument
 from llm.checkpoint import upload as uploading
@@ -363,8 +363,7 @@ def test_the_system_prompt_is_announced_and_can_be_withheld(face, job):
     assert "upload_system_prompt to false" in job.run(dry_run=True)
     assert "is uploaded with it" not in job.run(upload_system_prompt=False)
     assert not [name for name, text in face.repos[NAME].files.items() if b"Zork" in text]
-    tokenizer = AutoTokenizer.from_pretrained(NAME, token=face.token)
-    assert tokenizer.chat_template == tiny.CHATML
+    assert face.repos[NAME].files["chat_template.jinja"].decode() == tiny.CHATML
     assert b"Zork" in (job.out / "tokenizer_config.json").read_bytes()
 
     upload(Output("upload", path=job.out), to(face))

@@ -4,12 +4,14 @@ import os
 import signal
 import time
 
+import psutil
 import pytest
 import torch
 
 from llm import cli
 from llm.arguments import TrainingArguments
 from llm.errors import InputError
+from llm.parallel import launch
 from llm.training import saving
 from llm.training.progress import Progress
 from tests.processes import Process, free_port, ranks, run_on_ranks
@@ -29,6 +31,36 @@ def test_two_nodes_train_from_one_hostfile(job, tmp_path):
     }
     assert not any("do not apply" in node.printed for node in nodes)
     assert_same_run(tmp_path / "one", job.out)
+
+
+def listening(process):
+    return {each.laddr.ip for each in process.net_connections() if each.status == "LISTEN"}
+
+
+def with_idle_ranks(words):
+    """The real launcher, but with ranks that need no imports."""
+    torchrun, idle = launch._torchrun, ["--no-python", "sh", "-c", "echo started; exec sleep 99"]
+    launch._torchrun = lambda options, n: torchrun([*options[: options.index("-m")], *idle], n)
+    return cli.main(words)
+
+
+def test_the_store_of_one_node_listens_on_loopback_only(job):
+    launcher = Process(with_idle_ranks, job.words(nproc_per_node=2))
+    launcher.wait_for("started")
+    addresses = listening(psutil.Process(launcher.process.pid))
+    launcher.process.terminate()
+    assert launcher.result() == 143 and addresses == {"127.0.0.1"}
+
+
+@pytest.mark.thorough
+def test_the_ranks_of_one_node_listen_on_loopback_only(job, monkeypatch):
+    monkeypatch.delenv("GLOO_SOCKET_IFNAME", raising=False)
+    launcher = job.start(nproc_per_node=2, max_steps=10_000)
+    launcher.wait_for("step 1/")
+    children = psutil.Process(launcher.process.pid).children(recursive=True)
+    addresses = set().union(*map(listening, children))
+    launcher.process.terminate()
+    assert launcher.result() == 143 and addresses == {"127.0.0.1"}
 
 
 def test_a_hostfile_as_people_write_it(tmp_path):

@@ -33,6 +33,9 @@ def converted(source: str, weights: bool, **hub: Any) -> str:
         return source
     folder = _root() / _key(source, hub)
     folder.parent.mkdir(parents=True, exist_ok=True)
+    # A source may be private by its mode, by a folder above it or by a hub's gate.
+    if folder.parent.stat().st_mode & 0o077:
+        folder.parent.chmod(0o700)
     with FileLock(f"{folder}.lock"):
         has_settings = (folder / "config.json").exists()
         lacks_weights = weights and not any((folder / name).exists() for name in _WEIGHTS)
@@ -51,6 +54,8 @@ def converted(source: str, weights: bool, **hub: Any) -> str:
                     f"Converting {source} once, into {folder}. `sculler convert` keeps a copy."
                 )
                 model.save_weights(staged, SHARD_SIZE)
+            for name in atomic.files_in(staged):
+                (staged / name).chmod(0o600)
             atomic.publish(staged, folder, last=("config.json", *_WEIGHTS))
     return str(folder)
 

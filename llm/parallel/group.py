@@ -31,6 +31,10 @@ def join(choice: str) -> bool:
     if device.type != "cpu":
         getattr(torch, device.type).set_device(device)
         backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
+    if os.environ.get("LOCAL_WORLD_SIZE") == str(world_size()):
+        # On one machine, nothing needs to listen on the address of its host name.
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
     try:
         dist.init_process_group(backend, timeout=_TIMEOUT)
     except (RuntimeError, ValueError) as error:

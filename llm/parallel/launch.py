@@ -15,6 +15,8 @@ from llm.errors import InputError, ScullerError, ShownError, first_line
 
 logger = logging.getLogger(__name__)
 
+_LOOPBACK = "127.0.0.1"
+
 
 def run_everywhere(
     work: Callable[[], None], command: Sequence[str], args: LaunchArgument, device: str
@@ -35,12 +37,17 @@ def _launch(command: Sequence[str], args: LaunchArgument, device: str) -> None:
     from llm.modeling.devices import choose_device, device_counts
 
     with ExitStack() as stack:
-        slots, options = args.processes, ["--standalone", "--local-addr=127.0.0.1"]
-        if hosts := args.hosts:
+        if len(hosts := args.hosts) > 1:
             node = stack.enter_context(_own_line(hosts, args.master_port + 1))
             slots, options = hosts[node].slots, [f"--nnodes={len(hosts)}", f"--node-rank={node}"]
             options += [f"--master-addr={hosts[0].address}", f"--master-port={args.master_port}"]
             logger.info(f"This is {hosts[node].address}, node {node} of {len(hosts)}.")
+        else:
+            if hosts:
+                with _own_line(hosts, args.master_port + 1):  # the one line must be this node's
+                    pass
+            port = stack.enter_context(_loopback_store(args.master_port if hosts else 0))
+            slots, options = args.processes, [f"--master-addr={_LOOPBACK}", f"--master-port={port}"]
         kind = choose_device(device).type
         if kind != "cpu" and slots > (count := device_counts()[kind]):
             raise InputError(f"This node has {count} {kind} devices, not {slots}. Ask for fewer.")
@@ -49,6 +56,27 @@ def _launch(command: Sequence[str], args: LaunchArgument, device: str) -> None:
         for name in variables:
             stack.callback(os.environ.pop, name)
         _torchrun([*options, f"--nproc-per-node={slots}", "-m", "llm.cli", *words], slots)
+
+
+@contextmanager
+def _loopback_store(port: int) -> Iterator[int]:
+    """Serves the rendezvous store, and gives its port. 0 takes a free one.
+
+    torchrun's own would listen on every interface. It shares this one, since both are multi-tenant.
+    """
+    from torch.distributed import TCPStore
+
+    try:
+        listener = socket.create_server((_LOOPBACK, port))
+    except OSError as error:
+        raise InputError(
+            f"Cannot listen on port {port}: {first_line(error)}. Set another master_port."
+        ) from None
+    port = listener.getsockname()[1]
+    store = TCPStore(
+        _LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
+    )
+    yield store.port
 
 
 @contextmanager

@@ -5,6 +5,7 @@ data are ours alone, and so are names that mean something else there.
 """
 
 import math
+import sys
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -15,6 +16,7 @@ from accelerate import PartialState
 from accelerate.state import AcceleratorState
 
 from llm.arguments import TrainingArguments
+from llm.arguments.credentials import split_token_flags
 from llm.arguments.paths import locate
 from llm.errors import InputError, first_line
 
@@ -63,6 +65,8 @@ def parent_arguments(
     args: TrainingArguments, device: torch.device, resolved: dict[str, Any]
 ) -> ParentArguments:
     output, evaluates = locate(args.output_dir or ""), args.evaluates_in_training
+    if "wandb" in args.reporters:  # it records the command line, also that of a user's script
+        sys.argv[:], _ = split_token_flags(sys.argv)
     fused = "adamw_torch_fused" if device.type in ("cuda", "cpu") else "adamw_torch"
     parent = ParentArguments(
         **{name: getattr(args, name) for name in _SAME},
