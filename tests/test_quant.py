@@ -295,7 +295,6 @@ def test_faults_are_found_before_anything_is_written(keys, message, quant):
     ("family", "keys", "message"),
     [
         ("mixtral", GPTQ, "The export is compressed-tensors, not gptq"),
-        ("mixtral", INT4 | {"export_format": "awq"}, "with random experts"),
         ("mixtral", INT4 | {"skip_list_names": "w2,lm_head"}, "MoE experts stay float"),
         ("bloom", AWQ, "The export is compressed-tensors, not awq"),
         ("llama", INT4 | {"skip_list_names": "k_proj"}, "vLLM will refuse"),
@@ -305,6 +304,12 @@ def test_faults_are_found_before_anything_is_written(keys, message, quant):
 def test_surprises_are_told_before_starting(family, keys, message, quant):
     quant.use(tiny.model(family))
     assert message in quant.run(**keys, dry_run=True)
+
+
+@pytest.mark.parametrize("form", ["gptq", "awq"])
+def test_a_format_whose_experts_would_load_as_random_is_refused(form, quant):
+    quant.use(tiny.model("mixtral"))
+    assert "random MoE experts. Use compressed-tensors" in quant.run(2, **INT4, export_format=form)
 
 
 def test_an_export_is_replaced_only_when_asked(quant):

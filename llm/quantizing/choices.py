@@ -66,11 +66,6 @@ class Choices:
             yield f"vLLM will refuse this export: it joins {name} with a layer that is skipped."
         if self.format == "gptq" and args.symmetric is False:
             yield "vLLM's fast kernels take GPTQ only symmetric. export_format awq has zero points."
-        if self.format in ("gptq", "awq") and plan.has_experts:
-            yield (
-                f"transformers would load this {self.format} export with random experts. It reads "
-                f"them in {compressed.NAME}."
-            )
         for switch, sites in {"shift": plan.shifted, "smooth": plan.smoothed}.items():
             if getattr(recipe, switch) and not self._has_sites(sites, recipe):
                 name = "do_awq" if switch == "smooth" and args.smoothing == "awq" else switch
@@ -107,8 +102,7 @@ class Choices:
         wanted = "gptq" if args.do_gptq else "awq" if args.do_awq and args.bits == 4 else None
         if not wanted or args.activations:
             return compressed.NAME
-        experts = "transformers reads no MoE experts in that" if self.plan.has_experts else None
-        if obstacle := experts or self._obstacle(wanted):
+        if obstacle := self._obstacle(wanted):
             self.fallbacks.append(f"The export is {compressed.NAME}, not {wanted}: {obstacle}.")
         return compressed.NAME if obstacle else wanted
 
@@ -124,6 +118,8 @@ class Choices:
     def _obstacle(self, form: str) -> str | None:
         if self.plan.has_conv1d and form in ("awq", compressed.NAME):
             return "its readers do not replace Conv1D layers"
+        if self.plan.has_experts and form in ("gptq", "awq"):
+            return "transformers would load it with random MoE experts"
         if form == "awq" and self.plan.config.model_type in awq.SCALED_FAMILIES:
             return "its readers disagree on this family's activations"
         size = gguf_file.BLOCK if form == gguf_file.NAME else 32 // (self.args.bits or 32)
