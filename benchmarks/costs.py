@@ -64,6 +64,7 @@ def run(flags: list[str], length: int) -> str:
         command = [sys.executable, "-m", "llm.run_finetune", "--do_train", "--disable_tqdm"]
         command += [f"--dataset_name_or_path={scratch}/rows.json", f"--data_cache={scratch}/cache"]
         command += [f"--output_dir={scratch}/out", f"--max_length={length}", "--save_strategy=no"]
+        command += ["--long_rows=truncate", f"--src_length={length}"]
         command += ["--max_steps=3", "--per_device_train_batch_size=2", "--logging_steps=1", *flags]
         process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
         _, status, usage = os.wait4(process.pid, 0)

@@ -44,6 +44,8 @@ def main() -> None:
                 "do_train": True,
                 "lora": method == "LoRA",
                 "max_length": length,
+                "src_length": length,
+                "long_rows": "truncate",
                 "max_steps": 3,
                 "per_device_train_batch_size": 2,
                 "gradient_accumulation_steps": 2,

@@ -106,6 +106,12 @@ def test_a_row_that_is_longer_than_a_pack_gets_its_own(load, flat, pads):
     assert sum(batch.tokens for step in steps for batch in step.batches) == examples.account.tokens
 
 
+def test_long_rows_do_not_pile_up_in_one_micro_batch(load):
+    examples = load([*SHORT[:2], *[chat("?" * 8000, "a")] * 2])
+    (step,) = Steps(examples, Dealer(Collator(examples.args, flat=True), 4))
+    assert [batch.examples for batch in step.batches] == [2, 2] and step.largest < 8100
+
+
 def test_the_command_takes_the_models_length_and_says_what_a_score_covers(job, tmp_path):
     dev = [chat("q", "a"), chat("?" * 3000, "a"), chat("?" * 3000, "a", "q", "b")]
     with_model(job, tmp_path, 2400, train=[chat("?" * 2200, "a")], dev=dev)
@@ -133,6 +139,8 @@ def test_an_example_that_would_not_fit_in_memory_stops_the_run(job, tmp_path, mo
     job.run(max_length=fitting)
     with_model(job, tmp_path, 8192, train=[*SHORT, *SHORT, chat("?" * 8000, "a")])
     assert "line 199 has 8,0" in job.run(status=2, lazy=True, output_dir=tmp_path / "lazy")
+    with_model(job, tmp_path, 2**16, train=SHORT, dev=[chat("?" * 30_000, "a")])
+    assert "dev.json, line 1 has 30,0" in job.run(2, do_eval=True, output_dir=tmp_path / "dev")
 
 
 @pytest.mark.parametrize("template", [tiny.CHATML, None], ids=["chat", "plain"])

@@ -37,7 +37,9 @@ class Dealer:
         most = None if is_free else math.ceil(len(units) / self.world_size)
         ours = _evenly(range(len(units)), lengths, self.world_size, most)[self.rank]
         if is_free:
-            count = math.ceil(len(units) / (self.batch_size * self.world_size))
+            # Examples past max_length take the room of several, so that they do not pile up.
+            filled = max(len(units), sum(lengths) / self.collator.args.max_length)
+            count = math.ceil(filled / (self.batch_size * self.world_size))
             groups = self._joined(ours, lengths, count) or _evenly(ours, lengths, count, None)
         else:
             groups = [

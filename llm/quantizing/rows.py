@@ -89,6 +89,9 @@ def scored_examples(
     room = (total_memory(torch.device("cpu")) or 0) // 4 // (8 * width) // max(len(scored), 1)
     chosen = {}
     for name, examples in scored.items():
+        if coverage := examples.coverage():
+            counts = ", ".join(f"{key}: {count:,}" for key, count in coverage.items())
+            note(f"Perplexity does not cover all of {name} ({counts}).")
         count = max(int(examples.lengths.cumsum().searchsorted(room, side="right")), 1)
         if count < len(examples):
             note(

@@ -48,6 +48,13 @@ def activation_bytes(plan: Plan, runner: Runner, step: Step, on_cpu: bool) -> in
     return round(size * (1 + _slack(plan))) if on_cpu else size
 
 
+def scoring_bytes(plan: Plan, runner: Runner, step: Step, on_cpu: bool) -> int:
+    """The same without gradients, so that only one layer's activations are alive."""
+    shape = _Shape(plan, runner, on_cpu, plan.degrees.pipeline - 1)
+    shape.own_layers, shape.runs = 0, []
+    return shape.step_bytes(step)
+
+
 def _slack(plan: Plan) -> float:
     return 0 if saves_memory(plan.model_args, plan.args) else _CPU_SLACK
 

@@ -2,7 +2,7 @@
 
 import bisect
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from llm.modeling.loading import build_skeleton
 from llm.modeling.precision import choose_precision
 from llm.modeling.runner import Runner
 from llm.parallel.plan import Plan
-from llm.training.memory import activation_bytes, estimate_memory
+from llm.training.memory import activation_bytes, estimate_memory, scoring_bytes
 from llm.training.optimizers import galore_weights
 
 # The length that an error names is a multiple of this.
@@ -44,44 +44,51 @@ class MemoryCheck:
             parts["weights"] -= sum(weight.nbytes for weight in runner.model.parameters())
         self.fixed = sum(parts.values())
 
-    def __call__(self, data: Examples | Stream) -> None:
-        examples = data.head if isinstance(data, Stream) else data
+    def __call__(self, data: Examples | Stream, is_trained: bool = True) -> None:
+        examples = _known(data)
         if (length := int(examples.lengths.max(initial=0))) <= _UNIT:
             return
         learned = int(examples.column("supervised").max())
         share = _DOUBTFUL_SHARE if examples.args.is_set("max_length") else _SAFE_SHARE
-        if (needed := self._needed(length, learned)) <= share * self.room:
+        if (needed := self._needed(length, learned, is_trained)) <= share * self.room:
             return
         fitting = _UNIT * bisect.bisect(
             range(_UNIT, length, _UNIT),
             _SAFE_SHARE * self.room,
-            key=lambda shorter: self._needed(shorter, learned),
+            key=lambda shorter: self._needed(shorter, learned, is_trained),
         )
         if not fitting:  # the length is not the cause, so the first step will show it
             return
         part = max(examples.parts, key=lambda part: part.block.index["length"].max(initial=0))
         place = part.where(part.block.index[part.block.index["length"].argmax()])
-        ways = " or ".join(ways_to_save(self.plan.args, self.runner))
+        ways = " or ".join(ways_to_save(self.plan.args, self.runner)) if is_trained else ""
         raise InputError(
-            f"{printable(place)} has {length:,} tokens. Training on it takes about "
+            f"{printable(place)} has {length:,} tokens. The run would take about "
             f"{needed / 2**30:.1f} GiB, and the device has {self.room / 2**30:.1f}. Set max_length "
             f"to {fitting}, which fits" + (f", or save memory with {ways}." if ways else ".")
         )
 
-    def _needed(self, length: int, learned: int) -> int:
+    def _needed(self, length: int, learned: int, is_trained: bool) -> int:
         supervised = np.arange(length) >= max(length - learned, 1)
         step = self._collate([[[Example(np.zeros(length, np.int32), supervised)]]])
-        return self.fixed + activation_bytes(self.plan, self.runner, step, self.on_cpu)
+        measure = activation_bytes if is_trained else scoring_bytes
+        return self.fixed + measure(self.plan, self.runner, step, self.on_cpu)
 
 
 def check_before_loading(
-    model_args: ModelArgument, args: TrainingArguments, train: Examples | Stream
+    model_args: ModelArgument, args: TrainingArguments, splits: Mapping[str, Examples | Stream]
 ) -> None:
-    if (train.head if isinstance(train, Stream) else train).lengths.max(initial=0) > _UNIT:
+    if any(_known(data).lengths.max(initial=0) > _UNIT for data in splits.values()):
         device = choose_device(args.device)
         precision = choose_precision(args, device)
         plan = Plan(build_skeleton(model_args, precision), args)
-        MemoryCheck(plan, plan.runner(precision), device, is_loaded=False)(train)
+        check = MemoryCheck(plan, plan.runner(precision), device, is_loaded=False)
+        for split, data in splits.items():
+            check(data, is_trained=split == "train")
+
+
+def _known(data: Examples | Stream) -> Examples:
+    return data.head if isinstance(data, Stream) else data
 
 
 def ways_to_save(args: TrainingArguments, runner: Runner) -> Iterator[str]:

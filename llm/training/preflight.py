@@ -91,7 +91,7 @@ def inspect(
     # A dry run may be for another machine's device, and has an estimate of its own.
     if "train" in splits and not (faults or args.dry_run):
         with faults.gather():
-            check_before_loading(model_args, args, splits["train"])
+            check_before_loading(model_args, args, splits)
     if writes and "train" in splits and not faults:
         with faults.gather():
             identity = run_identity(args, splits["train"], splits.get("dev"))
