@@ -156,6 +156,26 @@ def test_the_record_is_of_the_float_base_however_it_was_loaded(
         assert REFUSAL in use(verb, adapter, merged)[1]
 
 
+@pytest.mark.parametrize("verb", ["merge", "generate"])
+def test_an_adapter_without_a_record_is_held_to_the_base_that_it_names(
+    verb, use, adapter, merged, model_dir, tmp_path
+):
+    old = shutil.copytree(adapter, tmp_path / "old")
+    (old / "base_weights.json").unlink()
+    cast = save(tiny.model().bfloat16(), tmp_path / "Tiny-Base-bf16")
+    assert use(verb, old, cast)[0] == 0
+    status, log = use(verb, old, merged)
+    assert status == 2 and REFUSAL in log
+
+    config = json.loads((file := old / "adapter_config.json").read_text())
+    file.write_text(json.dumps(config | {"base_model_name_or_path": "/gone/tiny-base"}))
+    assert use(verb, old, cast)[0] == 0
+    status, log = use(verb, old, merged)
+    assert status == 2 and "was tuned on /gone/tiny-base" in log and "set allow_other_base" in log
+    status, log = use(verb, old, merged, allow_other_base=True)
+    assert status == 0 and "by allow_other_base" in log
+
+
 def test_it_stays_a_plain_peft_adapter(adapter, model_dir, recwarn):
     PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model_dir), adapter)
     assert not [warning for warning in recwarn if "peft" in warning.filename]

@@ -8,6 +8,7 @@ import pytest
 
 from llm import cli
 from llm.data.indexed.files import IndexedWriter
+from tests import tiny
 from tests.processes import run_on_ranks
 from tests.test_report import rows_of
 from tests.test_resume import stop_at
@@ -17,16 +18,19 @@ def test_an_adapter_that_records_no_base_is_told_by_name(job, quant, model_dir, 
     job.run(lora=True, max_steps=1, output_dir=(adapter := tmp_path / "runs/adapter"))
     (adapter / "base_weights.json").unlink()  # as another tool's, or the first release's
     keys = {"do_ptq": True, "quant_type": "weight_only_int8", "lora_path": adapter}
-    assert "was tuned on" not in quant.run(**keys, output_dir=tmp_path / "runs/right")
+    assert "allow_other_base" not in quant.run(**keys, output_dir=tmp_path / "runs/right")
 
-    other = shutil.copytree(model_dir, tmp_path / "other")
-    quant.run(**keys, model_name_or_path=other, output_dir=tmp_path / "runs/wrong")
-    job.run(lora_path=adapter, model_name_or_path=other, max_steps=1)
-    words = [f"--lora_path={adapter}", f"--model_name_or_path={other}"]
+    (model := tiny.model()).model.norm.weight.data *= 2
+    model.save_pretrained(other := shutil.copytree(model_dir, tmp_path / "other"))
+    assert "set allow_other_base" in job.run(2, lora_path=adapter, model_name_or_path=other)
+    meant = {"model_name_or_path": other, "allow_other_base": True}
+    quant.run(**keys, **meant, output_dir=tmp_path / "runs/wrong")
+    job.run(lora_path=adapter, **meant, max_steps=1)
+    words = [f"--lora_path={adapter}", f"--model_name_or_path={other}", "--allow_other_base"]
     assert cli.main(["merge", *words, f"--output_dir={tmp_path / 'merged'}"]) == 0
-    assert "was tuned on" in capsys.readouterr().err
+    assert "by allow_other_base" in capsys.readouterr().err
     for folder in (tmp_path / "runs/wrong", job.out, tmp_path / "merged"):
-        assert f"and goes onto {other}" in " ".join(job.record(folder)["fallbacks"])
+        assert f"those of {other}" in " ".join(job.record(folder)["fallbacks"])
     assert cli.main(["report", str(tmp_path / "runs"), f"--output_dir={tmp_path}"]) == 0
     rows = rows_of(tmp_path / "export.csv")
     assert rows["wrong"]["Model"].endswith("other")

@@ -1,11 +1,14 @@
-"""New tokens get rows that are trained and saved, and untrained rows are warned of."""
+"""New tokens get rows that are trained and saved, and decode as they are written."""
+
+import json
 
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM
 from safetensors.torch import load_file
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GPT2Tokenizer
 
+from llm import cli
 from tests import tiny
 from tests.methods import logits, save_base, trained, trainer_for
 
@@ -79,17 +82,23 @@ def test_new_tokens_reach_the_data_and_a_larger_tokenizer_needs_resize_vocab(job
     assert len(load_file(job.out / "model.safetensors")["model.embed_tokens.weight"]) == KNOWN + 21
 
 
-@pytest.mark.parametrize("row", [0.0, 0.3])
-def test_an_untrained_end_of_turn_is_warned_of_until_it_is_trained(row, job, tmp_path):
-    def warns(**keys):
-        return "never learn" in job.run(max_steps=1, overwrite_output_dir=True, **keys)
+@pytest.mark.parametrize("family", ["llama", "gpt2", "qwen2"])
+def test_accented_new_tokens_survive_the_round_trip(family, job, tmp_path):
+    base = save_base(tmp_path / "base", family)
+    bpe = json.loads(tiny.tokenizer().backend_tokenizer.to_str())["model"]
+    merges = list(map(tuple, bpe["merges"]))
+    GPT2Tokenizer(bpe["vocab"], merges, chat_template=tiny.CHATML).save_pretrained(base)
+    # `é` is the vocabulary's name for one byte, and `cafÃ©` its spelling of `café`.
+    tokens = {"new_tokens": "café,Überweisung,é,cafÃ©,中文", "new_special_tokens": "<süß>"}
+    job.run(model_name_or_path=base, lora=True, max_steps=1, **tokens)
+    merged = tmp_path / "merged"
+    assert cli.main(["merge", f"--lora_path={job.out}", f"--output_dir={merged}"]) == 0
 
-    assert not warns(lora=True)
-    model = tiny.model("qwen2")
-    model.lm_head.weight.data[[2, *range(502, 512)]] = row
-    model.save_pretrained(base := save_base(tmp_path / "base"))
-    job.keys["model_name_or_path"] = base
-    assert warns(lora=True)
-    assert 'new_special_tokens: ["<|im_end|>"]' in job.record()["fallbacks"][-1]
-    assert not warns(lora=True, new_special_tokens="<|im_end|>")
-    assert not warns(lora=True, additional_target="lm_head") and not warns()
+    text = "Ein café, eine Überweisung<süß> é cafÃ© 中文 für cafés."
+    for folder in (job.out, merged):
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        assert tokenizer.decode(tokenizer.encode(text)) == text
+        lengths = [len(tokenizer.encode(token)) for token in ("café", "Überweisung", "<süß>")]
+        assert (lengths == [1, 1, 1]) == (family != "qwen2") and len(tokenizer.encode("中文")) == 1
+    left = "café, Überweisung, é, cafÃ©, <süß>" if family == "qwen2" else "é"
+    assert any(note.startswith(f"{left}: each is") for note in job.record()["fallbacks"])

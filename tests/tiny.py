@@ -69,6 +69,9 @@ def model(family="llama", **changes):
         for weight in built.parameters():
             if weight.ndim == 1:
                 weight += 0.1 * torch.randn_like(weight)
+        # A padding row starts at zero, which in a tied head would make EOS an untrained token.
+        if not (eos := built.get_output_embeddings().weight[0]).any():
+            eos += 1e-3 * torch.randn_like(eos)
     return built
 
 

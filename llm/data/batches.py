@@ -106,6 +106,8 @@ class Collator:
     share_stem: bool = False
     # The length of the model's learned prefix, after which positions start.
     prefix: int = 0
+    # As a target, the first token is replaced by the second. As an input, it stays.
+    replaced_end: tuple[int, int] | None = None
 
     def __call__(self, micro_batches: Sequence[Sequence[Unit]]) -> Step:
         groups = [[example for unit in units for example in unit] for units in micro_batches]
@@ -171,12 +173,15 @@ class Collator:
             uses[place] += 1
             predictors.append(place[:-1][example.supervised[1:]])
             targets.append(example.tokens[1:][example.supervised[1:]])
+        learned = np.concatenate(targets)
+        if self.replaced_end:
+            learned[learned == self.replaced_end[0]] = self.replaced_end[1]
         return Batch(
             input_ids=torch.from_numpy(input_ids).view(shape),
             position_ids=torch.from_numpy(position_ids).view(shape),
             uses=torch.from_numpy(uses).view(shape),
             predictors=torch.from_numpy(np.concatenate(predictors)),
-            targets=torch.from_numpy(np.concatenate(targets)).long(),
+            targets=torch.from_numpy(learned).long(),
             layout=layout,
             examples=len(examples),
             tokens=sum(past - self.prefix + len(example) for example in examples),

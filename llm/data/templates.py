@@ -18,6 +18,7 @@ from llm.errors import InputError, first_line
 # Stands for a message's content, to show what the template puts around it.
 MARK = "QzSculler7Mark"
 
+_REPLACED_END, _REPLACED_END_VERSION = "sculler_replaced_end", 1
 _CLOCK = re.compile(r"""strftime_now\(\s*(['"])([^'"\\]*)\1\s*\)""")
 
 
@@ -128,7 +129,31 @@ class Template:
 
 
 def stop_tokens(tokenizer: Any) -> list[int]:
-    """The tokens that end a reply: the template's end of turn, and the tokenizer's own end."""
-    end_of_turn = Template(tokenizer).reply_frame().end_token if tokenizer.chat_template else None
-    tokens = dict.fromkeys([end_of_turn, tokenizer.eos_token_id])
+    """The tokens that end a reply: the end of turn, any replacement, and the tokenizer's EOS."""
+    replacement = (replaced_end(tokenizer) or ())[1:]
+    tokens = dict.fromkeys([_end_of_turn(tokenizer), *replacement, tokenizer.eos_token_id])
     return [token for token in tokens if token is not None]
+
+
+def replaced_end(tokenizer: Any) -> tuple[int, int] | None:
+    """The end of turn and the token that the model was tuned to write in its place, if it was."""
+    if not (saved := tokenizer.init_kwargs.get(_REPLACED_END)):
+        return None
+    if saved["version"] > _REPLACED_END_VERSION:
+        raise InputError("The tokenizer was saved by a newer Sculler. Upgrade to use it.")
+    written, learned = tokenizer.convert_tokens_to_ids([saved["written"], saved["learned"]])
+    return (written, learned) if written == _end_of_turn(tokenizer) else None
+
+
+def save_replaced_end(tokenizer: Any, tokens: tuple[int, int] | None) -> None:
+    """Puts them in the tokenizer's config, which is saved with every result."""
+    tokenizer.init_kwargs.pop(_REPLACED_END, None)
+    if tokens:
+        written, learned = tokenizer.convert_ids_to_tokens(list(tokens))
+        saved = {"version": _REPLACED_END_VERSION, "written": written, "learned": learned}
+        tokenizer.init_kwargs[_REPLACED_END] = saved
+
+
+def _end_of_turn(tokenizer: Any) -> int | None:
+    token = Template(tokenizer).reply_frame().end_token if tokenizer.chat_template else None
+    return tokenizer.eos_token_id if token is None else token

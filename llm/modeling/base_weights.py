@@ -48,8 +48,8 @@ class BaseWeights:
     def __init__(self) -> None:
         self.samples: Samples = {}
         self.warnings: list[str] = []
-        # False where too little is known, of the adapter's base or of this one, to tell them apart.
-        self.is_conclusive = False
+        # Whether the embedding is all that can be compared, since one side is quantized.
+        self.is_partial = False
         self._expected: Samples = {}
         self._only: str | None = None
         self._mismatch, self._allows_other = "", False
@@ -57,7 +57,15 @@ class BaseWeights:
     def expect(self, samples: Samples, adapter: str, base: str, allows_other: bool) -> None:
         self._expected, self._allows_other = samples, allows_other
         self._mismatch = f"{adapter} was trained on other weights than those of {base}"
-        self.is_conclusive = len(samples) > 1
+        self.is_partial = len(samples) == 1
+
+    def refuse(self, mismatch: str, allows_other: bool, evidence: str = "") -> None:
+        if not allows_other:
+            raise InputError(
+                f"{mismatch}{evidence}. Set model_name_or_path to the model that it was trained "
+                "on, or set allow_other_base if you mean to use it on this one."
+            )
+        self.warnings.append(f"{mismatch}, and goes onto it by allow_other_base.")
 
     def take_as_quantized(self, model: Any, source: str | None = None, **hub: Any) -> None:
         """Rounding and smoothing leave only the embedding as it was.
@@ -66,7 +74,7 @@ class BaseWeights:
         """
         self._only = f"{end_names(model)[0]}.weight"
         made_from = read_samples(find_file(source, NAME, **hub)) if source else {}
-        self.is_conclusive &= bool(made_from)
+        self.is_partial |= bool(self._expected) and not made_from
         for name, values in made_from.items():
             self._add(name, values)
 
@@ -96,14 +104,8 @@ class BaseWeights:
     def _add(self, name: str, values: list[float]) -> None:
         self.samples[name] = values
         pairs = zip(self._expected.get(name, ()), values, strict=False)
-        if self.warnings or not any(_differ(*pair) for pair in pairs):
-            return
-        if not self._allows_other:
-            raise InputError(
-                f"{self._mismatch}: {name} differs. Set model_name_or_path to the model that it "
-                "was trained on, or set allow_other_base if you mean to use it on this one."
-            )
-        self.warnings.append(f"{self._mismatch}, and goes onto it by allow_other_base.")
+        if not self.warnings and any(_differ(*pair) for pair in pairs):
+            self.refuse(self._mismatch, self._allows_other, f": {name} differs")
 
 
 def _differ(old: float, new: float) -> bool:

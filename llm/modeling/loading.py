@@ -132,7 +132,9 @@ def make_model(
     trains_all = args.trains_all and not is_frozen
     dtype = precision.frozen if is_exact and not trains_all else precision.trainable
 
-    supply, base = None, saved.base_check(pretrained.model_name(args)) if saved else BaseWeights()
+    supply, base = None, BaseWeights()
+    if saved and not is_random:
+        base = saved.base_check(pretrained.model_name(args))
     if defers and not (scheme or changes.packing):
         model = pretrained.build_unloaded(args, config, dtype, is_random)
         if is_random:
@@ -159,19 +161,21 @@ def make_model(
     if args.adapter_field and (generation := pretrained.read_generation(args.adapter_field, args)):
         model.generation_config = generation  # it has the adapter's stop tokens
     stand_ins = unloaded.standing_in(model) if supply else nullcontext()
+    warnings = list(saved.other_base(pretrained.model_name(args), base)) if saved else []
     with stand_ins, torch.device("meta" if device.type == "meta" else "cpu"):
         if saved:
             vocabulary.grow(model, saved.rows(model))
             model = saved.attach(model)
         else:
-            model = _prepare(model, args)
+            tokenizer = load_tokenizer(args) if args.resize_vocab else None
+            warnings += vocabulary.left_in_pieces(tokenizer, args)
+            model = _prepare(model, args, tokenizer)
     if is_frozen and not args.has_adapter:
         model.requires_grad_(False)
     precision.cast(model)
     saved_changes = saved.changes if saved else None
-    warnings = tuple(saved.other_base(pretrained.model_name(args), base)) if saved else ()
     model.sculler_origin = Origin(
-        args, source_dtype, changes, saved_changes, scheme, None, supply, warnings, base
+        args, source_dtype, changes, saved_changes, scheme, None, supply, tuple(warnings), base
     )
     return model
 
@@ -192,9 +196,9 @@ def given_tokenizer(args: ModelArgument, files: TokenizerArgument) -> Any:
     return tokenizer
 
 
-def _prepare(model: Any, args: ModelArgument) -> Any:
+def _prepare(model: Any, args: ModelArgument, tokenizer: Any) -> Any:
     """Applies a method to a model that has no adapter yet."""
-    rows = _fit_vocabulary(model, args) if args.resize_vocab else []
+    rows = _fit_vocabulary(model, args, tokenizer) if args.resize_vocab else []
     if args.has_adapter:
         model = (
             add_lora(model, args, rows) if args.lora else add_prefix(model, args.num_prefix_tokens)
@@ -209,11 +213,10 @@ def _prepare(model: Any, args: ModelArgument) -> Any:
     return model
 
 
-def _fit_vocabulary(model: Any, args: ModelArgument) -> list[int]:
+def _fit_vocabulary(model: Any, args: ModelArgument, tokenizer: Any) -> list[int]:
     """Gives each token a row. Returns the tokens whose rows are new, or were asked for."""
-    tokenizer, known = load_tokenizer(args), len(model.get_input_embeddings().weight)
+    known = len(model.get_input_embeddings().weight)
     with suppress(InputError):  # without a tokenizer of its own, all of its rows count as trained
         known = min(known, len(pretrained.read_tokenizer("model_name_or_path", args)))
     vocabulary.start_rows(model, known, len(tokenizer))
-    asked = tokenizer.convert_tokens_to_ids(vocabulary.asked_tokens(args))
-    return sorted({*range(known, len(tokenizer)), *asked})
+    return sorted({*range(known, len(tokenizer)), *vocabulary.asked_ids(tokenizer, args).values()})

@@ -70,6 +70,8 @@ class Runner:
         obstacles["Shifted attention"] = args.shift_attn
         self.unshared_by = next((name for name, is_on in obstacles.items() if is_on), None)
         self.use_varlen = False
+        # For the collator: an end of turn that the model cannot write, and what it writes instead.
+        self.replaced_end: tuple[int, int] | None = None
         # What a divided model changes: all passes go through `gathering`, so no stem is shared.
         self.gathering: Callable[[Callable[[], Tensor]], Tensor] = operator.call
         self.has_stems = True
@@ -143,7 +145,7 @@ class Runner:
         # A reentrant checkpoint's first pass has no gradients, and a stem's keys come from that.
         reentrant = self.recompute is not None and self.recompute.reentrant
         stem = share and self.has_stems and not (batchwise or reentrant)
-        return Collator(args, self.flat, share, stem, self.prefix)
+        return Collator(args, self.flat, share, stem, self.prefix, self.replaced_end)
 
     @contextmanager
     def computing_stem(self, step: Step) -> Iterator[None]:

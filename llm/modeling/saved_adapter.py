@@ -8,10 +8,9 @@ from peft import PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dic
 
 from llm.arguments import ModelArgument
 from llm.arguments.merge import MergeArgument
-from llm.arguments.paths import locate
 from llm.conversion.tensors import find_file
 from llm.errors import InputError, first_line
-from llm.modeling import base_changes, base_weights
+from llm.modeling import base_changes, base_weights, named_base
 from llm.modeling.anatomy import end_names
 from llm.modeling.base_changes import BaseChanges
 from llm.modeling.base_weights import BaseWeights
@@ -53,20 +52,23 @@ class SavedAdapter:
 
     def base_check(self, base: str) -> BaseWeights:
         """Refuses the weights of `base`, as it is shown them, if the adapter records others."""
-        weights = BaseWeights()
-        weights.expect(self._samples, self.subject, base, self._allows_other)
+        weights, named = BaseWeights(), self.config.base_model_name_or_path
+        samples = self._samples
+        if not samples and named and not named_base.is_same_place(named, base):
+            samples = named_base.sample(named)
+            if not (samples or named_base.is_same_name(named, base)):
+                mismatch = f"{self.subject} was tuned on {named}, and not on {base}"
+                weights.refuse(mismatch, self._allows_other)
+        weights.expect(samples, self.subject, base, self._allows_other)
         return weights
 
     def other_base(self, base: str, weights: BaseWeights) -> Iterator[str]:
-        """Where the weights cannot tell: a warning, if the adapter names another base."""
-        if weights.is_conclusive or not (named := self.config.base_model_name_or_path):
-            return
-        paths = locate(named).resolve(), locate(base).resolve()
-        is_moved = paths[0].name == paths[1].name and not all(path.is_dir() for path in paths)
-        if paths[0] != paths[1] and not is_moved:
+        """A warning, if the base has another name, and only its embedding could be compared."""
+        named = self.config.base_model_name_or_path
+        if weights.is_partial and named and not named_base.is_same_name(named, base):
             yield (
-                f"{self.subject} was tuned on {named}, and goes onto {base}. Unless those have "
-                "the same weights, correct model_name_or_path."
+                f"{self.subject} was tuned on {named}, and goes onto {base}. Their embeddings "
+                "agree, and the rest cannot be compared, since one of them is quantized."
             )
 
     def check_leaves_base(self, purpose: str) -> None:

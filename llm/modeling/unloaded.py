@@ -71,7 +71,7 @@ def arrivals(
     waiting = {weight: name for name, weight in model.named_parameters() if weight in wanted}
     core = anatomy.core_of(model)
     places = itertools.chain(core.named_parameters(remove_duplicate=False), core.named_buffers())
-    by_base_name = {name.replace(".base_layer", ""): tensor for name, tensor in places}
+    by_base_name = {re.sub(r"(\.token_adapter)?\.base_layer", "", n): t for n, t in places}
     for weight, name in list(waiting.items()):
         if name in held:
             yield waiting.pop(weight), weight, held.pop(name)

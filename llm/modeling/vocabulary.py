@@ -1,20 +1,13 @@
-"""Gives new tokens their rows in the embedding and the output head, and finds untrained rows."""
+"""Adds new tokens to a tokenizer, and gives them their rows in the embedding and the head."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn import functional as F
 
 from llm.arguments import ModelArgument
 from llm.errors import InputError
-from llm.modeling.anatomy import core_of
-
-# A row this much like another gives nearly the same logit, whatever the layers below it learn.
-# The cosine for SmolLM2's end of turn is 0.9999 in the base model, and 0.991 once it is trained.
-_ALIKE = 0.999
-_ROWS_AT_ONCE = 2**13
+from llm.modeling import byte_level, pretrained
 
 
 def asked_tokens(args: ModelArgument) -> list[str]:
@@ -23,14 +16,44 @@ def asked_tokens(args: ModelArgument) -> list[str]:
 
 def add_tokens(tokenizer: Any, args: ModelArgument) -> None:
     known = tokenizer.get_vocab() if asked_tokens(args) else {}
-    if args.lora_path and (missing := [t for t in asked_tokens(args) if t not in known]):
+    new = [token for token in asked_tokens(args) if token not in known]
+    if garbled := [token for token in new if byte_level.is_garbled(tokenizer, token)]:
+        config = pretrained.load_config(args) if args.model_name_or_path else None
+        can_add = byte_level.keeps_saved_decoder(config)
+        new = [t for t in new if t not in garbled or (can_add and len(_pieces(tokenizer, t)) > 1)]
+    if args.lora_path and new:
         raise InputError(
-            f"The adapter in lora_path has no row for the new token {missing[0]!r}. Merge it with "
+            f"The adapter in lora_path has no row for the new token {new[0]!r}. Merge it with "
             "`sculler merge`, and tune the merged model."
         )
     for tokens, special in ((args.new_tokens, False), (args.new_special_tokens, True)):
-        if new := [token for token in tokens or () if token not in known]:
-            tokenizer.add_tokens(new, special_tokens=special)
+        if added := [token for token in tokens or () if token in new]:
+            tokenizer.add_tokens(added, special_tokens=special)
+    byte_level.fix_decoder(tokenizer)
+
+
+def asked_ids(tokenizer: Any, args: ModelArgument) -> dict[str, int]:
+    """The id of each token that was asked for, and that the tokenizer now has."""
+    ids = {}
+    for token in asked_tokens(args):
+        if not byte_level.is_garbled(tokenizer, token):
+            ids[token] = tokenizer.convert_tokens_to_ids(token)
+        elif len(pieces := _pieces(tokenizer, token)) == 1:
+            ids[token] = pieces[0]
+    return ids
+
+
+def left_in_pieces(tokenizer: Any, args: ModelArgument) -> Iterator[str]:
+    ids = asked_ids(tokenizer, args)
+    if left := [token for token in asked_tokens(args) if token not in ids]:
+        yield (
+            f"{', '.join(left):.200}: each is learned as several tokens. As one token, "
+            "transformers would decode its accented letters wrongly for this model."
+        )
+
+
+def _pieces(tokenizer: Any, text: str) -> list[int]:
+    return tokenizer.encode(text, add_special_tokens=False)
 
 
 def grow(model: Any, rows: int) -> None:
@@ -49,20 +72,3 @@ def start_rows(model: Any, known: int, rows: int) -> None:
             spread, mean = torch.std_mean(weight[:known], 0)
             noise = torch.randn(weight[known:rows].shape).to(weight)
             weight[known:rows] = mean + 0.1 * spread * noise
-
-
-@torch.no_grad()
-def untrained(model: Any, tokens: Sequence[int]) -> Iterator[int]:
-    """Those of the tokens whose output row is frozen, and is zero or nearly another's copy."""
-    head = core_of(model).get_output_embeddings()
-    if head is None or not tokens:
-        return
-    if rows := getattr(head, "token_adapter", None):
-        tokens = [token for token in tokens if token not in rows.token_indices["default"]]
-    elif any(weight.requires_grad for weight in head.parameters()):
-        return
-    weight: Tensor = head.weight
-    own = F.normalize(weight[list(tokens)].float())
-    parts = [F.normalize(part.float()) @ own.T > _ALIKE for part in weight.split(_ROWS_AT_ONCE)]
-    twins = torch.cat(parts).sum(0).tolist()
-    yield from (token for token, count in zip(tokens, twins, strict=True) if count != 1)

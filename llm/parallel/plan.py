@@ -131,6 +131,8 @@ class Plan:
         inside = set(anatomy.decoder_layers(self.core, "").modules())
         adapted = [module for module in self.model.modules() if isinstance(module, LoraLayer)]
         trained = (name for name, weight in self.model.named_parameters() if weight.requires_grad)
+        if self.degrees.tensor * self.degrees.pipeline == 1:  # sharding takes single rows too
+            trained = (name for name in trained if ".trainable_tokens_delta." not in name)
         return (
             self.model.peft_type == "LORA"
             and all(module in inside and not module.lora_variant for module in adapted)

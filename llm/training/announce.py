@@ -1,11 +1,9 @@
 """Tells the user, before the first step, where a run differs from what they asked for."""
 
-import json
 import logging
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 from peft import PeftModel
 
 from llm.arguments.base import warn_unused
@@ -15,12 +13,9 @@ from llm.modeling.anatomy import core_of, expert_weights
 from llm.modeling.devices import device_counts
 from llm.modeling.families import Family, family_of
 from llm.modeling.lora import experts_obstacle
-from llm.modeling.vocabulary import untrained
 from quantization.experts import Experts
 
 logger = logging.getLogger(__name__)
-
-_SEARCHED_EXAMPLES = 2000
 
 
 def announce(trainer: Any) -> None:
@@ -70,6 +65,7 @@ def _fallbacks(trainer: Any) -> Iterator[str]:
     runner, origin, args = trainer.runner, trainer.origin, trainer.settings
     yield from runner.fallbacks
     yield from origin.fallbacks()
+    yield from trainer.remedy.notes
     if trainer.train_dataset is None:
         return
     strategies = (args.save_strategy, args.evaluation_strategy)
@@ -88,23 +84,3 @@ def _fallbacks(trainer: Any) -> Iterator[str]:
         and any(isinstance(m, Experts) for m in runner.core.modules())
     ):
         yield "PEFT cannot adapt quantized MoE experts, so they stay frozen."
-    yield from _unlearnable_tokens(trainer)
-
-
-def _unlearnable_tokens(trainer: Any) -> Iterator[str]:
-    """A base model's chat tokens often have rows that were never trained."""
-    if (tokenizer := trainer.processing_class) is None or trainer.ranks.degrees.divides:
-        return
-    train = trainer.train_dataset
-    examples = train.head if isinstance(train, Stream) else train
-    sample = map(examples.example, range(0, len(examples), -(-len(examples) // _SEARCHED_EXAMPLES)))
-    supervised = np.concatenate([example.tokens[example.supervised] for example in sample])
-    added = np.intersect1d(supervised, list(tokenizer.added_tokens_decoder)).tolist()
-    if tokens := tokenizer.convert_ids_to_tokens(list(untrained(trainer.model, added))):
-        way_out = f"Train those rows with new_special_tokens: {json.dumps(tokens)}"
-        if trainer.runner.prefix or (trainer.origin.args and trainer.origin.args.lora_path):
-            way_out = "Use an instruct model, or a new LoRA adapter with new_special_tokens"
-        yield (
-            f"The model may never learn to write {', '.join(tokens)}: each has an output row that "
-            f"is frozen, and cannot be told from other untrained ones. {way_out}."
-        )

@@ -65,7 +65,7 @@ def launch(trainer: Any, resume: str | PathLike[str] | bool | None) -> None:
 def _identity(trainer: Any) -> Identity:
     identity = run_identity(trainer.settings, trainer.train_dataset, trainer.eval_dataset)
     identity |= model_identity(trainer.share, trainer.settings)
-    identity |= trainer.more_identity()
+    identity |= trainer.remedy.identity() | trainer.more_identity()
     if optimizer := trainer.optimizer:  # the user's own, so the arguments do not describe it
         identity["optim"] = type(optimizer).__name__
         rates = [group.get("initial_lr", group["lr"]) for group in optimizer.param_groups]

@@ -25,6 +25,7 @@ from llm.arguments.data import LAZY_NEEDS_STEPS
 from llm.arguments.degrees import GENERATES
 from llm.arguments.launch import world_size
 from llm.arguments.paths import locate
+from llm.checkpoint.checkpoints import Checkpoint
 from llm.checkpoint.upload import upload
 from llm.data import Examples
 from llm.data.batches import Batch, Collator
@@ -49,7 +50,7 @@ from llm.parallel.plan import Plan
 from llm.parallel.ranks import Ranks
 from llm.parallel.share import share_of
 from llm.reporting import record
-from llm.training import token_budget
+from llm.training import resuming, token_budget
 from llm.training.announce import announce
 from llm.training.identity import Identity
 from llm.training.judge import Judge
@@ -63,6 +64,7 @@ from llm.training.records import RESULTS, write_json, write_records, write_text
 from llm.training.rules import Rule
 from llm.training.saving import STATE, check_sound, write_model
 from llm.training.signals import StopRequest
+from llm.training.untrained_tokens import make_learnable
 from llm.training.updates import Updater
 
 logger = logging.getLogger(__name__)
@@ -153,10 +155,14 @@ class SFTTrainer(transformers.Trainer):
         self._set_up_callbacks()
 
         precision = choose_precision(args, device)
-        precision.cast(model)
         self.ranks = Ranks(args.degrees)
+        self.remedy = make_learnable(
+            model, processing_class, train, args, bool(optimizers[0]), self._find_start
+        )
+        precision.cast(model)
         self.share = share_of(plan, precision, device, self.ranks)
         self.runner, self.whole = self.share.runner, self.share.whole
+        self.runner.replaced_end = self.remedy.replaced_end
         self.updater = Updater(self.share, args)
         self.judge = Judge(self, gen_args or GenerateArgument(seed=args.seed))
         self._built_with = dict(vars(self.args))
@@ -317,6 +323,10 @@ class SFTTrainer(transformers.Trainer):
     def stop_signal(self) -> int:
         """The signal that any process has received, or 0."""
         return max(self.ranks.gather(self.stop.signal))
+
+    def _find_start(self) -> Checkpoint | None:
+        explicit = self.settings.resume_from_checkpoint
+        return self.ranks.on_first(lambda: resuming.find_start(self.output, {}, explicit))
 
     def _check_division(self) -> None:
         degrees = self.settings.degrees

@@ -1,0 +1,126 @@
+"""Sees to it that a model with a frozen head can learn every token of its replies, and stop."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from llm.arguments import TrainingArguments
+from llm.checkpoint.checkpoints import Checkpoint
+from llm.data import Examples
+from llm.data.stream import Stream
+from llm.data.templates import replaced_end, save_replaced_end, stop_tokens
+from llm.errors import InputError
+from llm.modeling.untrained import TokenRows
+
+# Stored in checkpoints. Those of version 0.1, and their successors, have no value for it.
+IDENTITY_KEY = "handling of untrained tokens"
+_TOKENS_AT_ONCE = 2**22
+
+
+@dataclass
+class Remedy:
+    # The template's end of turn, and the trained token that the model learns to write instead.
+    replaced_end: tuple[int, int] | None = None
+    # The tokens whose rows were made trainable.
+    rows: list[int] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    is_withheld: bool = False
+
+    def identity(self) -> dict[str, Any]:
+        value = {"end": self.replaced_end, "rows": self.rows}
+        return {IDENTITY_KEY: None if self.is_withheld else value}
+
+
+def make_learnable(
+    model: Any,
+    tokenizer: Any,
+    train: object,
+    args: TrainingArguments,
+    has_own_optimizer: bool,
+    find_start: Callable[[], Checkpoint | None],
+) -> Remedy:
+    """It may add trainable weights, so call it before the model is cast or divided."""
+    if tokenizer is None:
+        return Remedy()
+    remedy = Remedy(replaced_end(tokenizer))
+    names = tokenizer.convert_ids_to_tokens
+    trains = any(weight.requires_grad for weight in model.parameters())
+    if trains and isinstance(train, Examples | Stream):
+        rows = TokenRows(model)
+        end, lacking = _diagnose(rows, tokenizer, train, remedy.replaced_end)
+        if (lacking or end != remedy.replaced_end) and _resumes_without_remedy(find_start):
+            note = (
+                "This run resumes as an earlier version began it, so the model may never learn to "
+                f"write {', '.join(names([*lacking, *(end or ())[:1]]))}. A new run would learn to."
+            )
+            return Remedy(remedy.replaced_end, notes=[note], is_withheld=True)
+        if lacking:
+            _check_trainable(rows, names(lacking), args, has_own_optimizer)
+            rows.train(lacking)
+        remedy.replaced_end, remedy.rows = end, lacking
+        save_replaced_end(tokenizer, end)
+    if remedy.replaced_end:
+        written, learned = names(list(remedy.replaced_end))
+        remedy.notes.append(
+            f"The base model never learned to write {written}, so replies are trained and scored "
+            f"to end with {learned}. Both are saved as stop tokens."
+        )
+    if remedy.rows:
+        remedy.notes.append(
+            f"The base model never learned to write {', '.join(names(remedy.rows))}, so their "
+            "output rows are trained too."
+        )
+    return remedy
+
+
+def _diagnose(
+    rows: TokenRows, tokenizer: Any, train: Examples | Stream, end: tuple[int, int] | None
+) -> tuple[tuple[int, int] | None, list[int]]:
+    """The replacement for the end of turn, if any, and the tokens that need their rows trained."""
+    added = rows.frozen(sorted(tokenizer.added_tokens_decoder))
+    if not (supervised := _supervised(train.head if isinstance(train, Stream) else train, added)):
+        return end, []
+    stops, known = stop_tokens(tokenizer), rows.core.generation_config.eos_token_id
+    stops += known if isinstance(known, list) else [] if known is None else [known]
+    untrained = rows.untrained(sorted({*supervised, *stops}))
+    trained_stops = [token for token in stops[1:] if token not in untrained]
+    lacking = [token for token in supervised if token in untrained]
+    if not end and trained_stops and stops[0] in lacking:
+        end = stops[0], trained_stops[0]
+    return end, [token for token in lacking if not end or token != end[0]]
+
+
+def _supervised(examples: Examples, tokens: list[int]) -> list[int]:
+    """Those of the tokens that some example has a loss on."""
+    found: set[int] = set()
+    for block in (part.block for part in examples.parts if tokens):
+        for start in range(0, len(block.tokens), _TOKENS_AT_ONCE):
+            span = slice(start, start + _TOKENS_AT_ONCE)
+            counts = np.bincount(block.tokens[span][block.supervised[span]])
+            found.update(np.flatnonzero(counts).tolist())
+    return [token for token in tokens if token in found]
+
+
+def _resumes_without_remedy(find_start: Callable[[], Checkpoint | None]) -> bool:
+    with suppress(InputError):  # `train` reports it
+        start = find_start()
+        return start is not None and not start.manifest["identity"].get(IDENTITY_KEY)
+    return False
+
+
+def _check_trainable(
+    rows: TokenRows, tokens: list[str], args: TrainingArguments, has_own_optimizer: bool
+) -> None:
+    obstacle = rows.why_not_trainable()
+    if has_own_optimizer:
+        obstacle = obstacle or "Your optimizer lacks those rows. Name them in new_special_tokens"
+    if rows.model is not rows.core and args.degrees.tensor * args.degrees.pipeline > 1:
+        obstacle = obstacle or "Tensor and pipeline parallelism cannot train them. Use sharding"
+    if obstacle:
+        raise InputError(
+            f"The data teaches {', '.join(tokens):.200}, whose output rows the model never "
+            f"trained. {obstacle}, or start from an instruct model."
+        )
