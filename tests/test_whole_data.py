@@ -64,6 +64,12 @@ def test_a_test_row_that_is_trained_on_leaves_the_score(load, write, tmp_path, s
     assert (summary["rows_read"], summary["rows_dropped"]) == (4, {"also in train": 3})
 
 
+def test_a_test_file_is_scored_beside_running_text(load, write, tmp_path):
+    write("d/test.json", "t", 1)
+    (tmp_path / "d/train.txt").write_text("Running text, to calibrate on.")
+    assert load("d", ["test"]) == {"test": ["t0"]}
+
+
 def test_a_split_of_copies_is_refused_but_the_training_file_can_be_scored(load, write):
     write("d/train.json", "a"), write("d/dev.json", "a")
     with pytest.raises(InputError, match="Every dev row of d is in the training data"):
@@ -98,6 +104,7 @@ def test_a_stream_of_nothing_but_dev_rows_is_refused(tokenizer, write):
         ({"options": {"A": "x", "B": "y"}}, "Q?\nA. x\nB. y"),
         ({"options": '["A) x", "B) y"]'}, "Q?\nA. x\nB. y"),
         ({"choices": {"text": ["x", "y"], "label": ["1", "2"]}}, "Q?\n1. x\n2. y"),
+        ({"options": {"temperature": 0.7}}, "Q?"),
         ({"A": "x", "B": "y"}, "Q?\nA. x\nB. y"),
         ({"context": ["P", "R"], "instruction": "I"}, "Q?\n\nP\n\nR\n\nI"),
         ({"context": {"title": ["T"]}}, 'Q?\n\n{"title": ["T"]}'),
@@ -110,7 +117,7 @@ def test_a_stream_of_nothing_but_dev_rows_is_refused(tokenizer, write):
 def test_every_part_of_a_question_is_read(more, prompt):
     row = {"question": "Q?", "answer": "B"} | more
     read = Spelling().read(row)
-    assert read.messages == chat(prompt, "B")["messages"] and read.unread_keys <= {"id"}
+    assert read.messages == chat(prompt, "B")["messages"] and read.unread_keys <= {"id", "options"}
 
 
 def test_a_column_map_leaves_a_part_of_the_question_out_only_if_it_says_so():
@@ -120,6 +127,7 @@ def test_a_column_map_leaves_a_part_of_the_question_out_only_if_it_says_so():
 
     row = {"q": "Q?", "a": "x", "context": "C", "options": ["x", "y"], "source": "S"}
     assert prompt() == "Q?\n\nC\nA. x\nB. y"
+    assert prompt(prompt="context", choices=None) == "C"
     assert prompt(context=None, choices=None, passage="source") == "Q?\n\nS"
     complete = Spelling({"prompt": "q", "response": "a"}, is_complete=True)
     assert complete.read(row).messages[0]["content"] == "Q?"

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 from llm.arguments import DataArgument
 from llm.data.account import printable
 from llm.data.examples import Part
+from llm.data.formats.tables import NoHeaderError
 from llm.data.picks import Pick
 from llm.data.repeats import IN_TRAIN, Found, row_keys, source_keys, without
 from llm.data.split_names import HELD_OUT
@@ -48,13 +50,17 @@ def keep_apart(
 
 
 def _unloaded_keys(args: DataArgument, picks: Sequence[Pick]) -> list[NDArray[np.uint64]]:
+    keys = []
     try:
-        return [source_keys(pick.source, args.encoding) for pick in picks]
+        for pick in picks:
+            with suppress(NoHeaderError):  # running text has no rows to compare
+                keys.append(source_keys(pick.source, args.encoding))
     except InputError as error:
         raise InputError(
             f"{error} The training rows are read so that none is scored. To score all rows of a "
             "file, name only that file."
         ) from None
+    return keys
 
 
 def _unseen(

@@ -16,7 +16,7 @@ PASSAGE_KEYS = (
 )
 # A row may have two of these, such as a general `instruction` and its own `question`.
 QUESTION_KEYS = ("instruction", "question", "query")
-CHOICES_KEYS = ("choices", "options", "answer_choices", "candidates", "endings")
+CHOICES_KEYS = ("choices", "options", "answer_choices", "endings")
 _LETTERS = string.ascii_uppercase
 _BEFORE_A_CHOICE = ("\n", ".", ". ", ")", ") ", ": ", "- ")
 
@@ -42,6 +42,13 @@ def choice_columns(row: Mapping[str, Any]) -> dict[str, str]:
                 keys[letter] = key
             return keys
     return {}
+
+
+def is_settings(value: Any) -> bool:
+    """`options` may also be such as `{"temperature": 0.7}`."""
+    return isinstance(value, dict) and any(
+        len(str(key)) > 2 and not isinstance(item, str | list) for key, item in value.items()
+    )
 
 
 def choices_text(value: Any, name: str, prompt: str, reply: str) -> str:

@@ -21,6 +21,7 @@ from llm.data.question_parts import (
     QUESTION_KEYS,
     choice_columns,
     choices_text,
+    is_settings,
     passage_text,
     text_or_json,
 )
@@ -140,9 +141,8 @@ class Spelling:
         if "text" in shape:
             return {}
         parts = [p for p in _OPTIONAL if "prompt" in shape or p not in ("history", "query")]
-        by_name = [part for part in parts if part not in self.columns]
-        if self._mapped("messages", "prompt"):
-            by_name = [p for p in by_name if p in _OF_THE_QUESTION and not self.is_complete]
+        by_name = [] if self._mapped("messages", "prompt") else parts
+        by_name = [part for part in by_name if part not in self.columns]
         taken = {*shape.values(), *self._mapped(*self.columns).values()}
         keys = {p: k for p in by_name for k in _OPTIONAL[p][::-1] if k in row and k not in taken}
         return keys | self._mapped(*parts)
@@ -154,6 +154,12 @@ class Spelling:
             usual = []
         return [key for key in usual if key in row]
 
+    def _passage_keys(self, read: Conversation, rest: Mapping[str, Any]) -> list[str]:
+        if not self._mapped("messages", "prompt"):
+            return [*(() if read.from_messages else QUESTION_KEYS), *PASSAGE_KEYS]
+        unmapped = (_OPTIONAL[part][0] for part in _OF_THE_QUESTION if part not in self.columns)
+        return [*(key for key in unmapped if not isinstance(rest.get(key), dict)), *PASSAGE_KEYS]
+
     def _complete_question(self, read: Conversation, rest: Mapping[str, Any]) -> set[str]:
         """Adds the passages and choices among a row's other keys, and returns their keys."""
         questions = [message for message in read.messages if message["role"] == "user"]
@@ -161,13 +167,12 @@ class Spelling:
             return set()
         asked = "\n".join(m["content"] for m in read.messages if m["role"] != "assistant")
         additions = {}
-        is_chosen = read.from_messages or "prompt" in self.columns
-        usual = PASSAGE_KEYS if is_chosen else (*QUESTION_KEYS, *PASSAGE_KEYS)
-        for key in self._keys_for("passage", usual, rest):
+        for key in self._keys_for("passage", self._passage_keys(read, rest), rest):
             text = passage_text(rest[key], f"`{key}`")
             additions[key] = "" if text.strip() in asked else f"\n\n{text}"
         columns = {} if "choices" in self.columns else choice_columns(rest)
         listed = {key: rest[key] for key in self._keys_for("choices", CHOICES_KEYS, rest)}
+        listed = {key: value for key, value in listed.items() if not is_settings(value)}
         if not listed and (keys := self._keys_for("choices", list(columns.values()), rest)):
             listed = {keys[0]: {letter: rest[key] for letter, key in columns.items()}}
             additions |= dict.fromkeys(keys, "")
