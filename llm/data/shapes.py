@@ -179,7 +179,8 @@ class Spelling:
         for key, value in list(listed.items())[:1]:
             text = choices_text(value, f"`{key}`", asked, read.messages[-1]["content"])
             additions[key] = text and f"\n{text}"
-        if read.from_messages and (key := next(filter(additions.get, additions), None)):
+        if read.from_messages and any(additions.values()):
+            key = next(filter(additions.get, additions))
             part = "choices" if key in listed else "passage"
             raise RowError(
                 f"it has `{key}` beside its messages. Put that text in a user's message; or, if it "

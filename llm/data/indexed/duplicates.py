@@ -25,7 +25,7 @@ def repeated_in(
     numbers, sketches = map(np.concatenate, zip(*_sketches(file, documents), strict=True))
     if not len(known := np.unique(sketches)):
         return numbers
-    matched, digests = set(), set()
+    matched, digests = set[int](), set[bytes]()
     for other, some in others:
         for theirs, their_sketches in _sketches(other, some):
             places = known.searchsorted(their_sketches).clip(max=len(known) - 1)
