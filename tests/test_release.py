@@ -141,6 +141,18 @@ def test_a_stored_checkpoint_still_notices_other_settings(sculler):
     assert "training data" in sculler(again("stopped_lora"), status=2)
 
 
+@pytest.mark.parametrize("name", ["stopped_lora", "stopped_lazy"])
+def test_a_run_whose_data_was_corrected_goes_on_from_its_weights_on_request(name, sculler):
+    shutil.copy("rows/train.jsonl", "rows/train_part2.jsonl")  # the release left such a file out
+    assert "An earlier release wrote" in sculler(again(name), status=2)
+    first_steps = losses(name)
+    sculler(again(name) + " --resume_from_checkpoint true --learning_rate 0")
+    assert "corrected data" in record(name)["fallbacks"][-1] and losses(name)[:2] == first_steps
+    assert len(losses(name)) == 4 and logits(name) == close_to(EXPECTED[name]["logits"])
+    Path("rows/train_part2.jsonl").write_text('{"src": "a", "tgt": "b"}\n')
+    assert "Undo that" in sculler(again(name) + " --resume_from_checkpoint true", status=2)
+
+
 @pytest.mark.parametrize("name", ["adapter", "adapter_changed_base"])
 def test_a_stored_adapter_merges_into_the_base_that_it_was_trained_on(name, sculler):
     sculler(f"merge --lora_path {name} --output_dir out")

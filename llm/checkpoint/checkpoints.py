@@ -21,6 +21,8 @@ logger = logging.getLogger(__name__)
 
 MANIFEST = "checkpoint.json"
 FORMAT, VERSION = "sculler-checkpoint", 1
+# Raise it in a release where the same keys and files can give other tokens or steps than before.
+DATA_RULES = 2
 
 _FIELDS = {"version": int, "step": int, "identity": dict, "progress": dict, "files": dict}
 _FOLDER_NAME = re.compile(r"checkpoint-(\d+)")
@@ -52,6 +54,10 @@ class Checkpoint:
     @property
     def step(self) -> int:
         return self.manifest["step"]
+
+    @property
+    def has_older_data_rules(self) -> bool:
+        return self.manifest.get("data_rules") != DATA_RULES
 
     @property
     def is_complete(self) -> bool:
@@ -88,7 +94,7 @@ def writing_checkpoint(path: Path, **manifest: Any) -> Iterator[Path]:
     with atomic.staging(path.parent) as staged:
         yield staged
         names = atomic.files_in(staged)
-        content = {"format": FORMAT, "version": VERSION, **manifest}
+        content = {"format": FORMAT, "version": VERSION, "data_rules": DATA_RULES, **manifest}
         content["files"] = {name: (staged / name).stat().st_size for name in names}
         content["checksums"] = {name: _checksum(staged / name) for name in names}
         (staged / MANIFEST).write_text(json.dumps(content, indent=2), "utf-8")

@@ -13,7 +13,7 @@ from llm.pretraining.schedule import rate_factor
 from llm.pretraining.steps import CorpusSteps, WindowCollator
 from llm.pretraining.throughput import flops_per_token, known_peak
 from llm.training import SFTTrainer
-from llm.training.identity import DECAY, Identity
+from llm.training.identity import CORPUS, DECAY, Identity
 
 _SHAPING = (
     "max_seq_length",
@@ -94,7 +94,7 @@ class Pretrainer(SFTTrainer):
         identity = {name: getattr(run.corpus, name) for name in _SHAPING}
         identity |= {name: getattr(run.schedule, name) for name in ("rampup_batch_size", *DECAY)}
         # The corpus's fingerprint has only a sample of its tokens.
-        identity["the corpus's checksums"] = [each.scan[2] for each in self.train_dataset.inputs]
+        identity[CORPUS] = [each.scan[2] for each in self.train_dataset.inputs]
         if not run.model.continue_training:  # another device or version draws other numbers
             identity["model (its weights)"] = "random"
         return identity

@@ -34,6 +34,14 @@ _FIXED = (
     *("adam_beta1", "adam_beta2", "adam_epsilon"),
 )
 _STREAMED = ("max_length", "src_length", "val_size")
+_TRAIN, _DEV, _SHARES = (
+    "training data (its text, template or lengths)",
+    "dev data",
+    "the data sets' shares",
+)
+CORPUS = "the corpus's checksums"
+# What may differ for no other reason than that an earlier release prepared the data.
+PREPARED = (_TRAIN, _DEV, _SHARES, CORPUS, "max_length", "src_length")
 _INCIDENTAL = {
     *("_name_or_path", "architectures", "transformers_version", "dtype", "use_cache"),
     *("base_model_name_or_path", "revision", "peft_version", "inference_mode", "auto_mapping"),
@@ -59,18 +67,18 @@ def run_identity(
     }
     if isinstance(train, Stream):  # its rows are checked as it seeks
         identity |= {
-            "the data sets' shares": train.shares(),
+            _SHARES: train.shares(),
             **{name: getattr(train.args, name) for name in _STREAMED},
         }
     else:
-        identity["training data (its text, template or lengths)"] = train.fingerprint()
+        identity[_TRAIN] = train.fingerprint()
     if train.args.zero_padding:
         identity["max_length"] = train.args.max_length
     if identity["load_best_model_at_end"] and dev is not None:
         identity |= {
             "metric_for_best_model": args.metric_for_best_model,
             "greater_is_better": args.greater_is_better,
-            "dev data": dev.fingerprint(),
+            _DEV: dev.fingerprint(),
             "evaluation_strategy": args.evaluation_strategy,
             "eval_steps": args.evaluation_strategy == "steps"
             and (args.eval_steps or args.logging_steps),

@@ -42,6 +42,13 @@ def launch(trainer: Any, resume: str | PathLike[str] | bool | None) -> None:
             if isinstance(steps, StreamSteps):
                 steps.checks.append(check)
         loop = Loop(trainer, steps, start)
+        if start and _seek(steps, start, identity, bool(explicit)):
+            trainer.note(
+                f"An earlier release wrote {start.path}, and read the data differently. The run "
+                "goes on from its weights on the corrected data."
+            )
+            state = trainer.state  # earlier scores may be of other rows
+            state.best_model_checkpoint = state.best_global_step = state.best_metric = None
         # Nothing on disk changes until here, when the run is known to be able to start.
         if writes:
             ranks.on_first(lambda: resuming.make_room(trainer.output, start))
@@ -60,6 +67,21 @@ def launch(trainer: Any, resume: str | PathLike[str] | bool | None) -> None:
         finally:
             trainer.is_in_train = False
         write_records(trainer, "trained")
+
+
+def _seek(steps: object, start: Checkpoint, identity: Identity, is_explicit: bool) -> bool:
+    """Goes to the checkpoint's place in the data. Returns whether a fix has changed that data."""
+    if isinstance(steps, StreamSteps):
+        try:
+            steps.seek(start.manifest["progress"]["stream"])
+        except InputError:
+            if not start.has_older_data_rules:
+                raise
+            if not is_explicit:
+                raise resuming.older_data_error(start) from None
+            steps.seek(None)  # the old place means nothing in the new stream
+            return True
+    return bool(resuming.corrected_data(start, identity))
 
 
 def _identity(trainer: Any) -> Identity:

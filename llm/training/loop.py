@@ -63,8 +63,6 @@ class Loop:
                     "Raise max_steps or num_train_epochs."
                 )
             restore_checkpoint(trainer, start)
-            if isinstance(steps, StreamSteps):
-                steps.seek(start.manifest["progress"]["stream"])
             if trainer.ranks.rank == 0:  # printed, so that it shows without logging set up
                 show(f"Resuming from {start.path}, at step {start.step}.")
         self.earlier_logs = len(self.state.log_history)

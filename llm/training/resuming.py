@@ -4,7 +4,7 @@ from llm.arguments.paths import locate
 from llm.checkpoint.checkpoints import Checkpoint, checkpoints_in, folders_after, set_aside
 from llm.errors import InputError
 from llm.outputs.ledger import checkpoint_folders
-from llm.training.identity import CHANGEABLE, Identity, differences
+from llm.training.identity import CHANGEABLE, PREPARED, Identity, differences
 from llm.training.output import RunOutput
 
 _ANEW = "choose another output_dir, or set overwrite_output_dir to start anew"
@@ -68,8 +68,28 @@ def find_start(
     return _checked(start, identity, explicit=True)
 
 
+def corrected_data(start: Checkpoint, identity: Identity) -> set[str]:
+    """What differs from the checkpoint, and may do so only because a later release fixed it."""
+    if not start.has_older_data_rules:
+        return set()
+    return differences(start.manifest["identity"], identity).keys() & set(PREPARED)
+
+
+def older_data_error(start: Checkpoint) -> InputError:
+    return InputError(
+        f"Cannot resume exactly from {start.path}: the training data is not what it was. "
+        "An earlier release wrote that checkpoint, and fixes since then change how some rows are "
+        "read (see the changelog). To go on from its weights on the data as it is now, set "
+        f"resume_from_checkpoint to it. Or {_ANEW}."
+    )
+
+
 def _checked(start: Checkpoint, identity: Identity, explicit: bool) -> Checkpoint:
     changes = differences(start.manifest["identity"], identity)
+    if corrected := corrected_data(start, identity):
+        changes = {name: text for name, text in changes.items() if name not in corrected}
+        if not (explicit or changes):
+            raise older_data_error(start)
     if refused := [
         text for name, text in changes.items() if not explicit or name not in CHANGEABLE
     ]:
