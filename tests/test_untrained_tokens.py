@@ -111,7 +111,7 @@ def test_a_prefix_that_cannot_learn_a_token_is_refused(tmp_path):
         trainer_for(base, tmp_path / "out", ROWS, prefix_tuning=True)
 
 
-def test_a_merged_model_is_scored_with_the_end_that_it_learned(job, tmp_path):
+def test_a_merge_and_an_export_are_scored_with_the_end_that_was_learned(job, tmp_path):
     job.keys |= {"model_name_or_path": base_model(tmp_path / "base"), "do_eval": True}
     job.run(lora=True, max_steps=2)
     merged, scored = tmp_path / "merged", tmp_path / "scored"
@@ -119,6 +119,11 @@ def test_a_merged_model_is_scored_with_the_end_that_it_learned(job, tmp_path):
     job.run(model_name_or_path=merged, do_train=False, output_dir=scored)
     loss = job.record()["results"]["eval_loss"]
     assert job.record(scored)["results"]["eval_loss"] == pytest.approx(loss, rel=1e-4)
+
+    words = [f"--dataset_name_or_path={job.keys['dataset_name_or_path']}", "--do_eval", "--do_ptq"]
+    words += [f"--lora_path={job.out}", f"--output_dir={(export := tmp_path / 'export')}"]
+    assert cli.main(["quant", *words, "--quant_type=weight_only_int8", "--device=cpu"]) == 0
+    assert job.record(export)["results"]["float_eval_loss"] == pytest.approx(loss, rel=1e-4)
 
 
 @pytest.mark.parametrize("is_old", [False, True])

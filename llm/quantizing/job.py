@@ -17,6 +17,7 @@ from llm.arguments.quantize import QAT_FOLDER, as_source, for_training, unused_i
 from llm.checkpoint.upload import check_system_prompt, check_upload
 from llm.data.examples import Example
 from llm.data.splits import read_splits
+from llm.data.templates import replaced_end
 from llm.errors import Faults, InputError, ScullerError, first_line
 from llm.evaluation.benchmarks import Benchmarks
 from llm.evaluation.replies import exchanges
@@ -106,7 +107,7 @@ class Job:
             outcome.results |= {
                 "size_bytes": size,
                 "float_size_bytes": source.parameters * self.source.dtype.itemsize,
-                **scores.perplexities(driver, scored),
+                **scores.perplexities(driver, scored, replaced_end(self.tokenizer)),
                 "runtime": time.perf_counter() - start,
                 "peak_memory_gib": devices.peak_memory(self.device) / 2**30,
             }

@@ -28,13 +28,15 @@ CHECK = "check"
 _LARGE_RISE = 0.1
 
 
-def perplexities(driver: Driver, scored: dict[str, list[Example]]) -> dict[str, float]:
+def perplexities(
+    driver: Driver, scored: dict[str, list[Example]], replaced_end: tuple[int, int] | None
+) -> dict[str, float]:
     """As fine-tuning's evaluation gives them. The float model's names start with `float_`."""
     results: dict[str, float] = {}
     for start, is_quantized in {"float_": False, "": True}.items() if scored else ():
         logits = driver.logits(is_quantized)
         for split, examples in scored.items():
-            totals = _totals(itertools.islice(logits, len(examples)), examples)
+            totals = _totals(itertools.islice(logits, len(examples)), examples, replaced_end)
             prefix = PREFIXES.get(split, split)
             results |= {f"{start}{prefix}_{k}": v for k, v in totals.quality().items()}
         logits.close()
@@ -105,11 +107,15 @@ def whole_model_scores(
     return results, report
 
 
-def _totals(logits: Iterator[Tensor], examples: list[Example]) -> Totals:
+def _totals(
+    logits: Iterator[Tensor], examples: list[Example], replaced_end: tuple[int, int] | None
+) -> Totals:
     sums, targets = torch.zeros(2, dtype=torch.float64), 0
     for each, example in zip(logits, examples, strict=True):
         learned = torch.from_numpy(example.supervised[1:]).to(each.device)
         tokens = torch.from_numpy(example.tokens[1:]).to(each.device)[learned].long()
+        if replaced_end:
+            tokens[tokens == replaced_end[0]] = replaced_end[1]
         sums += score(Head(lambda x: x, each.shape[1]), each[:-1][learned], tokens).cpu()
         targets += len(tokens)
     loss, hits = sums.tolist()
