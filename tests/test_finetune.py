@@ -213,8 +213,8 @@ def test_tokens_do_not_reach_wandb(from_python, job, tmp_path, monkeypatch):
 def test_two_processes_train_as_one_does(job, tmp_path):
     # 21 rows at 4 a step leave the second process nothing in the last step of an epoch.
     job.keys |= {"optim": "sgd", "learning_rate": 0.3, "do_eval": True, "save_steps": 5}
-    rows = (job.keys["dataset_name_or_path"] / "train.json").read_text().splitlines()[:21]
-    for split, chosen in {"train": rows, "dev": rows[:3]}.items():
+    rows = (job.keys["dataset_name_or_path"] / "train.json").read_text().splitlines()
+    for split, chosen in {"train": rows[:21], "dev": rows[21:]}.items():
         tiny.write_rows(tmp_path / f"data/{split}.json", map(json.loads, chosen))
     job.keys |= {"dataset_name_or_path": tmp_path / "data", "num_train_epochs": 2}
     assert run_on_ranks(2, job.words(gradient_accumulation_steps=1)).count("step 12/12") == 1

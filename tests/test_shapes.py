@@ -131,4 +131,5 @@ def test_a_column_map():
 def test_public_data_loads_as_it_is(name, rows):
     tokenizer = load_tokenizer(ModelArgument(model_name_or_path=SMOLLM))
     summary = load_path(shared_file(f"data/{name}"), tokenizer).summary()
-    assert (summary["rows_read"], summary["rows_kept"]) == (rows, rows)
+    assert summary["rows_read"] == rows
+    assert summary["rows_dropped"] == ({"too long": 1} if "oasst" in name else {})

@@ -77,11 +77,12 @@ def prepare(run: Pretraining, output: RunOutput | None = None) -> Prepared:
     for check in (lambda: check_schedule(args), lambda: check_upload(run.model)):
         with faults.gather():
             check()
-    resumed = None
+    resumed, can_start = None, False
     with faults.gather():
         resumed = _vocabulary_of(start := _find_start(run, output or RunOutput("pretrain", *run)))
         if start is None:
             design.check_start(run.model)
+        can_start = True
     with faults.gather():
         if not no_files:
             prepared.tokenizer = _tokenizer(prepared)
@@ -91,7 +92,7 @@ def prepare(run: Pretraining, output: RunOutput | None = None) -> Prepared:
         )
         skeleton = prepared.build(Precision(), torch.device("meta"))
         Plan(skeleton, args).runner(Precision())  # for its faults
-        if not (no_data or no_files):
+        if can_start and not (no_data or no_files):  # a corpus may take hours to tokenize
             _open_splits(prepared, skeleton.config.get_text_config().vocab_size)
     faults.raise_any()
     source = run.model.continue_training and str(locate(run.model.model_name_or_path or ""))
