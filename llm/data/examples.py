@@ -43,6 +43,8 @@ class Part:
     block: Block
     # Names a row by its file, line and item.
     place: Callable[[int, int, int], str] = lambda file, line, item: f"row {item}"
+    # Whether the caller tokenized the rows, and so chose their lengths.
+    is_pretokenized: bool = False
 
     def first_of_each_row(self) -> NDArray[Any]:
         return self.block.index[np.unique(self.block.index["row"], return_index=True)[1]]
@@ -100,7 +102,7 @@ class Examples:
                 built.account.count(built.account.dropped, "without a label", f"row {number}")
         for warning in built.account.warnings():
             logger.warning(f"Rows {warning}")
-        return cls(args, [Part("rows", built.build())])
+        return cls(args, [Part("rows", built.build(), is_pretokenized=True)])
 
     def __len__(self) -> int:
         return int(self._starts[-1])

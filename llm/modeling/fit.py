@@ -28,8 +28,9 @@ def check_fit(model: Any, splits: Mapping[str, Examples | Stream]) -> None:
                 f"{f', less {prefix} for the prefix' if prefix else ''}. Set max_length to "
                 f"{positions - prefix}."
             )
-            # Only a length that the user set says that going past the model's is meant.
+            # Only a length that the user chose says that going past the model's is meant.
             is_meant = examples.args.is_set("max_length")
+            is_meant |= any(part.is_pretokenized for part in examples.parts)
             if (family_of(model.config) or Family()).learned_positions or not is_meant:
                 faults.append(message)
             elif message not in examples.fallbacks:
