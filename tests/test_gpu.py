@@ -15,7 +15,7 @@ from llm.inference.engine import Engine
 from llm.inference.scoring import Choices
 from tests import tiny
 from tests.methods import METHODS, PACKINGS, save_base, trainer_for
-from tests.quant import BALANCED, TOKENS, distance, load
+from tests.quant import BALANCED, TOKENS, distance, load, logits
 from tests.stock import assert_same_step, one_step_trainer, run_step, stock_step, with_lora
 from tests.test_decoding import ENDS, MODELS, PROMPTS, replies, scores, stock_reply, stock_score
 from tests.test_small_updates import WIDE, flat, kept_share
@@ -266,7 +266,10 @@ def test_quantizing_on_cuda_is_as_good_as_on_a_cpu(family, keys, quant):
     folder = quant.export(**keys, device="cuda", bf16=True, do_eval=True)
     results = quant.record()["results"]
     assert results["eval_loss"] == pytest.approx(results["float_eval_loss"], abs=0.1)
-    assert distance(load(folder), source) < 1.5 * distance(on_cpu, source)
+    # By the median token, since any rounding may send one to another expert.
+    exact = logits(source)
+    ours, theirs = ((logits(each) - exact).norm(dim=-1) for each in (load(folder), on_cpu))
+    assert ours.median() < 1.5 * theirs.median()
     on_cuda, _ = load_pretrained(InferenceArgument(model_name_or_path=str(folder), dtype="float32"))
     with torch.no_grad():
         assert distance(on_cuda(TOKENS.cuda()).logits.cpu(), load(folder)) < 0.05
