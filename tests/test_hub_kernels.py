@@ -66,7 +66,8 @@ def test_transformers_swaps_no_layer_unless_the_user_says_so(asked, model_dir, m
     assert load(model_dir).use_kernels
 
 
-def test_lora_imports_bitsandbytes_without_its_kernel(job):
+@pytest.mark.parametrize("verb", ["finetune", "merge"])
+def test_lora_imports_bitsandbytes_without_its_kernel(verb, job, tmp_path):
     """In a new process, since only the first import asks. It does so on a CPU with bf16."""
     pytest.importorskip("bitsandbytes")
     script = """if True:
@@ -75,6 +76,10 @@ def test_lora_imports_bitsandbytes_without_its_kernel(job):
         kernels.get_kernel = lambda name, **_: sys.exit(f"asked for {name}")
         sys.exit(cli.main(sys.argv[1:]) or "bitsandbytes" not in sys.modules)
     """
-    command = [sys.executable, "-c", script, *job.words(lora=True, max_steps=1)]
+    words = job.words(lora=True, max_steps=1)
+    if verb == "merge":
+        job.run(lora=True, max_steps=1)
+        words = ["merge", f"--lora_path={job.out}", f"--output_dir={tmp_path / 'merged'}"]
+    command = [sys.executable, "-c", script, *words]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0 and "gemm_4bit" not in done.stderr, done.stderr

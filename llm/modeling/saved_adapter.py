@@ -14,6 +14,7 @@ from llm.modeling import base_changes, base_weights, named_base
 from llm.modeling.anatomy import end_names
 from llm.modeling.base_changes import BaseChanges
 from llm.modeling.base_weights import BaseWeights
+from llm.modeling.hub_kernels import refusing_downloads
 from llm.modeling.hubs import fetch, hub_options
 from llm.modeling.prefix import check_prefix, prefix_shape
 
@@ -90,6 +91,7 @@ class SavedAdapter:
         whole = [len(tensor) for key, tensor in self.weights.items() if base_name(key) in ends]
         return max([0, *whole, *(max(tokens) + 1 for tokens in lists if tokens)])
 
+    @refusing_downloads()
     def attach(self, model: Any, trainable: bool = True) -> Any:
         """On `meta` it gives the model the adapter's shape, and checks that."""
         config, expected = copy.deepcopy(self.config), {}
