@@ -64,18 +64,19 @@ def main() -> None:
     rows = DataArgument(dataset_name_or_path="sculler:samples/tickets")
     dev = load_splits(rows, AutoTokenizer.from_pretrained(MODEL))["dev"]
     with tempfile.TemporaryDirectory() as folder:
-        full, adapter, merged = (Path(folder, name) for name in ("full", "adapter", "merged"))
+        full = Path(folder, "full")
         config = "sculler:config/smollm/{}.json".format
         sculler("finetune", config("sft"), *LIGHT, "--learning_rate", 2e-6, "--output_dir", full)
         compare("Full tuning", load(full / "checkpoint-4"), full, dev)
         reported = json.loads((full / "run.json").read_text())["results"]["eval_loss"]
         print(f"  the run reported {reported:.4f}")
-        sculler(
-            "finetune", config("lora"), *LIGHT, "--learning_rate", 2e-5, "--output_dir", adapter
-        )
-        sculler("merge", config("merge"), "--lora_path", adapter, "--output_dir", merged)
-        exact = PeftModel.from_pretrained(load(MODEL), adapter).merge_and_unload()
-        compare("A merged adapter", exact, merged, dev)
+        for rate in (2e-5, 1.5e-4):
+            adapter, merged = Path(folder, f"adapter-{rate}"), Path(folder, f"merged-{rate}")
+            keys = ("--learning_rate", rate, "--output_dir", adapter)
+            sculler("finetune", config("lora"), *LIGHT, *keys)
+            sculler("merge", config("merge"), "--lora_path", adapter, "--output_dir", merged)
+            exact = PeftModel.from_pretrained(load(MODEL), adapter).merge_and_unload()
+            compare(f"A merged adapter, at {rate}", exact, merged, dev)
 
 
 if __name__ == "__main__":
