@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, RwkvConfig
+from transformers.utils import is_kernels_available
 
 from llm.arguments import ModelArgument
 from llm.modeling import hub_kernels, pretrained
@@ -15,7 +16,7 @@ from tests.conftest import ROOT
 from tests.methods import save_base
 from tests.quant import distance, load
 
-pytest.importorskip("kernels")
+pytestmark = pytest.mark.skipif(not is_kernels_available(), reason="needs the `kernels` package")
 
 
 @pytest.fixture
