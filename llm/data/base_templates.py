@@ -9,6 +9,7 @@ from llm.arguments import DataArgument
 from llm.arguments.paths import SHIPPED, locate
 from llm.data.template_defaults import with_defaults, without_defaults
 from llm.data.templates import set_chat_template
+from llm.data.tokenizer_records import saved_record
 from llm.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -82,9 +83,7 @@ def as_tuned(args: DataArgument, tokenizer: Any) -> DataArgument:
 
 def prompting_of(tokenizer: Any) -> dict[str, Any]:
     """The arguments that shape a prompt besides the template. They are saved in its config."""
-    saved = tokenizer.init_kwargs.get(SAVED_AS, {"version": _VERSION})
-    if saved["version"] > _VERSION:
-        raise InputError("The tokenizer was saved by a newer Sculler. Upgrade to use it.")
+    saved = saved_record(tokenizer, SAVED_AS, _VERSION)
     return {name: saved[name] for name in _PROMPTING if name in saved}
 
 

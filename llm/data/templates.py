@@ -13,6 +13,7 @@ from llm.data.formats.rows import RowError
 from llm.data.messages import Message
 from llm.data.paddle_template import from_paddle
 from llm.data.template_defaults import without_defaults
+from llm.data.tokenizer_records import saved_record
 from llm.errors import InputError, first_line
 
 # Stands for a message's content, to show what the template puts around it.
@@ -137,10 +138,8 @@ def stop_tokens(tokenizer: Any) -> list[int]:
 
 def replaced_end(tokenizer: Any) -> tuple[int, int] | None:
     """The end of turn and the token that the model was tuned to write in its place, if it was."""
-    if not (saved := tokenizer.init_kwargs.get(_REPLACED_END)):
+    if not (saved := saved_record(tokenizer, _REPLACED_END, _REPLACED_END_VERSION)):
         return None
-    if saved["version"] > _REPLACED_END_VERSION:
-        raise InputError("The tokenizer was saved by a newer Sculler. Upgrade to use it.")
     written, learned = tokenizer.convert_tokens_to_ids([saved["written"], saved["learned"]])
     return (written, learned) if written == _end_of_turn(tokenizer) else None
 

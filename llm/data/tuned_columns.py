@@ -7,7 +7,7 @@ from typing import Any
 
 from llm.arguments.paths import locate
 from llm.data.shapes import Spelling
-from llm.errors import InputError
+from llm.data.tokenizer_records import saved_record
 
 _SAVED_AS, _VERSION = "sculler_columns", 1
 
@@ -25,9 +25,7 @@ def save_columns(tokenizer: Any, spellings: Sequence[Spelling]) -> None:
 
 def tuned_columns(tokenizer: Any, result: str) -> list[Spelling]:
     """`result` is the model or adapter. One of version 0.1 has its map only in its run record."""
-    if saved := tokenizer.init_kwargs.get(_SAVED_AS):
-        if saved["version"] > _VERSION:
-            raise InputError("The tokenizer was saved by a newer Sculler. Upgrade to use it.")
+    if saved := saved_record(tokenizer, _SAVED_AS, _VERSION):
         return [Spelling(**each) for each in saved["maps"]]
     with suppress(OSError, ValueError, LookupError, TypeError):
         record = json.loads((locate(result) / "run.json").read_bytes())

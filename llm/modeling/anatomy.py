@@ -21,7 +21,7 @@ def core_of(model: Any) -> Any:
 
 
 def all_modules(model: nn.Module) -> list[Any]:
-    """`modules()` in another order, and a tenth of the time: each step needs them several times."""
+    """`modules()` in another order, without building names: each step needs them several times."""
     modules: list[Any] = [model]
     for module in modules:
         modules += [child for child in module._modules.values() if child is not None]

@@ -12,7 +12,7 @@ from llm.data.layout import Layout
 
 
 @dataclass(frozen=True)
-class Plan:
+class VarlenPlan:
     query_borders: Tensor
     key_borders: Tensor
     longest_query: int
@@ -39,12 +39,12 @@ def varlen_attention(
 
 
 def flash_attention(
-    query: Tensor, key: Tensor, value: Tensor, plan: Plan, scale: float, window: int | None
+    query: Tensor, key: Tensor, value: Tensor, plan: VarlenPlan, scale: float, window: int | None
 ) -> Tensor:
     """The operator behind torch's `varlen_attn`.
 
-    That function's Python takes longer than a small model's attention does, and in torch 2.11 it
-    does not take grouped heads, which the operator does.
+    That function adds a layer of Python to each call, and in torch 2.11 it does not take grouped
+    heads, which the operator does.
     """
     return torch.ops.aten._flash_attention_forward.default(
         query.contiguous(),
@@ -63,7 +63,7 @@ def flash_attention(
     )[0]
 
 
-def _plan(layout: Layout, device: torch.device) -> Plan:
+def _plan(layout: Layout, device: torch.device) -> VarlenPlan:
     seen = [layout.places((*s.ancestors, index)) for index, s in enumerate(layout.segments)]
     seen = [np.concatenate([np.arange(layout.past), places + layout.past]) for places in seen]
     queries, keys = [s.length for s in layout.segments], [len(places) for places in seen]
@@ -71,7 +71,7 @@ def _plan(layout: Layout, device: torch.device) -> Plan:
     def send(numbers: Any, dtype: torch.dtype) -> Tensor:
         return torch.as_tensor(numbers, dtype=dtype).to(device, non_blocking=True)
 
-    return Plan(
+    return VarlenPlan(
         query_borders=send([0, *accumulate(queries)], torch.int32),
         key_borders=send([0, *accumulate(keys)], torch.int32),
         longest_query=max(queries),

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llm.arguments import DataArgument, TrainingArguments
+from llm.arguments import DataArgument
 from llm.data.examples import Example
 from llm.data.stream import Stream
 from llm.evaluation.heldout import score_batches
@@ -28,15 +28,13 @@ _SAFE_IN_FP16 = 2.0**14
 class FinalRounding:
     """Build it while the model still has its starting weights. Every rank calls it."""
 
-    def __init__(
-        self, share: Share, train: Any, args: TrainingArguments, source: torch.dtype
-    ) -> None:
-        self.share, self.fallback = share, ""
-        self.dtype = source if args.save_dtype == "auto" else getattr(torch, args.save_dtype)
+    def __init__(self, share: Share, train: Any, dtype: torch.dtype, may_widen: bool) -> None:
+        """With `may_widen`, `dtype` is the source's, and a wider one may take its place."""
+        self.share, self.dtype, self.fallback = share, dtype, ""
         self.probe: list[Example] = []
         # A run that computes in the source's dtype has never had a finer model to lose.
-        may_lose = share.runner.precision.compute != source and source.itemsize == 2
-        if args.save_dtype == "auto" and may_lose:
+        may_lose = share.runner.precision.compute != dtype and dtype.itemsize == 2
+        if may_widen and may_lose:
             self.probe = _probe(train.head if isinstance(train, Stream) else train)
             self.first_loss = self._loss()
 

@@ -53,8 +53,8 @@ class Loop:
         self.rounding, settings = None, trainer.settings
         is_timed = settings.benchmark or settings.autotuner_benchmark
         if not (isinstance(trainer.model, PeftModel) or is_timed):
-            source = trainer.origin.dtype
-            self.rounding = FinalRounding(trainer.share, trainer.train_dataset, settings, source)
+            train, is_auto = trainer.train_dataset, settings.save_dtype == "auto"
+            self.rounding = FinalRounding(trainer.share, train, trainer.save_dtype, is_auto)
         set_seed((self.args.seed + trainer.ranks.noise_stream) % 2**32)
         if start:
             if start.step > self.state.max_steps:

@@ -48,9 +48,8 @@ def write_model(trainer: Any, folder: Path, dtype: torch.dtype | None) -> None:
         origin = trainer.origin
         origin.changes.write(folder)
         is_ours = origin.args and origin.args.has_adapter
-        (origin.base if is_ours else frozen_weights(trainer.whole, bool(origin.scheme))).write(
-            folder
-        )
+        base = origin.base if is_ours else frozen_weights(trainer.whole, bool(origin.scheme))
+        base.write(folder)
     if trainer.ranks.rank == 0 and (tokenizer := trainer.processing_class) is not None:
         save_text_settings(
             trainer.model.generation_config, tokenizer, stop_tokens(tokenizer), folder

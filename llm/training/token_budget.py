@@ -12,7 +12,7 @@ from llm.modeling.runner import Runner
 from llm.parallel.plan import Plan
 from llm.training.memory import tokens_that_fit
 
-# With so many tokens, even a model of 0.5B keeps an H100 busy.
+# By estimate, so many tokens keep an H100 busy even with a model of 0.5B.
 ENOUGH = 8192
 # Of the free memory that the gradients and the optimizer leave. The estimate is rough.
 _USED_SHARE = 0.5
