@@ -41,6 +41,7 @@ setup(
             "reporting/page.*s",
             "templates/*.jinja",
             "samples/README.md",
+            "samples/*.csv",
             "samples/*/*.json",
             "samples/*/*.txt",
         ]
