@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-GPU_TESTS := tests/test_gpu.py tests/test_gpu_speedups.py
+GPU_TESTS := tests/gpu/test_commands.py tests/gpu/test_speedups.py
 # pip compiles nothing below, which halves its time, so Python must keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -20,7 +20,7 @@ test-all: test
 # The `gpu` tests on a simulated card with flash attention, bf16 and Triton, and on one without.
 simulated-gpu: .venv/ready
 	for card in h100 t4; do \
-		$(BIN)/python -m pytest -p tests.simulated_gpu --card $$card -n 2 --dist worksteal $(GPU_TESTS) || exit; \
+		$(BIN)/python -m pytest -p tests.support.simulated_gpu --card $$card -n 2 --dist worksteal $(GPU_TESTS) || exit; \
 	done
 
 # Uses the packages that $(PYTHON) has, and no network.
@@ -33,7 +33,7 @@ demo: .venv/ready
 
 # Rewrites the argument reference from the dataclasses.
 docs: .venv/ready
-	$(BIN)/python -c "from llm.arguments.reference import reference; print(reference(), end='')" > docs/arguments.md
+	$(BIN)/python -c "from llm.arguments.commands.reference import reference; print(reference(), end='')" > docs/arguments.md
 
 .venv/ready: setup.py constraints.txt
 	$(PYTHON) -m venv .venv

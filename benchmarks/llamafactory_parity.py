@@ -154,14 +154,14 @@ def stock_loss(folder: Path, rows: list[dict[str, list[int]]]) -> float:
 
 
 def compare(folder: Path) -> None:
-    from llm.arguments.finetune import CLASSES, parse_finetune
-    from llm.arguments.translation import KEYS, rule_for
+    from llm.arguments.commands.finetune import FINETUNE_CLASSES, parse_finetune
+    from llm.arguments.compat.translation import KEYS, rule_for
     from llm.data import Examples, load_splits
     from llm.modeling import load_model, load_tokenizer
     from llm.training import SFTTrainer
 
     peer = json.loads((folder / "peer.json").read_text())
-    fields = {field.name: field for cls in CLASSES for field in dataclasses.fields(cls)}
+    fields = {field.name: field for cls in FINETUNE_CLASSES for field in dataclasses.fields(cls)}
     unknown = [k for k in peer["keys"] if not (k in fields or k in KEYS or rule_for(k, fields))]
     report = [f"{len(peer['keys'])} keys, of which unknown here: {', '.join(unknown) or 'none'}"]
     for case in TOKENIZED | TRAINED:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from llm.arguments.finetune import parse_finetune
+from llm.arguments.commands.finetune import parse_finetune
 from llm.data import load_splits
 from llm.modeling import load_model, load_tokenizer
 from llm.training import SFTTrainer

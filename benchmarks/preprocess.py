@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 from transformers import AutoTokenizer
 
-from llm.arguments.preprocess import PreprocessArgument
+from llm.arguments.commands.preprocess import PreprocessArgument
 from llm.data.indexed.documents import find_corpus
 from llm.data.indexed.files import IndexedFile, IndexedWriter
 from llm.data.indexed.preprocessing import preprocess
-from llm.data.indexed.samples import IndexCache, Windows
+from llm.data.indexed.samples import IndexCache, SampleWindows
 
 TOKENIZER, COPIES = "HuggingFaceTB/SmolLM2-135M", 10
 
@@ -49,7 +49,9 @@ def index_seconds(folder: Path) -> float:
     os.truncate(folder / "large.bin", 2 * lengths.sum())
     start = time.perf_counter()
     file = IndexedFile(folder / "large")
-    Windows(file, range(len(file)), 1024, 0, IndexCache(folder / "cache"), keeps_rest=False)[0]
+    SampleWindows(
+        file, range(len(file)), 1024, 0, IndexCache(folder / "cache"), keep_remainder=False
+    )[0]
     return time.perf_counter() - start
 
 

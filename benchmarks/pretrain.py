@@ -13,8 +13,8 @@ import torch
 from peers import ALLOCATOR
 from transformers import Trainer, TrainingArguments
 
-from llm.arguments.pretrain import parse_pretrain
-from llm.pretraining.preparing import prepare
+from llm.arguments.commands.pretrain import parse_pretrain
+from llm.pretraining.preflight import prepare
 
 STEPS, BATCH, LENGTH = 30, 8, 256
 SHARED = {"max_steps": STEPS, "per_device_train_batch_size": BATCH, "learning_rate": 1e-3}

@@ -14,12 +14,12 @@ from transformers import TrainerCallback
 
 from llm.arguments import ModelArgument, TrainingArguments
 from llm.modeling import load_model
-from llm.modeling.loading import build_skeleton
+from llm.modeling.loading.builder import build_skeleton
 from llm.modeling.precision import Precision
-from llm.parallel.pieces import local
-from llm.parallel.plan import Plan
+from llm.parallel.plan import ParallelPlan
+from llm.parallel.weight_shard import local_tensor
 from llm.training import SFTTrainer
-from llm.training.memory import held_bytes
+from llm.training.memory.estimate import static_bytes
 
 MODEL, RANKS = ModelArgument(model_name_or_path="HuggingFaceTB/SmolLM2-135M"), 4
 # ZeRO's bytes for each weight in fp32: to compute with, of gradients, and of the optimizer, whose
@@ -28,7 +28,7 @@ EXPECTED = {None: (4, 4, 8), "stage1": (4, 4, 3), "stage2": (4, 1, 3), "stage3":
 
 
 def storages(tensors: Iterable[Any]) -> dict[int, int]:
-    found = (local(tensor).untyped_storage() for tensor in tensors if not tensor.is_meta)
+    found = (local_tensor(tensor).untyped_storage() for tensor in tensors if not tensor.is_meta)
     return {storage.data_ptr(): storage.nbytes() for storage in found}
 
 
@@ -52,8 +52,8 @@ def measure(stage: str | None, out: str) -> None:
     args = TrainingArguments(
         output_dir=out, sharding=stage, max_steps=2, save_strategy="no", disable_tqdm=True, **sizes
     )
-    plan = Plan(build_skeleton(MODEL, Precision()), args)
-    planned = held_bytes(plan, plan.runner(Precision()))
+    plan = ParallelPlan(build_skeleton(MODEL, Precision()), args)
+    planned = static_bytes(plan, plan.runner(Precision()))
     rows = [{"input_ids": [n + 1] * 8, "labels": [n + 1] * 8} for n in range(16)]
     counter = Counter()
     trainer = SFTTrainer(load_model(MODEL, args), args, train_dataset=rows, callbacks=[counter])

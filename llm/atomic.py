@@ -22,7 +22,7 @@ def staging(parent: Path) -> Iterator[Path]:
     """A hidden folder to write into. It is gone afterwards, unless it was published."""
     folder = scratch_path(parent)
     try:
-        with explaining(parent):
+        with explaining_write_errors(parent):
             folder.mkdir(parents=True)
             yield folder
     finally:
@@ -35,7 +35,7 @@ def destination_of(staged: Path) -> Path:
 
 
 @contextmanager
-def explaining(folder: Path) -> Iterator[None]:
+def explaining_write_errors(folder: Path) -> Iterator[None]:
     try:
         yield
     except ScullerError:

@@ -5,8 +5,8 @@ import sys
 from collections.abc import Sequence
 
 from llm import __version__
-from llm.arguments.credentials import handed_over
-from llm.display import displayed
+from llm.arguments.parsing.credentials import token_flags_from_env
+from llm.display import sanitized
 
 VERBS = {
     "preprocess": "Tokenize a corpus into Megatron's indexed files",
@@ -25,7 +25,7 @@ VERBS = {
 def main(argv: Sequence[str] | None = None) -> int:
     verb, *rest = list(sys.argv[1:] if argv is None else argv) or ["--help"]
     if verb in VERBS:
-        return importlib.import_module(f"llm.run_{verb}").main([*rest, *handed_over()])
+        return importlib.import_module(f"llm.run_{verb}").main([*rest, *token_flags_from_env()])
     if verb == "--version":
         print(f"sculler {__version__}")
     elif verb in ("-h", "--help"):
@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(f"  {name:<12}{summary}")
         print("\n`sculler COMMAND --help` lists a command's arguments.")
     else:
-        name = displayed(verb.partition("=")[0])  # what follows may be a token
+        name = sanitized(verb.partition("=")[0])  # what follows may be a token
         print(f"error: no command {name!r:.40}. Choose from: {', '.join(VERBS)}.", file=sys.stderr)
         return 2
     return 0

@@ -8,9 +8,9 @@ import platform
 import sys
 from collections.abc import Callable
 
-from llm.arguments.credentials import split_token_flags
 from llm.arguments.launch import is_first_process
-from llm.display import displayed
+from llm.arguments.parsing.credentials import split_token_flags
+from llm.display import sanitized
 from llm.errors import ScullerError, first_line
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -68,4 +68,4 @@ class _Console(logging.Handler):
 
         label = "warning: " if record.levelno >= logging.WARNING else ""
         # Through tqdm, so that progress bars stay whole.
-        tqdm.write(label + displayed(record.getMessage()), file=sys.stderr)
+        tqdm.write(label + sanitized(record.getMessage()), file=sys.stderr)

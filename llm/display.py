@@ -16,7 +16,7 @@ def without_escapes(text: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-def displayed(text: str) -> str:
+def sanitized(text: str) -> str:
     """For a log or an error: with no terminal escape, and no access token that can be told."""
     for name in _TOKEN_VARIABLES:
         if len(token := os.environ.get(name, "").strip()) >= _SHORTEST_TOKEN:
@@ -24,6 +24,6 @@ def displayed(text: str) -> str:
     return without_escapes(_HUB_TOKEN.sub("***", text))
 
 
-def show(*lines: object) -> None:
+def print_sanitized(*lines: object) -> None:
     """`print`, for lines that hold names."""
-    print(displayed("\n".join(map(str, lines))), flush=True)
+    print(sanitized("\n".join(map(str, lines))), flush=True)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from llm.display import displayed
+from llm.display import sanitized
 
 _MOST_FAULTS, _LONGEST_FAULT = 40, 2000
 
@@ -18,7 +18,7 @@ class ScullerError(Exception):
         self.faults = faults
 
     def __str__(self) -> str:
-        shown = [_shortened(displayed(fault)) for fault in self.faults[:_MOST_FAULTS]]
+        shown = [_shortened(sanitized(fault)) for fault in self.faults[:_MOST_FAULTS]]
         if len(self.faults) == 1:
             return shown[0]
         if more := len(self.faults) - len(shown):
@@ -51,7 +51,7 @@ class StoppedError(ScullerError):
         self.exit_code = 128 + signal_number
 
 
-class ShownError(ScullerError):
+class AlreadyReportedError(ScullerError):
     """Another of the run's processes has shown the error."""
 
     def __init__(self, exit_code: int) -> None:

@@ -8,9 +8,9 @@ from pathlib import Path
 if not __package__:  # run as a script, it uses the code beside it, installed or not
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from llm.arguments import manual
-from llm.arguments.convert import CONVERT_CLASSES, ConvertArgument, parse_convert
-from llm.arguments.preprocess import TokenizerArgument
+from llm.arguments.commands import manual
+from llm.arguments.commands.convert import CONVERT_CLASSES, ConvertArgument, parse_convert
+from llm.arguments.commands.preprocess import TokenizerArgument
 from llm.console import return_freed_memory, run_command
 from llm.outputs import Output
 from llm.reporting import record
@@ -30,7 +30,7 @@ def convert(args: ConvertArgument, files: TokenizerArgument, output: Output) -> 
     started, converter = record.now(), Converter(args, files)
     with output.writing(finished=True) as staged:
         name = output.path.absolute().name
-        content = record.heading("convert", name, None, "finished", started) | {
+        content = record.record_header("convert", name, None, "finished", started) | {
             "trained": False,
             "arguments": args.to_dict() | files.to_dict() | {"saver": converter.saver},
             "fallbacks": converter.fallbacks,

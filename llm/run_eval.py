@@ -9,44 +9,49 @@ from pathlib import Path
 if not __package__:  # run as a script, it uses the code beside it, installed or not
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from llm.arguments import InferenceArgument, TaskArgument, manual
+from llm.arguments import InferenceArgument, TaskArgument
 from llm.arguments.base import warn_unused
-from llm.arguments.evaluate import EVAL_CLASSES, ReportArgument, parse_eval
+from llm.arguments.commands import manual
+from llm.arguments.commands.evaluate import EVAL_CLASSES, EvalOutputArgument, parse_eval
 from llm.console import reuse_freed_memory, run_command
-from llm.parallel.launch import run_everywhere
+from llm.parallel.launch import run_on_all_ranks
 
 logger = logging.getLogger("llm.run_eval")  # not `__name__`, which a script loses
 
 
-def evaluate(model_args: InferenceArgument, task_args: TaskArgument, args: ReportArgument) -> None:
+def evaluate(
+    model_args: InferenceArgument, task_args: TaskArgument, args: EvalOutputArgument
+) -> None:
     # These take seconds to import, so they wait until the arguments are known to be good.
     from transformers.utils.logging import disable_progress_bar
 
-    from llm.evaluation.answers import Answers
-    from llm.evaluation.benchmarks import Benchmarks
+    from llm.evaluation.benchmarks.suite import BenchmarkSuite
+    from llm.evaluation.inference_runner import InferenceRunner
     from llm.evaluation.output import EvalOutput
-    from llm.inference.engine import OUT_OF_MEMORY, Engine
-    from llm.inference.loading import Loader
+    from llm.inference.engine import OUT_OF_MEMORY_ADVICE, Engine
+    from llm.inference.loading import InferenceLoader
     from llm.modeling.devices import explaining_memory_errors
     from llm.parallel.ranks import Ranks
 
     if model_args.disable_tqdm:
         disable_progress_bar()
     ranks, output = Ranks(), EvalOutput(args, model_args, task_args)
-    with ranks.claiming(output, resumes=True):
-        loader = Loader(model_args)
-        benchmarks = Benchmarks(task_args, loader.tokenizer)
+    with ranks.claim_output(output, resumes=True):
+        loader = InferenceLoader(model_args)
+        benchmarks = BenchmarkSuite(task_args, loader.tokenizer)
         warn_unused(
             [*loader.unused(task_args.apply_chat_template), *task_args.unused(), *args.unused()]
         )
-        with explaining_memory_errors(OUT_OF_MEMORY), ExitStack() as stack:
+        with explaining_memory_errors(OUT_OF_MEMORY_ADVICE), ExitStack() as stack:
             engine = Engine.of(loader.load(), model_args.batch_size, model_args.fast_path)
             for fallback in engine.runner.fallbacks:
                 logger.warning(fallback)
-            journal = ranks.on_first(lambda: stack.enter_context(output.running(engine)))
-            answers = Answers(engine, loader.tokenizer, ranks, journal, model_args.disable_tqdm)
+            journal = ranks.on_rank_zero(lambda: stack.enter_context(output.running(engine)))
+            answers = InferenceRunner(
+                engine, loader.tokenizer, ranks, journal, model_args.disable_tqdm
+            )
             report = benchmarks.run(answers)
-            ranks.on_first(lambda: output.write_result(engine, report))
+            ranks.on_rank_zero(lambda: output.write_result(engine, report))
 
     if ranks.rank == 0:
         print(report, flush=True)
@@ -58,7 +63,7 @@ def evaluate(model_args: InferenceArgument, task_args: TaskArgument, args: Repor
 
 def start(words: Sequence[str]) -> None:
     model, tasks, args = parse_eval(words)
-    run_everywhere(lambda: evaluate(model, tasks, args), ["eval", *words], args, model.device)
+    run_on_all_ranks(lambda: evaluate(model, tasks, args), ["eval", *words], args, model.device)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -8,11 +8,12 @@ if not __package__:  # run as a script, it uses the code beside it, installed or
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from llm import run_quant
-from llm.arguments import DataArgument, GenerateArgument, ModelArgument, TrainingArguments, manual
-from llm.arguments.finetune import CLASSES, Run, parse_finetune
+from llm.arguments import DataArgument, GenerateArgument, ModelArgument, TrainingArguments
+from llm.arguments.commands import manual
+from llm.arguments.commands.finetune import FINETUNE_CLASSES, FinetuneConfig, parse_finetune
 from llm.arguments.methods import saves_memory
 from llm.console import return_freed_memory, reuse_freed_memory, run_command
-from llm.parallel.launch import run_everywhere
+from llm.parallel.launch import run_on_all_ranks
 
 
 def finetune(
@@ -28,9 +29,9 @@ def finetune(
     from llm.modeling.devices import explaining_memory_errors
     from llm.training import SFTTrainer
     from llm.training.dry_run import dry_run
-    from llm.training.output import RunOutput, claimed_for_command
     from llm.training.preflight import preflight
-    from llm.training.stages import run_stages
+    from llm.training.records.output import RunOutput, claimed_for_command
+    from llm.training.workflow import run_workflow
 
     (return_freed_memory if saves_memory(model_args, args) else reuse_freed_memory)()
     if args.disable_tqdm:
@@ -50,10 +51,10 @@ def finetune(
                 processing_class=tokenizer,
                 gen_args=gen_args,
             )
-        run_stages(trainer, splits.get("test"), output)
+        run_workflow(trainer, splits.get("test"), output)
 
 
-def dispatch(run: Run) -> None:
+def dispatch(run: FinetuneConfig) -> None:
     if run.quant.quantizes:
         run_quant.quantize(run)
     else:
@@ -62,12 +63,12 @@ def dispatch(run: Run) -> None:
 
 def start(words: Sequence[str]) -> None:
     run = parse_finetune(words)
-    run_everywhere(lambda: dispatch(run), ["finetune", *words], run.training, run.training.device)
+    run_on_all_ranks(lambda: dispatch(run), ["finetune", *words], run.training, run.training.device)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    if manual.printed_help("finetune", CLASSES, words):
+    if manual.printed_help("finetune", FINETUNE_CLASSES, words):
         return 0
     return run_command(lambda: start(words))
 

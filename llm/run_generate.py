@@ -9,8 +9,9 @@ from pathlib import Path
 if not __package__:  # run as a script, it uses the code beside it, installed or not
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from llm.arguments import GenerateArgument, InferenceArgument, manual
+from llm.arguments import GenerateArgument, InferenceArgument
 from llm.arguments.base import warn_unused
+from llm.arguments.commands import manual
 from llm.arguments.inference import GENERATE_CLASSES, PromptArgument, parse_generate
 from llm.console import reuse_freed_memory, run_command
 
@@ -22,10 +23,10 @@ def generate(model_args: InferenceArgument, args: PromptArgument, gen: GenerateA
     from tqdm import tqdm
     from transformers.utils.logging import disable_progress_bar
 
-    from llm.data.tuned_columns import tuned_columns
+    from llm.data.schemas.saved_columns import load_saved_columns
     from llm.inference import Predictor, terminal
-    from llm.inference.engine import OUT_OF_MEMORY
-    from llm.inference.loading import Loader
+    from llm.inference.engine import OUT_OF_MEMORY_ADVICE
+    from llm.inference.loading import InferenceLoader
     from llm.inference.output import RepliesFile
     from llm.inference.prompt_file import PromptFile, reply_line
     from llm.modeling.devices import explaining_memory_errors
@@ -33,15 +34,18 @@ def generate(model_args: InferenceArgument, args: PromptArgument, gen: GenerateA
     if model_args.disable_tqdm:
         disable_progress_bar()
     output = RepliesFile(model_args, args, gen) if args.output_file else None
-    with output.claimed() if output else nullcontext(), explaining_memory_errors(OUT_OF_MEMORY):
-        loader, file = Loader(model_args), None
+    with (
+        output.claimed() if output else nullcontext(),
+        explaining_memory_errors(OUT_OF_MEMORY_ADVICE),
+    ):
+        loader, file = InferenceLoader(model_args), None
         if args.dataset_name_or_path:
             result = model_args.lora_path or model_args.prefix_path or model_args.model_name_or_path
-            file = PromptFile(args, tuned_columns(loader.tokenizer, result or ""))
+            file = PromptFile(args, load_saved_columns(loader.tokenizer, result or ""))
         if output and file:
             output.check_inputs(("dataset_name_or_path", path) for path in file.source.files)
-        idle = [("seed", "the choice is greedy")] * (gen.is_greedy and gen.differs("seed"))
-        if not file and model_args.differs("batch_size"):
+        idle = [("seed", "the choice is greedy")] * (gen.is_greedy and gen.is_non_default("seed"))
+        if not file and model_args.is_non_default("batch_size"):
             idle.append(("batch_size", "there is no data"))
         warn_unused([*loader.unused(), *args.unused(), *gen.unused(), *idle])
 
@@ -64,7 +68,9 @@ def generate(model_args: InferenceArgument, args: PromptArgument, gen: GenerateA
                     replies = predictor.complete(prompts, lambda *_: bar.update())
             lines = list(file.lines(replies))
         elif args.prompt:
-            lines = [reply_line({"prompt": args.prompt}, terminal.answer(predictor, args.prompt))]
+            lines = [
+                reply_line({"prompt": args.prompt}, terminal.stream_reply(predictor, args.prompt))
+            ]
         else:
             terminal.chat(predictor)
 

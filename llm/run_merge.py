@@ -8,9 +8,9 @@ from pathlib import Path
 if not __package__:  # run as a script, it uses the code beside it, installed or not
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from llm.arguments import manual
 from llm.arguments.base import warn_unused
-from llm.arguments.merge import MergeArgument, parse_merge
+from llm.arguments.commands import manual
+from llm.arguments.commands.merge import MergeArgument, parse_merge
 from llm.console import return_freed_memory, run_command
 from llm.outputs import Output
 from llm.reporting import record
@@ -29,25 +29,25 @@ def merge(args: MergeArgument, output: Output) -> None:
 
     from llm.checkpoint.merging import Merger, write_merged
     from llm.checkpoint.upload import check_system_prompt, check_upload, upload
-    from llm.checkpoint.weights import save_text_settings
-    from llm.data.templates import stop_tokens
+    from llm.checkpoint.weights import save_tokenizer_and_generation_config
+    from llm.data.chat.templates import stop_tokens
     from llm.modeling import load_tokenizer
-    from llm.modeling.pretrained import read_generation
+    from llm.modeling.loading.pretrained import read_generation_config
 
     if args.disable_tqdm:
         disable_progress_bar()
     started, merger = record.now(), Merger(args)
     check_upload(args)
-    idle = [("device", "the base is float")] * (args.differs("device") and not merger.packed)
+    idle = [("device", "the base is float")] * (args.is_non_default("device") and not merger.packed)
     warn_unused([*args.unused(), *idle])
     for fallback in merger.fallbacks:
         logger.warning(fallback)
-    sources = args.for_loading()
+    sources = args.to_model_args()
     tokenizer = load_tokenizer(sources)
     check_system_prompt(args, tokenizer)
     generation = (
-        read_generation("lora_path", sources)
-        or read_generation("model_name_or_path", sources)
+        read_generation_config("lora_path", sources)
+        or read_generation_config("model_name_or_path", sources)
         or merger.plain.generation_config
     )
 
@@ -57,9 +57,9 @@ def merge(args: MergeArgument, output: Output) -> None:
         for warning in warnings:
             fallbacks.append(warning)
             logger.warning(warning)
-        save_text_settings(generation, tokenizer, stop_tokens(tokenizer), staged)
+        save_tokenizer_and_generation_config(generation, tokenizer, stop_tokens(tokenizer), staged)
         packing = merger.changes.packing
-        content = record.heading(
+        content = record.record_header(
             "merge", output.path.absolute().name, None, "finished", started
         ) | {
             "trained": False,

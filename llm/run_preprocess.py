@@ -9,14 +9,14 @@ from pathlib import Path
 if not __package__:  # run as a script, it uses the code beside it, installed or not
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from llm.arguments import manual
-from llm.arguments.paths import locate
-from llm.arguments.preprocess import (
+from llm.arguments.commands import manual
+from llm.arguments.commands.preprocess import (
     PREPROCESS_CLASSES,
     PreprocessArgument,
     TokenizerArgument,
     parse_preprocess,
 )
+from llm.arguments.paths import resolve_path
 from llm.console import run_command
 from llm.outputs import FileOutput
 
@@ -29,7 +29,7 @@ class IndexedOutput(FileOutput):
     def __init__(self, args: PreprocessArgument, files: TokenizerArgument) -> None:
         suffixes = (".bin", ".idx", ".meta")
         endings = [f"_{key}_document{suffix}" for key in args.keys for suffix in suffixes]
-        path = locate(args.output_prefix or "")
+        path = resolve_path(args.output_prefix or "")
         super().__init__("preprocess", args, files, path=path, endings=endings)
         self.stems = [name.removesuffix(".bin") for name in self.names[:: len(suffixes)]]
 
@@ -49,10 +49,10 @@ def run(args: PreprocessArgument, files: TokenizerArgument) -> None:
         # These take seconds to import, so they wait until the arguments are known to be good.
         from llm.data.indexed.documents import training_sources
         from llm.data.indexed.preprocessing import preprocess
-        from llm.modeling.loading import given_tokenizer
+        from llm.modeling.loading.builder import megatron_tokenizer
 
         sources = training_sources(args.input or (), args.task_name)
-        tokenizer = given_tokenizer(args.for_loading(), files)
+        tokenizer = megatron_tokenizer(args.to_model_args(), files)
         if not args.append_eod:
             logger.warning("Without append_eod, a model does not see where a document ends.")
         with output.writing() as staged:

@@ -7,23 +7,23 @@ from pathlib import Path
 if not __package__:  # run as a script, it uses the code beside it, installed or not
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from llm.arguments import manual
+from llm.arguments.commands import manual
+from llm.arguments.commands.pretrain import PRETRAIN_CLASSES, PretrainConfig, parse_pretrain
 from llm.arguments.methods import saves_memory
-from llm.arguments.pretrain import PRETRAIN_CLASSES, Pretraining, parse_pretrain
 from llm.console import return_freed_memory, reuse_freed_memory, run_command
-from llm.parallel.launch import run_everywhere
+from llm.parallel.launch import run_on_all_ranks
 
 
-def pretrain(run: Pretraining) -> None:
+def pretrain(run: PretrainConfig) -> None:
     # These take seconds to import, so they wait until the arguments are known to be good.
     from transformers.utils.logging import disable_progress_bar
 
     from llm.modeling.devices import explaining_memory_errors
     from llm.pretraining.dry_run import dry_run
-    from llm.pretraining.preparing import prepare
+    from llm.pretraining.preflight import prepare
     from llm.pretraining.trainer import Pretrainer
-    from llm.training.output import RunOutput, claimed_for_command
-    from llm.training.stages import run_stages
+    from llm.training.records.output import RunOutput, claimed_for_command
+    from llm.training.workflow import run_workflow
 
     (return_freed_memory if saves_memory(run.model, run.training) else reuse_freed_memory)()
     if run.training.disable_tqdm:
@@ -38,12 +38,12 @@ def pretrain(run: Pretraining) -> None:
             trainer = Pretrainer(prepared.load(), run, prepared.splits, prepared.tokenizer)
         for fallback in prepared.fallbacks:
             trainer.note(fallback)
-        run_stages(trainer, prepared.splits.get("test"), output)
+        run_workflow(trainer, prepared.splits.get("test"), output)
 
 
 def start(words: Sequence[str]) -> None:
     run = parse_pretrain(words)
-    run_everywhere(lambda: pretrain(run), ["pretrain", *words], run.training, run.training.device)
+    run_on_all_ranks(lambda: pretrain(run), ["pretrain", *words], run.training, run.training.device)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

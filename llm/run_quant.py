@@ -8,39 +8,39 @@ from pathlib import Path
 if not __package__:  # run as a script, it uses the code beside it, installed or not
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from llm.arguments import manual
-from llm.arguments.finetune import CLASSES, Run, parse_finetune
+from llm.arguments.commands import manual
+from llm.arguments.commands.finetune import FINETUNE_CLASSES, FinetuneConfig, parse_finetune
 from llm.arguments.launch import is_first_process
 from llm.console import reuse_freed_memory, run_command
 from llm.outputs import Output
-from llm.parallel.launch import run_everywhere
+from llm.parallel.launch import run_on_all_ranks
 
 logger = logging.getLogger("llm.run_quant")  # not `__name__`, which a script loses
 
 
-def quantize(run: Run) -> None:
+def quantize(run: FinetuneConfig) -> None:
     # These take seconds to import, so they wait until the arguments are known to be good.
     from transformers.utils.logging import disable_progress_bar
 
     from llm.checkpoint.upload import upload
+    from llm.export import qat
+    from llm.export.job import QuantJob, explaining_errors
     from llm.modeling.devices import explaining_memory_errors
     from llm.parallel.ranks import Ranks
-    from llm.quantizing import qat
-    from llm.quantizing.job import Job, explaining_errors
     from llm.training.dry_run import DONE
-    from llm.training.output import claimed_for_command
+    from llm.training.records.output import claimed_for_command
 
     reuse_freed_memory()
     if run.training.disable_tqdm:
         disable_progress_bar()
     output = Output("quant", *run)
     with claimed_for_command(output, run.training, resumes=run.quant.do_qat):
-        job = Job(run, output)
+        job = QuantJob(run, output)
         if run.training.dry_run and run.quant.do_qat:
             qat.dry_run(job)
         elif run.training.dry_run:
             print(DONE)
-        elif Ranks().on_first(job.accept_rejected):
+        elif Ranks().on_rank_zero(job.accept_rejected):
             logger.info(f"Accepted the export that waited in {job.rejected.path}.")
         elif run.quant.do_qat:
             with explaining_errors(), explaining_memory_errors():
@@ -55,12 +55,12 @@ def quantize(run: Run) -> None:
 
 def start(words: Sequence[str]) -> None:
     run = parse_finetune(words, must_quantize=True)
-    run_everywhere(lambda: quantize(run), ["quant", *words], run.training, run.training.device)
+    run_on_all_ranks(lambda: quantize(run), ["quant", *words], run.training, run.training.device)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    if manual.printed_help("quant", CLASSES, words):
+    if manual.printed_help("quant", FINETUNE_CLASSES, words):
         return 0
     return run_command(lambda: start(words))
 

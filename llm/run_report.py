@@ -8,30 +8,30 @@ from pathlib import Path
 if not __package__:  # run as a script, it uses the code beside it, installed or not
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from llm.arguments import manual
-from llm.arguments.paths import locate
-from llm.arguments.report import SummaryArgument, parse_report
+from llm.arguments.commands import manual
+from llm.arguments.commands.report import SummaryArgument, parse_report
+from llm.arguments.paths import resolve_path
 from llm.console import run_command
 from llm.outputs import Output
 from llm.reporting import page, text
-from llm.reporting.comparing import Comparison
-from llm.reporting.finding import find_entries
+from llm.reporting.compare_runs import RunComparison
+from llm.reporting.discovery import find_entries
 from llm.reporting.tables import tables_of
 
 logger = logging.getLogger("llm.run_report")  # not `__name__`, which a script loses
 
 
 def start(args: SummaryArgument) -> None:
-    folders = list(map(locate, args.input_dir or ()))
+    folders = list(map(resolve_path, args.input_dir or ()))
     if args.compare:
-        comparison = Comparison(list(map(locate, args.compare)))
+        comparison = RunComparison(list(map(resolve_path, args.compare)))
         print(comparison, flush=True)
         if args.tolerance is not None:
             comparison.check(args.tolerance)
             logger.info(f"The losses agree within {args.tolerance:g}.")
     elif args.output_dir:
         output = Output("report", args)
-        if output.ledger.command == "sweep" and all(map(output.path.samefile, folders)):
+        if output.inventory.command == "sweep" and all(map(output.path.samefile, folders)):
             output.command = "sweep"  # this refreshes the sweep's own report
         with output.claimed(resumes=True):
             report(folders, output)

@@ -10,20 +10,20 @@ if not __package__:  # run as a script, it uses the code beside it, installed or
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from llm import run_report
-from llm.arguments import manual
 from llm.arguments.base import warn_unused
-from llm.arguments.sweep import SweepArgument, parse_sweep
+from llm.arguments.commands import manual
+from llm.arguments.commands.sweep import SweepArgument, parse_sweep
 from llm.console import run_command
-from llm.display import show
+from llm.display import print_sanitized
 from llm.errors import ScullerError
 from llm.outputs import Output
-from llm.sweeping.jobs import Planner
+from llm.sweeping.jobs import SweepPlan
 
 logger = logging.getLogger("llm.run_sweep")  # not `__name__`, which a script loses
 
 
 def start(args: SweepArgument) -> None:
-    planner = Planner(args)
+    planner = SweepPlan(args)
     output = Output("sweep", args, path=planner.root)
     if args.dry_run:
         output.check(resumes=True)
@@ -31,24 +31,24 @@ def start(args: SweepArgument) -> None:
         sweep(args, planner, output)
 
 
-def sweep(args: SweepArgument, planner: Planner, output: Output) -> None:
+def sweep(args: SweepArgument, planner: SweepPlan, output: Output) -> None:
     warn_unused(args.unused())
     for remark in planner.remarks:
         logger.info(remark)
 
     # These take seconds to import, so they wait until the arguments are known to be good.
-    from llm.sweeping.checking import check
-    from llm.sweeping.running import Sweep
+    from llm.sweeping.preflight import check
+    from llm.sweeping.runner import SweepRunner
     from llm.training.signals import StopRequest
 
-    jobs = Sweep(planner, output)
+    jobs = SweepRunner(planner, output)
     check(planner, jobs.waiting, jobs.measures())
     logger.info(f"All configs are good. {len(jobs.done)} jobs have finished already.")
     for warning in jobs.outdated():
         logger.warning(warning)
     if args.dry_run:
         for job in jobs.waiting:
-            show(f"{job.name}: {job.verb}{', if it is the best' * job.is_for_best}")
+            print_sanitized(f"{job.name}: {job.verb}{', if it is the best' * job.is_for_best}")
         return
     stop = StopRequest()
     with stop.listening():

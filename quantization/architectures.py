@@ -18,7 +18,7 @@ Link = Literal["norm", "gated", "values", "interleaved"]
 
 
 @dataclass(frozen=True)
-class Feed:
+class LayerInput:
     """One input, and the layers that read it. Names are relative to the decoder layer."""
 
     readers: tuple[str, ...]
@@ -32,12 +32,12 @@ class Feed:
 
 
 # A layer's feeds, in stages. The feeds of one stage do not depend on each other.
-Stages = list[list[Feed]]
+Stages = list[list[LayerInput]]
 
 _QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
 _GATE_UP = ("mlp.gate_proj", "mlp.up_proj")
-_OUT = Feed(("self_attn.o_proj",), "values", "self_attn.v_proj", "self_attn")
-_DOWN = Feed(("mlp.down_proj",), "gated", "mlp.up_proj", "mlp")
+_OUT = LayerInput(("self_attn.o_proj",), "values", "self_attn.v_proj", "self_attn")
+_DOWN = LayerInput(("mlp.down_proj",), "gated", "mlp.up_proj", "mlp")
 # An MoE layer's experts take the place of the dense readers, and its router stays float.
 EXPERTS, ROUTER = "mlp.experts", "mlp.gate"
 _NORMS = ("input_layernorm", "post_attention_layernorm")
@@ -57,7 +57,7 @@ def stages_of(config: Any) -> Stages | None:
     if kind == "olmo2":  # its norms come after
         return _llama(None, None)
     if kind == "cohere":  # attention and the MLP run side by side
-        return [[Feed(_QKV + _GATE_UP, "norm", "input_layernorm")], [_OUT, _DOWN]]
+        return [[LayerInput(_QKV + _GATE_UP, "norm", "input_layernorm")], [_OUT, _DOWN]]
     builders = {"phi3": _phi3, "gpt2": _gpt2, "opt": _opt, "bloom": _bloom, "gpt_neox": _neox}
     return [[feed] for feed in builders[kind](config)] if kind in builders else None
 
@@ -83,56 +83,56 @@ def source_rows(link: Link, inputs: int, outputs: int, config: Any) -> Tensor:
 
 def _llama(first: str | None, second: str | None) -> Stages:
     return [
-        [Feed(_QKV, "norm", first)],
+        [LayerInput(_QKV, "norm", first)],
         [replace(_OUT, behind=first)],
-        [Feed(_GATE_UP, "norm", second)],
+        [LayerInput(_GATE_UP, "norm", second)],
         [replace(_DOWN, behind=second)],
     ]
 
 
-def _phi3(config: Any) -> list[Feed]:
+def _phi3(config: Any) -> list[LayerInput]:
     return [
-        Feed(("self_attn.qkv_proj",), "norm", _NORMS[0]),
+        LayerInput(("self_attn.qkv_proj",), "norm", _NORMS[0]),
         replace(_OUT, source="self_attn.qkv_proj"),
-        Feed(("mlp.gate_up_proj",), "norm", _NORMS[1]),
+        LayerInput(("mlp.gate_up_proj",), "norm", _NORMS[1]),
         replace(_DOWN, source="mlp.gate_up_proj"),
     ]
 
 
-def _gpt2(config: Any) -> list[Feed]:
+def _gpt2(config: Any) -> list[LayerInput]:
     return [
-        Feed(("attn.c_attn",), "norm", "ln_1"),
-        Feed(("attn.c_proj",), "values", "attn.c_attn", "attn"),
-        Feed(("mlp.c_fc",), "norm", "ln_2"),
-        Feed(("mlp.c_proj",), "gated", closes="mlp"),
+        LayerInput(("attn.c_attn",), "norm", "ln_1"),
+        LayerInput(("attn.c_proj",), "values", "attn.c_attn", "attn"),
+        LayerInput(("mlp.c_fc",), "norm", "ln_2"),
+        LayerInput(("mlp.c_proj",), "gated", closes="mlp"),
     ]
 
 
-def _opt(config: Any) -> list[Feed]:
+def _opt(config: Any) -> list[LayerInput]:
     folds = config.do_layer_norm_before and config.layer_norm_elementwise_affine
     return [
-        Feed(_QKV, "norm", "self_attn_layer_norm" if folds else None),
-        Feed(("self_attn.out_proj",), "values", "self_attn.v_proj", "self_attn"),
-        Feed(("fc1",), "norm", "final_layer_norm" if folds else None),
-        Feed(("fc2",), "gated", "fc1" if config.activation_function == "relu" else None),
+        LayerInput(_QKV, "norm", "self_attn_layer_norm" if folds else None),
+        LayerInput(("self_attn.out_proj",), "values", "self_attn.v_proj", "self_attn"),
+        LayerInput(("fc1",), "norm", "final_layer_norm" if folds else None),
+        LayerInput(("fc2",), "gated", "fc1" if config.activation_function == "relu" else None),
     ]
 
 
-def _bloom(config: Any) -> list[Feed]:
+def _bloom(config: Any) -> list[LayerInput]:
     norms = (None, None) if config.apply_residual_connection_post_layernorm else _NORMS
     return _interleaved("self_attention", *norms)
 
 
-def _neox(config: Any) -> list[Feed]:
+def _neox(config: Any) -> list[LayerInput]:
     return _interleaved("attention", *_NORMS)
 
 
-def _interleaved(attention: str, first: str | None, second: str | None) -> list[Feed]:
+def _interleaved(attention: str, first: str | None, second: str | None) -> list[LayerInput]:
     return [
-        Feed((f"{attention}.query_key_value",), "norm", first),
-        Feed((f"{attention}.dense",), "interleaved", f"{attention}.query_key_value"),
-        Feed(("mlp.dense_h_to_4h",), "norm", second),
-        Feed(("mlp.dense_4h_to_h",), "gated"),
+        LayerInput((f"{attention}.query_key_value",), "norm", first),
+        LayerInput((f"{attention}.dense",), "interleaved", f"{attention}.query_key_value"),
+        LayerInput(("mlp.dense_h_to_4h",), "norm", second),
+        LayerInput(("mlp.dense_4h_to_h",), "gated"),
     ]
 
 

@@ -7,30 +7,30 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from quantization.balancing import balance
+from quantization.algorithms.smoothing import shift_and_smooth
 from quantization.calibration import Calibration
 from quantization.errors import QuantizationError
 from quantization.experts import DOWN, GATE, UP, Experts
-from quantization.formats.scheme import Stored
-from quantization.grid import Rounded
-from quantization.inputs import InputStep
-from quantization.layer import Findings, LayerRounder
-from quantization.plan import Plan
+from quantization.formats.scheme import QuantizedLayer
+from quantization.grid import QuantizedWeight
+from quantization.hidden_states import HiddenStates
+from quantization.input_groups import quantization_order
+from quantization.input_transform import InputTransform
+from quantization.layer_quantizer import Findings, LayerQuantizer
+from quantization.plan import LayerPlan
 from quantization.recipe import Recipe
-from quantization.sites import rounding_stages
-from quantization.streams import Stream
 
 # By the model's names for them. A rounded layer goes by its weight's.
-Weights = dict[str, Tensor | Stored]
+Weights = dict[str, Tensor | QuantizedLayer]
 # A decoder layer's float weights by its number, or with None all the others.
 Read = Callable[[int | None], dict[str, Tensor]]
 
 
-class Driver:
+class LayerwiseDriver:
     """The plan's model has its weights on `meta`. `dtype` is what its products are computed in."""
 
     def __init__(
-        self, plan: Plan, recipe: Recipe, read: Read, device: torch.device, dtype: torch.dtype
+        self, plan: LayerPlan, recipe: Recipe, read: Read, device: torch.device, dtype: torch.dtype
     ) -> None:
         self.plan, self.recipe, self.read = plan, recipe, read
         self.device, self.dtype = device, dtype
@@ -65,7 +65,9 @@ class Driver:
         yield self._ends
 
         how = recipe.gptq
-        exact = stream.fork(how.batches * batch_size) if how and how.corrects else None
+        exact = (
+            stream.fork(how.batches * batch_size) if how and how.corrects_earlier_error else None
+        )
         for number, layer in enumerate(self.plan.layers):
             prefix = f"{self.plan.stack}.{number}."
             self._load(layer, prefix, _finite(self.read(number)))
@@ -74,7 +76,7 @@ class Driver:
                 layer,
                 stream,
                 batch_size,
-                lambda name, at=prefix: self.plan.in_files(at + name),  # type: ignore[misc]
+                lambda name, at=prefix: self.plan.file_name(at + name),  # type: ignore[misc]
             )
             weights = self._saved(layer, prefix, self._quantize(number, data, exact))
             self._after.advance(layer)
@@ -89,25 +91,27 @@ class Driver:
         with self._holding(self._ends if quantized else self._ends | self._exact_ends):
             yield from (self._after if quantized else self._before).logits()
 
-    def _quantize(self, number: int, data: Calibration, exact: Stream | None) -> dict[str, Rounded]:
+    def _quantize(
+        self, number: int, data: Calibration, exact: HiddenStates | None
+    ) -> dict[str, QuantizedWeight]:
         plan, recipe = self.plan, self.recipe
         shifted, smoothed = plan.shifted(number, recipe), plan.smoothed(number, recipe)
-        for site in balance(data, shifted, smoothed, recipe, plan.config):
+        for site in shift_and_smooth(data, shifted, smoothed, recipe, plan.config):
             self.findings.unreached |= set(map(data.label, site.targets))
         if not recipe.grid:
             return {}
-        stages = rounding_stages(data.layer, plan.config, plan.targets[number])
-        return LayerRounder(data, recipe, recipe.grid, exact, self.findings).run(stages)
+        stages = quantization_order(data.layer, plan.config, plan.targets[number])
+        return LayerQuantizer(data, recipe, recipe.grid, exact, self.findings).run(stages)
 
-    def _saved(self, layer: nn.Module, prefix: str, rounded: dict[str, Rounded]) -> Weights:
+    def _saved(self, layer: nn.Module, prefix: str, rounded: dict[str, QuantizedWeight]) -> Weights:
         """Also rounds the layer's floats as the file does, so that it computes what is saved."""
         weights: Weights = {}
         for key, tensor in layer.state_dict().items():
             name, _, field = key.rpartition(".")
-            step = getattr(layer.get_submodule(name), "input_step", InputStep())
+            step = getattr(layer.get_submodule(name), "input_step", InputTransform())
             if name in rounded and field == "weight":
                 inputs = {kind: each.to("cpu", copy=True) for kind, each in step.named_buffers()}
-                weights[prefix + key] = Stored(rounded[name], inputs)
+                weights[prefix + key] = QuantizedLayer(rounded[name], inputs)
                 continue
             # A shift's bias has to cancel a large product.
             stored = self.recipe.stored(prefix + key, tensor) if step.shift is None else tensor
@@ -115,9 +119,9 @@ class Driver:
             tensor.copy_(stored)
         return weights
 
-    def _stored_end(self, name: str, tensor: Tensor) -> Tensor | Stored:
-        if self.recipe.ends_grid and tensor.ndim == 2:
-            return Stored(self.recipe.ends_grid.round(tensor))
+    def _stored_end(self, name: str, tensor: Tensor) -> Tensor | QuantizedLayer:
+        if self.recipe.embedding_grid and tensor.ndim == 2:
+            return QuantizedLayer(self.recipe.embedding_grid.round(tensor))
         return _in_range(name, self.recipe.stored(name, tensor))
 
     def _load(self, layer: nn.Module, prefix: str, tensors: dict[str, Tensor]) -> None:
@@ -134,7 +138,7 @@ class Driver:
         layer.load_state_dict(own, assign=True)
 
     @contextmanager
-    def _holding(self, ends: Mapping[str, Tensor | Stored]) -> Iterator[None]:
+    def _holding(self, ends: Mapping[str, Tensor | QuantizedLayer]) -> Iterator[None]:
         """Puts what lies outside the layers on the device. A tied head comes without a weight."""
         embedding, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
         tensors = {name: _floats(end).to(self.device) for name, end in ends.items()}
@@ -149,12 +153,12 @@ class Driver:
                 for name, weight in list(module.named_parameters(recurse=False)):
                     setattr(module, name, nn.Parameter(weight.to("meta"), requires_grad=False))
 
-    def _stream(self) -> Stream:
-        return Stream(self.model, self.plan.layers, self.device, self.dtype)
+    def _stream(self) -> HiddenStates:
+        return HiddenStates(self.model, self.plan.layers, self.device, self.dtype)
 
 
 def _floats(weight: Any) -> Tensor:
-    if isinstance(weight, Stored):
+    if isinstance(weight, QuantizedLayer):
         return weight.weight.values()
     return weight.float() if weight.is_floating_point() else weight
 

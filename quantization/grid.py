@@ -15,7 +15,7 @@ _END_SHARES = (1.0, 0.94, 0.88, 0.82, 0.74)
 
 
 @dataclass(frozen=True)
-class Rounded:
+class QuantizedWeight:
     """A matrix [outputs, inputs] as `(levels - zeros) * scales`. Levels and zeros are unsigned."""
 
     levels: Tensor
@@ -32,9 +32,9 @@ class Rounded:
         grouped = levels.unflatten(1, (scales.shape[1], -1))
         return grouped.sub_(zeros[..., None]).mul_(scales[..., None]).flatten(1)
 
-    def split(self, heights: Sequence[int]) -> list["Rounded"]:
+    def split(self, heights: Sequence[int]) -> list["QuantizedWeight"]:
         parts = (tensor.split(list(heights)) for tensor in (self.levels, self.scales, self.zeros))
-        return [Rounded(a, b, c, self.groups) for a, b, c in zip(*parts, strict=True)]
+        return [QuantizedWeight(a, b, c, self.groups) for a, b, c in zip(*parts, strict=True)]
 
     def cpu(self) -> Self:
         names = ("levels", "scales", "zeros")
@@ -58,13 +58,13 @@ class Grid:
     def middle(self) -> int:
         return 2 ** (self.bits - 1)
 
-    def round(self, weight: Tensor, importance: Tensor | None = None) -> Rounded:
+    def round(self, weight: Tensor, importance: Tensor | None = None) -> QuantizedWeight:
         """Rounds to the nearest level, on the grid that `fit` gives."""
         scales, zeros = self.fit(weight, importance)
         levels = self._levels(self._grouped(weight), scales, zeros)
         return self.rounded(levels.flatten(1), scales, zeros)
 
-    def round_stochastically(self, weight: Tensor, seed: int) -> Rounded:
+    def round_stochastically(self, weight: Tensor, seed: int) -> QuantizedWeight:
         """Rounds up with the chance that makes the mean right."""
         (scales, zeros), groups = self.fit(weight), self._grouped(weight)
         noise = torch.rand(groups.shape, generator=torch.Generator().manual_seed(seed)) - 0.5
@@ -81,8 +81,10 @@ class Grid:
         scales, zeros = self.fit(weight)
         return self._values(self._grouped(weight), scales, zeros).flatten(1)
 
-    def rounded(self, levels: Tensor, scales: Tensor, zeros: Tensor) -> Rounded:
-        return Rounded(levels.to(torch.uint8), scales.to(self.scale_dtype), zeros.to(torch.uint8))
+    def rounded(self, levels: Tensor, scales: Tensor, zeros: Tensor) -> QuantizedWeight:
+        return QuantizedWeight(
+            levels.to(torch.uint8), scales.to(self.scale_dtype), zeros.to(torch.uint8)
+        )
 
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Each group's scale and zero, in fp32. With `importance`, its range may be clipped.

@@ -9,15 +9,15 @@ from transformers.pytorch_utils import Conv1D
 
 from quantization.experts import Experts, split_experts
 from quantization.formats.scheme import Coverage
+from quantization.input_groups import InputGroup, smoothing_groups, weight_matrix
 from quantization.naming import file_names
 from quantization.recipe import Recipe
-from quantization.sites import Site, balancing_sites, matrix
 
 # The last parts of MoE routers' names. They are tiny, and a rounded one picks other experts.
 ROUTERS = {"gate", "router", "shared_expert_gate"}
 
 
-class Plan:
+class LayerPlan:
     """Splits the model's experts. Those of one layer are rounded, or skipped, together."""
 
     def __init__(self, model: Any, layers: nn.ModuleList, skip: Sequence[str] = ()) -> None:
@@ -38,11 +38,11 @@ class Plan:
             for name in names
         }
         matrices = (n.removesuffix(".weight") for n, w in model.named_parameters() if w.ndim > 1)
-        self.left_float = [name for name in matrices if name not in self.rounded]
-        known = [*self._names, *self._names.values(), *self.left_float]
+        self.unquantized = [name for name in matrices if name not in self.rounded]
+        known = [*self._names, *self._names.values(), *self.unquantized]
         self.unmatched = [part for part in skip if not any(part in name for name in known)]
 
-    def in_files(self, name: str) -> str:
+    def file_name(self, name: str) -> str:
         return self._names.get(name, name)
 
     def layer_names(self, number: int) -> set[str]:
@@ -69,38 +69,42 @@ class Plan:
         skipped = [name for name in inner if name not in self.rounded]
         outside = [name for name in unrounded if name not in skipped]
         both = (
-            list(dict.fromkeys([*names, *map(self.in_files, names)]))
+            list(dict.fromkeys([*names, *map(self.file_name, names)]))
             for names in (list(self.rounded), skipped, outside)
         )
         return Coverage(self.stack, *both)
 
-    def misfit(self, size: int, dimensions: Sequence[int] = (1,)) -> tuple[str, int] | None:
+    def find_indivisible(
+        self, size: int, dimensions: Sequence[int] = (1,)
+    ) -> tuple[str, int] | None:
         """A layer whose inputs (1) or outputs (0) are no multiple of `size`, and their number."""
-        shapes = ((name, matrix(layer).shape) for name, layer in self.rounded.items())
-        found = ((self.in_files(name), shape[d]) for name, shape in shapes for d in dimensions)
+        shapes = ((name, weight_matrix(layer).shape) for name, layer in self.rounded.items())
+        found = ((self.file_name(name), shape[d]) for name, shape in shapes for d in dimensions)
         return next(((name, count) for name, count in found if count % size), None)
 
     def group_sizes(self) -> list[int]:
         """All that divide every layer's inputs, largest first."""
-        common = math.gcd(*(matrix(layer).shape[1] for layer in self.rounded.values()))
+        common = math.gcd(*(weight_matrix(layer).shape[1] for layer in self.rounded.values()))
         return [size for size in range(common, 1, -1) if not common % size]
 
     def partly_skipped(self) -> str | None:
         """A rounded layer that shares its input with a skipped one."""
         for number in range(len(self.layers)):
             for site in self._sites(number):
-                if any(isinstance(each, nn.Linear) for each in site.bystanders):
-                    return self.in_files(f"{self.stack}.{number}.{site.name}")
+                if any(isinstance(each, nn.Linear) for each in site.float_readers):
+                    return self.file_name(f"{self.stack}.{number}.{site.name}")
         return None
 
-    def shifted(self, number: int, recipe: Recipe) -> list[Site]:
+    def shifted(self, number: int, recipe: Recipe) -> list[InputGroup]:
         how = recipe.shift
         return [s for s in self._sites(number) if how and (how.all_linears or _after_norm(s))]
 
-    def smoothed(self, number: int, recipe: Recipe) -> list[Site]:
+    def smoothed(self, number: int, recipe: Recipe) -> list[InputGroup]:
         if not (how := recipe.smooth):
             return []
-        usual = Site.folds_scales if how.all_folds or how.method == "awq" else _after_norm
+        usual = (
+            InputGroup.folds_scales if how.wherever_foldable or how.method == "awq" else _after_norm
+        )
         return [site for site in self._sites(number) if how.all_linears or usual(site)]
 
     def explicit_steps(self, recipe: Recipe) -> Iterator[tuple[str, str]]:
@@ -109,10 +113,10 @@ class Plan:
             shifts = (("shift", s) for s in self.shifted(number, recipe) if not s.folds_shift())
             scales = (("smooth", s) for s in self.smoothed(number, recipe) if not s.folds_scales())
             for step, site in (*shifts, *scales):
-                yield step, self.in_files(f"{self.stack}.{number}.{site.name}")
+                yield step, self.file_name(f"{self.stack}.{number}.{site.name}")
 
-    def _sites(self, number: int) -> list[Site]:
-        return balancing_sites(self.layers[number], self.config, self.targets[number])
+    def _sites(self, number: int) -> list[InputGroup]:
+        return smoothing_groups(self.layers[number], self.config, self.targets[number])
 
     def _takes_experts(self, name: str, skip: Sequence[str]) -> bool:
         matrices = [each for each in self._names if each.startswith(f"{name}.")]
@@ -121,8 +125,8 @@ class Plan:
         return bool(matrices) and not is_skipped
 
     def _skips(self, name: str, skip: Sequence[str]) -> bool:
-        return any(part in name or part in self.in_files(name) for part in skip)
+        return any(part in name or part in self.file_name(name) for part in skip)
 
 
-def _after_norm(site: Site) -> bool:
+def _after_norm(site: InputGroup) -> bool:
     return site.feed.link == "norm" and site.source is not None

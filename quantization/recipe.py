@@ -29,9 +29,9 @@ class Smooth:
     alpha: float = 0.5
     # The numbers of pieces to try, and whether on all batches or only the last.
     pieces: tuple[int, ...] = (3,)
-    pools: bool = False
+    pools_batches: bool = False
     # Without `all_linears`: wherever a weight can take the scales, or only after norms.
-    all_folds: bool = False
+    wherever_foldable: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Gptq:
     act_order: bool = True
     damping: float = 0.01
     # Whether a layer also makes up for the error of those before it.
-    corrects: bool = False
+    corrects_earlier_error: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,14 +55,14 @@ class Recipe:
     clip_batches: int = 0
     scale_batches: int = 0
     # Whether a static scale covers the largest input, or the mean of the examples' largest.
-    covers_all: bool = False
+    scales_cover_max: bool = False
     # Static scales that are settled already, by layer.
     scales: Mapping[str, Tensor] = field(default_factory=dict)
 
     # How the file holds what is not on the grid: matrices, vectors, and the embedding and head.
     dtype: torch.dtype = torch.float32
     vector_dtype: torch.dtype = torch.float32
-    ends_grid: Grid | None = None
+    embedding_grid: Grid | None = None
     # Takes a named fp32 weight to those dtypes. None rounds to the nearest.
     cast: Callable[[Tensor, torch.dtype, str], Tensor] | None = None
     # Whether the weights are quantized ones plus an update, which rounding could take back.

@@ -11,8 +11,8 @@ from huggingface_hub.constants import HF_HOME
 from hypothesis import settings
 
 from llm import cli
-from tests import tiny
-from tests.processes import Process
+from tests.support import tiny
+from tests.support.processes import Process
 
 ROOT = Path(__file__).resolve().parents[1]
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -167,6 +167,6 @@ def pretrain(job, corpus, model_dir):
 
 @pytest.fixture
 def quant(model_dir, data_dir, tmp_path, capsys):
-    from tests.quant import Quant  # it builds on Job
+    from tests.support.quant_job import QuantJob  # it builds on Job
 
-    return Quant(model_dir, data_dir, tmp_path, capsys)
+    return QuantJob(model_dir, data_dir, tmp_path, capsys)

@@ -17,7 +17,7 @@ import torch
 
 from llm import cli
 from llm.arguments import InferenceArgument
-from llm.arguments.paths import PACKAGE
+from llm.arguments.paths import PACKAGE_DIR
 from llm.inference import load_pretrained
 
 RELEASE = Path(__file__).parent / "release/d7723f5"
@@ -226,7 +226,7 @@ def test_a_command_still_knows_other_tools_keys(verb, sculler):
 
 
 def test_scripts_configs_samples_and_templates_are_still_shipped():
-    assert [name for name in NAMES["files"] if not (PACKAGE / name).is_file()] == []
+    assert [name for name in NAMES["files"] if not (PACKAGE_DIR / name).is_file()] == []
 
 
 @pytest.mark.parametrize("module", PYTHON_NAMES)

@@ -111,7 +111,7 @@ class ArchitectureArgument(Arguments):
                 "as in GPT-2. For another design, give a config in model_name_or_path."
             )
         elif self.is_gpt2:
-            for name in filter(self.differs, _ONLY_LLAMA):
+            for name in filter(self.is_non_default, _ONLY_LLAMA):
                 yield f"{name} is for a model with swiglu, RMSNorm and rotary positions. Remove it."
             if not self.add_bias_linear:
                 yield "A GPT-2-like model has biases. Set add_bias_linear."
@@ -126,4 +126,4 @@ class ArchitectureArgument(Arguments):
 
     def unused(self) -> Iterator[tuple[str, str]]:
         for name in ("hidden_dim_multiplier", "multiple_of") if self.ffn_hidden_size else ():
-            yield from [(name, "ffn_hidden_size is set")] * self.differs(name)
+            yield from [(name, "ffn_hidden_size is set")] * self.is_non_default(name)

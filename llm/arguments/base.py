@@ -9,9 +9,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import Field
 from typing import Any, Self
 
-from llm.arguments import limits, values
-from llm.arguments.credentials import is_hub_token
+from llm.arguments import limits
 from llm.arguments.limits import LimitError
+from llm.arguments.parsing import values
+from llm.arguments.parsing.credentials import is_hub_token
 from llm.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ def option(
     return dataclasses.field(default=default, metadata=metadata, repr=not secret)
 
 
-def as_in(cls: type, name: str) -> Any:
+def same_as(cls: type, name: str) -> Any:
     """A field that means what it means in another class."""
     field = next(field for field in dataclasses.fields(cls) if field.name == name)
     metadata = {**field.metadata, "as_in": True}
@@ -62,7 +63,7 @@ class Arguments:
         faults: list[str] = []
         for field in dataclasses.fields(self):
             try:
-                setattr(self, field.name, checked(field, getattr(self, field.name)))
+                setattr(self, field.name, validate_value(field, getattr(self, field.name)))
             except InputError as error:
                 faults += error.faults
                 setattr(self, field.name, field.default)
@@ -72,13 +73,13 @@ class Arguments:
 
     def is_set(self, name: str) -> bool:
         """Whether the user gave this field, even if at its default."""
-        return self.was_given(name) or self.differs(name)
+        return self.was_given(name) or self.is_non_default(name)
 
     def was_given(self, name: str) -> bool:
         """The same, but false where it only follows from another field."""
         return name in vars(self)["_given"]
 
-    def differs(self, name: str) -> bool:
+    def is_non_default(self, name: str) -> bool:
         return bool(getattr(self, name) != getattr(type(self), name))
 
     def without(self, *names: str) -> Self:
@@ -105,7 +106,7 @@ class Arguments:
         return iter(())
 
 
-def checked(field: Field[Any], value: Any) -> Any:
+def validate_value(field: Field[Any], value: Any) -> Any:
     """Returns `value` in the field's type, or raises an InputError that names the rule."""
     if value is None:
         return field.default

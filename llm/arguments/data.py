@@ -7,7 +7,7 @@ from datetime import date
 from typing import Any
 
 from llm.arguments.base import Arguments, option
-from llm.arguments.files import encoding_fault
+from llm.arguments.parsing.config_files import encoding_fault
 from llm.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -186,7 +186,7 @@ class DataArgument(Arguments):
         elif self.lazy and len(splits) == 1:
             caching = ("preprocessing_num_workers", "data_cache", "overwrite_cache")
             reasons |= dict.fromkeys(caching, "lazy tokenizes as it trains")
-        yield from ((name, reason) for name, reason in reasons.items() if self.differs(name))
+        yield from ((name, reason) for name, reason in reasons.items() if self.is_non_default(name))
 
 
 def read_columns(given: Mapping[str, Any]) -> dict[str, str]:

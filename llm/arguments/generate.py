@@ -55,5 +55,5 @@ class GenerateArgument(Arguments):
         elif self.temperature == 0:
             reasons = dict.fromkeys(("top_p", "top_k"), "temperature is 0")
         for name, reason in reasons.items():
-            if self.differs(name) and self.was_given(name) and name != "seed":
+            if self.is_non_default(name) and self.was_given(name) and name != "seed":
                 yield name, reason

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from llm.arguments.base import Arguments, option
-from llm.arguments.paths import SOURCES, locate
+from llm.arguments.paths import MODEL_PATH_FIELDS, resolve_path
 
 # Each switch that uploads, with the fields that describe its repository. The first is its name.
-UPLOADS = {
+UPLOAD_FIELDS = {
     "push_to_hub": ("hub_model_id", "hub_private_repo"),
     "save_to_aistudio": ("aistudio_repo_id", "aistudio_repo_private", "aistudio_repo_license"),
 }
@@ -48,7 +48,7 @@ class HubArgument(Arguments):
 
     def _resolve(self) -> Iterator[str]:
         for switch in self.uploads:
-            field = UPLOADS[switch][0]
+            field = UPLOAD_FIELDS[switch][0]
             if (name := getattr(self, field)) is None:
                 yield f"{switch} needs {field}. Set it to the repository's owner/name."
             elif not is_repo_id(name):
@@ -62,16 +62,16 @@ class HubArgument(Arguments):
     @property
     def uploads(self) -> list[str]:
         """The switches that ask for an upload."""
-        return [switch for switch in UPLOADS if getattr(self, switch)]
+        return [switch for switch in UPLOAD_FIELDS if getattr(self, switch)]
 
     def unused(self) -> Iterator[tuple[str, str]]:
-        for switch, fields in UPLOADS.items():
+        for switch, fields in UPLOAD_FIELDS.items():
             if switch not in self.uploads:
                 yield from ((name, f"{switch} is off") for name in fields if self.is_set(name))
-        if self.differs("upload_system_prompt") and not self.uploads:
+        if self.is_non_default("upload_system_prompt") and not self.uploads:
             yield "upload_system_prompt", "nothing is uploaded"
-        sources = filter(None, (getattr(self, field, None) for field in SOURCES))
-        downloads = any(not locate(source).is_dir() for source in sources)
+        sources = filter(None, (getattr(self, field, None) for field in MODEL_PATH_FIELDS))
+        downloads = any(not resolve_path(source).is_dir() for source in sources)
         if self.from_aistudio and not downloads:
             yield "from_aistudio", "the model is a folder here"
         if self.hub_token and not (self.push_to_hub or (downloads and not self.from_aistudio)):

@@ -6,13 +6,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from llm.arguments import methods
-from llm.arguments.base import Arguments, as_in, option
+from llm.arguments.base import Arguments, option, same_as
 from llm.arguments.data import DataArgument
 from llm.arguments.generate import GenerateArgument
 from llm.arguments.hub import HubArgument
 from llm.arguments.launch import LaunchArgument, world_size
 from llm.arguments.model import ModelArgument
-from llm.arguments.parser import parse
+from llm.arguments.parsing.parser import parse
 from llm.arguments.paths import data_fault, missing_folders
 from llm.arguments.training import TrainingArguments, device_faults
 from llm.errors import Faults, InputError
@@ -40,15 +40,15 @@ class InferenceArgument(Arguments):
     )
     lora_path: str | None = option(None, "An adapter. `model_name_or_path` may then name its base.")
     prefix_path: str | None = option(None, "The same, for a prefix.")
-    allow_other_base: bool = as_in(ModelArgument, "allow_other_base")
-    tokenizer_name_or_path: str | None = as_in(ModelArgument, "tokenizer_name_or_path")
-    trust_remote_code: bool = as_in(ModelArgument, "trust_remote_code")
-    hub_token: str | None = as_in(HubArgument, "hub_token")
-    from_aistudio: bool = as_in(HubArgument, "from_aistudio")
-    aistudio_token: str | None = as_in(HubArgument, "aistudio_token")
+    allow_other_base: bool = same_as(ModelArgument, "allow_other_base")
+    tokenizer_name_or_path: str | None = same_as(ModelArgument, "tokenizer_name_or_path")
+    trust_remote_code: bool = same_as(ModelArgument, "trust_remote_code")
+    hub_token: str | None = same_as(HubArgument, "hub_token")
+    from_aistudio: bool = same_as(HubArgument, "from_aistudio")
+    aistudio_token: str | None = same_as(HubArgument, "aistudio_token")
 
-    chat_template: str | None = as_in(DataArgument, "chat_template")
-    base_template: str | None = as_in(DataArgument, "base_template")
+    chat_template: str | None = same_as(DataArgument, "chat_template")
+    base_template: str | None = same_as(DataArgument, "base_template")
     default_system: str | None = option(
         None, "The system prompt of conversations that have none. Unset: as the model was tuned."
     )
@@ -62,7 +62,7 @@ class InferenceArgument(Arguments):
     )
 
     batch_size: int = option(BATCH_SIZE, "Prompts or questions at a time.", at_least=1)
-    device: str = as_in(TrainingArguments, "device")
+    device: str = same_as(TrainingArguments, "device")
     device_map: str | None = option(
         None,
         "Spread the layers over the devices: evenly, or filling each in turn. Unset: `auto` if "
@@ -78,18 +78,20 @@ class InferenceArgument(Arguments):
         ("auto", "float32", "bfloat16", "float16"),
     )
     weight_quantize_algo: str | None = option(
-        None, "Pack the linear layers. Unset: as an adapter was trained.", methods.PACKINGS
+        None,
+        "Pack the linear layers. Unset: as an adapter was trained.",
+        methods.WEIGHT_QUANTIZE_ALGOS,
     )
-    weight_blocksize: int = as_in(ModelArgument, "weight_blocksize")
-    weight_double_quant: bool = as_in(ModelArgument, "weight_double_quant")
-    dequantize: bool = as_in(ModelArgument, "dequantize")
-    fast_path: bool = as_in(TrainingArguments, "fast_path")
-    disable_tqdm: bool = as_in(TrainingArguments, "disable_tqdm")
+    weight_blocksize: int = same_as(ModelArgument, "weight_blocksize")
+    weight_double_quant: bool = same_as(ModelArgument, "weight_double_quant")
+    dequantize: bool = same_as(ModelArgument, "dequantize")
+    fast_path: bool = same_as(TrainingArguments, "fast_path")
+    disable_tqdm: bool = same_as(TrainingArguments, "disable_tqdm")
 
     def _resolve(self) -> Iterator[str]:
         yield from device_faults(self.device)
         try:
-            self.for_loading()
+            self.to_model_args()
         except InputError as error:
             yield from error.faults
         if (self.device_map or self.max_memory) and ":" in self.device:
@@ -109,11 +111,11 @@ class InferenceArgument(Arguments):
 
     def unused(self) -> Iterator[tuple[str, str]]:
         names = {field.name for field in dataclasses.fields(self)}
-        yield from (pair for pair in self.for_loading().unused() if pair[0] in names)
+        yield from (pair for pair in self.to_model_args().unused() if pair[0] in names)
         if self.chat_template and self.base_template:
             yield "base_template", "chat_template is set"
 
-    def for_loading(self, **changes: Any) -> ModelArgument:
+    def to_model_args(self, **changes: Any) -> ModelArgument:
         names = (field.name for field in dataclasses.fields(ModelArgument))
         given = {n: getattr(self, n) for n in names if hasattr(self, n) and self.is_set(n)}
         return ModelArgument(**given | changes)
@@ -140,9 +142,9 @@ class PromptArgument(Arguments):
     )
     output_file: str | None = option(None, "JSON Lines with the replies. Unset: standard output.")
     overwrite_output_file: bool = option(False, "Replace that file, once the new one is whole.")
-    task_name: str | None = as_in(DataArgument, "task_name")
-    columns: dict[str, Any] | None = as_in(DataArgument, "columns")
-    encoding: str | None = as_in(DataArgument, "encoding")
+    task_name: str | None = same_as(DataArgument, "task_name")
+    columns: dict[str, Any] | None = same_as(DataArgument, "columns")
+    encoding: str | None = same_as(DataArgument, "encoding")
     skip_bad_rows: bool = option(False, "Give a bad row an `error` for a reply, and go on.")
     max_samples: int | None = option(None, "Answer only the first N rows.", at_least=1)
     long_rows: str | None = option(
@@ -169,7 +171,9 @@ class PromptArgument(Arguments):
 
     def unused(self) -> Iterator[tuple[str, str]]:
         if not self.dataset_name_or_path:
-            yield from ((name, "there is no data") for name in _READING if self.differs(name))
+            yield from (
+                (name, "there is no data") for name in _READING if self.is_non_default(name)
+            )
         if self.overwrite_output_file and not self.output_file:
             yield "overwrite_output_file", "there is no output_file"
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from llm.arguments import limits
 from llm.arguments.base import Arguments, option
-from llm.arguments.files import read_text
-from llm.arguments.paths import locate
+from llm.arguments.parsing.config_files import read_text
+from llm.arguments.paths import resolve_path
 from llm.errors import InputError
 
-LAUNCHING = ("nproc_per_node", "hostfile")
+LAUNCH_FIELDS = ("nproc_per_node", "hostfile")
 
 
 class Host(NamedTuple):
@@ -71,13 +71,13 @@ class LaunchArgument(Arguments):
         return self.planned_processes or world_size()
 
     def unused(self) -> Iterator[tuple[str, str]]:
-        if self.differs("master_port") and not self.hostfile:
+        if self.is_non_default("master_port") and not self.hostfile:
             yield "master_port", "one node finds a free port by itself"
 
 
 def _read_hosts(name: str, slots: int | None) -> list[Host]:
     """`slots` takes the place of each line's own."""
-    if not locate(name).is_file():
+    if not resolve_path(name).is_file():
         raise InputError(f"hostfile = {name!r}: no such file.")
     hosts: dict[str, Host] = {}
     for number, line in enumerate(read_text(name).splitlines(), 1):

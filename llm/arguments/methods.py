@@ -4,10 +4,10 @@ import importlib.util
 from collections.abc import Iterator
 from typing import Any
 
-from llm.arguments.degrees import method_faults, unused_by_degrees
+from llm.arguments.parallel_dims import parallel_method_faults, unused_parallel_model_keys
 
 BLOCKWISE = ("nf4", "fp4")
-PACKINGS = (*BLOCKWISE, "weight_only_int8", "weight_only_int4", "none")
+WEIGHT_QUANTIZE_ALGOS = (*BLOCKWISE, "weight_only_int8", "weight_only_int4", "none")
 _BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 
 _VARIANTS = ("rslora", "use_dora", "pissa", "adalora")
@@ -51,10 +51,10 @@ _CONFLICTS = (
 
 def resolve(args: Any) -> Iterator[str]:
     """Switches on what a ModelArgument's fields imply, and yields the rules that they break."""
-    yield from resolve_packing(args)
+    yield from resolve_weight_quantization(args)
     labels = {}
     for name, causes, strict in _IMPLIED:
-        if (cause := next(filter(args.differs, causes), None)) and not getattr(args, name):
+        if (cause := next(filter(args.is_non_default, causes), None)) and not getattr(args, name):
             if not args.is_set(name):
                 setattr(args, name, True)
                 labels[name] = f"{name} (which {cause} implies)"
@@ -88,7 +88,7 @@ def resolve(args: Any) -> Iterator[str]:
         yield "A new token is blank. Remove it."
 
 
-def resolve_packing(args: Any) -> Iterator[str]:
+def resolve_weight_quantization(args: Any) -> Iterator[str]:
     if args.weight_quantize_algo == "none":
         args.weight_quantize_algo = None
     if args.weight_quantize_algo not in BLOCKWISE:
@@ -96,10 +96,10 @@ def resolve_packing(args: Any) -> Iterator[str]:
     if args.weight_blocksize not in _BLOCK_SIZES:
         sizes = ", ".join(map(str, _BLOCK_SIZES))
         yield f"weight_blocksize = {args.weight_blocksize}: bitsandbytes has only {sizes}."
-    if args.weight_double_quant and args.differs("weight_double_quant_block_size"):
+    if args.weight_double_quant and args.is_non_default("weight_double_quant_block_size"):
         size = args.weight_double_quant_block_size
         yield f"weight_double_quant_block_size = {size}: bitsandbytes has only 256. Remove the key."
-    if fault := lacks_bitsandbytes(f"weight_quantize_algo = {args.weight_quantize_algo!r}"):
+    if fault := bitsandbytes_fault(f"weight_quantize_algo = {args.weight_quantize_algo!r}"):
         yield fault
 
 
@@ -108,7 +108,7 @@ def saves_memory(args: Any, training: Any) -> bool:
     return bool(training.recompute or args.weight_quantize_algo)
 
 
-def lacks_bitsandbytes(subject: str) -> str | None:
+def bitsandbytes_fault(subject: str) -> str | None:
     if importlib.util.find_spec("bitsandbytes"):
         return None
     return f"{subject} needs bitsandbytes, which is not installed. Run `pip install bitsandbytes`."
@@ -122,7 +122,7 @@ def conflicts(args: Any, training: Any) -> Iterator[str]:
         yield "use_galore trains the weights themselves, so it takes no adapter. Remove one."
     if args.shift_attn and not training.fast_path:
         yield "shift_attn is part of the fast path's attention. Remove it, or set fast_path."
-    yield from method_faults(args, training.degrees)
+    yield from parallel_method_faults(args, training.parallel_dims)
 
 
 def unused(args: Any) -> Iterator[tuple[str, str]]:
@@ -149,14 +149,14 @@ def unused(args: Any) -> Iterator[tuple[str, str]]:
     for name, reason in reasons.items():
         if args.is_set(name) and getattr(args, name) is not False:
             yield name, reason
-    yield from unused_packing(args)
+    yield from unused_weight_quantization(args)
 
 
-def unused_packing(args: Any) -> Iterator[tuple[str, str]]:
+def unused_weight_quantization(args: Any) -> Iterator[tuple[str, str]]:
     if args.weight_quantize_algo not in BLOCKWISE:
         reason = "weight_quantize_algo is not nf4 or fp4"
-        yield from ((name, reason) for name in _BLOCKS if args.differs(name))
-    elif args.differs(_BLOCKS[-1]):
+        yield from ((name, reason) for name in _BLOCKS if args.is_non_default(name))
+    elif args.is_non_default(_BLOCKS[-1]):
         yield _BLOCKS[-1], "weight_double_quant is off"
 
 
@@ -170,5 +170,5 @@ def unused_in_run(args: Any, training: Any, trains: bool) -> Iterator[tuple[str,
     if not trains:
         in_training = (*_RECOMPUTE, "neftune", "shift_attn", "lora_plus_scale")
         idle |= dict.fromkeys(in_training, "nothing is trained")
-    yield from ((name, reason) for name, reason in idle.items() if args.differs(name))
-    yield from unused_by_degrees(args, training)
+    yield from ((name, reason) for name, reason in idle.items() if args.is_non_default(name))
+    yield from unused_parallel_model_keys(args, training)

@@ -130,7 +130,7 @@ class ModelArgument(HubArgument):
     weight_quantize_algo: str | None = option(
         None,
         "QLoRA: keep the frozen linear layers packed. Unset: as a saved adapter was trained.",
-        methods.PACKINGS,
+        methods.WEIGHT_QUANTIZE_ALGOS,
     )
     weight_blocksize: int = option(64, "Weights that share a scale, under `nf4` and `fp4`.")
     weight_double_quant: bool = option(False, "Quantize those scales too, to 8 bits.")

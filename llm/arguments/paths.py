@@ -5,46 +5,46 @@ import os
 import re
 from pathlib import Path
 
-SHIPPED = "sculler:"
-PACKAGE = Path(__file__).resolve().parents[1]
+SHIPPED_PREFIX = "sculler:"
+PACKAGE_DIR = Path(__file__).resolve().parents[1]
 # The fields that take a folder, or a name on a hub.
-SOURCES = ("model_name_or_path", "tokenizer_name_or_path", "lora_path", "prefix_path")
+MODEL_PATH_FIELDS = ("model_name_or_path", "tokenizer_name_or_path", "lora_path", "prefix_path")
 _VERBS = {verb: verb for verb in ("preprocess", "pretrain", "convert", "merge", "generate", "eval")}
 _VERBS |= {"sweep": "sweep", "report": "report"}
 _VERBS |= dict.fromkeys(("gptq", "awq", "w8a8", "ptq", "qat", "gguf"), "quant")
 
 
-def locate(path: str) -> Path:
-    if path.startswith(SHIPPED):
-        return PACKAGE / path.removeprefix(SHIPPED)
+def resolve_path(path: str) -> Path:
+    if path.startswith(SHIPPED_PREFIX):
+        return PACKAGE_DIR / path.removeprefix(SHIPPED_PREFIX)
     return Path(os.path.expanduser(path))  # noqa: PTH111  (pathlib raises for `~nobody`)
 
 
 def cache_home() -> Path:
-    return locate(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "sculler"
+    return resolve_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "sculler"
 
 
 def shipped_configs(verb: str | None = None) -> list[str]:
     """All, or one command's. The start of a config's name tells its command."""
-    files = sorted(PACKAGE.glob("config/*/*.json"))
+    files = sorted(PACKAGE_DIR.glob("config/*/*.json"))
     files = [f for f in files if verb in (None, _VERBS.get(f.stem.partition("_")[0], "finetune"))]
-    return [SHIPPED + file.relative_to(PACKAGE).as_posix() for file in files]
+    return [SHIPPED_PREFIX + file.relative_to(PACKAGE_DIR).as_posix() for file in files]
 
 
 def looks_local(name: str) -> bool:
     """Whether a model's name can only be a path, and never a hub's `owner/name`."""
-    return name.startswith((".", "~", "/", SHIPPED)) or name.count("/") > 1 or "\\" in name
+    return name.startswith((".", "~", "/", SHIPPED_PREFIX)) or name.count("/") > 1 or "\\" in name
 
 
 def missing_folders(args: object) -> list[str]:
     """A fault for each model, tokenizer or adapter whose name is a path to nothing."""
-    paths = {name: path for name in SOURCES if (path := getattr(args, name, None))}
+    paths = {name: path for name in MODEL_PATH_FIELDS if (path := getattr(args, name, None))}
     return [
         f"{name} = {path!r}: no such folder. Paths are relative to the working directory."
         for name, path in paths.items()
         if looks_local(path)
-        and not locate(path).is_dir()
-        and not (path.endswith(".tiktoken") and locate(path).is_file())
+        and not resolve_path(path).is_dir()
+        and not (path.endswith(".tiktoken") and resolve_path(path).is_file())
     ]
 
 
@@ -54,12 +54,12 @@ def looks_like_hub(name: str) -> bool:
         r"\.(jsonl?|ndjson|[ct]sv|parquet|gz|txt|arrow|xlsx?|jinja2?|j2)$", name, re.I
     )
     is_pair = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name, re.ASCII)
-    return bool(is_pair and not is_file and not locate(name).parent.is_dir())
+    return bool(is_pair and not is_file and not resolve_path(name).parent.is_dir())
 
 
 def data_fault(name: str) -> str | None:
     """Why a data set's name stands for nothing, if that can be told without the network."""
-    path = locate(name)
+    path = resolve_path(name)
     if path.exists() or looks_like_hub(name) or next(glob.iglob(str(path), recursive=True), None):  # noqa: PTH207
         return None
     if "," in name:
@@ -70,6 +70,6 @@ def data_fault(name: str) -> str | None:
     )
 
 
-def source_of(name: str) -> str:
+def absolute_or_hub_name(name: str) -> str:
     """A folder's absolute path, which an adapter can name as its base, or else a hub name."""
-    return str(locate(name).absolute()) if locate(name).is_dir() else name
+    return str(resolve_path(name).absolute()) if resolve_path(name).is_dir() else name

@@ -8,7 +8,7 @@ from typing import Literal
 from llm.arguments import limits
 from llm.arguments.base import Arguments, option
 
-SWITCHES = ("do_ptq", "do_gptq", "do_awq", "do_qat")
+QUANT_SWITCHES = ("do_ptq", "do_gptq", "do_awq", "do_qat")
 _BITS = {"a8w8": 8, "weight_only_int8": 8, "weight_only_int4": 4, "float16": None}
 _PER_CHANNEL = "abs_max_channel_wise"
 _PIECEWISE = ("smooth_sampler", "smooth_k_piece", "smooth_search_piece")
@@ -138,9 +138,13 @@ class QuantArgument(Arguments):
 
     def _method_faults(self) -> Iterator[str]:
         searches = ("do_gptq", "do_awq", "auto_clip", "shift", "smooth")
-        if self.do_qat and (other := next(filter(self.differs, ("do_ptq", *searches)), None)):
+        if self.do_qat and (
+            other := next(filter(self.is_non_default, ("do_ptq", *searches)), None)
+        ):
             yield f"do_qat exports just the rounding that it trained for. Remove it, or {other}."
-        if not self.bits and (other := next(filter(self.differs, ("do_qat", *searches)), None)):
+        if not self.bits and (
+            other := next(filter(self.is_non_default, ("do_qat", *searches)), None)
+        ):
             yield f"quant_type = 'float16' rounds nothing. Choose another, or remove {other}."
 
     def _format_faults(self) -> Iterator[str]:
@@ -161,7 +165,7 @@ class QuantArgument(Arguments):
 
     @property
     def quantizes(self) -> bool:
-        return any(getattr(self, name) for name in SWITCHES)
+        return any(getattr(self, name) for name in QUANT_SWITCHES)
 
     @property
     def bits(self) -> int | None:
@@ -232,6 +236,10 @@ class QuantArgument(Arguments):
         unless(self.smooth, "smooth is off", "smooth_piecewise_search")
         unless(self.quantizes, "nothing is quantized", *(field.name for field in fields(self)))
         for name, reason in reasons.items():
-            is_off = getattr(self, name) is False and not self.differs(name)
-            if self.was_given(name) and not is_off and (self.quantizes or self.differs(name)):
+            is_off = getattr(self, name) is False and not self.is_non_default(name)
+            if (
+                self.was_given(name)
+                and not is_off
+                and (self.quantizes or self.is_non_default(name))
+            ):
                 yield name, reason

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
 from llm.arguments.base import Arguments, option
-from llm.arguments.files import encoding_fault
-from llm.arguments.paths import locate
+from llm.arguments.parsing.config_files import encoding_fault
+from llm.arguments.paths import resolve_path
 from llm.errors import InputError
 
 # Each task's scores. The first is its headline.
@@ -76,7 +76,7 @@ class TaskArgument(Arguments):
         if "choice" in tasks and not paths:
             yield "The task choice scores your own questions. Name their file in data_path."
         for path in paths:
-            if not locate(path).exists():
+            if not resolve_path(path).exists():
                 yield f"data_path = {path!r}: no such file or folder. Remove it to use the hub."
         if fault := self.encoding and encoding_fault(self.encoding):
             yield fault
@@ -94,4 +94,4 @@ class TaskArgument(Arguments):
             reasons |= dict.fromkeys(("ppl_length", "ppl_protocol"), "ppl is not among the tasks")
         if not self.data_path:
             reasons["encoding"] = "data_path is not set"
-        yield from ((name, reason) for name, reason in reasons.items() if self.differs(name))
+        yield from ((name, reason) for name, reason in reasons.items() if self.is_non_default(name))

@@ -9,9 +9,9 @@ from typing import Any
 
 from llm.arguments import limits
 from llm.arguments.base import option
-from llm.arguments.degrees import Degrees, degree_faults, unused_degrees
 from llm.arguments.launch import LaunchArgument
-from llm.arguments.methods import lacks_bitsandbytes
+from llm.arguments.methods import bitsandbytes_fault
+from llm.arguments.parallel_dims import ParallelDims, parallel_faults, unused_parallel_keys
 from llm.arguments.tasks import TASK_SCORES, TaskArgument
 from llm.errors import InputError
 
@@ -33,7 +33,7 @@ _BNB_OPTIMIZERS = (
     *("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit"),
     *("lion_8bit", "paged_lion_8bit"),
 )
-GALORE = (
+GALORE_FIELDS = (
     *("galore_rank", "galore_target", "galore_with_embedding"),
     *("galore_update_interval", "galore_scale"),
 )
@@ -244,7 +244,9 @@ class TrainingArguments(LaunchArgument):
 
     def _resolve(self) -> Iterator[str]:
         forced = _AUTOTUNER if self.autotuner_benchmark else {}
-        self._overridden = [n for n in forced if self.differs(n) and getattr(self, n) != forced[n]]
+        self._overridden = [
+            n for n in forced if self.is_non_default(n) and getattr(self, n) != forced[n]
+        ]
         vars(self).update(forced)
         self._also_unused: Mapping[str, str] = {}
         self._given_strategy = self.evaluation_strategy is not None
@@ -258,7 +260,7 @@ class TrainingArguments(LaunchArgument):
             yield "fp16 is set beside bf16 or pure_bf16. Choose one."
         yield from device_faults(self.device)
         yield from super()._resolve()
-        yield from degree_faults(self)
+        yield from parallel_faults(self)
         if self.world_size and not self.dry_run:
             yield "world_size is for dry_run. To start processes, set nproc_per_node or hostfile."
         for name in ("logging_steps", "eval_steps", "save_steps"):
@@ -278,7 +280,7 @@ class TrainingArguments(LaunchArgument):
         if self.load_best_model_at_end and not self.evaluates_in_training and not declined:
             yield "load_best_model_at_end needs scores: set evaluation_strategy to steps or epoch."
         yield from self._score_faults(declined)
-        if self.optim in _BNB_OPTIMIZERS and (fault := lacks_bitsandbytes(f"optim = {self.optim}")):
+        if self.optim in _BNB_OPTIMIZERS and (fault := bitsandbytes_fault(f"optim = {self.optim}")):
             yield fault
         if self.plot_loss and importlib.util.find_spec("matplotlib") is None:
             yield (
@@ -360,27 +362,27 @@ class TrainingArguments(LaunchArgument):
         return self.world_size or super().planned_processes
 
     @property
-    def degrees(self) -> Degrees:
-        return Degrees.of(self)
+    def parallel_dims(self) -> ParallelDims:
+        return ParallelDims.of(self)
 
     @property
     def global_batch(self) -> int:
         each = self.per_device_train_batch_size * self.gradient_accumulation_steps
-        return each * self.degrees.data
+        return each * self.parallel_dims.data
 
     def training_fields(self) -> list[str]:
         """The fields that are set, and that a run which only scores has no use for."""
         names = [field.name for field in fields(self) if field.name not in _SCORING]
         implied = () if self._given_strategy else ("evaluation_strategy",)
-        return [name for name in names if self.differs(name) and name not in implied]
+        return [name for name in names if self.is_non_default(name) and name not in implied]
 
-    def also_unused(self, reasons: Mapping[str, str]) -> None:
+    def add_unused(self, reasons: Mapping[str, str]) -> None:
         """Has the run's warning name these keys too, which are no fields."""
         self._also_unused = {**self._also_unused, **reasons}
 
     def unused(self) -> Iterator[tuple[str, str]]:
         yield from self._also_unused.items()
-        yield from [*super().unused(), *unused_degrees(self)]
+        yield from [*super().unused(), *unused_parallel_keys(self)]
         reasons = dict(_NEVER_NEEDED)
 
         def unless(applies: object, reason: str, *names: str) -> None:
@@ -396,7 +398,7 @@ class TrainingArguments(LaunchArgument):
         is_adam = self.optim not in ("adafactor", "sgd")
         unless(is_adam, f"optim is {self.optim}", "adam_beta1", "adam_beta2", "adam_epsilon")
         unless("lion" not in (self.optim or ""), f"optim is {self.optim}", "adam_epsilon")
-        unless(self.use_galore, "use_galore is off", *GALORE, "galore_optim_per_parameter")
+        unless(self.use_galore, "use_galore is off", *GALORE_FIELDS, "galore_optim_per_parameter")
         unless(self.save_strategy == "steps", "save_strategy is not steps", "save_steps")
         by_steps = self.evaluation_strategy == "steps"
         unless(by_steps, "evaluation_strategy is not steps", "eval_steps")
@@ -411,5 +413,5 @@ class TrainingArguments(LaunchArgument):
             yield from ((f"{name} in eval_tasks", reason) for name, reason in tasks.unused())
         if self.evaluation_strategy != "no" and not self.do_eval:
             yield "evaluation_strategy", "do_eval is off"
-        yield from ((name, reason) for name, reason in reasons.items() if self.differs(name))
+        yield from ((name, reason) for name, reason in reasons.items() if self.is_non_default(name))
         yield from ((name, "autotuner_benchmark is on") for name in self._overridden)

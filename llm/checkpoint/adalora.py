@@ -9,7 +9,7 @@ from peft.tuners.adalora import SVDLinear
 from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from safetensors.torch import save_file
 
-from llm.modeling.adapters import adapter_state
+from llm.modeling.tuners.adapters import adapter_state
 
 _CARRIED = (
     *("task_type", "base_model_name_or_path", "lora_dropout", "fan_in_fan_out", "bias"),

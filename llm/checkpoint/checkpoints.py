@@ -122,7 +122,7 @@ def set_aside(path: Path, state: str) -> None:
     logger.warning(f"The {state} {path.name} is set aside as {aside}.")
 
 
-def rotate(folder: Path, limit: int | None, best_step: int | None) -> None:
+def rotate_checkpoints(folder: Path, limit: int | None, best_step: int | None) -> None:
     """Keeps `limit` checkpoints, but always the newest, to resume from, and the best."""
     checkpoints = checkpoints_in(folder)
     spare = [checkpoint for checkpoint in checkpoints[:-1] if checkpoint.step != best_step]

@@ -8,16 +8,16 @@ from tqdm import tqdm
 
 from llm.arguments import ModelArgument
 from llm.arguments.base import warn_unused
-from llm.arguments.convert import ConvertArgument
-from llm.arguments.paths import source_of
-from llm.arguments.preprocess import NO_TOKENIZER, TokenizerArgument
-from llm.conversion.megatron_layout import Split
-from llm.conversion.megatron_writing import MegatronWriter
-from llm.conversion.sources import layout_of, open_model
+from llm.arguments.commands.convert import ConvertArgument
+from llm.arguments.commands.preprocess import NO_TOKENIZER, TokenizerArgument
+from llm.arguments.paths import absolute_or_hub_name
 from llm.errors import InputError
-from llm.modeling.hubs import hub_options
-from llm.modeling.loading import given_tokenizer
-from llm.modeling.pretrained import loading
+from llm.modeling.hub.download import hub_options
+from llm.modeling.loading.builder import megatron_tokenizer
+from llm.modeling.loading.pretrained import explaining_load_errors
+from llm.weight_formats.detection import layout_of, open_model
+from llm.weight_formats.megatron.layout import MegatronSplit
+from llm.weight_formats.megatron.writer import MegatronWriter
 
 logger = logging.getLogger(__name__)
 
@@ -26,16 +26,16 @@ class Converter:
     """Building one checks that the model can be written as asked."""
 
     def __init__(self, args: ConvertArgument, files: TokenizerArgument) -> None:
-        self.args, source = args, source_of(args.model_name_or_path or "")
+        self.args, source = args, absolute_or_hub_name(args.model_name_or_path or "")
         loader = ModelArgument(
             tokenizer_name_or_path=args.tokenizer_name_or_path, hub_token=args.hub_token
         )
         if Path(source, "adapter_config.json").is_file():
             raise InputError(f"{source} is an adapter. Convert what `sculler merge` makes of it.")
-        tokenizer, hub = given_tokenizer(loader, files), hub_options(loader)
-        with loading("model_name_or_path", source):
+        tokenizer, hub = megatron_tokenizer(loader, files), hub_options(loader)
+        with explaining_load_errors("model_name_or_path", source):
             self.layout = layout_of(source, **hub)
-            template = args.template_model and source_of(args.template_model)
+            template = args.template_model and absolute_or_hub_name(args.template_model)
             self.model = open_model(source, tokenizer, template, **hub)
             self.model.names()
 
@@ -84,5 +84,5 @@ class Converter:
             else args.legacy_names
         )
         return MegatronWriter(
-            self.model, Split(args.tensor_parallel_degree, stages, chunks), unit, legacy
+            self.model, MegatronSplit(args.tensor_parallel_degree, stages, chunks), unit, legacy
         )

@@ -13,19 +13,24 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.pytorch_utils import Conv1D
 
-from llm.arguments.merge import MergeArgument
+from llm.arguments.commands.merge import MergeArgument
 from llm.checkpoint.weights import save_config
-from llm.conversion.shards import SHARD_SIZE, on_disk, write_shards
 from llm.errors import InputError
-from llm.modeling import anatomy, pretrained, vocabulary
+from llm.modeling import structure
 from llm.modeling.devices import choose_device
-from llm.modeling.hubs import fetch, hub_options
-from llm.modeling.packed import packable_layers
+from llm.modeling.hub.download import fetch, hub_options
+from llm.modeling.loading import pretrained, vocabulary
+from llm.modeling.loading.quantized import check_mergeable, check_not_quantized_twice, pop_scheme
+from llm.modeling.loading.saved_adapter import SavedAdapter, base_name
+from llm.modeling.loading.weight_reader import WeightReader, check_complete, take_tensor
 from llm.modeling.precision import dtype_name
-from llm.modeling.quantized import check_mergeable, check_packing, take_scheme
-from llm.modeling.reading import WeightReader, check_complete, take
-from llm.modeling.rounding import MOST_LOST, round_stochastically, wider_than_source
-from llm.modeling.saved_adapter import SavedAdapter, base_name
+from llm.modeling.stochastic_rounding import (
+    MAX_LOST_SHARE,
+    round_stochastically,
+    wider_dtype_warning,
+)
+from llm.modeling.tuners.qlora import quantizable_layers
+from llm.weight_formats.shards import SHARD_SIZE, in_file_layout, write_shards
 
 _META = torch.device("meta")
 # The share of a weight's update above which it is rounded stochastically.
@@ -39,14 +44,14 @@ class Merger:
         """`dtype` takes the place of the base's, where `save_dtype` is `auto`."""
         self.args, self.device = args, choose_device(args.device)
         adapter = SavedAdapter("lora_path", args, also=("ADALORA",))
-        adapter.check_leaves_base("a merge")
+        adapter.check_is_additive("a merge")
         args.model_name_or_path = args.model_name_or_path or adapter.config.base_model_name_or_path
         if not args.model_name_or_path:
             raise InputError(f"{adapter.subject} names no base. Set model_name_or_path.")
         self.changes = adapter.changes.under(args)
-        config = pretrained.load_config(args.for_loading())
-        self.scheme = take_scheme(config)
-        check_packing(self.scheme, self.changes.packing)
+        config = pretrained.load_config(args.to_model_args())
+        self.scheme = pop_scheme(config)
+        check_not_quantized_twice(self.scheme, self.changes.packing)
         check_mergeable(self.scheme, args.model_name_or_path)
         config.update(self.changes.config)
         auto = self.source_dtype = config.dtype or torch.float32
@@ -57,22 +62,22 @@ class Merger:
         # The files are read into `plain`. `adapted` holds the adapter, and borrows each layer.
         self.plain, self.adapted = (
             pretrained.build_random(
-                args.for_loading(), copy.deepcopy(config), torch.float32, _META, None
+                args.to_model_args(), copy.deepcopy(config), torch.float32, _META, None
             )
             for _ in range(2)
         )
-        self.ends = [f"{name}.weight" for name in anatomy.end_names(self.plain)]
+        self.ends = [f"{name}.weight" for name in structure.embedding_and_head_names(self.plain)]
         self.base = adapter.base_check(args.model_name_or_path)
         if self.scheme:
             source = fetch(args.model_name_or_path, args, weights=False)
-            self.base.take_as_quantized(self.plain, source, **hub_options(args))
-        self.fallbacks = list(adapter.other_base(args.model_name_or_path, self.base))
-        self.is_tied = anatomy.is_tied(self.plain)
+            self.base.compare_as_quantized(self.plain, source, **hub_options(args))
+        self.fallbacks = list(adapter.other_base_warnings(args.model_name_or_path, self.base))
+        self.is_tied = structure.is_tied(self.plain)
         self.packed = (
-            packable_layers(self.plain, self.changes.packing) if self.changes.packing else {}
+            quantizable_layers(self.plain, self.changes.packing) if self.changes.packing else {}
         )
         with _META:
-            vocabulary.grow(self.adapted, adapter.rows(self.adapted))
+            vocabulary.grow_embeddings(self.adapted, adapter.rows(self.adapted))
         self.owners = dict(self.adapted.named_modules())
         self.whole = {base_name(key): tensor for key, tensor in adapter.weights.items()}
         self.shapes = {name: tensor.shape for name, tensor in self.adapted.state_dict().items()}
@@ -88,8 +93,8 @@ class Merger:
 
     def write(self, folder: Path) -> dict[str, float]:
         """Writes the weights and the config, and returns the figures for the record."""
-        name = pretrained.model_name(self.args.for_loading())
-        reader = pretrained.open_weights(self.args.for_loading(), self.scheme)
+        name = pretrained.model_name(self.args.to_model_args())
+        reader = pretrained.open_weights(self.args.to_model_args(), self.scheme)
         limit = min(max(file.stat().st_size for file in reader.files), SHARD_SIZE)
         limit = round(self.args.max_shard_size * 1e9) if self.args.max_shard_size else limit
         shards = write_shards(self._tensors(reader, name), folder, limit)
@@ -117,15 +122,15 @@ class Merger:
             if torch.equal(ends[embedding], ends[head]):
                 del ends[head]
             else:
-                anatomy.untie(self.adapted.config)
+                structure.untie(self.adapted.config)
             yield ends
 
     def _tensors(self, reader: WeightReader, source: str) -> Iterator[tuple[str, Tensor]]:
         missing = set(self.shapes) - ({self.ends[1]} if self.is_tied else set())
-        with pretrained.loading("model_name_or_path", source):
-            for layer in self.merged(pretrained.progress(reader, self.plain, "Merging")):
+        with pretrained.explaining_load_errors("model_name_or_path", source):
+            for layer in self.merged(pretrained.fill_with_progress(reader, self.plain, "Merging")):
                 missing -= layer.keys()
-                yield from on_disk(self.plain, layer)
+                yield from in_file_layout(self.plain, layer)
         check_complete(source, sorted(missing))
 
     def _take(self, names: list[str]) -> dict[str, Tensor]:
@@ -138,7 +143,7 @@ class Merger:
             if self.changes.packing and path in self.packed and field == "weight":
                 rounded = self.changes.packing.pack(module.to(self.device), torch.float32).weight
                 module.weight.data = rounded.T if isinstance(module, Conv1D) else rounded
-            layer[name] = take(self.plain, name).cpu()
+            layer[name] = take_tensor(self.plain, name).cpu()
         return layer
 
     def _merged(self, layer: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -214,7 +219,7 @@ def write_merged(merger: Merger, folder: Path) -> tuple[dict[str, float], list[s
     fp16 is not tried, since without data nothing shows that the model's activations fit in it.
     """
     results, warnings = merger.write(folder), list(merger.base.warnings)
-    if abs(results["lost_share"]) <= MOST_LOST:
+    if abs(results["lost_share"]) <= MAX_LOST_SHARE:
         return results, warnings
     if merger.args.save_dtype != "auto":
         asked, share = merger.args.save_dtype, abs(results["lost_share"])
@@ -223,7 +228,7 @@ def write_merged(merger: Merger, folder: Path) -> tuple[dict[str, float], list[s
     for file in folder.iterdir():
         file.unlink()
     weights = sum(weight.numel() for weight in merger.plain.parameters())
-    warnings.append(wider_than_source(merger.dtype, torch.float32, weights, "adapter's update"))
+    warnings.append(wider_dtype_warning(merger.dtype, torch.float32, weights, "adapter's update"))
     return Merger(merger.args, torch.float32).write(folder), warnings
 
 

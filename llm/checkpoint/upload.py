@@ -14,15 +14,15 @@ from pathlib import Path
 from typing import Any
 
 from llm.arguments.base import warn_unused
-from llm.arguments.hub import UPLOADS, HubArgument
-from llm.arguments.parser import parse
-from llm.arguments.paths import PACKAGE, locate
-from llm.checkpoint.destinations import DESTINATIONS, Destination
-from llm.checkpoint.shared_files import copies_for, is_model_file, saved_system_prompt
+from llm.arguments.hub import UPLOAD_FIELDS, HubArgument
+from llm.arguments.parsing.parser import parse
+from llm.arguments.paths import PACKAGE_DIR, resolve_path
+from llm.checkpoint.upload_destinations import DESTINATIONS, Destination
+from llm.checkpoint.upload_files import copies_for, is_model_file, saved_system_prompt
 from llm.console import run_command
-from llm.data.base_templates import prompting_of
+from llm.data.chat.base_templates import saved_prompt_settings
 from llm.errors import Faults, InputError, ScullerError
-from llm.modeling.hub_errors import HubError, without_token
+from llm.modeling.hub.errors import HubError, redacting_token
 from llm.outputs import Output
 
 _MODULE = "llm.checkpoint.upload"  # not `__name__`, which a command's module loses
@@ -42,7 +42,7 @@ def check_upload(args: HubArgument) -> None:
         with faults.gather():
             repo = DESTINATIONS[switch](args)
             try:
-                with without_token(repo.token):
+                with redacting_token(repo.token):
                     _inspect(repo)
             except HubError as error:
                 raise InputError(f"{switch}: cannot upload to {repo}: {error}.") from None
@@ -52,7 +52,7 @@ def check_upload(args: HubArgument) -> None:
 def check_system_prompt(args: HubArgument, tokenizer: Any, in_gguf: bool = False) -> None:
     """Says, before any work is done, whether the tokenizer's system prompt will be uploaded."""
     if args.uploads and tokenizer is not None:
-        _check_prompt(args, prompting_of(tokenizer).get("default_system"), in_gguf)
+        _check_prompt(args, saved_prompt_settings(tokenizer).get("default_system"), in_gguf)
 
 
 def upload(folder: Output, args: HubArgument) -> None:
@@ -64,12 +64,12 @@ def upload(folder: Output, args: HubArgument) -> None:
         names = _result(folder)
         in_gguf = any(name.endswith(".gguf") for name in names)
         _check_prompt(args, saved_system_prompt(folder.path), in_gguf)
-        if staying := sorted(folder.ledger.files - set(names)):
+        if staying := sorted(folder.inventory.files - set(names)):
             logger.info(f"These are not model files, and stay here: {', '.join(staying)}.")
         for switch in args.uploads:
             try:
                 repo = DESTINATIONS[switch](args)
-                with without_token(repo.token):
+                with redacting_token(repo.token):
                     _send(repo, folder.path, names)
             except InputError as error:  # from Python, no preflight has looked for the SDK
                 failures[switch] = str(error)
@@ -94,9 +94,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         (args,), _ = parse([HubArgument], words[1:], faults)
         faults.raise_any()
         if not args.uploads:
-            raise InputError(f"There is nothing to do. Set {' or '.join(UPLOADS)}.")
+            raise InputError(f"There is nothing to do. Set {' or '.join(UPLOAD_FIELDS)}.")
         warn_unused(args.unused())
-        upload(Output("upload", path=locate(words[0])), args)
+        upload(Output("upload", path=resolve_path(words[0])), args)
 
     return run_command(recipe)
 
@@ -134,7 +134,7 @@ def _send(repo: Destination, folder: Path, names: Sequence[str]) -> None:
         repo.create()
         public = _inspect(repo)  # an account's policy may overrule what was asked
     else:
-        _, _, *settings = UPLOADS[repo.switch]
+        _, _, *settings = UPLOAD_FIELDS[repo.switch]
         warn_unused((name, f"{repo} exists") for name in settings if repo.args.is_set(name))
     if not (public or repo.private):
         logger.warning(f"{repo} is private and stays so. Publish it on the website.")
@@ -149,10 +149,10 @@ def _send(repo: Destination, folder: Path, names: Sequence[str]) -> None:
 
 
 def _result(folder: Output) -> list[str]:
-    names = sorted(filter(is_model_file, folder.ledger.files))
-    if not (names and folder.ledger.holds_model):
+    names = sorted(filter(is_model_file, folder.inventory.files))
+    if not (names and folder.inventory.holds_model):
         raise InputError(f"{folder.path} holds no result of Sculler's. Give a run's output_dir.")
-    if gone := sorted(filter(is_model_file, folder.ledger.missing)):
+    if gone := sorted(filter(is_model_file, folder.inventory.missing)):
         raise InputError(f"{folder.path} has lost {gone[0]}. Put it back to upload the result.")
     return names
 
@@ -161,11 +161,13 @@ def _retry_command(folder: Output, args: HubArgument, switches: Sequence[str]) -
     words = [sys.executable, "-m", _MODULE, str(folder.path.absolute())]
     for switch in switches:
         words.append(f"--{switch}")
-        words += [f"--{key}={getattr(args, key)}" for key in UPLOADS[switch] if args.is_set(key)]
+        words += [
+            f"--{key}={getattr(args, key)}" for key in UPLOAD_FIELDS[switch] if args.is_set(key)
+        ]
     if not args.upload_system_prompt:
         words.append("--upload_system_prompt=false")
-    if (PACKAGE.parent / "setup.py").is_file():  # a clone may not be installed
-        words = ["env", f"PYTHONPATH={PACKAGE.parent}", *words]
+    if (PACKAGE_DIR.parent / "setup.py").is_file():  # a clone may not be installed
+        words = ["env", f"PYTHONPATH={PACKAGE_DIR.parent}", *words]
     return shlex.join(words)
 
 

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from llm.checkpoint.adalora import save_as_lora
 from llm.errors import InputError
-from llm.modeling.adapters import adapter_state, saves_embeddings
 from llm.modeling.precision import dtype_name
-from llm.modeling.rounding import round_stochastically
+from llm.modeling.stochastic_rounding import round_stochastically
+from llm.modeling.tuners.adapters import adapter_state, saves_embeddings
 
 _SHARD_SIZE = "5GB"
 # All of AdaLoRA's factors, since a pruned rank may come back.
@@ -45,7 +45,9 @@ def save_config(config: Any, dtype: torch.dtype, folder: Path) -> None:
     config.save_pretrained(folder)
 
 
-def save_text_settings(config: Any, tokenizer: Any, stops: Sequence[int], folder: Path) -> None:
+def save_tokenizer_and_generation_config(
+    config: Any, tokenizer: Any, stops: Sequence[int], folder: Path
+) -> None:
     """Saves the tokenizer with its template, and a generation config that stops at a turn's end."""
     tokenizer.save_pretrained(folder)
     generation = json.loads(config.to_json_string(use_diff=True))

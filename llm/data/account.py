@@ -8,7 +8,7 @@ from typing import Any
 
 logger = logging.getLogger(__name__)
 
-CUT, LONG = "shortened to fit", "too long"
+TRUNCATED, TOO_LONG = "shortened to fit", "too long"
 _COUNTS = ("read", "kept", "truncated", "examples", "tokens", "supervised")
 _MOST_PLACES, _MOST_KEYS = 5, 30
 # The run's record lists the rows that are too long, since no key asked to leave them out.
@@ -16,7 +16,7 @@ _MOST_LONG_PLACES = 10_000
 
 
 @dataclass
-class Account:
+class RowAccount:
     """It holds only what JSON can, since caches and checkpoints store it."""
 
     read: int = 0
@@ -41,7 +41,7 @@ class Account:
         if len(places := self.places.setdefault(what, [])) < _most_places(what):
             places.append(place)
 
-    def add(self, other: "Account") -> None:
+    def add(self, other: "RowAccount") -> None:
         for name in _COUNTS:
             setattr(self, name, getattr(self, name) + getattr(other, name))
         for name in ("dropped", "remarks", "shapes"):
@@ -54,8 +54,8 @@ class Account:
         self.columns |= {k: had or self.columns.get(k, False) for k, had in other.columns.items()}
         self.fallbacks = sorted({*self.fallbacks, *other.fallbacks})
 
-    def copy(self) -> "Account":
-        return Account(**dataclasses.asdict(self))
+    def copy(self) -> "RowAccount":
+        return RowAccount(**dataclasses.asdict(self))
 
     def summary(self) -> dict[str, Any]:
         return {
@@ -63,8 +63,8 @@ class Account:
             "rows_kept": self.kept,
             "rows_truncated": self.truncated,
             "rows_dropped": dict(self.dropped),
-            **({"rows_too_long": self.places[LONG]} if LONG in self.places else {}),
-            "remarks": {what: count for what, count in self.remarks.items() if what != CUT},
+            **({"rows_too_long": self.places[TOO_LONG]} if TOO_LONG in self.places else {}),
+            "remarks": {what: count for what, count in self.remarks.items() if what != TRUNCATED},
             "examples": self.examples,
             "tokens": self.tokens,
             "supervised_tokens": self.supervised,
@@ -98,7 +98,7 @@ class Account:
 
 
 def _most_places(what: str) -> int:
-    return _MOST_LONG_PLACES if what == LONG else _MOST_PLACES
+    return _MOST_LONG_PLACES if what == TOO_LONG else _MOST_PLACES
 
 
 def printable(text: str) -> str:

@@ -19,10 +19,16 @@ from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from llm.arguments import DataArgument
-from llm.arguments.paths import cache_home, locate
-from llm.data.account import Account, printable
-from llm.data.blocks import INDEX, Block, Tokenizing, check_not_empty, checked
-from llm.data.sources import Source
+from llm.arguments.paths import cache_home, resolve_path
+from llm.data.account import RowAccount, printable
+from llm.data.sources.source import Source
+from llm.data.token_blocks import (
+    INDEX_DTYPE,
+    RowTokenizer,
+    TokenBlock,
+    check_not_empty,
+    raising_row_errors,
+)
 from llm.data.workers import source_blocks
 from llm.errors import InputError, ScullerError
 
@@ -38,17 +44,17 @@ _ARGUMENTS = (
 _KEEP_SECONDS = 30 * 24 * 3600
 
 
-def load_tokens(tokenizing: Tokenizing, source: Source) -> Block:
+def load_tokens(row_tokenizer: RowTokenizer, source: Source) -> TokenBlock:
     """All of a source's examples, mapped from disk."""
-    args = tokenizing.args
+    args = row_tokenizer.args
     root, stamps = _root(args), _stamps(source)
-    if reason := _why_uncached(tokenizing, source, root):
+    if reason := _why_uncached(row_tokenizer, source, root):
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-            block = _write(tokenizing, source, Path(scratch))  # a mapped file outlives its name
+            block = _write(row_tokenizer, source, Path(scratch))  # a mapped file outlives its name
         block.account.fallbacks.append(f"Tokens are not cached: {reason}.")
         return block
 
-    folder = root / _key(tokenizing, source)
+    folder = root / _key(row_tokenizer, source)
     with _locked(folder):
         if not args.overwrite_cache and (cached := _open(folder)):
             logger.info(f"{source.label}: its tokens are cached in {folder}")
@@ -57,7 +63,7 @@ def load_tokens(tokenizing: Tokenizing, source: Source) -> Block:
         try:
             # Another run may have the old files mapped, so they are unlinked, never rewritten.
             shutil.rmtree(folder, ignore_errors=True)
-            block = _write(tokenizing, source, folder)
+            block = _write(row_tokenizer, source, folder)
             if _stamps(source) != stamps:
                 raise InputError(f"{source.label} changed while it was read. Run again.")
             _seal(folder, block.account)
@@ -68,11 +74,11 @@ def load_tokens(tokenizing: Tokenizing, source: Source) -> Block:
 
 
 def _root(args: DataArgument) -> Path:
-    return locate(args.data_cache) if args.data_cache else cache_home() / "tokens"
+    return resolve_path(args.data_cache) if args.data_cache else cache_home() / "tokens"
 
 
-def _why_uncached(tokenizing: Tokenizing, source: Source, root: Path) -> str | None:
-    tokenizer = tokenizing.tokenizer
+def _why_uncached(row_tokenizer: RowTokenizer, source: Source, root: Path) -> str | None:
+    tokenizer = row_tokenizer.tokenizer
     is_stock = type(tokenizer).__module__.startswith("transformers.")
     if not (is_stock and hasattr(tokenizer, "backend_tokenizer")):
         return "this tokenizer is Python code, so a change to it could go unnoticed"
@@ -82,24 +88,27 @@ def _why_uncached(tokenizing: Tokenizing, source: Source, root: Path) -> str | N
         root.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=root).close()
     except OSError as error:
-        if tokenizing.args.data_cache:
+        if row_tokenizer.args.data_cache:
             raise InputError(f"data_cache: cannot write to {root}: {error.strerror}.") from None
         return f"cannot write to {root}. Set data_cache"
     return None
 
 
-def _key(tokenizing: Tokenizing, source: Source) -> str:
-    tokenizer = tokenizing.tokenizer
+def _key(row_tokenizer: RowTokenizer, source: Source) -> str:
+    tokenizer = row_tokenizer.tokenizer
     switches = ("split_special_tokens", "sanitize_control_tokens")
     facts = [
-        [source.label, source.spelling, source.limit],
+        [source.label, source.schema, source.limit],
         [(path, file_digest(path)) for path in source.files],
         # Slices of one data set have the same files.
         [getattr(source.table, name, None) for name in ("num_rows", "_fingerprint")],
-        [tokenizing.encoder.lengths, *(getattr(tokenizing.args, name) for name in _ARGUMENTS)],
+        [
+            row_tokenizer.encoder.lengths,
+            *(getattr(row_tokenizer.args, name) for name in _ARGUMENTS),
+        ],
         [tokenizer.backend_tokenizer.to_str(), type(tokenizer), tokenizer.special_tokens_map],
         [getattr(tokenizer, name, None) for name in switches],
-        [tokenizer.chat_template, tokenizing.encoder.day, tokenizing.encoder.opening],
+        [tokenizer.chat_template, row_tokenizer.encoder.day, row_tokenizer.encoder.opening],
         [importlib.metadata.version(name) for name in ("transformers", "tokenizers", "jinja2")],
         [file_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))],
         os.getuid() if hasattr(os, "getuid") else None,  # no other user can read the entry
@@ -133,8 +142,8 @@ def _locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def _write(tokenizing: Tokenizing, source: Source, folder: Path) -> Block:
-    account = Account()
+def _write(row_tokenizer: RowTokenizer, source: Source, folder: Path) -> TokenBlock:
+    account = RowAccount()
     try:
         folder.mkdir(0o700, exist_ok=True)  # tokens decode to the text, which may be private
         with ExitStack() as stack:
@@ -142,7 +151,7 @@ def _write(tokenizing: Tokenizing, source: Source, folder: Path) -> Block:
             title = printable(source.label[-40:])
             bar = tqdm(desc=title, unit=" rows", delay=3, leave=False, disable=None)
             stack.enter_context(bar)
-            for block in checked(source_blocks(tokenizing, source), source.label):
+            for block in raising_row_errors(source_blocks(row_tokenizer, source), source.label):
                 block.index["start"] += account.tokens
                 arrays = (block.tokens, block.supervised, block.index)
                 for file, array in zip(files, arrays, strict=True):
@@ -158,13 +167,13 @@ def _write(tokenizing: Tokenizing, source: Source, folder: Path) -> Block:
     return _mapped(folder, account)
 
 
-def _mapped(folder: Path, account: Account) -> Block:
+def _mapped(folder: Path, account: RowAccount) -> TokenBlock:
     tokens, supervised, index = (folder / name for name in _FILES)
     arrays = np.memmap(tokens, np.int32, "r"), np.memmap(supervised, np.bool_, "r")
-    return Block(*arrays, np.fromfile(index, INDEX), account)
+    return TokenBlock(*arrays, np.fromfile(index, INDEX_DTYPE), account)
 
 
-def _seal(folder: Path, account: Account) -> None:
+def _seal(folder: Path, account: RowAccount) -> None:
     """The manifest comes last. Without it, or with other digests, an entry is built anew."""
     digests = {name: file_digest(folder / name) for name in _FILES}
     manifest = {"format": FORMAT, "version": VERSION, "files": digests}
@@ -177,12 +186,12 @@ def _private(path: Path) -> Path:
     return path
 
 
-def _open(folder: Path) -> Block | None:
+def _open(folder: Path) -> TokenBlock | None:
     with suppress(OSError, ValueError, KeyError, TypeError):
         manifest = json.loads((folder / _MANIFEST).read_bytes())
         if manifest["files"] == {name: file_digest(folder / name) for name in _FILES}:
             os.utime(folder)
-            return _mapped(folder, Account(**manifest["account"]))
+            return _mapped(folder, RowAccount(**manifest["account"]))
     return None
 
 

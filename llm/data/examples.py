@@ -11,15 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llm.arguments import DataArgument
-from llm.data.account import LONG, Account
-from llm.data.blocks import INDEX, NO_ROOM, Block, BlockBuilder
-from llm.data.encoder import Encoded
+from llm.data.account import TOO_LONG, RowAccount
+from llm.data.chat.encoder import EncodedRow
 from llm.data.formats.rows import Row
+from llm.data.token_blocks import INDEX_DTYPE, NO_ROOM, BlockBuilder, TokenBlock
 from llm.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-IGNORE = -100
+IGNORE_INDEX = -100
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,11 @@ class Example:
 
 
 @dataclass(frozen=True)
-class Part:
+class DatasetPart:
     """One data set's share of a split. Its block's index may leave examples out, or repeat them."""
 
     name: str
-    block: Block
+    block: TokenBlock
     # Names a row by its file, line and item.
     place: Callable[[int, int, int], str] = lambda file, line, item: f"row {item}"
     # Whether the caller tokenized the rows, and so chose their lengths.
@@ -52,7 +52,7 @@ class Part:
     def where(self, entry: Any) -> str:
         return self.place(int(entry["file"]), int(entry["line"]), int(entry["item"]))
 
-    def with_index(self, index: NDArray[Any], account: Account) -> "Part":
+    def with_index(self, index: NDArray[Any], account: RowAccount) -> "DatasetPart":
         """These examples alone. The account's counts of what is kept are made to agree."""
         part = dataclasses.replace(
             self, block=dataclasses.replace(self.block, index=index, account=account)
@@ -68,9 +68,11 @@ class Part:
 class Examples:
     """One split's examples. As a data set, it gives `input_ids` and `labels` like any other."""
 
-    def __init__(self, args: DataArgument, parts: Sequence[Part], day: str | None = None) -> None:
+    def __init__(
+        self, args: DataArgument, parts: Sequence[DatasetPart], day: str | None = None
+    ) -> None:
         self.args, self.parts, self.day = args, list(parts), day
-        self.account = Account()
+        self.account = RowAccount()
         for part in parts:
             self.account.add(part.block.account)
         self.fallbacks = list(self.account.fallbacks)
@@ -86,8 +88,12 @@ class Examples:
             if "input_ids" not in row or "labels" not in row:
                 raise InputError(f"Row {number} needs input_ids and labels. See load_splits.")
             tokens, labels = np.asarray(row["input_ids"]), np.asarray(row["labels"])
-            if tokens.shape != labels.shape or np.any((labels != IGNORE) & (labels != tokens)):
-                raise InputError(f"Row {number}: each label must be its own token, or {IGNORE}.")
+            if tokens.shape != labels.shape or np.any(
+                (labels != IGNORE_INDEX) & (labels != tokens)
+            ):
+                raise InputError(
+                    f"Row {number}: each label must be its own token, or {IGNORE_INDEX}."
+                )
             if "attention_mask" in row:
                 real = np.asarray(row["attention_mask"], dtype=bool)
                 tokens, labels = tokens[real], labels[real]
@@ -97,19 +103,21 @@ class Examples:
                     f"{args.max_length}. Use Examples.from_rows with a larger one."
                 )
             built.account.read += 1
-            encoded = Encoded([(tokens.tolist(), (labels != IGNORE).tolist())], truncated=False)
+            encoded = EncodedRow(
+                [(tokens.tolist(), (labels != IGNORE_INDEX).tolist())], truncated=False
+            )
             if not built.keep(encoded, Row(0, "", item=number, number=number)):
                 built.account.count(built.account.dropped, "without a label", f"row {number}")
         for warning in built.account.warnings():
             logger.warning(f"Rows {warning}")
-        return cls(args, [Part("rows", built.build(), is_pretokenized=True)])
+        return cls(args, [DatasetPart("rows", built.build(), is_pretokenized=True)])
 
     def __len__(self) -> int:
         return int(self._starts[-1])
 
     def __getitem__(self, index: int) -> dict[str, list[int]]:
         example = self.example(range(len(self))[index])
-        labels = np.where(example.supervised, example.tokens, IGNORE)
+        labels = np.where(example.supervised, example.tokens, IGNORE_INDEX)
         return {"input_ids": example.tokens.tolist(), "labels": labels.tolist()}
 
     def example(self, index: int) -> Example:
@@ -124,7 +132,7 @@ class Examples:
 
     def column(self, name: str) -> NDArray[Any]:
         return np.concatenate(
-            [np.empty(0, INDEX[name]), *(p.block.index[name] for p in self.parts)]
+            [np.empty(0, INDEX_DTYPE[name]), *(p.block.index[name] for p in self.parts)]
         )
 
     @property
@@ -137,7 +145,7 @@ class Examples:
 
     def coverage(self) -> dict[str, int]:
         """The rows that a score of these examples leaves out or sees only a part of, if any."""
-        left_out = sum(self.account.dropped.get(reason, 0) for reason in (LONG, NO_ROOM))
+        left_out = sum(self.account.dropped.get(reason, 0) for reason in (TOO_LONG, NO_ROOM))
         counts = {"rows_too_long": left_out, "rows_truncated": self.account.truncated}
         return {name: count for name, count in counts.items() if count}
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from llm.arguments import DataArgument
-from llm.data.account import LONG, Account, printable
+from llm.data.account import TOO_LONG, RowAccount, printable
 from llm.errors import InputError
 
 NO_LIMIT = 2**30
@@ -12,7 +12,7 @@ _MOST_LEFT_OUT = 0.01
 
 
 @dataclass(frozen=True)
-class Lengths:
+class LengthLimits:
     # The most tokens in an example, and in a window of plain text.
     example: int
     window: int
@@ -37,12 +37,12 @@ class Lengths:
         """What `truncate` leaves a prompt: its share, or all that the reply does not need."""
         return max(self.prompt, self.example - reply)
 
-    def check_few_left_out(self, account: Account, label: str) -> None:
+    def check_few_left_out(self, account: RowAccount, label: str) -> None:
         """Stops a run that would leave more than a few rows out, unless the user chose that."""
-        left_out = account.dropped.get(LONG, 0)
+        left_out = account.dropped.get(TOO_LONG, 0)
         if self.long_rows or left_out <= _MOST_LEFT_OUT * (rows := account.kept + left_out):
             return
-        places = "; ".join(account.places[LONG][:5]).replace(f"{label}, ", "")
+        places = "; ".join(account.places[TOO_LONG][:5]).replace(f"{label}, ", "")
         raise InputError(
             f"{label}: {left_out:,} of {rows:,} rows do not fit in {self.example:,} tokens "
             f"({printable(places)}{'; ...' if left_out > 5 else ''}). Set long_rows to drop to "

@@ -9,7 +9,7 @@ from typing import Any
 Tokens = list[int]
 Encode = Callable[[str], Tokens]
 
-PIECE = 2**18
+PIECE_CHARACTERS = 2**18
 _OVERLAP = 2**12
 # A run of one character is cut into equal tokens from its start, and only some starts agree.
 _STARTS_TRIED = 256
@@ -18,20 +18,23 @@ _FEWEST_COMPARED = 8
 
 def encode_texts(tokenizer: Any, texts: Sequence[str]) -> list[Tokens]:
     """Without special tokens. The short texts go in one call, which runs on every core."""
-    short = [text for text in texts if len(text) <= PIECE]
+    short = [text for text in texts if len(text) <= PIECE_CHARACTERS]
     options = {"add_special_tokens": False, "return_attention_mask": False, "verbose": False}
     encoded = iter(tokenizer(short, **options)["input_ids"] if short else [])
     encode = plain_encoder(tokenizer)
-    return [next(encoded) if len(text) <= PIECE else in_pieces(encode, text) for text in texts]
+    return [
+        next(encoded) if len(text) <= PIECE_CHARACTERS else encode_in_pieces(encode, text)
+        for text in texts
+    ]
 
 
 def encode_documents(tokenizer: Any, texts: Sequence[str]) -> list[Tokens]:
     """With what the tokenizer adds around a text, such as BOS."""
-    before, after = added_around(tokenizer)
+    before, after = special_tokens_around(tokenizer)
     return [before + tokens + after for tokens in encode_texts(tokenizer, texts)]
 
 
-def added_around(tokenizer: Any) -> tuple[Tokens, Tokens]:
+def special_tokens_around(tokenizer: Any) -> tuple[Tokens, Tokens]:
     """What the tokenizer puts before a text, and after it."""
     bare, dressed = plain_encoder(tokenizer)("a"), tokenizer.encode("a")
     start = dressed.index(bare[0])
@@ -47,10 +50,10 @@ def plain_encoder(tokenizer: Any) -> Encode:
     return encode
 
 
-def in_pieces(encode: Encode, text: str) -> Tokens:
+def encode_in_pieces(encode: Encode, text: str) -> Tokens:
     """`encode(text)`. Two pieces are joined only amid a stretch of tokens that both agree on."""
     tokens: Tokens = []
-    start, size, overlap = 0, PIECE, Tokens()
+    start, size, overlap = 0, PIECE_CHARACTERS, Tokens()
     while True:
         piece = text[start : start + size]
         found = encode(piece)
@@ -65,7 +68,7 @@ def in_pieces(encode: Encode, text: str) -> Tokens:
         # The last tokens may change once the text goes on, so they are left to the next piece.
         half = len(ending) // 2
         tokens += found[len(overlap) : -half]
-        start, size, overlap = start + offset, PIECE, ending[:-half]
+        start, size, overlap = start + offset, PIECE_CHARACTERS, ending[:-half]
 
 
 def _restart(encode: Encode, piece: str, tokens: Tokens) -> tuple[int, Tokens] | None:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from llm.arguments import DataArgument
-from llm.data.account import Account
-from llm.data.examples import Part
+from llm.data.account import RowAccount
+from llm.data.examples import DatasetPart
 from llm.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ def held_out_counts(val_size: float, sizes: Sequence[int]) -> list[int]:
     return [max(count, 1) for count in apportion(total, sizes)]
 
 
-def hold_out(part: Part, count: int) -> tuple[Part, Part]:
+def hold_out(part: DatasetPart, count: int) -> tuple[DatasetPart, DatasetPart]:
     """Splits about `count` rows off, by a hash of their text.
 
     So every seed and model gets the same rows, and no copy of one stays behind to be trained on.
@@ -40,7 +40,7 @@ def hold_out(part: Part, count: int) -> tuple[Part, Part]:
             f"val_size leaves nothing of {part.name} to train on: it has {len(keys):,} rows. "
             "Lower val_size."
         )
-    held = part.with_index(index[is_held], Account())
+    held = part.with_index(index[is_held], RowAccount())
     held.block.account.read = held.block.account.kept
     rest = part.block.account.copy()
     rest.read -= held.block.account.read
@@ -48,8 +48,11 @@ def hold_out(part: Part, count: int) -> tuple[Part, Part]:
 
 
 def blend(
-    args: DataArgument, own: Sequence[Part], general: Sequence[Part], samples: Sequence[int | None]
-) -> list[Part]:
+    args: DataArgument,
+    own: Sequence[DatasetPart],
+    general: Sequence[DatasetPart],
+    samples: Sequence[int | None],
+) -> list[DatasetPart]:
     """An epoch's rows. `samples` has each part's `num_samples`, the general parts' last."""
     parts = [*own, *general]
     sizes = [count or part.block.account.kept for part, count in zip(parts, samples, strict=True)]
@@ -65,7 +68,7 @@ def blend(
                 f"{part.name}: an epoch takes {count:,} rows from its {part.block.account.kept:,}, "
                 f"which is {count / sum(counts):.1%} of the epoch."
             )
-    return [draw(part, count) for part, count in zip(parts, counts, strict=True)]
+    return [sample_rows(part, count) for part, count in zip(parts, counts, strict=True)]
 
 
 def _weighted_counts(sizes: Sequence[int], weights: Sequence[float]) -> list[int]:
@@ -79,7 +82,7 @@ def _weighted_counts(sizes: Sequence[int], weights: Sequence[float]) -> list[int
     return [round(scale * weight) for weight in weights]
 
 
-def draw(part: Part, count: int) -> Part:
+def sample_rows(part: DatasetPart, count: int) -> DatasetPart:
     """`count` of its rows: all of them as often as they fit, and a fixed sample for the rest."""
     if count == part.block.account.kept:
         return part

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from llm.arguments import DataArgument
 from llm.data.account import printable
-from llm.data.examples import Part
+from llm.data.duplicates import IN_TRAIN, RowMatches, drop_rows, row_keys, source_keys
+from llm.data.examples import DatasetPart
 from llm.data.formats.tables import NoHeaderError
-from llm.data.picks import Pick
-from llm.data.repeats import IN_TRAIN, Found, row_keys, source_keys, without
-from llm.data.split_names import HELD_OUT
+from llm.data.sources.selection import SelectedSource
+from llm.data.sources.split_names import HELD_OUT
 from llm.data.stream import Stream
 from llm.errors import InputError
 
@@ -22,10 +22,10 @@ logger = logging.getLogger(__name__)
 _SWITCHES = {"dev": "do_eval", "test": "do_predict"}
 
 
-def keep_apart(
+def remove_train_overlap(
     args: DataArgument,
-    picks: dict[str, list[Pick]],
-    parts: dict[str, list[Part]],
+    picks: dict[str, list[SelectedSource]],
+    parts: dict[str, list[DatasetPart]],
     stream: Stream | None,
     required: Collection[str],
     calibrates: bool,
@@ -49,7 +49,7 @@ def keep_apart(
         parts[split] = unseen
 
 
-def _unloaded_keys(args: DataArgument, picks: Sequence[Pick]) -> list[NDArray[np.uint64]]:
+def _unloaded_keys(args: DataArgument, picks: Sequence[SelectedSource]) -> list[NDArray[np.uint64]]:
     keys = []
     try:
         for pick in picks:
@@ -64,9 +64,9 @@ def _unloaded_keys(args: DataArgument, picks: Sequence[Pick]) -> list[NDArray[np
 
 
 def _unseen(
-    part: Part, trained: NDArray[np.uint64], split: str, is_required: bool, calibrates: bool
-) -> Part:
-    rest = without(part, trained, IN_TRAIN)
+    part: DatasetPart, trained: NDArray[np.uint64], split: str, is_required: bool, calibrates: bool
+) -> DatasetPart:
+    rest = drop_rows(part, trained, IN_TRAIN)
     account = rest.block.account
     if not account.kept and calibrates:  # the export is held against its source, on the same rows
         logger.warning(f"The {split} rows of {part.name} are the calibration rows.")
@@ -78,6 +78,6 @@ def _unseen(
             "name its file in eval_dataset."
         )
     if rest is not part:
-        found = Found(account.dropped[IN_TRAIN], account.places[IN_TRAIN])
+        found = RowMatches(account.dropped[IN_TRAIN], account.places[IN_TRAIN])
         logger.warning(printable(f"Rows of {split} that are in train too are not scored: {found}."))
     return rest

@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from llm.arguments import DataArgument
-from llm.data import corpus, mixing
-from llm.data.base_templates import as_tuned, choose_template
-from llm.data.blocks import Tokenizing
+from llm.data import mixing, text_windows
 from llm.data.cache import load_tokens
-from llm.data.examples import Examples, Part
-from llm.data.overlap import keep_apart
-from llm.data.picks import SPLITS, Pick, pick_sources
+from llm.data.chat.base_templates import choose_template, with_saved_prompt_settings
+from llm.data.examples import DatasetPart, Examples
+from llm.data.overlap import remove_train_overlap
+from llm.data.schemas.saved_columns import save_columns
+from llm.data.sources.selection import SPLITS, SelectedSource, select_sources
 from llm.data.stream import Stream
-from llm.data.tuned_columns import save_columns
+from llm.data.token_blocks import RowTokenizer
 from llm.errors import Faults, InputError
 
 logger = logging.getLogger(__name__)
@@ -43,33 +43,35 @@ def read_splits(
     *,
     positions: int | None = None,
     calibrates: bool = False,
-    takes_corpora: bool = False,
+    allow_running_text: bool = False,
 ) -> dict[str, Any]:
     """With `takes_corpora`, a `.txt` file of running text is cut into windows."""
-    args, faults = as_tuned(args, tokenizer), Faults()
-    picks = tokenizing = None
+    args, faults = with_saved_prompt_settings(args, tokenizer), Faults()
+    picks = row_tokenizer = None
     with faults.gather():
-        picks = pick_sources(args, splits, faults, calibrates)
+        picks = select_sources(args, splits, faults, calibrates)
     with faults.gather():
         choose_template(args, tokenizer)
-        tokenizing = Tokenizing(tokenizer, args, positions)
-    if picks is None or tokenizing is None:
+        row_tokenizer = RowTokenizer(tokenizer, args, positions)
+    if picks is None or row_tokenizer is None:
         raise InputError(*faults)
 
     if "train" in (splits or SPLITS) and not calibrates:
-        save_columns(tokenizer, [pick.source.spelling for pick in picks["train"]])
+        save_columns(tokenizer, [pick.source.schema for pick in picks["train"]])
     loaded: dict[str, Any] = {}
     if args.lazy and picks["train"]:
         with faults.gather():
-            loaded["train"] = Stream(tokenizing, picks["train"], picks["general"])
-    readers = dict.fromkeys(picks, tokenizing)
+            loaded["train"] = Stream(row_tokenizer, picks["train"], picks["general"])
+    readers = dict.fromkeys(picks, row_tokenizer)
     if calibrates and not args.long_rows:  # nothing is learned, so a part of a row is of use too
         cutting = copy.copy(args)
         cutting.long_rows = "truncate"
-        readers |= dict.fromkeys(("train", "general"), Tokenizing(tokenizer, cutting, positions))
+        readers |= dict.fromkeys(("train", "general"), RowTokenizer(tokenizer, cutting, positions))
     streamed = ("train", "general") if args.lazy else ()
     parts = {
-        role: [] if role in streamed else _load(readers[role], picks[role], faults, takes_corpora)
+        role: []
+        if role in streamed
+        else _load(readers[role], picks[role], faults, allow_running_text)
         for role in ("train", "general", "dev", "test")
     }
     faults.raise_any()
@@ -80,40 +82,51 @@ def read_splits(
 
     for split in ("dev", "test"):
         pairs = zip(parts[split], picks[split], strict=True)
-        parts[split] = [mixing.draw(p, pick.samples) if pick.samples else p for p, pick in pairs]
+        parts[split] = [
+            mixing.sample_rows(p, pick.samples) if pick.samples else p for p, pick in pairs
+        ]
     parts["dev"] += loaded["train"].held_out if loaded else _hold_out(args, picks, parts["train"])
-    wanted, day = splits or SPLITS, tokenizing.encoder.day
+    wanted, day = splits or SPLITS, row_tokenizer.encoder.day
     if parts["train"] and "train" in wanted:
         samples = [pick.samples for pick in picks["train"] + picks["general"]]
         parts["train"] = mixing.blend(args, parts["train"], parts["general"], samples)
-    keep_apart(args, picks, parts, loaded.get("train"), splits or (), calibrates)
+    remove_train_overlap(args, picks, parts, loaded.get("train"), splits or (), calibrates)
     loaded |= {split: Examples(args, parts[split], day) for split in wanted if parts[split]}
     loaded = {split: loaded[split] for split in wanted if split in loaded}
     if args.template_date and not day:
         logger.warning("template_date does not apply here: the chat template writes no date.")
-    if args.enable_thinking is not None and not tokenizing.encoder.can_think:
+    if args.enable_thinking is not None and not row_tokenizer.encoder.has_thinking_switch:
         logger.warning("enable_thinking does not apply here: the chat template has no such switch.")
     return loaded
 
 
 def _load(
-    tokenizing: Tokenizing, picks: Sequence[Pick], faults: Faults, takes_corpora: bool
-) -> list[Part]:
+    row_tokenizer: RowTokenizer,
+    picks: Sequence[SelectedSource],
+    faults: Faults,
+    allow_running_text: bool,
+) -> list[DatasetPart]:
     parts = []
     for pick in picks:
         with faults.gather():
-            if takes_corpora and corpus.is_corpus(pick.source, tokenizing.args):
-                parts.append(Part(pick.name, corpus.windows(pick.source, tokenizing)))
+            if allow_running_text and text_windows.is_running_text(pick.source, row_tokenizer.args):
+                parts.append(
+                    DatasetPart(
+                        pick.name, text_windows.tokenize_in_windows(pick.source, row_tokenizer)
+                    )
+                )
             else:
-                block = load_tokens(tokenizing, pick.source)
-                parts.append(Part(pick.name, block, pick.source.place))
+                block = load_tokens(row_tokenizer, pick.source)
+                parts.append(DatasetPart(pick.name, block, pick.source.place))
             parts[-1].block.account.report(pick.source.label)
     return parts
 
 
-def _hold_out(args: DataArgument, picks: dict[str, list[Pick]], train: list[Part]) -> list[Part]:
+def _hold_out(
+    args: DataArgument, picks: dict[str, list[SelectedSource]], train: list[DatasetPart]
+) -> list[DatasetPart]:
     """Takes the dev rows out of `train`."""
-    givers = [number for number, pick in enumerate(picks["train"]) if pick.gives_dev]
+    givers = [number for number, pick in enumerate(picks["train"]) if pick.provides_dev]
     sizes = [train[number].block.account.kept for number in givers]
     dev = []
     for number, count in zip(givers, mixing.held_out_counts(args.val_size, sizes), strict=True):

@@ -11,14 +11,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llm.data.account import Account
-from llm.data.blocks import Block, Tokenizing, check_not_empty, checked, joined
-from llm.data.examples import Examples, Part
-from llm.data.formats.rows import Row, TooLarge
+from llm.data.account import RowAccount
+from llm.data.duplicates import IN_HELD_OUT, drop_rows, row_keys
+from llm.data.examples import DatasetPart, Examples
+from llm.data.formats.rows import Row, RowTooLargeError
 from llm.data.mixing import held_out_counts
-from llm.data.picks import Pick
-from llm.data.repeats import HELD_OUT, row_keys, without
-from llm.data.sources import first_rows
+from llm.data.sources.selection import SelectedSource
+from llm.data.sources.source import first_rows
+from llm.data.token_blocks import (
+    RowTokenizer,
+    TokenBlock,
+    check_not_empty,
+    concatenate_blocks,
+    raising_row_errors,
+)
 from llm.errors import InputError
 
 # A checkpoint's position counts in windows, so these two are part of its format.
@@ -39,11 +45,11 @@ class Cursor:
     # The rows that windows have taken, in all passes.
     taken: int = 0
     # Of the first pass alone, so that each row counts once.
-    account: Account = field(default_factory=Account)
+    account: RowAccount = field(default_factory=RowAccount)
 
 
 class _Feed:
-    def __init__(self, pick: Pick, share: float, held: int, encoding: str | None) -> None:
+    def __init__(self, pick: SelectedSource, share: float, held: int, encoding: str | None) -> None:
         self.pick, self.share, self.held, self.encoding = pick, share, held, encoding
         self.cursor, self._rows = Cursor(), self.open()
 
@@ -60,7 +66,7 @@ class _Feed:
         checksum = functools.reduce(_checksum, itertools.islice(self._rows, cursor.rows), 0)
         whole = functools.reduce(_checksum, self.open(), 0) if cursor.passes else None
         if (checksum, whole) != (cursor.checksum, cursor.whole):
-            raise changed(f"the rows of {self.pick.source.label} that were trained on")
+            raise changed_data_error(f"the rows of {self.pick.source.label} that were trained on")
 
     def take(self) -> Row | None:
         """The next row, or None at the end of a pass."""
@@ -78,18 +84,25 @@ class _Feed:
 
 class Stream:
     def __init__(
-        self, tokenizing: Tokenizing, own: Sequence[Pick], general: Sequence[Pick]
+        self,
+        row_tokenizer: RowTokenizer,
+        own: Sequence[SelectedSource],
+        general: Sequence[SelectedSource],
     ) -> None:
-        self.tokenizing, self.args, self.day = tokenizing, tokenizing.args, tokenizing.encoder.day
+        self.row_tokenizer, self.args, self.day = (
+            row_tokenizer,
+            row_tokenizer.args,
+            row_tokenizer.encoder.day,
+        )
         args, picks = self.args, [*own, *general]
         if sampled := [pick.name for pick in picks if pick.samples]:
             raise InputError(f"lazy cannot draw the num_samples of {sampled[0]}. Remove either.")
         weights = args.dataset_weights or [1.0]
         shares = [weight / sum(weights) for weight in weights]
         shares += [args.train_dataset_mix_ratio / len(general) for _ in general]
-        counts = iter(held_out_counts(args.val_size, [1 for pick in own if pick.gives_dev]))
+        counts = iter(held_out_counts(args.val_size, [1 for pick in own if pick.provides_dev]))
         self._feeds = [
-            _Feed(pick, share, next(counts) if pick.gives_dev else 0, args.encoding)
+            _Feed(pick, share, next(counts) if pick.provides_dev else 0, args.encoding)
             for pick, share in zip(picks, shares, strict=True)
         ]
         self.held_out = [self._held_out(feed) for feed in self._feeds if feed.held]
@@ -111,7 +124,7 @@ class Stream:
             if row := feeds[number].take():
                 taken.setdefault((number, feeds[number].cursor.passes), []).append(row)
                 size += len(str(row.content))
-                if isinstance(row.content, TooLarge) and not self.args.skip_bad_rows:
+                if isinstance(row.content, RowTooLargeError) and not self.args.skip_bad_rows:
                     break
             if size > _WINDOW_CHARACTERS or min(feed.cursor.passes for feed in feeds) > epoch:
                 break
@@ -119,11 +132,11 @@ class Stream:
         for (number, passes), rows in taken.items():
             if repeats or not passes:
                 part = self._tokenize(feeds[number].pick, rows)
-                parts.append(without(part, self.scored_keys, HELD_OUT))
+                parts.append(drop_rows(part, self.scored_keys, IN_HELD_OUT))
             if not passes:
                 feeds[number].cursor.account.add(parts[-1].block.account)
         for feed in feeds:
-            self.tokenizing.check(feed.cursor.account, feed.pick.source.label, is_trained=True)
+            self.row_tokenizer.check(feed.cursor.account, feed.pick.source.label, is_trained=True)
             if feed.cursor.passes and not feed.cursor.account.kept:
                 raise InputError(
                     f"Every row of {feed.pick.source.label} is in dev or test too, so none is left "
@@ -137,7 +150,7 @@ class Stream:
     def seek(self, cursors: Sequence[dict[str, Any]] = ()) -> None:
         """Goes to what `cursors` gave, or to the start."""
         for feed, saved in itertools.zip_longest(self._feeds, cursors):
-            account = Account(**saved["account"]).copy() if saved else Account()
+            account = RowAccount(**saved["account"]).copy() if saved else RowAccount()
             feed.seek(Cursor(**(saved or {}) | {"account": account}))
 
     def shares(self) -> list[float]:
@@ -148,33 +161,35 @@ class Stream:
             feed.cursor.account.report(feed.pick.source.label)
 
     def summary(self) -> dict[str, Any]:
-        total, sets = Account(), {}
+        total, sets = RowAccount(), {}
         for feed in self._feeds:
             total.add(feed.cursor.account)
             sets[feed.pick.name] = feed.cursor.account.summary() | {"passes": feed.cursor.passes}
         return {"fingerprint": self.head.fingerprint(), **total.summary(), "data_sets": sets}
 
-    def _tokenize(self, pick: Pick, rows: Iterable[Row]) -> Part:
-        source, tokenizing = pick.source, self.tokenizing
-        blocks = (tokenizing.block(source, run) for run in tokenizing.runs(rows))
-        return Part(pick.name, joined(checked(blocks, source.label)), source.place)
+    def _tokenize(self, pick: SelectedSource, rows: Iterable[Row]) -> DatasetPart:
+        source, row_tokenizer = pick.source, self.row_tokenizer
+        blocks = (row_tokenizer.block(source, run) for run in row_tokenizer.runs(rows))
+        return DatasetPart(
+            pick.name, concatenate_blocks(raising_row_errors(blocks, source.label)), source.place
+        )
 
-    def _held_out(self, feed: _Feed) -> Part:
+    def _held_out(self, feed: _Feed) -> DatasetPart:
         source = feed.pick.source
         part = self._tokenize(feed.pick, first_rows(source.rows(feed.encoding), feed.held))
         check_not_empty(part.block.account, source.label)
         part.block.account.report(f"{source.label}, held out as dev")
         return part
 
-    def _head(self, feed: _Feed) -> Part:
+    def _head(self, feed: _Feed) -> DatasetPart:
         """The first rows, and as many more as it takes to keep one."""
         rows, label = feed.open(), feed.pick.source.label
-        blocks: list[Block] = []
+        blocks: list[TokenBlock] = []
         while not any(block.account.kept for block in blocks[-1:]):
             blocks.append(self._tokenize(feed.pick, first_rows(rows, _HEAD_ROWS)).block)
             if not blocks[-1].account.read:
                 break
-        part = Part(feed.pick.name, joined(blocks), feed.pick.source.place)
+        part = DatasetPart(feed.pick.name, concatenate_blocks(blocks), feed.pick.source.place)
         if feed.held and not part.block.account.read:
             raise InputError(f"val_size leaves nothing of {label} to train on. Lower val_size.")
         check_not_empty(part.block.account, label)
@@ -182,7 +197,7 @@ class Stream:
         return part
 
 
-def changed(what: str) -> InputError:
+def changed_data_error(what: str) -> InputError:
     return InputError(
         f"Cannot resume: {what} have changed. Undo that, choose another output_dir, or set "
         "overwrite_output_dir to start anew."

@@ -12,9 +12,9 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
-from llm.data.blocks import Block, BlockBuilder, Tokenizing
-from llm.data.formats.rows import Aside, Row
-from llm.data.sources import Source, first_rows
+from llm.data.formats.rows import Row, SkippedLine
+from llm.data.sources.source import Source, first_rows
+from llm.data.token_blocks import BlockBuilder, RowTokenizer, TokenBlock
 from llm.errors import ScullerError
 
 _PAST_LIMIT = "past max_samples"
@@ -22,27 +22,29 @@ T = TypeVar("T")
 _job: Callable[[list[Row]], Any]  # set in each worker
 
 
-def source_blocks(tokenizing: Tokenizing, source: Source) -> Iterator[Block]:
-    rows = source.rows(tokenizing.args.encoding)
+def source_blocks(row_tokenizer: RowTokenizer, source: Source) -> Iterator[TokenBlock]:
+    rows = source.rows(row_tokenizer.args.encoding)
     used = first_rows(rows, source.limit) if source.limit else rows
-    work, field = functools.partial(tokenizing.block, source), "preprocessing_num_workers"
-    yield from in_order(work, tokenizing.runs(used), getattr(tokenizing.args, field), field)
+    work, field = functools.partial(row_tokenizer.block, source), "preprocessing_num_workers"
+    yield from parallel_map(
+        work, row_tokenizer.runs(used), getattr(row_tokenizer.args, field), field
+    )
     if source.limit:
         yield _left_out(source, rows)
 
 
-def _left_out(source: Source, rows: Iterable[Row]) -> Block:
+def _left_out(source: Source, rows: Iterable[Row]) -> TokenBlock:
     """Counts rows, without parsing them."""
     built = BlockBuilder()
     for row in rows:
-        if not isinstance(row.content, Aside):
+        if not isinstance(row.content, SkippedLine):
             place = source.place(row.file, row.line, row.item)
             built.account.read += 1
             built.account.count(built.account.dropped, _PAST_LIMIT, place)
     return built.build()
 
 
-def in_order(
+def parallel_map(
     work: Callable[[list[Row]], T], runs: Iterable[list[Row]], workers: int, field: str
 ) -> Iterator[T]:
     """`field` is the argument that set `workers`."""

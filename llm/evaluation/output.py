@@ -6,12 +6,12 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from llm.arguments import InferenceArgument, TaskArgument
-from llm.arguments.evaluate import ReportArgument
+from llm.arguments.commands.evaluate import EvalOutputArgument
 from llm.errors import ScullerError
 from llm.evaluation.report import Report
+from llm.inference.device_map import devices_of
 from llm.inference.engine import Engine
 from llm.inference.loading import model_identity
-from llm.inference.placing import devices_of
 from llm.modeling.devices import describe_hardware, peak_memory
 from llm.modeling.precision import dtype_name
 from llm.outputs import Output
@@ -22,7 +22,9 @@ logger = logging.getLogger(__name__)
 
 
 class EvalOutput(Output):
-    def __init__(self, args: ReportArgument, model: InferenceArgument, tasks: TaskArgument) -> None:
+    def __init__(
+        self, args: EvalOutputArgument, model: InferenceArgument, tasks: TaskArgument
+    ) -> None:
         super().__init__("eval", model, tasks, args)
         self.args, self.tasks, self.started = args, tasks.task or [], record.now()
         self.arguments = model.to_dict() | tasks.to_dict() | args.to_dict()
@@ -62,7 +64,7 @@ class EvalOutput(Output):
 
     def _note(self, engine: Engine, status: str) -> None:
         self.finish_commits()
-        if not self.ledger.finished:  # an earlier result stays whole until the new one is
+        if not self.inventory.finished:  # an earlier result stays whole until the new one is
             with self.writing() as staged:
                 text = record.to_json(self._record(engine, status))
                 (staged / record.NAME).write_text(text, "utf-8")
@@ -71,7 +73,7 @@ class EvalOutput(Output):
         runner, loaded = engine.runner, engine.runner.model.sculler_loaded
         name = self.args.run_name or self.path.absolute().name
         places = getattr(runner.core, "hf_device_map", {"": runner.device})
-        return record.heading("eval", name, self.args.run_group, status, self.started) | {
+        return record.record_header("eval", name, self.args.run_group, status, self.started) | {
             "trained": False,
             "arguments": self.arguments,
             "hardware": describe_hardware(runner.device)

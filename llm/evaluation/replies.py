@@ -6,22 +6,25 @@ from collections.abc import Callable
 import numpy as np
 
 from llm.arguments import GenerateArgument
-from llm.data import Examples, corpus
-from llm.data.encoder import Tokens
-from llm.data.templates import Template
+from llm.data import Examples, text_windows
+from llm.data.chat.encoder import Tokens
+from llm.data.chat.templates import ChatTemplate
 from llm.errors import InputError
-from llm.evaluation.answers import Answers
-from llm.evaluation.text_metrics import text_metrics
+from llm.evaluation.inference_runner import InferenceRunner
+from llm.evaluation.rouge_bleu import rouge_and_bleu
 from llm.inference.decoding import decode
 
-GENERATED = "generated_output.json"
+GENERATED_FILE = "generated_output.json"
 
 
 def score_replies(
-    answers: Answers, examples: Examples, sampling: GenerateArgument, note: Callable[[str], None]
+    answers: InferenceRunner,
+    examples: Examples,
+    sampling: GenerateArgument,
+    note: Callable[[str], None],
 ) -> tuple[dict[str, float], str]:
     """ROUGE and BLEU, and the lines of `generated_output.json`."""
-    pairs = exchanges(examples)
+    pairs = prompts_and_references(examples)
     if left := len(examples) - len(pairs):
         note(f"{left:,} examples have no prompt, so ROUGE and BLEU leave them out.")
     most, positions = sampling.max_new_tokens, answers.engine.positions
@@ -39,18 +42,18 @@ def score_replies(
     references = [decode(answers.tokenizer, reply) for _, reply in pairs]
     # What a template starts every reply with, such as empty reasoning, would flatter it.
     tokenizer = answers.tokenizer
-    frame = Template(tokenizer).reply_frame().before if tokenizer.chat_template else ""
+    frame = ChatTemplate(tokenizer).reply_frame().before if tokenizer.chat_template else ""
     texts = [
         (output.removeprefix(frame), reference.removeprefix(frame))
         for output, reference in zip(outputs, references, strict=True)
     ]
     lines = (json.dumps({"output": a, "tgt": b}, ensure_ascii=False) + "\n" for a, b in texts)
-    return text_metrics(texts), "".join(lines)
+    return rouge_and_bleu(texts), "".join(lines)
 
 
-def exchanges(examples: Examples) -> list[tuple[Tokens, Tokens]]:
+def prompts_and_references(examples: Examples) -> list[tuple[Tokens, Tokens]]:
     """Each example's last run of supervised tokens, and all before it. Plain text has none."""
-    found, has_text = [], bool({"text", corpus.SHAPE} & examples.account.shapes.keys())
+    found, has_text = [], bool({"text", text_windows.SHAPE} & examples.account.shapes.keys())
     for example in map(examples.example, range(len(examples))):
         edges = np.flatnonzero(np.diff(example.supervised, append=False)) + 1
         start, end = edges[-2:]

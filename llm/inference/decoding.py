@@ -10,8 +10,8 @@ from torch import Tensor
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from llm.arguments import GenerateArgument
-from llm.data.templates import stop_tokens
-from llm.inference.engine import NotFiniteError, Row
+from llm.data.chat.templates import stop_tokens
+from llm.inference.engine import NotFiniteError, TokenIds
 
 
 @dataclass(frozen=True)
@@ -26,13 +26,13 @@ class Reply:
 
 
 @dataclass(eq=False)
-class Draft:
+class Request:
     """A reply in the making. `number` seeds it, so no other row changes what it draws."""
 
     number: int
-    prompt: Row
+    prompt: TokenIds
     room: int
-    is_open: bool = False
+    continues_text: bool = False
     tokens: list[int] = field(default_factory=list)
     reply: Reply | None = None
     shown: int = 0
@@ -41,16 +41,16 @@ class Draft:
     present: Tensor | None = None
 
 
-class Decoding:
+class Sampler:
     def __init__(
         self,
         model: Any,
         tokenizer: Any,
         args: GenerateArgument,
         on_text: Callable[[str], None] | None = None,
-        shows_special: bool = False,
+        keep_special_tokens: bool = False,
     ) -> None:
-        self.shows_special = shows_special
+        self.keep_special_tokens = keep_special_tokens
         self.tokenizer, self.args, self.on_text = tokenizer, args, on_text
         own = model.generation_config
         self.penalty = args.repetition_penalty or own.repetition_penalty or 1.0
@@ -66,7 +66,7 @@ class Decoding:
             self.warpers += [TopKLogitsWarper(args.top_k)] if args.top_k else []
             self.warpers += [TopPLogitsWarper(args.top_p)] if args.top_p < 1 else []
 
-    def advance(self, drafts: Sequence[Draft], logits: Tensor) -> None:
+    def advance(self, drafts: Sequence[Request], logits: Tensor) -> None:
         """Gives each draft a token, and its reply if that was the last."""
         for draft, token in zip(drafts, self._choose(drafts, logits.float()), strict=True):
             if token < 0:
@@ -77,7 +77,7 @@ class Decoding:
             if reason or self.stops or self.on_text:
                 self._read(draft, reason)
 
-    def _choose(self, drafts: Sequence[Draft], logits: Tensor) -> list[int]:
+    def _choose(self, drafts: Sequence[Request], logits: Tensor) -> list[int]:
         """A row whose logits are not finite gets -1."""
         if self.penalty != 1:
             present = torch.stack([self._present(draft, logits) for draft in drafts])
@@ -94,20 +94,20 @@ class Decoding:
             tokens = torch.searchsorted(sums, draws * sums[:, -1:]).flatten()
         return torch.where(best.isfinite(), tokens, -1).tolist()
 
-    def _draw(self, draft: Draft) -> float:
+    def _draw(self, draft: Request) -> float:
         draft.random = draft.random or np.random.default_rng([self.args.seed, draft.number])
         return 1 - draft.random.random()  # never 0, which would pick a token without a chance
 
-    def _present(self, draft: Draft, logits: Tensor) -> Tensor:
+    def _present(self, draft: Request, logits: Tensor) -> Tensor:
         if draft.present is None:
             draft.present = torch.zeros_like(logits[0], dtype=torch.bool)
         draft.present[draft.tokens[-1:] or draft.prompt.tolist()] = True
         return draft.present
 
-    def _read(self, draft: Draft, reason: str | None) -> None:
+    def _read(self, draft: Request, reason: str | None) -> None:
         spoken = draft.tokens[:-1] if reason == "end" else draft.tokens
-        text = decode(self.tokenizer, spoken, self.shows_special)
-        if draft.is_open:  # alone, SentencePiece would drop the space that it starts with
+        text = decode(self.tokenizer, spoken, self.keep_special_tokens)
+        if draft.continues_text:  # alone, SentencePiece would drop the space that it starts with
             anchor = draft.prompt[-4:].tolist()
             before, both = (decode(self.tokenizer, t, True) for t in (anchor, anchor + spoken))
             text = both.removeprefix(before) if both.startswith(before) else text

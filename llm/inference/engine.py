@@ -12,27 +12,27 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from llm.data.batches import Batch
-from llm.data.layout import Layout, Stem, arrange, common_length
+from llm.data.batching.batches import Batch
+from llm.data.batching.layout import Layout, SharedPrefix, build_layout, common_prefix_length
 from llm.data.lengths import NO_LIMIT
 from llm.errors import InputError, ScullerError
-from llm.modeling.anatomy import positions_of, steady_length
 from llm.modeling.precision import Precision
-from llm.modeling.prefix import prefix_length
 from llm.modeling.runner import Runner
+from llm.modeling.structure import max_positions, rope_rescaling_length
+from llm.modeling.tuners.prefix_tuning import prefix_length
 
-Row = NDArray[np.int32]
-Places = list[NDArray[np.int64]]
+TokenIds = NDArray[np.int32]
+TokenIndices = list[NDArray[np.int64]]
 
-OUT_OF_MEMORY = "Lower batch_size, or set dtype, weight_quantize_algo or device_map"
+OUT_OF_MEMORY_ADVICE = "Lower batch_size, or set dtype, weight_quantize_algo or device_map"
 # A stem costs a pass of its own, and a copy of its keys for each row.
 _LEAST_STEM, _LEAST_SAVED_BY_STEM = 8, 64
 # Of several rows in one pass. Stock code makes logits for every place, so it gets fewer.
 _MOST_TOKENS, _MOST_STOCK_TOKENS = 8192, 2048
 
 
-def positions_for_text(model: Any) -> int:
-    return (positions_of(model.config) or NO_LIMIT) - prefix_length(model)
+def context_length(model: Any) -> int:
+    return (max_positions(model.config) or NO_LIMIT) - prefix_length(model)
 
 
 class NotFiniteError(ScullerError):
@@ -65,13 +65,13 @@ class Engine:
 
     def __init__(self, runner: Runner, batch_size: int) -> None:
         self.runner, self.batch_size, self.usage = runner, batch_size, Usage()
-        self.positions = positions_for_text(runner.model)
+        self.positions = context_length(runner.model)
         # A longer row changes the rotary embedding of its whole batch, so it must run alone.
-        self.steady = (steady_length(runner.config) or NO_LIMIT) - runner.prefix
-        self.most_tokens = _MOST_TOKENS if runner.family else _MOST_STOCK_TOKENS
+        self.rope_stable_length = (rope_rescaling_length(runner.config) or NO_LIMIT) - runner.prefix
+        self.max_batch_tokens = _MOST_TOKENS if runner.family else _MOST_STOCK_TOKENS
         # Called before each pass. It may raise, to give the work up.
         self.heartbeat: Callable[[], None] = lambda: None
-        self._stem_tokens: Row = np.empty(0, np.int32)
+        self._stem_tokens: TokenIds = np.empty(0, np.int32)
         self._stem_states: dict[nn.Module, tuple[Tensor, Tensor]] = {}
 
     @classmethod
@@ -97,7 +97,7 @@ class Engine:
             runner.model.train(was_training)
             self.usage.seconds += time.perf_counter() - start
 
-    def row(self, tokens: Sequence[int]) -> Row:
+    def row(self, tokens: Sequence[int]) -> TokenIds:
         if (largest := max(tokens)) >= (size := self.runner.config.vocab_size):
             raise InputError(
                 f"The tokenizer gives token {largest}, and the model has only {size}. Use the "
@@ -105,17 +105,19 @@ class Engine:
             )
         return np.array(tokens, np.int32)
 
-    def stem_for(self, heads: Sequence[Row], keep: bool = False) -> Stem | None:
+    def prefill_shared_prefix(
+        self, heads: Sequence[TokenIds], keep: bool = False
+    ) -> SharedPrefix | None:
         """The keys of what all of these start with. Only what the last stem lacks is computed.
 
         With `keep`, that is done even for one row, since a later one will go on from it.
         """
         if not self.runner.flat:
             return None
-        common = heads[0][: min(common_length(heads[0], head) for head in heads)]
+        common = heads[0][: min(common_prefix_length(heads[0], head) for head in heads)]
         if self.runner.prefix and not self._stem_states:
             self._extend(np.zeros(1, np.int32), 0)  # any pass gives the learned prefix's keys
-        known = common_length(common, self._stem_tokens)
+        known = common_prefix_length(common, self._stem_tokens)
         missing = len(common) - known
         is_worth = len(common) >= _LEAST_STEM and missing * (len(heads) - 1) >= _LEAST_SAVED_BY_STEM
         if missing and (keep or is_worth):
@@ -123,12 +125,14 @@ class Engine:
             known = len(common)
         return self._stem(known if known >= _LEAST_STEM else 0)
 
-    def lay_out(self, rows: Sequence[Row], stem: Stem | None) -> tuple[Batch, Places]:
+    def build_batch(
+        self, rows: Sequence[TokenIds], stem: SharedPrefix | None
+    ) -> tuple[Batch, TokenIndices]:
         """The rows' tokens after the stem, and where each row's lie. Nothing is predicted yet."""
         rows = [row[stem.length :] for row in rows] if stem else rows
         layout: Layout | None = None
         if self.runner.flat:
-            layout, places = arrange(rows, share=True) if rows else (Layout(), [])
+            layout, places = build_layout(rows, share=True) if rows else (Layout(), [])
             layout.stem, layout.prefix = stem, self.runner.prefix
             shape = (1, layout.length)
         else:
@@ -138,28 +142,28 @@ class Engine:
         columns = np.zeros((3, shape[0] * shape[1]), np.int64)
         for row, place in zip(rows, places, strict=True):
             columns[:, place] = np.stack([row, np.arange(past, past + len(row)), np.ones(len(row))])
-        tokens, positions, uses = torch.from_numpy(columns).view(3, *shape)
+        tokens, positions, use_counts = torch.from_numpy(columns).view(3, *shape)
         nothing = torch.empty(0, dtype=torch.int64)
-        return Batch(tokens, positions, uses, nothing, nothing, layout, len(rows), 0), places
+        return Batch(tokens, positions, use_counts, nothing, nothing, layout, len(rows), 0), places
 
     def features(self, batch: Batch, **extra: Any) -> Tensor:
         self.heartbeat()
         self.usage.computed_tokens += batch.input_ids.numel()
         return self.runner.forward(batch.to(self.runner.device), **extra)[0]
 
-    def relax(self) -> None:
+    def reset_rope_scaling(self) -> None:
         """Dynamic scaling keeps the stretch of a long row, until the model sees a short one."""
-        if self.steady < self.positions:
-            self.features(self.lay_out([np.zeros(1, np.int32)], None)[0])
+        if self.rope_stable_length < self.positions:
+            self.features(self.build_batch([np.zeros(1, np.int32)], None)[0])
 
-    def _stem(self, length: int) -> Stem | None:
+    def _stem(self, length: int) -> SharedPrefix | None:
         end = self.runner.prefix + length
         states = {module: (k[:end], v[:end]) for module, (k, v) in self._stem_states.items()}
-        return Stem(length, states) if end and states else None
+        return SharedPrefix(length, states) if end and states else None
 
-    def _extend(self, tokens: Row, known: int) -> None:
+    def _extend(self, tokens: TokenIds, known: int) -> None:
         stem, new = self._stem(known), dict[nn.Module, Any]()
-        self.features(self.lay_out([tokens], stem)[0], keep_states=new.__setitem__)
+        self.features(self.build_batch([tokens], stem)[0], keep_states=new.__setitem__)
         for module, old in stem.states.items() if stem else ():
             new[module] = tuple(map(torch.cat, zip(old, new[module], strict=True)))
         self._stem_tokens, self._stem_states = tokens, new

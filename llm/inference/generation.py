@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
-from llm.inference.decoding import Decoding, Draft, Reply
+from llm.inference.decoding import Reply, Request, Sampler
 from llm.inference.engine import Engine
-from llm.inference.slots import Slots
+from llm.inference.kv_cache import KVCache
 
 OnDone = Callable[[int, Reply], None]
 
@@ -25,11 +25,15 @@ _UNSTEADY = (
 
 
 def generate(
-    engine: Engine, decoding: Decoding, drafts: Sequence[Draft], on_done: OnDone, keep: bool = False
+    engine: Engine,
+    decoding: Sampler,
+    drafts: Sequence[Request],
+    on_done: OnDone,
+    keep: bool = False,
 ) -> None:
     """Replies come in any order. With `keep`, a lone prompt's keys stay for the next call."""
 
-    def advance(some: Sequence[Draft], logits: Tensor) -> None:
+    def advance(some: Sequence[Request], logits: Tensor) -> None:
         decoding.advance(some, logits)
         for draft in some:
             if draft.reply:
@@ -39,7 +43,7 @@ def generate(
 
     # Longest first: neighbours waste little attention, and any lack of memory shows at once.
     drafts = sorted(drafts, key=lambda draft: -len(draft.prompt))
-    fast, rest = list[Draft](), list[Draft]()
+    fast, rest = list[Request](), list[Request]()
     for draft in drafts:
         (fast if engine.runner.flat and _is_steady(engine, draft) else rest).append(draft)
     if rest and engine.runner.flat and _UNSTEADY not in engine.runner.fallbacks:
@@ -53,32 +57,32 @@ def generate(
             with engine.running(stock=True):
                 _by_the_model(engine, batch, advance)
             with engine.running():
-                engine.relax()
+                engine.reset_rope_scaling()
 
 
-def _is_steady(engine: Engine, draft: Draft) -> bool:
-    return len(draft.prompt) + draft.room - 1 <= engine.steady
+def _is_steady(engine: Engine, draft: Request) -> bool:
+    return len(draft.prompt) + draft.room - 1 <= engine.rope_stable_length
 
 
 def _in_slots(
-    engine: Engine, waiting: deque[Draft], advance: Callable[..., None], keep: bool
+    engine: Engine, waiting: deque[Request], advance: Callable[..., None], keep: bool
 ) -> None:
-    stem = engine.stem_for([draft.prompt[:-1] for draft in waiting], keep)
+    stem = engine.prefill_shared_prefix([draft.prompt[:-1] for draft in waiting], keep)
     shared, head = stem.length if stem else 0, engine.runner.head()
-    slots = Slots(min(engine.batch_size, len(waiting)), stem, engine.runner.prefix + shared)
-    running: list[Draft] = []
+    slots = KVCache(min(engine.batch_size, len(waiting)), stem, engine.runner.prefix + shared)
+    running: list[Request] = []
     while waiting or running:
-        arriving, room = list[Draft](), engine.most_tokens
+        arriving, room = list[Request](), engine.max_batch_tokens
         while waiting and len(running) + len(arriving) < slots.count:
             if (room := room - (len(waiting[0].prompt) - shared)) < 0 and arriving:
                 break
             arriving.append(waiting.popleft())
-        batch, places = engine.lay_out([draft.prompt for draft in arriving], stem)
+        batch, places = engine.build_batch([draft.prompt for draft in arriving], stem)
         latest = torch.tensor([[d.tokens[-1] for d in running], slots.lengths], dtype=torch.int64)
         batch.input_ids = torch.cat([latest[:1], batch.input_ids], 1)
         batch.position_ids = torch.cat([latest[1:], batch.position_ids], 1)
         ends = [len(running) + int(place[-1]) for place in places]
-        batch.predictors = torch.tensor([*range(len(running)), *ends])
+        batch.logit_indices = torch.tensor([*range(len(running)), *ends])
         slots.begin(places)
         running += arriving
         advance(running, head.logits(engine.features(batch, slots=slots.attend)))
@@ -86,10 +90,10 @@ def _in_slots(
         running = [running[slot] for slot in slots.keep(unfinished)]
 
 
-def _stock_batches(engine: Engine, drafts: list[Draft]) -> Iterator[list[Draft]]:
+def _stock_batches(engine: Engine, drafts: list[Request]) -> Iterator[list[Request]]:
     """Padding would move a row away from a learned prefix, or past the model's last position."""
-    limit = 0 if engine.runner.prefix else min(engine.positions, engine.steady)
-    batch: list[Draft] = []
+    limit = 0 if engine.runner.prefix else min(engine.positions, engine.rope_stable_length)
+    batch: list[Request] = []
     for draft in drafts:
         if batch:
             length = len(batch[0].prompt) + max(each.room for each in (*batch, draft))
@@ -100,7 +104,7 @@ def _stock_batches(engine: Engine, drafts: list[Draft]) -> Iterator[list[Draft]]
     yield batch
 
 
-def _by_the_model(engine: Engine, drafts: list[Draft], advance: Callable[..., None]) -> None:
+def _by_the_model(engine: Engine, drafts: list[Request], advance: Callable[..., None]) -> None:
     """The model's own `generate` keeps the cache, and is handed each token that we choose."""
 
     def choose(_: Tensor, logits: Tensor) -> Tensor:

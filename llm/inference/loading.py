@@ -11,25 +11,25 @@ import torch
 
 from llm.arguments import DataArgument, InferenceArgument, ModelArgument
 from llm.arguments.inference import TEMPLATE_FIELDS
-from llm.arguments.paths import locate, looks_local, source_of
-from llm.data.base_templates import as_tuned, choose_template
-from llm.data.tailoring import THINKING
+from llm.arguments.paths import absolute_or_hub_name, looks_local, resolve_path
+from llm.data.chat.base_templates import choose_template, with_saved_prompt_settings
+from llm.data.schemas.transforms import THINKING_SWITCH
 from llm.errors import InputError
+from llm.inference.device_map import should_spread, spread_model
 from llm.inference.engine import Engine
-from llm.inference.placing import place, should_spread
-from llm.modeling import pretrained
 from llm.modeling.devices import choose_device
 from llm.modeling.fingerprint import fingerprint
-from llm.modeling.loading import build_skeleton, load_tokenizer, make_model
-from llm.modeling.packed import count_parameters
+from llm.modeling.loading import pretrained
+from llm.modeling.loading.builder import build_skeleton, load_tokenizer, make_model
+from llm.modeling.loading.quantized import scheme_of
 from llm.modeling.precision import Precision, dtype_name, has_native_bf16
-from llm.modeling.quantized import scheme_of
+from llm.modeling.tuners.qlora import count_parameters
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass
-class Loaded:
+class LoadInfo:
     """`load_pretrained` leaves it on the model."""
 
     description: dict[str, Any]
@@ -38,7 +38,7 @@ class Loaded:
 
 def load_pretrained(args: InferenceArgument) -> tuple[Any, Any]:
     """The model, frozen and on its devices, and its tokenizer."""
-    loader = Loader(args)
+    loader = InferenceLoader(args)
     return loader.load(), loader.tokenizer
 
 
@@ -53,7 +53,7 @@ def model_identity(engine: Engine) -> dict[str, str]:
     }
 
 
-class Loader:
+class InferenceLoader:
     """Building one reads no weights of the base, so that other faults can show first."""
 
     def __init__(self, args: InferenceArgument) -> None:
@@ -62,7 +62,7 @@ class Loader:
         self.config = pretrained.load_config(self.sources)
         self.tokenizer = load_tokenizer(self.sources)
         prompting = DataArgument(**{name: getattr(args, name) for name in TEMPLATE_FIELDS})
-        choose_template(as_tuned(prompting, self.tokenizer), self.tokenizer)
+        choose_template(with_saved_prompt_settings(prompting, self.tokenizer), self.tokenizer)
 
     def unused(self, asks_in_template: bool = True) -> Iterator[tuple[str, str]]:
         args = self.args
@@ -74,9 +74,11 @@ class Loader:
         if args.device_map and self.device.type == "cpu":
             yield "device_map", "there is no accelerator"
         if not asks_in_template:
-            names = filter(args.differs, TEMPLATE_FIELDS)
+            names = filter(args.is_non_default, TEMPLATE_FIELDS)
             yield from ((name, "apply_chat_template is off") for name in names)
-        elif args.differs("enable_thinking") and THINKING not in str(self.tokenizer.chat_template):
+        elif args.is_non_default("enable_thinking") and THINKING_SWITCH not in str(
+            self.tokenizer.chat_template
+        ):
             yield "enable_thinking", "the chat template has no such switch"
 
     def load(self) -> Any:
@@ -90,8 +92,8 @@ class Loader:
         model.requires_grad_(False).eval()
         adapter, origin = sources.adapter_field, model.sculler_origin
         description = {
-            "name": source_of(pretrained.model_name(sources)),
-            "adapter": adapter and source_of(getattr(sources, adapter)),
+            "name": absolute_or_hub_name(pretrained.model_name(sources)),
+            "adapter": adapter and absolute_or_hub_name(getattr(sources, adapter)),
             "type": model.config.model_type,
             "parameters": count_parameters(model),
             "packing": origin.changes.packing and vars(origin.changes.packing),
@@ -100,10 +102,10 @@ class Loader:
         }
         fallbacks += origin.fallbacks()
         if spreads:
-            fallbacks += place(model, args, self.device)
+            fallbacks += spread_model(model, args, self.device)
         for fallback in fallbacks:
             logger.warning(fallback)
-        model.sculler_loaded = Loaded(description, fallbacks)
+        model.sculler_loaded = LoadInfo(description, fallbacks)
         return model
 
     def _dtype(self, fallbacks: list[str]) -> torch.dtype:
@@ -118,7 +120,7 @@ class Loader:
 
 
 def _with_base(args: InferenceArgument) -> ModelArgument:
-    sources = args.for_loading()
+    sources = args.to_model_args()
     named = sources.adapter_field or "model_name_or_path"
     name = getattr(sources, named) or pretrained.model_name(sources)
     if sources.adapter_field and sources.model_name_or_path:
@@ -126,14 +128,14 @@ def _with_base(args: InferenceArgument) -> ModelArgument:
     file = pretrained.file_of(named, sources, "adapter_config.json")
     if not (file or sources.adapter_field):
         return sources
-    with pretrained.loading(named, name):
+    with pretrained.explaining_load_errors(named, name):
         config = json.loads(file.read_bytes()) if file else {}
     adapter = "prefix_path" if config.get("peft_type") == "PREFIX_TUNING" else "lora_path"
     base = config.get("base_model_name_or_path")
-    if not base or (looks_local(base) and not locate(base).is_dir()):
+    if not base or (looks_local(base) and not resolve_path(base).is_dir()):
         state = f"names the base {base}, which is not here" if base else "names no base model"
         raise InputError(
             f"{name} {state}. Pass the adapter as {adapter}, and its base as model_name_or_path."
         )
     logger.info(f"{name} is an adapter of {base}.")
-    return args.for_loading(**{named: None} | {adapter: name, "model_name_or_path": base})
+    return args.to_model_args(**{named: None} | {adapter: name, "model_name_or_path": base})

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from llm.arguments import GenerateArgument, InferenceArgument
 from llm.arguments.inference import PromptArgument
-from llm.arguments.paths import locate
-from llm.data.prompts import Prompt
+from llm.arguments.paths import resolve_path
+from llm.data.chat.prompts import Prompt
 from llm.inference.decoding import Reply
 from llm.inference.loading import model_identity
 from llm.inference.predictor import Predictor
@@ -26,7 +26,9 @@ class RepliesFile(FileOutput):
     def __init__(
         self, model: InferenceArgument, args: PromptArgument, sampling: GenerateArgument
     ) -> None:
-        super().__init__("generate", model, args, sampling, path=locate(args.output_file or ""))
+        super().__init__(
+            "generate", model, args, sampling, path=resolve_path(args.output_file or "")
+        )
 
     def is_ours(self, file: Path) -> bool:
         """An empty file holds nothing to lose: `mktemp` makes one."""
@@ -78,5 +80,5 @@ class RepliesFile(FileOutput):
 
 def _key(number: int, prompt: Prompt) -> str:
     """A row's number seeds its sampling, so it is part of the question."""
-    question = (number, list(prompt.tokens), prompt.is_open, prompt.truncated)
+    question = (number, list(prompt.tokens), prompt.continues_text, prompt.truncated)
     return hashlib.sha256(str(question).encode()).hexdigest()[:16]

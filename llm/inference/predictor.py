@@ -8,11 +8,11 @@ from typing import Any
 
 from llm.arguments import GenerateArgument
 from llm.arguments.inference import BATCH_SIZE, PromptArgument
+from llm.data.chat.prompts import Prompt, PromptBuilder
 from llm.data.formats.rows import MAX_CHARACTERS, RowError, check_depth, is_decoded
-from llm.data.prompts import Prompt, Prompter
-from llm.data.shapes import Conversation, Spelling
+from llm.data.schemas.row_schema import Conversation, RowSchema
 from llm.errors import Faults
-from llm.inference.decoding import Decoding, Draft, Reply
+from llm.inference.decoding import Reply, Request, Sampler
 from llm.inference.engine import Engine
 from llm.inference.generation import generate
 
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 _NEW_TOKENS = 512
 
-Asked = str | dict[str, Any] | list[dict[str, Any]]
+PromptLike = str | dict[str, Any] | list[dict[str, Any]]
 
 
 class Predictor:
@@ -42,16 +42,16 @@ class Predictor:
         self.new_tokens = self.args.max_new_tokens or _NEW_TOKENS
         positions = self.engine.positions
         shortened = positions - min(self.new_tokens, positions // 2)
-        self.prompter = Prompter(tokenizer, positions - 1, shortened, long_rows == "truncate")
+        self.prompter = PromptBuilder(tokenizer, positions - 1, shortened, long_rows == "truncate")
         self._answered = 0
         for fallback in self.engine.runner.fallbacks:
             logger.warning(fallback)
 
-    def generate(self, prompts: Sequence[Asked]) -> list[Reply]:
+    def generate(self, prompts: Sequence[PromptLike]) -> list[Reply]:
         """A prompt is a user's text, a list of messages, or a row in any training format."""
         return self.complete(self._build([prompts] if isinstance(prompts, str) else prompts))
 
-    def stream(self, prompt: Asked, on_text: Callable[[str], None]) -> Reply:
+    def stream(self, prompt: PromptLike, on_text: Callable[[str], None]) -> Reply:
         """Hands each piece of the reply to `on_text`. A chat's earlier turns are not run again."""
         return self.complete(self._build([prompt]), on_text=on_text)[0]
 
@@ -74,7 +74,7 @@ class Predictor:
                 f"{engine.positions:,} tokens."
             )
         drafts = [
-            Draft(number, engine.row(prompt.tokens), self._room(prompt), prompt.is_open)
+            Request(number, engine.row(prompt.tokens), self._room(prompt), prompt.continues_text)
             for number, prompt in enumerate(prompts, first)
             if number - first not in replies
         ]
@@ -84,14 +84,14 @@ class Predictor:
             replies[index] = dataclasses.replace(reply, prompt_truncated=prompts[index].truncated)
             on_done(index, replies[index])
 
-        decoding = Decoding(self.model, self.tokenizer, self.args, on_text, shows_special=True)
+        decoding = Sampler(self.model, self.tokenizer, self.args, on_text, keep_special_tokens=True)
         generate(engine, decoding, drafts, finish, keep=on_text is not None)
         return [replies[index] for index in range(len(prompts))]
 
     def _room(self, prompt: Prompt) -> int:
         return min(self.new_tokens, self.engine.positions - len(prompt.tokens))
 
-    def _build(self, asked: Sequence[Asked]) -> list[Prompt]:
+    def _build(self, asked: Sequence[PromptLike]) -> list[Prompt]:
         rows, faults = [], Faults()
         for number, prompt in enumerate(asked, 1):
             try:
@@ -104,7 +104,7 @@ class Predictor:
         faults.raise_any()
         return [prompt for prompt in built if isinstance(prompt, Prompt)]
 
-    def _conversation(self, prompt: Asked) -> Conversation:
+    def _conversation(self, prompt: PromptLike) -> Conversation:
         check_depth(prompt)
         text = json.dumps(prompt, ensure_ascii=False, default=str)
         if len(prompt if isinstance(prompt, str) else text) > MAX_CHARACTERS:
@@ -112,6 +112,6 @@ class Predictor:
         if not is_decoded(text):
             raise RowError("it is not valid text. Give it as UTF-8")
         key = "prompt" if isinstance(prompt, str) else "messages"
-        return Spelling(needs_reply=False).read(
+        return RowSchema(needs_reply=False).read(
             prompt if isinstance(prompt, dict) else {key: prompt}
         )

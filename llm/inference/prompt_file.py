@@ -11,16 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from llm.arguments.inference import PromptArgument
-from llm.data.account import Account, printable
-from llm.data.blocks import BAD, MOST_FAULTS
+from llm.data.account import RowAccount, printable
+from llm.data.chat.prompts import Prompt, PromptBuilder
 from llm.data.formats import read_text, suffix_of
 from llm.data.formats.json_text import record_of
-from llm.data.formats.rows import Aside, Row, RowError, check_decoded
+from llm.data.formats.rows import Row, RowError, SkippedLine, check_decoded
 from llm.data.formats.tables import NoHeaderError
-from llm.data.prompts import Prompt, Prompter
-from llm.data.shapes import Conversation, Spelling
-from llm.data.sources import Source, find_sources, first_rows
-from llm.data.split_names import WHOLE
+from llm.data.schemas.row_schema import Conversation, RowSchema
+from llm.data.sources.source import Source, find_sources, first_rows
+from llm.data.sources.split_names import UNSPLIT
+from llm.data.token_blocks import BAD, MAX_ERRORS_SHOWN
 from llm.errors import InputError
 from llm.inference.decoding import Reply
 
@@ -38,23 +38,23 @@ class _Entry:
 
 
 class PromptFile:
-    def __init__(self, args: PromptArgument, tuned: Sequence[Spelling] = ()) -> None:
+    def __init__(self, args: PromptArgument, tuned: Sequence[RowSchema] = ()) -> None:
         """`tuned` are the column maps of the model's training data."""
-        self.args, self.account, self.entries = args, Account(), list[_Entry]()
+        self.args, self.account, self.entries = args, RowAccount(), list[_Entry]()
         self.source = source = _spelled(_source(args), args, tuned)
-        spelling = source.spelling
+        schema = source.schema
         rows = _lines(source.files[0], args) if _is_lines(source) else source.rows(args.encoding)
         for row in first_rows(rows, args.max_samples) if args.max_samples else rows:
             place = source.place(row.file, row.line, row.item)
-            if isinstance(row.content, Aside):
+            if isinstance(row.content, SkippedLine):
                 self.account.count(self.account.remarks, row.content.remark, place)
             else:
-                self.entries.append(_entry(place, row.content, spelling))
+                self.entries.append(_entry(place, row.content, schema))
         if not self.entries:
             raise InputError(f"{source.label} has no rows.")
         self._check()
 
-    def prompts(self, prompter: Prompter) -> list[Prompt]:
+    def prompts(self, prompter: PromptBuilder) -> list[Prompt]:
         """Those of the rows that are sound."""
         sound = [(e, e.state) for e in self.entries if isinstance(e.state, Conversation)]
         for shape, count in Counter(row.shape for _, row in sound).items():
@@ -68,7 +68,7 @@ class PromptFile:
         for entry in self.entries:
             if isinstance(entry.state, RowError):
                 self.account.count(self.account.dropped, BAD, entry.place)
-        self.account.add(Account(unread_keys=unread))
+        self.account.add(RowAccount(unread_keys=unread))
         for warning in self.account.warnings():
             logger.warning(printable(f"{self.source.label}: {warning}"))
         return [entry.state for entry in self.entries if isinstance(entry.state, Prompt)]
@@ -85,7 +85,7 @@ class PromptFile:
     def _check(self) -> None:
         bad = [entry for entry in self.entries if isinstance(entry.state, RowError)]
         if bad and (not self.args.skip_bad_rows or len(bad) == len(self.entries)):
-            *first, last = (printable(f"{e.place}: {e.state}.") for e in bad[:MOST_FAULTS])
+            *first, last = (printable(f"{e.place}: {e.state}.") for e in bad[:MAX_ERRORS_SHOWN])
             count = f"\n{len(bad):,} of {len(self.entries):,} rows are bad."
             way_out = " skip_bad_rows answers the rest." * (len(bad) < len(self.entries))
             raise InputError(*first, last + count + way_out)
@@ -111,34 +111,34 @@ def _line(content: dict[str, Any]) -> str:
 
 def _source(args: PromptArgument) -> Source:
     sources = find_sources(args.dataset_name_or_path or "", args.task_name)
-    split = next((name for name in (WHOLE, "test", "dev", "train") if name in sources), None)
+    split = next((name for name in (UNSPLIT, "test", "dev", "train") if name in sources), None)
     if split is None:
         raise InputError(
             f"{args.dataset_name_or_path} has no test, dev or train split. Name a file."
         )
-    if split != WHOLE:
+    if split != UNSPLIT:
         logger.info(f"Answering {sources[split].label}.")
     return sources[split]
 
 
-def _spelled(source: Source, args: PromptArgument, tuned: Sequence[Spelling]) -> Source:
+def _spelled(source: Source, args: PromptArgument, tuned: Sequence[RowSchema]) -> Source:
     """Without `columns`, rows that have the keys of the model's training data are read as that."""
-    for spelling in () if args.columns or _is_lines(source) else tuned:
-        spelling = dataclasses.replace(spelling, needs_reply=False)
-        candidate = dataclasses.replace(source, spelling=spelling)
+    for schema in () if args.columns or _is_lines(source) else tuned:
+        schema = dataclasses.replace(schema, needs_reply=False)
+        candidate = dataclasses.replace(source, schema=schema)
         with suppress(NoHeaderError):
             rows = first_rows(candidate.rows(args.encoding), _PROBED_ROWS)
-            if any(_has_keys_of(spelling, row) for row in rows):
-                columns = json.dumps(spelling.columns, ensure_ascii=False)
+            if any(_has_keys_of(schema, row) for row in rows):
+                columns = json.dumps(schema.columns, ensure_ascii=False)
                 logger.info(printable(f"As in the model's tuning, columns = {columns}."))
                 return candidate
-    return dataclasses.replace(source, spelling=Spelling(args.columns or {}, needs_reply=False))
+    return dataclasses.replace(source, schema=RowSchema(args.columns or {}, needs_reply=False))
 
 
-def _has_keys_of(spelling: Spelling, row: Row) -> bool:
+def _has_keys_of(schema: RowSchema, row: Row) -> bool:
     with suppress(RowError):
-        record = None if isinstance(row.content, Aside) else record_of(row.content)
-        return isinstance(record, dict) and spelling.is_header(list(record))
+        record = None if isinstance(row.content, SkippedLine) else record_of(row.content)
+        return isinstance(record, dict) and schema.is_header(list(record))
     return False
 
 
@@ -152,12 +152,12 @@ def _lines(path: Path, args: PromptArgument) -> Iterator[Row]:
             yield Row(number, line if line.startswith('{"') else {"prompt": line})
 
 
-def _entry(place: str, content: str | dict[str, Any] | RowError, spelling: Spelling) -> _Entry:
+def _entry(place: str, content: str | dict[str, Any] | RowError, schema: RowSchema) -> _Entry:
     record = None
     try:
         parsed = record_of(content)
         check_decoded(_line({"input": parsed}))
         record = parsed
-        return _Entry(place, record, spelling.read(record))
+        return _Entry(place, record, schema.read(record))
     except RowError as error:
         return _Entry(place, record, error)

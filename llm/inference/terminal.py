@@ -14,7 +14,7 @@ from llm.inference.predictor import Predictor
 logger = logging.getLogger(__name__)
 
 
-def answer(predictor: Predictor, prompt: Any) -> Reply:
+def stream_reply(predictor: Predictor, prompt: Any) -> Reply:
     try:
         reply = predictor.stream(prompt, _show)
     finally:
@@ -44,7 +44,9 @@ def chat(predictor: Predictor) -> None:
             history.clear()
         elif line.strip():
             try:
-                history.append([line, answer(predictor, {"prompt": line, "history": history}).text])
+                history.append(
+                    [line, stream_reply(predictor, {"prompt": line, "history": history}).text]
+                )
             except (KeyboardInterrupt, InputError) as error:
                 if not is_typed:
                     raise

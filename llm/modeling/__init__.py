@@ -1,5 +1,5 @@
 """Loads models and adapters, and runs them on the fast path."""
 
-from llm.modeling.loading import load_model, load_tokenizer
+from llm.modeling.loading.builder import load_model, load_tokenizer
 
 __all__ = ["load_model", "load_tokenizer"]

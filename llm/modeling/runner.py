@@ -14,20 +14,20 @@ from torch.nn import functional as F
 from transformers import AttentionInterface
 
 from llm.arguments import DataArgument, ModelArgument
-from llm.data.batches import Batch, Collator, Step
+from llm.data.batching.batches import Batch, Collator, Step
 from llm.errors import InputError
-from llm.modeling import attention
-from llm.modeling.anatomy import LINEAR, core_of, steady_length
+from llm.families.table import ATTENTION_DROPOUT_KEYS, spec_of
+from llm.modeling.attention import segments
 from llm.modeling.devices import avoid_cudnn_attention, input_device
-from llm.modeling.families import SCORE_DROPOUTS, family_of
-from llm.modeling.fusing import Fusions
-from llm.modeling.loss import Head, VocabularyPart, score, summed_loss
-from llm.modeling.neftune import adding_noise
-from llm.modeling.ops.portable import PORTABLE
-from llm.modeling.ops.selection import Sizes, choose_kernels
+from llm.modeling.fusions.selection import Fusions
+from llm.modeling.gradient_checkpointing import GradientCheckpointing
+from llm.modeling.lm_head import LMHead, VocabularyShard, score, summed_loss
+from llm.modeling.ops.portable import TORCH_OPS
+from llm.modeling.ops.selection import ModelSizes, choose_ops
 from llm.modeling.precision import Precision
-from llm.modeling.prefix import PrefixCache, cache_keyword, prefix_length
-from llm.modeling.recompute import Recompute
+from llm.modeling.structure import LINEAR, rope_rescaling_length, unwrap_peft
+from llm.modeling.tuners.neftune import adding_noise
+from llm.modeling.tuners.prefix_tuning import PrefixCache, cache_keyword, prefix_length
 from quantization.architectures import head_size
 
 _DROPOUT = re.compile(r"dropout|layerdrop|jitter")
@@ -48,12 +48,12 @@ class Runner:
     ) -> None:
         """`borders` are the layers at which a pipeline's chunks start."""
         args = args or ModelArgument()
-        self.model, self.precision, self.core = model, precision, core_of(model)
+        self.model, self.precision, self.core = model, precision, unwrap_peft(model)
         self.config = self.core.config.get_text_config()
         self.device = device or input_device(model)
         avoid_cudnn_attention(self.device)
         self.fallbacks = [precision.fallback] if precision.fallback else []
-        known = family_of(self.core.config)
+        known = spec_of(self.core.config)
         self.family = known if fast and _is_plain(model) else None
         self._takes_positions = known is not None and known.flat
         self.flat = self.family is not None and self.family.flat
@@ -68,20 +68,20 @@ class Runner:
         # What makes equal prefixes give unequal states in training, or cuts examples in groups.
         obstacles = {"Dropout": _has_dropout(model), "NEFTune": args.neftune}
         obstacles["Shifted attention"] = args.shift_attn
-        self.unshared_by = next((name for name, is_on in obstacles.items() if is_on), None)
+        self.sharing_blocked_by = next((name for name, is_on in obstacles.items() if is_on), None)
         self.use_varlen = False
         # For the collator: an end of turn that the model cannot write, and what it writes instead.
         self.replaced_end: tuple[int, int] | None = None
         # What a divided model changes: all passes go through `gathering`, so no stem is shared.
-        self.gathering: Callable[[Callable[[], Tensor]], Tensor] = operator.call
-        self.has_stems = True
-        self.vocabulary_part: VocabularyPart | None = None
-        self.balances = getattr(self.config, "output_router_logits", False)
+        self.with_gathered_weights: Callable[[Callable[[], Tensor]], Tensor] = operator.call
+        self.allows_shared_prefix = True
+        self.vocabulary_shard: VocabularyShard | None = None
+        self.has_balancing_loss = getattr(self.config, "output_router_logits", False)
 
-        self.kernels = PORTABLE
+        self.kernels = TORCH_OPS
         if self.family is not None:
-            sizes = Sizes.of(self.config)
-            self.kernels, reason = choose_kernels(self.device, precision.compute, sizes)
+            sizes = ModelSizes.of(self.config)
+            self.kernels, reason = choose_ops(self.device, precision.compute, sizes)
             if reason:
                 self.fallbacks.append(
                     f"RoPE, the MLP's gate and the loss run as several torch operations: {reason}."
@@ -93,25 +93,25 @@ class Runner:
         self.fallbacks += fusions.fallbacks
         self.recompute = None
         if recompute:
-            self.recompute = Recompute(
+            self.recompute = GradientCheckpointing(
                 self.core,
                 args,
                 fusions.forwards,
                 has_core=self.flat,
                 keeps_scores="use_flash_attention" in self.unfused or _drops_scores(self.config),
                 has_prefix=bool(self.prefix),
-                balances=self.balances,
+                has_balancing_loss=self.has_balancing_loss,
                 borders=borders,
             )
             self._forwards = self._forwards | self.recompute.forwards
             self.fallbacks += self.recompute.fallbacks
             # Such a layer keeps nothing anyway, and would repeat its last product too. With
             # LoRA, it repeats that either way.
-            for mlp in fusions.gated & self.recompute.within_whole_layers():
+            for mlp in fusions.gated & self.recompute.modules_in_full_layers():
                 if mlp.down_proj not in fusions.forwards:
                     del self._forwards[mlp]
         self._gated: set[Any] = fusions.gated & self._forwards.keys()
-        self.has_gates = bool(self._gated)
+        self.has_fused_gates = bool(self._gated)
 
     def describe(self) -> dict[str, Any]:
         in_one_call = self.use_varlen and "use_flash_attention" not in self.unfused
@@ -119,13 +119,13 @@ class Runner:
         return {
             "batches": "flat" if self.flat else "padded",
             "attention": flat_kernel if self.flat else self._attention,
-            "shared_prefixes": self.flat and not self.unshared_by,
+            "shared_prefixes": self.flat and not self.sharing_blocked_by,
             "kernels": self.kernels.name,
             "chunked_loss": self.family is not None,
             "fused_lora": "use_quick_lora" not in self.unfused,
             "fused_rms_norm": "use_fused_rms_norm" not in self.unfused,
             "fused_rope": "use_fused_rope" not in self.unfused,
-            "fused_gate": self.has_gates,
+            "fused_gate": self.has_fused_gates,
             "fused_qkv": "fuse_attention_qkv" not in self.unfused,
             "fused_ffn": "fuse_attention_ffn" not in self.unfused,
             "recompute": self.recompute and self.recompute.describe(),
@@ -139,16 +139,16 @@ class Runner:
 
     def collator(self, args: DataArgument, training: bool) -> Collator:
         """A collator that shares all that this model can share and still give its stock result."""
-        share = not (training and self.unshared_by)
+        share = not (training and self.sharing_blocked_by)
         # These depend on the whole micro-batch, and a stem belongs to none of them.
-        batchwise = steady_length(self.config) is not None or self.balances
+        batchwise = rope_rescaling_length(self.config) is not None or self.has_balancing_loss
         # A reentrant checkpoint's first pass has no gradients, and a stem's keys come from that.
         reentrant = self.recompute is not None and self.recompute.reentrant
-        stem = share and self.has_stems and not (batchwise or reentrant)
+        stem = share and self.allows_shared_prefix and not (batchwise or reentrant)
         return Collator(args, self.flat, share, stem, self.prefix, self.replaced_end)
 
     @contextmanager
-    def computing_stem(self, step: Step) -> Iterator[None]:
+    def computing_shared_prefix(self, step: Step) -> Iterator[None]:
         """Computes a step's stem before its micro-batches, and takes its gradient after them."""
         if step.stem is None:
             yield
@@ -192,7 +192,7 @@ class Runner:
 
     def loss(self, batch: Batch, expected: Tensor | float = 1.0) -> Tensor:
         """The loss summed over the targets. An MoE's balancing loss counts once for each."""
-        return self.gathering(lambda: self._loss(batch, expected))
+        return self.with_gathered_weights(lambda: self._loss(batch, expected))
 
     def _loss(self, batch: Batch, expected: Tensor | float) -> Tensor:
         with self.precision.autocast(self.device):
@@ -209,7 +209,9 @@ class Runner:
     def score(self, batch: Batch) -> Tensor:
         """The summed cross-entropy, and the number of targets that the model ranks first."""
         with self.precision.autocast(self.device):
-            return self.gathering(lambda: score(self.head(), self.forward(batch)[0], batch.targets))
+            return self.with_gathered_weights(
+                lambda: score(self.head(), self.forward(batch)[0], batch.targets)
+            )
 
     def _noise(self, batch: Batch) -> AbstractContextManager[None]:
         if self.noise_alpha and self.model.training:
@@ -220,13 +222,15 @@ class Runner:
         """Returns what `head` reads, at the places that predict a target, and all outputs."""
         outputs = self.outputs(batch, **extra)
         features = outputs.logits if self.family is None else outputs.last_hidden_state
-        return features.flatten(0, 1).index_select(0, batch.predictors.to(features.device)), outputs
+        return features.flatten(0, 1).index_select(
+            0, batch.logit_indices.to(features.device)
+        ), outputs
 
     def outputs(self, batch: Batch, **extra: Any) -> Any:
         """The decoder's, or off the fast path the whole model's."""
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False, **extra}
         if batch.layout is None:
-            inputs["attention_mask"] = F.pad(batch.uses, (self.prefix, 0), value=1)
+            inputs["attention_mask"] = F.pad(batch.use_counts, (self.prefix, 0), value=1)
         else:
             inputs |= {"layout": batch.layout, "use_varlen": self.use_varlen}
             inputs["shift_group"] = self.shift_group if self.model.training else 0
@@ -238,23 +242,23 @@ class Runner:
         with self._noise(batch):
             return (whole if self.family is None else self.core.get_decoder())(**inputs)
 
-    def head(self) -> Head:
+    def head(self) -> LMHead:
         if self.family is None:
-            return Head(lambda logits: logits, self.config.vocab_size)
-        layer, finish = self.core.get_output_embeddings(), self.family.finish_logits
+            return LMHead(lambda logits: logits, self.config.vocab_size)
+        layer, finish = self.core.get_output_embeddings(), self.family.transform_logits
         trained = [weight for weight in layer.parameters() if weight.requires_grad]
-        size, part = self.config.vocab_size, self.vocabulary_part
-        return Head(lambda x: finish(layer(x), self.config), size, trained, part, self.kernels)
+        size, part = self.config.vocab_size, self.vocabulary_shard
+        return LMHead(lambda x: finish(layer(x), self.config), size, trained, part, self.kernels)
 
     def _balancing_loss(self, outputs: Any, batch: Batch) -> Tensor | None:
-        if not self.balances:
+        if not self.has_balancing_loss:
             return None
         if self.family is None:
             return getattr(outputs, "aux_loss", None)
         # The family's own formula. Its mask is a weight, so a shared token counts for each use.
         formula = sys.modules[type(self.core.get_decoder()).__module__].load_balancing_loss_func
         experts, top = self.core.num_experts, self.core.num_experts_per_tok
-        return formula(outputs.router_logits, experts, top, batch.uses)
+        return formula(outputs.router_logits, experts, top, batch.use_counts)
 
     def _choose_attention(self, fast: bool) -> None:
         capped = getattr(self.config, "attn_logit_softcapping", None) is not None
@@ -271,12 +275,12 @@ class Runner:
                     f"padded batches{rest}: the same result, more slowly."
                 )
             return
-        AttentionInterface.register(attention.NAME, attention.segment_attention)
-        self._attention = attention.NAME
+        AttentionInterface.register(segments.NAME, segments.segment_attention)
+        self._attention = segments.NAME
         reason = "the kernel cannot soft-cap attention" if capped else None
         if self.device.type == "cuda":
             size = head_size(self.config)
-            reason = reason or attention.why_not_varlen(self.device, self.precision.compute, size)
+            reason = reason or segments.why_not_varlen(self.device, self.precision.compute, size)
             self.use_varlen = reason is None
             if _drops_scores(self.config):
                 reason = reason or "the kernel has no dropout"
@@ -300,7 +304,7 @@ def _is_plain(model: Any) -> bool:
 
 
 def _drops_scores(config: Any) -> bool:
-    return any(getattr(config, key, 0) for key in SCORE_DROPOUTS)
+    return any(getattr(config, key, 0) for key in ATTENTION_DROPOUT_KEYS)
 
 
 def _has_dropout(model: nn.Module) -> bool:

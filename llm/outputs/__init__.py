@@ -1,6 +1,6 @@
 """Gives each output one owner. Every command writes its result through `Output`."""
 
-from llm.outputs.files import FileOutput
+from llm.outputs.file_output import FileOutput
 from llm.outputs.output import Output
 
 __all__ = ["FileOutput", "Output"]

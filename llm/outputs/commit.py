@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from llm import atomic
-from llm.outputs.ledger import MODEL_MARKERS, is_inside
+from llm.outputs.inventory import MODEL_MARKERS, is_inside
 
 # In a stage: the files to come, the plan, the files that go, and a link to one of the two sets.
 NEW, _PLAN, _OLD, _CURRENT = "new", "plan.json", "old", "current"

@@ -6,12 +6,18 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from llm.arguments.files import read_config
-from llm.arguments.paths import SOURCES, locate
+from llm.arguments.parsing.config_files import read_config
+from llm.arguments.paths import MODEL_PATH_FIELDS, resolve_path
 from llm.errors import InputError
-from llm.outputs.ledger import find_matches
+from llm.outputs.inventory import find_matches
 
-_MODELS = (*SOURCES, "template_model", "tokenizer_model", "chat_template", "base_template")
+_MODELS = (
+    *MODEL_PATH_FIELDS,
+    "template_model",
+    "tokenizer_model",
+    "chat_template",
+    "base_template",
+)
 _CATALOGUED = ("dataset", "eval_dataset", "train_dataset_mix_ds")
 _DATA = (
     *("dataset_name_or_path", *_CATALOGUED, "input", "input_dir", "data_path"),
@@ -23,10 +29,10 @@ def model_paths(settings: Mapping[str, Any]) -> Iterator[tuple[str, Path]]:
     """Each model, adapter, tokenizer or template, with its key. An adapter brings its base."""
     for key in _MODELS:
         if name := settings.get(key):
-            yield key, locate(name)
+            yield key, resolve_path(name)
             with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-                config = json.loads((locate(name) / "adapter_config.json").read_bytes())
-                yield "adapter's base model", locate(config["base_model_name_or_path"])
+                config = json.loads((resolve_path(name) / "adapter_config.json").read_bytes())
+                yield "adapter's base model", resolve_path(config["base_model_name_or_path"])
 
 
 def data_paths(settings: Mapping[str, Any]) -> Iterator[tuple[str, Path]]:
@@ -34,12 +40,12 @@ def data_paths(settings: Mapping[str, Any]) -> Iterator[tuple[str, Path]]:
     for key in _DATA:
         value = settings.get(key) or []
         for name in [value] if isinstance(value, str) else value:
-            path = (key in _CATALOGUED and _catalog_entry(name, settings)) or locate(name)
+            path = (key in _CATALOGUED and _catalog_entry(name, settings)) or resolve_path(name)
             yield from ((key, match) for match in dict.fromkeys([path, *find_matches(path)]))
 
 
 def _catalog_entry(name: str, settings: Mapping[str, Any]) -> Path | None:
-    folder = locate(settings.get("dataset_dir") or "data")
+    folder = resolve_path(settings.get("dataset_dir") or "data")
     with suppress(InputError, LookupError, TypeError):  # reading the data will say what is wrong
         catalog = dict(read_config(str(folder / "dataset_info.json")))
         return folder / catalog[name]["file_name"]

@@ -26,7 +26,7 @@ def exclusive(lock_file: Path, holder_file: Path, job: str) -> Iterator[None]:
     new_folders = list(itertools.takewhile(lambda path: not path.exists(), lock_file.parents))
     lock = filelock.FileLock(lock_file)
     try:
-        with atomic.explaining(lock_file.parent):
+        with atomic.explaining_write_errors(lock_file.parent):
             lock_file.parent.mkdir(parents=True, exist_ok=True)
         with suppress(NotImplementedError):  # some network file systems have no locks
             lock.acquire(timeout=0)
@@ -34,7 +34,7 @@ def exclusive(lock_file: Path, holder_file: Path, job: str) -> Iterator[None]:
         raise BusyError(_holder(holder_file)) from None
     try:
         since = f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC"
-        with atomic.explaining(lock_file.parent):
+        with atomic.explaining_write_errors(lock_file.parent):
             holder = f"{job} (process {os.getpid()} on {socket.gethostname()}, since {since})"
             holder_file.write_text(holder, "utf-8")
         yield

@@ -13,11 +13,11 @@ from pathlib import Path
 
 from llm import atomic
 from llm.arguments.base import Arguments
-from llm.arguments.paths import locate
+from llm.arguments.paths import resolve_path
 from llm.errors import InputError
-from llm.outputs import commit, ledger, lock
+from llm.outputs import commit, inventory, lock
 from llm.outputs.inputs import data_paths, model_paths
-from llm.outputs.ledger import Ledger
+from llm.outputs.inventory import Inventory
 
 # A folder in which another tool has such files is refused at once, not after the work.
 _MODEL = (
@@ -28,7 +28,7 @@ _MODEL = (
     r"|latest_checkpointed_iteration\.txt"
 )
 _SCORES = r"report\.txt|predictions\.jsonl"
-_REPORT = "|".join(map(re.escape, ledger.REPORT_FILES))
+_REPORT = "|".join(map(re.escape, inventory.REPORT_FILES))
 _NAMES_BY_COMMAND = {
     "eval": f"{_MODEL}|{_SCORES}",
     "report": _REPORT,
@@ -40,9 +40,9 @@ _NAMES_BY_KEY = {
     "plot_loss": r"training_\w+\.png",
 }
 _OWNERS = {
-    ledger.SAVE_MODEL: "`SFTTrainer.save_model`",
+    inventory.SAVE_MODEL: "`SFTTrainer.save_model`",
     "upload": "an upload",
-    ledger.UNKNOWN: "a job whose run.json is damaged",
+    inventory.UNKNOWN: "a job whose run.json is damaged",
 }
 
 
@@ -60,17 +60,17 @@ class Output:
         self.overwrite = bool(self.settings.pop(self.overwrite_key, False))
         if not (path or self.settings.get(self.key)):
             raise InputError(f"{self.key} is required.")
-        self.path = self.folder = path or locate(self.settings[self.key])
+        self.path = self.folder = path or resolve_path(self.settings[self.key])
         # Whether the same command was killed just as it put its result in place.
         self.is_rerun = False
         words = json.dumps([command, self.settings], default=str)
         self._signature = hashlib.sha256(words.encode()).hexdigest()
         self.is_locked = False
-        self._checked: Ledger | None = None
+        self._checked: Inventory | None = None
 
     @property
-    def ledger(self) -> Ledger:
-        return ledger.read_ledger(self.folder)
+    def inventory(self) -> Inventory:
+        return inventory.read_inventory(self.folder)
 
     def hidden(self, name: str) -> Path:
         """A file or folder of our own, which is no part of the result."""
@@ -83,7 +83,7 @@ class Output:
         itself that the work is its own.
         """
         self.check_writable()
-        self._checked = earlier = self.ledger
+        self._checked = earlier = self.inventory
         if earlier.job == self.job:
             return
         if earlier.command:
@@ -93,7 +93,7 @@ class Output:
                 f"{self.path} belongs to {_owner(earlier.command)}, and {_owner(self.command)} "
                 f"never replaces that. Choose another {self.key}."
             )
-        if ledger.is_checkpoint(self.folder):
+        if inventory.is_checkpoint(self.folder):
             raise InputError(f"{self.folder} is a run's checkpoint. Choose another {self.key}.")
         if foreign := self._foreign(earlier):
             raise InputError(
@@ -105,7 +105,7 @@ class Output:
 
     def check_inputs(self, inputs: Iterable[tuple[str, Path]]) -> None:
         """Refuses to replace any of these paths. Each comes with the key that names it."""
-        names = {name.partition("/")[0] for name in self.ledger.files}
+        names = {name.partition("/")[0] for name in self.inventory.files}
         ours = {_real(path) for path in (*map(self.folder.joinpath, names), *self._checkpoints())}
         for key, path in inputs:
             if not ours.isdisjoint([_real(path), *_real(path).parents]):
@@ -167,13 +167,13 @@ class Output:
         Another job's files go too, unless `keeps_earlier` makes them this job's. `finished`
         changes whether the result counts as complete.
         """
-        with self.claimed(), atomic.explaining(self.folder):
+        with self.claimed(), atomic.explaining_write_errors(self.folder):
             self.finish_commits()  # Ctrl-C may have cut one short
             stage = self.hidden(f"partial-{uuid.uuid4().hex[:8]}")
             try:
                 (staged := stage / commit.NEW).mkdir(parents=True)
                 yield staged
-                earlier, names = self.ledger, set(atomic.files_in(staged))
+                earlier, names = self.inventory, set(atomic.files_in(staged))
                 if earlier.job != self.job and earlier != self._checked:
                     self.check()  # a file of the same name may have come under another lock
                 for name in names - earlier.files:
@@ -182,15 +182,15 @@ class Output:
                 kept = earlier.files - set(remove) if is_own or keeps_earlier else frozenset()
                 finished = is_own and earlier.finished if finished is None else finished
                 gone = {*remove, *earlier.files} - kept
-                if (new := Ledger(self.command, self.job, finished, kept | names)) != earlier:
-                    gone |= self._stage_ledger(new, staged)
+                if (new := Inventory(self.command, self.job, finished, kept | names)) != earlier:
+                    gone |= self._stage_inventory(new, staged)
                 gone = {name for name in gone if os.path.lexists(self.folder / name)}
                 commit.commit(stage, gone, self._signature)
             finally:
                 if not commit.is_committed(stage):
                     shutil.rmtree(stage, ignore_errors=True)
 
-    def _check_earlier(self, earlier: Ledger, resumes: bool) -> None:
+    def _check_earlier(self, earlier: Inventory, resumes: bool) -> None:
         if not (self.overwrite or self.is_rerun or (resumes and not earlier.finished)):
             state = "a finished" if earlier.finished else "an unfinished"
             raise InputError(
@@ -198,7 +198,7 @@ class Output:
                 f"{self.key}, or set {self.overwrite_key} to replace it."
             )
 
-    def _inputs(self, earlier: Ledger) -> Iterator[tuple[str, Path]]:
+    def _inputs(self, earlier: Inventory) -> Iterator[tuple[str, Path]]:
         for key, path in model_paths(self.settings):
             yield key, path
             if earlier.holds_model:
@@ -206,9 +206,9 @@ class Output:
         yield from data_paths(self.settings)
 
     def _checkpoints(self) -> list[Path]:
-        return ledger.checkpoint_folders(self.folder)
+        return inventory.checkpoint_folders(self.folder)
 
-    def _foreign(self, earlier: Ledger) -> list[str]:
+    def _foreign(self, earlier: Inventory) -> list[str]:
         """Other tools' files under the names that this job's result may have."""
         patterns = [_NAMES_BY_COMMAND.get(self.command, _MODEL)]
         patterns += [names for key, names in _NAMES_BY_KEY.items() if self.settings.get(key)]
@@ -223,10 +223,10 @@ class Output:
         if os.path.lexists(path) and not (path.is_file() and filecmp.cmp(path, new, shallow=False)):
             raise InputError(f"{path} is not this job's to replace. Move it, and run again.")
 
-    def _stage_ledger(self, new: Ledger, staged: Path) -> set[str]:
+    def _stage_inventory(self, new: Inventory, staged: Path) -> set[str]:
         """Returns the names that it makes obsolete."""
-        (staged / ledger.NAME).write_text(new.to_json(), "utf-8")
-        return {ledger.VERSION_1_NAME}
+        (staged / inventory.NAME).write_text(new.to_json(), "utf-8")
+        return {inventory.VERSION_1_NAME}
 
     def _stages(self) -> list[Path]:
         return sorted(self.folder.glob(f"{self.hidden('partial-').name}*"))
@@ -236,7 +236,7 @@ class Output:
         return [commit.finish(stage) for stage in self._stages() if commit.is_committed(stage)]
 
     def _recover(self) -> None:
-        with atomic.explaining(self.folder):
+        with atomic.explaining_write_errors(self.folder):
             self.is_rerun = self._signature in self.finish_commits()
         for stage in self._stages():
             shutil.rmtree(stage, ignore_errors=True)

@@ -8,26 +8,26 @@ import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from llm.arguments.credentials import hand_over
 from llm.arguments.launch import Host, LaunchArgument, is_launched, world_size
-from llm.arguments.paths import PACKAGE
-from llm.errors import InputError, ScullerError, ShownError, first_line
+from llm.arguments.parsing.credentials import move_tokens_to_env
+from llm.arguments.paths import PACKAGE_DIR
+from llm.errors import AlreadyReportedError, InputError, ScullerError, first_line
 
 logger = logging.getLogger(__name__)
 
 _LOOPBACK = "127.0.0.1"
 
 
-def run_everywhere(
+def run_on_all_ranks(
     work: Callable[[], None], command: Sequence[str], args: LaunchArgument, device: str
 ) -> None:
     """Does the work here, unless processes are asked for. Those run `sculler COMMAND`."""
     if getattr(args, "dry_run", False) or args.processes == 1:
         work()
     elif is_launched() or world_size() > 1:
-        from llm.parallel.group import together
+        from llm.parallel.process_group import failing_together
 
-        with together(device):
+        with failing_together(device):
             work()
     else:
         _launch(command, args, device)
@@ -51,7 +51,7 @@ def _launch(command: Sequence[str], args: LaunchArgument, device: str) -> None:
         kind = choose_device(device).type
         if kind != "cpu" and slots > (count := device_counts()[kind]):
             raise InputError(f"This node has {count} {kind} devices, not {slots}. Ask for fewer.")
-        words, variables = hand_over(command)
+        words, variables = move_tokens_to_env(command)
         os.environ.update(variables)
         for name in variables:
             stack.callback(os.environ.pop, name)
@@ -105,8 +105,8 @@ def _torchrun(options: Sequence[str], slots: int) -> None:
 
     os.environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // slots, 1)))
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")  # for the last checkpoint
-    if (PACKAGE.parent / "setup.py").exists():  # a clone's script runs that clone's code
-        paths = (str(PACKAGE.parent), os.environ.get("PYTHONPATH"))
+    if (PACKAGE_DIR.parent / "setup.py").exists():  # a clone's script runs that clone's code
+        paths = (str(PACKAGE_DIR.parent), os.environ.get("PYTHONPATH"))
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     logging.disable(logging.ERROR)  # it would bury a rank's error under its own account of it
     try:
@@ -115,13 +115,13 @@ def _torchrun(options: Sequence[str], slots: int) -> None:
         codes = {rank: failure.exitcode for rank, failure in error.failures.items()}
         rank = min(codes, key=lambda rank: (codes[rank] == -signal.SIGTERM, codes[rank] > 0))
         if codes[rank] > 0:
-            raise ShownError(max(codes.values())) from None
+            raise AlreadyReportedError(max(codes.values())) from None
         raise ScullerError(
             f"Rank {rank} was killed by {signal.Signals(-codes[rank]).name}, perhaps for lack of "
             "memory. Run the same command to resume."
         ) from None
     except SignalException as error:
-        raise ShownError(128 + error.sigval) from None
+        raise AlreadyReportedError(128 + error.sigval) from None
     except DistError as error:
         raise ScullerError(
             f"The nodes lost each other, or never met: {first_line(error)}. Run the same command "

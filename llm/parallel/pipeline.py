@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 from torch.nn import functional as F
 
-from llm.data.batches import Batch
+from llm.data.batching.batches import Batch
 from llm.modeling.runner import Runner
-from llm.parallel.plan import Plan
+from llm.parallel.plan import ParallelPlan
 
 
-class Chunk(nn.Module):
+class ModelChunk(nn.Module):
     """The modules that a rank runs in one go. Under sharding, calling it gathers their weights."""
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
@@ -34,11 +34,16 @@ class Pipeline:
     """
 
     def __init__(
-        self, plan: Plan, runner: Runner, chunks: dict[int, Chunk], group: Any, dtype: torch.dtype
+        self,
+        plan: ParallelPlan,
+        runner: Runner,
+        chunks: dict[int, ModelChunk],
+        group: Any,
+        dtype: torch.dtype,
     ) -> None:
         self.plan, self.runner, self.chunks, self.group = plan, runner, chunks, group
         self.dtype, self.last = dtype, len(plan.chunks) - 1
-        self.split = plan.degrees.tensor if plan.splits_length else 1
+        self.split = plan.parallel_dims.tensor if plan.sequence_parallel else 1
         self.room, self.weight = 0, 1.0
         self.batches: Sequence[Batch] = ()
         self.outputs: list[Tensor] = []

@@ -11,12 +11,12 @@ from peft.tuners.lora import LoraLayer
 
 from llm.arguments import ModelArgument, TrainingArguments
 from llm.errors import Faults
-from llm.modeling import anatomy
-from llm.modeling.families import family_of
-from llm.modeling.loading import origin_of
-from llm.modeling.packed import PackedLinear
+from llm.families.table import spec_of
+from llm.modeling import structure
+from llm.modeling.loading.builder import origin_of
 from llm.modeling.precision import Precision
 from llm.modeling.runner import Runner
+from llm.modeling.tuners.qlora import QuantizedLinear
 
 TENSOR_FAMILIES = (
     *("gemma", "gemma2", "gemma3_text", "granite", "llama"),
@@ -28,20 +28,20 @@ _SPLITS = dict.fromkeys(("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"), 
 _SPLITS |= {"o_proj": 1, "down_proj": 1, "embed_tokens": 0, "lm_head": 0}
 
 
-class Plan:
+class ParallelPlan:
     """Building one refuses a model that cannot be divided so."""
 
     def __init__(self, model: Any, args: TrainingArguments) -> None:
-        self.model, self.args, self.degrees = model, args, args.degrees
+        self.model, self.args, self.parallel_dims = model, args, args.parallel_dims
         self.model_args = origin_of(model).args or ModelArgument()
-        self.core = anatomy.core_of(model)
-        self.splits_length = self.degrees.tensor > 1 and self.model_args.sequence_parallel
-        self.virtual = self.model_args.virtual_pp_degree if self.degrees.pipeline > 1 else 1
+        self.core = structure.unwrap_peft(model)
+        self.sequence_parallel = self.parallel_dims.tensor > 1 and self.model_args.sequence_parallel
+        self.virtual = self.model_args.virtual_pp_degree if self.parallel_dims.pipeline > 1 else 1
         # Runs of layers, in order. Chunk n is on stage n % stages.
         self.chunks: list[range] = []
-        if self.degrees.divides:
-            layers = len(anatomy.decoder_layers(self.core, self.degrees.cause or ""))
-            count = self.degrees.pipeline * self.virtual
+        if self.parallel_dims.splits_model:
+            layers = len(structure.decoder_layers(self.core, self.parallel_dims.cause or ""))
+            count = self.parallel_dims.pipeline * self.virtual
             # Rounded up, so the last chunk, which has the loss too, is never the longer.
             ends = [-(-layers * number // count) for number in range(count + 1)]
             self.chunks = list(itertools.starmap(range, itertools.pairwise(ends)))
@@ -49,29 +49,29 @@ class Plan:
 
     def runner(self, precision: Precision, device: torch.device | None = None) -> Runner:
         args, recompute = copy.copy(self.model_args), self.args.recompute
-        if self.degrees.pipeline > 1 and args.differs("pp_recompute_interval"):
+        if self.parallel_dims.pipeline > 1 and args.is_non_default("pp_recompute_interval"):
             recompute &= args.pp_recompute_interval > 0
             args.recompute_num_layers = args.pp_recompute_interval
         borders = [chunk.start for chunk in self.chunks]
         runner = Runner(
             self.model, precision, self.args.fast_path, args, recompute, borders, device
         )
-        runner.has_stems = not self.degrees.divides
+        runner.allows_shared_prefix = not self.parallel_dims.splits_model
         return runner
 
     def describe(self) -> Iterator[str]:
-        yield self.degrees.describe() + "; sequence parallel" * self.splits_length
-        for stage in range(self.degrees.pipeline) if len(self.chunks) > 1 else ():
+        yield self.parallel_dims.describe() + "; sequence parallel" * self.sequence_parallel
+        for stage in range(self.parallel_dims.pipeline) if len(self.chunks) > 1 else ():
             runs = (f"{chunk[0]}-{chunk[-1]}" for chunk in self.chunks_on(stage).values())
             yield f"stage {stage}: layers {', '.join(runs)}"
-        if (stages := self.degrees.pipeline) > 1:
+        if (stages := self.parallel_dims.pipeline) > 1:
             count = self.args.gradient_accumulation_steps
             slots = (count + -count % stages) * self.virtual + stages - 1
             idle = 1 - count * self.virtual / slots
             yield f"With {count} micro-batches in a step, a stage is idle {idle:.0%} of the time."
 
     def chunks_on(self, stage: int) -> dict[int, range]:
-        return dict(list(enumerate(self.chunks))[stage :: self.degrees.pipeline])
+        return dict(list(enumerate(self.chunks))[stage :: self.parallel_dims.pipeline])
 
     def split_dim(self, name: str) -> int | None:
         """The dimension of this weight that tensor ranks split, if any."""
@@ -79,13 +79,15 @@ class Plan:
         dim = next((_SPLITS[part] for part in parts if part in _SPLITS), None)
         # LoRA's factor on the other side is whole, and so is the bias of a sum over ranks.
         is_whole = "lora_A" in parts if dim == 0 else "lora_B" in parts or parts[-1] == "bias"
-        return None if is_whole or self.degrees.tensor == 1 else dim
+        return None if is_whole or self.parallel_dims.tensor == 1 else dim
 
     def is_partial(self, name: str) -> bool:
         """Whether each tensor rank has this whole weight, but only a term of its gradient."""
-        is_inside = anatomy.lies_in(name, "self_attn") or anatomy.lies_in(name, "mlp")
-        is_whole = self.degrees.tensor > 1 and self.split_dim(name) is None
-        return is_whole and (is_inside or self.splits_length)
+        is_inside = structure.is_inside_module(name, "self_attn") or structure.is_inside_module(
+            name, "mlp"
+        )
+        is_whole = self.parallel_dims.tensor > 1 and self.split_dim(name) is None
+        return is_whole and (is_inside or self.sequence_parallel)
 
     def modules_of(self, chunk: int) -> list[Any]:
         """All that a chunk computes with."""
@@ -98,40 +100,46 @@ class Plan:
         return [*ends, *(decoder.layers[number] for number in self.chunks[chunk])]
 
     def _faults(self, layers: int) -> Iterator[str]:
-        degrees, config = self.degrees, self.core.config
-        kind = config.model_type if family_of(config) else f"{config.model_type} (not a fast one)"
+        parallel_dims, config = self.parallel_dims, self.core.config
+        kind = config.model_type if spec_of(config) else f"{config.model_type} (not a fast one)"
         for name, degree, known in (
-            ("tensor_parallel_degree", degrees.tensor, TENSOR_FAMILIES),
-            ("pipeline_parallel_degree", degrees.pipeline, PIPELINE_FAMILIES),
+            ("tensor_parallel_degree", parallel_dims.tensor, TENSOR_FAMILIES),
+            ("pipeline_parallel_degree", parallel_dims.pipeline, PIPELINE_FAMILIES),
         ):
             if degree > 1 and kind not in known:
                 yield f"{name} knows {', '.join(sorted(known))}, and not {kind}. Use sharding."
                 return
-        if degrees.tensor > 1 and config.num_key_value_heads % degrees.tensor:
+        if parallel_dims.tensor > 1 and config.num_key_value_heads % parallel_dims.tensor:
             yield (
-                f"tensor_parallel_degree = {degrees.tensor} does not divide the model's "
+                f"tensor_parallel_degree = {parallel_dims.tensor} does not divide the model's "
                 f"{config.num_key_value_heads} key heads. Choose one that does, or use sharding."
             )
         if len(self.chunks) > layers:
             yield (
-                f"pipeline_parallel_degree x virtual_pp_degree = {degrees.pipeline} x "
+                f"pipeline_parallel_degree x virtual_pp_degree = {parallel_dims.pipeline} x "
                 f"{self.virtual} is more than the model's {layers} layers. Lower one."
             )
-        if degrees.pipeline > 1 and getattr(config, "output_router_logits", False):
-            yield degrees.refusal("output_router_logits", "the balancing loss spans all layers")
-        if degrees.stage and getattr(config, "layerdrop", 0):
-            yield degrees.refusal("layerdrop", "ranks would gather different layers")
-        is_packed = any(isinstance(module, PackedLinear) for module in self.model.modules())
+        if parallel_dims.pipeline > 1 and getattr(config, "output_router_logits", False):
+            yield parallel_dims.refusal(
+                "output_router_logits", "the balancing loss spans all layers"
+            )
+        if parallel_dims.stage and getattr(config, "layerdrop", 0):
+            yield parallel_dims.refusal("layerdrop", "ranks would gather different layers")
+        is_packed = any(isinstance(module, QuantizedLinear) for module in self.model.modules())
         if is_packed or origin_of(self.model).scheme:
-            yield degrees.refusal("A quantized model", "packed weights are not divided")
+            yield parallel_dims.refusal("A quantized model", "packed weights are not divided")
         if isinstance(self.model, PeftModel) and not self._is_plain_lora():
-            yield degrees.refusal("This adapter", "it is more than LoRA on the decoder's layers")
+            yield parallel_dims.refusal(
+                "This adapter", "it is more than LoRA on the decoder's layers"
+            )
 
     def _is_plain_lora(self) -> bool:
-        inside = set(anatomy.decoder_layers(self.core, "").modules())
+        inside = set(structure.decoder_layers(self.core, "").modules())
         adapted = [module for module in self.model.modules() if isinstance(module, LoraLayer)]
         trained = (name for name, weight in self.model.named_parameters() if weight.requires_grad)
-        if self.degrees.tensor * self.degrees.pipeline == 1:  # sharding takes single rows too
+        if (
+            self.parallel_dims.tensor * self.parallel_dims.pipeline == 1
+        ):  # sharding takes single rows too
             trained = (name for name in trained if ".trainable_tokens_delta." not in name)
         return (
             self.model.peft_type == "LORA"
@@ -143,7 +151,7 @@ class Plan:
         )
 
 
-def part_of(size: int, rank: int, ranks: int) -> range:
+def shard_range(size: int, rank: int, ranks: int) -> range:
     """A rank's part of a dimension, as `torch.chunk`, FSDP and DTensor all cut it."""
     each = -(-size // ranks)
     return range(min(rank * each, size), min((rank + 1) * each, size))

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from llm import atomic
-from llm.arguments.degrees import Degrees
+from llm.arguments.parallel_dims import ParallelDims
 from llm.errors import InputError, ScullerError
 from llm.outputs import Output
 
@@ -22,14 +22,18 @@ _BUCKET_BYTES = 2**26
 class Ranks:
     """In a single process, it is all trivial. Tensor ranks are neighbours, so they share a node."""
 
-    def __init__(self, degrees: Degrees | None = None) -> None:
+    def __init__(self, parallel_dims: ParallelDims | None = None) -> None:
         joined = dist.is_available() and dist.is_initialized()
         self.rank = dist.get_rank() if joined else 0
         self.size = dist.get_world_size() if joined else 1
-        self.degrees = degrees if degrees and degrees.divides else Degrees(self.size)
+        self.parallel_dims = (
+            parallel_dims
+            if parallel_dims and parallel_dims.splits_model
+            else ParallelDims(self.size)
+        )
         # Tensor ranks compute one thing together, so they must draw the same random numbers.
-        self.noise_stream, self.tensor_rank = divmod(self.rank, self.degrees.tensor)
-        self.stage, self.data_rank = divmod(self.noise_stream, self.degrees.data)
+        self.rng_rank, self.tensor_rank = divmod(self.rank, self.parallel_dims.tensor)
+        self.stage, self.data_rank = divmod(self.rng_rank, self.parallel_dims.data)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -40,11 +44,13 @@ class Ranks:
 
     def total(self, numbers: Sequence[float]) -> list[float]:
         """The sums over the data ranks. The last stage, which has the loss, speaks for each."""
-        degrees = self.degrees
-        rows = self.gather(numbers)[-degrees.data * degrees.tensor :: degrees.tensor]
+        parallel_dims = self.parallel_dims
+        rows = self.gather(numbers)[
+            -parallel_dims.data * parallel_dims.tensor :: parallel_dims.tensor
+        ]
         return [sum(column) for column in zip(*rows, strict=True)]
 
-    def on_first(self, work: Callable[[], T]) -> T:
+    def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Runs `work` on rank 0 alone. Every rank waits, and gets its result or its error."""
         outcome: Any = None
         if self.rank == 0:
@@ -61,21 +67,21 @@ class Ranks:
     def sharing(self, staging: Callable[[], AbstractContextManager[Path]]) -> Iterator[Path]:
         """Rank 0 opens a folder for all to write in, and publishes it once all have."""
         with ExitStack() as stack:
-            folder = self.on_first(lambda: stack.enter_context(staging()))
-            with atomic.explaining(atomic.destination_of(folder)):
+            folder = self.on_rank_zero(lambda: stack.enter_context(staging()))
+            with atomic.explaining_write_errors(atomic.destination_of(folder)):
                 yield folder
             self.gather(None)
-            self.on_first(stack.close)
+            self.on_rank_zero(stack.close)
 
     @contextmanager
-    def claiming(self, output: Output, resumes: bool) -> Iterator[None]:
+    def claim_output(self, output: Output, resumes: bool) -> Iterator[None]:
         """Rank 0 holds the claim on an output for all, and all hear of a refusal."""
         with ExitStack() as stack:
-            self.on_first(lambda: stack.enter_context(output.claimed(resumes)))
-            output.is_rerun = self.on_first(lambda: output.is_rerun)
+            self.on_rank_zero(lambda: stack.enter_context(output.claimed(resumes)))
+            output.is_rerun = self.on_rank_zero(lambda: output.is_rerun)
             yield
 
-    def check_shared(self, folder: Path) -> None:
+    def check_shared_folder(self, folder: Path) -> None:
         """Each rank reads the checkpoints, and may write a part of them."""
         if self.size == 1:
             return
@@ -87,14 +93,14 @@ class Ranks:
                     "output_dir on a file system that all nodes share."
                 )
 
-    def copy_from_first(self, tensors: Iterable[Tensor], device: torch.device) -> None:
+    def broadcast_from_rank_zero(self, tensors: Iterable[Tensor], device: torch.device) -> None:
         """They travel by the device, since a user's own group may have no backend for the host."""
         for tensor in tensors if self.size > 1 else ():
             dist.broadcast(sent := tensor.data.to(device), 0)
             tensor.data.copy_(sent)
 
 
-def sum_over(group: Any, tensors: Sequence[Tensor], device: torch.device) -> None:
+def all_reduce_sum(group: Any, tensors: Sequence[Tensor], device: torch.device) -> None:
     """Sums each tensor over the group's ranks, in place: in fp32, and many to a collective."""
     bucket: list[Tensor] = []
     filled = 0

@@ -10,12 +10,12 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from llm.arguments.pretrain import SPLITS, CorpusArgument
+from llm.arguments.commands.pretrain import SPLITS, CorpusArgument
 from llm.data.examples import Example
-from llm.data.indexed.duplicates import repeated_in
-from llm.data.indexed.samples import VERSION, Sample, Windows, blended
+from llm.data.indexed.duplicates import documents_repeated_in
+from llm.data.indexed.samples import VERSION, Sample, SampleWindows, blend_indices
 from llm.errors import InputError
-from llm.pretraining.sources import Ingredient
+from llm.pretraining.sources import CorpusSource
 
 logger = logging.getLogger(__name__)
 
@@ -35,19 +35,19 @@ class Corpus:
     def __init__(
         self,
         args: CorpusArgument,
-        inputs: Sequence[Ingredient],
+        inputs: Sequence[CorpusSource],
         split: str,
         seed: int,
         most: int = -1,
     ) -> None:
         self.args, self.split, self._is_asked = args, split, bool(most)
-        self.inputs: list[Ingredient] = []
-        self.windows: list[Windows] = []
+        self.inputs: list[CorpusSource] = []
+        self.windows: list[SampleWindows] = []
         self._repeated: list[int] = []
         trained = _documents(args, inputs, "train")
         for each, documents in _documents(args, inputs, split):
             unseen = documents if split == "train" else _unseen(each, documents, trained)
-            windows = Windows(
+            windows = SampleWindows(
                 each.file, unseen, args.max_seq_length, seed, each.cache, split != "train"
             )
             if len(documents) and not len(unseen):
@@ -94,7 +94,9 @@ class Corpus:
 
     def samples(self, numbers: range) -> list[Sample]:
         if self._scored is None:
-            chosen = blended(self.weights, range(numbers.start, max(numbers.stop, numbers.start)))
+            chosen = blend_indices(
+                self.weights, range(numbers.start, max(numbers.stop, numbers.start))
+            )
         else:
             chosen = self._scored[numbers.start : numbers.stop]
         return [self.windows[source][number] for source, number in chosen[:: numbers.step]]
@@ -159,8 +161,8 @@ class Corpus:
 
 
 def _documents(
-    args: CorpusArgument, inputs: Sequence[Ingredient], split: str
-) -> list[tuple[Ingredient, range]]:
+    args: CorpusArgument, inputs: Sequence[CorpusSource], split: str
+) -> list[tuple[CorpusSource, range]]:
     """A split's own files, or else its share of each training file."""
     own = {each.split for each in inputs} - {"train"}
     if split in own:
@@ -171,13 +173,13 @@ def _documents(
 
 
 def _unseen(
-    held: Ingredient, documents: range, trained: Sequence[tuple[Ingredient, range]]
+    held: CorpusSource, documents: range, trained: Sequence[tuple[CorpusSource, range]]
 ) -> range | NDArray[Any]:
     """The documents that training has no copy of. Finding them is slow, so it is cached."""
     facts = [(each.scan, len(each.file), some) for each, some in [(held, documents), *trained]]
     others = [(each.file, some) for each, some in trained]
     repeated = held.cache.get(
-        ["repeated", *facts], lambda: repeated_in(held.file, documents, others)
+        ["repeated", *facts], lambda: documents_repeated_in(held.file, documents, others)
     )
     if not len(repeated):
         return documents

@@ -7,17 +7,17 @@ import torch
 
 from llm.arguments.base import warn_unused
 from llm.arguments.methods import unused_in_run
-from llm.data.batches import Step
-from llm.modeling.packed import count_parameters
+from llm.data.batching.batches import Step
 from llm.modeling.precision import choose_precision
-from llm.parallel.plan import Plan
-from llm.pretraining.preparing import Prepared
+from llm.modeling.tuners.qlora import count_parameters
+from llm.parallel.plan import ParallelPlan
+from llm.pretraining.preflight import PreparedRun
 from llm.pretraining.steps import WindowCollator
 from llm.pretraining.throughput import flops_per_token
 from llm.training.dry_run import DONE, planned_device, print_memory, print_section, show_config
 
 
-def dry_run(prepared: Prepared) -> None:
+def dry_run(prepared: PreparedRun) -> None:
     run, args = prepared.run, prepared.run.training
     device, length = planned_device(args), run.corpus.max_seq_length
     precision = choose_precision(args, device)
@@ -47,7 +47,7 @@ def dry_run(prepared: Prepared) -> None:
                 f"{samples:,} samples, {tokens:,} tokens, {tokens * flops:.3g} FLOP",
             ],
         )
-        runner = (plan := Plan(model, args)).runner(precision)
+        runner = (plan := ParallelPlan(model, args)).runner(precision)
         collate = WindowCollator(run.corpus, runner.flat, runner.prefix, None)
         batch = collate([[np.zeros(length + 1, np.int64)]] * args.per_device_train_batch_size)
         print_memory(plan, runner, [Step([batch])], device)
@@ -58,7 +58,7 @@ def dry_run(prepared: Prepared) -> None:
     print(DONE)
 
 
-def _data(prepared: Prepared, samples: int) -> Iterator[str]:
+def _data(prepared: PreparedRun, samples: int) -> Iterator[str]:
     for split, corpus in prepared.splits.items():
         is_train = split == "train"
         scored = f"of {corpus.total:,} are scored at the end"

@@ -4,14 +4,12 @@ import math
 from collections.abc import Callable
 
 from llm.arguments import TrainingArguments
-from llm.arguments.pretrain import DECAYS, ScheduleArgument
+from llm.arguments.commands.pretrain import DECAYING_SCHEDULES, ScheduleArgument
 
 
-def rate_factor(
-    args: TrainingArguments, schedule: ScheduleArgument
-) -> Callable[[int], float] | None:
+def lr_factor(args: TrainingArguments, schedule: ScheduleArgument) -> Callable[[int], float] | None:
     """The share of the peak rate after so many steps. None for a schedule of transformers' own."""
-    if args.lr_scheduler_type not in (*DECAYS, "constant_with_warmup"):
+    if args.lr_scheduler_type not in (*DECAYING_SCHEDULES, "constant_with_warmup"):
         return None
     # Under a ramp, steps and samples are not in proportion.
     clock: Callable[[int], int] = schedule.ramp(args).consumed if schedule.counts_samples else int
@@ -25,7 +23,7 @@ def rate_factor(
     def factor(steps: int) -> float:
         if (now := clock(steps)) < warmup:
             return now / warmup
-        if args.lr_scheduler_type not in DECAYS:
+        if args.lr_scheduler_type not in DECAYING_SCHEDULES:
             return 1.0
         done = min((now - warmup) / max(end - warmup, 1), 1)
         left = (

@@ -15,19 +15,19 @@ import numpy as np
 from filelock import FileLock
 
 from llm import atomic
-from llm.arguments.paths import cache_home, data_fault, locate
-from llm.arguments.preprocess import NO_TOKENIZER
-from llm.arguments.pretrain import CorpusArgument
-from llm.data.account import Account
+from llm.arguments.commands.preprocess import NO_TOKENIZER
+from llm.arguments.commands.pretrain import CorpusArgument
+from llm.arguments.paths import cache_home, data_fault, resolve_path
+from llm.data.account import RowAccount
 from llm.data.cache import file_digest
-from llm.data.folders import INDEX_CACHE, text_files
 from llm.data.indexed.documents import find_corpus
 from llm.data.indexed.files import IndexedFile, mode_like, prefix_of
 from llm.data.indexed.preprocessing import preprocess
 from llm.data.indexed.provenance import read_provenance
 from llm.data.indexed.samples import IndexCache
-from llm.data.sources import Source
-from llm.data.split_names import HELD_OUT, by_split
+from llm.data.sources.folders import INDEX_CACHE, text_files
+from llm.data.sources.source import Source
+from llm.data.sources.split_names import HELD_OUT, group_by_split
 from llm.errors import Faults, InputError
 
 logger = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ _SAMPLED, _ENOUGH_TOKENS = 32, 2000
 
 
 @dataclass
-class Ingredient:
+class CorpusSource:
     name: str
     file: IndexedFile
     cache: IndexCache
@@ -92,13 +92,13 @@ class Ingredient:
 
 def missing_inputs(args: CorpusArgument) -> Iterator[str]:
     for name, _ in args.sources:
-        if not prefix_of(locate(name)) and data_fault(name):
+        if not prefix_of(resolve_path(name)) and data_fault(name):
             yield f"input_dir: {name!r} is no file, folder, or prefix of a .bin and .idx. Check it."
 
 
 def open_inputs(
     args: CorpusArgument, tokenizer: Any, quiet: bool, splits: Collection[str]
-) -> list[Ingredient]:
+) -> list[CorpusSource]:
     """A file weighs as its tokens do: within its folder, or among all if no weights are given.
 
     Dev and test files are opened only if they are to be scored, in place of a share of the rest.
@@ -130,9 +130,9 @@ def open_inputs(
 
 def _contents(name: str) -> list[tuple[str, Path | Source]]:
     """The indexed prefixes or else the text, each with its split."""
-    if not (prefixes := _prefixes(locate(name))):
+    if not (prefixes := _prefixes(resolve_path(name))):
         return list(find_corpus(name).items())
-    splits = by_split([Path(f"{prefix}.idx") for prefix in prefixes])
+    splits = group_by_split([Path(f"{prefix}.idx") for prefix in prefixes])
     held_out = {file: split for split in HELD_OUT for file in splits.get(split, ())}
     return [(held_out.get(Path(f"{prefix}.idx"), "train"), prefix) for prefix in prefixes]
 
@@ -168,17 +168,20 @@ def _check_unread(folder: Path, prefixes: list[Path]) -> None:
         logger.warning(f"{folder} has indexed files, so these are not read: {names:.200}.")
 
 
-def _indexed(prefix: Path, args: CorpusArgument) -> Ingredient:
-    file, folder = IndexedFile(prefix), locate(args.data_cache or str(prefix.parent / INDEX_CACHE))
-    return Ingredient(str(prefix), file, IndexCache(folder, mode_like(file.files)))
+def _indexed(prefix: Path, args: CorpusArgument) -> CorpusSource:
+    file, folder = (
+        IndexedFile(prefix),
+        resolve_path(args.data_cache or str(prefix.parent / INDEX_CACHE)),
+    )
+    return CorpusSource(str(prefix), file, IndexCache(folder, mode_like(file.files)))
 
 
 def _tokenized(
     name: str, source: Source, args: CorpusArgument, tokenizer: Any, quiet: bool
-) -> Ingredient:
+) -> CorpusSource:
     if tokenizer is None:
         raise InputError(f"{name} is text, and there is no tokenizer. {NO_TOKENIZER}")
-    root = locate(args.data_cache) if args.data_cache else cache_home() / "corpora"
+    root = resolve_path(args.data_cache) if args.data_cache else cache_home() / "corpora"
     folder = root / _key(source, args, tokenizer)
     root.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
@@ -196,15 +199,15 @@ def _tokenized(
                 atomic.publish(staged, folder, last=[_ACCOUNT])
     rows = {key: value for key, value in account.summary().items() if key.startswith("rows_")}
     cache = IndexCache(folder, mode_like(source.files))
-    return Ingredient(name, IndexedFile(folder / "text"), cache, rows)
+    return CorpusSource(name, IndexedFile(folder / "text"), cache, rows)
 
 
-def _cached_account(folder: Path) -> Account | None:
+def _cached_account(folder: Path) -> RowAccount | None:
     """None unless the folder's files are whole."""
     with suppress(OSError, ValueError, TypeError, AttributeError):
         saved = json.loads((folder / _ACCOUNT).read_bytes())
         if all(saved.pop(name, None) == digest for name, digest in _checksums(folder).items()):
-            return Account(**saved)
+            return RowAccount(**saved)
     return None
 
 

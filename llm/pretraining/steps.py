@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from llm.arguments.pretrain import CorpusArgument
-from llm.arguments.ramp import Ramp
-from llm.data.batches import Batch, Step
+from llm.arguments.batch_rampup import BatchRampup
+from llm.arguments.commands.pretrain import CorpusArgument
+from llm.data.batching.batches import Batch, Step
+from llm.data.batching.layout import Layout
 from llm.data.indexed.samples import Sample
-from llm.data.layout import Layout
 from llm.pretraining.corpus import Corpus
 
 
@@ -50,10 +50,20 @@ class WindowCollator:
         grid = np.zeros((3, math.prod(shape)), np.int64)
         grid[0, places], grid[1, places], grid[2, places] = inputs, positions + self.prefix, 1
         counted = inputs != self.end if self.args.eod_mask_loss else slice(None)
-        input_ids, position_ids, uses = torch.from_numpy(grid).view(3, *shape)
-        predictors, wanted = torch.from_numpy(places[counted]), torch.from_numpy(targets[counted])
+        input_ids, position_ids, use_counts = torch.from_numpy(grid).view(3, *shape)
+        logit_indices, wanted = (
+            torch.from_numpy(places[counted]),
+            torch.from_numpy(targets[counted]),
+        )
         return Batch(
-            input_ids, position_ids, uses, predictors, wanted, layout, len(samples), len(inputs)
+            input_ids,
+            position_ids,
+            use_counts,
+            logit_indices,
+            wanted,
+            layout,
+            len(samples),
+            len(inputs),
         )
 
     def _runs(self, sample: Sample) -> Iterator[_Run]:
@@ -77,7 +87,7 @@ class CorpusSteps:
 
     corpus: Corpus
     collator: WindowCollator
-    ramp: Ramp
+    ramp: BatchRampup
     count: int
     batch_size: int
     ranks: Any
@@ -93,7 +103,7 @@ class CorpusSteps:
         self.batch_size = max(self.batch_size, tokens // self.corpus.args.max_seq_length)
 
     def step(self, number: int) -> Step:
-        numbers = self.ramp.samples(number)[self.ranks.data_rank :: self.ranks.degrees.data]
+        numbers = self.ramp.samples(number)[self.ranks.data_rank :: self.ranks.parallel_dims.data]
         ours, size = self.corpus.samples(numbers), self.batch_size
         groups = [ours[start : start + size] for start in range(0, len(ours), size)]
         return Step.of(lambda groups: Step(list(map(self.collator, groups))), groups)

@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from llm.modeling import anatomy
+from llm.modeling import structure
 from llm.modeling.devices import describe_hardware
 from quantization.architectures import head_size
-from quantization.sites import matrix
+from quantization.input_groups import weight_matrix
 
 # NVIDIA's dense 16-bit TFLOP/s, by the first of these whose words a device's name has.
 _PEAKS = {
@@ -23,12 +23,12 @@ _PEAKS = {
 
 def flops_per_token(model: Any, length: int) -> float:
     """Of the products in a forward and a backward pass. Recomputing does not count, as in MFU."""
-    core = anatomy.core_of(model)
+    core = structure.unwrap_peft(model)
     config = core.config.get_text_config()
-    layers = [*anatomy.inner_linears(core).values(), core.get_output_embeddings()]
+    layers = [*structure.decoder_linears(core).values(), core.get_output_embeddings()]
     # A frozen weight takes no gradient of its own.
-    total = sum((4 + 2 * w.requires_grad) * w.numel() for w in map(matrix, layers))
-    for weight in anatomy.expert_weights(core).values():
+    total = sum((4 + 2 * w.requires_grad) * w.numel() for w in map(weight_matrix, layers))
+    for weight in structure.expert_weights(core).values():
         total += (4 + 2 * weight.requires_grad) * weight[0].numel() * config.num_experts_per_tok
     heads = getattr(config, "num_attention_heads", 0)
     width = heads and heads * head_size(config)

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
-from llm.arguments.pretrain import Pretraining
-from llm.arguments.ramp import Ramp
+from llm.arguments.batch_rampup import BatchRampup
+from llm.arguments.commands.pretrain import PretrainConfig
 from llm.pretraining.corpus import Corpus
-from llm.pretraining.schedule import rate_factor
+from llm.pretraining.schedule import lr_factor
 from llm.pretraining.steps import CorpusSteps, WindowCollator
 from llm.pretraining.throughput import flops_per_token, known_peak
 from llm.training import SFTTrainer
-from llm.training.identity import CORPUS, DECAY, Identity
+from llm.training.checkpointing.identity import CORPUS_KEY, DECAY_KEYS, Identity
 
 _SHAPING = (
     "max_seq_length",
@@ -29,10 +29,10 @@ class Pretrainer(SFTTrainer):
     splits: dict[str, Any]
 
     def __init__(
-        self, model: Any, run: Pretraining, splits: dict[str, Any], tokenizer: Any
+        self, model: Any, run: PretrainConfig, splits: dict[str, Any], tokenizer: Any
     ) -> None:
         self.run, self.ramp = run, run.schedule.ramp(run.training)
-        self.more_arguments = (run.architecture, run.tokenizer, run.schedule)
+        self.extra_arguments = (run.architecture, run.tokenizer, run.schedule)
         interval = run.training.save_strategy == "steps" and run.schedule.rampup_save_interval
         super().__init__(
             model,
@@ -54,7 +54,7 @@ class Pretrainer(SFTTrainer):
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         corpus, size = eval_dataset or self.eval_dataset, self.settings.per_device_eval_batch_size
-        ramp = Ramp(size * self.ranks.degrees.data)
+        ramp = BatchRampup(size * self.ranks.parallel_dims.data)
         return self._steps(corpus, ramp, math.ceil(len(corpus) / ramp.full), size)
 
     def _score(self, dataset: Any, prefix: str) -> dict[str, float]:
@@ -67,7 +67,7 @@ class Pretrainer(SFTTrainer):
         return scores
 
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
-        if factor := rate_factor(self.settings, self.run.schedule):
+        if factor := lr_factor(self.settings, self.run.schedule):
             self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(
                 optimizer or self.optimizer, factor
             )
@@ -89,12 +89,14 @@ class Pretrainer(SFTTrainer):
         self.results |= {f"train_{name}": value for name, value in speeds.items()}
         return output
 
-    def more_identity(self) -> Identity:
+    def extra_identity(self) -> Identity:
         run = self.run
         identity = {name: getattr(run.corpus, name) for name in _SHAPING}
-        identity |= {name: getattr(run.schedule, name) for name in ("rampup_batch_size", *DECAY)}
+        identity |= {
+            name: getattr(run.schedule, name) for name in ("rampup_batch_size", *DECAY_KEYS)
+        }
         # The corpus's fingerprint has only a sample of its tokens.
-        identity[CORPUS] = [each.scan[2] for each in self.train_dataset.inputs]
+        identity[CORPUS_KEY] = [each.scan[2] for each in self.train_dataset.inputs]
         if not run.model.continue_training:  # another device or version draws other numbers
             identity["model (its weights)"] = "random"
         return identity
@@ -107,7 +109,7 @@ class Pretrainer(SFTTrainer):
         }
         return speeds | ({"mfu": speeds["tflops_per_device"] / self.peak} if self.peak else {})
 
-    def _steps(self, corpus: Corpus, ramp: Ramp, count: int, size: int) -> CorpusSteps:
+    def _steps(self, corpus: Corpus, ramp: BatchRampup, count: int, size: int) -> CorpusSteps:
         end = getattr(self.processing_class, "eos_token_id", None)
         collator = WindowCollator(corpus.args, self.runner.flat, self.runner.prefix, end)
         return CorpusSteps(corpus, collator, ramp, count, size, self.ranks)

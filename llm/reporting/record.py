@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from llm import __version__
-from llm.arguments.paths import PACKAGE
+from llm.arguments.paths import PACKAGE_DIR
 from llm.errors import InputError
 
 NAME = "run.json"
@@ -34,7 +34,7 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
-def heading(
+def record_header(
     command: str, name: str, group: str | None, status: str, started: str
 ) -> dict[str, Any]:
     """What every command's record starts with."""
@@ -99,13 +99,15 @@ def _version(package: str) -> str | None:
 
 def _commit() -> str | None:
     """The commit of a clone or of a build, ending in `-dirty` if its files had been edited."""
-    if (PACKAGE / "COMMIT").is_file():
-        return (PACKAGE / "COMMIT").read_text().strip()
-    if not (PACKAGE.parent / ".git").exists():
+    if (PACKAGE_DIR / "COMMIT").is_file():
+        return (PACKAGE_DIR / "COMMIT").read_text().strip()
+    if not (PACKAGE_DIR.parent / ".git").exists():
         return None
     describe = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     try:
-        result = subprocess.run(describe, cwd=PACKAGE, capture_output=True, text=True, check=False)
+        result = subprocess.run(
+            describe, cwd=PACKAGE_DIR, capture_output=True, text=True, check=False
+        )
     except OSError:
         return None
     return result.stdout.strip() or None

@@ -17,7 +17,7 @@ class Column(NamedTuple):
     # 1 where more is better, and -1 where less is.
     better: int = 0
     # Whether it is left out where no row has it.
-    is_extra: bool = False
+    is_optional: bool = False
 
 
 class Cell(NamedTuple):
@@ -32,7 +32,7 @@ class Cell(NamedTuple):
 
 _HEAD = (
     Column("name", "Name"),
-    Column("status", "Status", is_extra=True),
+    Column("status", "Status", is_optional=True),
     Column("model", "Model"),
 )
 _INFERENCE = Column("inference", "Inference tokens/s", ",.0f", 1)
@@ -41,9 +41,9 @@ SCORES = (
     Column("gsm8k", "GSM8K %", ".1f", 1),
     Column("arc", "ARC %", ".1f", 1),
     Column("ceval", "C-Eval %", ".1f", 1),
-    Column("mmlu", "MMLU %", ".1f", 1, is_extra=True),
-    Column("choice", "Own questions %", ".1f", 1, is_extra=True),
-    Column("ppl", "Perplexity", ".2f", -1, is_extra=True),
+    Column("mmlu", "MMLU %", ".1f", 1, is_optional=True),
+    Column("choice", "Own questions %", ".1f", 1, is_optional=True),
+    Column("ppl", "Perplexity", ".2f", -1, is_optional=True),
 )
 COLUMNS = {
     TUNING: (
@@ -60,7 +60,7 @@ COLUMNS = {
         Column("epochs", "Epochs", ".3g"),
         Column("memory", "Memory, GiB", ".2f", -1),
         Column("samples", "Samples/s", ",.2f", 1),
-        Column("tokens", "Tokens/s", ",.0f", 1, is_extra=True),
+        Column("tokens", "Tokens/s", ",.0f", 1, is_optional=True),
         _INFERENCE,
         Column("train_loss", "Train loss", ".4f", -1),
         _EVAL_LOSS,
@@ -71,10 +71,10 @@ COLUMNS = {
         Column("data", "Calibration data"),
         Column("method", "Method"),
         Column("bits", "Bits", "g"),
-        Column("format", "Format", is_extra=True),
-        Column("size", "Size, MB", ",.1f", -1, is_extra=True),
+        Column("format", "Format", is_optional=True),
+        Column("size", "Size, MB", ",.1f", -1, is_optional=True),
         _INFERENCE,
-        _EVAL_LOSS._replace(is_extra=True),
+        _EVAL_LOSS._replace(is_optional=True),
         *SCORES,
     ),
 }
@@ -89,7 +89,7 @@ class Table:
     def __post_init__(self) -> None:
         self.notes: list[str] = []
         known = {key for entry in self.entries for key in (*entry.texts, *entry.measures)}
-        self.columns = [c for c in COLUMNS[self.kind] if c.key in known or not c.is_extra]
+        self.columns = [c for c in COLUMNS[self.kind] if c.key in known or not c.is_optional]
         self.rows = list(zip(*map(self._cells, self.columns), strict=True))
 
     @property

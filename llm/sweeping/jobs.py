@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from llm.arguments import DataArgument
-from llm.arguments.evaluate import parse_eval
-from llm.arguments.finetune import Run, parse_finetune
-from llm.arguments.merge import parse_merge
-from llm.arguments.paths import SOURCES, locate
-from llm.arguments.quant import SWITCHES
-from llm.arguments.quantize import BATCHING
-from llm.arguments.sweep import Keys, SweepArgument, as_word
+from llm.arguments.commands.evaluate import parse_eval
+from llm.arguments.commands.finetune import FinetuneConfig, parse_finetune
+from llm.arguments.commands.merge import parse_merge
+from llm.arguments.commands.quantize import BATCHING_FIELDS
+from llm.arguments.commands.sweep import Keys, SweepArgument, as_word
+from llm.arguments.paths import MODEL_PATH_FIELDS, resolve_path
+from llm.arguments.quant import QUANT_SWITCHES
 from llm.errors import Faults, InputError
 
 _PARSERS: dict[str, Callable[[list[str]], Any]] = {
@@ -34,7 +34,7 @@ _LOADING = (
 )
 _NOT_FOR_MERGING = ("tokenizer_name_or_path", "dequantize")
 _DATA = [field.name for field in dataclasses.fields(DataArgument)]
-_NOT_FOR_CALIBRATING = (*BATCHING, "eval_with_do_generation", "save_generation_output")
+_NOT_FOR_CALIBRATING = (*BATCHING_FIELDS, "eval_with_do_generation", "save_generation_output")
 # They change no result.
 _INCIDENTAL = ("device", "disable_tqdm", "run_group", "output_dir")
 
@@ -73,17 +73,20 @@ class Job:
     def settings(self) -> Keys:
         """What makes it this job. Secrets are masked."""
         found = {
-            k: v for group in self.parsed for k, v in group.to_dict().items() if group.differs(k)
+            k: v
+            for group in self.parsed
+            for k, v in group.to_dict().items()
+            if group.is_non_default(k)
         }
         found |= {} if self.source else self.inputs
         return {k: v for k, v in found.items() if k not in _INCIDENTAL}
 
 
-class Planner:
+class SweepPlan:
     """Building one parses every job's keys, and reports all faults together."""
 
     def __init__(self, args: SweepArgument) -> None:
-        self.args, self.root = args, locate(args.output_dir or "").absolute()
+        self.args, self.root = args, resolve_path(args.output_dir or "").absolute()
         self.group = args.run_group or self.root.name
         self.jobs: list[Job] = []
         self.remarks: list[str] = []
@@ -96,7 +99,7 @@ class Planner:
         self.raise_faults()
 
     @contextmanager
-    def blaming(self, job: Job) -> Iterator[None]:
+    def collecting_faults(self, job: Job) -> Iterator[None]:
         """Keeps a job's faults, and silences what its own log will say anyway."""
         logging.disable(logging.WARNING)
         try:
@@ -119,9 +122,9 @@ class Planner:
         tunes = "finetune" in args.chain
         if not self._add(tuning, {}, is_run=tunes):
             return
-        run: Run = tuning.parsed
+        run: FinetuneConfig = tuning.parsed
         model, is_trained = run.model, tunes and run.training.do_train
-        shared = {key: getattr(model, key) for key in _ACCESS if model.differs(key)}
+        shared = {key: getattr(model, key) for key in _ACCESS if model.is_non_default(key)}
         base = {"model_name_or_path": model.model_name_or_path}
         has_adapter = bool(model.has_adapter if is_trained else model.adapter_field)
         field = "prefix_path" if model.prefix_tuning else "lora_path"
@@ -129,7 +132,7 @@ class Planner:
             inputs = {field if has_adapter else "model_name_or_path": str(tuning.folder)}
         else:
             inputs = {field: getattr(model, field)} if has_adapter else {}
-        loading = {key: getattr(model, key) for key in _LOADING if model.differs(key)}
+        loading = {key: getattr(model, key) for key in _LOADING if model.is_non_default(key)}
 
         def after(source: Job | None, verb: str, name: str, where: Path, keys: Keys) -> Job:
             made = {"model_name_or_path": str(source.folder)} if source else {}
@@ -168,11 +171,16 @@ class Planner:
             job.keys |= {"run_name": job.name, "run_group": self.group}
             if self.args.devices:
                 job.keys["device"] = self.args.devices[0].partition(":")[0]
-        with self.blaming(job):
-            if job.verb == "finetune" and (switches := job.keys.keys() & set(SWITCHES)):
+        with self.collecting_faults(job):
+            if job.verb == "finetune" and (switches := job.keys.keys() & set(QUANT_SWITCHES)):
                 raise InputError(f"{min(switches)} belongs in quant or quant_variants. Move it.")
             if not is_run:  # only its model and any data are of use
-                if idle := given.keys() - {*_DATA, *_ACCESS, *SOURCES, "allow_other_base"}:
+                if idle := given.keys() - {
+                    *_DATA,
+                    *_ACCESS,
+                    *MODEL_PATH_FIELDS,
+                    "allow_other_base",
+                }:
                     raise InputError(f"{min(idle)} is for finetune, which stages lacks. Move it.")
                 stand_ins |= {"do_ptq": True, "quant_type": "weight_only_int8", "do_train": False}
             job.parsed = _PARSERS[job.verb](job.words(stand_ins))
@@ -182,11 +190,11 @@ class Planner:
         return bool(job.parsed)
 
 
-def _calibration(run: Run, own: Keys) -> Keys:
+def _calibration(run: FinetuneConfig, own: Keys) -> Keys:
     """The run's data keys, unless the export names data of its own."""
     if own.keys() & {"dataset_name_or_path", "dataset"}:
         return {}
-    given = [name for name in _DATA if run.data.was_given(name) and run.data.differs(name)]
+    given = [name for name in _DATA if run.data.was_given(name) and run.data.is_non_default(name)]
     return {name: getattr(run.data, name) for name in given if name not in _NOT_FOR_CALIBRATING}
 
 

@@ -11,22 +11,22 @@ import torch
 from llm.arguments import DataArgument, ModelArgument, TrainingArguments
 from llm.arguments.base import warn_unused
 from llm.arguments.methods import unused_in_run
-from llm.data import Examples, survey
-from llm.data.batches import Step
-from llm.data.blocks import check_not_empty
-from llm.data.steps import Dealer, Steps
+from llm.data import Examples, preview
+from llm.data.batching.batches import Step
+from llm.data.batching.steps import EpochSteps, MicroBatcher
 from llm.data.stream import Stream
-from llm.display import show
+from llm.data.token_blocks import check_not_empty
+from llm.display import print_sanitized
 from llm.errors import Faults, InputError
 from llm.modeling.devices import choose_device, total_memory
-from llm.modeling.loading import build_skeleton
+from llm.modeling.loading.builder import build_skeleton
 from llm.modeling.precision import choose_precision, dtype_name
 from llm.modeling.runner import Runner
-from llm.parallel.plan import Plan
-from llm.training.memory import estimate_memory
-from llm.training.memory_check import ways_to_save
-from llm.training.optimizers import galore_weights
-from llm.training.preflight import inspect
+from llm.parallel.plan import ParallelPlan
+from llm.training.memory.check import ways_to_save
+from llm.training.memory.estimate import estimate_memory
+from llm.training.optim.setup import galore_weights
+from llm.training.preflight import collect_faults
 
 DONE = "This was a dry run: no weights were loaded, and output_dir is untouched."
 _SAMPLED_STEPS, _LARGEST_STEPS = 200, 20
@@ -35,7 +35,7 @@ _SEARCHED_STEPS, _SEARCHED_EPOCHS = 100_000, 20
 
 def dry_run(model_args: ModelArgument, data_args: DataArgument, args: TrainingArguments) -> None:
     """Prints the report, even if the device or the output folder would stop the run here."""
-    report(model_args, data_args, args, *inspect(model_args, data_args, args))
+    report(model_args, data_args, args, *collect_faults(model_args, data_args, args))
 
 
 def report(
@@ -55,9 +55,9 @@ def report(
         rows = splits["train"].account.read
         sections["Scope"] = iter([f"lazy: the figures for train are of its first {rows:,} rows."])
     sections |= {
-        "Examples": survey.show_examples(next(iter(splits.values())), tokenizer),
-        "Tokens in an example": survey.show_lengths(splits),
-        "Rows": survey.show_rows(splits),
+        "Examples": preview.show_examples(next(iter(splits.values())), tokenizer),
+        "Tokens in an example": preview.show_lengths(splits),
+        "Rows": preview.show_rows(splits),
     }
     for title, lines in sections.items():
         print_section(title, lines)
@@ -73,14 +73,14 @@ def report(
 
 
 def print_section(title: str, lines: Iterable[str]) -> None:
-    show(title, *(f"  {line}" for line in lines), "")
+    print_sanitized(title, *(f"  {line}" for line in lines), "")
 
 
 def show_config(*groups: Any) -> Iterator[str]:
     """The keys that differ from their defaults, and then all that do not."""
     values = {key: (value, group) for group in groups for key, value in group.to_dict().items()}
     pairs = {key: f"{json.dumps(key)}: {json.dumps(v)}" for key, (v, _) in values.items()}
-    changed = [key for key, (_, group) in values.items() if group.differs(key)]
+    changed = [key for key, (_, group) in values.items() if group.is_non_default(key)]
     yield from (pairs[key] for key in changed)
     line = "Defaults:"
     for key in (key for key in values if key not in changed):
@@ -95,11 +95,13 @@ def _plan(model_args: ModelArgument, args: TrainingArguments, train: Examples) -
     device = planned_device(args)
     precision = choose_precision(args, device)
     skeleton = build_skeleton(model_args, precision)
-    runner = (plan := Plan(skeleton, args)).runner(precision)
+    runner = (plan := ParallelPlan(skeleton, args)).runner(precision)
     padded = train.args.pad_to_max_length or args.autotuner_benchmark
     collator = runner.collator(dataclasses.replace(train.args, pad_to_max_length=padded), True)
     sizes = (args.per_device_train_batch_size, args.gradient_accumulation_steps)
-    steps = Steps(train, Dealer(collator, *sizes, world_size=args.degrees.data), args.order_seed)
+    steps = EpochSteps(
+        train, MicroBatcher(collator, *sizes, world_size=args.parallel_dims.data), args.order_seed
+    )
     total = args.total_steps(len(steps))
     epochs = "" if train.args.lazy else f": {total / len(steps):.3g} epochs of {len(steps):,}"
     count = f"{total:,} steps{epochs}. A step is {steps.describe()}, on {args.processes} device(s)."
@@ -115,7 +117,9 @@ def planned_device(args: TrainingArguments) -> torch.device:
         return torch.device("meta")
 
 
-def print_memory(plan: Plan, runner: Runner, steps: Iterable[Step], device: torch.device) -> None:
+def print_memory(
+    plan: ParallelPlan, runner: Runner, steps: Iterable[Step], device: torch.device
+) -> None:
     args = plan.args
     if args.processes > 1:
         print_section("Mesh", plan.describe())
@@ -142,7 +146,7 @@ def _ways_to_fit(args: TrainingArguments, runner: Runner) -> Iterator[str]:
     yield "a lower max_length"
 
 
-def _savings(steps: Steps, total: int) -> Iterator[str]:
+def _savings(steps: EpochSteps, total: int) -> Iterator[str]:
     numbers = range(0, total, -(-total // _SAMPLED_STEPS))
     lengths, units = steps.dataset.lengths, steps.units
     tokens = padded = computed = shared = 0
@@ -152,7 +156,7 @@ def _savings(steps: Steps, total: int) -> Iterator[str]:
             tokens, padded = tokens + int(sizes.sum()), padded + int(sizes.max()) * len(sizes)
         step = steps.step(number)
         computed += step.counts()[3]
-        shared += sum(b.tokens - int(b.uses.count_nonzero()) for b in step.batches)
+        shared += sum(b.tokens - int(b.use_counts.count_nonzero()) for b in step.batches)
         shared -= step.stem[0].length if step.stem else 0
     scope = "" if len(numbers) == total else f", in {len(numbers)} sampled steps"
     filler = computed - (tokens - shared)
@@ -164,7 +168,7 @@ def _savings(steps: Steps, total: int) -> Iterator[str]:
     yield f"  this run computes: {computed:,} ({computed / padded:.0%})"
 
 
-def _largest(steps: Steps, total: int) -> Iterator[Step]:
+def _largest(steps: EpochSteps, total: int) -> Iterator[Step]:
     """The steps that have the largest micro-batches, by their tokens and by their longest row."""
     lengths = steps.dataset.lengths.tolist()
     members = [[lengths[m] for m in steps.units.members(u)] for u in range(len(steps.units))]

@@ -13,10 +13,14 @@ from torch import Tensor
 from llm.arguments import DataArgument
 from llm.data.examples import Example
 from llm.data.stream import Stream
-from llm.evaluation.heldout import score_batches
-from llm.modeling.rounding import MOST_LOST, round_stochastically, wider_than_source
-from llm.parallel.pieces import local
-from llm.parallel.share import Share
+from llm.evaluation.heldout_loss import score_batches
+from llm.modeling.stochastic_rounding import (
+    MAX_LOST_SHARE,
+    round_stochastically,
+    wider_dtype_warning,
+)
+from llm.parallel.data_parallel import DataParallel
+from llm.parallel.weight_shard import local_tensor
 
 # A change in loss this small is no reason to double a model's size.
 _NOISE = 1e-4
@@ -28,7 +32,9 @@ _SAFE_IN_FP16 = 2.0**14
 class FinalRounding:
     """Build it while the model still has its starting weights. Every rank calls it."""
 
-    def __init__(self, share: Share, train: Any, dtype: torch.dtype, may_widen: bool) -> None:
+    def __init__(
+        self, share: DataParallel, train: Any, dtype: torch.dtype, may_widen: bool
+    ) -> None:
         """With `may_widen`, `dtype` is the source's, and a wider one may take its place."""
         self.share, self.dtype, self.fallback = share, dtype, ""
         self.probe: list[Example] = []
@@ -53,28 +59,28 @@ class FinalRounding:
         source = self.dtype
         with _largest_activations(self.share.runner.model) as peaks:
             tuned = self._loss()
-        peaks += [w.abs().max() for w in map(local, self.share.trained) if w.numel()]
+        peaks += [w.abs().max() for w in map(local_tensor, self.share.trained) if w.numel()]
         is_safe = all(self.share.ranks.gather(all(peak < _SAFE_IN_FP16 for peak in peaks)))
-        allowed = max(MOST_LOST * abs(self.first_loss - tuned), _NOISE)
+        allowed = max(MAX_LOST_SHARE * abs(self.first_loss - tuned), _NOISE)
         for dtype in dict.fromkeys([source, torch.float16] if is_safe else [source]):
             # On the host, since the gradients may never have needed this much of the device.
-            kept = [local(weight).to("cpu", copy=True) for weight in self.share.trained]
+            kept = [local_tensor(weight).to("cpu", copy=True) for weight in self.share.trained]
             self._round(dtype)
             if self._loss() - tuned <= allowed:
                 self.dtype = dtype
                 break
             for weight, exact in zip(self.share.trained, kept, strict=True):
-                local(weight).copy_(exact)
+                local_tensor(weight).copy_(exact)
             del kept
         else:
             self.dtype = torch.float32
         if self.dtype != source:
             weights = sum(weight.numel() for weight in self.share.whole.parameters())
-            self.fallback = wider_than_source(source, self.dtype, weights, "tuning's gain")
+            self.fallback = wider_dtype_warning(source, self.dtype, weights, "tuning's gain")
 
     def _round(self, dtype: torch.dtype) -> None:
         for piece in self.share.pieces:
-            weight = local(piece.weight)
+            weight = local_tensor(piece.weight)
             if weight.dtype != torch.float32:
                 continue
             if piece.weight.requires_grad:

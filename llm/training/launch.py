@@ -6,15 +6,15 @@ from typing import Any
 
 from llm.checkpoint.checkpoints import Checkpoint
 from llm.data import Examples
-from llm.data.steps import StreamSteps
+from llm.data.batching.steps import StreamSteps
 from llm.data.stream import Stream
 from llm.errors import InputError, ScullerError, StoppedError
-from llm.parallel.plan import Plan
-from llm.training import resuming
-from llm.training.identity import Identity, model_identity, run_identity
-from llm.training.loop import Loop
-from llm.training.memory_check import MemoryCheck
-from llm.training.records import write_records
+from llm.parallel.plan import ParallelPlan
+from llm.training.checkpointing import resuming
+from llm.training.checkpointing.identity import Identity, model_identity, run_identity
+from llm.training.loop import TrainingLoop
+from llm.training.memory.check import MemoryCheck
+from llm.training.records.run_record import write_records
 
 
 def launch(trainer: Any, resume: str | PathLike[str] | bool | None) -> None:
@@ -28,20 +28,20 @@ def launch(trainer: Any, resume: str | PathLike[str] | bool | None) -> None:
             raise InputError(f"{start.path} is in the way. Set overwrite_output_dir to start anew.")
         return start
 
-    claim = ranks.claiming(trainer.output, resumes=True) if writes else nullcontext()
+    claim = ranks.claim_output(trainer.output, resumes=True) if writes else nullcontext()
     with claim, trainer.stop.listening():
-        start = ranks.on_first(find_start) if writes else None
+        start = ranks.on_rank_zero(find_start) if writes else None
         if writes:
-            ranks.check_shared(trainer.output.path)
+            ranks.check_shared_folder(trainer.output.path)
         steps = trainer.get_train_dataloader()
         # Several ranks could judge differently here. The command has checked for them already.
         if args.processes == 1 and isinstance(trainer.train_dataset, Examples | Stream):
-            plan, runner = Plan(trainer.model, args), trainer.runner
+            plan, runner = ParallelPlan(trainer.model, args), trainer.runner
             check = MemoryCheck(plan, runner, trainer.args.device, is_loaded=True)
             check(trainer.train_dataset)
             if isinstance(steps, StreamSteps):
                 steps.checks.append(check)
-        loop = Loop(trainer, steps, start)
+        loop = TrainingLoop(trainer, steps, start)
         if start and _seek(steps, start, identity, bool(explicit)):
             trainer.note(
                 f"An earlier release wrote {start.path}, and read the data differently. The run "
@@ -51,7 +51,7 @@ def launch(trainer: Any, resume: str | PathLike[str] | bool | None) -> None:
             state.best_model_checkpoint = state.best_global_step = state.best_metric = None
         # Nothing on disk changes until here, when the run is known to be able to start.
         if writes:
-            ranks.on_first(lambda: resuming.make_room(trainer.output, start))
+            ranks.on_rank_zero(lambda: resuming.prepare_output_dir(trainer.output, start))
         trainer.identity, trainer.branch = identity, resuming.branch_of(explicit, start)
         trainer.resumed_from = str(start.path) if start else None
         write_records(trainer, "running")
@@ -87,7 +87,7 @@ def _seek(steps: object, start: Checkpoint, identity: Identity, is_explicit: boo
 def _identity(trainer: Any) -> Identity:
     identity = run_identity(trainer.settings, trainer.train_dataset, trainer.eval_dataset)
     identity |= model_identity(trainer.share, trainer.settings)
-    identity |= trainer.remedy.identity() | trainer.more_identity()
+    identity |= trainer.token_fix.identity() | trainer.extra_identity()
     if optimizer := trainer.optimizer:  # the user's own, so the arguments do not describe it
         identity["optim"] = type(optimizer).__name__
         rates = [group.get("initial_lr", group["lr"]) for group in optimizer.param_groups]

@@ -16,46 +16,53 @@ from torch import Tensor
 from transformers import TrainerControl, TrainerState, set_seed
 
 from llm.checkpoint.checkpoints import Checkpoint
-from llm.data.batches import Batch, Step
-from llm.data.steps import Steps, StreamSteps
-from llm.display import show
+from llm.data.batching.batches import Batch, Step
+from llm.data.batching.steps import EpochSteps, StreamSteps
+from llm.display import print_sanitized
 from llm.errors import DivergedError, InputError, StoppedError, first_line
-from llm.modeling.anatomy import all_modules, all_weights
 from llm.modeling.devices import is_out_of_memory, peak_memory
+from llm.modeling.structure import all_modules, all_weights
+from llm.training.checkpointing.saving import (
+    check_finite,
+    read_model,
+    restore_checkpoint,
+    save_checkpoint,
+)
 from llm.training.final_rounding import FinalRounding
-from llm.training.meter import Meter, Tally
-from llm.training.method import count_trained
-from llm.training.records import write_records
-from llm.training.rules import rule_for
-from llm.training.saving import check_sound, read_model, restore_checkpoint, save_checkpoint
-from llm.training.token_budget import may_retry
-from llm.training.updates import WAY_OUT
+from llm.training.memory.token_budget import may_retry
+from llm.training.optim.update_hooks import update_hooks_for
+from llm.training.optim.updater import DIVERGED_ADVICE
+from llm.training.records.meter import Meter, Tally
+from llm.training.records.run_record import write_records
+from llm.training.records.tuning_method import count_trained
 
 logger = logging.getLogger(__name__)
 
 
-class Loop:
+class TrainingLoop:
     """One call of `train`, from its first step or a checkpoint to its last."""
 
-    def __init__(self, trainer: Any, steps: Steps | StreamSteps, start: Checkpoint | None) -> None:
+    def __init__(
+        self, trainer: Any, steps: EpochSteps | StreamSteps, start: Checkpoint | None
+    ) -> None:
         self.trainer, self.steps, self.args = trainer, steps, trainer.args
         self.state = self._fresh_state()
         self.learning_rate = math.nan
         # The places of the smallest micro-batch that ran out of memory.
         self.too_large = math.inf
         trainer.state, trainer.control, trainer.meter = self.state, TrainerControl(), Meter()
-        trainer.rule = rule_for(trainer.model, trainer.origin.args, self.state.max_steps)
+        trainer.rule = update_hooks_for(trainer.model, trainer.origin.args, self.state.max_steps)
         trainer.create_optimizer_and_scheduler(self.state.max_steps)
         handler = trainer.callback_handler
         handler.optimizer, handler.lr_scheduler = trainer.optimizer, trainer.lr_scheduler
         handler.train_dataloader = steps
-        trainer.share.start_alike()
+        trainer.share.broadcast_weights()
         self.rounding, settings = None, trainer.settings
         is_timed = settings.benchmark or settings.autotuner_benchmark
         if not (isinstance(trainer.model, PeftModel) or is_timed):
             train, is_auto = trainer.train_dataset, settings.save_dtype == "auto"
             self.rounding = FinalRounding(trainer.share, train, trainer.save_dtype, is_auto)
-        set_seed((self.args.seed + trainer.ranks.noise_stream) % 2**32)
+        set_seed((self.args.seed + trainer.ranks.rng_rank) % 2**32)
         if start:
             if start.step > self.state.max_steps:
                 raise InputError(
@@ -64,7 +71,7 @@ class Loop:
                 )
             restore_checkpoint(trainer, start)
             if trainer.ranks.rank == 0:  # printed, so that it shows without logging set up
-                show(f"Resuming from {start.path}, at step {start.step}.")
+                print_sanitized(f"Resuming from {start.path}, at step {start.step}.")
         self.earlier_logs = len(self.state.log_history)
         self.resumed = start.manifest["progress"] if start else {}
         steps.join_up_to(trainer.choose_token_budget(self.resumed.get("micro_batch_tokens")))
@@ -109,7 +116,7 @@ class Loop:
     def _begin(self) -> None:
         trained = count_trained(self.trainer.whole)
         ranks = self.trainer.ranks
-        where = ranks.degrees.describe() if ranks.size > 1 else self.args.device
+        where = ranks.parallel_dims.describe() if ranks.size > 1 else self.args.device
         logger.info(
             f"Training {trained:,} parameters for {self.state.max_steps:,} steps of "
             f"{self.steps.describe()}, on {where}."
@@ -132,14 +139,14 @@ class Loop:
         began = time.perf_counter()
         step = self._fetch()
         self._call("on_step_begin")
-        step.batches = trainer.share.evened(step.batches)
+        step.batches = trainer.share.pad_micro_batches(step.batches)
         targets, samples, tokens, computed = map(int, trainer.ranks.total(step.counts()))
 
         if not all(module.training for module in all_modules(trainer.model)):
             trainer.model.train()
         while True:
             total = self._gradient(step, targets)
-            trainer.share.sum_gradients()
+            trainer.share.all_reduce_gradients()
             trainer.rule.before_update(updater.scale)
             loss, applied = updater.clip(trainer.optimizer, total)
             if applied or not updater.lower_scale(state.global_step + 1, loss):
@@ -177,13 +184,15 @@ class Loop:
         """Returns the loss. A lone process that runs out of memory tries smaller micro-batches."""
         trainer = self.trainer
         while True:
-            while step.finer and step.largest >= self.too_large:
-                step = step.finer()
+            while step.split_smaller and step.largest >= self.too_large:
+                step = step.split_smaller()
             self._clear_gradients()
             try:
                 return self._accumulate(step, targets)
             except (RuntimeError, MemoryError) as error:
-                if not (may_retry(trainer.settings) and step.finer and is_out_of_memory(error)):
+                if not (
+                    may_retry(trainer.settings) and step.split_smaller and is_out_of_memory(error)
+                ):
                     raise
             self.too_large = step.largest
             trainer.note("The device ran out of memory, so large micro-batches are split further.")
@@ -201,7 +210,10 @@ class Loop:
                 self._call("on_substep_end")
             return loss
 
-        with updater.taking_gradients(trainer.optimizer, step), trainer.runner.computing_stem(step):
+        with (
+            updater.taking_gradients(trainer.optimizer, step),
+            trainer.runner.computing_shared_prefix(step),
+        ):
             return trainer.share.accumulate(step.batches, run, targets, updater.scale)
 
     def _fetch(self) -> Step:
@@ -264,7 +276,7 @@ class Loop:
     def _finish(self) -> None:
         trainer, state, run = self.trainer, self.state, self.trainer.meter.run
         if run.skipped_steps == run.steps:
-            raise DivergedError(f"No step had a finite loss and gradient. {WAY_OUT}")
+            raise DivergedError(f"No step had a finite loss and gradient. {DIVERGED_ADVICE}")
         if run.skipped_steps:
             trainer.note(f"{run.skipped_steps} of {run.steps} steps were skipped as not finite.")
         if isinstance(self.steps, StreamSteps):
@@ -274,7 +286,7 @@ class Loop:
             final = state.best_global_step
             read_model(trainer, Path(state.best_model_checkpoint))
             logger.info(f"The result is the best checkpoint, that of step {final}.")
-        check_sound(trainer)
+        check_finite(trainer)
         if rounding := self.rounding:
             rounding.apply()
             trainer.save_dtype = rounding.dtype

@@ -8,22 +8,22 @@ from llm.arguments import DataArgument, ModelArgument, TrainingArguments
 from llm.checkpoint.upload import check_system_prompt, check_upload
 from llm.data import load_splits
 from llm.errors import Faults
-from llm.evaluation.benchmarks import Benchmarks
-from llm.evaluation.replies import exchanges
-from llm.inference.engine import positions_for_text
+from llm.evaluation.benchmarks.suite import BenchmarkSuite
+from llm.evaluation.replies import prompts_and_references
+from llm.inference.engine import context_length
+from llm.modeling.data_checks import check_examples_fit
 from llm.modeling.devices import choose_device
-from llm.modeling.fit import check_fit
-from llm.modeling.loading import build_skeleton, load_tokenizer
+from llm.modeling.loading.builder import build_skeleton, load_tokenizer
+from llm.modeling.loading.pretrained import load_config
+from llm.modeling.loading.quantized import check_trainable, scheme_of
 from llm.modeling.precision import Precision
-from llm.modeling.pretrained import load_config
-from llm.modeling.quantized import check_trainable, scheme_of
-from llm.parallel.plan import Plan
-from llm.training import resuming
-from llm.training.identity import run_identity
-from llm.training.memory_check import check_before_loading
-from llm.training.optimizers import galore_weights
-from llm.training.output import RunOutput
-from llm.training.parent import check_schedule
+from llm.parallel.plan import ParallelPlan
+from llm.training.checkpointing import resuming
+from llm.training.checkpointing.identity import run_identity
+from llm.training.hf_arguments import check_schedule
+from llm.training.memory.check import check_before_loading
+from llm.training.optim.setup import galore_weights
+from llm.training.records.output import RunOutput
 
 
 def preflight(
@@ -33,12 +33,12 @@ def preflight(
     output: RunOutput | None = None,
 ) -> tuple[Any, dict[str, Any]]:
     """Returns the tokenizer and the splits that the run needs, once nothing is in its way."""
-    tokenizer, splits, faults = inspect(model_args, data_args, args, output=output)
+    tokenizer, splits, faults = collect_faults(model_args, data_args, args, output=output)
     faults.raise_any()
     return tokenizer, splits
 
 
-def inspect(
+def collect_faults(
     model_args: ModelArgument,
     data_args: DataArgument,
     args: TrainingArguments,
@@ -72,22 +72,22 @@ def inspect(
         if args.do_train and not model_args.has_adapter:
             check_trainable(scheme_of(config), model_args)
         skeleton = build_skeleton(model_args, Precision())
-        Plan(skeleton, args).runner(Precision())  # for its faults
+        ParallelPlan(skeleton, args).runner(Precision())  # for its faults
         if args.use_galore and args.do_train:
             galore_weights(skeleton, args)
     if config is not None:
         with faults.gather():
             tokenizer = load_tokenizer(model_args)
-            positions = None if skeleton is None else positions_for_text(skeleton)
+            positions = None if skeleton is None else context_length(skeleton)
             splits = load(data_args, tokenizer, args.splits, positions=positions)
             check_system_prompt(model_args, tokenizer)
             if skeleton is not None:
-                check_fit(skeleton, splits)
+                check_examples_fit(skeleton, splits)
             for split in splits.keys() - {"train"} if data_args.eval_with_do_generation else ():
-                exchanges(splits[split])
+                prompts_and_references(splits[split])
     if tokenizer and skeleton is not None and args.tasks:
         with faults.gather():
-            Benchmarks(args.tasks, tokenizer).check_fit(positions_for_text(skeleton))
+            BenchmarkSuite(args.tasks, tokenizer).check_fit(context_length(skeleton))
     # A dry run may be for another machine's device, and has an estimate of its own.
     if "train" in splits and not (faults or args.dry_run):
         with faults.gather():

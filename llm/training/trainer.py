@@ -22,50 +22,51 @@ from transformers.trainer_utils import PredictionOutput, TrainOutput
 from llm.arguments import GenerateArgument, TrainingArguments
 from llm.arguments.base import Arguments
 from llm.arguments.data import LAZY_NEEDS_STEPS
-from llm.arguments.degrees import GENERATES
 from llm.arguments.launch import world_size
-from llm.arguments.paths import locate
+from llm.arguments.parallel_dims import GENERATION_NEEDS_WHOLE_MODEL
+from llm.arguments.paths import resolve_path
 from llm.checkpoint.checkpoints import Checkpoint
 from llm.checkpoint.upload import upload
 from llm.data import Examples
-from llm.data.batches import Batch, Collator
-from llm.data.steps import Dealer, Steps, StreamSteps
+from llm.data.batching.batches import Batch, Collator
+from llm.data.batching.steps import EpochSteps, MicroBatcher, StreamSteps
 from llm.data.stream import Stream
 from llm.errors import InputError, StoppedError
 from llm.evaluation import Report
-from llm.evaluation.answers import AbandonedError
-from llm.evaluation.heldout import metrics, score_batches
-from llm.evaluation.replies import GENERATED
+from llm.evaluation.heldout_loss import loss_metrics, score_batches
+from llm.evaluation.inference_runner import EvaluationInterruptedError
+from llm.evaluation.replies import GENERATED_FILE
 from llm.inference.engine import NotFiniteError
-from llm.modeling.adapters import check_adapter
+from llm.modeling.data_checks import check_examples_fit
 from llm.modeling.devices import choose_device
-from llm.modeling.fit import check_fit
-from llm.modeling.hub_kernels import refusing_downloads
-from llm.modeling.loading import origin_of
+from llm.modeling.hub.hub_kernels import refusing_downloads
+from llm.modeling.loading.builder import origin_of
 from llm.modeling.precision import choose_precision
+from llm.modeling.tuners.adapters import check_adapter
 from llm.outputs import Output
-from llm.outputs.ledger import SAVE_MODEL
-from llm.parallel.group import join
-from llm.parallel.plan import Plan
+from llm.outputs.inventory import SAVE_MODEL
+from llm.parallel.data_parallel import parallelize
+from llm.parallel.plan import ParallelPlan
+from llm.parallel.process_group import join_process_group
 from llm.parallel.ranks import Ranks
-from llm.parallel.share import share_of
 from llm.reporting import record
-from llm.training import resuming, token_budget
-from llm.training.announce import announce
-from llm.training.identity import Identity
-from llm.training.judge import Judge
+from llm.training.checkpointing import resuming
+from llm.training.checkpointing.identity import Identity
+from llm.training.checkpointing.saving import STATE_FILE, check_finite, write_model
+from llm.training.generation_evaluator import GenerationEvaluator
+from llm.training.hf_arguments import check_schedule, check_unchanged, to_hf_arguments
 from llm.training.launch import launch
-from llm.training.meter import Meter
-from llm.training.optimizers import adapt_optimizer
-from llm.training.output import RunOutput
-from llm.training.parent import check_schedule, check_unchanged, parent_arguments
-from llm.training.progress import Progress
-from llm.training.records import RESULTS, write_json, write_records, write_text
-from llm.training.rules import Rule
-from llm.training.saving import STATE, check_sound, write_model
+from llm.training.memory import token_budget
+from llm.training.optim.setup import adapt_optimizer
+from llm.training.optim.update_hooks import UpdateHooks
+from llm.training.optim.updater import Updater
+from llm.training.records.meter import Meter
+from llm.training.records.output import RunOutput
+from llm.training.records.progress import ProgressCallback
+from llm.training.records.run_record import RESULTS_FILE, write_json, write_records, write_text
 from llm.training.signals import StopRequest
-from llm.training.untrained_tokens import make_learnable
-from llm.training.updates import Updater
+from llm.training.startup_warnings import warn_at_startup
+from llm.training.untrained_tokens import fix_untrained_tokens
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +85,7 @@ class SFTTrainer(transformers.Trainer):
     control: transformers.TrainerControl
     optimizer: Any
     # A subclass's own, for the run's record.
-    more_arguments: Sequence[Arguments] = ()
+    extra_arguments: Sequence[Arguments] = ()
 
     def __init__(
         self,
@@ -114,13 +115,15 @@ class SFTTrainer(transformers.Trainer):
         if isinstance(model, PeftModel):
             check_adapter(model)
         self.settings, self.origin = args, origin_of(model)
-        if args.degrees.divides and optimizers[0]:
-            raise InputError(args.degrees.refusal("Your optimizer", "it holds the whole weights"))
+        if args.parallel_dims.splits_model and optimizers[0]:
+            raise InputError(
+                args.parallel_dims.refusal("Your optimizer", "it holds the whole weights")
+            )
         self.splits: dict[str, Examples | Stream] = {}
         self.fallbacks: list[str] = []
         self.results: dict[str, float] = {}
         self.identity: Identity = {}
-        self.meter, self.stop, self.rule = Meter(), StopRequest(), Rule()
+        self.meter, self.stop, self.rule = Meter(), StopRequest(), UpdateHooks()
         self.started, self.token_budget = record.now(), 0
         self.resumed_from: str | None = None
         self.branch: str | None = None
@@ -131,20 +134,20 @@ class SFTTrainer(transformers.Trainer):
         device = choose_device(args.device)
         use_cache = getattr(model.config, "use_cache", True)
         self.model = self.whole = model
-        plan = Plan(model, args)
+        plan = ParallelPlan(model, args)
         train, dev = self._adopt("train", train_dataset), self._adopt("dev", eval_dataset)
         data_args = (split.args for split in self.splits.values())
-        groups = (self.origin.args, *data_args, *self.more_arguments, gen_args, args)
+        groups = (self.origin.args, *data_args, *self.extra_arguments, gen_args, args)
         resolved = {k: v for group in groups if group for k, v in group.to_dict().items()}
         self.output = RunOutput(self.command, *groups)
         # A model that the caller loaded is an input too.
         self.output.settings.setdefault("model_name_or_path", getattr(model, "name_or_path", None))
         self.output.check_writable()
         self._check_division()
-        join(args.device)
+        join_process_group(args.device)
         super().__init__(
             model=model,
-            args=parent_arguments(args, device, resolved),
+            args=to_hf_arguments(args, device, resolved),
             train_dataset=train,
             eval_dataset=dev,
             processing_class=processing_class,
@@ -155,18 +158,20 @@ class SFTTrainer(transformers.Trainer):
         self._set_up_callbacks()
 
         precision = choose_precision(args, device)
-        self.ranks = Ranks(args.degrees)
-        self.remedy = make_learnable(
+        self.ranks = Ranks(args.parallel_dims)
+        self.token_fix = fix_untrained_tokens(
             model, processing_class, train, args, bool(optimizers[0]), self._find_start
         )
         precision.cast(model)
-        self.share = share_of(plan, precision, device, self.ranks)
+        self.share = parallelize(plan, precision, device, self.ranks)
         self.runner, self.whole = self.share.runner, self.share.whole
-        self.runner.replaced_end = self.remedy.replaced_end
+        self.runner.replaced_end = self.token_fix.replaced_end
         self.updater = Updater(self.share, args)
-        self.judge = Judge(self, gen_args or GenerateArgument(seed=args.seed))
+        self.generation_evaluator = GenerationEvaluator(
+            self, gen_args or GenerateArgument(seed=args.seed)
+        )
         self._built_with = dict(vars(self.args))
-        announce(self)
+        warn_at_startup(self)
 
     def train(self, resume_from_checkpoint: str | PathLike[str] | bool | None = None) -> Any:
         """Trains, from the newest checkpoint in `output_dir` if there is one."""
@@ -227,7 +232,7 @@ class SFTTrainer(transformers.Trainer):
         ignore_keys: Sequence[str] | None = None,
         metric_key_prefix: str = "test",
     ) -> Any:
-        """Scores a test set. Only the result's `metrics` is filled, since no logits are kept."""
+        """Scores a test set. Only the result's `loss_metrics` is filled, since no logits are kept."""
         scores = self._score(test_dataset, metric_key_prefix)
         self.log(dict(scores))
         self.control = self.callback_handler.on_predict(self.args, self.state, self.control, scores)
@@ -236,8 +241,8 @@ class SFTTrainer(transformers.Trainer):
     def evaluate_tasks(self) -> Report:
         """Scores the benchmarks of `eval_tasks`. `save_results` then writes their report."""
         try:
-            report = self.judge.score_tasks()
-        except AbandonedError:
+            report = self.generation_evaluator.score_tasks()
+        except EvaluationInterruptedError:
             raise StoppedError("Stopped by a signal.", self.stop_signal()) from None
         scores = {f"eval_{name}": value for name, value in report.results.items()}
         self.results |= scores
@@ -246,10 +251,10 @@ class SFTTrainer(transformers.Trainer):
 
     def save_model(self, output_dir: str | PathLike[str] | None = None) -> None:
         """Saves the model or adapter with its tokenizer, by default in `output_dir`."""
-        path = self.output.path if output_dir is None else locate(str(output_dir))
+        path = self.output.path if output_dir is None else resolve_path(str(output_dir))
         # Inside `train`, as from a callback, a signal is the loop's to act on.
         with nullcontext() if self.is_in_train else self.stop.listening():
-            check_sound(self)
+            check_finite(self)
             with self.ranks.sharing(lambda: self._saving_model(path)) as staged:
                 write_model(self, staged, self.save_dtype)
             if not self.is_in_train and (signal := self.stop_signal()):
@@ -262,7 +267,7 @@ class SFTTrainer(transformers.Trainer):
             write_records(self, "finished")
             logger.info(f"Done. The results are in {self.output.path}.")
             # The other ranks do not wait, since a long upload would time them out.
-            if self.ranks.rank == 0 and self.origin.args and self.output.ledger.holds_model:
+            if self.ranks.rank == 0 and self.origin.args and self.output.inventory.holds_model:
                 upload(self.output, self.origin.args)
 
     def save_metrics(self, split: str, metrics: dict[str, float], combined: bool = True) -> None:
@@ -270,28 +275,28 @@ class SFTTrainer(transformers.Trainer):
         write_json(self, f"{split}_results.json", metrics)
         if combined:
             self.results |= metrics
-            write_json(self, RESULTS, self.results)
+            write_json(self, RESULTS_FILE, self.results)
 
     def save_state(self) -> None:
         self._check_output()
-        write_json(self, STATE, dataclasses.asdict(self.state))
+        write_json(self, STATE_FILE, dataclasses.asdict(self.state))
 
-    def get_train_dataloader(self) -> Steps | StreamSteps:
+    def get_train_dataloader(self) -> EpochSteps | StreamSteps:
         """The steps of an epoch, each with this process's micro-batches."""
         args, train = self.settings, self.train_dataset
         sizes = (args.per_device_train_batch_size, args.gradient_accumulation_steps)
-        dealer = self._dealer(self._collator(train, True), *sizes)
+        batcher = self._dealer(self._collator(train, True), *sizes)
         if isinstance(train, Stream):
             check = functools.partial(self._check, "train")
-            return StreamSteps(train, dealer, args.order_seed, args.max_steps, check)
-        return Steps(train, dealer, args.order_seed)
+            return StreamSteps(train, batcher, args.order_seed, args.max_steps, check)
+        return EpochSteps(train, batcher, args.order_seed)
 
-    def get_eval_dataloader(self, eval_dataset: Dataset | None = None) -> Steps:
+    def get_eval_dataloader(self, eval_dataset: Dataset | None = None) -> EpochSteps:
         """The batches of an evaluation, one to a step."""
         examples = self._adopt(None, self.eval_dataset if eval_dataset is None else eval_dataset)
         collator = self._collator(examples, training=False)
         size = self.settings.per_device_eval_batch_size
-        return Steps(examples, self._dealer(collator, size, 1))
+        return EpochSteps(examples, self._dealer(collator, size, 1))
 
     def get_total_train_batch_size(self, args: Any) -> int:
         return self.settings.global_batch
@@ -310,7 +315,7 @@ class SFTTrainer(transformers.Trainer):
             self.token_budget = token_budget.default_budget(self.runner, self.settings, earlier)
         return self.token_budget
 
-    def more_identity(self) -> Identity:
+    def extra_identity(self) -> Identity:
         """What else a subclass needs to be the same for a run to resume."""
         return {}
 
@@ -326,13 +331,17 @@ class SFTTrainer(transformers.Trainer):
 
     def _find_start(self) -> Checkpoint | None:
         explicit = self.settings.resume_from_checkpoint
-        return self.ranks.on_first(lambda: resuming.find_start(self.output, {}, explicit))
+        return self.ranks.on_rank_zero(lambda: resuming.find_start(self.output, {}, explicit))
 
     def _check_division(self) -> None:
-        degrees = self.settings.degrees
-        if degrees.divides and any(s.args.eval_with_do_generation for s in self.splits.values()):
-            raise InputError(degrees.refusal("eval_with_do_generation", GENERATES))
-        if degrees.pipeline > 1 and (name := self._overridden()):
+        parallel_dims = self.settings.parallel_dims
+        if parallel_dims.splits_model and any(
+            s.args.eval_with_do_generation for s in self.splits.values()
+        ):
+            raise InputError(
+                parallel_dims.refusal("eval_with_do_generation", GENERATION_NEEDS_WHOLE_MODEL)
+            )
+        if parallel_dims.pipeline > 1 and (name := self._overridden()):
             raise InputError(f"A pipeline would not call your {name}. Use sharding instead.")
 
     def _overridden(self) -> str | None:
@@ -342,20 +351,22 @@ class SFTTrainer(transformers.Trainer):
                 return name
         return None
 
-    def _dealer(self, collator: Collator, size: int, accumulation: int) -> Dealer:
-        return Dealer(collator, size, accumulation, self.ranks.data_rank, self.ranks.degrees.data)
+    def _dealer(self, collator: Collator, size: int, accumulation: int) -> MicroBatcher:
+        return MicroBatcher(
+            collator, size, accumulation, self.ranks.data_rank, self.ranks.parallel_dims.data
+        )
 
     def _check_output(self) -> None:
         """Only rank 0 writes, but all must hear if the folder is another job's."""
         if not self.identity:
-            self.ranks.on_first(self.output.check)
+            self.ranks.on_rank_zero(self.output.check)
 
     def _saving_model(self, path: Path) -> AbstractContextManager[Path]:
         if os.path.realpath(path) == os.path.realpath(self.output.path):
             return self.output.saving_model()
         output = Output(SAVE_MODEL, self.settings, path=path)
         output.job, output.settings = self.output.job, self.output.settings
-        return output.writing(finished=True, remove=output.ledger.files)
+        return output.writing(finished=True, remove=output.inventory.files)
 
     def _adopt(self, split: str | None, dataset: Dataset | None) -> Any:
         if dataset is None:
@@ -373,7 +384,7 @@ class SFTTrainer(transformers.Trainer):
         return data
 
     def _check(self, split: str, data: Examples | Stream) -> None:
-        check_fit(self.whole, {split: data})
+        check_examples_fit(self.whole, {split: data})
         for fallback in data.fallbacks:
             self.note(fallback)
 
@@ -390,14 +401,14 @@ class SFTTrainer(transformers.Trainer):
             name: self.get_eval_dataloader(part) for name, part in examples.by_data_set().items()
         }
 
-        def batches(steps: Steps) -> Iterator[Batch]:
+        def batches(steps: EpochSteps) -> Iterator[Batch]:
             for step in steps:
                 yield from step.batches
                 self.callback_handler.on_prediction_step(self.args, self.state, self.control)
 
         # Progress bars read its length, and nothing else.
         self.callback_handler.eval_dataloader = range(sum(map(len, loaders.values())))
-        scores = metrics(
+        scores = loss_metrics(
             {
                 name: score_batches(self.share, batches(s), lambda: self.stop.signal)
                 for name, s in loaders.items()
@@ -407,7 +418,7 @@ class SFTTrainer(transformers.Trainer):
             return {}
         try:
             scores |= self._judged(examples, prefix)
-        except AbandonedError:
+        except EvaluationInterruptedError:
             return {}
         except NotFiniteError:  # as with the loss, one overflow need not end the run
             self.note("An evaluation has only its loss, since the model's output was no number.")
@@ -421,23 +432,25 @@ class SFTTrainer(transformers.Trainer):
     def _judged(self, examples: Examples, prefix: str) -> dict[str, float]:
         scores: dict[str, float] = {}
         if examples.args.eval_with_do_generation:
-            scores, lines = self.judge.score_texts(examples)
+            scores, lines = self.generation_evaluator.score_texts(examples)
             if examples.args.save_generation_output:
                 self._check_output()
-                write_text(self, GENERATED, lines)
+                write_text(self, GENERATED_FILE, lines)
         if (
             prefix == "eval"
-            and self.judge.benchmarks
+            and self.generation_evaluator.benchmarks
             and self.settings.eval_tasks_strategy != "end"
         ):
-            scores |= self.judge.score_tasks().results
+            scores |= self.generation_evaluator.score_tasks().results
         return scores
 
     def _set_up_callbacks(self) -> None:
         self.pop_callback(DEFAULT_PROGRESS_CALLBACK)
         self.pop_callback(transformers.PrinterCallback)
-        self.add_callback(Progress())
+        self.add_callback(ProgressCallback())
         for callback in self.callback_handler.callbacks:
             if isinstance(callback, TensorBoardCallback):
                 folder = self.settings.logging_dir
-                callback.logging_dir = str(locate(folder) if folder else self.output.path / "runs")
+                callback.logging_dir = str(
+                    resolve_path(folder) if folder else self.output.path / "runs"
+                )

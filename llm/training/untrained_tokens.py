@@ -10,10 +10,10 @@ import numpy as np
 from llm.arguments import TrainingArguments
 from llm.checkpoint.checkpoints import Checkpoint
 from llm.data import Examples
+from llm.data.chat.templates import replaced_end, save_replaced_end, stop_tokens
 from llm.data.stream import Stream
-from llm.data.templates import replaced_end, save_replaced_end, stop_tokens
 from llm.errors import InputError
-from llm.modeling.untrained import TokenRows
+from llm.modeling.tuners.token_rows import TokenRows
 
 # Stored in checkpoints. Those of version 0.1, and their successors, have no value for it.
 IDENTITY_KEY = "handling of untrained tokens"
@@ -21,7 +21,7 @@ _TOKENS_AT_ONCE = 2**22
 
 
 @dataclass
-class Remedy:
+class UntrainedTokenFix:
     # The template's end of turn, and the trained token that the model learns to write instead.
     replaced_end: tuple[int, int] | None = None
     # The tokens whose rows were made trainable.
@@ -34,46 +34,46 @@ class Remedy:
         return {IDENTITY_KEY: None if self.is_withheld else value}
 
 
-def make_learnable(
+def fix_untrained_tokens(
     model: Any,
     tokenizer: Any,
     train: object,
     args: TrainingArguments,
     has_own_optimizer: bool,
     find_start: Callable[[], Checkpoint | None],
-) -> Remedy:
+) -> UntrainedTokenFix:
     """It may add trainable weights, so call it before the model is cast or divided."""
     if tokenizer is None:
-        return Remedy()
-    remedy = Remedy(replaced_end(tokenizer))
+        return UntrainedTokenFix()
+    token_fix = UntrainedTokenFix(replaced_end(tokenizer))
     names = tokenizer.convert_ids_to_tokens
     trains = any(weight.requires_grad for weight in model.parameters())
     if trains and isinstance(train, Examples | Stream):
         rows = TokenRows(model)
-        end, lacking = _diagnose(rows, tokenizer, train, remedy.replaced_end)
-        if (lacking or end != remedy.replaced_end) and _resumes_without_remedy(find_start):
+        end, lacking = _diagnose(rows, tokenizer, train, token_fix.replaced_end)
+        if (lacking or end != token_fix.replaced_end) and _resumes_without_remedy(find_start):
             note = (
                 "This run resumes as an earlier version began it, so the model may never learn to "
                 f"write {', '.join(names([*lacking, *(end or ())[:1]]))}. A new run would learn to."
             )
-            return Remedy(remedy.replaced_end, notes=[note], is_withheld=True)
+            return UntrainedTokenFix(token_fix.replaced_end, notes=[note], is_withheld=True)
         if lacking:
             _check_trainable(rows, names(lacking), args, has_own_optimizer)
             rows.train(lacking)
-        remedy.replaced_end, remedy.rows = end, lacking
+        token_fix.replaced_end, token_fix.rows = end, lacking
         save_replaced_end(tokenizer, end)
-    if remedy.replaced_end:
-        written, learned = names(list(remedy.replaced_end))
-        remedy.notes.append(
+    if token_fix.replaced_end:
+        written, learned = names(list(token_fix.replaced_end))
+        token_fix.notes.append(
             f"The base model never learned to write {written}, so replies are trained and scored "
             f"to end with {learned}. Both are saved as stop tokens."
         )
-    if remedy.rows:
-        remedy.notes.append(
-            f"The base model never learned to write {', '.join(names(remedy.rows))}, so their "
+    if token_fix.rows:
+        token_fix.notes.append(
+            f"The base model never learned to write {', '.join(names(token_fix.rows))}, so their "
             "output rows are trained too."
         )
-    return remedy
+    return token_fix
 
 
 def _diagnose(
@@ -117,7 +117,7 @@ def _check_trainable(
     obstacle = rows.why_not_trainable()
     if has_own_optimizer:
         obstacle = obstacle or "Your optimizer lacks those rows. Name them in new_special_tokens"
-    if rows.model is not rows.core and args.degrees.tensor * args.degrees.pipeline > 1:
+    if rows.model is not rows.core and args.parallel_dims.tensor * args.parallel_dims.pipeline > 1:
         obstacle = obstacle or "Tensor and pipeline parallelism cannot train them. Use sharding"
     if obstacle:
         raise InputError(

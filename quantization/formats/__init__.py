@@ -6,15 +6,15 @@ from typing import Any
 from torch import Tensor
 
 from quantization.errors import QuantizationError
-from quantization.formats import awq, compressed, gptq, own
-from quantization.formats.scheme import Coverage, Scheme, Stored
+from quantization.formats import awq, compressed_tensors, gptq, sculler
+from quantization.formats.scheme import Coverage, QuantizedLayer, Scheme
 
 FORMATS: dict[str, Any] = {
     "gptq": gptq,
     "gptq_v2": gptq,
     "awq": awq,
-    compressed.NAME: compressed,
-    own.NAME: own,
+    compressed_tensors.NAME: compressed_tensors,
+    sculler.NAME: sculler,
 }
 
 
@@ -25,21 +25,23 @@ def describe(scheme: Scheme, coverage: Coverage) -> dict[str, Any]:
 
 def parse(config: Mapping[str, Any]) -> Scheme:
     """Its errors are clauses, for the caller's sentence."""
-    method = own.NAME if own.KEY in config else config.get("quant_method")
+    method = sculler.NAME if sculler.KEY in config else config.get("quant_method")
     if method not in FORMATS:
-        raise QuantizationError(f"this version reads GPTQ, AWQ and {compressed.NAME}, not {method}")
+        raise QuantizationError(
+            f"this version reads GPTQ, AWQ and {compressed_tensors.NAME}, not {method}"
+        )
     try:
         return FORMATS[method].parse(config)
     except (KeyError, TypeError, AttributeError) as error:
         raise QuantizationError(f"its quantization_config is damaged ({error!r:.80})") from None
 
 
-def encode(name: str, layer: Stored, scheme: Scheme) -> dict[str, Tensor]:
+def encode(name: str, layer: QuantizedLayer, scheme: Scheme) -> dict[str, Tensor]:
     tensors = FORMATS[scheme.format].encode(layer, scheme)
     return {f"{name}.{field}": tensor.contiguous() for field, tensor in tensors.items()}
 
 
-def take_layers(tensors: dict[str, Tensor], scheme: Scheme) -> dict[str, Stored]:
+def take_layers(tensors: dict[str, Tensor], scheme: Scheme) -> dict[str, QuantizedLayer]:
     """Takes the quantized layers out of a file's tensors."""
     codec, layers = FORMATS[scheme.format], {}
     for name, _, mark in [key.rpartition(".") for key in tensors]:
@@ -58,7 +60,7 @@ def take_layers(tensors: dict[str, Tensor], scheme: Scheme) -> dict[str, Stored]
     return layers
 
 
-def _checked(layer: Stored, scheme: Scheme) -> Stored:
+def _checked(layer: QuantizedLayer, scheme: Scheme) -> QuantizedLayer:
     weight = layer.weight
     (outputs, inputs), size = weight.levels.shape, scheme.grid.group_size
     expected = (outputs, -(-inputs // (size or inputs)))

@@ -5,8 +5,16 @@ from typing import Any
 
 from torch import Tensor
 
-from quantization.formats.scheme import Coverage, Scheme, Stored, Tensors, pack, require, unpack
-from quantization.grid import Grid, Rounded
+from quantization.formats.scheme import (
+    Coverage,
+    QuantizedLayer,
+    Scheme,
+    Tensors,
+    pack,
+    require,
+    unpack,
+)
+from quantization.grid import Grid, QuantizedWeight
 
 MARK = "qweight"
 FIELDS = (MARK, "qzeros", "scales")
@@ -37,16 +45,16 @@ def parse(config: Mapping[str, Any]) -> Scheme:
     return Scheme("awq", Grid(require(config, "bits", 4), size if size > 0 else None, False))
 
 
-def encode(layer: Stored, scheme: Scheme) -> dict[str, Tensor]:
+def encode(layer: QuantizedLayer, scheme: Scheme) -> dict[str, Tensor]:
     levels, zeros = (
         pack(_shuffled(values.T, _ORDER), 4) for values in (layer.weight.levels, layer.weight.zeros)
     )
     return {MARK: levels, "qzeros": zeros, "scales": layer.weight.scales.T}
 
 
-def decode(tensors: Tensors, scheme: Scheme) -> Stored:
+def decode(tensors: Tensors, scheme: Scheme) -> QuantizedLayer:
     levels, zeros = (_shuffled(unpack(tensors[name], 4), _BACK).T for name in (MARK, "qzeros"))
-    return Stored(Rounded(levels.contiguous(), tensors["scales"].T, zeros))
+    return QuantizedLayer(QuantizedWeight(levels.contiguous(), tensors["scales"].T, zeros))
 
 
 def _shuffled(values: Tensor, order: list[int]) -> Tensor:

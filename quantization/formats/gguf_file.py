@@ -10,8 +10,8 @@ from torch import Tensor
 from quantization.architectures import has_window, head_size
 from quantization.errors import QuantizationError
 from quantization.formats.gguf_vocabulary import Vocabulary
-from quantization.formats.scheme import Stored
-from quantization.grid import Grid, Rounded
+from quantization.formats.scheme import QuantizedLayer
+from quantization.grid import Grid, QuantizedWeight
 
 NAME, BLOCK = "gguf", 32
 _ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
@@ -32,7 +32,7 @@ class GgufFile:
 
     def write(
         self,
-        tensors: Iterable[tuple[str, Tensor | Stored]],
+        tensors: Iterable[tuple[str, Tensor | QuantizedLayer]],
         model: Any,
         title: str,
         stops: Sequence[int],
@@ -46,7 +46,7 @@ class GgufFile:
         for key, tensor in tensors:
             if not (name := names.get_name(key, (".weight", ".bias"))):
                 raise QuantizationError(f"GGUF has no place for {key}. Use another format.")
-            if not isinstance(tensor, Stored):
+            if not isinstance(tensor, QuantizedLayer):
                 writer.add_tensor(name, self._paired(name, tensor).numpy())
                 continue
             bits = 8 if ".layers." not in key or not self.grid else self.grid.bits
@@ -104,7 +104,7 @@ class GgufFile:
         return plain / model.get_decoder().rotary_emb.inv_freq.float().cpu()
 
 
-def _blocks(weight: Rounded, bits: int) -> Tensor:
+def _blocks(weight: QuantizedWeight, bits: int) -> Tensor:
     """A block is its float16 scale, then signed bytes, or the nibbles of its two halves."""
     levels = weight.levels.unflatten(1, (-1, BLOCK))
     half = BLOCK // 2

@@ -8,15 +8,15 @@ from torch import Tensor
 
 from quantization.formats.scheme import (
     Coverage,
+    QuantizedLayer,
     Scheme,
-    Stored,
     Tensors,
-    own_groups,
+    irregular_groups,
     pack,
     require,
     unpack,
 )
-from quantization.grid import Grid, Rounded
+from quantization.grid import Grid, QuantizedWeight
 
 MARK = "qweight"
 FIELDS = (MARK, "qzeros", "scales", "g_idx")
@@ -50,7 +50,7 @@ def parse(config: Mapping[str, Any]) -> Scheme:
     return Scheme(version, grid)
 
 
-def encode(layer: Stored, scheme: Scheme) -> dict[str, Tensor]:
+def encode(layer: QuantizedLayer, scheme: Scheme) -> dict[str, Tensor]:
     weight, grid = layer.weight, scheme.grid
     # The file holds a zero less one, so 0 has no code. The mirrored grid has the same values.
     mirrors = weight.zeros == 0
@@ -64,10 +64,14 @@ def encode(layer: Stored, scheme: Scheme) -> dict[str, Tensor]:
     }
 
 
-def decode(tensors: Tensors, scheme: Scheme) -> Stored:
+def decode(tensors: Tensors, scheme: Scheme) -> QuantizedLayer:
     grid, scales = scheme.grid, tensors["scales"].T
     levels = unpack(tensors[MARK].T, grid.bits)
     zeros = unpack(tensors["qzeros"], grid.bits, len(scales)).T
     if scheme.format == "gptq":
         zeros = (zeros + 1) & grid.top
-    return Stored(Rounded(levels, scales, zeros, own_groups(tensors.get("g_idx"), scales.shape[1])))
+    return QuantizedLayer(
+        QuantizedWeight(
+            levels, scales, zeros, irregular_groups(tensors.get("g_idx"), scales.shape[1])
+        )
+    )

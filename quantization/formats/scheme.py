@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from quantization.errors import QuantizationError
-from quantization.grid import Grid, Rounded
+from quantization.grid import Grid, QuantizedWeight
 from quantization.recipe import Activations
 
 Tensors = Mapping[str, Tensor]
@@ -27,11 +27,11 @@ class Scheme:
 
 
 @dataclass(frozen=True)
-class Stored:
+class QuantizedLayer:
     """One linear layer, but for its bias."""
 
-    weight: Rounded
-    # The tensors of its `InputStep`.
+    weight: QuantizedWeight
+    # The tensors of its `InputTransform`.
     inputs: Tensors = field(default_factory=dict)
 
 
@@ -72,7 +72,7 @@ def require(config: Mapping[str, Any], key: str, *allowed: Any) -> Any:
     return value
 
 
-def own_groups(indices: Tensor | None, count: int) -> Tensor | None:
+def irregular_groups(indices: Tensor | None, count: int) -> Tensor | None:
     """A file's group for each input, or None where groups are even runs of neighbours."""
     if indices is None or (indices < 0).all():
         return None

@@ -19,16 +19,16 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from llm.arguments.reference import COMMANDS
 from llm.evaluation.journal import Journal
+from llm.training.progress import Progress
 from tokenizers import Tokenizer, decoders, models
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from llm import cli
 from llm.arguments import InferenceArgument, translation
 from llm.arguments.paths import PACKAGE
-from llm.arguments.reference import COMMANDS
 from llm.inference import load_pretrained
-from llm.training.progress import Progress
 
 # Takes the place of the working directory, which adapters and records name in full.
 HERE = "@HERE@"

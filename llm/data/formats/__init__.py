@@ -11,7 +11,7 @@ from typing import Any
 
 from llm.data.formats.arrow import parquet_rows
 from llm.data.formats.json_text import json_rows
-from llm.data.formats.rows import MARK, SET_ENCODING, Row
+from llm.data.formats.rows import BOM, SET_ENCODING, Row
 from llm.data.formats.tables import HeaderTest, table_rows
 from llm.errors import InputError, first_line
 
@@ -60,14 +60,14 @@ def read_rows(
 
 def read_text(path: Path, encoding: str | None) -> str:
     with _reading(path) as file:
-        return _as_text(path, file, encoding, "strict").read().removeprefix(MARK)
+        return _as_text(path, file, encoding, "strict").read().removeprefix(BOM)
 
 
 def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
     """Bytes that do not decode travel on, to be reported with their line."""
     with _reading(path) as file:
         text = _as_text(path, file, encoding, "surrogateescape")
-        yield text.readline().removeprefix(MARK)
+        yield text.readline().removeprefix(BOM)
         yield from text
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from llm.data.formats import rows
-from llm.data.formats.rows import Row, RowError, TooLarge
+from llm.data.formats.rows import Row, RowError, RowTooLargeError
 from llm.errors import InputError, first_line
 
 _BATCH = 256
@@ -64,7 +64,7 @@ def _checked(record: dict[str, Any]) -> dict[str, Any] | RowError:
         return _number(value) if isinstance(value, float) else value
 
     record = plain(record)
-    return record if size <= rows.MAX_CHARACTERS else TooLarge()
+    return record if size <= rows.MAX_CHARACTERS else RowTooLargeError()
 
 
 def _number(value: float) -> float | None:

@@ -9,7 +9,7 @@ from typing import Any, Self, TextIO
 
 from llm.arguments.limits import MAX_DEPTH
 from llm.data.formats import rows
-from llm.data.formats.rows import Row, RowError, TooLarge
+from llm.data.formats.rows import Row, RowError, RowTooLargeError
 from llm.errors import InputError
 
 _BLOCK = 2**16
@@ -76,7 +76,7 @@ def json_rows(path: Path, text: TextIO, start: str) -> Iterator[Row]:
         yield from _Values(path, text).rows()
         return
     for number, line in enumerate(rows.bounded_lines(text), 1):
-        if isinstance(line, TooLarge):
+        if isinstance(line, RowTooLargeError):
             yield Row(number, line)
         elif line := line.strip():
             yield Row(number, line.removesuffix(",") or line)
@@ -135,7 +135,9 @@ class _Values:
         end = self._end_of_value()
         self.item += 1
         text = self.buffer[self.at : end]
-        row = Row(self.line, text if len(text) <= rows.MAX_CHARACTERS else TooLarge(), self.item)
+        row = Row(
+            self.line, text if len(text) <= rows.MAX_CHARACTERS else RowTooLargeError(), self.item
+        )
         self._move(end)
         return row
 
@@ -150,7 +152,7 @@ class _Values:
                 is_near_end = len(self.buffer) - error.pos < 16  # the longest escape or word
                 may_go_on = is_near_end or message.startswith("Unterminated string")
             if may_go_on and len(self.buffer) - self.at > rows.MAX_CHARACTERS:
-                raise self._broken(str(TooLarge()))
+                raise self._broken(str(RowTooLargeError()))
             if not (may_go_on and self._read_more()):
                 is_text = rows.is_decoded(self.buffer[self.at : self.at + offset])
                 self._move(self.at + offset)

@@ -7,7 +7,7 @@ from llm.arguments.limits import MAX_DEPTH, is_too_deep
 
 MAX_CHARACTERS = 16_000_000
 # Files that were joined keep their byte-order marks.
-MARK = "\ufeff"
+BOM = "\ufeff"
 
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep. Flatten it"
 SET_ENCODING = "Set `encoding` to the file's own, such as gbk or cp1252, or save it as UTF-8"
@@ -17,12 +17,12 @@ class RowError(ValueError):
     """What is wrong with one row. Whoever catches it knows the file and the line."""
 
 
-class TooLarge(RowError):
+class RowTooLargeError(RowError):
     def __str__(self) -> str:
         return f"it has more than {MAX_CHARACTERS:,} characters. Split it into several rows"
 
 
-class Aside(NamedTuple):
+class SkippedLine(NamedTuple):
     """Something in a file that is no row, and that the user should hear of."""
 
     remark: str
@@ -31,19 +31,19 @@ class Aside(NamedTuple):
 class Row(NamedTuple):
     line: int  # 0 in a format without lines
     # JSON text is left for a worker to parse.
-    content: str | dict[str, Any] | RowError | Aside
+    content: str | dict[str, Any] | RowError | SkippedLine
     item: int = 0  # its place in an array or a table, where the line does not tell it
     file: int = 0
     number: int = 0  # among all the rows of its source
 
 
-def bounded_lines(text: TextIO, mark: str = MARK) -> Iterator[str | TooLarge]:
+def bounded_lines(text: TextIO, mark: str = BOM) -> Iterator[str | RowTooLargeError]:
     """The file's lines, without a leading `mark`. One past the limit is never held whole."""
     while line := text.readline(MAX_CHARACTERS + 1):
         if len(line) <= MAX_CHARACTERS:
             yield line.removeprefix(mark)
             continue
-        yield TooLarge()
+        yield RowTooLargeError()
         while line and not line.endswith("\n"):
             line = text.readline(MAX_CHARACTERS)
 
@@ -66,7 +66,7 @@ def check_depth(value: Any) -> None:
         raise RowError(TOO_DEEP)
 
 
-def in_runs(
+def in_chunks(
     rows: Iterable[Row], most: int, characters: int, skips_bad: bool
 ) -> Iterator[list[Row]]:
     """Groups rows, so that a run's work is about the same whatever their size."""
@@ -74,7 +74,7 @@ def in_runs(
     size = 0
     for row in rows:
         run.append(row)
-        if isinstance(row.content, TooLarge) and not skips_bad:
+        if isinstance(row.content, RowTooLargeError) and not skips_bad:
             break  # the rest of it may be endless
         parts = row.content.values() if isinstance(row.content, dict) else [row.content]
         size += sum(len(str(part)) for part in parts)

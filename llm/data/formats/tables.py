@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from llm.data.formats import rows
-from llm.data.formats.rows import Aside, Row, RowError, TooLarge
+from llm.data.formats.rows import Row, RowError, RowTooLargeError, SkippedLine
 from llm.errors import InputError
 
 HeaderTest = Callable[[Sequence[str]], bool]
@@ -35,14 +35,14 @@ def table_rows(
     lines = rows.bounded_lines(text, mark="")  # inside a cell, a mark is text
     top: list[str] = []
     for line in itertools.islice(lines, _HEADER_LINES):
-        if isinstance(line, TooLarge):
+        if isinstance(line, RowTooLargeError):
             raise InputError(f"{path}, line {len(top) + 1}: {line}.")
         top.append(line)
-    unmarked = [line.removeprefix(rows.MARK) for line in top]
+    unmarked = [line.removeprefix(rows.BOM) for line in top]
     header = _find_header(path, unmarked, is_header, usual, unnamed)
     for number, line in enumerate(unmarked[: header.line][:-1], 1):
         if line.strip(_DELIMITERS + ' "\r\n') and not line.startswith("sep="):
-            yield Row(number, Aside("lines above the header are not read"))
+            yield Row(number, SkippedLine("lines above the header are not read"))
 
     for number, cells in _records(path, itertools.chain(top[header.line :], lines), header):
         if header.delimiter == "\t" and any("\n" in cell and "\t" in cell for cell in cells):
@@ -52,11 +52,15 @@ def table_rows(
                     f"{path}, line {number}: a quote joins {len(spanned):,} lines that each look "
                     "like a row. Remove it, or save the table as CSV or JSON Lines."
                 )
-            yield Row(number, Aside("a quoted cell has tabs and lines, and may hide other rows"))
+            yield Row(
+                number, SkippedLine("a quoted cell has tabs and lines, and may hide other rows")
+            )
         names = [cell.strip() for cell in cells]
         if any(names):
             is_repeat = names == header.names and len(names) > 1
-            yield Row(number, Aside("the header is repeated") if is_repeat else _row(cells, header))
+            yield Row(
+                number, SkippedLine("the header is repeated") if is_repeat else _row(cells, header)
+            )
 
 
 def _find_header(
@@ -89,7 +93,7 @@ def _find_header(
 
 
 def _records(
-    path: Path, lines: Iterator[str | TooLarge], header: _Header
+    path: Path, lines: Iterator[str | RowTooLargeError], header: _Header
 ) -> Iterator[tuple[int, list[str]]]:
     """Each record's cells, with the line that it starts on."""
     csv.field_size_limit(max(csv.field_size_limit(), rows.MAX_CHARACTERS))
@@ -99,9 +103,14 @@ def _records(
     def feed() -> Iterator[str]:
         nonlocal size
         for line in lines:
-            if isinstance(line, TooLarge) or (size := size + len(line)) > rows.MAX_CHARACTERS:
-                raise InputError(f"{path}, line {number}: {TooLarge()}, or close its quote.")
-            taken.append(line if taken else line.removeprefix(rows.MARK))
+            if (
+                isinstance(line, RowTooLargeError)
+                or (size := size + len(line)) > rows.MAX_CHARACTERS
+            ):
+                raise InputError(
+                    f"{path}, line {number}: {RowTooLargeError()}, or close its quote."
+                )
+            taken.append(line if taken else line.removeprefix(rows.BOM))
             yield taken[-1]
 
     options = {"delimiter": header.delimiter, "skipinitialspace": header.spaced}

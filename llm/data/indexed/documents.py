@@ -5,15 +5,15 @@ import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from llm.arguments.paths import data_fault, locate
-from llm.data.folders import MARKUP_SUFFIXES, PLAIN_SUFFIXES, corpus_splits
+from llm.arguments.paths import data_fault, resolve_path
 from llm.data.formats import read_lines, read_rows, suffix_of
 from llm.data.formats.arrow import dataset_rows
 from llm.data.formats.rows import Row, RowError, check_decoded
 from llm.data.formats.tables import NoHeaderError
-from llm.data.messages import plain_key
-from llm.data.sources import Source, find_sources, split_sources
-from llm.data.split_names import HELD_OUT, by_split
+from llm.data.schemas.messages import normalize_key
+from llm.data.sources.folders import MARKUP_SUFFIXES, PLAIN_SUFFIXES, corpus_splits
+from llm.data.sources.source import Source, find_sources, split_sources
+from llm.data.sources.split_names import HELD_OUT, group_by_split
 from llm.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ def find_corpus(name: str, subset: str | None = None) -> dict[str, Source]:
     """Its `train` text, which is all that is not named as `dev` or `test`, and those two."""
     if fault := data_fault(name):
         raise InputError(f"{name!r}: {fault}")
-    path = locate(name) / (subset or "")
+    path = resolve_path(name) / (subset or "")
     is_saved = any((path / file).is_file() for file in ("state.json", "dataset_dict.json"))
     if path.is_dir() and not is_saved:
         splits = split_sources(str(path), corpus_splits(path))
@@ -41,9 +41,11 @@ def find_corpus(name: str, subset: str | None = None) -> dict[str, Source]:
 
 def training_sources(names: Sequence[str], subset: str | None) -> list[Source]:
     """Without the dev and test files, also where a shell has expanded `data/*` to them."""
-    files = [locate(name) for name in names if locate(name).is_file()]
-    held_out = [f for split, some in by_split(files).items() if split in HELD_OUT for f in some]
-    corpora = [find_corpus(name, subset) for name in names if locate(name) not in held_out]
+    files = [resolve_path(name) for name in names if resolve_path(name).is_file()]
+    held_out = [
+        f for split, some in group_by_split(files).items() if split in HELD_OUT for f in some
+    ]
+    corpora = [find_corpus(name, subset) for name in names if resolve_path(name) not in held_out]
     labels = [
         source.label for each in corpora for split, source in each.items() if split != "train"
     ]
@@ -83,7 +85,7 @@ def corpus_rows(
 
 
 def _has_keys(keys: Sequence[str], names: Sequence[str]) -> bool:
-    return set(map(plain_key, keys)) <= {plain_key(name[:200]) for name in names}
+    return set(map(normalize_key, keys)) <= {normalize_key(name[:200]) for name in names}
 
 
 def _lacks_header(path: Path, keys: Sequence[str], encoding: str | None) -> bool:

@@ -13,7 +13,7 @@ _BLOCK, _PROBES = 2**20, 8
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
-def repeated_in(
+def documents_repeated_in(
     file: IndexedFile, documents: range, others: Sequence[tuple[IndexedFile, range]]
 ) -> NDArray[Any]:
     """The numbers of those `documents` whose tokens one of `others` has too.

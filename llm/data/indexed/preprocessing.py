@@ -13,20 +13,25 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from llm.arguments.preprocess import PreprocessArgument
-from llm.data.account import Account, printable
-from llm.data.blocks import checked
-from llm.data.control_tokens import ControlTokens, encode_escaped
-from llm.data.encoder import SPELLS_CONTROL
+from llm.arguments.commands.preprocess import PreprocessArgument
+from llm.data.account import RowAccount, printable
+from llm.data.chat.control_tokens import ControlTokens, encode_escaped
+from llm.data.chat.encoder import SPELLS_CONTROL
 from llm.data.formats.json_text import record_of
-from llm.data.formats.rows import Aside, Row, RowError, in_runs, is_decoded
+from llm.data.formats.rows import Row, RowError, SkippedLine, in_chunks, is_decoded
 from llm.data.indexed.documents import corpus_rows
 from llm.data.indexed.files import IndexedWriter, mode_like, token_type
-from llm.data.indexed.provenance import ENDING, provenance_of
-from llm.data.long_texts import PIECE, added_around, encode_documents, encode_texts
-from llm.data.messages import as_text, plain_key, with_plain_keys
-from llm.data.sources import Source
-from llm.data.workers import in_order
+from llm.data.indexed.provenance import META_SUFFIX, provenance_of
+from llm.data.long_texts import (
+    PIECE_CHARACTERS,
+    encode_documents,
+    encode_texts,
+    special_tokens_around,
+)
+from llm.data.schemas.messages import as_text, normalize_key, with_normalized_keys
+from llm.data.sources.source import Source
+from llm.data.token_blocks import raising_row_errors
+from llm.data.workers import parallel_map
 from llm.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -39,30 +44,30 @@ class _Tokens:
     """A run of rows. For each key, all of its tokens and each document's length."""
 
     columns: list[tuple[NDArray[Any], NDArray[Any]]] = field(default_factory=list)
-    account: Account = field(default_factory=Account)
+    account: RowAccount = field(default_factory=RowAccount)
     faults: list[str] = field(default_factory=list)
 
 
 def preprocess(
     sources: Sequence[Source], args: PreprocessArgument, tokenizer: Any, prefixes: Sequence[Path]
-) -> Account:
+) -> RowAccount:
     """Writes the files of each key. The caller sees to it that they appear whole."""
     if args.append_eod and tokenizer.eos_token_id is None:
         raise InputError("The tokenizer has no token to end a document with. Set eod_token.")
-    kind, total = token_type(len(tokenizer)), Account()
+    kind, total = token_type(len(tokenizer)), RowAccount()
     mode = mode_like(files := [file for source in sources for file in source.files])
     controls = ControlTokens(tokenizer, args.already_templated)
     with ExitStack() as stack:
         writers = [stack.enter_context(closing(IndexedWriter(p, kind, mode))) for p in prefixes]
         bar = stack.enter_context(tqdm(unit=" rows", leave=False, disable=args.disable_tqdm))
         for source in sources:
-            account = Account()
+            account = RowAccount()
             work = functools.partial(_tokenize, args, tokenizer, controls, source)
             rows = corpus_rows(source, args.keys, args.encoding, args.text_documents)
-            for run in checked(
-                in_order(
+            for run in raising_row_errors(
+                parallel_map(
                     work,
-                    in_runs(rows, _RUN_ROWS, _RUN_CHARACTERS, args.skip_bad_rows),
+                    in_chunks(rows, _RUN_ROWS, _RUN_CHARACTERS, args.skip_bad_rows),
                     args.processes,
                     "workers",
                 ),
@@ -83,7 +88,7 @@ def preprocess(
             raise InputError(f"The input has no text: {total.balance()}. Check it, and json_keys.")
         for writer in writers:
             writer.finish()
-            Path(f"{writer.prefix}{ENDING}").touch(mode)
+            Path(f"{writer.prefix}{META_SUFFIX}").touch(mode)
             provenance_of(writer.checksum, tokenizer, files, writer.ids.tolist()).write(
                 writer.prefix
             )
@@ -101,7 +106,7 @@ def _tokenize(
     account = result.account
     for row in rows:
         place = functools.partial(source.place, row.file, row.line, row.item)
-        if isinstance(row.content, Aside):
+        if isinstance(row.content, SkippedLine):
             account.count(account.remarks, row.content.remark, place())
             continue
         account.read += 1
@@ -141,8 +146,10 @@ def _texts(record: Any, keys: Sequence[str]) -> list[str]:
         raise RowError("each row must be a JSON object")
     texts = []
     for key in keys:
-        value = record[key] if key in record else with_plain_keys(record).get(plain_key(key))
-        if value is None and plain_key(key) not in map(plain_key, record) and record:
+        value = (
+            record[key] if key in record else with_normalized_keys(record).get(normalize_key(key))
+        )
+        if value is None and normalize_key(key) not in map(normalize_key, record) and record:
             raise RowError(f"it has no `{key}`, only {', '.join(record):.100}. Set json_keys")
         texts.append("" if value is None else as_text(value, f"`{key}`"))
         if not (texts[-1].isascii() or is_decoded(texts[-1])):
@@ -153,7 +160,7 @@ def _texts(record: Any, keys: Sequence[str]) -> list[str]:
 def _documents(tokenizer: Any, controls: ControlTokens, texts: list[str]) -> list[list[int]]:
     """The texts are escaped. Those that spell no control token are tokenized together."""
     plain = iter(_encode(tokenizer, [text for text in texts if not controls.is_escaped(text)]))
-    before, after = added_around(tokenizer)
+    before, after = special_tokens_around(tokenizer)
 
     def escaped(text: str) -> list[int]:
         tokens = encode_escaped(lambda piece: encode_texts(tokenizer, [piece])[0], text)
@@ -164,7 +171,7 @@ def _documents(tokenizer: Any, controls: ControlTokens, texts: list[str]) -> lis
 
 def _encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
     """With what the tokenizer adds to a text, such as BOS, as in Megatron."""
-    if any(len(text) > PIECE for text in texts):
+    if any(len(text) > PIECE_CHARACTERS for text in texts):
         return encode_documents(tokenizer, texts)
     if not type(tokenizer).__module__.startswith("transformers.") or not tokenizer.is_fast:
         return [tokenizer.encode(text, verbose=False) for text in texts]

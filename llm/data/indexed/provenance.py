@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from llm.errors import InputError
 
-ENDING = ".meta"
+META_SUFFIX = ".meta"
 FORMAT, VERSION = "sculler-corpus", 1
 
 
@@ -24,7 +24,7 @@ class Provenance(NamedTuple):
 
     def write(self, prefix: Path) -> None:
         content = {"format": FORMAT, "version": VERSION, **self._asdict()}
-        Path(f"{prefix}{ENDING}").write_text(json.dumps(content), "utf-8")
+        Path(f"{prefix}{META_SUFFIX}").write_text(json.dumps(content), "utf-8")
 
     def difference(self, tokenizer: Any) -> str | None:
         """A token that this tokenizer reads otherwise. It may have any others besides."""
@@ -46,7 +46,7 @@ def provenance_of(
 
 def read_provenance(prefix: Path) -> Provenance | None:
     """None for another tool's corpus."""
-    file = Path(f"{prefix}{ENDING}")
+    file = Path(f"{prefix}{META_SUFFIX}")
     content = None
     with suppress(OSError, ValueError):
         content = json.loads(file.read_bytes())

@@ -65,7 +65,7 @@ def _checksum(key: str, array: NDArray[Any]) -> int:
     return zlib.crc32(array.data, zlib.crc32(key.encode()))
 
 
-class Windows:
+class SampleWindows:
     """In each pass, the documents are shuffled, joined and cut, and the windows shuffled too.
 
     Windows overlap by one token. Those left over differ from pass to pass, unless `keeps_rest`.
@@ -78,7 +78,7 @@ class Windows:
         length: int,
         seed: int,
         cache: IndexCache,
-        keeps_rest: bool,
+        keep_remainder: bool,
     ) -> None:
         self.file, self.documents, self.length, self.seed = file, documents, length, seed
         chosen = (
@@ -87,7 +87,7 @@ class Windows:
         self.lengths, self.cache = file.lengths[chosen], cache
         self.tokens = int(self.lengths.sum(dtype=np.int64))
         windows = (self.tokens - 1) / length
-        self.count = math.ceil(windows) if keeps_rest or windows < 1 else math.floor(windows)
+        self.count = math.ceil(windows) if keep_remainder or windows < 1 else math.floor(windows)
         self.digest = hashlib.sha256(np.ascontiguousarray(self.lengths, "<i4").data).hexdigest()
         self._pass: tuple[int, NDArray[Any]] | None = None
 
@@ -125,7 +125,7 @@ class Windows:
         return self._pass[1]
 
 
-def blended(weights: Sequence[float], numbers: range) -> list[tuple[int, int]]:
+def blend_indices(weights: Sequence[float], numbers: range) -> list[tuple[int, int]]:
     """For each of these samples, its source and its number there.
 
     Source k's sample j is due at time (j + 1/2) / share, and all are taken in the order of time.

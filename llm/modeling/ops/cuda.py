@@ -7,18 +7,18 @@ import torch
 from torch import Tensor
 
 from llm.modeling.ops import triton_kernels
-from llm.modeling.ops.portable import Activation, Kernels
+from llm.modeling.ops.portable import Activation, TorchOps
 
 # The numbers that one program of each kernel takes at a time.
 _ROPE_TILE, _GATE_TILE, _LOSS_TILE = 1024, 2048, 8192
 _GATE_COLUMNS = 512
 
 
-class TritonKernels(Kernels):
+class TritonOps(TorchOps):
     """Triton launches on the current device, and a spread model has layers on several."""
 
     name = "triton"
-    widens_logits = False
+    upcasts_logits = False
 
     def rotate(
         self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, sign: int

@@ -9,12 +9,12 @@ from torch.nn import functional as F
 Activation = Literal["silu", "gelu_tanh"]
 
 
-class Kernels:
+class TorchOps:
     """None of these records a gradient: the fused layers call them from their autograd nodes."""
 
     name = "torch"
     # Whether the loss copies 16-bit logits to fp32, which triples their memory.
-    widens_logits = True
+    upcasts_logits = True
 
     def rotate(
         self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, sign: int
@@ -66,7 +66,7 @@ class Kernels:
         return torch.mm(grad.T, inputs).to(dtype)
 
 
-PORTABLE = Kernels()
+TORCH_OPS = TorchOps()
 
 
 def _activate(activation: Activation, x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from llm.errors import first_line
-from llm.modeling.ops.portable import PORTABLE, Activation, Kernels
+from llm.modeling.ops.portable import TORCH_OPS, Activation, TorchOps
 from quantization.architectures import head_size
 
 # Of a result's norm: a few roundings of the dtype.
@@ -17,7 +17,7 @@ _TOLERANCE = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 _TOKENS = 5
 
 
-class Sizes(NamedTuple):
+class ModelSizes(NamedTuple):
     """What Triton compiles into a kernel. The check runs the same code as the model will."""
 
     query_heads: int
@@ -42,36 +42,36 @@ class Sizes(NamedTuple):
 
 
 @functools.cache
-def choose_kernels(
-    device: torch.device, dtype: torch.dtype, sizes: Sizes
-) -> tuple[Kernels, str | None]:
+def choose_ops(
+    device: torch.device, dtype: torch.dtype, sizes: ModelSizes
+) -> tuple[TorchOps, str | None]:
     """The kernels, and on CUDA the reason why they are not Triton's."""
     if device.type != "cuda":
-        return PORTABLE, None
+        return TORCH_OPS, None
     if torch.cuda.get_device_capability(device) < (8, 0):
-        return PORTABLE, "Triton needs an Ampere card or a later one"
+        return TORCH_OPS, "Triton needs an Ampere card or a later one"
     try:
-        from llm.modeling.ops.cuda import TritonKernels
+        from llm.modeling.ops.cuda import TritonOps
 
-        kernels = TritonKernels()
+        kernels = TritonOps()
         wrong = wrong_operation(kernels, device, dtype, sizes)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a missing package, C compiler or header, or Triton's own errors
-        return PORTABLE, f"Triton fails here with {type(error).__name__}: {first_line(error):.120}"
+        return TORCH_OPS, f"Triton fails here with {type(error).__name__}: {first_line(error):.120}"
     if wrong:
-        return PORTABLE, f"the {wrong} that Triton computes here differs from torch's"
+        return TORCH_OPS, f"the {wrong} that Triton computes here differs from torch's"
     return kernels, None
 
 
 @torch.no_grad()
 def wrong_operation(
-    kernels: Kernels, device: torch.device, dtype: torch.dtype, sizes: Sizes
+    kernels: TorchOps, device: torch.device, dtype: torch.dtype, sizes: ModelSizes
 ) -> str | None:
     """The first operation whose result in `dtype` is not the portable one's in fp32, if any."""
     with torch.autocast(device.type, enabled=False):
         found = _results(kernels, sizes, device, dtype, dtype)
-        exact = _results(PORTABLE, sizes, device, dtype, torch.float32)
+        exact = _results(TORCH_OPS, sizes, device, dtype, torch.float32)
         for (name, ours), (_, theirs) in zip(found, exact, strict=True):
             for a, b in zip(ours, theirs, strict=True):
                 if not (a.float() - b).norm() <= _TOLERANCE[dtype] * b.norm():
@@ -80,8 +80,8 @@ def wrong_operation(
 
 
 def _results(
-    kernels: Kernels,
-    sizes: Sizes,
+    kernels: TorchOps,
+    sizes: ModelSizes,
     device: torch.device,
     rounded_to: torch.dtype,
     dtype: torch.dtype,

@@ -1,0 +1,65 @@
+"""The merge command's arguments."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+from llm.arguments import methods
+from llm.arguments.base import option, same_as
+from llm.arguments.hub import HubArgument
+from llm.arguments.model import ModelArgument
+from llm.arguments.parsing.parser import parse, required
+from llm.arguments.paths import missing_folders
+from llm.arguments.training import TrainingArguments, device_faults
+from llm.errors import Faults
+
+
+@dataclasses.dataclass(kw_only=True)
+class MergeArgument(HubArgument):
+    """The adapter, its base, and the merged model."""
+
+    lora_path: str | None = option(None, "The PEFT adapter's folder or name. Required.")
+    output_dir: str | None = option(None, "The folder for the merged model. Required.")
+    model_name_or_path: str | None = option(
+        None, "The base. Unset: the one that the adapter names."
+    )
+    allow_other_base: bool = same_as(ModelArgument, "allow_other_base")
+    trust_remote_code: bool = same_as(ModelArgument, "trust_remote_code")
+    save_dtype: str = same_as(TrainingArguments, "save_dtype")
+    max_shard_size: float | None = option(
+        None, "In GB. Unset: that of the base's largest file, up to 5.", above=0
+    )
+    overwrite_output_dir: bool = option(False, "Replace an earlier merge, once this one is whole.")
+    device: str = option("auto", "Where a QLoRA base is quantized again, as in fine-tuning.")
+    disable_tqdm: bool = same_as(TrainingArguments, "disable_tqdm")
+
+    weight_quantize_algo: str | None = option(
+        None,
+        "Merge into the base as this rounds it. Unset: as the adapter was trained.",
+        methods.WEIGHT_QUANTIZE_ALGOS,
+    )
+    weight_blocksize: int = same_as(ModelArgument, "weight_blocksize")
+    weight_double_quant: bool = same_as(ModelArgument, "weight_double_quant")
+    weight_double_quant_block_size: int = same_as(ModelArgument, "weight_double_quant_block_size")
+
+    def _resolve(self) -> Iterator[str]:
+        yield from super()._resolve()
+        yield from methods.resolve_weight_quantization(self)
+        yield from device_faults(self.device)
+
+    def unused(self) -> Iterator[tuple[str, str]]:
+        yield from super().unused()
+        yield from methods.unused_weight_quantization(self)
+
+    def to_model_args(self) -> ModelArgument:
+        shared = ("model_name_or_path", "lora_path", "trust_remote_code")
+        hub = ("hub_token", "from_aistudio", "aistudio_token")
+        return ModelArgument(**{name: getattr(self, name) for name in (*shared, *hub)})
+
+
+def parse_merge(argv: Sequence[str]) -> MergeArgument:
+    faults = Faults()
+    (args,), rejected = parse([MergeArgument], argv, faults)
+    faults += required(rejected, args, "lora_path", "output_dir")
+    faults += missing_folders(args) if args else []
+    faults.raise_any()
+    return args

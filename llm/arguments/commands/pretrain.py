@@ -1,0 +1,279 @@
+"""The pretrain command's arguments: its corpus, its schedule, and the rules that span them."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from llm.arguments import limits
+from llm.arguments.architecture import ArchitectureArgument
+from llm.arguments.base import Arguments, option, same_as
+from llm.arguments.batch_rampup import MAX_RAMP_STEPS, BatchRampup
+from llm.arguments.commands.preprocess import PreprocessArgument, TokenizerArgument
+from llm.arguments.data import DataArgument
+from llm.arguments.methods import conflicts
+from llm.arguments.model import ModelArgument
+from llm.arguments.parsing.config_files import encoding_fault
+from llm.arguments.parsing.parser import build, read, required
+from llm.arguments.paths import missing_folders, resolve_path
+from llm.arguments.training import TEXT_METRICS, TrainingArguments
+from llm.errors import Faults
+
+SPLITS = ("train", "dev", "test")
+DECAYING_SCHEDULES = ("linear", "cosine")
+_SHARE = r"\d{1,20}(\.\d*)?|\.\d+"
+_WARMUPS = ("warmup_samples", "lr_warmup_fraction")
+_IN_SAMPLES = ("train_samples", "warmup_samples", "decay_samples")
+
+
+@dataclass(kw_only=True)
+class CorpusArgument(Arguments):
+    """The corpus, and how it becomes samples."""
+
+    input_dir: list[str] | None = option(
+        None,
+        "Indexed files' prefixes, text files or folders; or `WEIGHT PATH` pairs. Required.",
+        verbatim=True,
+    )
+    split: str = option(
+        "949,50,1", "The shares of each source's documents for train, dev and test."
+    )
+    max_seq_length: int = option(
+        1024, "The tokens in a sample.", at_least=1, at_most=limits.MAX_TOKENS
+    )
+    eval_samples: int | None = option(
+        None,
+        "Samples to score; -1 is all. Unset: up to 2^24 tokens at the end, and 2^17 in training.",
+        at_least=-1,
+    )
+    eval_iters: int | None = option(None, "The same, in global batches.", at_least=1)
+    reset_attention_mask: bool = option(False, "A token sees only its own document.")
+    reset_position_ids: bool = option(False, "Each document's positions start at 0.")
+    eod_mask_loss: bool = option(False, "Take no loss on what follows an end of document.")
+    data_cache: str | None = option(
+        None,
+        "For indices and tokenized text. Unset: `index-cache` beside indexed files, and otherwise "
+        "`~/.cache/sculler/corpora`.",
+    )
+    json_keys: list[str] | None = option(None, "The one key that holds the text. Unset: `text`.")
+    text_documents: str = option(
+        "paragraph", "A document of a `.txt` file, as in preprocessing.", ("paragraph", "line")
+    )
+    encoding: str | None = same_as(DataArgument, "encoding")
+    skip_bad_rows: bool = same_as(DataArgument, "skip_bad_rows")
+    already_templated: bool = same_as(PreprocessArgument, "already_templated")
+
+    # What the trainer asks of any data's arguments.
+    zero_padding: ClassVar[bool] = False
+    eval_with_do_generation: ClassVar[bool] = False
+    save_generation_output: ClassVar[bool] = False
+    READING: ClassVar[tuple[str, ...]] = (
+        "json_keys",
+        "text_documents",
+        "encoding",
+        "skip_bad_rows",
+        "already_templated",
+    )
+
+    def _resolve(self) -> Iterator[str]:
+        parts = re.split(r"\s*[,/]\s*", self.split.strip())
+        is_valid = len(parts) <= 3 and all(re.fullmatch(_SHARE, part) for part in parts)
+        shares = [float(part) for part in parts] if is_valid else []
+        self.shares = dict(zip(SPLITS, [*shares, 0, 0, 0], strict=False))
+        if not any(shares):
+            yield f"split = {self.split!r}: must be up to three shares, such as 949,50,1."
+        weights = [weight for _, weight in self.sources if weight is not None]
+        if any(weight <= 0 for weight in weights):
+            yield "input_dir: each weight must be positive. Remove a source that has none."
+        elif not all(limits.MIN_FLOAT <= weight <= limits.MAX_FLOAT for weight in weights):
+            yield f"input_dir: a weight must be between {limits.MIN_FLOAT} and {limits.MAX_FLOAT}."
+        if self.eval_samples == 0:
+            yield "eval_samples = 0: must be positive, or -1 for all. do_eval turns scoring off."
+        if self.eval_samples and self.eval_iters:
+            yield "eval_samples and eval_iters say the same. Keep one."
+        if len(self.json_keys or ()) > 1:
+            yield "json_keys: a run reads one key. Preprocess several, and blend their files."
+        if fault := self.encoding and encoding_fault(self.encoding):
+            yield fault
+
+    @property
+    def sources(self) -> list[tuple[str, float | None]]:
+        """Each path with its weight, if weights are given."""
+        words = self.input_dir or []
+        if len(words) == 1 and not resolve_path(words[0]).exists():
+            words = words[0].split() if _is_number(words[0].split(maxsplit=1)[:1]) else words
+        if len(words) % 2 == 0 and _is_number(words[::2]):
+            return [
+                (path, float(weight)) for weight, path in zip(words[::2], words[1::2], strict=True)
+            ]
+        return [(path, None) for path in words]
+
+    def for_preprocessing(self, quiet: bool) -> PreprocessArgument:
+        reading = {name: getattr(self, name) for name in self.READING}
+        return PreprocessArgument(**reading, append_eod=True, disable_tqdm=quiet)
+
+
+@dataclass(kw_only=True)
+class ScheduleArgument(Arguments):
+    """Pre-training's batch sizes and learning rates, in steps or in samples."""
+
+    train_samples: int | None = option(
+        None, "The run's length, in place of `max_steps`.", at_least=1
+    )
+    global_batch_size: int | None = option(
+        None,
+        "Samples in a step, in place of `gradient_accumulation_steps`.",
+        at_least=1,
+        at_most=limits.MAX_BATCH,
+    )
+    rampup_batch_size: list[int] | None = option(
+        None, "`START STEP SAMPLES`: the batch grows from START by STEP, evenly over SAMPLES."
+    )
+    rampup_save_interval: int | None = option(
+        None, "Takes the place of `save_steps` while it grows.", at_least=1
+    )
+    min_learning_rate: float = option(
+        1e-5, "Where a linear or cosine schedule ends. Unset: at most `learning_rate`.", at_least=0
+    )
+    decay_steps: int | None = option(None, "When it gets there. Unset: at the end.", at_least=1)
+    decay_samples: int | None = option(None, "The same, in samples.", at_least=1)
+    warmup_samples: int | None = option(None, "The warm-up, in samples.", at_least=0)
+    lr_warmup_fraction: float | None = option(
+        None,
+        "The warm-up, as a share of the way to where the rate stops falling.",
+        at_least=0,
+        at_most=1,
+    )
+    peak_tflops: float | None = option(
+        None, "A device's peak, for MFU. Unset: that of a known GPU in 16 bits.", above=0
+    )
+
+    def _resolve(self) -> Iterator[str]:
+        if (ramp := self.rampup_batch_size) and (len(ramp) != 3 or min(ramp) < 1):
+            yield f"rampup_batch_size = {ramp}: must be three positive numbers: START STEP SAMPLES."
+        if self.decay_steps and self.decay_samples:
+            yield "decay_steps and decay_samples say the same. Keep one."
+
+    @property
+    def counts_samples(self) -> bool:
+        return any(getattr(self, name) is not None for name in _IN_SAMPLES)
+
+    def ramp(self, args: TrainingArguments) -> BatchRampup:
+        return BatchRampup(args.global_batch, *self.rampup_batch_size or ())
+
+    def unused(self, args: Any = None) -> Iterator[tuple[str, str]]:
+        reasons = {}
+        if not self.rampup_batch_size:
+            reasons["rampup_save_interval"] = "rampup_batch_size is not set"
+        elif args.save_strategy != "steps":
+            reasons["rampup_save_interval"] = "save_strategy is not steps"
+        if args.lr_scheduler_type not in DECAYING_SCHEDULES:
+            decaying = ("min_learning_rate", "decay_steps", "decay_samples")
+            reasons |= dict.fromkeys(decaying, "the schedule is not linear or cosine")
+        yield from ((name, reason) for name, reason in reasons.items() if self.is_non_default(name))
+
+
+class PretrainConfig(NamedTuple):
+    model: ModelArgument
+    architecture: ArchitectureArgument
+    tokenizer: TokenizerArgument
+    corpus: CorpusArgument
+    schedule: ScheduleArgument
+    training: TrainingArguments
+
+
+PRETRAIN_CLASSES = tuple(PretrainConfig.__annotations__.values())
+
+
+def parse_pretrain(argv: Sequence[str]) -> PretrainConfig:
+    """Raises one InputError with every fault that needs no torch."""
+    faults = Faults()
+    given = read(PRETRAIN_CLASSES, argv, faults)
+    run = PretrainConfig(*build(PRETRAIN_CLASSES, given, faults))
+    if all(run) and not given.rejected:
+        faults += map(given.as_typed, [*_faults(run), *_settle_length(run), *_rate_faults(run)])
+    faults.raise_any()
+    if run.model.rope_scaling or run.model.shift_attn or run.model.longlora:
+        run.model.model_max_length = run.model.model_max_length or run.corpus.max_seq_length
+    run.training.add_unused(given.idle | dict(run.schedule.unused(run.training)))
+    return run
+
+
+def _faults(run: PretrainConfig) -> Iterator[str]:
+    model, corpus, args = run.model, run.corpus, run.training
+    yield from required((), corpus, "input_dir")
+    yield from required((), args, "output_dir")
+    yield from [*missing_folders(model), *conflicts(model, args)]
+    yield from run.tokenizer.faults(model.tokenizer_name_or_path)
+    yield from args.micro_batch_faults("max_seq_length", corpus.max_seq_length)
+    if not model.model_name_or_path:
+        yield from run.architecture.faults(corpus.max_seq_length)
+    if model.continue_training and not model.model_name_or_path:
+        yield "continue_training needs weights. Set model_name_or_path."
+    if not (model.continue_training or (model.trains_all and args.do_train)):
+        yield "Without continue_training the weights are random, so all must be trained. Set it."
+    if not args.splits:
+        yield "There is nothing to do. Set do_train, do_eval or do_predict."
+    for split in (split for split in args.splits if not corpus.shares[split]):
+        switch = {"train": "do_train", "dev": "do_eval", "test": "do_predict"}[split]
+        yield f"split = {corpus.split!r} gives {split} no share. Give it one, or turn {switch} off."
+    if args.best_metric in TEXT_METRICS:
+        yield f"metric_for_best_model = {args.best_metric!r}: there are no replies. Use loss."
+    if model.uploads and (not args.do_train or args.benchmark or args.autotuner_benchmark):
+        yield f"{model.uploads[0]}: this run saves no model to upload. Remove the key."
+
+
+def _settle_length(run: PretrainConfig) -> Iterator[str]:
+    """Says the batch and the run's length in the trainer's own terms."""
+    args, schedule = run.training, run.schedule
+    unit = args.per_device_train_batch_size * args.parallel_dims.data
+    if size := schedule.global_batch_size:
+        if size % unit or (
+            args.is_set("gradient_accumulation_steps")
+            and args.gradient_accumulation_steps * unit != size
+        ):
+            yield (
+                f"global_batch_size = {size}: must be per_device_train_batch_size x data ranks "
+                f"({unit}) x gradient_accumulation_steps. Change it, or remove the last."
+            )
+            return
+        args.gradient_accumulation_steps = size // unit
+    if ramp := schedule.rampup_batch_size:
+        full = unit * args.gradient_accumulation_steps
+        if ramp[0] > full or (full - ramp[0]) % ramp[1]:
+            yield f"rampup_batch_size = {ramp}: its steps never land on {full}. Change one."
+            return
+        if schedule.ramp(args).steps > MAX_RAMP_STEPS:
+            yield f"rampup_batch_size = {ramp}: it takes over {MAX_RAMP_STEPS:,} steps. Shorten it."
+            return
+    if schedule.train_samples and args.max_steps > 0 and not args.autotuner_benchmark:
+        yield "train_samples and max_steps both give the run's length. Keep one."
+    elif schedule.train_samples and not args.autotuner_benchmark:
+        if not (steps := schedule.ramp(args).steps_within(schedule.train_samples)):
+            yield f"train_samples = {schedule.train_samples}: that is less than one step. Raise it."
+        args.max_steps = steps or -1
+    elif args.do_train and args.max_steps < 0:
+        yield "Pre-training has no epochs. Set max_steps or train_samples."
+
+
+def _rate_faults(run: PretrainConfig) -> Iterator[str]:
+    args, schedule = run.training, run.schedule
+    if schedule.min_learning_rate > args.learning_rate:
+        if schedule.is_set("min_learning_rate"):
+            yield "min_learning_rate is above learning_rate. Lower it."
+        schedule.min_learning_rate = args.learning_rate
+    own = [key for key in _WARMUPS if getattr(schedule, key) is not None]
+    every = [*own, *(key for key in ("warmup_steps", "warmup_ratio") if getattr(args, key))]
+    if own and len(every) > 1:
+        yield f"{' and '.join(every)} say the same. Keep one."
+    if args.lr_scheduler_type not in (*DECAYING_SCHEDULES, "constant_with_warmup"):
+        for key in (key for key in own if getattr(schedule, key)):
+            yield f"{key} needs a linear, cosine or constant_with_warmup schedule. Choose one."
+    if args.lr_scheduler_kwargs and args.lr_scheduler_type in DECAYING_SCHEDULES:
+        yield "lr_scheduler_kwargs: min_learning_rate and decay_steps shape it. Remove the key."
+
+
+def _is_number(words: Sequence[str]) -> bool:
+    return bool(words) and all(
+        re.fullmatch(r"-?(\d+(\.\d*)?|\.\d+)(e-?\d+)?", word) for word in words
+    )

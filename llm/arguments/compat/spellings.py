@@ -1,0 +1,197 @@
+"""Other tools' spellings, but for LLaMA-Factory's own. They become ours before any is checked."""
+
+from typing import Any
+
+from llm.arguments.compat.rules import (
+    GivenKey,
+    Meaning,
+    Rule,
+    always_on,
+    for_keys,
+    no_effect,
+    reads_as,
+    unsupported,
+)
+from llm.arguments.parsing.config_files import read_config
+from llm.arguments.paths import resolve_path
+
+KEYS = {
+    # transformers
+    "eval_strategy": "evaluation_strategy",
+    "gradient_checkpointing": "recompute",
+    "stop": "stop_strings",
+    # ms-swift
+    "use_rslora": "rslora",
+    "lora_lr_ratio": "lora_plus_scale",
+    "lora_target_modules": "lora_target",
+    "adalora_target_r": "lora_rank",
+    "adalora_deltat": "adalora_interval",
+    "galore_update_proj_gap": "galore_update_interval",
+}
+
+# PaddleNLP's model names, and Hugging Face's for the same weights.
+MODELS = {
+    "gpt2-en": "openai-community/gpt2",
+    "gpt2-medium-en": "openai-community/gpt2-medium",
+    "gpt2-large-en": "openai-community/gpt2-large",
+    "gpt2-xl-en": "openai-community/gpt2-xl",
+    "qwen/qwen-7b": "Qwen/Qwen-7B",
+    "qwen/qwen-7b-chat": "Qwen/Qwen-7B-Chat",
+    "qwen/qwen-14b": "Qwen/Qwen-14B",
+    "qwen/qwen-14b-chat": "Qwen/Qwen-14B-Chat",
+    "qwen/qwen-72b": "Qwen/Qwen-72B",
+    "qwen/qwen-72b-chat": "Qwen/Qwen-72B-Chat",
+}
+
+
+def our_value(key: str, value: Any) -> Any:
+    if key in ("model_name_or_path", "tokenizer_name_or_path") and isinstance(value, str):
+        return value if resolve_path(value).exists() else MODELS.get(value, value)
+    if key == "lora_target" and value in ("all-linear", ["all-linear"], "ALL", ["ALL"]):
+        return "all"
+    if key == "recompute_granularity" and value == "selective":
+        return "core_attn"
+    if key == "eval_tasks" and isinstance(value, list | str) and "{" not in value:
+        return {"task": value}
+    if key == "resume_from_checkpoint" and str(value).lower() in ("true", "false"):
+        return "true" if str(value).lower() == "true" else None
+    return value
+
+
+def _recompute_activations(given: GivenKey) -> Meaning:
+    return {"recompute": True, "recompute_granularity": "core_attn"} if given.read(bool) else {}
+
+
+def _warmup_steps(given: GivenKey) -> Meaning:
+    """transformers 5 reads a value below 1 as a share."""
+    return {"warmup_ratio" if 0 < given.read(float) < 1 else "warmup_steps": given.value}
+
+
+def _recompute_kwargs(given: GivenKey) -> Meaning:
+    settings = given.read(dict)
+    if settings.keys() - {"use_reentrant"}:
+        raise given.fault("only use_reentrant can be set. Remove the others.")
+    return {"recompute_use_reentrant": settings["use_reentrant"]} if settings else {}
+
+
+def _deepspeed(given: GivenKey) -> Meaning:
+    """Only its ZeRO stage and offloading carry over."""
+    if not (given.is_distributed and given.value):
+        return no_effect("a single process")(given)
+    is_file = isinstance(given.value, str) and "{" not in given.value
+    config = dict(read_config(given.value)) if is_file else given.read(dict)
+    zero = config.get("zero_optimization") or {}
+    offloads = (zero.get("offload_optimizer") or {}).get("device", "none") != "none"
+    own = ("optimizer", "scheduler")
+    if any(v != "auto" for key in own for v in config.get(key, {}).get("params", {}).values()):
+        raise given.fault("it has an optimizer or a schedule of its own. Use our keys for those.")
+    stage = zero.get("stage")
+    return {"sharding": f"stage{stage}{' offload' * offloads}"} if stage else {}
+
+
+def _fsdp(given: GivenKey) -> Meaning:
+    words = str(given.value).lower()
+    if words in ("", "[]", "false", "no_shard"):
+        return {}
+    if not given.is_distributed:
+        return "a single process"
+    is_second = "shard_grad_op" in words or "zero2" in words
+    return {"sharding": f"stage{2 if is_second else 3}{' offload' * ('offload' in words)}"}
+
+
+def _parallelism(given: GivenKey) -> Meaning:
+    way_out = "Set sharding, tensor_parallel_degree and pipeline_parallel_degree"
+    return (
+        unsupported(given.key, way_out) if given.is_distributed else no_effect("a single process")
+    )(given)
+
+
+def _distributed_optimizer(given: GivenKey) -> Meaning:
+    return {"sharding": "stage1"} if given.read(bool) and "sharding" not in given.others else {}
+
+
+def _use_cpu(given: GivenKey) -> Meaning:
+    return {"device": "cpu"} if given.read(bool) else {}
+
+
+def _predict_with_generate(given: GivenKey) -> Meaning:
+    return dict.fromkeys(("eval_with_do_generation", "save_generation_output"), given.read(bool))
+
+
+def _do_sample(given: GivenKey) -> Meaning:
+    """transformers samples among 50 tokens, unless it is told otherwise."""
+    if not given.read(bool):
+        return {"top_k": 1}
+    return {} if given.others.get("top_k") is not None else {"top_k": 50}
+
+
+def _sampling(given: GivenKey) -> Meaning:
+    if reads_as(given.value, "group_by_length"):
+        return _NO_PADDING
+    return unsupported("order but a shuffled one", off="random")(given)
+
+
+_NO_PADDING = "batches have no padding"
+_OWN_LOOP = "it configures transformers' own loop"
+
+RULES: dict[str, Rule] = {
+    # Megatron
+    "recompute_activations": _recompute_activations,
+    "use_distributed_optimizer": _distributed_optimizer,
+    # transformers' TrainingArguments and Seq2SeqTrainingArguments
+    "warmup_steps": _warmup_steps,
+    "gradient_checkpointing_kwargs": _recompute_kwargs,
+    "train_sampling_strategy": _sampling,
+    **for_keys("use_cpu no_cuda", _use_cpu),
+    "deepspeed": _deepspeed,
+    "fsdp": _fsdp,
+    "fsdp_config": no_effect("sharding wraps each layer by itself"),
+    "parallelism_config": _parallelism,
+    **for_keys("include_num_input_tokens_seen include_tokens_per_second", always_on),
+    "label_smoothing_factor": unsupported("label smoothing"),
+    "dataloader_drop_last": unsupported("way to drop an epoch's last rows"),
+    "ignore_data_skip": unsupported("way to resume at the start of the data"),
+    "auto_find_batch_size": unsupported(
+        "search for a batch size", "--dry_run estimates the memory"
+    ),
+    "optim_args": unsupported("optim_args", "Set the optimizer's own keys, such as adam_beta1"),
+    "optim_target_modules": unsupported("optim_target_modules", "Set use_galore and galore_target"),
+    "predict_with_generate": _predict_with_generate,
+    "do_sample": _do_sample,
+    **for_keys("num_beams generation_num_beams", unsupported("beam search", off=1)),
+    "hub_revision": unsupported("upload to a branch", off="main"),
+    "average_tokens_across_devices": no_effect("the loss is the mean over all devices", off=True),
+    "save_only_model": no_effect("a checkpoint holds all that a resume needs"),
+    "save_safetensors": no_effect("weights are always safetensors", off=True),
+    "hub_strategy": no_effect("only the result is uploaded", off="end"),
+    "hub_always_push": no_effect("only the result is uploaded"),
+    "eval_delay": no_effect("every evaluation is run"),
+    "local_rank": no_effect("torchrun sets up the processes", off=-1),
+    "ddp_*": no_effect("torchrun sets up the processes"),
+    "dataloader_*": no_effect("examples are tokenized before training"),
+    **for_keys("group_by_length sortish_sampler length_column_name", no_effect(_NO_PADDING)),
+    **for_keys("bf16_full_eval fp16_full_eval", no_effect("evaluation has training's precision")),
+    **for_keys(
+        "tf32 full_determinism torch_compile*", no_effect("torch's own settings are left alone")
+    ),
+    **for_keys(
+        "use_liger_kernel liger_kernel_config", no_effect("the fast path has its own kernels")
+    ),
+    **for_keys("project trackio_*", no_effect("logs go to report_to")),
+    "generation_*": no_effect("max_new_tokens and the sampling keys say how to generate"),
+    "use_cache": no_effect("generation always has a cache, and training never", off=True),
+    **for_keys(
+        "log_level log_level_replica log_on_each_node logging_nan_inf_filter", no_effect(_OWN_LOOP)
+    ),
+    **for_keys(
+        "debug skip_memory_metrics torch_empty_cache_steps accelerator_config", no_effect(_OWN_LOOP)
+    ),
+    **for_keys("remove_unused_columns label_names prediction_loss_only", no_effect(_OWN_LOOP)),
+    **for_keys(
+        "batch_eval_metrics include_for_metrics eval_do_concat_batches", no_effect(_OWN_LOOP)
+    ),
+    **for_keys(
+        "eval_use_gather_object save_on_each_node enable_jit_checkpoint", no_effect(_OWN_LOOP)
+    ),
+    "restore_callback_states_from_checkpoint": no_effect(_OWN_LOOP),
+}

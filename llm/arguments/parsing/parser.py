@@ -1,0 +1,119 @@
+"""Turns `CONFIG --key value ...` into argument dataclasses."""
+
+import dataclasses
+import re
+import typing
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+from llm.arguments.base import Arguments, warn_unused
+from llm.arguments.compat.translation import KEYS, Fields, Translation, rule_for, translate
+from llm.arguments.limits import MAX_KEYS
+from llm.arguments.parsing.config_files import read_config, read_words
+from llm.arguments.parsing.values import without_none
+from llm.errors import Faults, InputError
+
+Classes = Sequence[type[Arguments]]
+
+
+def parse(classes: Classes, argv: Sequence[str], faults: Faults) -> tuple[list[Any], set[str]]:
+    """Returns an instance of each class, and the keys whose values had to be left out.
+
+    Faults go to `faults`, so that a command can add its own before it reports them. A class
+    whose fields contradict each other is returned as None.
+    """
+    given = read(classes, argv, faults)
+    instances = build(classes, given, faults)
+    if not faults:
+        warn_unused(given.idle.items())
+    return instances, given.rejected
+
+
+def read(classes: Classes, argv: Sequence[str], faults: Faults) -> Translation:
+    """The first half of `parse`, for a command that has a warning of its own to add to."""
+    fields = {field.name: field for cls in classes for field in dataclasses.fields(cls)}
+    name = argv[0] if argv and not argv[0].startswith("--") else None
+    flags = _flags(argv[1:] if name else argv, fields, faults)
+    config: dict[str, Any] = {}
+    if name and name.lower().endswith(".args"):
+        config = _flags(read_words(name), fields, faults)
+    elif name:
+        for key, value in read_config(name):
+            if _plain(key) in config:
+                faults.append(f"{_plain(key)} is given twice in {name}. Keep one.")
+            config[_plain(key)] = value
+    if len(config) + len(flags) > MAX_KEYS:
+        raise InputError(
+            f"There are more than {MAX_KEYS:,} keys. Check that the file is a config, and not data."
+        )
+    return translate(config, flags, fields, faults)
+
+
+def build(classes: Classes, given: Translation, faults: Faults) -> list[Any]:
+    instances: list[Any] = [None] * len(classes)
+    for index, cls in enumerate(classes):
+        names = {field.name for field in dataclasses.fields(cls)} & given.values.keys()
+        try:
+            instances[index] = cls(**{name: given.values[name] for name in names})
+        except InputError as error:
+            faults += map(given.as_typed, error.faults)
+    return instances
+
+
+def required(rejected: Collection[str], args: Arguments | None, *names: str) -> Iterator[str]:
+    """A fault for each of these that is missing, unless it has had one for its value."""
+    for name in names if args else ():
+        if not getattr(args, name) and name not in rejected:
+            yield f"{name} is required. Add it to the config, or pass --{name}."
+
+
+def _plain(key: str) -> str:
+    return re.sub(r"[\s-]", "_", key.strip().lower())
+
+
+def _flags(argv: Sequence[str], fields: Fields, faults: Faults) -> dict[str, Any]:
+    """Each key's last value, in the order in which those came."""
+    given: dict[str, Any] = {}
+    for key, words in _grouped(argv, faults):
+        kind, negated = _kind(key, fields), key.removeprefix("no_")
+        value: Any
+        if not words and kind is None and _kind(negated, fields) in (bool, Any):
+            key, value = negated, False
+        elif not words and (kind in (bool, Any) or key == "resume_from_checkpoint"):
+            value = True
+        elif len(words) == 1:
+            value = None if words == ["null"] else words[0]
+        elif kind is None or (words and (kind is Any or typing.get_origin(kind) is list)):
+            value = words
+        else:
+            faults.append(f"--{key} takes one value, and got {len(words)}.")
+            continue
+        given.pop(key, None)
+        given[key] = value
+    return given
+
+
+def _grouped(argv: Sequence[str], faults: Faults) -> list[tuple[str, list[str]]]:
+    groups: list[tuple[str, list[str]]] = []
+    has_dashes, strays = False, []
+    for word in argv:
+        has_dashes |= word.startswith("--")
+        # LLaMA-Factory overrides a YAML file with `key=value`.
+        if word.startswith("--") or (not has_dashes and re.match(r"\w+=", word)):
+            key, equals, value = word.removeprefix("--").partition("=")
+            groups.append((_plain(key), [value] if equals else []))
+        elif has_dashes:
+            groups[-1][1].append(word)
+        else:
+            strays.append(word)
+    if strays:  # only the first, and no value: `-hub_token TOKEN` ends up here
+        word = strays[0].partition("=")[0]
+        faults.append(f"Unexpected {word!r:.80}. Give one config file, then --key value pairs.")
+    return groups
+
+
+def _kind(key: str, fields: Fields) -> Any:
+    """A key's type; Any where a translation rule reads it, and None if it is unknown."""
+    if (name := KEYS.get(key, key)) in fields:
+        return without_none(fields[name].type)
+    return Any if key in KEYS or rule_for(key, fields) else None

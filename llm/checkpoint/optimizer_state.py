@@ -1,0 +1,167 @@
+"""The optimizer's state by weight name, which any layout can save and any other can load.
+
+A whole model's is one torch file. A divided model's is torch's distributed checkpoint, in
+safetensors: each rank writes its own pieces, with their offsets in the whole.
+"""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import (
+    ChunkStorageMetadata,
+    MetadataIndex,
+    TensorProperties,
+)
+from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
+
+from llm.parallel.data_parallel import DataParallel
+from llm.parallel.weight_shard import WeightShard, local_tensor
+
+_WHOLE, _DIVIDED = "optimizer.pt", "optimizer"
+_STEP = "step"
+
+# A tensor that this rank holds, with the whole one's shape and its offsets there.
+_Parts = dict[str, tuple[Tensor, torch.Size, tuple[int, ...]]]
+
+
+def save_optimizer_state(optimizer: Any, share: DataParallel, folder: Path) -> None:
+    """Every rank calls it."""
+    pieces, states = _in_order(optimizer, share), optimizer.state_dict()["state"]
+    if not share.ranks.parallel_dims.splits_model:
+        if share.ranks.rank == 0:
+            torch.save({pieces[n].name: state for n, state in states.items()}, folder / _WHOLE)
+        return
+    parts: _Parts = {}
+    for number, state in states.items():
+        if (piece := pieces[number]).is_first and local_tensor(piece.weight).numel():
+            parts |= _parts(piece, state, counts=not any(piece.offsets))
+    writer = dcp.HuggingFaceStorageWriter(str(folder / _DIVIDED), save_distributed=True)
+    writer.per_thread_copy_ahead = 0  # or it would pin a copy of all our state on the host
+    try:
+        dcp.save(_tensors(parts), storage_writer=writer, planner=_Saver(parts))
+    except dcp.CheckpointException as error:  # it is no Exception
+        raise next(iter(error.failures.values()))[0] from None
+
+
+def load_optimizer_state(optimizer: Any, states: dict[int, dict[str, Any]]) -> None:
+    whole = optimizer.state_dict() | {"state": states}
+    if not getattr(optimizer, "is_paged", False):
+        optimizer.load_state_dict(whole)
+        return
+    # bitsandbytes would load them into plain device memory, which paging is there to spare.
+    optimizer.load_state_dict(whole, move_to_device=False)
+    for weight, state in optimizer.state.items():
+        for name, value in state.items():
+            if name in ("state1", "state2"):
+                state[name] = optimizer.get_state_buffer(weight, value.dtype).copy_(value)
+            elif isinstance(value, Tensor):
+                state[name] = value.to(weight.device)
+
+
+def read_optimizer_state(
+    optimizer: Any, share: DataParallel, folder: Path
+) -> dict[int, dict[str, Any]]:
+    """The `state` of this optimizer's state dict."""
+    pieces = dict(enumerate(_in_order(optimizer, share)))
+    if not (folder / _WHOLE).exists():
+        return _read_divided(pieces, folder / _DIVIDED)
+    splits_model = share.ranks.parallel_dims.splits_model
+    saved = torch.load(folder / _WHOLE, "cpu", weights_only=True, mmap=splits_model)
+    states = {number: saved[piece.name] for number, piece in pieces.items() if piece.name in saved}
+    for number, whole in states.items() if splits_model else ():
+        states[number] = _empty(pieces[number], whole)
+        for field, tensor in states[number].items():
+            local_tensor(tensor).copy_(
+                whole[field] if field == _STEP else pieces[number].cut(whole[field])
+            )
+    return states
+
+
+def _read_divided(pieces: dict[int, WeightShard], folder: Path) -> dict[int, dict[str, Any]]:
+    if not folder.exists():  # plain SGD has no state
+        return {}
+    reader, fields = dcp.HuggingFaceStorageReader(str(folder)), dict[str, list[str]]()
+    for key in reader.read_metadata().state_dict_metadata:
+        name, _, field = key.rpartition("/")
+        fields.setdefault(name, []).append(field)
+    states = {n: _empty(p, fields[p.name]) for n, p in pieces.items() if p.name in fields}
+    parts: _Parts = {}
+    for number, state in states.items():
+        parts |= _parts(pieces[number], state, counts=True)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # that ranks read without each other
+            dcp.load(_tensors(parts), storage_reader=reader, planner=_Loader(parts), no_dist=True)
+    except dcp.CheckpointException as error:
+        raise next(iter(error.failures.values()))[0] from None
+    return states
+
+
+def _in_order(optimizer: Any, share: DataParallel) -> list[WeightShard]:
+    """The optimizer's weights, in the order in which its state dict numbers them."""
+    pieces = {piece.weight: piece for piece in share.pieces}
+    return [pieces[weight] for group in optimizer.param_groups for weight in group["params"]]
+
+
+def _empty(piece: WeightShard, fields: Any) -> dict[str, Any]:
+    return {f: torch.zeros(()) if f == _STEP else torch.zeros_like(piece.weight) for f in fields}
+
+
+def _parts(piece: WeightShard, state: dict[str, Any], counts: bool) -> _Parts:
+    """`counts`: whether the step count is among them, which all pieces of a weight have alike."""
+    parts: _Parts = {}
+    for field, tensor in state.items():
+        if field != _STEP and tensor is not None:
+            parts[f"{piece.name}/{field}"] = local_tensor(tensor), piece.shape, piece.offsets
+        elif field == _STEP and counts:
+            parts[f"{piece.name}/{field}"] = tensor.view(1), torch.Size([1]), (0,)
+    return {key: part for key, part in parts.items() if part[0].numel()}
+
+
+def _tensors(parts: _Parts) -> dict[str, Any]:
+    return {key: part[0] for key, part in parts.items()}
+
+
+def _chunk(tensor: Tensor, offsets: tuple[int, ...]) -> ChunkStorageMetadata:
+    return ChunkStorageMetadata(torch.Size(offsets), tensor.shape)
+
+
+class _Saver(dcp.DefaultSavePlanner):
+    def __init__(self, parts: _Parts) -> None:
+        super().__init__(flatten_state_dict=False)
+        self.parts = parts
+
+    def create_local_plan(self) -> dcp.SavePlan:
+        items = []
+        for key, (tensor, shape, offsets) in self.parts.items():
+            data = TensorWriteData(_chunk(tensor, offsets), TensorProperties(tensor.dtype), shape)
+            items.append(
+                WriteItem(MetadataIndex(key, offsets), WriteItemType.SHARD, tensor_data=data)
+            )
+        return dcp.SavePlan(items)
+
+    def lookup_object(self, index: MetadataIndex) -> Tensor:
+        return self.parts[index.fqn][0]
+
+
+class _Loader(dcp.DefaultLoadPlanner):
+    def __init__(self, parts: _Parts) -> None:
+        super().__init__(flatten_state_dict=False)
+        self.parts = parts
+
+    def create_local_plan(self) -> dcp.LoadPlan:
+        saved: Any = self.metadata
+        items = []
+        for key, (tensor, shape, offsets) in self.parts.items():
+            stored = saved.state_dict_metadata[key]
+            if sum(chunk.sizes.numel() for chunk in stored.chunks) != shape.numel():
+                raise ValueError(f"pieces of {key} are missing")
+            items += create_read_items_for_chunk_list(key, stored, [_chunk(tensor, offsets)])
+        return dcp.LoadPlan(items)
+
+    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
+        return self.parts[index.fqn][0]

@@ -1,0 +1,68 @@
+"""A divided model's weights, to and from an ordinary Hugging Face folder or PEFT adapter."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from torch import Tensor
+
+from llm.checkpoint.weights import in_dtype, load_weights, save_config, save_weights
+from llm.errors import InputError
+from llm.parallel.weight_shard import local_tensor
+from llm.weight_formats.huggingface import TensorFiles
+from llm.weight_formats.shards import SHARD_SIZE, in_file_layout, name_shards, write_unnamed
+
+
+def save_sharded_weights(share: Any, folder: Path, dtype: torch.dtype | None) -> None:
+    """As `save_weights`. Every rank calls it, and the first of each stage writes that stage."""
+    ranks, whole = share.ranks, share.whole
+    writes = ranks.data_rank == ranks.tensor_rank == 0
+    if isinstance(whole, PeftModel):
+        trained = share.gathered(p for p in share.pieces if p.weight.requires_grad)
+        own = {name: tensor.cpu() for name, tensor in trained if writes}
+        for part in ranks.gather(own):
+            whole.load_state_dict(part, strict=False)
+        if ranks.rank == 0:
+            save_weights(whole, folder)
+        return
+
+    def tensors() -> Iterator[tuple[str, Tensor]]:
+        pieces = list(filter(share.is_saved_here, share.pieces))
+        for piece, (name, tensor) in zip(pieces, share.gathered(pieces), strict=True):
+            if writes:
+                if dtype:
+                    tensor = in_dtype(name, tensor, dtype, piece.weight.requires_grad)
+                tensor = tensor.to("cpu", copy=True)
+                yield from in_file_layout(whole, {name: tensor}) if dtype else [(name, tensor)]
+        if ranks.rank == 0:
+            kept, buffers = whole.state_dict(), share.runner.model.named_buffers()
+            yield from ((name, buffer.cpu()) for name, buffer in buffers if name in kept)
+
+    size = sum(w.numel() * (dtype or w.dtype).itemsize for w in whole.parameters())
+    written = write_unnamed(tensors(), folder, min(size // ranks.size, SHARD_SIZE), ranks.rank)
+    shards = [shard for part in ranks.gather(written) for shard in part]
+    if ranks.rank == 0:
+        name_shards(shards, folder)
+        whole.config.architectures = [type(whole).__name__]
+        save_config(whole.config, dtype or whole.dtype, folder)
+
+
+def load_sharded_weights(share: Any, folder: Path) -> None:
+    """As `load_weights`. Files are mapped, so each rank reads little more than its pieces."""
+    if isinstance(share.whole, PeftModel):
+        load_weights(share.whole, folder)
+        for piece in (piece for piece in share.pieces if piece.weight.requires_grad):
+            local_tensor(piece.weight).copy_(
+                piece.cut(share.whole.get_parameter(piece.name).detach())
+            )
+        return
+    files = TensorFiles(str(folder))
+    for piece in share.pieces:
+        if piece.name not in files.places or (saved := files.read(piece.name)).shape != piece.shape:
+            raise InputError(
+                f"{folder} does not fit this model: {piece.name} differs. Use the model and the "
+                "arguments that wrote it."
+            )
+        local_tensor(piece.weight).copy_(piece.cut(saved))

@@ -1,0 +1,97 @@
+"""A batch is one flat run of tokens, cut into segments, and a segment may have a parent.
+
+A token sees its ancestors and its own segment's past. Examples that start alike share an
+ancestor, so their common tokens are computed once. What all micro-batches of a step start with
+is their stem: it is computed once for the step, and is every segment's oldest ancestor.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+# A shared segment costs an attention call, and a copy of its keys for each child.
+_LEAST_SHARED_LENGTH = 8
+_LEAST_SAVED_TOKENS = 32
+
+
+@dataclass(frozen=True)
+class Segment:
+    start: int
+    length: int
+    # The segments whose tokens come before this one's, oldest first.
+    ancestors: tuple[int, ...] = ()
+
+
+@dataclass
+class SharedPrefix:
+    length: int
+    # Each attention module's keys and values up to its last token, while the step lasts.
+    states: dict[Any, Any] = field(default_factory=dict, repr=False)
+
+
+@dataclass
+class Layout:
+    segments: list[Segment] = field(default_factory=list)
+    stem: SharedPrefix | None = None
+    # The length of a learned prefix, which comes before all else.
+    prefix: int = 0
+    # Where an attention kernel keeps what it derives from the segments, for all layers to use.
+    kernel_cache: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
+
+    @property
+    def length(self) -> int:
+        return self.segments[-1].start + self.segments[-1].length if self.segments else 0
+
+    @property
+    def past(self) -> int:
+        """The tokens before this run, whose keys every segment sees."""
+        return self.prefix + (self.stem.length if self.stem else 0)
+
+    def add(self, length: int, ancestors: tuple[int, ...] = ()) -> tuple[int, ...]:
+        """Appends a segment. Returns its lineage: its ancestors, then itself."""
+        self.segments.append(Segment(self.length, length, ancestors))
+        return (*ancestors, len(self.segments) - 1)
+
+    def places(self, lineage: Sequence[int]) -> NDArray[np.int64]:
+        """Where these segments' tokens lie in the run."""
+        segments = [self.segments[index] for index in lineage]
+        return np.concatenate([np.arange(s.start, s.start + s.length) for s in segments])
+
+
+def build_layout(
+    rows: Sequence[NDArray[np.int32]], share: bool
+) -> tuple[Layout, list[NDArray[np.int64]]]:
+    """Lays rows of tokens out. Returns the layout, and the place of each row's tokens in it."""
+    layout = Layout()
+    if not share:
+        return layout, [layout.places(layout.add(len(row))) for row in rows]
+
+    # Sorted, the rows with any one prefix are neighbours.
+    order = sorted(range(len(rows)), key=lambda index: rows[index].tobytes())
+    common = [common_prefix_length(rows[a], rows[b]) for a, b in pairwise(order)]
+    places = {}
+    # Each group is a range of `order`, whose first `done` tokens lie in `lineage`.
+    groups: list[tuple[int, int, int, tuple[int, ...]]] = [(0, len(rows), 0, ())]
+    while groups:
+        first, end, done, lineage = groups.pop()
+        if end - first == 1:
+            rest = len(rows[order[first]]) - done
+            places[order[first]] = layout.places(layout.add(rest, lineage) if rest else lineage)
+            continue
+        depth = min(common[first : end - 1])
+        length = depth - done
+        if length >= _LEAST_SHARED_LENGTH and length * (end - first - 1) >= _LEAST_SAVED_TOKENS:
+            done, lineage = depth, layout.add(length, lineage)
+        cuts = [first, *(i + 1 for i in range(first, end - 1) if common[i] == depth), end]
+        groups += [(a, b, done, lineage) for a, b in reversed(list(pairwise(cuts)))]
+    return layout, [places[index] for index in range(len(rows))]
+
+
+def common_prefix_length(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
+    length = min(len(a), len(b))
+    differences = np.flatnonzero(a[:length] != b[:length])
+    return int(differences[0]) if len(differences) else length

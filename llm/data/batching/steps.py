@@ -1,0 +1,216 @@
+"""Deals a split out into optimizer steps, ranks and micro-batches."""
+
+import heapq
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llm.data.batching.batches import BatchItem, Collator, Step
+from llm.data.batching.packing import pack
+from llm.data.examples import Examples
+from llm.data.stream import Stream, changed_data_error
+
+
+@dataclass(frozen=True)
+class MicroBatcher:
+    """Makes this rank's part of a step from the step's examples or packs."""
+
+    collator: Collator
+    batch_size: int
+    accumulation: int = 1
+    rank: int = 0
+    world_size: int = 1
+    # Flat micro-batches are joined while they have at most so many tokens.
+    token_budget: int = 0
+
+    @property
+    def global_batch(self) -> int:
+        return self.batch_size * self.accumulation * self.world_size
+
+    def micro_batches(self, units: Sequence[Any], lengths: Sequence[int]) -> list[Sequence[Any]]:
+        """Ranks get about equal tokens. So do flat micro-batches, whatever their count of rows."""
+        is_free = self.collator.flat and not self.collator.args.pad_to_max_length
+        most = None if is_free else math.ceil(len(units) / self.world_size)
+        ours = _evenly(range(len(units)), lengths, self.world_size, most)[self.rank]
+        if is_free:
+            # Examples past max_length take the room of several, so that they do not pile up.
+            filled = max(len(units), sum(lengths) / self.collator.args.max_length)
+            count = math.ceil(filled / (self.batch_size * self.world_size))
+            groups = self._joined(ours, lengths, count) or _evenly(ours, lengths, count, None)
+        else:
+            groups = [
+                ours[at : at + self.batch_size] for at in range(0, len(ours), self.batch_size)
+            ]
+        return [[units[number] for number in group] for group in groups if group]
+
+    def _joined(self, numbers: list[int], lengths: Sequence[int], count: int) -> list[list[int]]:
+        """The fewest groups within the budget, if they are fewer than `count`."""
+        if not (self.token_budget and numbers):
+            return []
+        # An example that is longer than the budget has a micro-batch of its own anyway.
+        total = sum(min(lengths[number], self.token_budget) for number in numbers)
+        for fewer in range(math.ceil(total / self.token_budget), count):
+            groups = _evenly(numbers, lengths, fewer, None)
+            loads = (sum(lengths[number] for number in group) for group in groups if group[1:])
+            if max(loads, default=0) <= self.token_budget:
+                return groups
+        return []
+
+
+def _evenly(
+    numbers: Sequence[int], lengths: Sequence[int], count: int, most: int | None
+) -> list[list[int]]:
+    """The longest first, each to the group that has the fewest tokens and still has room."""
+    groups: list[list[int]] = [[] for _ in range(count)]
+    loads = [(0, group) for group in range(count)]
+    for number in sorted(numbers, key=lengths.__getitem__, reverse=True):
+        load, group = heapq.heappop(loads)
+        groups[group].append(number)
+        if len(groups[group]) != most:
+            heapq.heappush(loads, (load + lengths[number], group))
+    return list(map(sorted, groups))
+
+
+class BatchItems:
+    """What a batch size counts: a split's examples, or its packs."""
+
+    def __init__(self, examples: Examples, seed: int | None) -> None:
+        self.examples, self.seed = examples, seed
+        args = examples.args
+        self.packs = pack(examples.lengths, args.max_length) if args.zero_padding else None
+        self._shuffled: tuple[int, NDArray[np.int64]] | None = None
+
+    def __len__(self) -> int:
+        return len(self.examples if self.packs is None else self.packs)
+
+    def members(self, unit: int) -> Sequence[int]:
+        return [unit] if self.packs is None else self.packs[unit]
+
+    def tokens(self, unit: int) -> int:
+        return sum(int(self.examples.lengths[member]) for member in self.members(unit))
+
+    def load(self, unit: int) -> BatchItem:
+        return [self.examples.example(member) for member in self.members(unit)]
+
+    def order(self, epoch: int) -> NDArray[np.int64]:
+        if self._shuffled is None or self._shuffled[0] != epoch:
+            order = np.arange(len(self))
+            if self.seed is not None:
+                # RandomState's stream is frozen, so a run resumes alike under any numpy.
+                np.random.RandomState([self.seed, epoch]).shuffle(order)
+            self._shuffled = (epoch, order)
+        return self._shuffled[1]
+
+    def describe(self) -> str:
+        if not self.packs:
+            return "examples"
+        size = self.examples.args.max_length
+        filled = self.examples.lengths.clip(max=size).sum()
+        return f"packs, {filled / (len(self.packs) * size):.1%} full"
+
+
+class EpochSteps:
+    """A split as a sequence of steps.
+
+    Which examples are in a step depends on the seed, the step's number and the global batch size
+    alone. So a resume needs only that number, and may divide the step differently.
+    """
+
+    position = None
+
+    def __init__(self, examples: Examples, batcher: MicroBatcher, seed: int | None = None) -> None:
+        self.dataset, self.batcher, self.units = examples, batcher, BatchItems(examples, seed)
+
+    def __len__(self) -> int:
+        """The steps in an epoch. The last takes what is left."""
+        return math.ceil(len(self.units) / self.batcher.global_batch)
+
+    def __iter__(self) -> Iterator[Step]:
+        return (self.step(number) for number in range(len(self)))
+
+    def join_up_to(self, tokens: int) -> None:
+        self.batcher = replace(self.batcher, token_budget=tokens)
+
+    def chosen(self, number: int) -> list[Sequence[int]]:
+        """This rank's units in a step, by micro-batch. Steps count from the first epoch's start."""
+        (epoch, index), size = divmod(number, len(self)), self.batcher.global_batch
+        units = self.units.order(epoch)[index * size :][:size].tolist()
+        return self.batcher.micro_batches(units, list(map(self.units.tokens, units)))
+
+    def step(self, number: int) -> Step:
+        groups = [list(map(self.units.load, units)) for units in self.chosen(number)]
+        return Step.of(self.batcher.collator, groups)
+
+    def describe(self) -> str:
+        return f"{self.batcher.global_batch} {self.units.describe()}"
+
+
+class StreamSteps:
+    """A stream's steps, which can only be taken in order. The whole run counts as one epoch."""
+
+    def __init__(
+        self,
+        stream: Stream,
+        batcher: MicroBatcher,
+        seed: int,
+        count: int,
+        check: Callable[[Any], Any],
+    ) -> None:
+        self.dataset, self.batcher, self.seed = stream, batcher, seed
+        self._count = count
+        # Each may refuse a window.
+        self.checks = [check]
+        self.seek(None)
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Step]:
+        self.seek(None)
+        return (self.step(number) for number in range(len(self)))
+
+    def join_up_to(self, tokens: int) -> None:
+        self.batcher = replace(self.batcher, token_budget=tokens)
+
+    def seek(self, position: dict[str, Any] | None) -> None:
+        """Goes to an earlier `position`. Only the window that it lies in is tokenized again."""
+        self.position, self._used = position, 0
+        self.dataset.seek(position["cursors"] if position else ())
+        self._units = BatchItems(Examples(self.dataset.args, []), self.seed)
+        self._start: dict[str, Any] = {"window": position["window"] - 1 if position else -1}
+        if position:
+            self._next_window()
+            self._used = position["used"]
+            if self._start["fingerprint"] != position["fingerprint"]:
+                raise changed_data_error(
+                    "the tokens where the run stopped (their text, template or lengths)"
+                )
+
+    def step(self, number: int) -> Step:
+        units: list[BatchItem] = []
+        while (lack := self.batcher.global_batch - len(units)) > 0:
+            if self._used == len(self._units):
+                self._next_window()
+            chosen = self._units.order(self._start["window"])[self._used :][:lack]
+            units += map(self._units.load, chosen.tolist())
+            self._used += len(chosen)
+        # Only now, so that a bad row leaves the position at the last whole step.
+        self.position = self._start | {"used": self._used}
+        lengths = [sum(map(len, unit)) for unit in units]
+        return Step.of(self.batcher.collator, self.batcher.micro_batches(units, lengths))
+
+    def describe(self) -> str:
+        units = "packs" if self.dataset.args.zero_padding else "examples"
+        return f"{self.batcher.global_batch} streamed {units}"
+
+    def _next_window(self) -> None:
+        start = {"window": self._start["window"] + 1, "cursors": self.dataset.cursors()}
+        examples = self.dataset.window()
+        for check in self.checks:
+            check(examples)
+        self._start = start | {"fingerprint": examples.fingerprint()}
+        self._units, self._used = BatchItems(examples, self.seed), 0

@@ -1,0 +1,239 @@
+"""Turns a conversation into tokens by the chat template, with loss on its replies."""
+
+import bisect
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+from llm.arguments import DataArgument
+from llm.data.chat.encoder import EncodedRow, Encoder, prompt_share
+from llm.data.chat.templates import PLACEHOLDER, ChatTemplate
+from llm.data.chat.turns import Turn, all_turns, excerpt, join_turns, reply_indices
+from llm.data.formats.rows import RowError
+from llm.data.schemas.messages import Message, is_supervised
+from llm.data.schemas.row_schema import Conversation
+from llm.data.schemas.transforms import THINKING_SWITCH, supervise_last_reply_only
+
+_TOOL_KEYS = {"tools", "tool_calls"}
+_OUR_KEYS = {"role", "content", "weight", "tool_call_id"}
+# A short row renders each reply with all that came before it, and is tokenized with other rows.
+_MOST_PLANNED_CHARACTERS = 200_000
+_MOST_TURNS_WITHOUT_ROOM = 8
+
+
+class ChatEncoder(Encoder):
+    """Each reply follows the very tokens that inference builds for it."""
+
+    def __init__(self, tokenizer: Any, args: DataArgument, positions: int | None = None) -> None:
+        super().__init__(tokenizer, args, positions)
+        self.template = ChatTemplate(tokenizer, args.template_date)
+        self.frame, self.day = self.template.reply_frame(), self.template.day
+        self.has_thinking_switch = THINKING_SWITCH in self.template.names
+
+    def _plan(self, row: Conversation) -> list[str]:
+        """Each reply's prompt, and then that prompt with the reply. None for a long row."""
+        if row.text is not None:
+            return super()._plan(row)
+        for part in (row.variables, *row.messages):
+            if any(part.get(key) for key in _TOOL_KEYS - self.template.names):
+                raise RowError(
+                    "it has tools or tool calls, which the chat template leaves out. Set "
+                    "chat_template to one that writes them"
+                )
+        messages = self._messages(row)
+        size = sum(len(message["content"]) + 20 for message in messages)
+        if size * sum(map(is_supervised, messages)) > _MOST_PLANNED_CHARACTERS:
+            return []
+        return [
+            text for part in _up_to_replies(messages) for text in self._render(part, row.variables)
+        ]
+
+    def _encode(self, row: Conversation, texts: list[str]) -> EncodedRow:
+        if row.text is not None:
+            return super()._encode(row, texts)
+        messages, variables = self._messages(row), row.variables
+        if texts:
+            rendered = zip(_up_to_replies(messages), texts[::2], texts[1::2], strict=True)
+            turns = [self._turn(part, variables, both) for part, *both in rendered]
+        else:
+            ends_within = self._ends_within(messages, variables)
+            turns = list(self._turns(messages, variables)) if ends_within else []
+        fits = bool(turns) and self._fits(turns)
+        shorten = self._oldest if self.lengths.long_rows == "balance" else self._newest
+        turns = turns if fits else shorten(messages, variables)
+
+        keys = {key for message in row.messages for key in message} - _OUR_KEYS
+        unread = frozenset((keys | variables.keys()) - self.template.names)
+        encoded = EncodedRow(join_turns(turns, self.lengths.example), not fits, unread)
+        if len(messages) < len(row.messages):
+            encoded.remarks.add("messages after the last reply are not used")
+        if "tool_calls" in keys and self._drops_text_of_calls(messages, variables):
+            encoded.remarks.add("the chat template leaves out the text beside a tool call")
+        return encoded
+
+    def _drops_text_of_calls(self, messages: list[Message], variables: dict[str, Any]) -> bool:
+        def is_written(place: int) -> bool:
+            with suppress(RowError):  # an excerpt is quicker, if the template takes it
+                if self._writes(
+                    short := excerpt(messages, place, place), len(short) - 1, variables
+                ):
+                    return True
+            return self._writes(messages[: place + 1], place, variables)
+
+        calls = (place for place in reply_indices(messages) if messages[place].get("tool_calls"))
+        return not all(map(is_written, calls))
+
+    def _messages(self, row: Conversation) -> list[Message]:
+        last_reply = max(i for i, message in enumerate(row.messages) if is_supervised(message))
+        renames = "developer" not in self.template.names  # OpenAI's newer name for `system`
+        return [
+            message | {"role": "system"} if renames and message["role"] == "developer" else message
+            for message in row.messages[: last_reply + 1]
+        ]
+
+    def _oldest(self, messages: list[Message], variables: dict[str, Any]) -> list[Turn]:
+        """Keeps the replies from the start that fit, and what there is room for of the next."""
+        turns: list[Turn] = []
+        for turn in self._turns(messages, variables):
+            if not self._fits([turn]):
+                if fitting := sum(span.end <= self.lengths.example for span in turn.earlier):
+                    turns.append(turn.first(fitting))
+                kept = sum(len(each.earlier) + 1 for each in turns)
+                part = messages[: reply_indices(messages)[kept] + 1]
+                shorten = self._cut if turns else self._newest
+                return turns + shorten(supervise_last_reply_only(part), variables)
+            turns.append(turn)
+        return turns
+
+    def _newest(self, messages: list[Message], variables: dict[str, Any]) -> list[Turn]:
+        """Keeps the system text, and the most exchanges from the end that fit, if any does."""
+        starts = [i for i, message in enumerate(messages) if message["role"] == "user"] or [0]
+        system = [message for message in messages[: starts[0]] if message["role"] != "assistant"]
+
+        def newest(count: int) -> list[Message]:
+            return system + messages[starts[-count] :]
+
+        has_greeting = len(system) < starts[0]  # then all exchanges are less than the whole
+        counts = range(1, min(len(starts) + has_greeting, self.lengths.example))
+        if counts and not self._ends_within(newest(1), variables):
+            counts = range(0)  # or each step of the search would tokenize a huge last exchange
+        most = bisect.bisect(
+            counts, False, key=lambda n: not self._ends_within(newest(n), variables)
+        )
+        # Where a template drops old reasoning, an earlier turn may be longer than the last.
+        for count in range(most, 0, -1):
+            if self._fits(turns := list(self._turns(newest(count), variables))):
+                return turns
+        if not self.lengths.cuts:
+            return []
+        return self._cut(newest(1) if starts[1:] else messages, variables)
+
+    def _fits(self, turns: list[Turn]) -> bool:
+        return all(turn.length <= self.lengths.example for turn in turns)
+
+    def _ends_within(self, messages: list[Message], variables: dict[str, Any]) -> bool:
+        return self._fits([self._turn(messages, variables)])
+
+    def _turns(self, messages: list[Message], variables: dict[str, Any]) -> Iterator[Turn]:
+        return all_turns(messages, lambda part: self._turn(part, variables))
+
+    def _render(self, messages: list[Message], variables: dict[str, Any]) -> list[str]:
+        prompt = self.template.render(messages[:-1], variables, ask=True)
+        for index in range(len(messages) - 2, -1, -1):
+            role, content = messages[index]["role"], messages[index]["content"]
+            if role == "assistant":
+                break
+            if content.strip() not in prompt and not self._writes(messages[:-1], index, variables):
+                raise RowError(
+                    f"the chat template leaves its {role} message out. Move that text, or set "
+                    "chat_template"
+                )
+        text = self.template.render(messages, variables, ask=False)
+        return [prompt, text if text.startswith(prompt) else prompt + self._spell_out(messages[-1])]
+
+    def _writes(self, messages: list[Message], index: int, variables: dict[str, Any]) -> bool:
+        """Whether a message's text, if it has any, reaches the model in some form."""
+        if not messages[index]["content"].strip():
+            return True
+        marked = [
+            *messages[:index],
+            messages[index] | {"content": PLACEHOLDER},
+            *messages[index + 1 :],
+        ]
+        ask = messages[-1]["role"] != "assistant"
+        return PLACEHOLDER.lower() in self.template.render(marked, variables, ask).lower()
+
+    def _turn(
+        self, messages: list[Message], variables: dict[str, Any], texts: Sequence[str] = ()
+    ) -> Turn:
+        prompt_text, text = texts or self._render(messages, variables)
+        prompt, whole = self.tokens(prompt_text), self.tokens(text)
+        # A token that spans the seam is one that inference can never produce.
+        seamless = whole[: len(prompt)] == prompt
+        reply = whole[len(prompt) :] if seamless else self.continuation(text[len(prompt_text) :])
+        if self.frame.end_token is None:
+            self.fallbacks.add("The chat template has no end token, so replies end with EOS.")
+            return Turn(prompt, [*reply, self.eos], [])
+        end = len(reply)
+        if self.frame.end_token in reply:
+            end -= reply[::-1].index(self.frame.end_token)
+        return Turn(prompt, reply[:end], reply[end:])
+
+    def _spell_out(self, reply: Message) -> str:
+        """The reply's text, where the template rewrites the prompt once a reply follows it."""
+        if reply.get("tool_calls") or reply.get("reasoning_content"):
+            raise RowError(
+                "the chat template writes its last prompt differently once the reply follows, so "
+                "the reply's tool calls or reasoning cannot be placed. Set chat_template"
+            )
+        self.fallbacks.add(
+            "The chat template rewrites the prompt once a reply follows. Such replies are "
+            "appended, as they are, to the prompt that inference builds."
+        )
+        content, opened = reply["content"], self.frame.opened
+        if opened and content.startswith(opened):
+            content = content.removeprefix(opened).lstrip("\n")
+        return self.frame.before + content + self.frame.after
+
+    def _cut(self, messages: list[Message], variables: dict[str, Any]) -> list[Turn]:
+        """Shortens one exchange: the user's text to its share, then replies on the right."""
+        turns = self._turns(messages, variables)
+        end, excess = self._excess(first := next(turns), messages, variables)
+        kept, without_room = [], 0
+        for turn in itertools.chain([first], turns):
+            if (turn := turn.without(end, excess).cut_to(self.lengths.example)).reply:
+                kept.append(turn)
+            # A prompt may shrink as the template drops reasoning, but not after so many more turns.
+            without_room = 0 if turn.reply else without_room + 1
+            if without_room == _MOST_TURNS_WITHOUT_ROOM:
+                break
+        return kept
+
+    def _excess(
+        self, first: Turn, messages: list[Message], variables: dict[str, Any]
+    ) -> tuple[int, int]:
+        """Where the user's text ends in the prompt, and how many of its tokens must go."""
+        users = [i for i, message in enumerate(messages) if message["role"] == "user"]
+        # Of an exchange with tool calls, all that follows the first prompt needs room.
+        last = first if len(reply_indices(messages)) == 1 else self._turn(messages, variables)
+        excess = len(first.prompt) - self.lengths.prompt_room(last.length - len(first.prompt))
+        if not users or (excess <= 0 and self.lengths.long_rows != "balance"):
+            return 0, 0
+        # The user's text alone is cut, so that the template's tokens on both sides stay.
+        marked = [*messages[: users[-1]], {**messages[users[-1]], "content": PLACEHOLDER}]
+        closing = self.template.render(marked, variables, ask=True).partition(PLACEHOLDER)[2]
+        asked = self.template.render(messages[: users[-1] + 1], variables, ask=True)
+        end = len(self.tokens(asked)) - len(self.tokens(closing))
+        text = len(self.tokens(messages[users[-1]]["content"]))
+        room = self.lengths.example - (len(first.prompt) - text)
+        if self.lengths.long_rows == "balance":
+            excess = max(text - max(prompt_share(text, len(first.reply), room), 1), 0)
+        elif excess >= text:
+            # The system text alone fills src_length, so text and reply share what is left.
+            excess = max(text - max(room // 2, room - len(first.reply)), 0)
+        return end, excess if excess < text else 0
+
+
+def _up_to_replies(messages: list[Message]) -> Iterator[list[Message]]:
+    return (messages[: place + 1] for place in reply_indices(messages))

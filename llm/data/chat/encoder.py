@@ -1,0 +1,214 @@
+"""Turns rows into tokens without a chat template: plain `text`, and prompts with replies."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from llm.arguments import DataArgument
+from llm.data.chat.control_tokens import ControlTokens, continuation, encode_escaped
+from llm.data.chat.templates import PLACEHOLDER
+from llm.data.formats.rows import RowError
+from llm.data.lengths import LengthLimits
+from llm.data.long_texts import (
+    PIECE_CHARACTERS,
+    Encode,
+    Tokens,
+    encode_in_pieces,
+    encode_texts,
+    plain_encoder,
+)
+from llm.data.schemas.row_schema import Conversation
+from llm.data.schemas.transforms import apply_prompt_settings
+from llm.errors import InputError
+
+_REMEMBERED_PIECES = 256
+SPELLS_CONTROL = "a control token's spelling is kept as text, since already_templated is not set"
+LOOKS_TEMPLATED = "a row starts with a control token's spelling"
+
+
+@dataclass
+class EncodedRow:
+    # Tokens, and which of them are supervised. Most rows give one such sequence.
+    sequences: list[tuple[Tokens, list[bool]]]
+    truncated: bool
+    unread_keys: frozenset[str] = frozenset()
+    remarks: set[str] = field(default_factory=set)
+
+
+class Encoder:
+    """Each prompt, then its reply and the end token."""
+
+    # The date that the tokens depend on, if any.
+    day: str | None = None
+    # Whether the template reads `enable_thinking`.
+    has_thinking_switch = False
+
+    def __init__(self, tokenizer: Any, args: DataArgument, positions: int | None = None) -> None:
+        self.tokenizer, self.args = tokenizer, args
+        self.lengths = LengthLimits.of(args, tokenizer, positions)
+        self.controls = ControlTokens(tokenizer, args.already_templated)
+        self.fallbacks: set[str] = set()
+        self._known: dict[str, Tokens] = {}
+        # A row's texts start alike, so most pieces of a long one come again.
+        self._remembering: Encode | None = None
+        # What the tokenizer puts in front of a text, such as BOS.
+        bare, dressed = self.tokens(PLACEHOLDER), tokenizer.encode(PLACEHOLDER)
+        self.opening = dressed[: dressed.index(bare[0])]
+
+    def encode(self, rows: Sequence[Conversation]) -> list[EncodedRow | RowError]:
+        """Tokenizes the rows' texts in one call, which runs on every core."""
+        self.fallbacks = set()  # those of these rows alone, since each source caches its own
+        rows = [
+            self._escaped(apply_prompt_settings(row, self.args, self.has_thinking_switch))
+            for row in rows
+        ]
+        plans = [self._attempt(self._plan, row) for row in rows]
+        texts = list(dict.fromkeys(text for plan in plans for text in self._texts(plan)))
+        texts = [text for text in texts if not self.controls.is_escaped(text)]
+        self._known = dict(zip(texts, encode_texts(self.tokenizer, texts), strict=True))
+        self._remembering = functools.lru_cache(_REMEMBERED_PIECES)(plain_encoder(self.tokenizer))
+        try:
+            return [
+                plan if isinstance(plan, RowError) else self._attempt(self._finish, row, plan)
+                for row, plan in zip(rows, plans, strict=True)
+            ]
+        finally:
+            self._known, self._remembering = {}, None
+
+    def tokens(self, text: str) -> Tokens:
+        """A control token's spelling becomes that token, unless the text was escaped."""
+        if text in self._known:
+            return list(self._known[text])
+        if self.controls.is_escaped(text):
+            return encode_escaped(self._tokens, text)
+        return self._tokens(text)
+
+    def text_tokens(self, text: str) -> Tokens:
+        """The tokens of a user's text."""
+        return self.tokens(self.controls.escape(text))
+
+    def continuation(self, text: str) -> Tokens:
+        return continuation(self.tokens, text)
+
+    def _tokens(self, text: str) -> Tokens:
+        encode = plain_encoder(self.tokenizer)
+        return (
+            encode(text)
+            if len(text) <= PIECE_CHARACTERS
+            else encode_in_pieces(self._remembering or encode, text)
+        )
+
+    def _escaped(self, row: Conversation) -> Conversation:
+        escape = self.controls.escape
+        messages = [escape(message, message["role"] == "assistant") for message in row.messages]
+        if row.text and (document := self.controls.without_end(row.text)) != row.text:
+            row = dataclasses.replace(row, text=document)
+        text, variables = escape(row.text), escape(row.variables)
+        if (messages, text, variables) == (row.messages, row.text, row.variables):
+            return row
+        remarks = row.remarks | {SPELLS_CONTROL}
+        first = row.text or next((m["content"] for m in row.messages if m["role"] == "user"), "")
+        if self.controls.opens(first):
+            remarks |= {LOOKS_TEMPLATED}
+        return dataclasses.replace(
+            row, messages=messages, text=text, variables=variables, remarks=remarks
+        )
+
+    @property
+    def eos(self) -> int:
+        if self.tokenizer.eos_token_id is None:
+            raise InputError(
+                "The tokenizer has no EOS token to end examples with. Set tokenizer_name_or_path, "
+                "or a chat_template that ends each turn with a special token."
+            )
+        return self.tokenizer.eos_token_id
+
+    @staticmethod
+    def _attempt(work: Any, *inputs: Any) -> Any:
+        try:
+            return work(*inputs)
+        except RowError as error:
+            return error
+
+    @staticmethod
+    def _texts(plan: list[str] | RowError) -> Iterable[str]:
+        return () if isinstance(plan, RowError) else plan
+
+    def _plan(self, row: Conversation) -> list[str]:
+        """The texts that `_encode` starts from."""
+        if row.text is not None:
+            return [row.text]
+        if row.from_messages or row.variables or row.messages[0]["role"] != "user":
+            raise RowError(
+                "messages, `system`, `tools` and template variables need a chat_template, and "
+                "there is none. Set it to a Jinja file or an instruct model's name"
+            )
+        return [message["content"] for message in row.messages]
+
+    def _finish(self, row: Conversation, texts: list[str]) -> EncodedRow:
+        encoded = self._encode(row, texts)
+        encoded.remarks |= row.remarks
+        if self.args.train_on_prompt and row.text is None:
+            encoded.sequences = [(tokens, [True] * len(tokens)) for tokens, _ in encoded.sequences]
+        return encoded
+
+    def _encode(self, row: Conversation, texts: list[str]) -> EncodedRow:
+        pieces = [self.tokens(text) for text in texts]
+        if row.text is None:
+            return self._exchanges(pieces)
+        # Text that was rendered beforehand may spell out its own first and last token.
+        (text,) = pieces
+        tokens = text if text[: len(self.opening)] == self.opening else self.opening + text
+        tokens += [] if tokens[-1:] == [self.eos] else [self.eos]
+        # A window would part a rendered conversation's reply from its question.
+        is_chat = self.controls.already_templated and self.controls.opens(row.text)
+        size = self.lengths.example if is_chat else self.lengths.window
+        return EncodedRow(self._windows(tokens, size), truncated=False)
+
+    def _windows(self, tokens: Tokens, size: int) -> list[tuple[Tokens, list[bool]]]:
+        """Each starts with BOS and the token before it, so that every token is learned once."""
+        opening = self.opening if size > len(self.opening) + 1 else []
+        windows = [(tokens[:size], [True] * min(size, len(tokens)))]
+        given = len(opening) + 1
+        for start in range(size, len(tokens), size - given):
+            window = opening + tokens[start - 1 : start + size - given]
+            windows.append((window, [False] * given + [True] * (len(window) - given)))
+        return windows
+
+    def _exchanges(self, pieces: list[Tokens]) -> EncodedRow:
+        pairs = list(zip(pieces[::2], pieces[1::2], strict=True))
+        has_balancing_loss = self.lengths.long_rows == "balance"
+        from_the_start = has_balancing_loss and not self.args.mask_history
+        truncated = False
+        turns: list[tuple[Tokens, Tokens]] = []
+        room = self.lengths.example - len(self.opening)
+        for source, reply in pairs if from_the_start else reversed(pairs):
+            target = [*reply, self.eos]
+            if truncated := len(source) + len(target) > room:
+                most = self.lengths.prompt_room(len(target)) - len(self.opening)
+                most = prompt_share(len(source), len(target), room) if has_balancing_loss else most
+                # A source loses its start: its end is what the reply follows from.
+                source = source[max(len(source) - most, 0) :]
+                if self.lengths.cuts and (not turns or (from_the_start and source)):
+                    turns.append((source, target[: max(room - len(source), 0)]))
+                break
+            turns.append((source, target))
+            room -= len(source) + len(target)
+
+        tokens, supervised = list(self.opening), [False] * len(self.opening)
+        for number, (source, target) in enumerate(turns if from_the_start else turns[::-1], 1):
+            learned = number == len(turns) or not self.args.mask_history
+            tokens += source + target
+            supervised += [False] * len(source) + [learned] * len(target)
+        return EncodedRow([(tokens, supervised)] if turns else [], truncated)
+
+
+def prompt_share(prompt: int, reply: int, room: int) -> int:
+    """The prompt's part of the room. A side below half of it stays whole, or else both shrink."""
+    if 2 * reply < room:
+        return room - reply
+    if 2 * prompt < room:
+        return prompt
+    return room * prompt // max(prompt + reply, 1)

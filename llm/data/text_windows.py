@@ -1,0 +1,41 @@
+"""A file of running text, such as WikiText, as consecutive windows of tokens."""
+
+from llm.arguments import DataArgument
+from llm.data.chat.encoder import EncodedRow
+from llm.data.formats import read_text, suffix_of
+from llm.data.formats.rows import Row
+from llm.data.formats.tables import NoHeaderError
+from llm.data.sources.source import Source
+from llm.data.token_blocks import BlockBuilder, RowTokenizer, TokenBlock
+from llm.errors import InputError
+
+SHAPE = "running text, in windows of max_length tokens"
+
+
+def is_running_text(source: Source, args: DataArgument) -> bool:
+    """A `.txt` file may also hold JSON, or a table."""
+    if source.table is not None or args.columns or set(map(suffix_of, source.files)) != {".txt"}:
+        return False
+    try:
+        next(source.rows(args.encoding), None)
+    except NoHeaderError:
+        return True
+    return False
+
+
+def tokenize_in_windows(source: Source, row_tokenizer: RowTokenizer) -> TokenBlock:
+    """Each window is a row, which starts with BOS if the model has one. The last may be short."""
+    args, built = row_tokenizer.args, BlockBuilder()
+    text = "".join(read_text(file, args.encoding) for file in source.files)
+    tokens = row_tokenizer.encoder.text_tokens(text)
+    opening = row_tokenizer.encoder.opening
+    room = max(row_tokenizer.encoder.lengths.window - len(opening), 1)
+    for number, start in enumerate(range(0, len(opening + tokens) - 1, room)[: source.limit]):
+        window = opening + tokens[start : start + room]
+        built.account.read += 1
+        encoded = EncodedRow([(window, [True] * len(window))], truncated=False)
+        built.keep(encoded, Row(0, "", item=number + 1, number=number))
+    if not built.account.read:
+        raise InputError(f"{source.label} has fewer than two tokens. Give a longer text.")
+    built.account.shapes[SHAPE] = built.account.read
+    return built.build()

@@ -1,0 +1,248 @@
+"""Tokenizes a run of rows into a block of examples, with an account of every row."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llm.arguments import DataArgument
+from llm.data.account import TOO_LONG, TRUNCATED, RowAccount, printable
+from llm.data.chat.chat_encoder import ChatEncoder
+from llm.data.chat.encoder import LOOKS_TEMPLATED, EncodedRow, Encoder
+from llm.data.formats.json_text import record_of
+from llm.data.formats.rows import Row, RowError, SkippedLine, in_chunks
+from llm.data.schemas.messages import is_supervised, normalize_key
+from llm.data.schemas.row_schema import Conversation
+from llm.data.sources.source import Source
+from llm.errors import InputError
+
+# One entry for each example. `digest` tells its tokens apart, and `key` its row's text.
+INDEX_DTYPE = np.dtype(
+    [
+        *((name, "<i8") for name in ("start", "row", "line", "item")),
+        *((name, "<i4") for name in ("length", "supervised", "largest", "file")),
+        *((name, "<u8") for name in ("digest", "key")),
+        ("cut", "?"),
+    ]
+)
+BAD, NO_ROOM = "bad", "without room for a reply"
+MAX_ERRORS_SHOWN = 10
+_LIST = re.compile(r"""\[[{'"].*[}'"]\]""", re.DOTALL)
+_RUN_ROWS, _RUN_CHARACTERS = 512, 2**20
+# Fewer rows than this say nothing about a data set's format.
+_FEWEST_TEMPLATED = 20
+
+
+class _HasFaults(Protocol):
+    faults: list[str]
+
+
+_B = TypeVar("_B", bound=_HasFaults)
+
+
+@dataclass
+class TokenBlock:
+    tokens: NDArray[np.int32]
+    # Which tokens the model learns to predict. An example's first never is.
+    supervised: NDArray[np.bool_]
+    index: NDArray[Any]
+    account: RowAccount
+    faults: list[str] = field(default_factory=list)
+
+
+class BlockBuilder:
+    def __init__(self) -> None:
+        self.account = RowAccount()
+        self.faults: list[str] = []
+        self._tokens: list[NDArray[np.int32]] = [np.empty(0, np.int32)]
+        self._supervised: list[NDArray[np.bool_]] = [np.empty(0, bool)]
+        self._index: list[tuple[Any, ...]] = []
+
+    def keep(self, encoded: EncodedRow, row: Row, key: int | None = None) -> bool:
+        """Adds a row's sequences. False if none of them has a supervised token."""
+        account, before = self.account, len(self._index)
+        for ids, flags in encoded.sequences:
+            tokens, supervised = np.array(ids, np.int32), np.array(flags, bool)
+            supervised[:1] = False
+            if learned := int(np.count_nonzero(supervised)):
+                digest = _hash(tokens.tobytes() + supervised.tobytes())
+                place = (account.tokens, row.number, row.line, row.item)
+                sizes = (len(tokens), learned, tokens.max(), row.file)
+                self._index.append((*place, *sizes, digest, key or digest, encoded.truncated))
+                self._tokens.append(tokens)
+                self._supervised.append(supervised)
+                account.examples += 1
+                account.tokens += len(tokens)
+                account.supervised += learned
+        kept = len(self._index) > before
+        account.kept += kept
+        account.truncated += kept and encoded.truncated
+        return kept
+
+    def build(self) -> TokenBlock:
+        arrays = np.concatenate(self._tokens), np.concatenate(self._supervised)
+        return TokenBlock(*arrays, np.array(self._index, INDEX_DTYPE), self.account, self.faults)
+
+
+class RowTokenizer:
+    """Rows to blocks, under one tokenizer and one set of arguments."""
+
+    def __init__(self, tokenizer: Any, args: DataArgument, positions: int | None = None) -> None:
+        self.tokenizer, self.args = tokenizer, args
+        kind = ChatEncoder if tokenizer.chat_template else Encoder
+        self.encoder = kind(tokenizer, args, positions)
+
+    def check(self, account: RowAccount, label: str, is_trained: bool) -> None:
+        """Stops where the defaults suit a few odd rows, but not this data as a whole."""
+        if is_trained:
+            self.encoder.lengths.check_few_left_out(account, label)
+        templated = account.remarks.get(LOOKS_TEMPLATED, 0)
+        is_most = templated >= max(_FEWEST_TEMPLATED, account.kept / 2)
+        if is_most and self.args.already_templated is None:
+            raise InputError(
+                f"{label}: {templated:,} of {account.kept:,} rows start with a control token's "
+                "spelling. Set already_templated to true to read such spellings as tokens, or to "
+                "false to keep them as text."
+            )
+
+    def runs(self, rows: Iterable[Row]) -> Iterator[list[Row]]:
+        return in_chunks(rows, _RUN_ROWS, _RUN_CHARACTERS, self.args.skip_bad_rows)
+
+    def block(self, source: Source, rows: Sequence[Row]) -> TokenBlock:
+        built = BlockBuilder()
+        account, unread = built.account, set[str]()
+        readings = [_read(source, row) for row in rows]
+        good = [reading.conversation for reading in readings if isinstance(reading, _ParsedRow)]
+        results = iter(self.encoder.encode(good))
+        for row, reading in zip(rows, readings, strict=True):
+            place = source.place(row.file, row.line, row.item)
+            if isinstance(reading, SkippedLine):
+                account.count(account.remarks, reading.remark, place)
+                continue
+            account.read += 1
+            encoded = reading if isinstance(reading, RowError) else next(results)
+            if isinstance(encoded, RowError):
+                if not self.args.skip_bad_rows:
+                    built.faults.append(printable(f"{place}: {encoded}."))
+                account.count(account.dropped, BAD, f"{place}: {str(encoded).split('. ')[0]}")
+            elif isinstance(reading, _ParsedRow):
+                unread |= reading.conversation.unread_keys | encoded.unread_keys
+                self._place(built, row, place, reading, encoded)
+        for key in filter(None, source.schema.columns.values()):
+            account.columns[key] = any(normalize_key(key) in row.keys for row in good)
+        account.add(RowAccount(unread_keys=[*unread], fallbacks=[*self.encoder.fallbacks]))
+        return built.build()
+
+    def _place(
+        self, built: BlockBuilder, row: Row, place: str, reading: "_ParsedRow", encoded: EncodedRow
+    ) -> None:
+        account, conversation = built.account, reading.conversation
+        account.shapes[conversation.shape] = account.shapes.get(conversation.shape, 0) + 1
+        is_refused = self.args.long_rows in ("drop", "fail")
+        has_nothing = not (encoded.sequences or self.encoder.lengths.cuts)
+        if encoded.truncated and (is_refused or has_nothing):
+            account.count(account.dropped, TOO_LONG, place)
+            if self.args.long_rows == "fail":
+                built.faults.append(
+                    f"{place}: it is too long. Raise max_length, or set long_rows to truncate or "
+                    "drop."
+                )
+        elif not built.keep(encoded, row, reading.key):
+            account.count(account.dropped, NO_ROOM, place)
+        else:
+            remarks = {
+                *encoded.remarks,
+                *self._oddities(conversation),
+                *[TRUNCATED] * encoded.truncated,
+            }
+            for remark in sorted(remarks):
+                account.count(account.remarks, remark, place)
+
+    def _oddities(self, conversation: Conversation) -> Iterator[str]:
+        if sum(bool(_LIST.fullmatch(m["content"])) for m in conversation.messages[-2:]) == 2:
+            yield "a prompt and its reply look like lists, and are learned as text"
+        for message in conversation.messages:
+            content = message["content"]
+            if not content.strip() and message["role"] == "user":
+                yield "a prompt is empty"
+            elif not content.strip() and is_supervised(message) and "tool_calls" not in message:
+                yield "a reply is empty"
+
+
+def raising_row_errors(blocks: Iterable[_B], label: str) -> Iterator[_B]:
+    """Passes blocks on, and then raises for their bad rows: at once if there are many."""
+    faults: list[str] = []
+    has_bad_rows, more = False, ""
+    for block in blocks:
+        faults += block.faults
+        has_bad_rows |= any("set long_rows" not in fault for fault in block.faults)
+        if len(faults) > MAX_ERRORS_SHOWN:
+            more = f"\n{label} has more such rows."
+            break
+        yield block
+    if faults:
+        *first, last = faults[:MAX_ERRORS_SHOWN]
+        way_out = "\nTo leave bad rows out and count them, set skip_bad_rows." * has_bad_rows
+        raise InputError(*first, last + more + way_out)
+
+
+def concatenate_blocks(blocks: Iterable[TokenBlock]) -> TokenBlock:
+    pieces, account = [BlockBuilder().build()], RowAccount()
+    for block in blocks:
+        block.index["start"] += account.tokens
+        account.add(block.account)
+        pieces.append(block)
+    columns = zip(*((block.tokens, block.supervised, block.index) for block in pieces), strict=True)
+    tokens, supervised, index = map(np.concatenate, columns)
+    return TokenBlock(tokens, supervised, index, account)
+
+
+def check_not_empty(account: RowAccount, label: str) -> None:
+    if not account.read:
+        raise InputError(f"{label} has no rows.")
+    if not account.kept:
+        way_out = "Raise max_length"
+        if BAD in account.dropped:
+            way_out = f"The first: {printable(account.places[BAD][0])}"
+        elif TOO_LONG in account.dropped:
+            way_out = "Set long_rows to truncate, or raise max_length if the model takes more"
+        raise InputError(f"No row of {label} is left: {account.balance()}. {way_out}.")
+
+
+@dataclass
+class _ParsedRow:
+    conversation: Conversation
+    key: int
+
+    @classmethod
+    def of(cls, conversation: Conversation) -> Self:
+        content = [conversation.text, conversation.messages, conversation.variables]
+        try:
+            text = json.dumps(content, ensure_ascii=False, sort_keys=True, default=str)
+            return cls(conversation, _hash(text.encode()))
+        except UnicodeEncodeError:
+            raise RowError(r"it has half of a character, such as \ud83d. Remove that") from None
+
+
+def row_key(source: Source, row: Row) -> int | None:
+    """What tells a row's text from others, or None if it is not a sound row."""
+    reading = _read(source, row)
+    return reading.key if isinstance(reading, _ParsedRow) else None
+
+
+def _read(source: Source, row: Row) -> _ParsedRow | RowError | SkippedLine:
+    if isinstance(row.content, SkippedLine):
+        return row.content
+    try:
+        return _ParsedRow.of(source.schema.read(record_of(row.content)))
+    except RowError as error:
+        return error
+
+
+def _hash(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")

@@ -1,0 +1,62 @@
+"""ROUGE and BLEU as PaddleNLP's `llm/` toolkit computes them: on characters, from 0 to 1."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+_BETA = 1.2
+
+# Outputs, each with its reference.
+Pairs = Sequence[tuple[str, str]]
+
+
+def rouge_and_bleu(pairs: Pairs) -> dict[str, float]:
+    return {
+        "rouge1": _rouge(pairs, 1),
+        "rouge2": _rouge(pairs, 2),
+        "rougel": sum(_rouge_l(*pair) for pair in pairs) / len(pairs),
+        "bleu4": _bleu(pairs),
+    }
+
+
+def _grams(text: str, n: int) -> Counter[str]:
+    return Counter(text[start : start + n] for start in range(len(text) - n + 1))
+
+
+def _rouge(pairs: Pairs, n: int) -> float:
+    """The recall of distinct n-grams, with the counts of all rows pooled."""
+    found = wanted = 0
+    for output, reference in pairs:
+        grams = _grams(reference, n).keys()
+        found, wanted = found + len(grams & _grams(output, n).keys()), wanted + len(grams)
+    return found / max(wanted, 1)
+
+
+def _rouge_l(output: str, reference: str) -> float:
+    if not (common := _longest_common_subsequence(output, reference)):
+        return 0.0
+    precision, recall = common / len(output), common / len(reference)
+    return (1 + _BETA**2) * precision * recall / (recall + _BETA**2 * precision)
+
+
+def _longest_common_subsequence(first: str, second: str) -> int:
+    """A row of the usual table is one integer, whose zero bits are where the row steps up."""
+    places: Counter[str] = Counter()
+    for index, character in enumerate(first):
+        places[character] |= 1 << index
+    row = ones = (1 << len(first)) - 1
+    for character in second:
+        matches = row & places[character]
+        row = ((row + matches) | (row - matches)) & ones
+    return len(first) - row.bit_count()
+
+
+def _bleu(pairs: Pairs) -> float:
+    """Of the whole set, without smoothing."""
+    product = 1.0
+    for n in range(1, 5):
+        grams = [(_grams(output, n), _grams(reference, n)) for output, reference in pairs]
+        found = sum((ours & theirs).total() for ours, theirs in grams)
+        product *= found / max(sum(ours.total() for ours, _ in grams), 1)
+    written, wanted = (sum(map(len, texts)) for texts in zip(*pairs, strict=True))
+    return product**0.25 * math.exp(min(1 - wanted / max(written, 1), 0))

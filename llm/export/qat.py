@@ -1,0 +1,73 @@
+"""`do_qat`: an ordinary fine-tuning run in a subfolder, with the export's rounding simulated."""
+
+import dataclasses
+from typing import Any
+
+from llm.arguments import DataArgument, ModelArgument
+from llm.arguments.commands.quantize import SOURCE_FIELDS, qat_arguments
+from llm.errors import Faults
+from llm.evaluation.heldout_loss import score_batches
+from llm.export.calibration_data import calibration_examples
+from llm.export.job import QuantJob
+from llm.export.source_model import SourceModel
+from llm.modeling import load_model
+from llm.modeling.structure import unwrap_peft
+from llm.training import SFTTrainer
+from llm.training.dry_run import report
+from quantization.algorithms.fake_quant import FakeQuantization
+
+
+def train_and_export(job: QuantJob) -> None:
+    (trainer, simulation), outcome = _trainer(job), job.outcome
+    if job.choices.recipe.scale_batches:
+        # Before any checkpoint is restored, so that a resumed run finds the same scales.
+        examples = calibration_examples(job.run, job.splits["train"], outcome.note)
+        outcome.count_calibration(examples)
+        collate = dataclasses.replace(trainer.runner.collator(DataArgument(), False), share=False)
+        with simulation.observing():
+            batches = (batch for each in examples for batch in collate([[[each]]]).batches)
+            score_batches(trainer.share, batches)
+    trainer.ranks.on_rank_zero(job.output.begin)
+    trainer.train()
+    trainer.save_model()
+    trainer.optimizer.state.clear()
+    if trainer.ranks.rank == 0:
+        outcome.fallbacks += [each for each in trainer.fallbacks if each not in outcome.fallbacks]
+        outcome.results |= {k: v for k, v in trainer.results.items() if k.startswith("train_")}
+        job.export(_trained(job, trainer), scales=simulation.scales, scale_batches=0)
+    # Only now is the run finished, so after a failed export it goes on from its last checkpoint.
+    trainer.save_results()
+    trainer.ranks.on_rank_zero(job.output.finish)
+
+
+def dry_run(job: QuantJob) -> None:
+    model_args, args = qat_arguments(job.run.model, job.run.training)
+    report(model_args, job.run.data, args, job.tokenizer, job.splits, Faults())
+
+
+def _trainer(job: QuantJob) -> tuple[Any, FakeQuantization]:
+    run, recipe = job.run, job.choices.recipe
+    model_args, args = qat_arguments(run.model, run.training)
+    model = load_model(model_args, args)
+    simulation = FakeQuantization(
+        unwrap_peft(model), job.source.plan, recipe, job.choices.scheme.grid
+    )
+    settings = ("skip_list_names", "act_quant_method", "ptq_step")
+    simulated = job.choices.scheme.summary() | {name: getattr(run.quant, name) for name in settings}
+    model.sculler_origin = dataclasses.replace(model.sculler_origin, simulated=simulated)
+    trainer = SFTTrainer(
+        model,
+        args,
+        train_dataset=job.splits["train"],
+        eval_dataset=job.splits.get("dev"),
+        processing_class=job.tokenizer,
+        gen_args=run.sampling,
+    )
+    return trainer, simulation
+
+
+def _trained(job: QuantJob, trainer: Any) -> SourceModel:
+    run, folder = job.run, str(trainer.output.path.absolute())
+    given = {name: getattr(run.model, name) for name in SOURCE_FIELDS if run.model.is_set(name)}
+    given["lora_path" if run.model.has_adapter else "model_name_or_path"] = folder
+    return SourceModel(ModelArgument(**given), run.training.device, run.quant.skip_list_names or ())

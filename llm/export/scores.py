@@ -1,0 +1,138 @@
+"""What quantizing cost: perplexity before and after, and what only a whole model can show."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llm.arguments import InferenceArgument, QuantArgument
+from llm.arguments.commands.finetune import FinetuneConfig
+from llm.data.examples import Example
+from llm.evaluation.benchmarks.suite import BenchmarkSuite
+from llm.evaluation.heldout_loss import LossTotals, perplexity_of
+from llm.evaluation.inference_runner import InferenceRunner
+from llm.evaluation.replies import GENERATED_FILE, score_replies
+from llm.evaluation.report import Report
+from llm.inference.engine import Engine
+from llm.inference.loading import InferenceLoader
+from llm.modeling.lm_head import LMHead, score
+from quantization.driver import LayerwiseDriver
+
+METRIC_PREFIXES = {"dev": "eval", "test": "test"}
+# The prefix of the scores that decide whether the export is accepted.
+CHECK_PREFIX = "check"
+_LARGE_RISE = 0.1
+
+
+def perplexities(
+    driver: LayerwiseDriver, scored: dict[str, list[Example]], replaced_end: tuple[int, int] | None
+) -> dict[str, float]:
+    """As fine-tuning's evaluation gives them. The float model's names start with `float_`."""
+    results: dict[str, float] = {}
+    for start, is_quantized in {"float_": False, "": True}.items() if scored else ():
+        logits = driver.logits(is_quantized)
+        for split, examples in scored.items():
+            totals = _totals(itertools.islice(logits, len(examples)), examples, replaced_end)
+            prefix = METRIC_PREFIXES.get(split, split)
+            results |= {f"{start}{prefix}_{k}": v for k, v in totals.quality().items()}
+        logits.close()
+    return results
+
+
+def perplexity_ratio(results: dict[str, float]) -> float | None:
+    """The export's perplexity over its source's: on the check's rows, or else on all of dev."""
+    for prefix in (CHECK_PREFIX, METRIC_PREFIXES["dev"]):
+        if f"{prefix}_loss" in results:
+            return perplexity_of(results[f"{prefix}_loss"] - results[f"float_{prefix}_loss"])
+    return None
+
+
+def is_within_limit(ratio: float | None, args: QuantArgument) -> bool:
+    limit = args.max_perplexity_ratio
+    return not limit or (ratio is not None and ratio <= limit)
+
+
+def rejection_message(ratio: float, args: QuantArgument, folder: Path) -> str:
+    enough = f"{math.floor(ratio * 10 + 1) / 10:g}" if ratio < 1000 else "0"
+    return (
+        f"The export's perplexity is {ratio:.3g} times its source's, and the limit is "
+        f"{args.max_perplexity_ratio:g}. {_better(args)}. The files are kept in {folder}. To "
+        f"accept them without quantizing again, add --max_perplexity_ratio {enough} to the same "
+        "command."
+    )
+
+
+def large_rise_warning(results: dict[str, float], args: QuantArgument) -> str | None:
+    for prefix in (*METRIC_PREFIXES.values(), CHECK_PREFIX):
+        before, after = results.get(f"float_{prefix}_ppl", 1), results.get(f"{prefix}_ppl", 1)
+        if not after <= before * (1 + _LARGE_RISE):
+            return f"Perplexity rose from {before:.4g} to {after:.4g}. {_better(args)}."
+    return None
+
+
+def whole_model_scores(
+    run: FinetuneConfig,
+    splits: dict[str, Any],
+    benchmarks: BenchmarkSuite | None,
+    export: Path,
+    staged: Path,
+    note: Callable[[str], None],
+) -> tuple[dict[str, float], Report | None]:
+    """Loads the export, to generate with it and to score the benchmarks."""
+    args = run.training
+    loader = InferenceLoader(
+        InferenceArgument(
+            model_name_or_path=str(export.absolute()),
+            device=args.device,
+            trust_remote_code=run.model.trust_remote_code,
+        )
+    )
+    engine = Engine.of(loader.load(), args.per_device_eval_batch_size, args.fast_path)
+    answers = InferenceRunner(engine, loader.tokenizer, quiet=args.disable_tqdm)
+    results: dict[str, float] = {}
+    for split in [s for s in METRIC_PREFIXES if s in splits and run.data.eval_with_do_generation]:
+        scores, lines = score_replies(answers, splits[split], run.sampling, note)
+        results |= {f"{METRIC_PREFIXES[split]}_{name}": value for name, value in scores.items()}
+        if run.data.save_generation_output:
+            (staged / GENERATED_FILE).write_text(lines, "utf-8")
+    if report := benchmarks.run(answers) if benchmarks else None:
+        report.write(staged)
+        results |= {f"eval_{name}": value for name, value in report.results.items()}
+    for fallback in [*engine.runner.fallbacks, *(report.fallbacks if report else ())]:
+        note(fallback)
+    return results, report
+
+
+def _totals(
+    logits: Iterator[Tensor], examples: list[Example], replaced_end: tuple[int, int] | None
+) -> LossTotals:
+    sums, targets = torch.zeros(2, dtype=torch.float64), 0
+    for each, example in zip(logits, examples, strict=True):
+        learned = torch.from_numpy(example.supervised[1:]).to(each.device)
+        tokens = torch.from_numpy(example.tokens[1:]).to(each.device)[learned].long()
+        if replaced_end:
+            tokens[tokens == replaced_end[0]] = replaced_end[1]
+        sums += score(LMHead(lambda x: x, each.shape[1]), each[:-1][learned], tokens).cpu()
+        targets += len(tokens)
+    loss, hits = sums.tolist()
+    return LossTotals(loss, hits, targets, tokens=0, examples=len(examples), seconds=0)
+
+
+def _better(args: QuantArgument) -> str:
+    if args.do_qat:
+        return "More training, or a smaller group_size, would lose less"
+    if args.activations == "static":
+        return "Set act_quant_method to dynamic"
+    if args.activations and not (args.smoothing and args.do_gptq):
+        return "Set smooth, smooth_all_linears and do_gptq, as w8a8.json does"
+    if args.activations:
+        return "Set quant_type to weight_only_int8"
+    if not (args.do_gptq and args.auto_clip and args.gptq_correction):
+        return "Use do_gptq with auto_clip and gptq_correction, as gptq.json does"
+    if args.bits == 4:
+        return "A smaller group_size, symmetric: false or weight_only_int8 would lose less"
+    return "Name the layers with the largest errors in skip_list_names"

@@ -1,0 +1,99 @@
+"""The float model that is quantized, read a layer at a time, with any adapter merged in."""
+
+import copy
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llm.arguments import ModelArgument
+from llm.arguments.commands.merge import MergeArgument
+from llm.arguments.commands.quantize import SOURCE_FIELDS
+from llm.checkpoint.merging import Merger
+from llm.modeling import structure
+from llm.modeling.loading import pretrained
+from llm.modeling.loading.base_weights import BaseWeights
+from llm.modeling.loading.quantized import check_mergeable, pop_scheme
+from llm.modeling.loading.weight_reader import WeightReader, check_complete, take_tensor
+from quantization.plan import LayerPlan
+
+
+class SourceModel:
+    """Building one reads no weights of the base. `config` is what the export gets."""
+
+    def __init__(self, args: ModelArgument, device: str, skip: Iterable[str]) -> None:
+        self.args, self.merger = args, None
+        if args.lora_path:
+            given = {name: getattr(args, name) for name in SOURCE_FIELDS if args.is_set(name)}
+            if "weight_quantize_algo" in given:
+                given["weight_quantize_algo"] = args.weight_quantize_algo or "none"
+            self.merger = Merger(MergeArgument(**given, device=device, save_dtype="float32"))
+            args.model_name_or_path = self.merger.args.model_name_or_path
+            self.config, self.scheme = self.merger.adapted.config, self.merger.scheme
+            self.dtype, self._plain = self.merger.source_dtype, self.merger.plain
+        else:
+            self.config = pretrained.load_config(args)
+            self.scheme, self.dtype = pop_scheme(self.config), self.config.dtype or torch.float32
+            check_mergeable(self.scheme, pretrained.model_name(args))
+            self._plain = self._build()
+
+        model = self._build()
+        model.tie_weights()
+        self.config.architectures = [type(model).__name__]
+        self._names = list(model.state_dict())
+        self.parameters = sum(weight.numel() for weight in model.parameters())
+        self.embedding, self.head = (
+            f"{name}.weight" for name in structure.embedding_and_head_names(model)
+        )
+        self.is_tied = structure.is_tied(model)
+        self.plan = LayerPlan(model, structure.decoder_layers(model, "Quantizing"), list(skip))
+        self._reader: WeightReader | None = None
+        # The export records them, so that an adapter can tell it for its base.
+        self.weights = BaseWeights()
+
+    def read(self, number: int | None) -> dict[str, Tensor]:
+        """A decoder layer's weights in fp32, or with None all the others, but for a tied head."""
+        name, stack = pretrained.model_name(self.args), f"{self.plan.stack}."
+        reader = self._reader = self._reader or pretrained.open_weights(self.args, self.scheme)
+        if number is None:
+            inner = (self._keys(reader, each) for each in range(len(self.plan.layers)))
+            keys = set(reader.layers).difference(*inner)
+            wanted = {key for key in self._names if not key.startswith(stack)}
+        else:
+            keys = self._keys(reader, number)
+            wanted = {key for key in self._names if key.startswith(f"{stack}{number}.")}
+
+        with pretrained.explaining_load_errors("model_name_or_path", name):
+            filled = reader.fill(self._plain, keys)
+            if self.merger:
+                tensors = {k: v for layer in self.merger.merged(filled) for k, v in layer.items()}
+            else:
+                tensors = {key: take_tensor(self._plain, key) for names in filled for key in names}
+        if number is None and self.is_tied:
+            wanted -= self._settle_tie(tensors)
+        check_complete(name, sorted(wanted - tensors.keys()))
+        if not self.scheme:
+            self.weights.observe_all(tensors.items())
+        return tensors
+
+    def generation_config(self) -> Any:
+        fields = ("lora_path",) * bool(self.args.lora_path) + ("model_name_or_path",)
+        saved = (pretrained.read_generation_config(field, self.args) for field in fields)
+        return next(filter(None, saved), self.plan.model.generation_config)
+
+    def _settle_tie(self, tensors: dict[str, Tensor]) -> set[str]:
+        """Files may hold either of two tied weights, or both, or two that differ."""
+        head = tensors.pop(self.head, None)
+        if head is not None and not torch.equal(tensors.setdefault(self.embedding, head), head):
+            tensors[self.head] = head
+            structure.untie(self.config)
+        return {self.head} - tensors.keys()
+
+    def _keys(self, reader: WeightReader, number: int) -> set[str]:
+        """The reader's names for a layer: the model's, or its files', with or without a prefix."""
+        prefixes = self.plan.layer_names(number)
+        return {key for key in reader.layers if any(f".{p}".endswith(f".{key}") for p in prefixes)}
+
+    def _build(self) -> Any:
+        return pretrained.build_empty(self.args, copy.deepcopy(self.config), torch.float32)

@@ -1,0 +1,37 @@
+"""LongLoRA's shifted sparse attention: tokens attend within groups, which half the heads offset."""
+
+from collections.abc import Callable
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from llm.data.batching.layout import Layout
+
+Attend = Callable[[Tensor, Tensor, Tensor, Layout], Tensor]
+
+
+def shifted_attention(
+    attend: Attend, group: int, query: Tensor, key: Tensor, value: Tensor, layout: Layout
+) -> Tensor:
+    """Attends on [tokens, heads, size]. Each segment must be one whole example."""
+    if key.shape[1] % 2:  # the halves would part in the middle of one key head's queries
+        copies = query.shape[1] // key.shape[1]
+        key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
+    halves = [x.split([x.shape[1] // 2, -(-x.shape[1] // 2)], 1) for x in (query, key, value)]
+    outputs = [
+        attend(q, k, v, _grouped(layout, group, first))
+        for q, k, v, first in zip(*halves, (group, group // 2), strict=True)
+        if q.shape[1]
+    ]
+    return torch.cat(outputs, 1)
+
+
+def _grouped(layout: Layout, group: int, first: int) -> Layout:
+    """Each example in groups. They do not wrap around, which would show a token its future."""
+    if (key := ("groups", group, first)) not in layout.kernel_cache:
+        layout.kernel_cache[key] = groups = Layout()
+        for segment in layout.segments:
+            for start, end in pairwise([0, *range(first, segment.length, group), segment.length]):
+                groups.add(end - start)
+    return layout.kernel_cache[key]

@@ -1,0 +1,80 @@
+"""Runs a layout through torch's variable-length flash attention, in one call."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from llm.data.batching.layout import Layout
+
+
+@dataclass(frozen=True)
+class VarlenPlan:
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
+    max_seqlen_q: int
+    max_seqlen_k: int
+    # Each segment's keys, its ancestors' first. None where no segment has a parent.
+    key_indices: Tensor | None
+
+
+def varlen_attention(
+    query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, window: int | None
+) -> Tensor:
+    """Attends on [tokens, heads, size], with any prefix's and stem's keys and values first.
+
+    Ancestors' keys are copied in front of each child's own, and the kernel aligns its causal mask
+    to the last key. Merging two partial attentions would save the copy, but the kernel's backward
+    pass ignores the gradient of the log-sum-exp, and that would be silently wrong.
+    """
+    if query.device not in layout.kernel_cache:
+        layout.kernel_cache[query.device] = _plan(layout, query.device)
+    plan = layout.kernel_cache[query.device]
+    if plan.key_indices is not None:
+        key, value = key.index_select(0, plan.key_indices), value.index_select(0, plan.key_indices)
+    return flash_attention(query, key, value, plan, scale, window)
+
+
+def flash_attention(
+    query: Tensor, key: Tensor, value: Tensor, plan: VarlenPlan, scale: float, window: int | None
+) -> Tensor:
+    """The operator behind torch's `varlen_attn`.
+
+    That function adds a layer of Python to each call, and in torch 2.11 it does not take grouped
+    heads, which the operator does.
+    """
+    return torch.ops.aten._flash_attention_forward.default(
+        query.contiguous(),
+        key.contiguous(),
+        value.contiguous(),
+        plan.cu_seqlens_q,
+        plan.cu_seqlens_k,
+        plan.max_seqlen_q,
+        plan.max_seqlen_k,
+        0.0,  # dropout
+        window is None,  # is_causal, which a window that ends at the query implies
+        False,  # return_debug_mask
+        scale=scale,
+        window_size_left=-1 if window is None else window - 1,
+        window_size_right=0,
+    )[0]
+
+
+def _plan(layout: Layout, device: torch.device) -> VarlenPlan:
+    seen = [layout.places((*s.ancestors, index)) for index, s in enumerate(layout.segments)]
+    seen = [np.concatenate([np.arange(layout.past), places + layout.past]) for places in seen]
+    queries, keys = [s.length for s in layout.segments], [len(places) for places in seen]
+
+    def send(numbers: Any, dtype: torch.dtype) -> Tensor:
+        return torch.as_tensor(numbers, dtype=dtype).to(device, non_blocking=True)
+
+    return VarlenPlan(
+        cu_seqlens_q=send([0, *accumulate(queries)], torch.int32),
+        cu_seqlens_k=send([0, *accumulate(keys)], torch.int32),
+        max_seqlen_q=max(queries),
+        max_seqlen_k=max(keys),
+        key_indices=None if keys == queries else send(np.concatenate(seen), torch.int64),
+    )

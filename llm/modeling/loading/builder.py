@@ -1,0 +1,235 @@
+"""Makes the model that the arguments describe: loaded, packed or expanded, and adapted."""
+
+import copy
+import json
+from collections.abc import Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from transformers import set_seed
+
+from llm.arguments import ModelArgument, TrainingArguments
+from llm.arguments.commands.preprocess import TokenizerArgument
+from llm.arguments.methods import conflicts
+from llm.arguments.paths import absolute_or_hub_name, resolve_path
+from llm.data import tokenizer_files
+from llm.data.chat.base_templates import saved_prompt_settings
+from llm.data.chat.template_defaults import with_defaults
+from llm.errors import Faults, InputError
+from llm.modeling.devices import choose_device
+from llm.modeling.hub import hub_kernels
+from llm.modeling.hub.download import hub_options
+from llm.modeling.loading import deferred, pretrained, vocabulary
+from llm.modeling.loading.base_changes import BaseChanges, scaled_rope_config
+from llm.modeling.loading.base_weights import BaseWeights
+from llm.modeling.loading.quantized import (
+    check_not_quantized_twice,
+    check_trainable,
+    is_trainable,
+    pop_scheme,
+    quantize_like,
+    scheme_of,
+)
+from llm.modeling.loading.saved_adapter import SavedAdapter
+from llm.modeling.precision import Precision, choose_precision
+from llm.modeling.tuners.freezing import chosen_layers, train_only
+from llm.modeling.tuners.llama_pro import add_blocks
+from llm.modeling.tuners.lora import add_lora
+from llm.modeling.tuners.prefix_tuning import add_prefix
+from llm.weight_formats.conversion_cache import is_converted
+from quantization.formats.scheme import Scheme
+
+
+@dataclass(frozen=True)
+class ModelOrigin:
+    """Where a model came from. `load_model` leaves it on the model, for the trainer."""
+
+    args: ModelArgument | None
+    dtype: torch.dtype
+    changes: BaseChanges = field(default_factory=BaseChanges)
+    # Those that a saved adapter was trained under.
+    saved_changes: BaseChanges | None = None
+    # How its files are quantized, if they are.
+    scheme: Scheme | None = None
+    # The rounding that its training simulates, if any.
+    simulated: dict[str, Any] | None = None
+    # Gives its weights, if they are still on `meta`.
+    weight_source: deferred.WeightSource | None = None
+    warnings: tuple[str, ...] = ()
+    # Samples of an adapter's base.
+    base: BaseWeights = field(default_factory=BaseWeights)
+
+    def fallbacks(self) -> Iterator[str]:
+        yield from self.base.warnings or self.warnings
+        if self.saved_changes and self.saved_changes.packing not in (None, self.changes.packing):
+            packing = json.dumps(vars(self.saved_changes.packing))
+            yield f"The adapter was trained on another base than this run's: {packing}."
+
+
+def origin_of(model: Any) -> ModelOrigin:
+    return getattr(model, "sculler_origin", None) or ModelOrigin(None, model.dtype)
+
+
+def load_tokenizer(args: ModelArgument) -> Any:
+    """Loads `tokenizer_name_or_path`, else an adapter's, else the model's, and adds new tokens."""
+    name = "tokenizer_name_or_path" if args.tokenizer_name_or_path else "model_name_or_path"
+    adapter = None if args.tokenizer_name_or_path else args.adapter_field
+    if adapter and pretrained.file_of(adapter, args, "tokenizer_config.json"):
+        name = adapter
+    tokenizer = pretrained.read_tokenizer(name, args)
+    if settings := saved_prompt_settings(
+        tokenizer
+    ):  # version 0.1 saved them beside the template only
+        tokenizer.chat_template = with_defaults(tokenizer.chat_template, settings)
+    vocabulary.add_tokens(tokenizer, args)
+    return tokenizer
+
+
+def load_model(args: ModelArgument, training: TrainingArguments) -> Any:
+    """Loads the model onto its device, in its precision, and ready for its tuning method.
+
+    A model that will be divided stays on `meta`, and the trainer loads each rank's part.
+    """
+    Faults(conflicts(args, training)).raise_any()
+    if training.do_train and not args.has_adapter:
+        check_trainable(scheme_of(pretrained.load_config(args)), args)
+    device = choose_device(training.device)
+    set_seed(training.seed)
+    precision, defers = choose_precision(training, device), training.parallel_dims.splits_model
+    return make_model(args, precision, device, training.autotuner_benchmark, defers=defers)
+
+
+def build_skeleton(args: ModelArgument, precision: Precision) -> Any:
+    """The model that `load_model` would give, with shapes and dtypes but no weights."""
+    return make_model(args, precision, torch.device("meta"), is_random=True)
+
+
+@hub_kernels.refusing_downloads()
+def make_model(
+    args: ModelArgument,
+    precision: Precision,
+    device: torch.device,
+    is_random: bool,
+    config: Any = None,
+    defers: bool = False,
+) -> Any:
+    """`config` takes the place of the model's own. With `defers`, only an adapter has values."""
+    config, saved = copy.deepcopy(config) or pretrained.load_config(args), None
+    if args.adapter_field:
+        saved = SavedAdapter(args.adapter_field, args)
+    changes = (saved.changes if saved else BaseChanges()).under(args)
+    scheme = pop_scheme(config)
+    check_not_quantized_twice(scheme, changes.packing)
+    is_packed = bool(changes.packing or (scheme and not args.dequantize))
+    if saved and is_packed:
+        saved.check_is_additive("weight_quantize_algo" if changes.packing else "a packed base")
+    config.update(changes.config)
+    config.update(rope := scaled_rope_config(config, args))
+    changes = BaseChanges(changes.packing, changes.config | rope)
+    source_dtype = config.dtype or torch.float32
+    # Weights that will be saved again must not be rounded on their way in.
+    is_exact = args.has_adapter or is_packed or source_dtype == precision.frozen
+    is_frozen = bool(scheme) and not is_trainable(scheme, args)
+    trains_all = args.trains_all and not is_frozen
+    dtype = precision.frozen if is_exact and not trains_all else precision.trainable
+
+    weight_source, base = None, BaseWeights()
+    if saved and not is_random:
+        base = saved.base_check(pretrained.model_name(args))
+    if defers and not (scheme or changes.packing):
+        model = pretrained.build_deferred(args, config, dtype, is_random)
+        if is_random:
+            weight_source = deferred.at_random(args, config, dtype, device)
+        else:
+            weight_source = deferred.from_files(args, config, dtype, base)
+    elif is_random:
+        model = pretrained.build_random(args, config, dtype, device, changes.packing)
+        if scheme and is_packed:
+            quantize_like(model, scheme)
+    elif scheme:
+        model = pretrained.load_quantized(args, config, dtype, device, scheme)
+        if args.has_adapter:
+            base.compare_as_quantized(model, model.name_or_path, **hub_options(args))
+    elif changes.packing:
+        model = pretrained.load_and_quantize(args, config, dtype, device, changes.packing, base)
+    else:
+        model = pretrained.load_float(args, config, dtype, device)
+    if args.has_adapter and not is_random:
+        base.observe_all(model.named_parameters())
+
+    if args.model_name_or_path and is_converted(model.name_or_path):  # that folder may not last
+        model.name_or_path = absolute_or_hub_name(args.model_name_or_path)
+    if args.adapter_field and (
+        generation := pretrained.read_generation_config(args.adapter_field, args)
+    ):
+        model.generation_config = generation  # it has the adapter's stop tokens
+    stand_ins = deferred.placeholder_weights(model) if weight_source else nullcontext()
+    warnings = list(saved.other_base_warnings(pretrained.model_name(args), base)) if saved else []
+    with stand_ins, torch.device("meta" if device.type == "meta" else "cpu"):
+        if saved:
+            vocabulary.grow_embeddings(model, saved.rows(model))
+            model = saved.attach(model)
+        else:
+            tokenizer = load_tokenizer(args) if args.resize_vocab else None
+            warnings += vocabulary.split_token_warnings(tokenizer, args)
+            model = _prepare(model, args, tokenizer)
+    if is_frozen and not args.has_adapter:
+        model.requires_grad_(False)
+    precision.cast(model)
+    saved_changes = saved.changes if saved else None
+    model.sculler_origin = ModelOrigin(
+        args,
+        source_dtype,
+        changes,
+        saved_changes,
+        scheme,
+        None,
+        weight_source,
+        tuple(warnings),
+        base,
+    )
+    return model
+
+
+def megatron_tokenizer(args: ModelArgument, files: TokenizerArgument) -> Any:
+    """The tokenizer of a Megatron command, or None if it names none."""
+    if files.vocab_file and files.merge_file:
+        special = resolve_path(files.special_tokens_file) if files.special_tokens_file else None
+        pair = resolve_path(files.vocab_file), resolve_path(files.merge_file)
+        tokenizer = tokenizer_files.from_bpe_files(*pair, special)
+    elif name := files.tokenizer_model or args.tokenizer_name_or_path:
+        named = copy.copy(args)
+        named.tokenizer_name_or_path = name
+        tokenizer = pretrained.read_tokenizer("tokenizer_name_or_path", named)
+    else:
+        return None
+    tokenizer_files.set_eod_token(tokenizer, files.eod_token)
+    return tokenizer
+
+
+def _prepare(model: Any, args: ModelArgument, tokenizer: Any) -> Any:
+    """Applies a method to a model that has no adapter yet."""
+    rows = _fit_vocabulary(model, args, tokenizer) if args.resize_vocab else []
+    if args.has_adapter:
+        model = (
+            add_lora(model, args, rows) if args.lora else add_prefix(model, args.num_prefix_tokens)
+        )
+        model.saves_embeddings = False
+    elif args.llamapro_num_new_blocks:
+        train_only(model, add_blocks(model, args.llamapro_num_new_blocks), args, bool(rows))
+    elif layers := chosen_layers(model, args):
+        train_only(model, layers, args, bool(rows))
+    if args.weight_quantize_algo and not args.has_adapter:
+        model.requires_grad_(False)
+    return model
+
+
+def _fit_vocabulary(model: Any, args: ModelArgument, tokenizer: Any) -> list[int]:
+    """Gives each token a row. Returns the tokens whose rows are new, or were asked for."""
+    known = len(model.get_input_embeddings().weight)
+    with suppress(InputError):  # without a tokenizer of its own, all of its rows count as trained
+        known = min(known, len(pretrained.read_tokenizer("model_name_or_path", args)))
+    vocabulary.init_new_rows(model, known, len(tokenizer))
+    return sorted({*range(known, len(tokenizer)), *vocabulary.asked_ids(tokenizer, args).values()})

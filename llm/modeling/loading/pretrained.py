@@ -1,0 +1,238 @@
+"""Loads what a model's folder or hub repository holds: its config, tokenizer and weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from tqdm import tqdm
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedConfig,
+)
+from transformers.utils.logging import is_progress_bar_enabled
+
+from llm.arguments import ModelArgument
+from llm.arguments.paths import resolve_path
+from llm.data.tokenizer_files import from_tiktoken
+from llm.errors import InputError, ScullerError, first_line
+from llm.families.table import ModelSpec, spec_of, why_unavailable
+from llm.modeling.hub import hub_kernels
+from llm.modeling.hub.download import fetch, hub_options
+from llm.modeling.loading.base_weights import BaseWeights
+from llm.modeling.loading.quantized import QuantizedReader, scheme_of
+from llm.modeling.loading.weight_reader import WeightReader, check_complete
+from llm.modeling.tuners.qlora import BaseQuantization, quantizable_layers
+from llm.weight_formats.huggingface import find_file
+from quantization.errors import QuantizationError
+from quantization.formats.scheme import Scheme
+
+
+def load_config(args: ModelArgument) -> Any:
+    name = model_name(args)
+    with explaining_load_errors("model_name_or_path", name):
+        if not (args.trust_remote_code or resolve_path(name).is_dir()):
+            _refuse_lacking(name, hub_name=name)
+        source = fetch(name, args, weights=False)
+        if Path(source, "adapter_config.json").is_file():
+            raise InputError(
+                f"model_name_or_path = {name!r} is an adapter. Pass it as lora_path or "
+                "prefix_path, with its base model as model_name_or_path."
+            )
+        if not args.trust_remote_code:
+            written, _ = PreTrainedConfig.get_config_dict(source, **hub_options(args))
+            _refuse_lacking(name, model_type=written.get("model_type", ""))
+        config = AutoConfig.from_pretrained(source, **_options(args))
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
+        raise InputError(f"{name} is a {config.model_type} model. Choose a causal language model.")
+    try:
+        scheme_of(config)
+    except QuantizationError as error:
+        raise InputError(f"{name} is quantized, and {error}. Use the float model.") from None
+    for field, keys in (spec_of(config) or ModelSpec()).dropouts.items():
+        if args.is_set(field):
+            config.update(dict.fromkeys(keys, getattr(args, field)))
+    hub_kernels.use_built_in_kernels(config)
+    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+        config._attn_implementation = "eager"  # some versions' SDPA drops the cap without a word
+    return config
+
+
+def read_tokenizer(field: str, args: ModelArgument) -> Any:
+    name = getattr(args, field) or model_name(args)
+    if name.endswith(".tiktoken"):
+        return from_tiktoken(resolve_path(name))
+    with explaining_load_errors(field, name):
+        source = fetch(name, args, weights=False)
+        tokenizer = AutoTokenizer.from_pretrained(source, **_options(args))
+    # From a folder without tokenizer files, transformers builds one with no vocabulary.
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
+        raise InputError(f"{name} holds no tokenizer. Set tokenizer_name_or_path.")
+    return tokenizer
+
+
+def read_generation_config(field: str, args: ModelArgument) -> Any:
+    """The generation config of the model or adapter that this field names, or None."""
+    with explaining_load_errors(field, getattr(args, field)):
+        file = file_of(field, args, "generation_config.json")
+        return file and GenerationConfig.from_pretrained(file.parent)
+
+
+def file_of(field: str, args: ModelArgument, file: str) -> Path | None:
+    with explaining_load_errors(field, name := getattr(args, field)):
+        return find_file(fetch(name, args, weights=False), file, **hub_options(args))
+
+
+def build_random(
+    args: ModelArgument,
+    config: Any,
+    dtype: torch.dtype,
+    device: torch.device,
+    packing: BaseQuantization | None,
+) -> Any:
+    with device:
+        model = _build(args, config, dtype)
+    if packing:
+        for name, layer in quantizable_layers(model, packing).items():
+            model.set_submodule(name, packing.pack(layer, dtype))
+    return model
+
+
+def load_float(args: ModelArgument, config: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    name = model_name(args)
+    with explaining_load_errors("model_name_or_path", name):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            fetch(name, args),
+            config=config,
+            dtype=dtype,
+            device_map=None if device.type == "cpu" else {"": device},
+            weights_only=True,
+            output_loading_info=True,
+            **hub_kernels.loading_options(),
+            **_options(args),
+        )
+    check_complete(name, sorted(report["missing_keys"]))
+    return model
+
+
+def load_and_quantize(
+    args: ModelArgument,
+    config: Any,
+    dtype: torch.dtype,
+    device: torch.device,
+    packing: BaseQuantization,
+    base: BaseWeights,
+) -> Any:
+    """Packs each layer as it is read, from the file's own values whatever `dtype` is."""
+    model = build_empty(args, config, dtype)
+    layers, name = quantizable_layers(model, packing), model_name(args)
+    for layer in layers.values():
+        layer.weight.data = layer.weight.data.float()
+    with explaining_load_errors("model_name_or_path", name):
+        for filled in fill_with_progress(open_weights(args), model, "Packing weights"):
+            for key in filled:
+                if layer := layers.pop(path := key.removesuffix(".weight"), None):
+                    if args.has_adapter:
+                        base.see(key, layer.weight)
+                    model.set_submodule(path, packing.pack(layer.to(device), dtype))
+    return _finished(model, args, device)
+
+
+def load_quantized(
+    args: ModelArgument, config: Any, dtype: torch.dtype, device: torch.device, scheme: Scheme
+) -> Any:
+    model = build_empty(args, config, dtype)
+    with explaining_load_errors("model_name_or_path", name := model_name(args)):
+        reader = QuantizedReader(fetch(name, args), scheme, **hub_options(args))
+        reader.install_in(model, packs=not args.dequantize)
+        for _ in fill_with_progress(reader, model, "Loading weights"):
+            pass
+    return _finished(model, args, device)
+
+
+def open_weights(args: ModelArgument, scheme: Scheme | None = None) -> WeightReader:
+    """A reader that gives floats, whatever the files hold."""
+    with explaining_load_errors("model_name_or_path", name := model_name(args)):
+        source, hub = fetch(name, args), hub_options(args)
+        return QuantizedReader(source, scheme, **hub) if scheme else WeightReader(source, **hub)
+
+
+def build_empty(args: ModelArgument, config: Any, dtype: torch.dtype) -> Any:
+    """Its weights are on `meta`, and its buffers are real."""
+    with init_empty_weights(include_buffers=False):
+        return _build(args, config, dtype)
+
+
+def build_deferred(args: ModelArgument, config: Any, dtype: torch.dtype, is_random: bool) -> Any:
+    """The same, and otherwise ready."""
+    model = build_empty(args, config, dtype)
+    model.tie_weights()
+    if not is_random and (generation := read_generation_config("model_name_or_path", args)):
+        model.generation_config = generation
+    return model.eval()
+
+
+def _finished(model: Any, args: ModelArgument, device: torch.device) -> Any:
+    name = model_name(args)
+    model.generation_config = (
+        read_generation_config("model_name_or_path", args) or model.generation_config
+    )
+    missing = {key for key, tensor in model.state_dict().items() if tensor.is_meta}
+    model.tie_weights(missing_keys=missing, recompute_mapping=False)
+    check_complete(name, [key for key, tensor in model.state_dict().items() if tensor.is_meta])
+    return model.to(device).eval()
+
+
+def fill_with_progress(reader: WeightReader, model: Any, title: str) -> Iterator[list[str]]:
+    is_off = None if is_progress_bar_enabled() else True  # None is off without a terminal
+    yield from tqdm(reader.fill(model), title, len(reader.layers), leave=False, disable=is_off)
+
+
+def model_name(args: ModelArgument) -> str:
+    if not args.model_name_or_path:
+        raise InputError("model_name_or_path is required.")
+    return args.model_name_or_path
+
+
+def _options(args: ModelArgument) -> dict[str, Any]:
+    return {"trust_remote_code": args.trust_remote_code, **hub_options(args)}
+
+
+@hub_kernels.refusing_downloads()
+def _build(args: ModelArgument, config: Any, dtype: torch.dtype) -> Any:
+    with explaining_load_errors("model_name_or_path", args.model_name_or_path or ""):
+        return AutoModelForCausalLM.from_config(
+            config, dtype=dtype, trust_remote_code=args.trust_remote_code
+        )
+
+
+def _refuse_lacking(name: str, **signs: str) -> None:
+    if cause := why_unavailable(**signs):
+        raise InputError(f"Cannot load model_name_or_path = {name!r}: {cause}.")
+
+
+@contextmanager
+def explaining_load_errors(field: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except (torch.OutOfMemoryError, ScullerError):
+        raise
+    except QuantizationError as error:
+        raise InputError(f"Cannot load {field} = {name!r}: {error}. Use another copy.") from None
+    except Exception as error:  # the hub, safetensors, pickle and tokenizers share no base class
+        if "trust_remote_code" in str(error):
+            cause = "it comes with its own Python code. If you trust that, set trust_remote_code"
+        elif resolve_path(name).is_dir():
+            cause = f"{first_line(error)}. Check that the folder holds a whole Hugging Face model"
+        else:
+            cause = (
+                f"it is no folder here, and the hub says: {first_line(error)}. Check the name and "
+                "the network; a gated model needs `hf auth login`"
+            )
+        raise InputError(f"Cannot load {field} = {name!r}: {cause}.") from None

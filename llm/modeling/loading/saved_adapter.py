@@ -1,0 +1,157 @@
+"""Opens a saved PEFT adapter, and puts it on a model only if all of it fits."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+from peft import PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict, load_peft_weights
+
+from llm.arguments import ModelArgument
+from llm.arguments.commands.merge import MergeArgument
+from llm.errors import InputError, first_line
+from llm.modeling.hub.download import fetch, hub_options
+from llm.modeling.hub.hub_kernels import refusing_downloads
+from llm.modeling.loading import base_changes, base_weights, named_base
+from llm.modeling.loading.base_changes import BaseChanges
+from llm.modeling.loading.base_weights import BaseWeights
+from llm.modeling.structure import embedding_and_head_names
+from llm.modeling.tuners.prefix_tuning import check_prefix, prefix_shape
+from llm.weight_formats.huggingface import find_file
+
+_KINDS = {"lora_path": ("LORA", "LoRA"), "prefix_path": ("PREFIX_TUNING", "prefix tuning")}
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_REWRITING = ("layer_replication", "alora_invocation_tokens")
+
+
+class SavedAdapter:
+    def __init__(
+        self, field: str, args: ModelArgument | MergeArgument, also: tuple[str, ...] = ()
+    ) -> None:
+        """Opens the adapter that this field names. `also` are other PEFT types to accept."""
+        self.subject = f"{field} = {getattr(args, field)!r}"
+        self.source, self.hub = fetch(getattr(args, field), args), hub_options(args)
+        try:
+            self.config = PeftConfig.from_pretrained(self.source, **self.hub)
+            self.weights = load_peft_weights(self.source, device="cpu", **self.hub)
+            changes = find_file(self.source, base_changes.NAME, **self.hub)
+            samples = find_file(self.source, base_weights.NAME, **self.hub)
+        except Exception as error:  # the hub, safetensors and PEFT share no base class
+            raise InputError(
+                f"Cannot load {self.subject}: {first_line(error)}. Give a PEFT adapter's folder."
+            ) from None
+        kind, label = _KINDS[field]
+        if self.config.peft_type not in (kind, *also):
+            found = self.config.peft_type.value
+            raise InputError(f"{self.subject} is a {found} adapter, not {label}.")
+        self.changes = BaseChanges.read(changes)
+        self._samples, self._allows_other = (
+            base_weights.read_samples(samples),
+            args.allow_other_base,
+        )
+        if getattr(self.config, "prefix_projection", False):  # PEFT saves the network's output
+            self.config.prefix_projection = False
+
+    def base_check(self, base: str) -> BaseWeights:
+        """Refuses the weights of `base`, as it is shown them, if the adapter records others."""
+        weights, named = BaseWeights(), self.config.base_model_name_or_path
+        samples = self._samples
+        if not samples and named and not named_base.is_same_place(named, base):
+            samples = named_base.sample(named)
+            if not (samples or named_base.is_same_name(named, base)):
+                mismatch = f"{self.subject} was tuned on {named}, and not on {base}"
+                weights.refuse(mismatch, self._allows_other)
+        weights.expect(samples, self.subject, base, self._allows_other)
+        return weights
+
+    def other_base_warnings(self, base: str, weights: BaseWeights) -> Iterator[str]:
+        """A warning, if the base has another name, and only its embedding could be compared."""
+        named = self.config.base_model_name_or_path
+        if weights.is_partial and named and not named_base.is_same_name(named, base):
+            yield (
+                f"{self.subject} was tuned on {named}, and goes onto {base}. Their embeddings "
+                "agree, and the rest cannot be compared, since one of them is quantized."
+            )
+
+    def check_is_additive(self, purpose: str) -> None:
+        """Some of PEFT's adapters rewrite the base as they load, or act on some tokens only."""
+        start = getattr(self.config, "init_lora_weights", True)
+        keys = [key for key in _REWRITING if getattr(self.config, key, None)]
+        keys += [f"init_lora_weights = {start}"] if start not in _PLAIN_STARTS else []
+        if keys:
+            raise InputError(
+                f"{self.subject} has {keys[0]}, so it is more than a sum with the base's weights, "
+                f"as {purpose} needs. Load it in PEFT, and merge or convert it there."
+            )
+
+    def rows(self, model: Any) -> int:
+        """The size of vocabulary that the adapter needs, or 0 if it has no rows of its own."""
+        indices = getattr(self.config, "trainable_token_indices", None) or []
+        lists = indices.values() if isinstance(indices, dict) else [indices]
+        ends = [f"{name}.weight" for name in embedding_and_head_names(model)]
+        whole = [len(tensor) for key, tensor in self.weights.items() if base_name(key) in ends]
+        return max([0, *whole, *(max(tokens) + 1 for tokens in lists if tokens)])
+
+    @refusing_downloads()
+    def attach(self, model: Any, trainable: bool = True) -> Any:
+        """On `meta` it gives the model the adapter's shape, and checks that."""
+        config, expected = copy.deepcopy(self.config), {}
+        config.base_model_name_or_path = model.name_or_path
+        if is_prefix := config.is_prompt_learning:
+            check_prefix(model, config.num_virtual_tokens)
+            if (config.num_layers, config.token_dim) != prefix_shape(model):
+                raise self._unfit("its shapes are not the model's")
+        try:
+            if model.device.type == "meta":
+                config.inference_mode, config.init_lora_weights = False, False
+                adapted = get_peft_model(model, config)
+            else:
+                adapted = PeftModel.from_pretrained(
+                    model,
+                    self.source,
+                    config=config,
+                    is_trainable=trainable and not is_prefix,
+                    **self.hub,
+                )
+            if is_prefix:  # PEFT loads one only for inference
+                config.inference_mode = not trainable
+                adapted.prompt_encoder.requires_grad_(trainable)
+            else:
+                expected = get_peft_model_state_dict(adapted, save_embedding_layers=False)
+        except Exception as error:
+            cause = "its shapes are not the model's" if "size mismatch" in str(error) else None
+            raise self._unfit(cause or first_line(error)) from None
+        saved = self.weights.keys()
+        if any(expected[key].shape != self.weights[key].shape for key in expected.keys() & saved):
+            raise self._unfit("its shapes are not the model's")
+        # PEFT only warns about weights that it cannot place, and leaves the adapter untrained.
+        if stray := sorted(
+            (expected - saved) | {key for key in saved - expected if "lora_" in key}
+        ):
+            raise InputError(
+                f"{self.subject} does not fit this model: {len(stray)} weights are missing or "
+                f"have no place, such as {stray[0]}. Use the model that it was trained on."
+            )
+        adapted.saves_embeddings = bool(expected and saved - expected)
+        return adapted
+
+    def _unfit(self, cause: str) -> InputError:
+        return InputError(
+            f"Cannot load {self.subject}: {cause}. Give a PEFT adapter that was trained on this "
+            "model."
+        )
+
+
+def sample_frozen_weights(model: Any, is_quantized: bool) -> BaseWeights:
+    """Samples of the base of an adapter that the user's own code put on a model."""
+    weights, base = BaseWeights(), model.get_base_model()
+    if is_quantized or getattr(base.config, "quantization_config", None):
+        weights.compare_as_quantized(base)
+    if getattr(model.active_peft_config, "init_lora_weights", True) in _PLAIN_STARTS:
+        frozen = ((name, w) for name, w in base.named_parameters() if not w.requires_grad)
+        weights.observe_all((base_name(name), w) for name, w in frozen if "lora_" not in name)
+    return weights
+
+
+def base_name(key: str) -> str:
+    """What the base model calls a weight that an adapter holds in full."""
+    return key.removeprefix("base_model.model.").replace(".base_layer", "")

@@ -1,0 +1,116 @@
+"""Finds the parts of a transformers model, whatever its family calls them."""
+
+from typing import Any
+
+from peft import PeftModel
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from llm.errors import InputError
+from quantization.experts import Experts
+from quantization.plan import ROUTERS
+
+LINEAR = (nn.Linear, Conv1D)
+
+_ATTENTION = ("self_attn", "attn", "attention", "self_attention")
+
+
+def unwrap_peft(model: Any) -> Any:
+    """The transformers model inside any adapter."""
+    return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+def all_modules(model: nn.Module) -> list[Any]:
+    """`modules()` in another order, without building names: each step needs them several times."""
+    modules: list[Any] = [model]
+    for module in modules:
+        modules += [child for child in module._modules.values() if child is not None]
+    return modules
+
+
+def all_weights(model: nn.Module) -> list[Tensor]:
+    """Likewise, for `parameters()`."""
+    found = {id(w): w for module in all_modules(model) for w in module._parameters.values()}
+    return [weight for weight in found.values() if weight is not None]
+
+
+def decoder_layers(model: Any, purpose: str) -> nn.ModuleList:
+    count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    for module in model.get_decoder().modules():
+        if isinstance(module, nn.ModuleList) and len(module) == count:
+            return module
+    raise InputError(
+        f"{purpose}: this {model.config.model_type} model has no plain list of layers. Remove it."
+    )
+
+
+def attention_of(layer: nn.Module) -> nn.Module | None:
+    return next((module for name, module in layer.named_children() if name in _ATTENTION), None)
+
+
+def decoder_linears(model: Any) -> dict[str, Any]:
+    """The decoder's linear layers by name, without the output head, and MoE routers and experts."""
+    inside = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
+    inside -= {part for each in inside if isinstance(each, Experts) for part in each.modules()}
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, LINEAR) and module in inside and leaf_name(name) not in ROUTERS
+    }
+
+
+def expert_weights(model: Any) -> dict[str, nn.Parameter]:
+    """An MoE's experts are 3-D parameters, a matrix for each, and no linear layers."""
+    return {name: p for name, p in model.named_parameters() if ".experts." in name and p.ndim == 3}
+
+
+def max_positions(config: Any) -> int | None:
+    """The longest text that the model is made for, if it has a limit."""
+    text = config.get_text_config()
+    positions = getattr(text, "max_position_embeddings", None)
+    rope = getattr(text, "rope_parameters", None) or {}
+    return positions and int(
+        positions * (rope["factor"] if rope.get("rope_type") == "dynamic" else 1)
+    )
+
+
+def rope_rescaling_length(config: Any) -> int | None:
+    """Where the rotary embedding starts to depend on a batch's longest text, if it ever does."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    for each in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        if each.get("rope_type") == "longrope":
+            return each["original_max_position_embeddings"]
+        if each.get("rope_type") == "dynamic":
+            return config.max_position_embeddings
+    return None
+
+
+def name_of(model: nn.Module, module: nn.Module) -> str:
+    return next(name for name, other in model.named_modules() if other is module)
+
+
+def embedding_and_head_names(model: Any) -> tuple[str, str]:
+    """The names of the embedding and the output head."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    return name_of(model, embedding), name_of(model, head)
+
+
+def is_tied(model: Any) -> bool:
+    return model.get_input_embeddings().weight is model.get_output_embeddings().weight
+
+
+def untie(config: Any) -> None:
+    config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+
+
+def leaf_name(name: str) -> str:
+    return name.rpartition(".")[2]
+
+
+def matches_target(name: str, target: str) -> bool:
+    """PEFT's rule for a target: it is the name's last parts."""
+    return f".{name}".endswith(f".{target}")
+
+
+def is_inside_module(name: str, target: str) -> bool:
+    return f".{target}." in f".{name}."

@@ -1,0 +1,130 @@
+"""Adds a new LoRA adapter, or one of its variants, to a model."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from peft import AdaLoraConfig, LoraConfig, get_peft_model
+from transformers.pytorch_utils import Conv1D
+
+from llm.arguments import ModelArgument
+from llm.errors import InputError
+from llm.modeling import structure
+from llm.modeling.structure import LINEAR, leaf_name, matches_target
+from llm.modeling.tuners import pissa
+from llm.modeling.tuners.freezing import chosen_layers, norm_names, whole_modules
+from llm.modeling.tuners.qlora import QuantizedLinear
+
+# PEFT adapts an MoE's experts by plain LoRA alone.
+_NOT_FOR_EXPERTS = ("lora_dropout", "use_dora", "pissa", "adalora")
+_EXPERT_NAMES = {
+    "gate_up_proj": {"experts", "gate_up_proj", "gate_proj", "up_proj", "w1", "w3"},
+    "down_proj": {"experts", "down_proj", "w2"},
+}
+
+
+def add_lora(model: Any, args: ModelArgument, rows: Sequence[int] = ()) -> Any:
+    """`rows` are the tokens whose embedding and output rows the adapter trains."""
+    layers, experts = lora_targets(model, args.lora_target)
+    if obstacle := experts and why_not_experts(args):
+        if args.lora_target not in (None, ["all"]):
+            raise InputError(
+                f"lora_target names MoE experts, which PEFT cannot adapt under {obstacle}. Remove "
+                "one of the two."
+            )
+        experts = []
+    if numbers := chosen_layers(model, args):
+        stack = structure.name_of(model, structure.decoder_layers(model, "freeze_trainable_layers"))
+        chosen = tuple(f"{stack}.{number}." for number in numbers)
+        layers = _within(dict(model.named_modules()), layers, chosen)
+        experts = _within(structure.expert_weights(model), experts, chosen)
+
+    alpha = args.lora_alpha or (4 if args.rslora else args.lora_rank * (1 if args.pissa else 2))
+    if args.pissa:  # it has twice the rank, at the same scale
+        alpha *= math.sqrt(2) if args.rslora else 2
+    settings = _trained_whole(model, args, rows) | {
+        "task_type": "CAUSAL_LM",
+        "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
+        "lora_dropout": args.lora_dropout,
+        "target_modules": layers,
+        "fan_in_fan_out": any(isinstance(module, Conv1D) for module in model.modules()),
+    }
+    if args.adalora:
+        start = args.adalora_init_r or math.ceil(1.5 * args.lora_rank)
+        config = AdaLoraConfig(
+            **settings,
+            init_r=start,
+            target_r=args.lora_rank,
+            deltaT=args.adalora_interval,
+            orth_reg_weight=args.adalora_orth_reg_weight,
+            total_step=1,  # the trainer sets the schedule, once it knows the run's length
+        )
+    else:
+        config = LoraConfig(
+            **settings,
+            r=args.lora_rank * (2 if args.pissa else 1),
+            use_rslora=args.rslora,
+            use_dora=args.use_dora,
+            target_parameters=experts or None,
+        )
+    adapted = get_peft_model(model, config)
+    if args.pissa:
+        pissa.init_factors(adapted, args.pissa_iter)
+    return adapted
+
+
+def why_not_experts(args: ModelArgument) -> str | None:
+    return next((name for name in _NOT_FOR_EXPERTS if getattr(args, name)), None)
+
+
+def lora_targets(model: Any, asked: list[str] | None) -> tuple[list[str], list[str]]:
+    """PEFT's names for the layers and the experts. PEFT does not check that each matches."""
+    layers = [name for name, layer in model.named_modules() if isinstance(layer, LINEAR)]
+    inside = structure.decoder_linears(model)
+    short = sorted({leaf_name(name) for name in inside})
+    kinds = sorted({leaf_name(name) for name in structure.expert_weights(model)})
+    if asked is None or asked == ["all"]:
+        # Where a vision tower has layers of the same names, only full names tell them apart.
+        ambiguous = any(leaf_name(name) in short for name in layers if name not in inside)
+        return list(inside) if ambiguous else short, [f"experts.{kind}" for kind in kinds]
+    names = {kind: _EXPERT_NAMES.get(kind, {"experts", kind}) for kind in kinds}
+    linear = [target for target in asked if any(matches_target(name, target) for name in layers)]
+    if unknown := [t for t in asked if t not in set(linear).union(*names.values())]:
+        raise InputError(
+            f"lora_target: the model has no linear layer {', '.join(unknown)}. "
+            f"It has {', '.join(short + ['experts'] * bool(kinds))}."
+        )
+    return linear, [f"experts.{kind}" for kind in kinds if names[kind] & set(asked)]
+
+
+def _within(names: Any, targets: list[str], starts: tuple[str, ...]) -> list[str]:
+    return [n for n in names if n.startswith(starts) and any(matches_target(n, t) for t in targets)]
+
+
+def _trained_whole(model: Any, args: ModelArgument, rows: Sequence[int]) -> dict[str, Any]:
+    """PEFT's settings for what the adapter holds in full: modules, or rows of the model's ends."""
+    targets = list(args.additional_target or ())
+    if args.longlora:
+        targets += ["embed_tokens", *norm_names(model)]
+    if rows and getattr(model.get_output_embeddings(), "bias", None) is not None:
+        targets.append("lm_head")  # PEFT's rows leave a bias out
+    whole = whole_modules(model, targets)
+    for name in whole:
+        if any(isinstance(part, QuantizedLinear) for part in model.get_submodule(name).modules()):
+            raise InputError(
+                f"additional_target: {name} is packed, so it cannot be "
+                "trained in full. Leave it to LoRA."
+            )
+    (embedding, head), is_tied = structure.embedding_and_head_names(model), structure.is_tied(model)
+    ends = [embedding] if is_tied else [embedding, head]  # PEFT ties a head's rows by itself
+    by_row = {end: list(rows) for end in ends if rows and end not in whole}
+    if by_row and any(matches_target(head, target) for target in args.lora_target or ()):
+        raise InputError(
+            "New tokens train rows of the output head, so lora_target cannot name it too. Move it "
+            "to additional_target."
+        )
+    return {
+        "modules_to_save": whole or None,
+        "ensure_weight_tying": is_tied and embedding in whole,
+        "trainable_token_indices": by_row or None,
+    }

@@ -1,0 +1,187 @@
+"""Frozen linear layers, QLoRA's or an export's, which are unpacked for one product at a time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from llm.arguments.methods import BLOCKWISE, bitsandbytes_fault
+from llm.errors import InputError
+from llm.modeling.hub.hub_kernels import refusing_downloads
+from llm.modeling.ops.lora_matmul import Projection, project
+from llm.modeling.structure import decoder_linears, expert_weights
+from quantization.grid import Grid, QuantizedWeight
+from quantization.input_groups import weight_matrix
+from quantization.rounding import pack_nibbles, round_rows, unpack_nibbles
+
+
+@dataclass(frozen=True)
+class BaseQuantization:
+    """Its fields are the arguments of the same names."""
+
+    weight_quantize_algo: str
+    weight_blocksize: int = 64
+    weight_double_quant: bool = False
+
+    @classmethod
+    def of(cls, args: Any) -> "BaseQuantization | None":
+        if args.weight_quantize_algo in BLOCKWISE:
+            return cls(args.weight_quantize_algo, args.weight_blocksize, args.weight_double_quant)
+        return cls(args.weight_quantize_algo) if args.weight_quantize_algo else None
+
+    @refusing_downloads()
+    def pack(self, layer: Any, dtype: torch.dtype) -> "QuantizedLinear":
+        kind = _Blockwise if self.weight_quantize_algo in BLOCKWISE else _PerChannel
+        return kind(layer, self, dtype)
+
+
+class QuantizedLinear(nn.Linear):
+    """To PEFT it is an ordinary linear layer, whose `weight` cannot be set."""
+
+    def __init__(self, shape: Sequence[int], bias: Any, dtype: torch.dtype) -> None:
+        nn.Module.__init__(self)
+        (self.out_features, self.in_features), self.dtype = shape, dtype
+        self.register_parameter("bias", bias)
+
+    def hold(self, tensors: dict[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            self.register_parameter(name, nn.Parameter(tensor.contiguous(), requires_grad=False))
+
+    @property
+    def weight(self) -> Tensor:  # type: ignore[override]
+        return self.unpack(self.dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return project(x, [Projection(self.unpack, self.bias)])[0]
+
+    def unpack(self, dtype: torch.dtype) -> Tensor:
+        raise NotImplementedError
+
+
+class GridLinear(QuantizedLinear):
+    """A layer of a quantized file. Levels and zeros are signed, and 4-bit levels two to a byte."""
+
+    levels: Tensor
+    scales: Tensor
+    zeros: Tensor
+
+    def __init__(self, weight: QuantizedWeight, grid: Grid, bias: Any, dtype: torch.dtype) -> None:
+        super().__init__(weight.levels.shape, bias, dtype)
+        self.has_nibbles = grid.bits <= 4
+        levels, zeros = (
+            (each - grid.middle).view(torch.int8) for each in (weight.levels, weight.zeros)
+        )
+        levels = pack_nibbles(levels) if self.has_nibbles else levels
+        self.hold({"levels": levels, "scales": weight.scales.float(), "zeros": zeros})
+        self.hold({} if weight.groups is None else {"groups": weight.groups})
+
+    def unpack(self, dtype: torch.dtype) -> Tensor:
+        levels = unpack_nibbles(self.levels, self.in_features) if self.has_nibbles else self.levels
+        groups = getattr(self, "groups", None)
+        return QuantizedWeight(levels, self.scales, self.zeros, groups).values().to(dtype)
+
+
+class _PackedOnLoading(QuantizedLinear):
+    def __init__(self, layer: Any, packing: BaseQuantization, dtype: torch.dtype) -> None:
+        weight = weight_matrix(layer).detach().float().contiguous()
+        super().__init__(weight.shape, layer.bias, dtype)
+        self.packing = packing
+        self.hold(self._pack(weight))
+
+    def _pack(self, weight: Tensor) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+
+class _PerChannel(_PackedOnLoading):
+    levels: Tensor
+    steps: Tensor
+
+    def _pack(self, weight: Tensor) -> dict[str, Tensor]:
+        self.bits = int(self.packing.weight_quantize_algo[-1])
+        levels, steps = round_rows(weight, self.bits)
+        return {"levels": pack_nibbles(levels) if self.bits == 4 else levels, "steps": steps}
+
+    def unpack(self, dtype: torch.dtype) -> Tensor:
+        levels = unpack_nibbles(self.levels, self.in_features) if self.bits == 4 else self.levels
+        return levels.float().mul_(self.steps).to(dtype)
+
+
+class _Blockwise(_PackedOnLoading):
+    """bitsandbytes' kernels, on a matrix whose rows are the blocks.
+
+    On the weight's own shape, its AVX-512 kernel unpacks wrong values, without a word, where a
+    block spans two rows.
+    """
+
+    levels: Tensor
+    scales: Tensor
+    scales_of_scales: Tensor
+    offset: Tensor
+
+    def _pack(self, weight: Tensor) -> dict[str, Tensor]:
+        from bitsandbytes.functional import quantize_4bit, quantize_blockwise
+
+        size = self.packing.weight_blocksize
+        if weight.is_meta:  # its first call caches a table on that device, for all later ones
+            with torch.device("cpu"):
+                quantize_blockwise(torch.ones(1, 256))
+        levels, state = quantize_4bit(
+            F.pad(weight.flatten(), (0, -weight.numel() % size)).view(-1, size),
+            blocksize=size,
+            compress_statistics=self.packing.weight_double_quant,
+            quant_type=self.packing.weight_quantize_algo,
+        )
+        tensors = {"levels": levels, "scales": state.absmax}
+        if state.nested:
+            tensors |= {"scales_of_scales": state.state2.absmax, "offset": state.offset}
+            self.register_buffer("scale_code", state.state2.code, persistent=False)
+        return tensors
+
+    def unpack(self, dtype: torch.dtype) -> Tensor:
+        from bitsandbytes.functional import QuantState, dequantize_4bit, dequantize_blockwise
+
+        scales, size = self.scales, self.packing.weight_blocksize
+        if self.packing.weight_double_quant:
+            outer = QuantState(
+                self.scales_of_scales, code=self.scale_code, blocksize=256, dtype=torch.float32
+            )
+            scales = dequantize_blockwise(scales, outer) + self.offset
+        state = QuantState(
+            scales,
+            torch.Size((len(scales), size)),
+            blocksize=size,
+            quant_type=self.packing.weight_quantize_algo,
+            dtype=dtype,
+        )
+        flat = dequantize_4bit(self.levels, state).flatten()
+        return flat[: self.out_features * self.in_features].view(self.out_features, -1)
+
+
+def quantizable_layers(model: Any, packing: BaseQuantization) -> dict[str, Any]:
+    """The layers to pack. It refuses a model where that would save little."""
+    subject = f"weight_quantize_algo = {packing.weight_quantize_algo!r}"
+    if packing.weight_quantize_algo in BLOCKWISE and (fault := bitsandbytes_fault(subject)):
+        raise InputError(fault)
+    layers = decoder_linears(model)
+    linear = sum(layer.weight.numel() for layer in layers.values())
+    experts = sum(weight.numel() for weight in expert_weights(model).values())
+    if experts >= linear:
+        raise InputError(
+            f"{subject} packs linear layers alone, and {experts / (experts + linear or 1):.0%} of "
+            "this model's layer weights are MoE experts, which would stay float. Remove the key; "
+            "bf16 and recompute still save memory."
+        )
+    return layers
+
+
+def count_parameters(model: nn.Module) -> int:
+    """The weights of the float model, however they are stored."""
+    total = sum(weight.numel() for weight in model.parameters())
+    for layer in model.modules():
+        if isinstance(layer, QuantizedLinear):
+            stored = sum(p.numel() for name, p in layer.named_parameters() if name != "bias")
+            total += layer.out_features * layer.in_features - stored
+    return total

@@ -1,0 +1,140 @@
+"""A folder's ledger: the job that owns the folder, and the files that it wrote there."""
+
+import functools
+import glob
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from llm.errors import InputError
+
+# It is not hidden, so that `cp folder/*` and `rm folder/*` take it along with the files.
+NAME, VERSION = "sculler-files.json", 2
+VERSION_1_NAME = ".sculler-files.json"
+
+# Loaders tell a model or an adapter by these.
+MODEL_MARKERS = ("config.json", "adapter_config.json", "latest_checkpointed_iteration.txt")
+CHECKPOINT_NAMES = re.compile(r"(superseded-\d+-)?checkpoint-\d+")
+REPORT_FILES = frozenset({"report.md", "report.html", "tuning.csv", "export.csv"})
+# Owners that are not commands.
+SAVE_MODEL, UNKNOWN = "save_model", "unknown"
+
+_RECORD, _SWEEP_STATE, _QAT_FOLDER = "run.json", "sweep_state.json", "training"
+_FINAL_RECORDS = {"all_results.json", "trainer_state.json"}
+
+
+@dataclass(frozen=True)
+class Inventory:
+    # None if the folder has no owner.
+    command: str | None = None
+    # Tells one job of that command from another.
+    job: str = ""
+    finished: bool = False
+    # Relative paths. Checkpoints list their own files.
+    files: frozenset[str] = frozenset()
+    # Those that it lists, and that someone has removed since.
+    missing: frozenset[str] = field(default=frozenset(), compare=False)
+
+    @property
+    def holds_model(self) -> bool:
+        return any(name in MODEL_MARKERS or name.endswith(".gguf") for name in self.files)
+
+    def to_json(self) -> str:
+        owner = {"command": self.command, "job": self.job, "finished": self.finished}
+        content = {"version": VERSION, **owner, "files": sorted(self.files)}
+        return json.dumps(content, indent=2) + "\n"
+
+
+def read_inventory(folder: Path) -> Inventory:
+    """A folder in which nothing of the job is left has no owner."""
+    saved = _read(folder / NAME)
+    if isinstance(version := saved.get("version"), int) and version > VERSION:
+        raise InputError(f"{folder} was written by a newer Sculler. Upgrade to use it.")
+    if isinstance(command := saved.get("command"), str) and command.isidentifier():
+        inventory = Inventory(
+            command, str(saved.get("job")), bool(saved.get("finished")), _listed(saved)
+        )
+    else:
+        inventory = _infer(folder)
+    present = _present(folder, inventory.files)
+    inventory = replace(inventory, files=present, missing=inventory.files - present)
+    is_training = inventory.command == "quant" and (folder / _QAT_FOLDER).is_dir()
+    return (
+        inventory if inventory.files or is_training or checkpoint_folders(folder) else Inventory()
+    )
+
+
+def without_results(paths: Iterable[Path]) -> list[Path]:
+    """The paths that no job of ours wrote. A result is data only where the user names it."""
+
+    @functools.cache
+    def results(folder: Path) -> set[str]:
+        files = (name.partition("/")[0] for name in read_inventory(folder).files)
+        return {NAME, *files, *(path.name for path in checkpoint_folders(folder))}
+
+    in_checkpoint = functools.cache(is_checkpoint)
+    return [p for p in paths if p.name not in results(p.parent) and not in_checkpoint(p.parent)]
+
+
+def find_matches(pattern: Path) -> list[Path]:
+    """What a glob stands for. One that ends in a plain name, as `*/x.jsonl`, names its files."""
+    matches = map(Path, glob.glob(str(pattern), recursive=True))  # noqa: PTH207
+    return without_results(matches) if glob.escape(pattern.name) != pattern.name else list(matches)
+
+
+def is_checkpoint(folder: Path) -> bool:
+    return _read(folder / "checkpoint.json").get("format") == "sculler-checkpoint"
+
+
+def checkpoint_folders(folder: Path) -> list[Path]:
+    named = (path for path in folder.glob("*checkpoint-*") if CHECKPOINT_NAMES.fullmatch(path.name))
+    return sorted(filter(is_checkpoint, named))
+
+
+def is_inside(name: object) -> bool:
+    """A list of files may come from elsewhere, and must not reach out of its folder."""
+    return isinstance(name, str) and not Path(name).is_absolute() and ".." not in Path(name).parts
+
+
+def _infer(folder: Path) -> Inventory:
+    """Version 1 names no owner, and a copy of its folder may lack it. The records still tell."""
+    listed = _listed(_read(folder / VERSION_1_NAME))
+    files = listed - REPORT_FILES  # a report could join any folder
+    checkpoints, record = checkpoint_folders(folder), _read(folder / _RECORD)
+    if record.get("format") == "sculler-run" and str(record.get("command")).isidentifier():
+        status = record.get("status")
+        if not listed and status in ("trained", "finished"):  # a result has a checkpoint's names
+            names = {file.name for path in checkpoints[-1:] for file in path.iterdir()}
+            files = _present(folder, [*names, *_FINAL_RECORDS]) if names else files
+        if record["command"] == "quant":
+            status = _read(folder / _QAT_FOLDER / _RECORD).get("status", status)
+        return Inventory(record["command"], "", status == "finished", files | {_RECORD})
+    if _read(folder / _SWEEP_STATE).get("format") == "sculler-sweep":
+        return Inventory("sweep", files=listed | {_SWEEP_STATE})
+    if checkpoints:
+        identity = _read(checkpoints[-1] / "checkpoint.json").get("identity")
+        command = "pretrain" if "max_seq_length" in str(identity) else "finetune"
+        return Inventory(command, "", files >= _FINAL_RECORDS, files)
+    if files:
+        return Inventory(UNKNOWN if _RECORD in files else SAVE_MODEL, "", True, files)
+    return Inventory("report", files=listed)
+
+
+def _listed(saved: dict[str, Any]) -> frozenset[str]:
+    names = saved.get("files")
+    return frozenset(filter(is_inside, names if isinstance(names, list) else ()))
+
+
+def _present(folder: Path, names: Iterable[str]) -> frozenset[str]:
+    return frozenset(name for name in names if (folder / name).is_file())
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return {}
+    return content if isinstance(content, dict) else {}

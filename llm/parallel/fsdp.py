@@ -1,0 +1,52 @@
+"""ZeRO's three stages, on FSDP2. All shard the master weights and the optimizer's state."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+
+from llm.arguments.parallel_dims import ParallelDims
+from llm.modeling.runner import Runner
+
+
+class Fsdp:
+    def __init__(self, runner: Runner, parallel_dims: ParallelDims, mesh: Any) -> None:
+        self.stage, self.units = parallel_dims.stage, list[Any]()
+        compute = runner.precision.compute
+        self.settings: dict[str, Any] = {
+            "mesh": mesh["replica", "shard"]
+            if parallel_dims.data > parallel_dims.shards
+            else mesh["shard"],
+            "mp_policy": MixedPrecisionPolicy(compute, torch.float32, cast_forward_inputs=False),
+        }
+        if parallel_dims.offload:
+            self.settings["offload_policy"] = CPUOffloadPolicy(runner.device.type != "cpu")
+        # A pipeline would gather each layer again for every micro-batch.
+        self.frees_layers = parallel_dims.stage == 3 and parallel_dims.pipeline == 1
+
+    def shard(self, modules: Sequence[nn.Module], is_root: bool = False) -> None:
+        """These modules' weights are gathered together. A root takes all that are left."""
+        frees = self.frees_layers and not is_root
+        whole = {weight for module in modules for weight in module.parameters()}
+        fully_shard(list(modules), reshard_after_forward=frees, **self.settings)
+        for weight in whole.difference(*(module.parameters() for module in modules)):
+            weight.data = weight.new_empty(0)  # the loader still refers to it
+        unit: Any = modules[0]
+        # The loss is divided by the whole step's tokens already, so gradients are summed.
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
+        self.units.append(unit)
+
+    def before_batch(self, is_last: bool) -> None:
+        """Stage 1 keeps whole gradients until a step's end, and stages 1 and 2 whole weights."""
+        for unit in self.units:
+            unit.set_requires_gradient_sync(is_last or self.stage > 1, recurse=False)
+            unit.set_requires_all_reduce(is_last, recurse=False)  # among replicas
+            unit.set_reshard_after_backward(is_last or self.stage == 3, recurse=False)
+
+    def release(self) -> None:
+        """Without a backward pass, gathered weights would stay, and go stale."""
+        for unit in self.units:
+            unit.reshard()

@@ -1,0 +1,233 @@
+"""A rank's share of a model that is sharded, split by tensors or cut into a pipeline."""
+
+import copy
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
+
+from llm.data.batching.batches import Batch
+from llm.modeling import structure
+from llm.modeling.fingerprint import checksums, digest
+from llm.modeling.loading import deferred
+from llm.modeling.precision import Precision
+from llm.parallel.data_parallel import DataParallel, gradients_of
+from llm.parallel.fsdp import Fsdp
+from llm.parallel.pipeline import ModelChunk, Pipeline
+from llm.parallel.plan import ParallelPlan, shard_range
+from llm.parallel.ranks import Ranks, all_reduce_sum
+from llm.parallel.tensor_parallel import apply_tensor_parallel
+from llm.parallel.weight_shard import WeightShard, local_tensor
+
+
+class ModelParallel(DataParallel):
+    """Building one divides the model in place, and loads our part of it a layer at a time."""
+
+    def __init__(
+        self, plan: ParallelPlan, precision: Precision, device: torch.device, ranks: Ranks
+    ) -> None:
+        self.plan, self.parallel_dims, model = plan, plan.parallel_dims, plan.model
+        parallel_dims = self.parallel_dims
+        sizes = (
+            parallel_dims.pipeline,
+            parallel_dims.data // parallel_dims.shards,
+            parallel_dims.shards,
+            parallel_dims.tensor,
+        )
+        names = ("stage", "replica", "shard", "tensor")
+        self.mesh = init_device_mesh(device.type, sizes, mesh_dim_names=names)
+        drawn = (w for w in model.parameters() if w.requires_grad and not w.is_meta)
+        ranks.broadcast_from_rank_zero(drawn, device)
+        held = deferred.move_to_meta(model)
+        whole = copy.deepcopy(model)
+        for name, weight in whole.named_parameters():
+            if weight.requires_grad and whole is not structure.unwrap_peft(whole):
+                deferred.replace_weight(weight, held[name].cpu())  # an adapter is small
+
+        part = (
+            apply_tensor_parallel(plan, self.mesh["tensor"]) if parallel_dims.tensor > 1 else None
+        )
+        super().__init__(plan.runner(precision, device), ranks)
+        self.whole, self.runner.vocabulary_shard = whole, part
+        self.chunks = {n: ModelChunk(plan.modules_of(n)) for n in plan.chunks_on(ranks.stage)}
+        self.sharding = Fsdp(self.runner, parallel_dims, self.mesh) if parallel_dims.stage else None
+        self._checksums = self._load(held)
+        self._pieces = [
+            self._piece(*each) for each in model.named_parameters() if not each[1].is_meta
+        ]
+        self.pipeline = self._ends = None
+        if parallel_dims.pipeline == 1:
+            self.runner.with_gathered_weights = self.chunks[0]
+            return
+        embedding = structure.unwrap_peft(whole).get_input_embeddings().weight
+        dtype = precision.compute if self.sharding else embedding.dtype
+        self.pipeline = Pipeline(
+            plan, self.runner, self.chunks, self.mesh.get_group("stage"), dtype
+        )
+        if self._is_tied and embedding.requires_grad:
+            pairs = self.mesh.mesh.flatten(1)[[0, -1]].T.tolist()
+            self._ends, _ = dist.new_subgroups_by_enumeration(pairs)
+
+    @property
+    def pieces(self) -> list[WeightShard]:
+        return self._pieces
+
+    @property
+    def trained(self) -> list[Tensor]:
+        return [piece.weight for piece in self.pieces if piece.weight.requires_grad]
+
+    def fingerprint(self, weights: Iterable[Tensor]) -> str:
+        names = {weight: name for name, weight in self.whole.named_parameters()}
+        return digest([number for weight in weights for number in self._checksums[names[weight]]])
+
+    def broadcast_weights(self) -> None:
+        """All ranks cut their pieces from the same weights."""
+
+    def pad_micro_batches(self, batches: list[Batch]) -> list[Batch]:
+        count = max(self.ranks.gather(len(batches)))
+        count += -count % self.parallel_dims.pipeline
+        multiple = self.parallel_dims.tensor if self.plan.sequence_parallel else 1
+        fillers = (Batch.filler(self.runner.flat) for _ in range(count - len(batches)))
+        return [batch.filled(multiple) for batch in (*batches, *fillers)]
+
+    def accumulate(
+        self, batches: Sequence[Batch], run: Callable[[Batch], Tensor], targets: int, scale: float
+    ) -> Tensor:
+        total = torch.zeros((), device=self.runner.device)
+        if self.pipeline:
+            return sum(self.pipeline.run(batches, scale / max(targets, 1)), total) / max(targets, 1)
+        for batch in batches:
+            if self.sharding:
+                self.sharding.before_batch(is_last=batch is batches[-1])
+            total += run(batch)
+        return total
+
+    def all_reduce_gradients(self) -> None:
+        """FSDP has summed over the data ranks already, if it is on."""
+        trained = [piece for piece in self.pieces if piece.weight.requires_grad]
+        sums = []
+        if self.parallel_dims.data > 1 and not self.sharding:
+            sums.append((self.mesh.get_group("replica"), trained))
+        if self.parallel_dims.tensor > 1:
+            partial = [piece for piece in trained if self.plan.is_partial(piece.name)]
+            sums.append((self.mesh.get_group("tensor"), partial))
+        if self._ends is not None:
+            sums.append((self._ends, [piece for piece in trained if self._is_shared(piece.name)]))
+        for group, pieces in sums:
+            gradients = gradients_of([piece.weight for piece in pieces])
+            all_reduce_sum(group, list(map(local_tensor, gradients)), self.runner.device)
+
+    def norm(self, gradients: Sequence[Tensor]) -> Tensor:
+        own = [
+            local_tensor(p.weight.grad)
+            for p in self.pieces
+            if p.is_first and p.weight.grad is not None
+        ]
+        norms = self.ranks.gather(
+            torch.nn.utils.get_total_norm([g for g in own if g.numel()]).item()
+        )
+        return torch.tensor(math.hypot(*norms))
+
+    def scores(
+        self, batches: Iterable[Batch], is_stopped: Callable[[], Any]
+    ) -> Iterator[tuple[Batch, list[float]]]:
+        stream = iter(batches)
+        # Four rounds at a time keep a pipeline's stages busy for most of it.
+        size = 4 * self.parallel_dims.pipeline if self.pipeline else 1
+        while group := self.pad_micro_batches(list(itertools.islice(stream, size))):
+            if any(self.ranks.gather(is_stopped())):
+                break
+            if self.pipeline:
+                found = [each.tolist() for each in self.pipeline.run(group)]
+                yield from zip(group, found or [[0.0, 0.0]] * len(group), strict=True)
+            else:
+                yield from super().scores(group, lambda: False)
+        if self.sharding:
+            self.sharding.release()
+
+    def gathered(self, pieces: Iterable[WeightShard]) -> Iterator[tuple[str, Tensor]]:
+        """These weights whole, one at a time, on every rank of our stage."""
+        for piece in pieces:
+            tensor = local_tensor(piece.weight).to(self.runner.device)
+            if self.sharding:
+                tensor = _joined(tensor, self.mesh["shard"], 0, piece.weight.shape)
+            if (dim := self.plan.split_dim(piece.name)) is not None:
+                tensor = _joined(tensor, self.mesh["tensor"], dim, piece.shape)
+            yield piece.name, tensor
+
+    def is_saved_here(self, piece: WeightShard) -> bool:
+        """A tied weight is on the last stage too."""
+        return self.ranks.stage == 0 or not self._is_shared(piece.name)
+
+    @property
+    def _is_tied(self) -> bool:
+        return structure.is_tied(structure.unwrap_peft(self.whole))
+
+    def _is_shared(self, name: str) -> bool:
+        return structure.is_inside_module(name, "embed_tokens") and self._is_tied
+
+    def _load(self, held: dict[str, Tensor]) -> dict[str, list[int]]:
+        """Each layer is sharded as soon as it is in. Returns all weights' checksums."""
+        model, device = self.plan.model, self.runner.device
+        ours = {weight for chunk in self.chunks.values() for weight in chunk.parameters()}
+        for weight in (weight for weight in model.parameters() if weight not in ours):
+            weight.requires_grad_(False)  # it stays on `meta`
+        layers = structure.decoder_layers(self.plan.core, "")
+        numbers = [n for chunk in self.plan.chunks_on(self.ranks.stage).values() for n in chunk]
+        runs = {run[0]: run for run in getattr(self.runner.recompute, "runs", ())}
+        followers = {layer for run in runs.values() for layer in run[1:]}
+        units = [runs.get(layers[n], [layers[n]]) for n in numbers if layers[n] not in followers]
+        sums = {}
+        for name, weight, whole in deferred.incoming_weights(model, held, numbers, ours):
+            sums[name] = checksums(whole := whole.to(device, weight.dtype))
+            start = self._offsets(name, whole.shape)
+            part = whole[tuple(map(slice, start, map(sum, zip(start, weight.shape, strict=True))))]
+            deferred.replace_weight(weight, part.clone(memory_format=torch.contiguous_format))
+            while self.sharding and units and _is_loaded(units[0]):
+                self.sharding.shard(units.pop(0))
+        deferred.move_buffers(model, device)
+        if self.sharding:
+            for unit in units:
+                self.sharding.shard(unit)
+            for chunk in self.chunks.values():
+                self.sharding.shard([chunk], is_root=True)
+            if self._is_tied:  # FSDP has replaced the weight at our end of a pipeline alone
+                ends = [
+                    self.plan.core.get_input_embeddings(),
+                    self.plan.core.get_output_embeddings(),
+                ]
+                ends[0].weight = ends[1].weight = ends[self.ranks.stage > 0].weight
+        return {name: each for part in self.ranks.gather(sums) for name, each in part.items()}
+
+    def _offsets(self, name: str, shape: torch.Size) -> list[int]:
+        """Of this tensor rank's part."""
+        offsets = [0] * len(shape)
+        if (dim := self.plan.split_dim(name)) is not None:
+            offsets[dim] = shard_range(
+                shape[dim], self.ranks.tensor_rank, self.parallel_dims.tensor
+            ).start
+        return offsets
+
+    def _piece(self, name: str, weight: Tensor) -> WeightShard:
+        shape = self.whole.get_parameter(name).shape
+        replica, shard = divmod(self.ranks.data_rank, self.parallel_dims.shards)
+        offsets = self._offsets(name, shape)
+        offsets[0] += shard_range(len(weight), shard, self.parallel_dims.shards).start
+        is_copy = self.ranks.tensor_rank > 0 and self.plan.split_dim(name) is None
+        is_copy |= replica > 0 or (self.ranks.stage > 0 and self._is_shared(name))
+        return WeightShard(name, weight, shape, tuple(offsets), not is_copy)
+
+
+def _is_loaded(modules: Iterable[nn.Module]) -> bool:
+    return not any(weight.is_meta for module in modules for weight in module.parameters())
+
+
+def _joined(part: Tensor, mesh: Any, dim: int, shape: torch.Size) -> Tensor:
+    stride = torch.empty(shape, device="meta").stride()
+    return DTensor.from_local(part, mesh, [Shard(dim)], shape=shape, stride=stride).full_tensor()

@@ -1,0 +1,122 @@
+"""Joins a run's processes, and ends them all when one fails."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from llm.arguments.launch import world_size
+from llm.display import sanitized
+from llm.errors import AlreadyReportedError, ScullerError, first_line
+from llm.modeling.devices import choose_device
+
+# A rank's death is seen at once, so only a hang waits this out. Tokenizing and saving may be long.
+_TIMEOUT = timedelta(hours=2)
+_MESSAGE_BYTES = 2**12
+# In seconds: for ranks to meet the same error, for news to go round, and to end after hearing it.
+_MOMENT, _ROUND, _GRACE = 0.3, 2.0, 10.0
+
+
+def join_process_group(choice: str) -> bool:
+    """Makes the process group, unless there is one. Python objects always travel by gloo."""
+    if world_size() == 1 or dist.is_initialized():
+        return False
+    device, backend = choose_device(choice), "gloo"
+    if device.type != "cpu":
+        getattr(torch, device.type).set_device(device)
+        backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
+    if os.environ.get("LOCAL_WORLD_SIZE") == str(world_size()):
+        # On one machine, nothing needs to listen on the address of its host name.
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
+    try:
+        dist.init_process_group(backend, timeout=_TIMEOUT)
+    except (RuntimeError, ValueError) as error:
+        raise ScullerError(
+            f"The processes cannot join: {first_line(error)}. Check the launcher's addresses; "
+            "GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME choose the network."
+        ) from None
+    return True
+
+
+@contextmanager
+def failing_together(device: str) -> Iterator[None]:
+    """If any rank fails inside, each node shows that rank's error, and exits."""
+    has_joined, ring = join_process_group(device), _Ring()
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, RuntimeError) or isinstance(error.__cause__, RuntimeError):
+            ring.listener.join(_ROUND)
+            if ring.heard:  # this is only a collective that lost its peer
+                raise AlreadyReportedError(1) from None
+        ring.own = str(error) if isinstance(error, ScullerError) else first_line(error)
+        ring.tell(f"rank {ring.rank}: {ring.own}")
+        ring.listener.join(_ROUND)
+        if isinstance(error, ScullerError) and ring.is_own and not _leads_node():
+            raise AlreadyReportedError(error.exit_code) from None
+        raise
+    else:
+        ring.tell("")
+        ring.listener.join()
+        if has_joined:
+            dist.destroy_process_group()
+    finally:
+        ring.is_over.set()
+
+
+class _Ring:
+    """Each rank waits for one message from the rank before it: how the run ended.
+
+    A dead rank's connection closes, which ends that wait too. NCCL alone would hang.
+    """
+
+    def __init__(self) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.group = dist.new_group(backend="gloo", timeout=timedelta(days=3650))
+        self.heard = self.own = ""
+        self.is_over, self._unsaid = threading.Event(), threading.Lock()
+        self.listener = threading.Thread(target=self._listen, daemon=True)
+        self.listener.start()
+
+    @property
+    def is_own(self) -> bool:
+        """Whether what came round is this rank's error too."""
+        return bool(self.own) and self.heard.partition(": ")[2] == self.own
+
+    def tell(self, message: str) -> None:
+        if self._unsaid.acquire(blocking=False):
+            data = message.encode(errors="replace")[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0")
+            tensor = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+            with suppress(RuntimeError):  # the next one may be dead too
+                dist.send(tensor, (self.rank + 1) % self.size, self.group)
+
+    def _listen(self) -> None:
+        before, data = (self.rank - 1) % self.size, torch.zeros(_MESSAGE_BYTES, dtype=torch.uint8)
+        try:
+            dist.recv(data, before, self.group)
+            self.heard = bytes(data.tolist()).rstrip(b"\0").decode(errors="replace")
+        except RuntimeError:
+            self.heard = f"rank {before}: It died. Run the same command to resume."
+        if not self.heard:
+            return
+        self.tell(self.heard)
+        threading.Thread(target=self._end, daemon=True).start()
+        # The launcher stops all when one exits, so the others give the first time to speak.
+        time.sleep(_MOMENT if _leads_node() else 2 * _MOMENT)
+        if _leads_node() and not self.is_own:
+            print(f"error: {sanitized(self.heard)}", file=sys.stderr, flush=True)
+
+    def _end(self) -> None:
+        if not self.is_over.wait(_GRACE):
+            os._exit(1)
+
+
+def _leads_node() -> bool:
+    return os.environ.get("LOCAL_RANK", "0") == "0"

@@ -1,0 +1,128 @@
+"""What shapes a run's result. A run resumes only from a checkpoint where all of it is the same."""
+
+import hashlib
+import json
+from typing import Any
+
+from peft import PeftModel
+
+from llm.arguments import TrainingArguments
+from llm.data import Examples
+from llm.data.stream import Stream
+from llm.modeling.loading.builder import origin_of
+from llm.modeling.precision import dtype_name
+from llm.parallel.data_parallel import DataParallel
+from llm.training.records.tuning_method import method_settings
+
+Identity = dict[str, Any]
+
+_SCHEDULE = (
+    *("num_train_epochs", "max_steps", "learning_rate", "lr_scheduler_type"),
+    *("lr_scheduler_kwargs", "warmup_steps", "warmup_ratio"),
+)
+DECAY_KEYS = (
+    "min_learning_rate",
+    "decay_steps",
+    "decay_samples",
+    "warmup_samples",
+    "lr_warmup_fraction",
+)
+# An explicit `resume_from_checkpoint` may change these, and nothing else.
+CHANGEABLE_KEYS = (*_SCHEDULE, *DECAY_KEYS, "evaluation_strategy", "eval_steps")
+_FIXED = (
+    *("seed", "data_seed", "optim", "weight_decay", "max_grad_norm"),
+    *("adam_beta1", "adam_beta2", "adam_epsilon"),
+)
+_STREAMED = ("max_length", "src_length", "val_size")
+_TRAIN, _DEV, _SHARES = (
+    "training data (its text, template or lengths)",
+    "dev data",
+    "the data sets' shares",
+)
+CORPUS_KEY = "the corpus's checksums"
+# What may differ for no other reason than that an earlier release prepared the data.
+DATA_KEYS = (_TRAIN, _DEV, _SHARES, CORPUS_KEY, "max_length", "src_length")
+_INCIDENTAL = {
+    *("_name_or_path", "architectures", "transformers_version", "dtype", "use_cache"),
+    *("base_model_name_or_path", "revision", "peft_version", "inference_mode", "auto_mapping"),
+}
+_LORA_NAMES = {
+    "r": "lora_rank",
+    "num_virtual_tokens": "num_prefix_tokens",
+    "target_modules": "lora_target",
+}
+
+
+def run_identity(
+    args: TrainingArguments, train: Examples | Stream, dev: Examples | None
+) -> Identity:
+    """The part that is known before any weights load."""
+    identity = {name: getattr(args, name) for name in (*_SCHEDULE, *_FIXED)}
+    identity |= {
+        "global batch (batch size x accumulation x processes)": args.global_batch,
+        "template_date": train.day,
+        "lazy": isinstance(train, Stream),
+        "zero_padding": train.args.zero_padding,
+        "load_best_model_at_end": args.load_best_model_at_end and args.evaluates_in_training,
+    }
+    if isinstance(train, Stream):  # its rows are checked as it seeks
+        identity |= {
+            _SHARES: train.shares(),
+            **{name: getattr(train.args, name) for name in _STREAMED},
+        }
+    else:
+        identity[_TRAIN] = train.fingerprint()
+    if train.args.zero_padding:
+        identity["max_length"] = train.args.max_length
+    if identity["load_best_model_at_end"] and dev is not None:
+        identity |= {
+            "metric_for_best_model": args.metric_for_best_model,
+            "greater_is_better": args.greater_is_better,
+            _DEV: dev.fingerprint(),
+            "evaluation_strategy": args.evaluation_strategy,
+            "eval_steps": args.evaluation_strategy == "steps"
+            and (args.eval_steps or args.logging_steps),
+        }
+    return identity
+
+
+def model_identity(share: DataParallel, args: TrainingArguments) -> Identity:
+    model, precision, fingerprint = share.whole, share.runner.precision, share.fingerprint
+    is_adapted, model_args = isinstance(model, PeftModel), origin_of(model).args
+    # A new adapter starts at random, and a checkpoint replaces all of it anyway.
+    start = [p for p in model.parameters() if not (is_adapted and p.requires_grad)]
+    trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
+    dtypes = (precision.compute, precision.trainable, precision.frozen)
+    identity: Identity = {
+        "lora": is_adapted and not model.active_peft_config.is_prompt_learning,
+        "prefix_tuning": is_adapted and model.active_peft_config.is_prompt_learning,
+        **method_settings(model, args),
+        "precision (compute, trainable, frozen)": [dtype_name(dtype) for dtype in dtypes],
+        "model (its weights)": fingerprint(start),
+        "lora_path": fingerprint(p for p in model.parameters() if p.requires_grad)
+        if model_args and model_args.adapter_field
+        else None,
+        "the set of trained weights": hashlib.sha256(str(trained).encode()).hexdigest()[:16],
+    }
+    identity |= {f"model's {k}": v for k, v in _settings(model.config.to_dict()).items()}
+    if is_adapted:
+        adapter = _settings(model.active_peft_config.to_dict())
+        identity |= {_LORA_NAMES.get(key, key): value for key, value in adapter.items()}
+    return identity
+
+
+def differences(saved: Identity, now: Identity) -> dict[str, str]:
+    """Each thing that changed, in words. What only one side knows of is no change."""
+    now = json.loads(json.dumps(now))
+    changed = [name for name in now if name in saved and saved[name] != now[name]]
+    return {name: f"{name} was {saved[name]!r:.60}, and is {now[name]!r:.60}" for name in changed}
+
+
+def _settings(config: dict[Any, Any]) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        if isinstance(value, dict):
+            return _settings(value)
+        return sorted(value) if isinstance(value, set) else value
+
+    settings = {str(key): plain(value) for key, value in config.items() if key not in _INCIDENTAL}
+    return json.loads(json.dumps(settings, default=str))

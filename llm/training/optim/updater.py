@@ -1,0 +1,121 @@
+"""Turns a step's summed gradients into an update, unless they are not finite."""
+
+import logging
+import math
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llm.arguments import TrainingArguments
+from llm.data.batching.batches import Step
+from llm.errors import DivergedError
+from llm.parallel.data_parallel import DataParallel
+from llm.parallel.weight_shard import local_tensor
+from llm.training.optim.bf16_step import step_in_fp32
+from llm.training.optim.galore import GaLore
+
+logger = logging.getLogger(__name__)
+
+DIVERGED_ADVICE = "No bad weights were saved. Lower learning_rate, or use bf16 in place of fp16."
+# The loss scale doubles after so many steps without an overflow.
+_STEADY = 2000
+
+
+class Updater:
+    """Owns loss scaling, clipping, and the count of bad steps in a row."""
+
+    def __init__(self, share: DataParallel, args: TrainingArguments) -> None:
+        self.args, self.share = args, share
+        # torch's GradScaler looks at one rank's gradients, and all ranks must keep one scale.
+        self.is_scaled = share.runner.precision.compute == torch.float16
+        self.scale = args.scale_loss if self.is_scaled else 1.0
+        self.bad_steps = self.steady_steps = 0
+        self.gradient_norm = math.nan
+
+    @property
+    def weights(self) -> list[Tensor]:
+        return self.share.trained
+
+    @property
+    def why_gradients_are_kept(self) -> str | None:
+        """Why GaLore cannot free a gradient in the backward pass, if it cannot."""
+        if self.args.gradient_accumulation_steps > 1 or self.share.ranks.size > 1:
+            return "gradients must be summed first, over micro-batches or devices"
+        return "fp16 must unscale all gradients first" if self.is_scaled else None
+
+    def taking_gradients(self, optimizer: Any, step: Step) -> AbstractContextManager[None]:
+        if not isinstance(optimizer, GaLore):
+            return nullcontext()
+        early = self.args.galore_optim_per_parameter and not self.why_gradients_are_kept
+        return optimizer.taking_gradients(early and len(step.batches) == 1)
+
+    def clip(self, optimizer: Any, own_loss: Tensor) -> tuple[float, bool]:
+        """Unscales and clips the gradients. Returns the step's loss, and whether to apply them."""
+        gradients = [
+            local_tensor(weight.grad) for weight in self.weights if weight.grad is not None
+        ]
+        if self.is_scaled:
+            _multiply(gradients, 1 / self.scale)
+        freed, stand_ins = list[Tensor](), list[Tensor]()
+        if isinstance(optimizer, GaLore):  # a projection is linear, so it can be clipped instead
+            freed = optimizer.freed_norms
+            stand_ins = [w.grad for w in optimizer.stand_ins.values() if w.grad is not None]
+        norm = self.share.norm([*gradients, *freed]).to(own_loss)
+        # The step's one wait for the device.
+        loss, self.gradient_norm = torch.stack([own_loss, norm]).tolist()
+        (loss,) = self.share.ranks.total([loss])
+        if 0 < (factor := self.args.max_grad_norm / (self.gradient_norm + 1e-6)) < 1:
+            _multiply([*gradients, *stand_ins], factor)
+        return loss, math.isfinite(loss) and math.isfinite(self.gradient_norm)
+
+    def step(self, optimizer: Any, number: int) -> None:
+        """Applies the gradients of step `number`."""
+        if self.share.runner.precision.trainable != torch.bfloat16:
+            optimizer.step()
+        elif isinstance(optimizer, GaLore):
+            optimizer.step(lambda inner: step_in_fp32(inner, self.share.pieces, number))
+        else:
+            step_in_fp32(optimizer, self.share.pieces, number)
+
+    def lower_scale(self, step: int, loss: float) -> bool:
+        """Halves fp16's loss scale if that may be why the gradient is not finite.
+
+        The step is then taken again. Skipping it, as torch's scaler does, would lose its rows.
+        """
+        if not (self.is_scaled and math.isfinite(loss) and self.scale > 1):
+            return False
+        self.scale, self.steady_steps = self.scale / 2, 0
+        logger.info(f"Step {step} overflowed, and runs again at a loss scale of {self.scale:g}.")
+        return True
+
+    def finish(self, step: int, applied: bool) -> None:
+        """Notes how a step went. Raises DivergedError after too many bad ones in a row."""
+        self.steady_steps = self.steady_steps + 1 if applied else 0
+        if self.is_scaled and applied and not self.steady_steps % _STEADY:
+            self.scale *= 2
+        if applied:
+            self.bad_steps = 0
+        else:
+            self.bad_steps += 1
+            logger.warning(f"Step {step} was skipped: its loss or gradient is not finite.")
+        if self.bad_steps >= self.args.max_nonfinite_steps:
+            raise DivergedError(
+                f"The loss or its gradient was not finite for {self.bad_steps} steps in a row, up "
+                f"to step {step}. {DIVERGED_ADVICE}"
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        scaler = {"scale": self.scale, "_growth_tracker": self.steady_steps}
+        return {"scaler": scaler if self.is_scaled else {}, "bad_steps": self.bad_steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.bad_steps = state["bad_steps"]
+        if self.is_scaled:
+            self.scale, self.steady_steps = map(state["scaler"].get, ("scale", "_growth_tracker"))
+
+
+def _multiply(tensors: list[Tensor], factor: float) -> None:
+    if tensors:
+        torch._foreach_mul_(tensors, factor)

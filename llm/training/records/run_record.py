@@ -1,0 +1,77 @@
+"""Writes what a run was, and how it went: `run.json`, `all_results.json` and the state."""
+
+import dataclasses
+from typing import Any
+
+from peft import PeftModel
+
+from llm.modeling.devices import describe_hardware
+from llm.modeling.precision import dtype_name
+from llm.reporting import record
+from llm.reporting.plots import plot_loss
+from llm.training.checkpointing.saving import STATE_FILE
+from llm.training.records.tuning_method import describe_model
+
+RESULTS_FILE = "all_results.json"
+
+
+def write_records(trainer: Any, status: str) -> None:
+    """Writes `run.json`. A finished run's other records come in the same step."""
+    report = trainer.generation_evaluator.report
+    content = _record(trainer, status) | {"tasks": report and report.tasks}
+    if status != "finished":
+        write_json(trainer, record.NAME, content)
+    elif trainer.ranks.rank == 0:
+        files = {record.NAME: content, RESULTS_FILE: trainer.results}
+        files[STATE_FILE] = dataclasses.asdict(trainer.state)
+        with trainer.output.finishing() as staged:
+            for name, values in files.items():
+                (staged / name).write_text(record.to_json(values), "utf-8")
+            if trainer.settings.plot_loss:
+                plot_loss(trainer.state.log_history, staged)
+            if report:
+                report.write(staged)
+
+
+def write_json(trainer: Any, name: str, content: Any) -> None:
+    write_text(trainer, name, record.to_json(content))
+
+
+def write_text(trainer: Any, name: str, text: str) -> None:
+    if trainer.ranks.rank == 0 and not trainer.settings.autotuner_benchmark:
+        trainer.output.write_record(name, text)
+
+
+def _record(trainer: Any, status: str) -> dict[str, Any]:
+    is_adapter = isinstance(trainer.model, PeftModel)
+    state, precision = trainer.state, trainer.runner.precision
+    name, group = trainer.args.run_name, trainer.settings.run_group
+    return record.record_header(trainer.command, name, group, status, trainer.started) | {
+        "trained": bool(trainer.identity),
+        "resumed_from": trainer.resumed_from,
+        "arguments": trainer.args.resolved,
+        "hardware": describe_hardware(trainer.args.device) | {"devices": trainer.ranks.size},
+        "model": describe_model(trainer.whole, trainer.settings)
+        | {"fingerprint": trainer.identity.get("model (its weights)")},
+        "data": {split: examples.summary() for split, examples in trainer.splits.items()},
+        "execution": {
+            "compute_dtype": dtype_name(precision.compute),
+            "trainable_dtype": dtype_name(precision.trainable),
+            "save_dtype": None if is_adapter else dtype_name(trainer.save_dtype),
+            "optimizer": trainer.optimizer and type(trainer.optimizer).__name__,
+            "global_batch_size": trainer.get_total_train_batch_size(trainer.args),
+            "micro_batch_tokens": trainer.token_budget,
+            "layout": dataclasses.asdict(trainer.ranks.parallel_dims),
+            **trainer.runner.describe(),
+        },
+        "fallbacks": trainer.fallbacks,
+        "progress": {
+            "step": state.global_step,
+            "max_steps": state.max_steps,
+            "epoch": state.epoch,
+            "best_step": state.best_global_step,
+            "best_metric": state.best_metric,
+        },
+        "results": trainer.results,
+        "history": state.log_history,
+    }

@@ -1,0 +1,88 @@
+"""Tells the user, before the first step, where a run differs from what they asked for."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+from peft import PeftModel
+
+from llm.arguments.base import warn_unused
+from llm.arguments.methods import unused_in_run
+from llm.data.stream import Stream
+from llm.families.table import ModelSpec, spec_of
+from llm.modeling.devices import device_counts
+from llm.modeling.structure import expert_weights, unwrap_peft
+from llm.modeling.tuners.lora import why_not_experts
+from quantization.experts import Experts
+
+logger = logging.getLogger(__name__)
+
+
+def warn_at_startup(trainer: Any) -> None:
+    unused = dict(_unused(trainer))
+    warn_unused(unused.items())
+    for fallback in _fallbacks(trainer):
+        trainer.note(fallback)
+    for switch, reason in trainer.runner.unfused.items():
+        if getattr(trainer.origin.args, switch, False) and switch not in unused:
+            trainer.note(f"{switch} cannot be had: {reason}.")
+    device = trainer.args.device
+    if (count := device_counts().get(device.type, 1)) > 1 and trainer.ranks.size == 1:
+        logger.warning(
+            f"This run uses {device} alone. To use all {count} devices, add "
+            f"`--nproc_per_node {count}`."
+        )
+
+
+def _unused(trainer: Any) -> Iterator[tuple[str, str]]:
+    args, trains = trainer.settings, trainer.train_dataset is not None
+    if args.galore_optim_per_parameter and (reason := trainer.updater.why_gradients_are_kept):
+        yield "galore_optim_per_parameter", reason
+    if not trains:
+        yield from ((name, "nothing is trained") for name in args.training_fields())
+    yield from args.unused()
+    yield from trainer.generation_evaluator.sampling.unused(
+        trainer.generation_evaluator.generates or args.do_predict
+    )
+    if isinstance(trainer.model, PeftModel) and args.is_non_default("save_dtype"):
+        yield "save_dtype", "an adapter is saved as it is"
+    if trainer.optimizer and args.use_galore:
+        yield "use_galore", "the optimizer is your own"
+    if model_args := trainer.origin.args:
+        yield from model_args.unused()
+        yield from unused_in_run(model_args, args, trains)
+        if trainer.optimizer and model_args.is_non_default("lora_plus_scale"):
+            yield "lora_plus_scale", "the optimizer is your own"
+        if model_args.rope_scaling and not trainer.origin.changes.config:
+            yield "rope_scaling", f"{model_args.model_max_length} positions need none"
+        if model_args.dequantize and not trainer.origin.scheme:
+            yield "dequantize", "the model is not quantized"
+        read = (spec_of(trainer.model.config) or ModelSpec()).dropouts
+        for name in ("hidden_dropout_prob", "attention_probs_dropout_prob"):
+            if model_args.is_set(name) and name not in read:
+                yield name, "only GPT-2 and OPT read it"
+
+
+def _fallbacks(trainer: Any) -> Iterator[str]:
+    runner, origin, args = trainer.runner, trainer.origin, trainer.settings
+    yield from runner.fallbacks
+    yield from origin.fallbacks()
+    yield from trainer.token_fix.notes
+    if trainer.train_dataset is None:
+        return
+    strategies = (args.save_strategy, args.evaluation_strategy)
+    if isinstance(trainer.train_dataset, Stream) and "epoch" in strategies:
+        yield "Under lazy the run is one epoch, so an `epoch` strategy acts only at its end."
+    if runner.flat and runner.sharing_blocked_by:
+        yield f"{runner.sharing_blocked_by} is on, so each example computes a common prefix for itself."
+    if (args.optim or "").startswith("paged") and runner.device.type == "cpu":
+        yield f"A CPU has nowhere to page to, so {args.optim} is not paged."
+    obstacle = origin.args and not origin.args.lora_path and why_not_experts(origin.args)
+    if obstacle and origin.args.lora and expert_weights(unwrap_peft(trainer.model)):
+        yield f"PEFT cannot adapt MoE experts under {obstacle}, so they stay frozen."
+    if (
+        origin.args
+        and origin.args.lora
+        and any(isinstance(m, Experts) for m in runner.core.modules())
+    ):
+        yield "PEFT cannot adapt quantized MoE experts, so they stay frozen."

@@ -1,0 +1,78 @@
+"""Tells a model's layout, and opens it as transformers would name it."""
+
+import functools
+import json
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from llm.errors import InputError
+from llm.weight_formats import qwen1
+from llm.weight_formats.huggingface import LazyModel, TensorFiles, find_file
+from llm.weight_formats.megatron.config import config_differences
+from llm.weight_formats.megatron.layout import HF_FOLDER
+from llm.weight_formats.megatron.reader import iteration_of, open_megatron
+
+
+def layout_of(source: str, **hub: Any) -> str:
+    """`megatron`, `qwen1` or `huggingface`. Anything unknown is left for transformers to refuse."""
+    folder = Path(source)
+    if folder.is_dir() and not (folder / "config.json").exists() and iteration_of(folder):
+        return "megatron"
+    try:
+        return (
+            "qwen" if _config(source, hub).get("model_type") == qwen1.MODEL_TYPE else "huggingface"
+        )
+    except (OSError, ValueError, AttributeError):
+        return "huggingface"
+
+
+def open_model(
+    source: str, tokenizer: Any = None, template: str | None = None, **hub: Any
+) -> LazyModel:
+    """`template` is the Hugging Face model that a Megatron checkpoint was made from."""
+    kind = layout_of(source, **hub)
+    if kind == "qwen":
+        return qwen1.open_qwen(source, _config(source, hub), tokenizer, **hub)
+    if kind == "huggingface":
+        return _open_plain(source, tokenizer, hub)
+    iteration = iteration_of(Path(source)) or Path(source)
+    model = open_megatron(iteration)
+    model.tokenizer = tokenizer
+    if template := template or (
+        str(own) if (own := iteration.parent / HF_FOLDER).is_dir() else None
+    ):
+        known = open_model(template, tokenizer, **hub)
+        tokens = model.megatron_args.get("vocab_size") or 0
+        if unlike := config_differences(model.config, known.config, tokens):
+            raise InputError(
+                f"{template} is not the model in {iteration}: its {unlike[0]} differs. Remove it, "
+                "or name the right one."
+            )
+        known.config.dtype = model.config.dtype
+        model.config, model.tokenizer, model.generation = (
+            known.config,
+            known.tokenizer,
+            known.generation,
+        )
+    elif tokenizer is not None:
+        model.config.eos_token_id = tokenizer.eos_token_id
+    return model
+
+
+def _config(source: str, hub: dict[str, Any]) -> Any:
+    file = find_file(source, "config.json", **hub)
+    return json.loads(file.read_bytes()) if file else {}
+
+
+def _open_plain(source: str, tokenizer: Any, hub: dict[str, Any]) -> LazyModel:
+    config = AutoConfig.from_pretrained(source, trust_remote_code=False, **hub)
+    files = functools.cache(lambda: TensorFiles(source, **hub))
+    if tokenizer is None and find_file(source, "tokenizer_config.json", **hub):
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False, **hub)
+    saved = find_file(source, "generation_config.json", **hub)
+    generation = saved and GenerationConfig.from_pretrained(saved.parent)
+    return LazyModel(
+        config, lambda: list(files().places), lambda key: files().read(key), tokenizer, generation
+    )

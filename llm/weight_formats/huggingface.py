@@ -1,0 +1,91 @@
+"""A Hugging Face model's tensors, one at a time, and a model in that layout from any source."""
+
+import json
+import zipfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers.utils import cached_file
+
+from llm.weight_formats.shards import write_shards
+
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+
+
+def find_file(source: str, name: str, **hub: Any) -> Path | None:
+    """A file of a folder or of a hub repository, or None if it has none by that name."""
+    path = cached_file(source, name, _raise_exceptions_for_missing_entries=False, **hub)
+    return Path(path) if path else None
+
+
+class TensorFiles:
+    def __init__(self, source: str, **hub: Any) -> None:
+        self._pickled: tuple[Path, dict[str, Tensor]] | None = None
+        self.files = _find_files(source, hub)
+        self.places = {key: file for file in self.files for key in self._keys(file)}
+
+    def read(self, key: str) -> Tensor:
+        if (file := self.places[key]).suffix != ".safetensors":
+            return self._unpickle(file)[key]
+        # Opened for each tensor, since the pages of an open file stay in the process's memory.
+        with safe_open(file, "pt") as tensors:
+            return tensors.get_tensor(key)
+
+    def _keys(self, file: Path) -> list[str]:
+        if file.suffix != ".safetensors":
+            return list(self._unpickle(file))
+        with safe_open(file, "pt") as tensors:
+            return list(tensors.keys())
+
+    def _unpickle(self, file: Path) -> dict[str, Tensor]:
+        if self._pickled is None or self._pickled[0] != file:
+            tensors = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+            self._pickled = file, tensors
+        return self._pickled[1]
+
+
+def _find_files(source: str, hub: dict[str, Any]) -> list[Path]:
+    for name in _WEIGHTS:
+        if file := find_file(source, name, **hub):
+            return [file]
+        if index := find_file(source, f"{name}.index.json", **hub):
+            shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+            return [Path(cached_file(source, shard, **hub)) for shard in shards]
+    raise FileNotFoundError(f"it has no {' or '.join(_WEIGHTS)}")
+
+
+@dataclass
+class LazyModel:
+    """A Llama- or Qwen2-shaped model under transformers' names. No weight is read until asked."""
+
+    config: Any
+    names: Callable[[], Sequence[str]]
+    read: Callable[[str], Tensor]
+    tokenizer: Any = None
+    generation: Any = None
+    # What the user should know of it.
+    remarks: list[str] = field(default_factory=list)
+    # Its arguments, if it is Megatron's.
+    megatron_args: dict[str, Any] = field(default_factory=dict)
+
+    def save_settings(self, folder: Path) -> None:
+        for part in filter(lambda part: part is not None, (self.tokenizer, self.generation)):
+            part.save_pretrained(folder)
+        self.config.save_pretrained(folder)
+
+    def save_weights(self, folder: Path, limit: int, shown: Callable[..., Any] = iter) -> int:
+        """Rows past the vocabulary are padding, and are left out. Returns the number of shards."""
+
+        def trimmed(name: str) -> Tensor:
+            tensor = self.read(name)
+            return (tensor[: self.config.vocab_size] if name in ENDS else tensor).clone()
+
+        return write_shards(((name, trimmed(name)) for name in shown(self.names())), folder, limit)
+
+
+EMBEDDING, HEAD = ENDS = ("model.embed_tokens.weight", "lm_head.weight")

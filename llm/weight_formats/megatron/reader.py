@@ -1,0 +1,181 @@
+"""Opens a Megatron checkpoint, in any split. Nothing in its files is run."""
+
+import argparse
+import functools
+import re
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from llm.errors import InputError, first_line
+from llm.weight_formats.huggingface import EMBEDDING, HEAD, LazyModel
+from llm.weight_formats.megatron import layout as layout
+from llm.weight_formats.megatron.config import hf_config_of
+from llm.weight_formats.megatron.layout import RANK_FILE, TRACKER_FILE, LayerModule, MegatronSplit
+
+
+class _Inert:
+    """Stands in for each class and function that a file names: enums, random states and such."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+class _Place(NamedTuple):
+    stage: int
+    chunk: str
+    key: str
+    # For a layer's weight: the module that it is a member of.
+    part: LayerModule | None = None
+    member: int = 0
+
+
+def iteration_of(folder: Path) -> Path | None:
+    """The folder of ranks that this one is, or names as its latest; or None."""
+    if not (folder / TRACKER_FILE).is_file():
+        return folder if any(folder.glob("mp_rank_00*")) else None
+    latest = (folder / TRACKER_FILE).read_text("utf-8-sig", "replace").strip()
+    iteration = folder / (f"iter_{int(latest):07}" if latest.isdecimal() else "release")
+    if not ((latest.isdecimal() or latest == "release") and iteration.is_dir()):
+        raise InputError(
+            f"{folder / TRACKER_FILE} says {latest!r:.40}, which is not here. Give an iter_N folder."
+        )
+    return iteration
+
+
+def open_megatron(iteration: Path) -> LazyModel:
+    files = _Files(iteration)
+    files.args["use_legacy_models"] = files.places[EMBEDDING].key.startswith("language_model.")
+    biases = {name.split(".")[-2] for name in files.places if name.endswith(".bias")}
+    embedding = files.shards(files.places[EMBEDDING])
+    try:
+        config = hf_config_of(files.args, biases, sum(map(len, embedding)), embedding[0].dtype)
+    except KeyError as error:
+        raise InputError(f"{iteration} lacks {error} among its saved arguments.") from None
+    if config.tie_word_embeddings:
+        files.places.pop(HEAD, None)
+    _check_whole(iteration, files, config)
+
+    def read(name: str) -> Tensor:
+        place = files.places[name]
+        shards = files.shards(place)
+        if place.part:
+            return layout.join_shards(
+                place.part, name.rpartition(".")[2], place.member, shards, config
+            )
+        return shards[0] if name == layout.NORM else torch.cat(shards)
+
+    return LazyModel(config, lambda: list(files.places), read, megatron_args=files.args)
+
+
+class _Files:
+    def __init__(self, iteration: Path) -> None:
+        self.iteration = iteration
+        if any(iteration.glob("*.distcp")):
+            raise InputError(
+                f"{iteration} is in Megatron's torch_dist format. Save it with --ckpt-format torch."
+            )
+        first = _load(
+            min(iteration.glob(f"mp_rank_00*/{RANK_FILE}"), default=iteration / RANK_FILE)
+        )
+        if (
+            not isinstance(first.get("args"), argparse.Namespace)
+            or first.get("checkpoint_version", 0) < 2
+        ):
+            raise InputError(f"{iteration} has no saved arguments, or is older than version 2.")
+        self.args = {k: v for k, v in vars(first["args"]).items() if not isinstance(v, _Inert)}
+        parallel_dims = (
+            self.args.get(f"{kind}_model_parallel_size") or 1 for kind in ("tensor", "pipeline")
+        )
+        chunks = sum(bool(re.fullmatch(r"model\d*", key)) for key in first)
+        self.split = MegatronSplit(*parallel_dims, chunks)  # type: ignore[call-arg]
+        # Mapped pages count as this process's, so the files are opened anew for each layer.
+        self._opened = functools.lru_cache(1)(self._open)
+        self.places: dict[str, _Place] = {}
+        self.layers = 0
+        for stage, chunk in self.split.chunks():
+            self._find_places(stage, chunk)
+
+    def shards(self, place: _Place) -> list[Tensor]:
+        layer = re.match(r".*?\.\d+\.|.*", place.key)
+        return [
+            rank[place.key] for rank in self._opened(place.stage, place.chunk, layer and layer[0])
+        ]
+
+    def _open(self, stage: int, chunk: str, layer: str | None) -> list[dict[str, Tensor]]:
+        return [self._tensors(stage, chunk, rank) for rank in range(self.split.tensor)]
+
+    def _tensors(self, stage: int, chunk: str, rank: int) -> dict[str, Tensor]:
+        return dict(_flattened(_load(self.split.file(self.iteration, stage, rank)).get(chunk, {})))
+
+    def _find_places(self, stage: int, chunk: str) -> None:
+        """Layers are numbered anew in each chunk."""
+        keys, first = set(self._tensors(stage, chunk, 0)), self.layers
+        for name, spellings in layout.OUTER_WEIGHTS.items():
+            for key in keys & set(spellings):
+                self.places.setdefault(name, _Place(stage, chunk, key))
+            keys -= set(spellings)
+        for key in sorted(keys - {layout.TIED_COPY}, key=_numbered):
+            number, part, field = _parse(key, self.iteration)
+            self.layers = max(self.layers, first + number + 1)
+            for index, member in enumerate(part.members):
+                name = f"model.layers.{first + number}.{member}.{field}"
+                self.places[name] = _Place(stage, chunk, key, part, index)
+        if EMBEDDING not in self.places:
+            raise InputError(f"{self.iteration} has no embedding. Give a whole GPT checkpoint.")
+
+
+def _load(file: Path) -> dict[str, Any]:
+    try:
+        is_zip = zipfile.is_zipfile(file)
+        named = torch.serialization.get_unsafe_globals_in_checkpoint(file) if is_zip else []
+        stand_ins: list[Any] = [(_Inert, name) for name in named if name != "argparse.Namespace"]
+        with torch.serialization.safe_globals([argparse.Namespace, *stand_ins]):
+            return dict(torch.load(file, "cpu", weights_only=True, mmap=is_zip))
+    except FileNotFoundError:
+        raise InputError(f"{file} is missing. Copy every rank's folder.") from None
+    except Exception as error:  # zip and pickle share no base class
+        cause = "it asks to run code" if "Weights only" in str(error) else first_line(error)
+        raise InputError(f"Cannot read {file}: {cause}. Copy it again.") from None
+
+
+def _flattened(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    for key, value in tree.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{key}.")
+        elif isinstance(value, Tensor) and not key.endswith(("_extra_state", "inv_freq")):
+            yield prefix + key, value
+
+
+def _numbered(key: str) -> tuple[int, str]:
+    return int(found[1]) if (found := re.search(r"\.(\d+)\.", key)) else -1, key
+
+
+def _parse(key: str, iteration: Path) -> tuple[int, LayerModule, str]:
+    starts = "|".join(map(re.escape, layout.LAYER_PREFIXES))
+    if found := re.fullmatch(rf"(?:{starts})(\d+)\.(.+)(weight|bias)", key):
+        for part in layout.LAYER_MODULES:
+            is_known = found[2] in part.current + part.legacy
+            if is_known and not (part.split is None and found[3] == "bias"):
+                return int(found[1]), part, found[3]
+    raise InputError(
+        f"{iteration} has a weight {key}, and only Llama- and Qwen2-shaped models are converted."
+    )
+
+
+def _check_whole(iteration: Path, files: _Files, config: Any) -> None:
+    members = [member for part in layout.LAYER_MODULES for member in part.members]
+    layers = range(max(config.num_hidden_layers, files.layers))
+    wanted = [f"model.layers.{number}.{member}.weight" for number in layers for member in members]
+    wanted += [layout.NORM, *[HEAD] * (not config.tie_word_embeddings)]
+    if missing := [name for name in wanted if name not in files.places]:
+        raise InputError(f"{iteration} lacks {missing[0]}. Give a whole checkpoint.")
+    if files.layers != config.num_hidden_layers:
+        raise InputError(f"{iteration} has {files.layers} layers, and its arguments say otherwise.")

@@ -1,0 +1,67 @@
+"""Writes a model's tensors as safetensors shards, holding one shard at a time."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+SHARD_SIZE = 5 * 10**9
+
+
+def in_file_layout(model: Any, tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Under the names and in the layout that the model's family has in files."""
+    for name, tensor in revert_weight_conversion(model, tensors).items():
+        is_part = tensor.nbytes < tensor.untyped_storage().nbytes()  # as one expert of many is
+        yield name, tensor.clone() if is_part else tensor
+
+
+class ShardFile(NamedTuple):
+    file: str
+    keys: list[str]
+    size: int
+
+
+def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, limit: int) -> int:
+    """Returns the number of shards. Only a single tensor can make one exceed `limit` bytes."""
+    name_shards(shards := write_unnamed(tensors, folder, limit), folder)
+    return len(shards)
+
+
+def write_unnamed(
+    tensors: Iterable[tuple[str, Tensor]], folder: Path, limit: int, writer: int = 0
+) -> list[ShardFile]:
+    """The final names hold the shards' count, which is known only once all are written."""
+    written: list[ShardFile] = []
+    for shard in filter(None, _shards(tensors, limit)):
+        save_file(shard, folder / (file := f"{writer}-{len(written)}"), {"format": "pt"})
+        written.append(ShardFile(file, list(shard), sum(each.nbytes for each in shard.values())))
+    return written
+
+
+def name_shards(shards: Sequence[ShardFile], folder: Path) -> None:
+    count, places = len(shards), dict[str, str]()
+    for number, shard in enumerate(shards):
+        part = f"-{number + 1:05}-of-{count:05}" if count > 1 else ""
+        (folder / shard.file).rename(folder / (name := f"model{part}.safetensors"))
+        places |= dict.fromkeys(shard.keys, name)
+    if count > 1:
+        total = sum(shard.size for shard in shards)
+        index = {"metadata": {"total_size": total}, "weight_map": places}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2), "utf-8")
+
+
+def _shards(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
+    shard: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in tensors:
+        if shard and size + tensor.nbytes > limit:
+            yield shard
+            shard.clear()
+            size = 0
+        shard[name] = tensor.contiguous()
+        size += tensor.nbytes
+    yield shard

@@ -1,0 +1,101 @@
+"""Quantization-aware training: a model computes as its export will, and keeps its gradients.
+
+Each rounded layer gets another forward, on the instance. Under LoRA it is the merged weight that
+is rounded, since that is what will be saved.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers.pytorch_utils import Conv1D
+
+from quantization.algorithms.observers import PeakObserver
+from quantization.errors import QuantizationError
+from quantization.experts import is_fused_experts, matrices, route
+from quantization.grid import Grid
+from quantization.input_groups import weight_matrix
+from quantization.input_transform import round_activations, static_scale, straight_through
+from quantization.plan import LayerPlan
+from quantization.recipe import Recipe
+
+
+class FakeQuantization:
+    """`model` is transformers' own, with any of PEFT's layers in it. `plan` is a skeleton's."""
+
+    def __init__(self, model: Any, plan: LayerPlan, recipe: Recipe, grid: Grid) -> None:
+        self.plan, self.recipe, self.grid = plan, recipe, grid
+        # Static scales, by the layers' names in the file.
+        self.scales: dict[str, Tensor] = {}
+        self._peaks: dict[str, PeakObserver] | None = None
+        left = set(plan.rounded)
+        for name, module in model.named_modules():
+            stack = name.replace(".base_layer", "")
+            if name in plan.rounded and _is_a_sum(module):
+                vars(module).update(forward=partial(self._linear, name, module), is_simulated=True)
+                left.remove(name)
+            elif f"{stack}.0.0" in plan.rounded and is_fused_experts(module):
+                vars(module)["forward"] = partial(self._experts, stack, module)
+                left = {each for each in left if not each.startswith(f"{stack}.")}
+        if left:
+            raise QuantizationError(
+                f"do_qat cannot round {min(left)}, which is more than a float layer with plain "
+                "LoRA. Merge any adapter first, or name the layer in skip_list_names."
+            )
+
+    @contextmanager
+    def observing(self) -> Iterator[None]:
+        """The inputs that come by meanwhile settle the static scales."""
+        self._peaks = defaultdict(PeakObserver)
+        yield
+        peaks = {
+            name: each.total(self.recipe.scales_cover_max) for name, each in self._peaks.items()
+        }
+        known = {name: peak for name, peak in peaks.items() if peak is not None}
+        for name in self.plan.rounded:
+            # An unused expert takes the largest of the others' in its layer.
+            layer, _, kind = name.rsplit(".", 2)
+            alike = (p for n, p in known.items() if n.startswith(layer) and n.endswith(kind))
+            peak = known[name] if name in known else max(alike, default=max(known.values()))
+            self.scales[self.plan.file_name(name)] = static_scale(peak, self.recipe.dtype)
+        self._peaks = None
+
+    def _linear(self, name: str, layer: Any, x: Tensor) -> Tensor:
+        base = getattr(layer, "base_layer", layer)
+        weight = weight_matrix(base).float()
+        with torch.autocast(x.device.type, enabled=False):
+            for adapter in layer.active_adapters if base is not layer else ():
+                down, up = layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
+                weight = weight + up.float() @ down.float() * layer.scaling[adapter]
+        return self._product(name, x, weight, base.bias)
+
+    def _experts(self, name: str, module: Any, hidden: Tensor, *routing: Tensor) -> Tensor:
+        weights = matrices(module)
+
+        def product(expert: int, kind: int, x: Tensor) -> Tensor:
+            return self._product(f"{name}.{expert}.{kind}", x, weights[expert][kind].float(), None)
+
+        return route(hidden, routing[0], routing[1], module.act_fn, product)
+
+    def _product(self, name: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        dtype = x.dtype
+        if self._peaks is not None:
+            self._peaks[name].add(x)
+        elif self.recipe.activations:
+            x = round_activations(x, self.scales.get(self.plan.file_name(name)))
+        weight = straight_through(weight, self.grid.nearest(weight.detach()))
+        return F.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
+
+
+def _is_a_sum(layer: Any) -> bool:
+    """Whether its output is that of one weight: a float one, plus any low-rank update."""
+    drops = any(isinstance(part, nn.Dropout) for part in layer.modules())
+    is_more = getattr(layer, "lora_variant", None) or any(getattr(layer, "lora_bias", {}).values())
+    return type(getattr(layer, "base_layer", layer)) in (nn.Linear, Conv1D) and not (
+        drops or is_more
+    )

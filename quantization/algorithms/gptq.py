@@ -1,0 +1,78 @@
+"""GPTQ: rounds one input's weights at a time, and lets the later ones make up for the error.
+
+It is the LDL form of the algorithm, which gives the same levels from one Cholesky factor, with
+no inverse. Groups are runs of neighbours whatever the order, so no kernel has to permute.
+"""
+
+import torch
+from torch import Tensor
+
+from quantization.errors import QuantizationError
+from quantization.grid import Grid, QuantizedWeight
+from quantization.recipe import Gptq
+
+_BLOCK = 128
+# Any finite Hessian can be factored long before this.
+_MOST_DAMPING = 1e6
+
+
+def gptq(
+    weight: Tensor, gram: Tensor, grid: Grid, how: Gptq, clips: bool
+) -> tuple[QuantizedWeight, float]:
+    """Returns the matrix, and the damping that it took. `gram` is X'X of the inputs."""
+    width, energy = weight.shape[1], gram.diagonal()
+    # The loop runs from the last column to the first.
+    backwards = torch.arange(width - 1, -1, -1, device=weight.device)
+    order = energy.argsort(stable=True) if how.act_order else backwards
+    factor, damping = _cholesky(gram[order][:, order], how.damping)
+    pivots = factor.diagonal().clone()
+    # What an input's error still costs, once the others have made up for it.
+    cost = pivots.square()[order.argsort()]
+    scales, zeros = grid.fit(weight, cost if clips else None)
+    groups = (order // (width // scales.shape[1])).tolist()
+    steps = _steps(weight.T[order], factor.div_(pivots).T.contiguous(), groups, scales, zeros, grid)
+    levels = steps[order.argsort()].T.unflatten(1, (scales.shape[1], -1)) + zeros[..., None]
+    return grid.rounded(levels.flatten(1).contiguous(), scales, zeros), damping
+
+
+def corrected(weight: Tensor, gram: Tensor, lag: Tensor, tokens: int, damping: float) -> Tensor:
+    """The weight that best gives the wanted outputs. `lag` is D'X, where D is what they lack."""
+    # With few tokens for each input, it would fit their noise.
+    factor, _ = _cholesky(gram.clone(), damping + weight.shape[1] / (2 * tokens))
+    return weight + torch.cholesky_solve(lag.T, factor).T
+
+
+def _cholesky(gram: Tensor, damping: float) -> tuple[Tensor, float]:
+    """Damping is a share of the diagonal's mean. It rises until the matrix can be factored."""
+    diagonal = gram.diagonal().clone()
+    unit = diagonal.mean().item() or 1.0
+    while True:
+        gram.diagonal().copy_(diagonal + damping * unit)
+        factor, failed = torch.linalg.cholesky_ex(gram)
+        # A pivot that is lost in fp32's rounding would feed noise back, much enlarged.
+        if not failed and (factor.diagonal().square() > 1e-6 * gram.diagonal()).all():
+            return factor, damping
+        if damping > _MOST_DAMPING:
+            raise QuantizationError(
+                "GPTQ cannot factor a layer's Hessian, because its inputs are too large or not "
+                "finite. If the model runs in float16, set bf16; otherwise check its weights."
+            )
+        damping = max(10 * damping, 1e-4)
+
+
+def _steps(
+    columns: Tensor, feedback: Tensor, groups: list[int], scales: Tensor, zeros: Tensor, grid: Grid
+) -> Tensor:
+    """Each column's distance from its zero, in steps. Row j of `feedback` weighs later errors."""
+    scales, lows = scales.T.contiguous(), -zeros.T.contiguous()
+    bounds = list(zip(scales, lows, lows + grid.top, strict=True))
+    steps, errors = torch.empty_like(columns), columns  # a column becomes its error
+    for end in range(len(columns), 0, -_BLOCK):
+        start = max(end - _BLOCK, 0)
+        wanted = torch.addmm(columns[start:end], feedback[start:end, end:], errors[end:])
+        for j in reversed(range(start, end)):
+            scale, low, high = bounds[groups[j]]
+            step = torch.addmv(wanted[j - start], errors[j + 1 : end].T, feedback[j, j + 1 : end])
+            torch.clamp(step.div_(scale).round_(), low, high, out=steps[j])
+            errors[j].addcmul_(steps[j], scale, value=-1)
+    return steps

@@ -1,0 +1,151 @@
+"""Examples on their way through a model, of which only one decoder layer is ever loaded.
+
+Between layers they wait in host memory, so the device holds one example at a time.
+"""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+# What a stream may keep of a layer's inner states. An accelerator recomputes faster than it copies.
+_KEPT_BYTES = 2**31
+
+
+class _StopError(Exception):
+    """Ends a forward pass that has shown all that it was run for."""
+
+
+@dataclass
+class HiddenStates:
+    model: Any
+    layers: nn.ModuleList
+    device: torch.device
+    # What products are computed in. Weights, and the states between layers, are fp32.
+    dtype: torch.dtype
+    rows: list[Tensor] = field(default_factory=list)
+    states: list[Tensor] = field(default_factory=list)
+    # For each row and layer, the layer's other arguments: masks, positions and the like.
+    calls: list[list[Any]] = field(default_factory=list)
+    depth: int = 0
+    _returns_tuple: bool = False
+    _kept: dict[int, dict[nn.Module, Callable[..., Any]]] = field(default_factory=dict)
+    _kept_bytes: int = 0
+
+    def start(self, rows: Sequence[Tensor]) -> Self:
+        """Takes rows of tokens to the first layer. The model's embeddings must be loaded."""
+        for row in rows:
+            seen: list[Any] = []
+
+            def record(hidden: Tensor, *args: Any, seen: list[Any] = seen, **kwargs: Any) -> Tensor:
+                seen.append((hidden, (args, kwargs)))
+                if len(seen) == len(self.layers):
+                    raise _StopError
+                return hidden
+
+            with _forwards(dict.fromkeys(self.layers, record)), suppress(_StopError):
+                self.model(input_ids=row[None].to(self.device), use_cache=False)
+            self.rows.append(row)
+            self.states.append(seen[0][0].cpu())
+            self.calls.append(_moved([call for _, call in seen], torch.device("cpu")))
+        return self
+
+    def fork(self, count: int) -> "HiddenStates":
+        """The first rows, to go their own way from here."""
+        rows, states, calls = self.rows[:count], self.states[:count], self.calls[:count]
+        return HiddenStates(self.model, self.layers, self.device, self.dtype, rows, states, calls)
+
+    def inputs(
+        self, layer: nn.Module, row: int, modules: Collection[nn.Module]
+    ) -> dict[nn.Module, Tensor]:
+        """Runs the layer only until all these modules have been called, and gives their inputs."""
+        found: dict[nn.Module, Tensor] = {}
+
+        def catch(module: nn.Module, args: tuple[Tensor, ...]) -> None:
+            found[module] = args[0]
+            if len(found) == len(modules):
+                raise _StopError
+
+        hooks = [module.register_forward_pre_hook(catch, prepend=True) for module in modules]
+        try:
+            with suppress(_StopError):
+                self.output(layer, row)
+        finally:
+            for hook in hooks:
+                hook.remove()
+        return found
+
+    def keep(
+        self, row: int, x: Tensor, last: nn.Module, block: nn.Module, norm: Any, is_pair: bool
+    ) -> None:
+        """From now on the block is only its last layer, on `x`, and any norm before it is idle."""
+        if self.device.type != "cpu" or self._kept_bytes + x.nbytes > _KEPT_BYTES:
+            return
+        self._kept_bytes += x.nbytes
+        waiting, done = [x], []
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            if waiting:
+                done.append(last(waiting.pop()))
+            return (done[0], None) if is_pair else done[0]
+
+        self._kept.setdefault(row, {})[block] = forward
+        self._kept[row] |= {norm: lambda hidden: hidden} if norm else {}
+
+    def output(self, layer: nn.Module, row: int) -> Tensor:
+        args, kwargs = _moved(self.calls[row][self.depth], self.device)
+        with _forwards(self._kept.get(row, {})), self._autocast():
+            output = layer(self.states[row].to(self.device), *args, **kwargs)
+        self._returns_tuple = isinstance(output, tuple)
+        return (output[0] if self._returns_tuple else output).float()
+
+    def advance(self, layer: nn.Module) -> None:
+        for row in range(len(self.states)):
+            self.states[row] = self.output(layer, row).cpu()
+            self._kept.pop(row, None)
+        self.depth, self._kept_bytes = self.depth + 1, 0
+
+    def logits(self) -> Iterator[Tensor]:
+        """Each row's, after the last layer. The model's final norm and head must be loaded."""
+        for row, state in zip(self.rows, self.states, strict=True):
+            state = state.to(self.device)
+            skip = partial(_constant, (state, None) if self._returns_tuple else state)
+            with _forwards(dict.fromkeys(self.layers, skip)), self._autocast():
+                logits = self.model(input_ids=row[None].to(self.device), use_cache=False).logits
+            yield logits[0]
+
+    def _autocast(self) -> torch.autocast:
+        is_on = self.dtype != torch.float32
+        return torch.autocast(self.device.type, self.dtype if is_on else None, enabled=is_on)
+
+
+def _constant(value: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return value
+
+
+@contextmanager
+def _forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        for module in forwards:
+            del vars(module)["forward"]
+
+
+def _moved(tree: Any, device: torch.device) -> Any:
+    """Tensors that were one stay one."""
+    copies: dict[int, Tensor] = {}
+
+    def move(tensor: Tensor) -> Tensor:
+        if id(tensor) not in copies:
+            copies[id(tensor)] = tensor.to(device)
+        return copies[id(tensor)]
+
+    return tree_map_only(Tensor, move, tree)

@@ -1,0 +1,159 @@
+"""Rounds one decoder layer, stage by stage. Each stage sees those before it already rounded."""
+
+import copy
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor, nn
+
+from quantization.algorithms.gptq import corrected, gptq
+from quantization.algorithms.observers import PeakObserver, ProductObserver
+from quantization.algorithms.scale_search import output_energy
+from quantization.calibration import Calibration
+from quantization.errors import QuantizationError
+from quantization.grid import Grid, QuantizedWeight
+from quantization.hidden_states import HiddenStates
+from quantization.input_groups import InputGroup, weight_matrix
+from quantization.input_transform import InputTransform, static_scale
+from quantization.recipe import Recipe
+
+# Above this alignment, rounding to the nearest level takes back about half of an update, or more.
+_ALIGNED = 0.25
+
+
+@dataclass
+class Findings:
+    """What a run learned, by the layers' names in the file."""
+
+    # Each layer's relative error: of its weight, and where that is known, of its output.
+    errors: dict[str, dict[str, float]] = field(default_factory=dict)
+    raised_damping: dict[str, float] = field(default_factory=dict)
+    # The layers that no calibration token reached.
+    unreached: set[str] = field(default_factory=set)
+    # Those that were rounded stochastically, to keep an update.
+    stochastic: set[str] = field(default_factory=set)
+
+
+@dataclass
+class _Seen:
+    gram: ProductObserver = field(default_factory=ProductObserver)
+    peaks: PeakObserver = field(default_factory=PeakObserver)
+    lag: ProductObserver = field(default_factory=ProductObserver)
+
+
+class LayerQuantizer:
+    """`exact` has the same rows as they come through the float model, for GPTQ to aim at."""
+
+    def __init__(
+        self,
+        data: Calibration,
+        recipe: Recipe,
+        grid: Grid,
+        exact: HiddenStates | None,
+        found: Findings,
+    ) -> None:
+        self.data, self.recipe, self.grid, self.exact, self.found = data, recipe, grid, exact, found
+        self.twin = copy.deepcopy(data.layer) if exact else data.layer
+        self.twins = dict(zip(data.layer.modules(), self.twin.modules(), strict=True))
+        self.gram_rows = data.rows(recipe.gptq.batches if recipe.gptq else recipe.clip_batches)
+        self.scale_rows = data.rows(recipe.scale_batches)
+
+    def run(self, stages: Sequence[Sequence[InputGroup]]) -> dict[str, QuantizedWeight]:
+        rounded: dict[str, QuantizedWeight] = {}
+        for stage in stages:
+            seen = {site: _Seen() for site in stage}
+            for row in max(self.gram_rows, self.scale_rows, key=len):
+                self._observe(row, seen)
+            if self.recipe.activations:
+                self._round_inputs(seen)
+            for site in stage:
+                rounded |= self._round(site, seen.pop(site))
+        if self.exact:
+            self.exact.advance(self.twin)
+        return rounded
+
+    def _observe(self, row: int, seen: dict[InputGroup, _Seen]) -> None:
+        data, sites = self.data, list(seen)
+        found = data.inputs(row, sites)
+        # In the float model, a router may send the row's tokens to other experts.
+        twins = [self.twins[site.entry] for site in sites if not site.is_routed]
+        wanted: dict[nn.Module, Tensor] = {}
+        if self.exact and twins and row in self.gram_rows:
+            wanted = self.exact.inputs(self.twin, row, twins)
+        for site, x in data.balanced(found, sites):
+            if row in self.scale_rows:
+                seen[site].peaks.add(x)
+            if row in self.gram_rows:
+                seen[site].gram.add(x)
+            parts = (site.entry, site.block, site.behind)
+            if site.block:
+                data.stream.keep(row, found[site.entry], *parts, site.is_attention)
+            if self.exact and (twin := self.twins[site.entry]) in wanted:
+                lacking = site.balanced(wanted[twin]) - x
+                seen[site].lag.add(
+                    lacking @ weight_matrix(twin).T if site.has_narrow_output else lacking, x
+                )
+                if site.block:
+                    block, norm = self.twins[site.block], self.twins.get(site.behind)
+                    self.exact.keep(row, wanted[twin], twin, block, norm, site.is_attention)
+
+    def _round_inputs(self, seen: dict[InputGroup, _Seen]) -> None:
+        recipe = self.recipe
+        peaks = {site: each.peaks.total(recipe.scales_cover_max) for site, each in seen.items()}
+        known = [self.data.checked(s, peak) for s, peak in peaks.items() if peak is not None]
+        for site, peak in peaks.items():
+            for name, target in site.targets.items():
+                step, label = InputTransform.of(target), self.data.label(name)
+                if recipe.activations == "dynamic":
+                    step.dynamic = True
+                elif label in recipe.scales:
+                    step.scale = recipe.scales[label].to(target.weight.device)
+                elif peak is None and not known:
+                    raise QuantizationError(
+                        f"No token reaches {label}, so it has no static scale. Name it in "
+                        "skip_list_names."
+                    )
+                else:  # an unused expert takes the largest of the others'
+                    self.found.unreached |= {label} if peak is None else set()
+                    step.scale = static_scale(max(known) if peak is None else peak, recipe.dtype)
+
+    def _round(self, site: InputGroup, seen: _Seen) -> dict[str, QuantizedWeight]:
+        """The site's readers are rounded as one matrix."""
+        labels = [self.data.label(name) for name in site.targets]
+        weights = [weight_matrix(target) for target in site.targets.values()]
+        weight, gram = torch.cat(weights), seen.gram.total()
+        if gram is not None:
+            self.data.checked(site, gram)
+        if self.recipe.keeps_update and self.grid.alignment(weight) > _ALIGNED:
+            self.found.stochastic |= set(labels)
+            whole = self.grid.round_stochastically(weight, zlib.crc32(labels[0].encode()))
+        elif gram is None:
+            self.found.unreached |= set(labels if self.gram_rows else ())
+            whole = self.grid.round(weight)
+        elif how := self.recipe.gptq:
+            if (lag := seen.lag.total()) is not None:
+                lag = self.data.checked(site, lag if site.has_narrow_output else weight @ lag)
+                weight = corrected(weight, gram, lag, seen.gram.tokens, how.damping)
+            whole, damping = gptq(weight, gram, self.grid, how, bool(self.recipe.clip_batches))
+            self.found.raised_damping |= dict.fromkeys(labels * (damping > how.damping), damping)
+        else:
+            whole = self.grid.round(weight, gram)
+
+        parts = whole.split([len(each) for each in weights])
+        for label, before, part in zip(labels, weights, parts, strict=True):
+            after = part.values()
+            if not after.isfinite().all():
+                raise QuantizationError(f"{label} is too large for 16-bit scales, or is damaged.")
+            self.found.errors[label] = _errors(before, after, gram)
+            before.copy_(after)
+        return {name: part.cpu() for name, part in zip(site.targets, parts, strict=True)}
+
+
+def _errors(before: Tensor, after: Tensor, gram: Tensor | None) -> dict[str, float]:
+    error = after - before
+    shares = {"weight": error.square().sum() / before.square().sum()}
+    if gram is not None:
+        shares["output"] = output_energy(error, gram) / output_energy(before, gram)
+    return {kind: share.nan_to_num().abs().sqrt().item() for kind, share in shares.items()}

@@ -1,0 +1,561 @@
+"""Both hubs' real clients, against stand-ins on loopback."""
+
+import json
+import logging
+import multiprocessing
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import constants, hf_api
+from peft import AutoPeftModelForCausalLM
+from safetensors.torch import load, save
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from llm.arguments import ModelArgument
+from llm.checkpoint import upload as uploading
+from llm.checkpoint.upload import check_upload, upload
+from llm.errors import InputError, ScullerError
+from llm.modeling.hub.download import fetch, hub_options
+from llm.outputs import Output
+from tests.support import hub_servers, tiny
+
+file_download = pytest.importorskip("aistudio_sdk.file_download")
+
+STUDIO = ModelArgument(from_aistudio=True, aistudio_token=hub_servers.AIStudio.token)
+NAME, TEMPLATE = "me/tuned", "additional_chat_templates/tools.jinja"
+RESULT = {"config.json": b"{}", "model.safetensors": b"weights", "tokenizer.json": b"[]"}
+
+
+@pytest.fixture(autouse=True)
+def hubs(tmp_path, monkeypatch, caplog):
+    """Points both clients at the stand-ins, and fails a test that reaches for anything else."""
+    caplog.set_level(logging.DEBUG)
+    caplog.set_level(logging.DEBUG, "aistudio_sdk")
+    caplog.set_level(logging.DEBUG, "huggingface_hub")
+    with hub_servers.AIStudio() as studio, hub_servers.HuggingFace() as face:
+        settings = {
+            "HF_ENDPOINT": face.url,
+            "HF_HUB_CACHE": str(tmp_path / "hf"),
+            "HF_TOKEN_PATH": str(tmp_path / "hf/token"),
+            "HF_HUB_DISABLE_XET": "1",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_OFFLINE": "",
+        }
+        for key, value in settings.items():  # this process has read them already
+            monkeypatch.setattr(constants, key.replace("HF_ENDPOINT", "ENDPOINT"), value)
+        template = face.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        # These two clients are shared, and keep the address that they were built with.
+        monkeypatch.setattr(hf_api.api, "endpoint", face.url)
+        monkeypatch.setattr("transformers.utils.hub._hf_api", None)
+        settings |= {
+            **dict.fromkeys(["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "AISTUDIO_ACCESS_TOKEN"], ""),
+            "STUDIO_GIT_HOST": studio.url,
+            "STUDIO_MODEL_API_URL_PREFIX": studio.url,
+            "STUDIO_CDN_HOST": studio.host,
+            "AISTUDIO_CACHE_HOME": str(tmp_path / "studio"),
+            "AISTUDIO_LOG": "debug",
+        }
+        for key, value in settings.items():
+            monkeypatch.setenv(key, value)
+        monkeypatch.setattr(file_download, "API_FILE_DOWNLOAD_RETRY_TIMES", 1)  # later ones sleep
+
+        def guard(call, address_of):
+            def guarded(*args, **kwargs):
+                host, port = address_of(args)[:2]
+                if f"{host}:{port}" not in (studio.host, face.host):
+                    studio.strays.append(f"{host}:{port}")  # the SDK would swallow the error
+                    raise ConnectionRefusedError(host)
+                return call(*args, **kwargs)
+
+            return guarded
+
+        monkeypatch.setattr(socket, "getaddrinfo", guard(socket.getaddrinfo, lambda args: args))
+        monkeypatch.setattr(socket.socket, "connect", guard(socket.socket.connect, lambda a: a[1]))
+        yield {"studio": studio, "face": face}
+    assert studio.strays + face.strays == []
+    assert not [r for r in caplog.get_records("call") if "SECRET" in r.getMessage()]
+    assert not [f for f in tmp_path.rglob("*") if f.is_file() and b"SECRET" in f.read_bytes()]
+
+
+@pytest.fixture
+def studio(hubs):
+    return hubs["studio"]
+
+
+@pytest.fixture
+def face(hubs):
+    return hubs["face"]
+
+
+@pytest.fixture(params=["studio", "face"])
+def hub(request, hubs):
+    return hubs[request.param]
+
+
+@pytest.fixture
+def result(tmp_path):
+    return saved(tmp_path / "a result's folder", RESULT)
+
+
+def saved(path, files):
+    folder = Output("merge", path=path)
+    with folder.writing() as staged:
+        for name, content in files.items():
+            (staged / name).parent.mkdir(exist_ok=True)
+            (staged / name).write_bytes(content)
+    return folder
+
+
+def keys(hub, name=NAME, private=None, **changes):
+    """The arguments of an upload to this hub."""
+    fields = ("push_to_hub", "hub_model_id", "hub_private_repo", "hub_token")
+    if isinstance(hub, hub_servers.AIStudio):
+        fields = ("save_to_aistudio", "aistudio_repo_id", "aistudio_repo_private", "aistudio_token")
+    values = (True, name, private, changes.pop("token", hub.token))
+    return dict(zip(fields, values, strict=True)) | changes
+
+
+def to(hub, *args, **changes):
+    return ModelArgument(**keys(hub, *args, **changes))
+
+
+def failure(folder, args):
+    with pytest.raises(ScullerError, match="The result is safe in") as caught:
+        upload(folder, args)
+    assert "SECRET" not in str(caught.value)
+    return str(caught.value)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).glob("[!.]*")}
+
+
+# Arguments
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"push_to_hub": True}, "push_to_hub needs hub_model_id"),
+        ({"save_to_aistudio": True}, "save_to_aistudio needs aistudio_repo_id"),
+        ({"save_to_aistudio": True, "aistudio_repo_id": "tuned"}, "must be owner/name"),
+        ({"save_to_aistudio": True, "aistudio_repo_license": " "}, "license is empty"),
+        ({"hub_token": "SECRET\n"}, "hub_token: must be one word"),
+        ({"aistudio_token": ["SECRET"]}, "aistudio_token: must be"),
+    ],
+)
+def test_bad_arguments(given, message):
+    with pytest.raises(InputError, match=message) as caught:
+        ModelArgument(**given)
+    assert "SECRET" not in str(caught.value)
+
+
+def test_tokens_are_masked():
+    args = ModelArgument(hub_token="SECRET", aistudio_token="SECRET")
+    assert "SECRET" not in repr(args) + str(args.to_dict())
+
+
+def test_fields_without_effect_are_named(model_dir):
+    def unused(model, **given):
+        return dict(ModelArgument(model_name_or_path=str(model), **given).unused()).keys()
+
+    tokens = {"hub_token": "a", "aistudio_token": "b"}
+    idle = tokens | {"from_aistudio": True, "hub_model_id": NAME, "aistudio_repo_private": True}
+    assert unused(model_dir, **idle) == idle.keys()
+    assert unused("me/base", **tokens) == {"aistudio_token"}
+    assert unused("me/base", from_aistudio=True, **tokens) == {"hub_token"}
+    both = {"push_to_hub": True, "save_to_aistudio": True, "aistudio_repo_id": NAME}
+    assert unused(model_dir, **idle, **both) == {"from_aistudio"}
+
+
+# Downloads
+
+
+def test_hub_token_opens_a_private_model(face, model_dir):
+    face.add("me/base", model_dir)
+    with pytest.raises(OSError, match="me/base"):
+        AutoConfig.from_pretrained("me/base", **hub_options(ModelArgument()))
+    args = ModelArgument(hub_token=face.token)
+    config = AutoConfig.from_pretrained(fetch("me/base", args), **hub_options(args))
+    assert config.model_type == "llama"
+
+
+def test_a_local_folder_wins(studio, model_dir, tmp_path, monkeypatch):
+    shutil.copytree(model_dir, tmp_path / "me/base")
+    monkeypatch.chdir(tmp_path)
+    assert fetch("me/base", STUDIO) == str(tmp_path / "me/base")
+    assert not studio.requests
+
+
+def test_only_usable_files_come_and_only_once(studio, model_dir, monkeypatch, capsys):
+    monkeypatch.setattr(file_download, "AISTUDIO_PARALLEL_DOWNLOAD_THRESHOLD_MB", 1)
+    usable = contents(model_dir) | {"model.safetensors": save({"w": torch.rand(600_000)})}
+    spare = ("pytorch_model.bin", "model_state.pdparams", "onnx/config.json", "README.md")
+    studio.add("me/base-0.5B", usable | dict.fromkeys(spare, b"spare"))
+    light = contents(fetch("me/base-0.5B", STUDIO, weights=False))
+    assert light.keys() == usable.keys() - {"model.safetensors"}
+    assert contents(fetch("me/base-0.5B", STUDIO)) == usable
+    assert len(studio.seen("/cdn/")) == 3  # the weights, in parts of 1 MiB
+    studio.requests.clear()
+    fetch("me/base-0.5B", STUDIO)
+    assert not studio.seen("/media/") and not capsys.readouterr().out
+
+
+def test_a_dry_run_downloads_no_weights(studio, job, model_dir):
+    studio.add("me/base", model_dir, private=False)
+    job.run(model_name_or_path="me/base", from_aistudio=True, dry_run=True, **keys(studio))
+    assert studio.seen("/media/config.json") and not studio.seen("safetensors|POST")
+
+
+def test_the_cache_follows_the_repository(studio, model_dir, tmp_path):
+    studio.add("me/base", model_dir)
+    fetch("me/base", STUDIO)
+    model = tiny.model(num_hidden_layers=1)
+    model.save_pretrained(tmp_path / "sharded", max_shard_size="20KB")
+    files = studio.add("me/base", tmp_path / "sharded")
+    assert contents(fetch("me/base", STUDIO)) == files and "model.safetensors" not in files
+
+    files["config.json"] += b"\n"
+    studio.fail("/media/config.json")
+    with pytest.raises(InputError, match=r"config\.json did not arrive whole"):
+        fetch("me/base", STUDIO)
+
+
+def test_a_broken_download_is_an_error_and_the_next_one_works(studio, model_dir):
+    files = studio.add("me/base", model_dir)
+    studio.fail("/cdn/", times=3)  # both tries of the first call, and one of the second
+    with pytest.raises(InputError, match=r"model\.safetensors did not arrive whole"):
+        fetch("me/base", STUDIO)
+    folder = fetch("me/base", STUDIO)
+    assert contents(folder) == files
+    Path(folder, "model.safetensors").write_bytes(b"cut short")
+    assert contents(fetch("me/base", STUDIO)) == files
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_ranks_download_together(studio, model_dir):
+    files = studio.add("me/base", model_dir)
+
+    def rank():
+        assert contents(fetch("me/base", STUDIO)) == files
+
+    ranks = [multiprocessing.get_context("fork").Process(target=rank) for _ in range(3)]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join(60)
+    assert [process.exitcode for process in ranks] == [0, 0, 0]
+    assert len(studio.seen("/cdn/")) == 1
+
+
+def test_an_adapter_is_fetched(studio):
+    files = {"adapter_config.json": b"{}", "adapter_model.safetensors": save({"w": torch.ones(1)})}
+    studio.add("me/adapter", files)
+    assert contents(fetch("me/adapter", STUDIO)) == files
+
+
+@pytest.mark.parametrize(
+    ("files", "weights", "message"),
+    [
+        ({"model_state.pdparams": b"x"}, False, r"only PaddlePaddle's weights \(.pdparams"),
+        ({"model.safetensors": save({"w": torch.ones(1)}, {"format": "np"})}, True, "s layout"),
+        ({"model.safetensors.index.json": b'{"weight_map": {"w": "a"}}'}, True, "it lacks a,"),
+        ({"model.gguf": b"x"}, True, "holds no weights"),
+    ],
+)
+def test_unusable_repositories(studio, files, weights, message):
+    studio.add("me/base", files)
+    with pytest.raises(InputError, match=message):
+        fetch("me/base", STUDIO, weights)
+
+
+def test_a_paddle_repository_can_lend_its_tokenizer(studio):
+    studio.add("me/base", {"model_state.pdparams": b"x", "vocab.txt": b"a"}, private=False)
+    args = ModelArgument(from_aistudio=True, tokenizer_name_or_path="me/base")
+    assert contents(fetch("me/base", args, weights=False)) == {"vocab.txt": b"a"}
+
+
+@pytest.mark.parametrize(
+    ("name", "token", "message"),
+    [
+        ("me/base", None, "is not there, or is private"),
+        ("me/base", "wrong-SECRET", "refuses the token"),
+        ("base", None, "owner/name"),
+    ],
+)
+def test_unreachable_repositories(studio, job, model_dir, name, token, message):
+    studio.add("me/base", model_dir)
+    printed = job.run(2, model_name_or_path=name, from_aistudio=True, aistudio_token=token)
+    assert message in printed and "SECRET" not in printed
+
+
+def test_a_missing_sdk_is_named(studio, result, monkeypatch):
+    monkeypatch.setitem(sys.modules, "aistudio_sdk.file_download", None)
+    for call in (lambda: fetch("me/base", STUDIO), lambda: check_upload(to(studio))):
+        with pytest.raises(InputError, match="pip install aistudio-sdk"):
+            call()
+    assert "pip install aistudio-sdk" in failure(result, to(studio))
+
+
+# Uploads
+
+
+def test_a_model_goes_to_both_hubs_and_comes_back(studio, face, job):
+    job.out.mkdir()
+    (job.out / "notes.txt").write_text("mine")
+    printed = job.run(max_steps=2, save_steps=1, **keys(studio), **keys(face))
+    assert "SECRET" not in printed and "do not apply" not in printed and job.checkpoints()
+    wanted = {
+        *("config.json", "generation_config.json", "model.safetensors"),
+        *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
+    }
+    for hub in (studio, face):
+        assert hub.repos[NAME].files == {name: (job.out / name).read_bytes() for name in wanted}
+        assert hub.repos[NAME].private
+    local = str(job.out.parents[1]).encode()
+    assert not any(local in content for content in face.repos[NAME].files.values())
+    for source in (fetch(NAME, STUDIO), NAME):
+        model = AutoModelForCausalLM.from_pretrained(source, token=face.token)
+        assert torch.equal(model.model.norm.weight, load(job.weights())["model.norm.weight"])
+
+
+PROMPT = 'You are Zork\'s "house" assistant.'
+
+
+def test_an_upload_holds_only_model_files_without_rows_or_paths(face, job, tmp_path):
+    scoring = {"do_eval": True, "eval_with_do_generation": True, "save_generation_output": True}
+    job.run(max_steps=1, lora=True, max_new_tokens=2, plot_loss=True, **scoring, **keys(face))
+    assert (job.out / "generated_output.json").exists()
+    assert face.repos[NAME].files.keys() == {
+        *("adapter_config.json", "adapter_model.safetensors", "base_weights.json"),
+        *("generation_config.json", "tokenizer.json", "tokenizer_config.json"),
+        "chat_template.jinja",
+    }
+    job.verb, job.keys = "quant", {"lora_path": job.out, "output_dir": tmp_path / "export"}
+    job.run(do_ptq=True, **keys(face, "me/export"))
+    assert {"model.safetensors", "base_weights.json"} <= face.repos["me/export"].files.keys()
+    for repo in face.repos.values():
+        assert not [n for n, text in repo.files.items() if bytes(tmp_path.parent) in text]
+
+
+def test_paths_are_taken_out_of_every_config(face, tmp_path):
+    config = {
+        "text_config": {"_name_or_path": "/home/me/base"},
+        "vocab_file": "/home/me/v",
+        "a": "/",
+    }
+    names = ("config.json", "tokenizer_config.json", "base_changes.json")
+    upload(saved(tmp_path / "out", dict.fromkeys(names, json.dumps(config).encode())), to(face))
+    for name in names:
+        found = json.loads(face.repos[NAME].files[name])
+        assert found == {"text_config": {"_name_or_path": None}, "vocab_file": None, "a": "/"}
+
+
+def test_the_system_prompt_is_announced_and_can_be_withheld(face, job):
+    job.keys |= {"max_steps": 1, "default_system": PROMPT} | keys(face)
+    assert "upload_system_prompt to false" in job.run(dry_run=True)
+    assert "is uploaded with it" not in job.run(upload_system_prompt=False)
+    assert not [name for name, text in face.repos[NAME].files.items() if b"Zork" in text]
+    assert face.repos[NAME].files["chat_template.jinja"].decode() == tiny.CHATML
+    assert b"Zork" in (job.out / "tokenizer_config.json").read_bytes()
+
+    upload(Output("upload", path=job.out), to(face))
+    assert b"Zork" in face.repos[NAME].files["tokenizer_config.json"]
+
+
+def test_a_retry_still_withholds_the_system_prompt(face, result, tmp_path):
+    face.fail("/commit/")
+    args = to(face, upload_system_prompt=False)
+    assert "--upload_system_prompt=false" in failure(result, args)
+    with pytest.raises(InputError, match="out of a GGUF file"):
+        upload(saved(tmp_path / "gguf", {"model-F16.gguf": b"weights"}), args)
+
+
+@pytest.mark.parametrize("license", [None, "Apache License 2.0"])
+def test_a_license_is_sent_only_if_it_was_set(studio, result, license):
+    upload(result, to(studio, aistudio_repo_license=license))
+    assert studio.repos[NAME].license == license
+
+
+def test_an_adapter_names_its_base_only_where_that_name_holds(studio, face, job, model_dir):
+    studio.add("me/base-0.5B", model_dir)
+    base = {"model_name_or_path": "me/base-0.5B", "from_aistudio": True}
+    printed = job.run(max_steps=1, lora=True, **base, **keys(studio), **keys(face))
+    configs = [json.loads(hub.repos[NAME].files["adapter_config.json"]) for hub in (studio, face)]
+    assert [config["base_model_name_or_path"] for config in configs] == ["me/base-0.5B", None]
+    assert "has no name on Hugging Face" in printed
+    assert AutoPeftModelForCausalLM.from_pretrained(job.out).peft_config["default"].r == 8
+
+
+@pytest.mark.parametrize("base", ["a/b", "/cache/models--a--b/snapshots/0123"])
+def test_a_base_from_hugging_face_keeps_its_name(hub, tmp_path, base):
+    config = json.dumps({"base_model_name_or_path": base}).encode()
+    upload(saved(tmp_path / "out", {"adapter_config.json": config}), to(hub))
+    config = json.loads(hub.repos[NAME].files["adapter_config.json"])
+    assert config["base_model_name_or_path"] == "a/b"
+
+
+@pytest.mark.thorough
+def test_a_failed_upload_loses_nothing_and_its_command_retries_it(
+    studio, face, job, tmp_path, monkeypatch
+):
+    out = tmp_path / "it's $HOME; really"
+    for hub in (studio, face):
+        hub.fail("PUT /lfs/")
+    license = {"aistudio_repo_license": "MIT License"}
+    printed = job.run(1, max_steps=1, output_dir=out, **keys(studio, **license), **keys(face))
+    assert f"The result is safe in {out}" in printed and "SECRET" not in printed
+    assert job.record(out)["status"] == "finished"
+    assert not studio.repos[NAME].files and not face.repos[NAME].files
+
+    for hub in (studio, face):
+        hub.failures.clear()
+        hub.repos.clear()
+    monkeypatch.setenv("AISTUDIO_ACCESS_TOKEN", studio.token)
+    monkeypatch.setenv("HF_TOKEN", face.token)
+    for scheme in ("http", "https"):  # out of the guard's reach, a stray request ends up here
+        monkeypatch.setenv(f"{scheme}_proxy", studio.url)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    command = printed.splitlines()[-1]
+    done = subprocess.run(command, shell=True, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("Uploaded to") == 2 and "SECRET" not in done.stdout + done.stderr
+    for hub in (studio, face):
+        assert hub.repos[NAME].files["model.safetensors"] == job.weights(out)
+    assert studio.repos[NAME].license == "MIT License"
+
+
+@pytest.mark.parametrize(
+    "step",
+    ["POST .*/(add|create)$", "/preupload/", "/batch", "/verify", "POST .*/(contents|commit)"],
+)
+def test_a_failure_at_any_step_is_an_error(hub, step, result, capsys):
+    hub.fail(step)
+    message = failure(result, to(hub, private=False))
+    assert contents(result.path).items() > RESULT.items()
+    hub.failures.clear()
+    words = shlex.split(message.splitlines()[-1])
+    token = [f"--{key}={value}" for key, value in keys(hub).items() if "token" in key]
+    assert uploading.main(words[words.index(str(result.path)) :] + token) == 0
+    assert hub.repos[NAME].files == RESULT and not hub.repos[NAME].private
+    assert "SECRET" not in "".join(capsys.readouterr())
+
+
+def test_one_hubs_failure_spares_the_other(studio, face, result):
+    face.fail("/commit/")
+    message = failure(result, to(face, **keys(studio)))
+    assert "over quota for ***" in message and "aistudio" not in message.splitlines()[-1]
+    assert studio.repos[NAME].files == RESULT
+
+
+def test_a_file_that_the_client_skips_is_an_error(studio, face, tmp_path):
+    result = saved(tmp_path / "out", RESULT | {"chat_template.jinja": b"text"})
+    studio.forbidden_suffixes = [".jinja"]
+    assert "jinja did not arrive (file type forbidden)" in failure(result, to(studio))
+    face.add(NAME, {".gitignore": b"tokenizer.json"})
+    assert "tokenizer.json was left out" in failure(result, to(face))
+
+
+def test_an_existing_repository_is_updated(hub, result):
+    files = hub.add(NAME, {"README.md": b"mine", "model.safetensors": b"earlier"})
+    hub.fail("PUT /lfs/", times=1)
+    failure(result, to(hub))
+    assert files == {"README.md": b"mine", "model.safetensors": b"earlier"}
+    upload(result, to(hub))
+    assert files == RESULT | {"README.md": b"mine"}
+
+
+def test_what_an_existing_repository_keeps_is_said(studio, result, caplog):
+    studio.add(NAME)
+    upload(result, to(studio, private=False, aistudio_repo_license="MIT License"))
+    assert "is private and stays so" in caplog.text
+    assert f"aistudio_repo_license ({NAME} on AI Studio exists)" in caplog.text
+
+
+def test_another_models_leftovers_are_refused(hub, result):
+    files = hub.add(NAME, {"adapter_config.json": b"{}"})
+    assert "another model's adapter_config.json" in failure(result, to(hub))
+    assert list(files) == ["adapter_config.json"]
+
+
+def test_nothing_private_goes_into_a_public_repository(hub, result, job):
+    files = hub.add(NAME, private=False)
+    assert "it is public" in job.run(2, **keys(hub)) and not job.out.exists()
+    assert "it is public" in failure(result, to(hub)) and not files
+    hub.forces_public = True
+    assert "it is public" in failure(result, to(hub, "me/new")) and not hub.repos["me/new"].files
+    upload(result, to(hub, private=False))
+    assert files == RESULT
+
+
+def test_ai_studio_creates_under_the_tokens_account_only(studio, result):
+    assert "the token's own account" in failure(result, to(studio, "team/tuned"))
+    assert not studio.repos[NAME].files
+
+
+def test_large_files_and_subfolders(hub, tmp_path):
+    files = RESULT | {"model.safetensors": bytes(range(256)) * 24_000, TEMPLATE: b"a"}
+    upload(saved(tmp_path / "out", files), to(hub))
+    assert hub.repos[NAME].files == files
+
+
+@pytest.mark.parametrize(
+    ("token", "message"), [(None, "there is no token"), ("wrong-SECRET", "refuses the token")]
+)
+def test_tokens_are_checked_before_training(hub, job, token, message):
+    printed = job.run(2, **keys(hub, token=token))
+    assert message in printed and "SECRET" not in printed and not job.out.exists()
+
+
+def test_a_token_that_can_only_read_is_refused(face):
+    face.role = "read"
+    with pytest.raises(InputError, match="can only read"):
+        check_upload(to(face))
+
+
+def test_a_malformed_token_is_not_quoted(studio, result, monkeypatch):
+    monkeypatch.setenv("AISTUDIO_ACCESS_TOKEN", "one-SECRET\nanother-SECRET")
+    assert "***" in failure(result, to(studio, token=None))
+
+
+def test_saved_logins_are_used(studio, face, result, tmp_path_factory, monkeypatch):
+    home = tmp_path_factory.mktemp("home")
+    (login := home / ".cache/aistudio/.auth/token").parent.mkdir(parents=True)
+    login.write_text(studio.token + "\n")
+    (home / "token").write_text(face.token + "\n")
+    monkeypatch.setenv("AISTUDIO_CACHE_HOME", str(home))
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(home / "token"))
+    upload(result, to(studio, token=None, **keys(face, token=None)))
+    assert studio.repos[NAME].files == face.repos[NAME].files == RESULT
+
+
+def test_a_hub_that_is_down(hub, result):
+    hub.__exit__()
+    assert "the connection failed" in failure(result, to(hub))
+
+
+def test_the_sdk_leaves_logging_as_it_was(studio, result, monkeypatch):
+    monkeypatch.setattr(logging.getLogger(), "handlers", [])
+    upload(result, to(studio))
+    assert logging.getLogger().handlers == [] and not logging.root.manager.disable
+
+
+def test_the_command_refuses_what_it_cannot_upload(face, result, model_dir, capsys):
+    flags = ["--push_to_hub", f"--hub_model_id={NAME}"]
+    (result.path / "model.safetensors").unlink()
+    for words, message in [
+        (flags, "Give the result's folder"),
+        ([str(result.path)], "nothing to do"),
+        ([str(model_dir), *flags], "holds no result of Sculler's"),
+        ([str(result.path), *flags], "has lost model.safetensors"),
+    ]:
+        assert uploading.main(words) == 2
+        assert message in capsys.readouterr().err
+    assert not face.requests

@@ -1,0 +1,150 @@
+"""Each claimed saving, counted in operations or bytes."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from llm.modeling import lm_head
+from tests.support import tiny
+from tests.support.stock import assert_same_step, one_step_trainer, run_step, stock_step, with_lora
+
+ROWS = tiny.token_rows(common=200)
+
+
+class Watch(TorchDispatchMode):
+    """Counts operations, and notes the most logits that any one of them makes."""
+
+    operations = logit_rows = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self.operations += not function.is_view
+        if "log_softmax" in function.name():
+            self.logit_rows = max(self.logit_rows, len(result))
+        return result
+
+
+def computed_tokens(folder, **arguments):
+    trainer = one_step_trainer(tiny.model(), ROWS, folder, **arguments)
+    return trainer.train().metrics["train_computed_tokens"]
+
+
+def saved_bytes(trainer):
+    storages = {}
+
+    def keep(tensor):
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        trainer.train()
+    return sum(storage.nbytes() for storage in storages.values())
+
+
+def test_a_prefix_is_computed_once_and_padding_never(tmp_path):
+    lengths = [len(row["input_ids"]) for row in ROWS]
+    assert computed_tokens(tmp_path, fast_path=False) == 8 * max(lengths)
+    one_at_a_time = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
+    assert computed_tokens(tmp_path, **one_at_a_time) == sum(lengths) - 7 * 200
+    # In one batch, the four rows with a longer prefix share that too, and the repeated row is free.
+    assert computed_tokens(tmp_path) == sum(lengths[:7]) - 6 * 200 - 2 * 35
+
+
+def test_the_fast_path_does_a_fraction_of_the_arithmetic(tmp_path):
+    flops = {}
+    for fast in (True, False):
+        trainer = one_step_trainer(with_lora(tiny.model()), ROWS, tmp_path, fast_path=fast)
+        with FlopCounterMode(display=False) as counter:
+            trainer.train()
+        flops[fast] = counter.get_total_flops()
+    assert flops[True] < 0.2 * flops[False]
+
+
+def test_logits_exist_a_chunk_at_a_time(tmp_path, monkeypatch):
+    monkeypatch.setattr(lm_head, "CPU_CHUNK", 20 * tiny.VOCABULARY)
+    trainer = one_step_trainer(tiny.model(), ROWS, tmp_path)
+    with Watch() as watch:
+        trainer.train()
+        trainer.evaluate(ROWS * 5)
+    assert watch.logit_rows == 20
+
+
+def test_fused_layers_run_fewer_operations_and_save_less(tmp_path):
+    def trainer(without=None):
+        built = one_step_trainer(with_lora(tiny.model()), ROWS, tmp_path)
+        forwards = built.runner._forwards.items()
+        built.runner._forwards = {m: f for m, f in forwards if type(m).__name__ != without}
+        return built
+
+    operations = {}
+    for without in (None, "Linear"):
+        built = trainer(without)
+        with Watch() as watch:
+            built.train()
+        operations[without] = watch.operations
+    assert operations[None] < operations["Linear"]
+
+    full, unfused = (one_step_trainer(tiny.model(), ROWS, tmp_path) for _ in range(2))
+    unfused.runner._forwards = {}
+    assert saved_bytes(full) < 0.85 * saved_bytes(unfused)
+    assert saved_bytes(trainer()) < 0.9 * saved_bytes(trainer("LlamaMLP"))
+
+
+def test_recompute_saves_activations(tmp_path):
+    plain, recomputed = (
+        saved_bytes(one_step_trainer(with_lora(tiny.model()), ROWS, tmp_path, recompute=on))
+        for on in (False, True)
+    )
+    assert recomputed < 0.6 * plain
+
+
+def test_a_long_row_gets_a_micro_batch_of_its_own(tmp_path):
+    rows = [
+        {"input_ids": [n] * size, "labels": [n] * size} for n, size in enumerate([90, *[9] * 7])
+    ]
+    batching = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+    step = one_step_trainer(tiny.model(), rows, tmp_path, **batching).get_train_dataloader().step(0)
+    assert [batch.tokens for batch in step.batches] == [90, 63]
+
+
+@pytest.mark.parametrize(
+    ("budget", "expected"),
+    [(0, [90, *[9] * 7]), (30, [90, 27, 18, 18]), (100, [90, 63]), (200, [153])],
+)
+def test_micro_batches_are_joined_up_to_a_token_budget(budget, expected, tmp_path):
+    rows = [
+        {"input_ids": [n] * size, "labels": [n] * size} for n, size in enumerate([90, *[9] * 7], 1)
+    ]
+    batching = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
+    trainer = one_step_trainer(tiny.model(), rows, tmp_path, micro_batch_tokens=budget, **batching)
+    sizes, loss = [], trainer.runner.loss
+    trainer.runner.loss = lambda batch, scale: sizes.append(batch.tokens) or loss(batch, scale)
+    assert_same_step(run_step(trainer), stock_step(tiny.model(), rows))
+    assert sizes == expected
+
+
+def test_a_token_budget_that_would_change_the_loss_is_not_applied(tmp_path):
+    model = tiny.model("mixtral", output_router_logits=True)
+    trainer = one_step_trainer(model, ROWS, tmp_path, micro_batch_tokens=4096)
+    trainer.train()
+    assert not trainer.token_budget and "balancing loss" in trainer.fallbacks[-1]
+
+
+def test_a_step_that_runs_out_of_memory_starts_again_in_smaller_parts(tmp_path):
+    def trainer(room):
+        def loss_within(batch, expected):
+            loss = real(batch, expected)
+            if batch.examples > room:
+                loss.backward()  # gradients that must not stay
+                raise torch.OutOfMemoryError("CUDA out of memory.")
+            return loss
+
+        built = one_step_trainer(tiny.model(), ROWS, tmp_path)
+        real, built.runner.loss = built.runner.loss, loss_within
+        return built
+
+    assert_same_step(run_step(small := trainer(2)), stock_step(tiny.model(), ROWS))
+    assert any("split further" in fallback for fallback in small.fallbacks)
+    with pytest.raises(torch.OutOfMemoryError):
+        trainer(0).train()
