@@ -1,7 +1,7 @@
 """How a run's processes share its data and its model, and what cannot go with that."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 ZERO_STAGES = ("stage1", "stage2", "stage3")
@@ -22,14 +22,14 @@ GENERATION_NEEDS_WHOLE_MODEL = (
 
 @dataclass(frozen=True)
 class ParallelDims:
-    """The mesh is pipeline x data x tensor. Of the data ranks, each `shards` hold one model."""
+    """The mesh is pipeline x data x tensor. Of the data ranks, each `data_shards` hold one model."""
 
     data: int = 1
     tensor: int = 1
     pipeline: int = 1
-    shards: int = 1
+    data_shards: int = 1
     # 0 is no sharding.
-    stage: int = 0
+    zero_stage: int = 0
     offload: bool = False
 
     @classmethod
@@ -56,7 +56,7 @@ class ParallelDims:
     def cause(self) -> str | None:
         """The field for which no rank has the whole model, if there is one."""
         causes = {
-            "sharding": self.stage,
+            "sharding": self.zero_stage,
             _DEGREES[0]: self.tensor > 1,
             _DEGREES[1]: self.pipeline > 1,
         }
@@ -66,13 +66,20 @@ class ParallelDims:
     def splits_model(self) -> bool:
         return self.cause is not None
 
+    def to_dict(self) -> dict[str, Any]:
+        """The fields under the keys that stored run records have."""
+        keys = ("data", "tensor", "pipeline", "shards", "stage", "offload")
+        return dict(zip(keys, astuple(self), strict=True))
+
     def refusal(self, subject: str, reason: str) -> str:
         return f"{subject} cannot go with {self.cause}: {reason}. Remove one."
 
     def describe(self) -> str:
         sizes = {"data": self.data, "tensor": self.tensor, "pipeline": self.pipeline}
         text = " x ".join(f"{size} {name}" for name, size in sizes.items())
-        sharding = f"; stage{self.stage} over {self.shards} of the data ranks" * bool(self.stage)
+        sharding = f"; stage{self.zero_stage} over {self.data_shards} of the data ranks" * bool(
+            self.zero_stage
+        )
         return f"{self.processes} processes = {text}{sharding}{', offloaded' * self.offload}"
 
 
@@ -89,9 +96,9 @@ def parallel_faults(args: Any) -> Iterator[str]:
             f"tensor_parallel_degree x pipeline_parallel_degree = {parallel_dims.tensor} x "
             f"{parallel_dims.pipeline} does not divide the {args.processes} processes. Change one."
         )
-    elif parallel_dims.data % parallel_dims.shards:
+    elif parallel_dims.data % parallel_dims.data_shards:
         yield (
-            f"sharding_parallel_degree = {parallel_dims.shards} does not divide the {parallel_dims.data} data "
+            f"sharding_parallel_degree = {parallel_dims.data_shards} does not divide the {parallel_dims.data} data "
             f"ranks ({args.processes} processes / {parallel_dims.tensor} tensor / {parallel_dims.pipeline} "
             "pipeline). Change it, or remove it."
         )
@@ -131,7 +138,7 @@ def unused_parallel_keys(args: Any) -> Iterator[tuple[str, str]]:
     asked = ["sharding"] * bool(args.sharding) + [n for n in _DEGREES if getattr(args, n) > 1]
     if args.processes == 1:
         yield from ((name, "a single process") for name in asked)
-    elif args.sharding and not args.parallel_dims.stage:
+    elif args.sharding and not args.parallel_dims.zero_stage:
         yield "sharding", "there is one data rank to shard over"
     elif not args.sharding and args.sharding_parallel_degree > 1:
         yield "sharding_parallel_degree", "sharding is not set"

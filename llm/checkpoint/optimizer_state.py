@@ -103,7 +103,7 @@ def _read_divided(pieces: dict[int, WeightShard], folder: Path) -> dict[int, dic
 
 def _in_order(optimizer: Any, share: DataParallel) -> list[WeightShard]:
     """The optimizer's weights, in the order in which its state dict numbers them."""
-    pieces = {piece.weight: piece for piece in share.pieces}
+    pieces = {piece.weight: piece for piece in share.weight_shards}
     return [pieces[weight] for group in optimizer.param_groups for weight in group["params"]]
 
 

@@ -17,10 +17,10 @@ from llm.weight_formats.shards import SHARD_SIZE, in_file_layout, name_shards, w
 
 def save_sharded_weights(share: Any, folder: Path, dtype: torch.dtype | None) -> None:
     """As `save_weights`. Every rank calls it, and the first of each stage writes that stage."""
-    ranks, whole = share.ranks, share.whole
+    ranks, whole = share.ranks, share.full_model
     writes = ranks.data_rank == ranks.tensor_rank == 0
     if isinstance(whole, PeftModel):
-        trained = share.gathered(p for p in share.pieces if p.weight.requires_grad)
+        trained = share.full_weights(p for p in share.weight_shards if p.weight.requires_grad)
         own = {name: tensor.cpu() for name, tensor in trained if writes}
         for part in ranks.gather(own):
             whole.load_state_dict(part, strict=False)
@@ -29,8 +29,8 @@ def save_sharded_weights(share: Any, folder: Path, dtype: torch.dtype | None) ->
         return
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
-        pieces = list(filter(share.is_saved_here, share.pieces))
-        for piece, (name, tensor) in zip(pieces, share.gathered(pieces), strict=True):
+        pieces = list(filter(share.is_saved_here, share.weight_shards))
+        for piece, (name, tensor) in zip(pieces, share.full_weights(pieces), strict=True):
             if writes:
                 if dtype:
                     tensor = in_dtype(name, tensor, dtype, piece.weight.requires_grad)
@@ -51,15 +51,15 @@ def save_sharded_weights(share: Any, folder: Path, dtype: torch.dtype | None) ->
 
 def load_sharded_weights(share: Any, folder: Path) -> None:
     """As `load_weights`. Files are mapped, so each rank reads little more than its pieces."""
-    if isinstance(share.whole, PeftModel):
-        load_weights(share.whole, folder)
-        for piece in (piece for piece in share.pieces if piece.weight.requires_grad):
+    if isinstance(share.full_model, PeftModel):
+        load_weights(share.full_model, folder)
+        for piece in (piece for piece in share.weight_shards if piece.weight.requires_grad):
             local_tensor(piece.weight).copy_(
-                piece.cut(share.whole.get_parameter(piece.name).detach())
+                piece.cut(share.full_model.get_parameter(piece.name).detach())
             )
         return
     files = TensorFiles(str(folder))
-    for piece in share.pieces:
+    for piece in share.weight_shards:
         if piece.name not in files.places or (saved := files.read(piece.name)).shape != piece.shape:
             raise InputError(
                 f"{folder} does not fit this model: {piece.name} differs. Use the model and the "

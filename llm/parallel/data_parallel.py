@@ -8,10 +8,8 @@ from torch import Tensor
 
 from llm.data.batching.batches import Batch
 from llm.modeling.fingerprint import fingerprint
-from llm.modeling.precision import Precision
 from llm.modeling.runner import Runner
 from llm.modeling.structure import all_weights
-from llm.parallel.plan import ParallelPlan
 from llm.parallel.ranks import Ranks, all_reduce_sum
 from llm.parallel.weight_shard import WeightShard
 
@@ -22,10 +20,10 @@ class DataParallel:
     def __init__(self, runner: Runner, ranks: Ranks) -> None:
         self.runner, self.ranks = runner, ranks
         # The model with all of its shapes. Only here does it have its weights too.
-        self.whole: Any = runner.model
+        self.full_model: Any = runner.model
 
     @property
-    def pieces(self) -> list[WeightShard]:
+    def weight_shards(self) -> list[WeightShard]:
         weights = self.runner.model.named_parameters()
         return [WeightShard.whole(name, weight, self.ranks.rank == 0) for name, weight in weights]
 
@@ -72,18 +70,6 @@ class DataParallel:
             with self.runner.active():
                 found = self.runner.score(batch.to(self.runner.device))
             yield batch, found.tolist()
-
-
-def parallelize(
-    plan: ParallelPlan, precision: Precision, device: torch.device, ranks: Ranks
-) -> DataParallel:
-    if not plan.parallel_dims.splits_model:
-        return DataParallel(plan.runner(precision), ranks)
-    from llm.parallel.model_parallel import (
-        ModelParallel,  # FSDP and pipelines take a second to import
-    )
-
-    return ModelParallel(plan, precision, device, ranks)
 
 
 def gradients_of(weights: Sequence[Tensor]) -> list[Tensor]:

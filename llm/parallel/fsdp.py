@@ -13,18 +13,18 @@ from llm.modeling.runner import Runner
 
 class Fsdp:
     def __init__(self, runner: Runner, parallel_dims: ParallelDims, mesh: Any) -> None:
-        self.stage, self.units = parallel_dims.stage, list[Any]()
+        self.stage, self.units = parallel_dims.zero_stage, list[Any]()
         compute = runner.precision.compute
         self.settings: dict[str, Any] = {
             "mesh": mesh["replica", "shard"]
-            if parallel_dims.data > parallel_dims.shards
+            if parallel_dims.data > parallel_dims.data_shards
             else mesh["shard"],
             "mp_policy": MixedPrecisionPolicy(compute, torch.float32, cast_forward_inputs=False),
         }
         if parallel_dims.offload:
             self.settings["offload_policy"] = CPUOffloadPolicy(runner.device.type != "cpu")
         # A pipeline would gather each layer again for every micro-batch.
-        self.frees_layers = parallel_dims.stage == 3 and parallel_dims.pipeline == 1
+        self.frees_layers = parallel_dims.zero_stage == 3 and parallel_dims.pipeline == 1
 
     def shard(self, modules: Sequence[nn.Module], is_root: bool = False) -> None:
         """These modules' weights are gathered together. A root takes all that are left."""

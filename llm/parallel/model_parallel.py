@@ -36,8 +36,8 @@ class ModelParallel(DataParallel):
         parallel_dims = self.parallel_dims
         sizes = (
             parallel_dims.pipeline,
-            parallel_dims.data // parallel_dims.shards,
-            parallel_dims.shards,
+            parallel_dims.data // parallel_dims.data_shards,
+            parallel_dims.data_shards,
             parallel_dims.tensor,
         )
         names = ("stage", "replica", "shard", "tensor")
@@ -54,9 +54,13 @@ class ModelParallel(DataParallel):
             apply_tensor_parallel(plan, self.mesh["tensor"]) if parallel_dims.tensor > 1 else None
         )
         super().__init__(plan.runner(precision, device), ranks)
-        self.whole, self.runner.vocabulary_shard = whole, part
-        self.chunks = {n: ModelChunk(plan.modules_of(n)) for n in plan.chunks_on(ranks.stage)}
-        self.sharding = Fsdp(self.runner, parallel_dims, self.mesh) if parallel_dims.stage else None
+        self.full_model, self.runner.vocabulary_shard = whole, part
+        self.chunks = {
+            n: ModelChunk(plan.modules_of(n)) for n in plan.chunks_on(ranks.pipeline_rank)
+        }
+        self.sharding = (
+            Fsdp(self.runner, parallel_dims, self.mesh) if parallel_dims.zero_stage else None
+        )
         self._checksums = self._load(held)
         self._pieces = [
             self._piece(*each) for each in model.named_parameters() if not each[1].is_meta
@@ -75,15 +79,15 @@ class ModelParallel(DataParallel):
             self._ends, _ = dist.new_subgroups_by_enumeration(pairs)
 
     @property
-    def pieces(self) -> list[WeightShard]:
+    def weight_shards(self) -> list[WeightShard]:
         return self._pieces
 
     @property
     def trained(self) -> list[Tensor]:
-        return [piece.weight for piece in self.pieces if piece.weight.requires_grad]
+        return [piece.weight for piece in self.weight_shards if piece.weight.requires_grad]
 
     def fingerprint(self, weights: Iterable[Tensor]) -> str:
-        names = {weight: name for name, weight in self.whole.named_parameters()}
+        names = {weight: name for name, weight in self.full_model.named_parameters()}
         return digest([number for weight in weights for number in self._checksums[names[weight]]])
 
     def broadcast_weights(self) -> None:
@@ -110,7 +114,7 @@ class ModelParallel(DataParallel):
 
     def all_reduce_gradients(self) -> None:
         """FSDP has summed over the data ranks already, if it is on."""
-        trained = [piece for piece in self.pieces if piece.weight.requires_grad]
+        trained = [piece for piece in self.weight_shards if piece.weight.requires_grad]
         sums = []
         if self.parallel_dims.data > 1 and not self.sharding:
             sums.append((self.mesh.get_group("replica"), trained))
@@ -126,7 +130,7 @@ class ModelParallel(DataParallel):
     def norm(self, gradients: Sequence[Tensor]) -> Tensor:
         own = [
             local_tensor(p.weight.grad)
-            for p in self.pieces
+            for p in self.weight_shards
             if p.is_first and p.weight.grad is not None
         ]
         norms = self.ranks.gather(
@@ -151,7 +155,7 @@ class ModelParallel(DataParallel):
         if self.sharding:
             self.sharding.release()
 
-    def gathered(self, pieces: Iterable[WeightShard]) -> Iterator[tuple[str, Tensor]]:
+    def full_weights(self, pieces: Iterable[WeightShard]) -> Iterator[tuple[str, Tensor]]:
         """These weights whole, one at a time, on every rank of our stage."""
         for piece in pieces:
             tensor = local_tensor(piece.weight).to(self.runner.device)
@@ -163,11 +167,11 @@ class ModelParallel(DataParallel):
 
     def is_saved_here(self, piece: WeightShard) -> bool:
         """A tied weight is on the last stage too."""
-        return self.ranks.stage == 0 or not self._is_shared(piece.name)
+        return self.ranks.pipeline_rank == 0 or not self._is_shared(piece.name)
 
     @property
     def _is_tied(self) -> bool:
-        return structure.is_tied(structure.unwrap_peft(self.whole))
+        return structure.is_tied(structure.unwrap_peft(self.full_model))
 
     def _is_shared(self, name: str) -> bool:
         return structure.is_inside_module(name, "embed_tokens") and self._is_tied
@@ -179,7 +183,9 @@ class ModelParallel(DataParallel):
         for weight in (weight for weight in model.parameters() if weight not in ours):
             weight.requires_grad_(False)  # it stays on `meta`
         layers = structure.decoder_layers(self.plan.core, "")
-        numbers = [n for chunk in self.plan.chunks_on(self.ranks.stage).values() for n in chunk]
+        numbers = [
+            n for chunk in self.plan.chunks_on(self.ranks.pipeline_rank).values() for n in chunk
+        ]
         runs = {run[0]: run for run in getattr(self.runner.recompute, "runs", ())}
         followers = {layer for run in runs.values() for layer in run[1:]}
         units = [runs.get(layers[n], [layers[n]]) for n in numbers if layers[n] not in followers]
@@ -202,7 +208,7 @@ class ModelParallel(DataParallel):
                     self.plan.core.get_input_embeddings(),
                     self.plan.core.get_output_embeddings(),
                 ]
-                ends[0].weight = ends[1].weight = ends[self.ranks.stage > 0].weight
+                ends[0].weight = ends[1].weight = ends[self.ranks.pipeline_rank > 0].weight
         return {name: each for part in self.ranks.gather(sums) for name, each in part.items()}
 
     def _offsets(self, name: str, shape: torch.Size) -> list[int]:
@@ -215,12 +221,12 @@ class ModelParallel(DataParallel):
         return offsets
 
     def _piece(self, name: str, weight: Tensor) -> WeightShard:
-        shape = self.whole.get_parameter(name).shape
-        replica, shard = divmod(self.ranks.data_rank, self.parallel_dims.shards)
+        shape = self.full_model.get_parameter(name).shape
+        replica, shard = divmod(self.ranks.data_rank, self.parallel_dims.data_shards)
         offsets = self._offsets(name, shape)
-        offsets[0] += shard_range(len(weight), shard, self.parallel_dims.shards).start
+        offsets[0] += shard_range(len(weight), shard, self.parallel_dims.data_shards).start
         is_copy = self.ranks.tensor_rank > 0 and self.plan.split_dim(name) is None
-        is_copy |= replica > 0 or (self.ranks.stage > 0 and self._is_shared(name))
+        is_copy |= replica > 0 or (self.ranks.pipeline_rank > 0 and self._is_shared(name))
         return WeightShard(name, weight, shape, tuple(offsets), not is_copy)
 
 

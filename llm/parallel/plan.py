@@ -123,7 +123,7 @@ class ParallelPlan:
             yield parallel_dims.refusal(
                 "output_router_logits", "the balancing loss spans all layers"
             )
-        if parallel_dims.stage and getattr(config, "layerdrop", 0):
+        if parallel_dims.zero_stage and getattr(config, "layerdrop", 0):
             yield parallel_dims.refusal("layerdrop", "ranks would gather different layers")
         is_packed = any(isinstance(module, QuantizedLinear) for module in self.model.modules())
         if is_packed or origin_of(self.model).scheme:

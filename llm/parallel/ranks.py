@@ -33,7 +33,7 @@ class Ranks:
         )
         # Tensor ranks compute one thing together, so they must draw the same random numbers.
         self.rng_rank, self.tensor_rank = divmod(self.rank, self.parallel_dims.tensor)
-        self.stage, self.data_rank = divmod(self.rng_rank, self.parallel_dims.data)
+        self.pipeline_rank, self.data_rank = divmod(self.rng_rank, self.parallel_dims.data)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
@@ -64,7 +64,7 @@ class Ranks:
         return outcome
 
     @contextmanager
-    def sharing(self, staging: Callable[[], AbstractContextManager[Path]]) -> Iterator[Path]:
+    def shared_staging(self, staging: Callable[[], AbstractContextManager[Path]]) -> Iterator[Path]:
         """Rank 0 opens a folder for all to write in, and publishes it once all have."""
         with ExitStack() as stack:
             folder = self.on_rank_zero(lambda: stack.enter_context(staging()))
@@ -85,7 +85,7 @@ class Ranks:
         """Each rank reads the checkpoints, and may write a part of them."""
         if self.size == 1:
             return
-        with self.sharing(lambda: atomic.staging(folder)) as probe:
+        with self.shared_staging(lambda: atomic.staging(folder)) as probe:
             folder.mkdir(parents=True, exist_ok=True)  # NFS may remember it as missing
             if not all(seen := self.gather(probe.is_dir())):
                 raise InputError(

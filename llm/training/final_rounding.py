@@ -75,11 +75,11 @@ class FinalRounding:
         else:
             self.dtype = torch.float32
         if self.dtype != source:
-            weights = sum(weight.numel() for weight in self.share.whole.parameters())
+            weights = sum(weight.numel() for weight in self.share.full_model.parameters())
             self.fallback = wider_dtype_warning(source, self.dtype, weights, "tuning's gain")
 
     def _round(self, dtype: torch.dtype) -> None:
-        for piece in self.share.pieces:
+        for piece in self.share.weight_shards:
             weight = local_tensor(piece.weight)
             if weight.dtype != torch.float32:
                 continue

@@ -45,7 +45,7 @@ from llm.modeling.precision import choose_precision
 from llm.modeling.tuners.adapters import check_adapter
 from llm.outputs import Output
 from llm.outputs.inventory import SAVE_MODEL
-from llm.parallel.data_parallel import parallelize
+from llm.parallel.parallelize import parallelize
 from llm.parallel.plan import ParallelPlan
 from llm.parallel.process_group import join_process_group
 from llm.parallel.ranks import Ranks
@@ -164,7 +164,7 @@ class SFTTrainer(transformers.Trainer):
         )
         precision.cast(model)
         self.share = parallelize(plan, precision, device, self.ranks)
-        self.runner, self.whole = self.share.runner, self.share.whole
+        self.runner, self.whole = self.share.runner, self.share.full_model
         self.runner.replaced_end = self.token_fix.replaced_end
         self.updater = Updater(self.share, args)
         self.generation_evaluator = GenerationEvaluator(
@@ -255,7 +255,7 @@ class SFTTrainer(transformers.Trainer):
         # Inside `train`, as from a callback, a signal is the loop's to act on.
         with nullcontext() if self.is_in_train else self.stop.listening():
             check_finite(self)
-            with self.ranks.sharing(lambda: self._saving_model(path)) as staged:
+            with self.ranks.shared_staging(lambda: self._saving_model(path)) as staged:
                 write_model(self, staged, self.save_dtype)
             if not self.is_in_train and (signal := self.stop_signal()):
                 raise StoppedError(f"Stopped by a signal, with the model in {path}.", signal)

@@ -87,7 +87,7 @@ def run_identity(
 
 
 def model_identity(share: DataParallel, args: TrainingArguments) -> Identity:
-    model, precision, fingerprint = share.whole, share.runner.precision, share.fingerprint
+    model, precision, fingerprint = share.full_model, share.runner.precision, share.fingerprint
     is_adapted, model_args = isinstance(model, PeftModel), origin_of(model).args
     # A new adapter starts at random, and a checkpoint replaces all of it anyway.
     start = [p for p in model.parameters() if not (is_adapted and p.requires_grad)]

@@ -110,7 +110,7 @@ def save_checkpoint(trainer: Any, stream: dict[str, Any] | None) -> Path:
     staging = functools.partial(writing_checkpoint, path, step=state.global_step, **manifest)
     # If it exists, it is the one that we resumed from, only to finish its evaluation.
     if not ranks.on_rank_zero(lambda: Checkpoint.open(path)):
-        with ranks.sharing(staging) as staged:
+        with ranks.shared_staging(staging) as staged:
             write_model(trainer, staged, None)
             save_optimizer_state(trainer.optimizer, trainer.share, staged)
             if ranks.rank == 0:

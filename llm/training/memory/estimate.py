@@ -91,17 +91,17 @@ def static_bytes(
         "optimizer": _optimizer_bytes(plan.args, trained, low_rank),
     }
     if (
-        not parallel_dims.stage
+        not parallel_dims.zero_stage
     ):  # autocast keeps a 16-bit copy of each wider weight that is not fused
         recast = runner.recast_weights()
         wider = (n for w, n in numbers.items() if w.itemsize > size and w not in recast)
         parts["weights"] += size * sum(wider)
         return parts
-    parts = {name: count // parallel_dims.shards for name, count in parts.items()}
+    parts = {name: count // parallel_dims.data_shards for name, count in parts.items()}
     # The embedding and the head stay gathered; so do the layer that runs, and the next.
     layers = [set(layer.parameters()) for layer in decoder_layers(plan.core, "")]
     in_use = numbers.keys() - set().union(*layers[2:])
-    stage = 1 if parallel_dims.pipeline > 1 else parallel_dims.stage
+    stage = 1 if parallel_dims.pipeline > 1 else parallel_dims.zero_stage
     parts[_WHOLE] = size * sum(numbers[w] for w in (in_use if stage == 3 else numbers))
     whole_gradients = 4 * sum(trained.get(w, 0) for w in (trained if stage == 1 else in_use))
     if stage == 1:  # each is sharded only as it is freed
@@ -187,7 +187,7 @@ class _Shape:
             ahead = (stages - self.stage - 1) * min(virtual, 2) + (virtual - 1) * stages + 1
             kept = kept * min(ahead, count * virtual) // virtual
             stored = self.runner.core.get_input_embeddings().weight.itemsize
-            wider = 1 if self.plan.parallel_dims.stage else stored // self.size
+            wider = 1 if self.plan.parallel_dims.zero_stage else stored // self.size
             passing += 2 * count * virtual * tokens * self.kept_width * wider
         return self.size * (kept + passing)
 

@@ -75,9 +75,9 @@ class Updater:
         if self.share.runner.precision.trainable != torch.bfloat16:
             optimizer.step()
         elif isinstance(optimizer, GaLore):
-            optimizer.step(lambda inner: step_in_fp32(inner, self.share.pieces, number))
+            optimizer.step(lambda inner: step_in_fp32(inner, self.share.weight_shards, number))
         else:
-            step_in_fp32(optimizer, self.share.pieces, number)
+            step_in_fp32(optimizer, self.share.weight_shards, number)
 
     def lower_scale(self, step: int, loss: float) -> bool:
         """Halves fp16's loss scale if that may be why the gradient is not finite.

@@ -61,7 +61,7 @@ def _record(trainer: Any, status: str) -> dict[str, Any]:
             "optimizer": trainer.optimizer and type(trainer.optimizer).__name__,
             "global_batch_size": trainer.get_total_train_batch_size(trainer.args),
             "micro_batch_tokens": trainer.token_budget,
-            "layout": dataclasses.asdict(trainer.ranks.parallel_dims),
+            "layout": trainer.ranks.parallel_dims.to_dict(),
             **trainer.runner.describe(),
         },
         "fallbacks": trainer.fallbacks,

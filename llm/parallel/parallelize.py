@@ -1,0 +1,20 @@
+"""Chooses how this rank takes part in a run: with the whole model, or with a part of it."""
+
+import torch
+
+from llm.modeling.precision import Precision
+from llm.parallel.data_parallel import DataParallel
+from llm.parallel.plan import ParallelPlan
+from llm.parallel.ranks import Ranks
+
+
+def parallelize(
+    plan: ParallelPlan, precision: Precision, device: torch.device, ranks: Ranks
+) -> DataParallel:
+    """Applies the plan to its model, in place, and returns what runs this rank's batches."""
+    if not plan.parallel_dims.splits_model:
+        return DataParallel(plan.runner(precision), ranks)
+    # FSDP and pipelining take a second to import, which a single process should not pay.
+    from llm.parallel.model_parallel import ModelParallel
+
+    return ModelParallel(plan, precision, device, ranks)
