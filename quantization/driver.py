@@ -96,11 +96,11 @@ class LayerwiseDriver:
     ) -> dict[str, QuantizedWeight]:
         plan, recipe = self.plan, self.recipe
         shifted, smoothed = plan.shifted(number, recipe), plan.smoothed(number, recipe)
-        for site in shift_and_smooth(data, shifted, smoothed, recipe, plan.config):
+        for site in shift_and_smooth(data, shifted, smoothed, recipe, plan):
             self.findings.unreached |= set(map(data.label, site.targets))
         if not recipe.grid:
             return {}
-        stages = quantization_order(data.layer, plan.config, plan.targets[number])
+        stages = quantization_order(data.layer, plan.mappings, plan.targets[number])
         return LayerQuantizer(data, recipe, recipe.grid, exact, self.findings).run(stages)
 
     def _saved(self, layer: nn.Module, prefix: str, rounded: dict[str, QuantizedWeight]) -> Weights:

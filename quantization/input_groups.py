@@ -7,8 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from quantization import architectures
-from quantization.architectures import EXPERTS, ROUTER, LayerInput
+from quantization.architectures import EXPERTS, ROUTER, LayerInput, Phases
 from quantization.experts import DOWN, GATE, UP, Experts
 from quantization.input_transform import InputTransform
 
@@ -70,7 +69,7 @@ class InputGroup:
 
 
 def quantization_order(
-    layer: nn.Module, config: Any, targets: Collection[str]
+    layer: nn.Module, known: Phases, targets: Collection[str]
 ) -> list[list[InputGroup]]:
     """Every target is in one site. An expert has its own, since it has its own tokens."""
     modules = dict(layer.named_modules())
@@ -80,7 +79,6 @@ def quantization_order(
             experts = [f"{name}.{number}" for number in range(len(module))]
             stages.append([LayerInput((f"{e}.{GATE}", f"{e}.{UP}"), "norm") for e in experts])
             stages.append([_expert_down(expert) for expert in experts])
-    known = architectures.stages_of(config) or []
     listed = {name for stage in known + stages for feed in stage for name in feed.readers}
     stages = [
         *known,
@@ -91,15 +89,15 @@ def quantization_order(
     return [found for stage in sites if (found := [site for site in stage if site])]
 
 
-def smoothing_groups(layer: nn.Module, config: Any, targets: Collection[str]) -> list[InputGroup]:
+def smoothing_groups(layer: nn.Module, known: Phases, targets: Collection[str]) -> list[InputGroup]:
     """The same, but all experts read one input, since one norm makes it."""
-    sites = [site for stage in quantization_order(layer, config, targets) for site in stage]
-    modules, stages = dict(layer.named_modules()), architectures.stages_of(config)
-    if not (stages and isinstance(modules.get(EXPERTS), Experts)):
+    sites = [site for stage in quantization_order(layer, known, targets) for site in stage]
+    modules = dict(layer.named_modules())
+    if not (known and isinstance(modules.get(EXPERTS), Experts)):
         return sites
     opening = [site for site in sites if site.is_routed and site.feed.link == "norm"]
     readers = (*(name for site in opening for name in site.feed.readers), ROUTER)
-    shared = _site(LayerInput(readers, "norm", stages[2][0].source), modules, targets, EXPERTS)
+    shared = _site(LayerInput(readers, "norm", known[2][0].source), modules, targets, EXPERTS)
     return [site for site in (shared, *sites) if site and site not in opening]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from quantization.architectures import Phases
 from quantization.experts import Experts, split_experts
 from quantization.formats.scheme import Coverage
 from quantization.input_groups import InputGroup, smoothing_groups, weight_matrix
@@ -20,7 +21,16 @@ ROUTERS = {"gate", "router", "shared_expert_gate"}
 class LayerPlan:
     """Splits the model's experts. Those of one layer are rounded, or skipped, together."""
 
-    def __init__(self, model: Any, layers: nn.ModuleList, skip: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        model: Any,
+        layers: nn.ModuleList,
+        mappings: Phases,
+        norm_offset: float,
+        skip: Sequence[str] = (),
+    ) -> None:
+        """`mappings` describes a decoder layer, whose norms scale by `norm_offset + weight`."""
+        self.mappings, self.norm_offset = mappings, norm_offset
         self.model, self.layers, self.config = model, layers, model.config
         self.stack = next(name for name, module in model.named_modules() if module is layers)
         self._names = file_names(model)
@@ -116,7 +126,7 @@ class LayerPlan:
                 yield step, self.file_name(f"{self.stack}.{number}.{site.name}")
 
     def _sites(self, number: int) -> list[InputGroup]:
-        return smoothing_groups(self.layers[number], self.config, self.targets[number])
+        return smoothing_groups(self.layers[number], self.mappings, self.targets[number])
 
     def _takes_experts(self, name: str, skip: Sequence[str]) -> bool:
         matrices = [each for each in self._names if each.startswith(f"{name}.")]

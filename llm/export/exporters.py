@@ -12,6 +12,7 @@ from llm.checkpoint.weights import save_config, save_tokenizer_and_generation_co
 from llm.data.chat.templates import stop_tokens
 from llm.export.plan import ExportPlan
 from llm.export.source_model import SourceModel
+from llm.families.table import exportable
 from llm.weight_formats.shards import SHARD_SIZE, in_file_layout, write_shards
 from quantization import formats
 from quantization.driver import Weights
@@ -56,7 +57,9 @@ class Files:
     def _gguf(self, config: Any) -> gguf_file.GgufFile | None:
         if self.choices.format != gguf_file.NAME:
             return None
-        return gguf_file.GgufFile(config, self.tokenizer, self.choices.recipe.grid)
+        return gguf_file.GgufFile(
+            config, self.tokenizer, self.choices.recipe.grid, exportable("gguf")
+        )
 
     def _encoded(self, layer: Weights, source: SourceModel) -> Iterator[tuple[str, Tensor]]:
         plan, floats = source.plan, {}

@@ -4,10 +4,11 @@ import dataclasses
 from collections.abc import Callable, Iterator
 
 import torch
+from transformers.integrations.awq import AWQ_SCALES_MAPPINGS
 
 from llm.arguments import QuantArgument
 from llm.errors import Faults, InputError
-from quantization.formats import awq, compressed_tensors, gguf_file, sculler
+from quantization.formats import compressed_tensors, gguf_file, sculler
 from quantization.formats.scheme import Scheme
 from quantization.grid import Grid
 from quantization.input_groups import InputGroup
@@ -126,7 +127,8 @@ class ExportPlan:
             return "its readers do not replace Conv1D layers"
         if self.plan.has_experts and form in ("gptq", "awq"):
             return "transformers would load it with random MoE experts"
-        if form == "awq" and self.plan.config.model_type in awq.SCALED_FAMILIES:
+        # transformers expects AutoAWQ's `scales` weight on these families' activations.
+        if form == "awq" and self.plan.config.model_type in AWQ_SCALES_MAPPINGS:
             return "its readers disagree on this family's activations"
         size = gguf_file.BLOCK if form == gguf_file.NAME else 32 // (self.args.bits or 32)
         sides = {"gptq": (0, 1), "awq": (0,), gguf_file.NAME: (1,) * bool(self.args.bits)}

@@ -11,6 +11,8 @@ from llm.arguments import ModelArgument
 from llm.arguments.commands.merge import MergeArgument
 from llm.arguments.commands.quantize import SOURCE_FIELDS
 from llm.checkpoint.merging import Merger
+from llm.families.spec import ModelSpec
+from llm.families.table import spec_of
 from llm.modeling import structure
 from llm.modeling.loading import pretrained
 from llm.modeling.loading.base_weights import BaseWeights
@@ -47,7 +49,14 @@ class SourceModel:
             f"{name}.weight" for name in structure.embedding_and_head_names(model)
         )
         self.is_tied = structure.is_tied(model)
-        self.plan = LayerPlan(model, structure.decoder_layers(model, "Quantizing"), list(skip))
+        spec = spec_of(self.config) or ModelSpec()
+        self.plan = LayerPlan(
+            model,
+            structure.decoder_layers(model, "Quantizing"),
+            spec.quant_mappings(self.config),
+            spec.norm_offset,
+            list(skip),
+        )
         self._reader: WeightReader | None = None
         # The export records them, so that an adapter can tell it for its base.
         self.weights = BaseWeights()

@@ -1,106 +1,112 @@
-"""The model families on the fast path, and what sets each apart.
+"""One row for each model family, by the `model_type` in its config.
 
-The fast path goes round a model's own mask and output code, so a family is listed only once the
-tests show that it gives the stock loss and gradients. Any other runs its stock code.
+To add a family, copy the row of the most similar one. Then add a tiny config to the tests'
+`CONFIGS`, and the tests compare its loss and gradients with those of stock transformers.
 """
 
-import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
+from llm.families.spec import ModelSpec
+from quantization import architectures
 
-# What configs call the dropout on attention's scores.
+# The config keys under which families keep the dropout rate of their attention weights.
 ATTENTION_DROPOUT_KEYS = ("attention_dropout", "attn_pdrop")
 
 
-def _unchanged(logits: Tensor, config: Any) -> Tensor:
-    return logits
-
-
-def _soft_capped(logits: Tensor, config: Any) -> Tensor:
+def _softcap(logits: Any, config: Any) -> Any:
     cap = config.final_logit_softcapping
     return logits if cap is None else (logits / cap).tanh() * cap
 
 
-@dataclass(frozen=True)
-class ModelSpec:
-    # Whether attention goes through transformers' interface, and alone mixes tokens.
-    flat: bool = True
-    # What the model does to its head's output.
-    transform_logits: Callable[[Tensor, Any], Tensor] = _unchanged
-    # Its RMS norms scale by this plus their weight.
-    norm_offset: float = 0.0
-    # Whether any rotary embedding pairs a head's first half with its second.
-    rotates_halves: bool = True
-    # Whether positions index a table, so that a longer example cannot run at all.
-    learned_positions: bool = False
-    # The config keys that each of our dropout fields sets.
-    dropouts: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-
+# Attention, RMS norms, RoPE and a gated MLP, under Llama's module names.
+_LLAMA_LIKE = ModelSpec(
+    mixers=("attention",),
+    fusions=("rms_norm", "rope", "gated_mlp"),
+    pipeline=True,
+    quant_mappings=architectures.llama,
+)
+# The same with a dense MLP, and with no norm across heads, so that tensor ranks can split it.
+_LLAMA = replace(
+    _LLAMA_LIKE,
+    tp_plan={
+        **dict.fromkeys(("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"), 0),
+        **dict.fromkeys(("o_proj", "down_proj"), 1),
+        **dict.fromkeys(("embed_tokens", "lm_head"), 0),
+    },
+)
+_GEMMA2 = replace(
+    _LLAMA, norm_offset=1.0, transform_logits=_softcap, quant_mappings=architectures.gemma2
+)
 
 MODEL_SPECS = {
-    "bloom": ModelSpec(flat=False),
-    "cohere": ModelSpec(
-        transform_logits=lambda logits, config: logits * config.logit_scale, rotates_halves=False
+    "bloom": ModelSpec(layers_return_tuples=True, quant_mappings=architectures.bloom),
+    "cohere": replace(
+        _LLAMA_LIKE,
+        fusions=("gated_mlp",),
+        transform_logits=lambda logits, config: logits * config.logit_scale,
+        quant_mappings=architectures.cohere,
     ),
-    "gemma": ModelSpec(norm_offset=1.0),
-    "gemma2": ModelSpec(transform_logits=_soft_capped, norm_offset=1.0),
-    "gemma3": ModelSpec(norm_offset=1.0),
-    "gemma3_text": ModelSpec(transform_logits=_soft_capped, norm_offset=1.0),
+    "gemma": replace(_LLAMA, norm_offset=1.0),
+    "gemma2": _GEMMA2,
+    # The vision wrapper, which does not cap its logits.
+    "gemma3": replace(
+        _LLAMA_LIKE, norm_offset=1.0, pipeline=False, quant_mappings=architectures.gemma2
+    ),
+    "gemma3_text": _GEMMA2,
     "gpt2": ModelSpec(
+        mixers=("attention",),
         learned_positions=True,
         dropouts={
             "hidden_dropout_prob": ("resid_pdrop", "embd_pdrop"),
             "attention_probs_dropout_prob": ("attn_pdrop",),
         },
+        quant_mappings=architectures.gpt2,
     ),
-    "gpt_neox": ModelSpec(),
-    "granite": ModelSpec(transform_logits=lambda logits, config: logits / config.logits_scaling),
-    "llama": ModelSpec(),
-    "mistral": ModelSpec(),
-    "mixtral": ModelSpec(),
-    "olmo2": ModelSpec(),
+    "gpt_neox": ModelSpec(
+        mixers=("attention",), fusions=("rope",), quant_mappings=architectures.gpt_neox
+    ),
+    "granite": replace(
+        _LLAMA, transform_logits=lambda logits, config: logits / config.logits_scaling
+    ),
+    "llama": replace(_LLAMA, exports={"gguf": "llama", "megatron": "llama"}),
+    "mistral": replace(_LLAMA, exports={"gguf": "llama", "megatron": "llama"}),
+    "mixtral": _LLAMA_LIKE,
+    "olmo2": replace(_LLAMA_LIKE, quant_mappings=architectures.olmo2),
     "opt": ModelSpec(
+        mixers=("attention",),
         learned_positions=True,
         dropouts={
             "hidden_dropout_prob": ("dropout",),
             "attention_probs_dropout_prob": ("attention_dropout",),
         },
+        quant_mappings=architectures.opt,
     ),
-    "phi3": ModelSpec(),
-    "qwen2": ModelSpec(),
-    "qwen3": ModelSpec(),
-    "qwen3_moe": ModelSpec(),
-    "smollm3": ModelSpec(),
+    "phi3": replace(_LLAMA_LIKE, quant_mappings=architectures.phi3),
+    "qwen2": replace(_LLAMA, exports={"gguf": "qwen2", "megatron": "qwen2"}),
+    "qwen3": replace(_LLAMA, exports={"gguf": "qwen3"}),
+    "qwen3_moe": _LLAMA_LIKE,
+    "smollm3": _LLAMA,
 }
-
-
-# Families that transformers lacks, by `model_type`: their name, their hub names, and the way out.
-_LACKING = {
-    "baichuan": ("Baichuan", r"baichuan-inc/baichuan2?-\d", "a copy converted to Llama's layout"),
-    "chatglm": ("ChatGLM", r"(thudm|zai-org)/chatglm", "a GLM-4 model whose name ends in -hf"),
-    # It is converted by itself, unless its name on a hub does not tell what it is.
-    "qwen": ("Qwen-1", "(?!)", "`sculler convert` to make it a Qwen2 model"),
-}
-
-
-def why_unavailable(hub_name: str = "", model_type: str = "") -> str | None:
-    """Why a model cannot be loaded without remote code, if it is of a family that we know of."""
-    for kind, (family, pattern, instead) in _LACKING.items():
-        if kind == model_type or re.match(pattern, hub_name, re.IGNORECASE):
-            return (
-                f"transformers has no {family} model. Use {instead}. trust_remote_code would run "
-                "the model's own code, which was written for transformers 4"
-            )
-    return None
 
 
 def spec_of(config: Any) -> ModelSpec | None:
+    """The model's row. None if it has none, if it runs remote code, or if it is not causal."""
     is_stock = type(config).__module__.startswith("transformers.models.")
     text = config.get_text_config()
     is_causal = getattr(text, "is_causal", True) and not getattr(
         text, "use_bidirectional_attention", False
     )
     return MODEL_SPECS.get(config.model_type) if is_stock and is_causal else None
+
+
+def model_types(supports: Callable[[ModelSpec], object]) -> list[str]:
+    """The sorted model types whose rows pass a test, such as `lambda spec: spec.pipeline`."""
+    return sorted(name for name, spec in MODEL_SPECS.items() if supports(spec))
+
+
+def exportable(file_format: str) -> dict[str, str]:
+    """The model types that can be written as "gguf" or "megatron", with their architectures."""
+    specs = MODEL_SPECS.items()
+    return {name: spec.exports[file_format] for name, spec in specs if file_format in spec.exports}

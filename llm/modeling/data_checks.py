@@ -6,7 +6,8 @@ from typing import Any
 from llm.data import Examples
 from llm.data.stream import Stream
 from llm.errors import Faults
-from llm.families.table import ModelSpec, spec_of
+from llm.families.spec import ModelSpec
+from llm.families.table import spec_of
 from llm.modeling.structure import max_positions
 from llm.modeling.tuners.prefix_tuning import prefix_length
 

@@ -11,21 +11,13 @@ from peft.tuners.lora import LoraLayer
 
 from llm.arguments import ModelArgument, TrainingArguments
 from llm.errors import Faults
-from llm.families.table import spec_of
+from llm.families.spec import ModelSpec
+from llm.families.table import model_types, spec_of
 from llm.modeling import structure
 from llm.modeling.loading.builder import origin_of
 from llm.modeling.precision import Precision
 from llm.modeling.runner import Runner
 from llm.modeling.tuners.qlora import QuantizedLinear
-
-TENSOR_FAMILIES = (
-    *("gemma", "gemma2", "gemma3_text", "granite", "llama"),
-    *("mistral", "qwen2", "qwen3", "smollm3"),
-)
-PIPELINE_FAMILIES = (*TENSOR_FAMILIES, "cohere", "mixtral", "olmo2", "phi3", "qwen3_moe")
-# The dimension of each layer's weight that tensor ranks split.
-_SPLITS = dict.fromkeys(("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"), 0)
-_SPLITS |= {"o_proj": 1, "down_proj": 1, "embed_tokens": 0, "lm_head": 0}
 
 
 class ParallelPlan:
@@ -35,6 +27,7 @@ class ParallelPlan:
         self.model, self.args, self.parallel_dims = model, args, args.parallel_dims
         self.model_args = origin_of(model).args or ModelArgument()
         self.core = structure.unwrap_peft(model)
+        self.spec = spec_of(self.core.config) or ModelSpec()
         self.sequence_parallel = self.parallel_dims.tensor > 1 and self.model_args.sequence_parallel
         self.virtual = self.model_args.virtual_pp_degree if self.parallel_dims.pipeline > 1 else 1
         # Runs of layers, in order. Chunk n is on stage n % stages.
@@ -76,7 +69,7 @@ class ParallelPlan:
     def split_dim(self, name: str) -> int | None:
         """The dimension of this weight that tensor ranks split, if any."""
         parts = name.split(".")
-        dim = next((_SPLITS[part] for part in parts if part in _SPLITS), None)
+        dim = next((self.spec.tp_plan[part] for part in parts if part in self.spec.tp_plan), None)
         # LoRA's factor on the other side is whole, and so is the bias of a sum over ranks.
         is_whole = "lora_A" in parts if dim == 0 else "lora_B" in parts or parts[-1] == "bias"
         return None if is_whole or self.parallel_dims.tensor == 1 else dim
@@ -101,13 +94,15 @@ class ParallelPlan:
 
     def _faults(self, layers: int) -> Iterator[str]:
         parallel_dims, config = self.parallel_dims, self.core.config
-        kind = config.model_type if spec_of(config) else f"{config.model_type} (not a fast one)"
-        for name, degree, known in (
-            ("tensor_parallel_degree", parallel_dims.tensor, TENSOR_FAMILIES),
-            ("pipeline_parallel_degree", parallel_dims.pipeline, PIPELINE_FAMILIES),
+        for name, degree, supports in (
+            ("tensor_parallel_degree", parallel_dims.tensor, lambda spec: spec.tp_plan),
+            ("pipeline_parallel_degree", parallel_dims.pipeline, lambda spec: spec.pipeline),
         ):
-            if degree > 1 and kind not in known:
-                yield f"{name} knows {', '.join(sorted(known))}, and not {kind}. Use sharding."
+            if degree > 1 and not supports(self.spec):
+                yield (
+                    f"{name} does not support this {config.model_type} model. It supports "
+                    f"{', '.join(model_types(supports))}. Use sharding."
+                )
                 return
         if parallel_dims.tensor > 1 and config.num_key_value_heads % parallel_dims.tensor:
             yield (

@@ -4,24 +4,25 @@ The change goes into the weight that makes the input, where there is one, and is
 explicit step in front of each rounded reader.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
-from quantization.architectures import norm_offset, source_rows
+from quantization.architectures import source_rows
 from quantization.input_groups import InputGroup, weight_matrix
 from quantization.input_transform import InputTransform
+from quantization.plan import LayerPlan
 
 
 class InputFolding:
-    def __init__(self, site: InputGroup, config: Any, vector_dtype: torch.dtype) -> None:
+    def __init__(self, site: InputGroup, plan: LayerPlan, vector_dtype: torch.dtype) -> None:
         self.site, self.source, self.vector_dtype = site, site.source, vector_dtype
-        self.offset = norm_offset(config)
+        self.offset = plan.norm_offset
         self.readers = [*site.targets.values(), *site.float_readers]
         if self.source is not None:
             self.outputs = len(weight_matrix(self.source))
-            rows = source_rows(site.feed.link, site.width, self.outputs, config.get_text_config())
+            rows = source_rows(
+                site.feed.link, site.width, self.outputs, plan.config.get_text_config()
+            )
             self.rows = rows.to(self.source.weight.device)
 
     def tie(self, values: Tensor) -> Tensor:

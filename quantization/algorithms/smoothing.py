@@ -1,7 +1,6 @@
 """Shift, smoothing and AWQ. They make a decoder layer easier to round, and keep its function."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,6 +11,7 @@ from quantization.algorithms.observers import CentreObserver, MagnitudeObserver
 from quantization.calibration import Calibration
 from quantization.errors import QuantizationError
 from quantization.input_groups import InputGroup, weight_matrix
+from quantization.plan import LayerPlan
 from quantization.recipe import Recipe, Smooth
 
 # The tokens that the piecewise search tries each candidate on.
@@ -23,7 +23,7 @@ def shift_and_smooth(
     shifted: Sequence[InputGroup],
     smoothed: Sequence[InputGroup],
     recipe: Recipe,
-    config: Any,
+    plan: LayerPlan,
 ) -> Iterator[InputGroup]:
     """Yields the sites that no token reached, which stay as they are."""
     if not (shifted or smoothed):
@@ -36,9 +36,7 @@ def shift_and_smooth(
             if seen.centre is None:
                 yield site
             else:
-                InputFolding(site, config, recipe.vector_dtype).shift(
-                    data.checked(site, seen.centre)
-                )
+                InputFolding(site, plan, recipe.vector_dtype).shift(data.checked(site, seen.centre))
     if smoothed and (how := recipe.smooth):
         size = _SAMPLE if how.method == "piecewise" else 0
         # From the last, since a site's scales go into the weights that an earlier one weighs.
@@ -52,7 +50,7 @@ def shift_and_smooth(
                 yield site
                 continue
             data.checked(site, magnitudes.mean)
-            folder = InputFolding(site, config, recipe.vector_dtype)
+            folder = InputFolding(site, plan, recipe.vector_dtype)
             folder.scale(_scales(site, magnitudes, folder.tie, how, recipe))
     _check_unchanged(data, before)
 

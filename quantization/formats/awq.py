@@ -19,10 +19,6 @@ from quantization.grid import Grid, QuantizedWeight
 MARK = "qweight"
 FIELDS = (MARK, "qzeros", "scales")
 
-# AutoAWQ gives these families' activations a `scales` weight. transformers expects it, unlike vLLM.
-SCALED_FAMILIES = (
-    *("bloom", "falcon", "gpt_bigcode", "gpt_neox", "gptj", "mpt", "starcoder2", "RefinedWebModel"),
-)
 # The outputs in an int32, from its low bits up, and the way back.
 _ORDER, _BACK = [0, 2, 4, 6, 1, 3, 5, 7], [0, 4, 1, 5, 2, 6, 3, 7]
 

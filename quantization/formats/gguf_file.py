@@ -1,6 +1,6 @@
 """llama.cpp's GGUF, for Llama and Qwen models. Its Q4_0 and Q8_0 are grids of ours."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,18 +14,20 @@ from quantization.formats.scheme import QuantizedLayer
 from quantization.grid import Grid, QuantizedWeight
 
 NAME, BLOCK = "gguf", 32
-_ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 _KINDS = {None: "F16", 8: "Q8_0", 4: "Q4_0"}
 
 
 class GgufFile:
     """Building one refuses what llama.cpp would run otherwise than transformers does."""
 
-    def __init__(self, config: Any, tokenizer: Any, grid: Grid | None) -> None:
-        if obstacle := _obstacle(config):
+    def __init__(
+        self, config: Any, tokenizer: Any, grid: Grid | None, architectures: Mapping[str, str]
+    ) -> None:
+        """`architectures` has llama.cpp's name for each model type that can be written."""
+        if obstacle := _obstacle(config, architectures):
             raise QuantizationError(f"GGUF cannot hold this model: {obstacle}. Use another format.")
         self.config, self.vocabulary = config, Vocabulary(tokenizer, config.vocab_size)
-        self.architecture, self.grid = _ARCHITECTURES[config.model_type], grid
+        self.architecture, self.grid = architectures[config.model_type], grid
         self.kind = _KINDS[grid.bits if grid else None]
         self.name = f"model-{self.kind}.gguf"
         self.head_size = head_size(config)
@@ -113,9 +115,9 @@ def _blocks(weight: QuantizedWeight, bits: int) -> Tensor:
     return torch.cat([scales, data], -1).flatten(1)
 
 
-def _obstacle(config: Any) -> str | None:
-    if config.model_type not in _ARCHITECTURES:
-        return f"it is a {config.model_type}, and we write {', '.join(_ARCHITECTURES)}"
+def _obstacle(config: Any, architectures: Mapping[str, str]) -> str | None:
+    if config.model_type not in architectures:
+        return f"it is a {config.model_type}, and we write {', '.join(architectures)}"
     rope = config.rope_parameters
     usual = {"rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"}
     is_plain = rope["rope_type"] in ("default", "linear", "yarn") and rope.keys() <= usual

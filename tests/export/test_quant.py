@@ -11,7 +11,8 @@ from llm import run_finetune
 from llm.arguments import ModelArgument
 from llm.arguments.paths import PACKAGE_DIR
 from llm.export.source_model import SourceModel
-from quantization import architectures, hidden_states
+from llm.families.table import MODEL_SPECS
+from quantization import hidden_states
 from quantization.driver import LayerwiseDriver
 from quantization.grid import Grid
 from quantization.recipe import Gptq, Recipe, Shift, Smooth
@@ -99,9 +100,8 @@ def test_correction_keeps_the_calibration_rows_nearer_to_the_float_model(quant):
 
 
 def test_a_wrong_table_is_caught(quant, monkeypatch):
-    monkeypatch.setattr("quantization.algorithms.folding.norm_offset", lambda config: 1.0)
+    monkeypatch.setitem(MODEL_SPECS, "llama", MODEL_SPECS["gemma"])
     assert "changed what model.layers.0 computes" in quant.run(2, **AWQ)
-    assert architectures.norm_offset(tiny.model("gemma").config) == 1
 
 
 @pytest.mark.parametrize("family", ["llama", "cohere", "gpt2"])

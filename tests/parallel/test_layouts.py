@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from llm import cli
-from llm.parallel.plan import PIPELINE_FAMILIES, TENSOR_FAMILIES
+from llm.families.table import model_types
 from tests.support import tiny
 from tests.support.processes import run_on_ranks
 
@@ -125,9 +125,10 @@ def test_data_tensor_and_pipeline_at_once(job, model, tmp_path):
 def test_every_family_that_is_listed(job, tmp_path):
     job.keys |= STEPS | {"max_steps": 2, "save_strategy": "no"}
     cases = []
-    for family in sorted({*PIPELINE_FAMILIES, "gpt2", "bloom", "lfm2"} - {"llama", "qwen3"}):
-        layouts = [PIPELINE if family in PIPELINE_FAMILIES else STAGE3]
-        layouts += [SEQUENCE] * (family in TENSOR_FAMILIES)
+    pipelined = model_types(lambda spec: spec.pipeline)
+    for family in sorted({*pipelined, "gpt2", "bloom", "lfm2"} - {"llama", "qwen3"}):
+        layouts = [PIPELINE if family in pipelined else STAGE3]
+        layouts += [SEQUENCE] * (family in model_types(lambda spec: spec.tp_plan))
         cases.append(({"model_name_or_path": saved(tmp_path / family, family)}, layouts))
     compare(job, 2, cases)
 

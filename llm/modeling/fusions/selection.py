@@ -8,7 +8,7 @@ from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import nn
 
 from llm.arguments import ModelArgument
-from llm.families.table import ModelSpec
+from llm.families.spec import ModelSpec
 from llm.modeling.fusions.linear import (
     fused_lora_forward,
     gated_forward,
@@ -90,8 +90,8 @@ class Fusions:
         return None if found else "the model has no RMS norm that we know"
 
     def _rope(self, layers: nn.ModuleList, family: ModelSpec) -> str | None:
-        if not family.rotates_halves:
-            return "this family rotates neighbouring numbers, not halves"
+        if "rope" not in family.fusions:
+            return "the model has no rotary embedding that we know"
         attentions = filter(None, map(attention_of, layers))
         found = self._add(attentions, lambda module: fused_rope_forward(module, self.kernels))
         return None if found else "the model has no rotary embedding that we know"

@@ -22,7 +22,9 @@ from llm.arguments import ModelArgument
 from llm.arguments.paths import resolve_path
 from llm.data.tokenizer_files import from_tiktoken
 from llm.errors import InputError, ScullerError, first_line
-from llm.families.table import ModelSpec, spec_of, why_unavailable
+from llm.families.spec import ModelSpec
+from llm.families.table import spec_of
+from llm.families.unavailable import why_unavailable
 from llm.modeling.hub import hub_kernels
 from llm.modeling.hub.download import fetch, hub_options
 from llm.modeling.loading.base_weights import BaseWeights

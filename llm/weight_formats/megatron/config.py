@@ -7,9 +7,10 @@ import torch
 from transformers import AutoConfig
 
 from llm.errors import InputError
+from llm.families.table import exportable
 from quantization.architectures import has_window, head_size
 
-_FAMILIES = ("llama", "qwen2", "mistral")
+_ARCHITECTURES = exportable("megatron")
 _SAME = ("hidden_size", "num_attention_heads", "max_position_embeddings")
 # Settings that change what a model computes, and the only values that Llama's layout has.
 _FIXED = {
@@ -122,12 +123,12 @@ def config_differences(ours: Any, template: Any, tokens: int) -> list[str]:
 
 def _biases(config: Any) -> list[bool]:
     switches = (getattr(config, key, False) for key in ("attention_bias", "mlp_bias"))
-    return [config.model_type == "qwen2", *switches]
+    return [_ARCHITECTURES.get(config.model_type) == "qwen2", *switches]
 
 
 def _obstacle(config: Any, rope: Mapping[str, Any]) -> str | None:
-    if config.model_type not in _FAMILIES:
-        return f"it is a {config.model_type}, not one of {', '.join(_FAMILIES)}"
+    if config.model_type not in _ARCHITECTURES:
+        return f"it is a {config.model_type}, not one of {', '.join(_ARCHITECTURES)}"
     if getattr(config, "quantization_config", None):
         return "it is quantized"
     is_llama3 = rope["rope_type"] == "llama3" and all(rope[k] == v for k, v in _LLAMA3.items())
