@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 from llm.arguments import GenerateArgument, InferenceArgument
-from llm.arguments.inference import PromptArgument
+from llm.arguments.commands.generate import PromptArgument
 from llm.console import reuse_freed_memory
 from llm.inference import Predictor, load_pretrained
 from llm.inference.prompt_file import PromptFile

@@ -30,7 +30,7 @@ def staging(parent: Path) -> Iterator[Path]:
 
 
 def destination_of(staged: Path) -> Path:
-    """The folder that the user knows, for a hidden one inside it."""
+    """The output folder that a hidden staging folder lies in, for use in messages."""
     return next(path for path in (staged, *staged.parents) if path.name.startswith(SCRATCH)).parent
 
 
@@ -40,7 +40,7 @@ def explaining_write_errors(folder: Path) -> Iterator[None]:
         yield
     except ScullerError:
         raise
-    except Exception as error:  # a full disk is no OSError in safetensors or torch.save
+    except Exception as error:  # a full disk is not an OSError in safetensors or torch.save
         raise ScullerError(
             f"Cannot write to {folder}: {first_line(error)}. What was saved before is intact. "
             "Check the disk's free space, then run the same command again."
@@ -81,7 +81,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def flush(path: Path) -> None:
-    """Makes a write outlast a power cut. Not every system can do so for a folder."""
+    """Syncs a file or folder to disk. Not every system can sync a folder."""
     with suppress(OSError) if path.is_dir() else nullcontext():
         descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
         try:

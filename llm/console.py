@@ -1,4 +1,4 @@
-"""What a command does to its process: logging, the allocator, and errors as exit codes."""
+"""Sets up a command's process: its `main`, logging, the allocator, and errors as exit codes."""
 
 import ctypes
 import io
@@ -6,8 +6,10 @@ import logging
 import os
 import platform
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
+from llm.arguments.commands.reference import help_text, usage
+from llm.arguments.commands.table import COMMANDS
 from llm.arguments.launch import is_first_process
 from llm.arguments.parsing.credentials import split_token_flags
 from llm.display import sanitized
@@ -16,13 +18,33 @@ from llm.errors import ScullerError, first_line
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
+def command_main(name: str, start: Callable[[Sequence[str]], None]) -> Callable[..., int]:
+    """Makes the `main(argv=None)` of a row of `COMMANDS`, which returns the exit status.
+
+    It prints the usage or the help, or else calls `start` with the words of the command line.
+    """
+
+    def main(argv: Sequence[str] | None = None) -> int:
+        words = list(sys.argv[1:] if argv is None else argv)
+        if words and {"-h", "--help"}.isdisjoint(words):
+            return run_command(lambda: start(words))
+        text = help_text(usage(name), COMMANDS[name].classes) if words else usage(name)
+        try:
+            print(text, flush=True)
+        except BrokenPipeError:  # the pager was closed, and Python would flush again on exit
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+
+    return main
+
+
 def run_command(recipe: Callable[[], None]) -> int:
-    """Runs a recipe and returns its exit status. Only a bug of ours shows a traceback."""
+    """Calls `recipe` and returns its exit status. Only a bug in Sculler shows a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # not every terminal can show every text
         sys.stdout.reconfigure(errors="backslashreplace")
     sys.argv[:], _ = split_token_flags(sys.argv)  # experiment trackers record it
     logger = logging.getLogger("llm")
-    handler = _Console()
+    handler = _ConsoleHandler()
     logger.addHandler(handler)
     logger.setLevel(logging.INFO if is_first_process() else logging.ERROR)
     try:
@@ -43,14 +65,18 @@ def run_command(recipe: Callable[[], None]) -> int:
 
 
 def reuse_freed_memory() -> None:
-    """For speed. By default each large activation is faulted in anew, page by page."""
+    """Makes glibc keep freed memory, for speed.
+
+    By default it returns large blocks to the system, so every activation page-faults again.
+    """
     _tune_glibc({_M_MMAP_THRESHOLD: 2**30, _M_TRIM_THRESHOLD: -1})
 
 
 def return_freed_memory() -> None:
-    """For memory. In the heap, a freed tensor's place is too tight to align another of its size.
+    """Makes glibc return large freed blocks to the system, for a lower peak memory.
 
-    So what a layer frees would not serve the next, and recomputing or unpacking would save nothing.
+    In the heap, the gap that a freed tensor leaves is too small for an aligned tensor of the same
+    size. The next layer could not reuse it, so gradient checkpointing and QLoRA would save nothing.
     """
     _tune_glibc({_M_MMAP_THRESHOLD: 2**20})
 
@@ -62,10 +88,10 @@ def _tune_glibc(settings: dict[int, int]) -> None:
             ctypes.CDLL(None).mallopt(*setting)
 
 
-class _Console(logging.Handler):
+class _ConsoleHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
 
         label = "warning: " if record.levelno >= logging.WARNING else ""
-        # Through tqdm, so that progress bars stay whole.
+        # Through tqdm, so that a message does not break a progress bar.
         tqdm.write(label + sanitized(record.getMessage()), file=sys.stderr)

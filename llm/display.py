@@ -1,11 +1,12 @@
-"""Makes text safe to print. File names, configs and data may hold anything."""
+"""Prepares text for the terminal: it escapes untrusted text, hides tokens and aligns tables."""
 
 import os
 import re
+from collections.abc import Sequence
 
-# What a terminal acts on, but for tabs and line breaks; and what reverses the text after it.
+# Control characters except tabs and line breaks, and those that override the text's direction.
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202d\u202e]")
-# Hugging Face's access tokens. No key or package has so long a word after `hf_`.
+# Hugging Face's access tokens. No key or package name has such a long word after `hf_`.
 _HUB_TOKEN = re.compile(r"hf_(?:[a-z]+_)?[A-Za-z0-9]{20,}")
 _TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "AISTUDIO_ACCESS_TOKEN")
 _SHORTEST_TOKEN = 16
@@ -17,7 +18,7 @@ def without_escapes(text: str) -> str:
 
 
 def sanitized(text: str) -> str:
-    """For a log or an error: with no terminal escape, and no access token that can be told."""
+    """Escapes control characters and masks recognizable access tokens, for a log or an error."""
     for name in _TOKEN_VARIABLES:
         if len(token := os.environ.get(name, "").strip()) >= _SHORTEST_TOKEN:
             text = text.replace(token, "***")
@@ -25,5 +26,24 @@ def sanitized(text: str) -> str:
 
 
 def print_sanitized(*lines: object) -> None:
-    """`print`, for lines that hold names."""
+    """`print`, for lines that contain file names or other text from the user."""
     print(sanitized("\n".join(map(str, lines))), flush=True)
+
+
+def pad_cells(rows: Sequence[Sequence[str]], right: Sequence[bool]) -> list[list[str]]:
+    """Pads each cell to the width of its column. `right` says which columns are right-aligned."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    columns = list(zip(widths, right, strict=True))
+    return [
+        [
+            cell.rjust(width) if is_right else cell.ljust(width)
+            for cell, (width, is_right) in zip(row, columns, strict=True)
+        ]
+        for row in rows
+    ]
+
+
+def format_table(rows: Sequence[Sequence[str]], labels: int = 1) -> list[str]:
+    """One line for each row. The first `labels` columns are left-aligned, and the rest right."""
+    right = [number >= labels for number in range(len(rows[0]))]
+    return ["  ".join(cells) for cells in pad_cells(rows, right)]

@@ -1,4 +1,4 @@
-"""The errors that a user can mend. Commands print them without a traceback."""
+"""The errors that a user can fix. Commands print them without a traceback."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ _MOST_FAULTS, _LONGEST_FAULT = 40, 2000
 
 
 class ScullerError(Exception):
-    """One or more faults, each with its cause and the way out."""
+    """One or more faults, each with its cause and how to fix it."""
 
     exit_code = 1
 
@@ -27,7 +27,7 @@ class ScullerError(Exception):
 
 
 def _shortened(fault: str) -> str:
-    """Keeps both ends, since a long value stands between the key and the way out."""
+    """Keeps both ends: the key comes before a long value, and the advice after it."""
     if len(fault) <= _LONGEST_FAULT:
         return fault
     return f"{fault[:300]} ... {fault[-300:]}"
@@ -52,7 +52,7 @@ class StoppedError(ScullerError):
 
 
 class AlreadyReportedError(ScullerError):
-    """Another of the run's processes has shown the error."""
+    """Another process of this run has already printed the error."""
 
     def __init__(self, exit_code: int) -> None:
         super().__init__()
@@ -75,6 +75,6 @@ class Faults(list[str]):
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of another library's error, to quote in one of ours."""
+    """The first line of another library's error, to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(". ") if lines else type(error).__name__

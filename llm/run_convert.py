@@ -1,4 +1,4 @@
-"""Converts a model's layout: `python run_convert.py --model_name_or_path IN --output_dir OUT`."""
+"""Converts a model's format: `python run_convert.py --model_name_or_path IN --output_dir OUT`."""
 
 import logging
 import sys
@@ -8,17 +8,18 @@ from pathlib import Path
 if not __package__:  # run as a script, it uses the code beside it, installed or not
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from llm.arguments.commands import manual
-from llm.arguments.commands.convert import CONVERT_CLASSES, ConvertArgument, parse_convert
+from llm.arguments.commands.convert import ConvertArgument, parse_convert
 from llm.arguments.commands.preprocess import TokenizerArgument
-from llm.console import return_freed_memory, run_command
+from llm.console import command_main, return_freed_memory
 from llm.outputs import Output
 from llm.reporting import record
 
 logger = logging.getLogger("llm.run_convert")  # not `__name__`, which a script loses
 
 
-def start(args: ConvertArgument, files: TokenizerArgument) -> None:
+def start(words: Sequence[str]) -> None:
+    return_freed_memory()
+    args, files = parse_convert(words)
     with (output := Output("convert", args, files)).claimed():
         convert(args, files, output)
 
@@ -40,13 +41,7 @@ def convert(args: ConvertArgument, files: TokenizerArgument, output: Output) -> 
     logger.info(f"Converted from {converter.layout} to {converter.saver}, in {output.path}.")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    if manual.printed_help("convert", CONVERT_CLASSES, words):
-        return 0
-    return_freed_memory()
-    return run_command(lambda: start(*parse_convert(words)))
-
+main = command_main("convert", start)
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -11,9 +11,8 @@ if not __package__:  # run as a script, it uses the code beside it, installed or
 
 from llm.arguments import InferenceArgument, TaskArgument
 from llm.arguments.base import warn_unused
-from llm.arguments.commands import manual
-from llm.arguments.commands.evaluate import EVAL_CLASSES, EvalOutputArgument, parse_eval
-from llm.console import reuse_freed_memory, run_command
+from llm.arguments.commands.evaluate import EvalOutputArgument, parse_eval
+from llm.console import command_main, reuse_freed_memory
 from llm.parallel.launch import run_on_all_ranks
 
 logger = logging.getLogger("llm.run_eval")  # not `__name__`, which a script loses
@@ -57,22 +56,17 @@ def evaluate(
         print(report, flush=True)
     for fallback in report.fallbacks:
         logger.warning(fallback)
-    speed = f" at {report.usage['tokens_per_second']:,.0f} tokens/s" * bool(engine.usage.seconds)
+    speed = f" at {report.usage['tokens_per_second']:,.0f} tokens/s" if engine.usage.seconds else ""
     logger.info(f"Done{speed}. The results are in {output.path}.")
 
 
 def start(words: Sequence[str]) -> None:
+    reuse_freed_memory()
     model, tasks, args = parse_eval(words)
     run_on_all_ranks(lambda: evaluate(model, tasks, args), ["eval", *words], args, model.device)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    if manual.printed_help("eval", EVAL_CLASSES, words):
-        return 0
-    reuse_freed_memory()
-    return run_command(lambda: start(words))
-
+main = command_main("eval", start)
 
 if __name__ == "__main__":
     sys.exit(main())

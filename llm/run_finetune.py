@@ -9,10 +9,9 @@ if not __package__:  # run as a script, it uses the code beside it, installed or
 
 from llm import run_quant
 from llm.arguments import DataArgument, GenerateArgument, ModelArgument, TrainingArguments
-from llm.arguments.commands import manual
-from llm.arguments.commands.finetune import FINETUNE_CLASSES, FinetuneConfig, parse_finetune
+from llm.arguments.commands.finetune import FinetuneConfig, parse_finetune
 from llm.arguments.methods import saves_memory
-from llm.console import return_freed_memory, reuse_freed_memory, run_command
+from llm.console import command_main, return_freed_memory, reuse_freed_memory
 from llm.parallel.launch import run_on_all_ranks
 
 
@@ -66,12 +65,7 @@ def start(words: Sequence[str]) -> None:
     run_on_all_ranks(lambda: dispatch(run), ["finetune", *words], run.training, run.training.device)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    if manual.printed_help("finetune", FINETUNE_CLASSES, words):
-        return 0
-    return run_command(lambda: start(words))
-
+main = command_main("finetune", start)
 
 if __name__ == "__main__":
     sys.exit(main())

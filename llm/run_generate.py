@@ -11,9 +11,8 @@ if not __package__:  # run as a script, it uses the code beside it, installed or
 
 from llm.arguments import GenerateArgument, InferenceArgument
 from llm.arguments.base import warn_unused
-from llm.arguments.commands import manual
-from llm.arguments.inference import GENERATE_CLASSES, PromptArgument, parse_generate
-from llm.console import reuse_freed_memory, run_command
+from llm.arguments.commands.generate import PromptArgument, parse_generate
+from llm.console import command_main, reuse_freed_memory
 
 logger = logging.getLogger("llm.run_generate")  # not `__name__`, which a script loses
 
@@ -44,10 +43,12 @@ def generate(model_args: InferenceArgument, args: PromptArgument, gen: GenerateA
             file = PromptFile(args, load_saved_columns(loader.tokenizer, result or ""))
         if output and file:
             output.check_inputs(("dataset_name_or_path", path) for path in file.source.files)
-        idle = [("seed", "the choice is greedy")] * (gen.is_greedy and gen.is_non_default("seed"))
+        unused = [*loader.unused(), *args.unused(), *gen.unused()]
+        if gen.is_greedy and gen.is_non_default("seed"):
+            unused.append(("seed", "decoding is greedy"))
         if not file and model_args.is_non_default("batch_size"):
-            idle.append(("batch_size", "there is no data"))
-        warn_unused([*loader.unused(), *args.unused(), *gen.unused(), *idle])
+            unused.append(("batch_size", "there is no data"))
+        warn_unused(unused)
 
         predictor = Predictor(
             loader.load(),
@@ -85,13 +86,12 @@ def generate(model_args: InferenceArgument, args: PromptArgument, gen: GenerateA
         )
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    if manual.printed_help("generate", GENERATE_CLASSES, words):
-        return 0
+def start(words: Sequence[str]) -> None:
     reuse_freed_memory()
-    return run_command(lambda: generate(*parse_generate(words)))
+    generate(*parse_generate(words))
 
+
+main = command_main("generate", start)
 
 if __name__ == "__main__":
     sys.exit(main())

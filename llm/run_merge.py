@@ -9,16 +9,17 @@ if not __package__:  # run as a script, it uses the code beside it, installed or
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
 from llm.arguments.base import warn_unused
-from llm.arguments.commands import manual
 from llm.arguments.commands.merge import MergeArgument, parse_merge
-from llm.console import return_freed_memory, run_command
+from llm.console import command_main, return_freed_memory
 from llm.outputs import Output
 from llm.reporting import record
 
 logger = logging.getLogger("llm.run_merge")  # not `__name__`, which a script loses
 
 
-def start(args: MergeArgument) -> None:
+def start(words: Sequence[str]) -> None:
+    return_freed_memory()
+    args = parse_merge(words)
     with (output := Output("merge", args)).claimed():
         merge(args, output)
 
@@ -38,8 +39,10 @@ def merge(args: MergeArgument, output: Output) -> None:
         disable_progress_bar()
     started, merger = record.now(), Merger(args)
     check_upload(args)
-    idle = [("device", "the base is float")] * (args.is_non_default("device") and not merger.packed)
-    warn_unused([*args.unused(), *idle])
+    unused = dict(args.unused())
+    if args.is_non_default("device") and not merger.packed:
+        unused["device"] = "the base model is not quantized"
+    warn_unused(unused.items())
     for fallback in merger.fallbacks:
         logger.warning(fallback)
     sources = args.to_model_args()
@@ -73,13 +76,7 @@ def merge(args: MergeArgument, output: Output) -> None:
     upload(output, args)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    if manual.printed_help("merge", [MergeArgument], words):
-        return 0
-    return_freed_memory()
-    return run_command(lambda: start(parse_merge(words)))
-
+main = command_main("merge", start)
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -9,15 +9,13 @@ from pathlib import Path
 if not __package__:  # run as a script, it uses the code beside it, installed or not
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from llm.arguments.commands import manual
 from llm.arguments.commands.preprocess import (
-    PREPROCESS_CLASSES,
     PreprocessArgument,
     TokenizerArgument,
     parse_preprocess,
 )
 from llm.arguments.paths import resolve_path
-from llm.console import run_command
+from llm.console import command_main
 from llm.outputs import FileOutput
 
 logger = logging.getLogger("llm.run_preprocess")  # not `__name__`, which a script loses
@@ -34,7 +32,7 @@ class IndexedOutput(FileOutput):
         self.stems = [name.removesuffix(".bin") for name in self.names[:: len(suffixes)]]
 
     def is_ours(self, file: Path) -> bool:
-        """We write the very bytes that Megatron does, so any pair in its format counts."""
+        """Our files are identical to Megatron's, so any pair in its format counts as ours."""
         if file.suffix == ".meta":
             with suppress(OSError), file.open("rb") as meta:
                 return b"sculler-corpus" in meta.read(32)
@@ -44,7 +42,8 @@ class IndexedOutput(FileOutput):
         return False
 
 
-def run(args: PreprocessArgument, files: TokenizerArgument) -> None:
+def start(words: Sequence[str]) -> None:
+    args, files = parse_preprocess(words)
     with (output := IndexedOutput(args, files)).claimed():
         # These take seconds to import, so they wait until the arguments are known to be good.
         from llm.data.indexed.documents import training_sources
@@ -63,12 +62,7 @@ def run(args: PreprocessArgument, files: TokenizerArgument) -> None:
     )
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    if manual.printed_help("preprocess", PREPROCESS_CLASSES, words):
-        return 0
-    return run_command(lambda: run(*parse_preprocess(words)))
-
+main = command_main("preprocess", start)
 
 if __name__ == "__main__":
     sys.exit(main())

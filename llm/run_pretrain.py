@@ -7,10 +7,9 @@ from pathlib import Path
 if not __package__:  # run as a script, it uses the code beside it, installed or not
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from llm.arguments.commands import manual
-from llm.arguments.commands.pretrain import PRETRAIN_CLASSES, PretrainConfig, parse_pretrain
+from llm.arguments.commands.pretrain import PretrainConfig, parse_pretrain
 from llm.arguments.methods import saves_memory
-from llm.console import return_freed_memory, reuse_freed_memory, run_command
+from llm.console import command_main, return_freed_memory, reuse_freed_memory
 from llm.parallel.launch import run_on_all_ranks
 
 
@@ -46,12 +45,7 @@ def start(words: Sequence[str]) -> None:
     run_on_all_ranks(lambda: pretrain(run), ["pretrain", *words], run.training, run.training.device)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    if manual.printed_help("pretrain", PRETRAIN_CLASSES, words):
-        return 0
-    return run_command(lambda: start(words))
-
+main = command_main("pretrain", start)
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -8,10 +8,9 @@ from pathlib import Path
 if not __package__:  # run as a script, it uses the code beside it, installed or not
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from llm.arguments.commands import manual
-from llm.arguments.commands.finetune import FINETUNE_CLASSES, FinetuneConfig, parse_finetune
+from llm.arguments.commands.finetune import FinetuneConfig, parse_quant
 from llm.arguments.launch import is_first_process
-from llm.console import reuse_freed_memory, run_command
+from llm.console import command_main, reuse_freed_memory
 from llm.outputs import Output
 from llm.parallel.launch import run_on_all_ranks
 
@@ -54,16 +53,11 @@ def quantize(run: FinetuneConfig) -> None:
 
 
 def start(words: Sequence[str]) -> None:
-    run = parse_finetune(words, must_quantize=True)
+    run = parse_quant(words)
     run_on_all_ranks(lambda: quantize(run), ["quant", *words], run.training, run.training.device)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    if manual.printed_help("quant", FINETUNE_CLASSES, words):
-        return 0
-    return run_command(lambda: start(words))
-
+main = command_main("quant", start)
 
 if __name__ == "__main__":
     sys.exit(main())

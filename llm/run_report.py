@@ -1,4 +1,4 @@
-"""Lays runs side by side: `python run_report.py FOLDER`, or `--compare RUN RUN`."""
+"""Shows runs side by side: `python run_report.py FOLDER`, or `--compare RUN RUN`."""
 
 import logging
 import sys
@@ -8,10 +8,9 @@ from pathlib import Path
 if not __package__:  # run as a script, it uses the code beside it, installed or not
     sys.path[0] = str(Path(__file__).resolve().parents[1])
 
-from llm.arguments.commands import manual
-from llm.arguments.commands.report import SummaryArgument, parse_report
+from llm.arguments.commands.report import parse_report
 from llm.arguments.paths import resolve_path
-from llm.console import run_command
+from llm.console import command_main
 from llm.outputs import Output
 from llm.reporting import page, text
 from llm.reporting.compare_runs import RunComparison
@@ -21,7 +20,8 @@ from llm.reporting.tables import tables_of
 logger = logging.getLogger("llm.run_report")  # not `__name__`, which a script loses
 
 
-def start(args: SummaryArgument) -> None:
+def start(words: Sequence[str]) -> None:
+    args = parse_report(words)
     folders = list(map(resolve_path, args.input_dir or ()))
     if args.compare:
         comparison = RunComparison(list(map(resolve_path, args.compare)))
@@ -50,12 +50,7 @@ def report(folders: Sequence[Path], output: Output | None = None) -> None:
         logger.info(f"The page is {output.path / 'report.html'}.")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    if manual.printed_help("report", [SummaryArgument], words):
-        return 0
-    return run_command(lambda: start(parse_report(words)))
-
+main = command_main("report", start)
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -11,9 +11,8 @@ if not __package__:  # run as a script, it uses the code beside it, installed or
 
 from llm import run_report
 from llm.arguments.base import warn_unused
-from llm.arguments.commands import manual
 from llm.arguments.commands.sweep import SweepArgument, parse_sweep
-from llm.console import run_command
+from llm.console import command_main
 from llm.display import print_sanitized
 from llm.errors import ScullerError
 from llm.outputs import Output
@@ -22,18 +21,19 @@ from llm.sweeping.jobs import SweepPlan
 logger = logging.getLogger("llm.run_sweep")  # not `__name__`, which a script loses
 
 
-def start(args: SweepArgument) -> None:
-    planner = SweepPlan(args)
-    output = Output("sweep", args, path=planner.root)
+def start(words: Sequence[str]) -> None:
+    args = parse_sweep(words)
+    plan = SweepPlan(args)
+    output = Output("sweep", args, path=plan.root)
     if args.dry_run:
         output.check(resumes=True)
     with nullcontext() if args.dry_run else output.claimed(resumes=True):
-        sweep(args, planner, output)
+        sweep(args, plan, output)
 
 
-def sweep(args: SweepArgument, planner: SweepPlan, output: Output) -> None:
+def sweep(args: SweepArgument, plan: SweepPlan, output: Output) -> None:
     warn_unused(args.unused())
-    for remark in planner.remarks:
+    for remark in plan.remarks:
         logger.info(remark)
 
     # These take seconds to import, so they wait until the arguments are known to be good.
@@ -41,14 +41,15 @@ def sweep(args: SweepArgument, planner: SweepPlan, output: Output) -> None:
     from llm.sweeping.runner import SweepRunner
     from llm.training.signals import StopRequest
 
-    jobs = SweepRunner(planner, output)
-    check(planner, jobs.waiting, jobs.measures())
+    jobs = SweepRunner(plan, output)
+    check(plan, jobs.waiting, jobs.measures())
     logger.info(f"All configs are good. {len(jobs.done)} jobs have finished already.")
     for warning in jobs.outdated():
         logger.warning(warning)
     if args.dry_run:
         for job in jobs.waiting:
-            print_sanitized(f"{job.name}: {job.verb}{', if it is the best' * job.is_for_best}")
+            condition = ", if it is the best" if job.is_for_best else ""
+            print_sanitized(f"{job.name}: {job.command}{condition}")
         return
     stop = StopRequest()
     with stop.listening():
@@ -57,16 +58,11 @@ def sweep(args: SweepArgument, planner: SweepPlan, output: Output) -> None:
     if jobs.unranked:
         raise ScullerError(f"Nothing is exported. {jobs.unranked}")
     if jobs.failed:
-        names = ", ".join(f"{job.name} ({job.verb})" for job in jobs.failed)
-        raise ScullerError(f"These failed: {names}. Mend them, and run the same command again.")
+        names = ", ".join(f"{job.name} ({job.command})" for job in jobs.failed)
+        raise ScullerError(f"These failed: {names}. Fix them, and run the same command again.")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
-    if manual.printed_help("sweep", [SweepArgument], words):
-        return 0
-    return run_command(lambda: start(parse_sweep(words)))
-
+main = command_main("sweep", start)
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -1,4 +1,8 @@
-"""The argument dataclasses. Importing them loads neither torch nor transformers."""
+"""The argument dataclasses. Importing them loads neither torch nor transformers.
+
+`parsing` reads config files and flags into them, `compat` translates other tools' keys first,
+and `commands` holds each command's own arguments and the rules that span its classes.
+"""
 
 from llm.arguments.data import DataArgument
 from llm.arguments.generate import GenerateArgument

@@ -1,4 +1,4 @@
-"""A model's shape, in Megatron's words, for pre-training without a model's config."""
+"""A model's architecture in Megatron's terms, for pre-training without a config.json."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, fields
@@ -24,64 +24,105 @@ _ONLY_LLAMA = (
 
 @dataclass(kw_only=True)
 class ArchitectureArgument(Arguments):
-    """A Llama-like or GPT-2-like model to start from scratch. Beside a model, they must agree."""
+    """A new Llama-like or GPT-2-like model. If `model_name_or_path` is set, they must match it."""
 
-    num_layers: int | None = option(None, "Decoder layers.", at_least=1, at_most=limits.MAX_LAYERS)
-    hidden_size: int | None = option(None, "The width.", at_least=1, at_most=limits.MAX_WIDTH)
-    num_attention_heads: int | None = option(
-        None, "Query heads.", at_least=1, at_most=limits.MAX_WIDTH
+    num_layers: int | None = option(
+        None, "The number of decoder layers.", at_least=1, at_most=limits.MAX_LAYERS
     )
-    num_query_groups: int | None = option(None, "Key heads. Unset: as many.", at_least=1)
+    hidden_size: int | None = option(
+        None, "The size of the hidden states.", at_least=1, at_most=limits.MAX_WIDTH
+    )
+    num_attention_heads: int | None = option(
+        None, "The number of attention (query) heads.", at_least=1, at_most=limits.MAX_WIDTH
+    )
+    num_query_groups: int | None = option(
+        None,
+        "The number of key and value heads, for grouped-query attention. If unset, equal to "
+        "`num_attention_heads`.",
+        at_least=1,
+    )
     kv_channels: int | None = option(
         None,
-        "A head's size. Unset: the width over the heads.",
+        "The size of each attention head. If unset, `hidden_size` / `num_attention_heads`.",
         at_least=2,
         at_most=limits.MAX_WIDTH,
     )
     ffn_hidden_size: int | None = option(
         None,
-        "The MLP's width. Unset: 4 times the width, or under `swiglu` two thirds of that.",
+        "The inner size of the MLP. If unset, 4 x `hidden_size`, or two thirds of that with "
+        "`swiglu`.",
         at_least=1,
         at_most=limits.MAX_WIDTH,
     )
     hidden_dim_multiplier: float | None = option(
-        None, "A factor on those two thirds.", above=0, at_most=100
+        None, "With `swiglu`, multiply the default `ffn_hidden_size` by this.", above=0, at_most=100
     )
     multiple_of: int | None = option(
         None,
-        "They are rounded up to a multiple of this. Unset: down to one of 64.",
+        "With `swiglu`, round the default `ffn_hidden_size` up to a multiple of this. If unset, it "
+        "is rounded down to a multiple of 64.",
         at_least=1,
         at_most=limits.MAX_WIDTH,
     )
-    swiglu: bool = option(True, "A gated MLP, and not GELU.")
-    normalization: str = option("RMSNorm", "The norms.", ("RMSNorm", "LayerNorm"))
-    norm_epsilon: float = option(1e-5, "Their epsilon.", above=0)
-    position_embedding_type: str = option("rope", "The positions.", ("rope", "learned_absolute"))
-    rotary_base: float = option(10000.0, "RoPE's base.", above=1)
-    max_position_embeddings: int | None = option(
-        None, "Unset: `max_seq_length`.", at_least=1, at_most=2**30
+    swiglu: bool = option(
+        True, "Use a gated MLP (SwiGLU), as Llama does. If false, the MLP uses GELU, as in GPT-2."
     )
-    add_bias_linear: bool = option(False, "A bias on every linear layer but the head.")
-    add_qkv_bias: bool = option(False, "One on queries, keys and values, as Qwen has.")
-    untie_embeddings_and_output_weights: bool = option(False, "Give the head its own weight.")
+    normalization: str = option(
+        "RMSNorm", "The type of the normalization layers.", ("RMSNorm", "LayerNorm")
+    )
+    norm_epsilon: float = option(1e-5, "The epsilon of the normalization layers.", above=0)
+    position_embedding_type: str = option(
+        "rope",
+        "The type of position embedding: rotary (RoPE) or learned.",
+        ("rope", "learned_absolute"),
+    )
+    rotary_base: float = option(
+        10000.0, "The base (theta) of the rotary position embedding.", above=1
+    )
+    max_position_embeddings: int | None = option(
+        None,
+        "The longest sequence that the model accepts. If unset, `max_seq_length`.",
+        at_least=1,
+        at_most=2**30,
+    )
+    add_bias_linear: bool = option(
+        False, "Add a bias to every linear layer except the output head."
+    )
+    add_qkv_bias: bool = option(
+        False, "Add a bias to the query, key and value projections, as Qwen does."
+    )
+    untie_embeddings_and_output_weights: bool = option(
+        False, "Give the output head its own weight instead of sharing the input embedding's."
+    )
     vocab_size: int | None = option(
-        None, "Before padding. Unset: the tokenizer's.", at_least=1, at_most=2**24
+        None,
+        "The vocabulary size before padding. If unset, the tokenizer's size.",
+        at_least=1,
+        at_most=2**24,
     )
     make_vocab_size_divisible_by: int = option(
         128,
-        "It is padded to a multiple of this, times `tensor_parallel_degree`.",
+        "Pad the vocabulary to a multiple of this number times `tensor_parallel_degree`.",
         at_least=1,
         at_most=2**16,
     )
     init_method_std: float = option(
         0.02,
-        "The weights' deviation at the start. A block's last layer has it over sqrt(2 x layers).",
+        "The standard deviation of the initial weights. For the output projections of attention "
+        "and the MLP it is divided by sqrt(2 x `num_layers`).",
         above=0,
         at_most=1,
     )
-    norm_init_weight: float = option(1.0, "The norms' gain at the start.")
-    attention_dropout: float = option(0.0, "Dropout on attention's weights.", at_least=0, below=1)
-    hidden_dropout: float = option(0.0, "On a block's output; GPT-2 alone.", at_least=0, below=1)
+    norm_init_weight: float = option(1.0, "The initial weight of the normalization layers.")
+    attention_dropout: float = option(
+        0.0, "The dropout probability of the attention weights.", at_least=0, below=1
+    )
+    hidden_dropout: float = option(
+        0.0,
+        "The dropout probability of each block's output. Only for GPT-2-like models.",
+        at_least=0,
+        below=1,
+    )
 
     @property
     def given(self) -> list[str]:
@@ -100,7 +141,7 @@ class ArchitectureArgument(Arguments):
         return width + -width % self.multiple_of if self.multiple_of else max(width // 64, 1) * 64
 
     def faults(self, length: int) -> Iterator[str]:
-        """The rules of a model that is built from these alone."""
+        """Checks a model that is built from these fields alone, for samples of `length` tokens."""
         if missing := [name for name in _REQUIRED if not getattr(self, name)]:
             yield f"There is no model. Set model_name_or_path, or {', '.join(missing)}."
             return
@@ -125,5 +166,6 @@ class ArchitectureArgument(Arguments):
             yield f"max_position_embeddings is below the {length} tokens of a sample. Raise it."
 
     def unused(self) -> Iterator[tuple[str, str]]:
-        for name in ("hidden_dim_multiplier", "multiple_of") if self.ffn_hidden_size else ():
-            yield from [(name, "ffn_hidden_size is set")] * self.is_non_default(name)
+        for name in ("hidden_dim_multiplier", "multiple_of"):
+            if self.ffn_hidden_size and self.is_non_default(name):
+                yield name, "ffn_hidden_size is set"

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import Field
 from typing import Any, Self
 
@@ -32,21 +32,24 @@ def option(
     *,
     secret: bool = False,
     verbatim: bool = False,
+    check: Callable[[Any], None] | None = None,
     **bounds: float,
 ) -> Any:
-    """A field. `bounds` may be at_least, above, at_most and below; a list's are for its items.
+    """Declares a field, with its default, its text for `--help`, and the values that it takes.
 
-    A secret is never shown, and a verbatim list's text is never split at commas.
+    `bounds` may be at_least, above, at_most and below. For a list they apply to each item.
+    A `secret` value is never shown. The text of a `verbatim` list is never split at commas.
+    `check` is any further rule for a value. It raises a LimitError that states the rule.
     """
-    kinds = {"secret": secret, "verbatim": verbatim}
+    kinds = {"secret": secret, "verbatim": verbatim, "check": check}
     metadata = {"help": help, "choices": choices, "bounds": bounds, **kinds}
     return dataclasses.field(default=default, metadata=metadata, repr=not secret)
 
 
 def same_as(cls: type, name: str) -> Any:
-    """A field that means what it means in another class."""
+    """Declares a field with the same default, help and bounds as a field of another class."""
     field = next(field for field in dataclasses.fields(cls) if field.name == name)
-    metadata = {**field.metadata, "as_in": True}
+    metadata = {**field.metadata, "same_as": True}
     return dataclasses.field(default=field.default, metadata=metadata, repr=field.repr)
 
 
@@ -72,11 +75,11 @@ class Arguments:
             raise InputError(*faults)
 
     def is_set(self, name: str) -> bool:
-        """Whether the user gave this field, even if at its default."""
+        """Whether the user gave this field, even at its default, or another field changed it."""
         return self.was_given(name) or self.is_non_default(name)
 
     def was_given(self, name: str) -> bool:
-        """The same, but false where it only follows from another field."""
+        """Whether the user gave this field. It is false if another field only implied it."""
         return name in vars(self)["_given"]
 
     def is_non_default(self, name: str) -> bool:
@@ -98,12 +101,25 @@ class Arguments:
         return record
 
     def unused(self) -> Iterator[tuple[str, str]]:
-        """The fields that are set but have no effect beside the others, each with the reason."""
+        """Yields each field that is set but has no effect in this combination, with the reason."""
         return iter(())
 
     def _resolve(self) -> Iterator[str]:
-        """Fills in the fields that follow from others, and yields the rules that they break."""
+        """Fills in the fields that others imply, and yields a message for each broken rule."""
         return iter(())
+
+
+class UnusedReasons(dict[str, str]):
+    """Maps fields to the reason why they would have no effect. The last reason given counts."""
+
+    def unless(self, applies: object, reason: str, *names: str) -> None:
+        """Gives these fields the reason, unless `applies` is true."""
+        if not applies:
+            self.update(dict.fromkeys(names, reason))
+
+    def of(self, args: Arguments) -> Iterator[tuple[str, str]]:
+        """The entries for the fields of `args` that are not at their defaults."""
+        return ((name, reason) for name, reason in self.items() if args.is_non_default(name))
 
 
 def validate_value(field: Field[Any], value: Any) -> Any:
@@ -130,6 +146,8 @@ def _check_item(field: Field[Any], item: Any) -> None:
     for rule, bound in field.metadata.get("bounds", {}).items():
         if not _BOUNDS[rule](item, bound):
             raise LimitError(f"must be {rule.replace('_', ' ')} {bound:,}")
+    if check := field.metadata.get("check"):
+        check(item)
     if isinstance(item, int | float):
         values.check_size(item)
     elif isinstance(item, str) and is_hub_token(item) and not field.metadata.get("secret"):

@@ -1,4 +1,4 @@
-"""Each step's batch size and first sample, under Megatron's ramp."""
+"""Each step's batch size and first sample, with Megatron's batch size ramp-up."""
 
 import bisect
 
@@ -20,15 +20,15 @@ class BatchRampup:
 
     @property
     def steps(self) -> int:
-        """Those whose batch is not yet full."""
+        """The number of steps whose batch is not yet at its full size."""
         return len(self._starts) - 1
 
     def consumed(self, steps: int) -> int:
-        """The samples in the first so many steps."""
+        """The number of samples in the first `steps` steps."""
         return self._starts[min(steps, self.steps)] + max(steps - self.steps, 0) * self.full
 
     def samples(self, step: int) -> range:
-        """Those of one step, counted from 0."""
+        """The indices of the samples in one step. Steps count from 0."""
         return range(self.consumed(step), self.consumed(step + 1))
 
     def steps_within(self, samples: int) -> int:

@@ -22,28 +22,43 @@ def is_repo_id(name: str) -> bool:
 class HubArgument(Arguments):
     """The fields that every command with a model and a result has."""
 
-    push_to_hub: bool = option(False, "Upload the saved result to the Hugging Face hub.")
-    hub_model_id: str | None = option(None, "The repository there, as `owner/name`.")
-    hub_private_repo: bool = option(True, "Create it private, and refuse one that is public.")
+    push_to_hub: bool = option(False, "Upload the saved model or adapter to the Hugging Face hub.")
+    hub_model_id: str | None = option(
+        None, "The Hugging Face repository to upload to, as `owner/name`."
+    )
+    hub_private_repo: bool = option(
+        True, "Create the Hugging Face repository as private, and refuse to upload to a public one."
+    )
     hub_token: str | None = option(
-        None, "For uploads and gated models. Unset: `HF_TOKEN`, or the saved login.", secret=True
+        None,
+        "A Hugging Face access token, for uploads and gated models. If unset, `HF_TOKEN` or the "
+        "saved login is used.",
+        secret=True,
     )
 
     from_aistudio: bool = option(False, "Download models, tokenizers and adapters from AI Studio.")
-    save_to_aistudio: bool = option(False, "Upload the saved result to AI Studio.")
-    aistudio_repo_id: str | None = option(None, "The repository there, as `owner/name`.")
-    aistudio_repo_private: bool = option(True, "Create it private, and refuse one that is public.")
+    save_to_aistudio: bool = option(False, "Upload the saved model or adapter to AI Studio.")
+    aistudio_repo_id: str | None = option(
+        None, "The AI Studio repository to upload to, as `owner/name`."
+    )
+    aistudio_repo_private: bool = option(
+        True, "Create the AI Studio repository as private, and refuse to upload to a public one."
+    )
     aistudio_repo_license: str = option(
-        "Apache License 2.0", "The license to create it with. Unset: none is sent."
+        "Apache License 2.0",
+        "The license of a new AI Studio repository. It is sent only if you set this key.",
     )
     aistudio_token: str | None = option(
         None,
-        "For uploads and private models. Unset: `AISTUDIO_ACCESS_TOKEN`, or the saved login.",
+        "An AI Studio access token, for uploads and private models. If unset, "
+        "`AISTUDIO_ACCESS_TOKEN` or the saved login is used.",
         secret=True,
     )
 
     upload_system_prompt: bool = option(
-        True, "False takes the tuning's `default_system` out of the uploaded files."
+        True,
+        "If false, the `default_system` prompt that the model was tuned with is removed from the "
+        "uploaded files.",
     )
 
     def _resolve(self) -> Iterator[str]:

@@ -21,7 +21,7 @@ class Host(NamedTuple):
 
 
 def world_size() -> int:
-    """The run's processes, as the launcher tells it before they have joined."""
+    """The number of processes, from the launcher's environment. It needs no process group."""
     return int(os.environ.get("WORLD_SIZE", 1))
 
 
@@ -38,14 +38,20 @@ class LaunchArgument(Arguments):
     """Starts a process for each device, in place of `torchrun`."""
 
     nproc_per_node: int | None = option(
-        None, "Processes to start on each node.", at_least=1, at_most=limits.MAX_PROCESSES_PER_NODE
+        None,
+        "The number of processes to start on each node, usually one per GPU.",
+        at_least=1,
+        at_most=limits.MAX_PROCESSES_PER_NODE,
     )
     hostfile: str | None = option(
-        None, "A line `ADDRESS slots=N` for each node. Run the same command on each."
+        None,
+        "For several nodes: a file with one line `ADDRESS slots=N` per node. Run the same command "
+        "on every node.",
     )
     master_port: int = option(
         29500,
-        "Under `hostfile`, the first node's port. Each holds the next too.",
+        "With `hostfile`, the port on which the first node listens. Every node also reserves the "
+        "next port.",
         at_least=1,
         at_most=65534,
     )
@@ -76,7 +82,7 @@ class LaunchArgument(Arguments):
 
 
 def _read_hosts(name: str, slots: int | None) -> list[Host]:
-    """`slots` takes the place of each line's own."""
+    """Reads a hostfile. If `slots` is given, it overrides the count on each line."""
     if not resolve_path(name).is_file():
         raise InputError(f"hostfile = {name!r}: no such file.")
     hosts: dict[str, Host] = {}

@@ -1,4 +1,4 @@
-"""Upper limits on arguments, far above real use. They turn a typo into an error, not a hang."""
+"""Upper limits on arguments, far above real use. A typo then gives an error, not a hang."""
 
 import json
 from typing import Any

@@ -4,6 +4,7 @@ import importlib.util
 from collections.abc import Iterator
 from typing import Any
 
+from llm.arguments.base import UnusedReasons
 from llm.arguments.parallel_dims import parallel_method_faults, unused_parallel_model_keys
 
 BLOCKWISE = ("nf4", "fp4")
@@ -21,7 +22,7 @@ _CHUNKING = ("recompute_method", "recompute_num_layers")
 _RECOMPUTE = ("recompute_granularity", "no_recompute_layers", "recompute_use_reentrant", *_CHUNKING)
 _VOCABULARY = ("new_special_tokens", "new_tokens", "resize_vocab")
 
-# A field, those that imply it, and whether a `false` beside them is a fault.
+# A switch, the fields that turn it on, and whether setting it to false with them is an error.
 _IMPLIED = (
     ("lora", ("lora_path", "adalora", "longlora"), True),
     ("lora", (*_VARIANTS, "lora_plus_scale"), False),
@@ -29,7 +30,7 @@ _IMPLIED = (
     ("resize_vocab", ("new_special_tokens", "new_tokens"), True),
     ("shift_attn", ("longlora",), False),
 )
-# A field, those that it cannot go with, and the reason.
+# A field, those that it cannot be combined with, and the reason.
 _CONFLICTS = (
     ("prefix_tuning", ("lora",), "PEFT saves one kind of adapter at a time"),
     ("prefix_tuning", ("shift_attn",), "only the first group of tokens would see the prefix"),
@@ -44,7 +45,11 @@ _CONFLICTS = (
         "the added layers are trained in full, and saved in a whole float model",
     ),
     ("llamapro_num_new_blocks", ("freeze_trainable_layers",), "each chooses the layers to train"),
-    ("adalora", ("use_dora", "pissa", "rslora"), "AdaLoRA has its own factors, start and scale"),
+    (
+        "adalora",
+        ("use_dora", "pissa", "rslora"),
+        "AdaLoRA has its own factors, initialization and scale",
+    ),
     ("adalora", ("lora_path",), "a saved adapter's ranks are fixed"),
 )
 
@@ -62,7 +67,9 @@ def resolve(args: Any) -> Iterator[str]:
                 yield f"{cause} is given, but {name} is false. Set {name}, or remove {cause}."
     for name, others, reason in _CONFLICTS:
         if getattr(args, name) and (other := next((o for o in others if getattr(args, o)), None)):
-            pair = " cannot go with ".join(labels.get(each, each) for each in (name, other))
+            pair = " cannot be combined with ".join(
+                labels.get(each, each) for each in (name, other)
+            )
             yield f"{pair}: {reason}. Remove one."
     for name in ("lora_target", "freeze_trainable_modules"):
         names = getattr(args, name)
@@ -77,9 +84,6 @@ def resolve(args: Any) -> Iterator[str]:
         )
     if args.adalora and (args.adalora_init_r or args.lora_rank + 1) <= args.lora_rank:
         yield f"adalora_init_r = {args.adalora_init_r}: must be above lora_rank, to prune from."
-    for name in ("adalora_tinit", "adalora_tfinal"):
-        if (steps := getattr(args, name)) > 1 and steps != int(steps):
-            yield f"{name} = {steps}: must be a whole number, or a share below 1."
     if min(args.no_recompute_layers or [0]) < 0:
         yield f"no_recompute_layers = {args.no_recompute_layers}: layers count from 0."
     if args.recompute_method == "block" and not args.is_set("recompute_num_layers"):
@@ -104,7 +108,7 @@ def resolve_weight_quantization(args: Any) -> Iterator[str]:
 
 
 def saves_memory(args: Any, training: Any) -> bool:
-    """Whether the run trades time for memory, by making in each layer what it frees again."""
+    """Whether the run trades time for memory, with gradient checkpointing or QLoRA."""
     return bool(training.recompute or args.weight_quantize_algo)
 
 
@@ -117,7 +121,7 @@ def bitsandbytes_fault(subject: str) -> str | None:
 def conflicts(args: Any, training: Any) -> Iterator[str]:
     """The rules that a ModelArgument and a TrainingArguments break together."""
     if args.weight_quantize_algo and training.do_train and not args.has_adapter:
-        yield "weight_quantize_algo packs the weights, which then cannot be trained. Set lora."
+        yield "The weights that weight_quantize_algo quantizes cannot be trained. Set lora."
     if training.use_galore and args.has_adapter:
         yield "use_galore trains the weights themselves, so it takes no adapter. Remove one."
     if args.shift_attn and not training.fast_path:
@@ -126,26 +130,25 @@ def conflicts(args: Any, training: Any) -> Iterator[str]:
 
 
 def unused(args: Any) -> Iterator[tuple[str, str]]:
-    reasons: dict[str, str] = {}
-
-    def unless(applies: object, reason: str, *names: str) -> None:
-        if not applies:
-            reasons.update(dict.fromkeys(names, reason))
-
-    unless(args.pissa, "pissa is off", "pissa_iter")
-    unless(args.adalora, "adalora is off", *_ADALORA)
-    unless(args.neftune, "neftune is off", "neftune_noise_alpha")
+    reasons = UnusedReasons()
+    reasons.unless(args.pissa, "pissa is off", "pissa_iter")
+    reasons.unless(args.adalora, "adalora is off", *_ADALORA)
+    reasons.unless(args.neftune, "neftune is off", "neftune_noise_alpha")
     stretches = args.rope_scaling or args.shift_attn or args.longlora
-    unless(stretches, "rope_scaling and shift_attn are off", "model_max_length")
-    unless(not args.trains_all, "every weight is trained", "additional_target")
+    reasons.unless(stretches, "rope_scaling and shift_attn are off", "model_max_length")
+    reasons.unless(not args.trains_all, "every weight is trained", "additional_target")
     chooses = args.freeze_trainable_layers or args.llamapro_num_new_blocks
-    unless(chooses and not args.lora, "no layers are trained in full", "freeze_trainable_modules")
-    unless(not args.prefix_path, "the adapter in prefix_path has its own", "num_prefix_tokens")
-    unless(args.adapter_field, "there is no lora_path or prefix_path", "allow_other_base")
-    unless(args.prefix_tuning, "prefix_tuning is off", "num_prefix_tokens")
+    reasons.unless(
+        chooses and not args.lora, "no layers are trained in full", "freeze_trainable_modules"
+    )
+    reasons.unless(
+        not args.prefix_path, "the adapter in prefix_path has its own", "num_prefix_tokens"
+    )
+    reasons.unless(args.adapter_field, "there is no lora_path or prefix_path", "allow_other_base")
+    reasons.unless(args.prefix_tuning, "prefix_tuning is off", "num_prefix_tokens")
     own = (*_LORA_SHAPE, "pissa_iter", "additional_target", "freeze_trainable_layers", *_VOCABULARY)
-    unless(not args.lora_path, "the adapter in lora_path has its own", *own)
-    unless(args.lora, "lora is off", *_LORA_SHAPE, "lora_plus_scale", "use_quick_lora")
+    reasons.unless(not args.lora_path, "the adapter in lora_path has its own", *own)
+    reasons.unless(args.lora, "lora is off", *_LORA_SHAPE, "lora_plus_scale", "use_quick_lora")
     for name, reason in reasons.items():
         if args.is_set(name) and getattr(args, name) is not False:
             yield name, reason
@@ -161,14 +164,11 @@ def unused_weight_quantization(args: Any) -> Iterator[tuple[str, str]]:
 
 
 def unused_in_run(args: Any, training: Any, trains: bool) -> Iterator[tuple[str, str]]:
-    """A ModelArgument's fields that this run gives no effect."""
-    idle: dict[str, str] = {}
-    if args.recompute_granularity != "full":
-        idle |= dict.fromkeys(_CHUNKING, "recompute_granularity is not full")
-    if not training.recompute:
-        idle |= dict.fromkeys(_RECOMPUTE, "recompute is off")
-    if not trains:
-        in_training = (*_RECOMPUTE, "neftune", "shift_attn", "lora_plus_scale")
-        idle |= dict.fromkeys(in_training, "nothing is trained")
-    yield from ((name, reason) for name, reason in idle.items() if args.is_non_default(name))
+    """The fields of a ModelArgument that have no effect with these TrainingArguments."""
+    reasons, is_full = UnusedReasons(), args.recompute_granularity == "full"
+    reasons.unless(is_full, "recompute_granularity is not full", *_CHUNKING)
+    reasons.unless(training.recompute, "recompute is off", *_RECOMPUTE)
+    in_training = (*_RECOMPUTE, "neftune", "shift_attn", "lora_plus_scale")
+    reasons.unless(trains, "nothing is trained", *in_training)
+    yield from reasons.of(args)
     yield from unused_parallel_model_keys(args, training)

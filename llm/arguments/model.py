@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from llm.arguments import limits, methods
 from llm.arguments.base import option
 from llm.arguments.hub import HubArgument
+from llm.arguments.parsing import values
 
 
 @dataclass(kw_only=True)
@@ -13,64 +14,108 @@ class ModelArgument(HubArgument):
     """The model, and the method that tunes it."""
 
     model_name_or_path: str | None = option(
-        None, "A Hugging Face model's name or folder. Required."
+        None, "A Hugging Face model, as a hub name or a folder. Required."
     )
-    tokenizer_name_or_path: str | None = option(None, "The tokenizer, if not the model's own.")
+    tokenizer_name_or_path: str | None = option(
+        None, "The tokenizer, as a hub name or a folder. If unset, the model's own."
+    )
     trust_remote_code: bool = option(False, "Allow Python code that comes with the model to run.")
     continue_training: bool = option(
-        False, "Pre-train from the model's weights, or from scratch. Required if it has any."
+        False,
+        "For pre-training: if true, start from the model's weights, and if false, from random "
+        "ones. Required when the model has weights.",
     )
     hidden_dropout_prob: float = option(
-        0.1, "Hidden dropout of GPT-2 and OPT. Unset: the model's own.", at_least=0, below=1
+        0.1,
+        "The hidden dropout of GPT-2 and OPT models. Unless you set it, the model's own value is "
+        "kept.",
+        at_least=0,
+        below=1,
     )
     attention_probs_dropout_prob: float = option(
-        0.1, "Attention dropout of GPT-2 and OPT. Unset: the model's own.", at_least=0, below=1
+        0.1,
+        "The attention dropout of GPT-2 and OPT models. Unless you set it, the model's own value "
+        "is kept.",
+        at_least=0,
+        below=1,
     )
 
-    lora: bool = option(False, "Train a LoRA adapter, not the whole model. Its variants imply it.")
-    lora_rank: int = option(8, "The adapter's rank.", at_least=1, at_most=limits.MAX_WIDTH)
+    lora: bool = option(
+        False,
+        "Train a LoRA adapter instead of the whole model. LoRA's variants, such as `use_dora`, "
+        "turn this on.",
+    )
+    lora_rank: int = option(
+        8, "The rank of the LoRA adapter.", at_least=1, at_most=limits.MAX_WIDTH
+    )
     lora_alpha: float | None = option(
         None,
-        "Updates are scaled by alpha / rank. Unset: twice the rank; under `pissa` the rank, and "
-        "under `rslora` 4.",
+        "LoRA's update is scaled by alpha / rank. If unset, twice the rank; with `pissa` the rank, "
+        "and with `rslora` 4.",
         above=0,
         at_most=limits.MAX_FACTOR,
     )
-    lora_dropout: float = option(0.0, "Dropout on the adapter's input.", at_least=0, below=1)
+    lora_dropout: float = option(
+        0.0, "The dropout probability of the LoRA adapter's input.", at_least=0, below=1
+    )
     lora_target: list[str] | None = option(
         None,
-        "The layers to adapt, such as `q_proj,v_proj` or `experts`. Unset or `all`: MoE experts, "
-        "and every linear layer but the output head and MoE routers.",
+        "The modules that get LoRA, such as `q_proj,v_proj` or `experts`. If unset or `all`: MoE "
+        "experts, and every linear layer except the output head and MoE routers.",
     )
     lora_path: str | None = option(
-        None, "A PEFT adapter to evaluate or train further, with its own rank and targets."
+        None,
+        "A saved LoRA adapter to evaluate or train further. It keeps its own rank and target "
+        "modules.",
     )
     allow_other_base: bool = option(
-        False, "Put a saved adapter on other weights than those that it was trained on."
+        False, "Allow a saved adapter to be loaded on different weights than it was trained on."
     )
-    rslora: bool = option(False, "Scale updates by alpha / sqrt(rank).")
+    rslora: bool = option(False, "Rank-stabilized LoRA: scale the update by alpha / sqrt(rank).")
     lora_plus_scale: float = option(
-        1.0, "LoRA+: B's learning rate, as a multiple.", above=0, at_most=limits.MAX_FACTOR
+        1.0,
+        "LoRA+: multiply the learning rate of LoRA's B matrices by this.",
+        above=0,
+        at_most=limits.MAX_FACTOR,
     )
-    use_dora: bool = option(False, "DoRA: learn each weight row's length apart from its direction.")
-    pissa: bool = option(False, "PiSSA: start the adapter as each weight's largest components.")
+    use_dora: bool = option(
+        False, "DoRA: learn the magnitude of each weight row separately from its direction."
+    )
+    pissa: bool = option(
+        False, "PiSSA: initialize the adapter from the largest singular vectors of each weight."
+    )
     pissa_iter: int = option(
-        0, "Rounds of PiSSA's fast SVD. 0 is the exact one.", at_least=0, at_most=1000
+        0,
+        "The number of iterations of PiSSA's fast SVD. 0 computes the exact SVD.",
+        at_least=0,
+        at_most=1000,
     )
-    adalora: bool = option(False, "AdaLoRA: prune the ranks to `lora_rank` on average.")
+    adalora: bool = option(
+        False, "AdaLoRA: start with a higher rank, and prune until the average rank is `lora_rank`."
+    )
     adalora_init_r: int | None = option(
         None,
-        "Each layer's rank before pruning. Unset: 1.5 times `lora_rank`.",
+        "AdaLoRA's rank before pruning. If unset, 1.5 times `lora_rank`.",
         at_least=2,
         at_most=limits.MAX_WIDTH,
     )
     adalora_tinit: float = option(
-        0.1, "Steps before pruning; below 1, a share.", at_least=0, at_most=limits.MAX_STEPS
+        0.1,
+        "The number of steps before AdaLoRA starts pruning. A value below 1 is a fraction of all "
+        "steps.",
+        at_least=0,
+        at_most=limits.MAX_STEPS,
+        check=values.check_count_or_fraction,
     )
     adalora_tfinal: float = option(
-        0.3, "Steps after pruning; below 1, a share.", at_least=0, at_most=limits.MAX_STEPS
+        0.3,
+        "The number of steps after AdaLoRA stops pruning. A value below 1 is a fraction of all "
+        "steps.",
+        at_least=0,
+        at_most=limits.MAX_STEPS,
+        check=values.check_count_or_fraction,
     )
-    adalora_interval: int = option(1, "Steps between prunings.", at_least=1)
+    adalora_interval: int = option(1, "AdaLoRA prunes every N steps.", at_least=1)
     adalora_orth_reg_weight: float = option(
         0.5,
         "The weight of the penalty that keeps AdaLoRA's factors orthogonal.",
@@ -78,99 +123,174 @@ class ModelArgument(HubArgument):
         at_most=limits.MAX_FACTOR,
     )
     longlora: bool = option(
-        False, "LongLoRA: `shift_attn`, linear `rope_scaling`, and trained norms and embeddings."
+        False,
+        "LongLoRA: LoRA with `shift_attn` and linear `rope_scaling`, which also trains the norms "
+        "and embeddings.",
     )
     shift_attn: bool = option(
         False, "Train with shifted sparse attention, in groups of `model_max_length` / 4 tokens."
     )
     rope_scaling: str | None = option(
         None,
-        "Stretch the rotary positions to `model_max_length`.",
+        "The method that extends the rotary position embedding to `model_max_length` tokens.",
         ("linear", "dynamic", "yarn", "llama3"),
     )
     model_max_length: int | None = option(
-        None, "The length that the two above are for. Unset: `max_length`.", at_least=8
+        None,
+        "The context length for `rope_scaling` and `shift_attn`. If unset, `max_length`.",
+        at_least=8,
     )
 
-    prefix_tuning: bool = option(False, "Train keys and values that stand before every example.")
-    num_prefix_tokens: int = option(128, "The prefix's length.", at_least=1, at_most=2**16)
-    prefix_path: str | None = option(None, "A PEFT prefix adapter to evaluate or train further.")
-    neftune: bool = option(False, "NEFTune: add noise to the embeddings while training.")
+    prefix_tuning: bool = option(
+        False, "Prefix tuning: train attention keys and values that are put before every example."
+    )
+    num_prefix_tokens: int = option(
+        128, "The length of the prefix in prefix tuning.", at_least=1, at_most=2**16
+    )
+    prefix_path: str | None = option(
+        None, "A saved prefix tuning adapter to evaluate or train further."
+    )
+    neftune: bool = option(False, "NEFTune: add noise to the embeddings during training.")
     neftune_noise_alpha: float = option(
         5.0,
-        "The noise is within alpha / sqrt(the example's length x the width).",
+        "The strength of NEFTune's noise, which is at most alpha / sqrt(example length x hidden "
+        "size).",
         above=0,
         at_most=limits.MAX_FACTOR,
     )
     llamapro_num_new_blocks: int = option(
         0,
-        "LLaMA-Pro: add this many layers, which start as the identity and alone are trained.",
+        "LLaMA-Pro: add this many decoder layers, initialized as the identity, and train only "
+        "those.",
         at_least=0,
         at_most=limits.MAX_LAYERS,
     )
     freeze_trainable_layers: int | None = option(
-        None, "Train or adapt only the last N layers; if negative, the first."
+        None,
+        "Train, or add LoRA to, only the last N layers. A negative number selects the first "
+        "layers.",
     )
     freeze_trainable_modules: list[str] | None = option(
-        None, "Train only these parts of those layers, such as `mlp`. Unset or `all`: every part."
+        None,
+        "Within the layers that are trained, train only these modules, such as `mlp`. If unset or "
+        "`all`, every module.",
     )
     use_llama_pro: bool = option(
-        False, "Spread those layers evenly, as the blocks of a model that is already expanded are."
+        False,
+        "Choose the `freeze_trainable_layers` at even intervals, where the new layers of a model "
+        "already expanded with LLaMA-Pro are.",
     )
 
     additional_target: list[str] | None = option(
-        None, "Modules to train in full beside an adapter or chosen layers, such as `embed_tokens`."
+        None,
+        "Modules to train in full in addition to the adapter or the chosen layers, such as "
+        "`embed_tokens`.",
     )
-    resize_vocab: bool = option(False, "Give each of the tokenizer's tokens a row in the model.")
+    resize_vocab: bool = option(
+        False, "Resize the model's embeddings to cover every token of the tokenizer."
+    )
     new_special_tokens: list[str] | None = option(
-        None, "Special tokens to add, if missing, and to train the rows of. Implies `resize_vocab`."
+        None,
+        "Special tokens to add to the tokenizer, if it lacks them. Their embeddings are trained. "
+        "Turns on `resize_vocab`.",
     )
-    new_tokens: list[str] | None = option(None, "The same, for ordinary tokens.")
+    new_tokens: list[str] | None = option(
+        None, "Ordinary tokens to add, in the same way as `new_special_tokens`."
+    )
 
     weight_quantize_algo: str | None = option(
         None,
-        "QLoRA: keep the frozen linear layers packed. Unset: as a saved adapter was trained.",
+        "QLoRA: keep the frozen linear layers quantized with this method. If unset, the base model "
+        "of a saved adapter is quantized as it was during training.",
         methods.WEIGHT_QUANTIZE_ALGOS,
     )
-    weight_blocksize: int = option(64, "Weights that share a scale, under `nf4` and `fp4`.")
-    weight_double_quant: bool = option(False, "Quantize those scales too, to 8 bits.")
-    weight_double_quant_block_size: int = option(256, "Their block. bitsandbytes has only 256.")
+    weight_blocksize: int = option(
+        64, "The number of weights that share one scale in `nf4` and `fp4`."
+    )
+    weight_double_quant: bool = option(
+        False, "Double quantization: also quantize the scales of `nf4` and `fp4`, to 8 bits."
+    )
+    weight_double_quant_block_size: int = option(
+        256, "The block size of double quantization. bitsandbytes supports only 256."
+    )
 
     dequantize: bool = option(
-        False, "Unpack a quantized model as it loads: faster, but in a float model's memory."
+        False,
+        "Convert a quantized model to floating point as it loads. It runs faster, but needs the "
+        "memory of an unquantized model.",
     )
 
     recompute_granularity: str = option(
         "full",
-        "What `recompute` runs again: the layer, its attention with the projections, or without.",
+        "What gradient checkpointing recomputes: the whole layer (`full`), attention with its "
+        "projections (`full_attn`), or attention without them (`core_attn`).",
         ("full", "full_attn", "core_attn"),
     )
-    no_recompute_layers: list[int] | None = option(None, "Layers that never recompute, from 0.")
-    recompute_use_reentrant: bool = option(False, "Use torch's reentrant checkpointing.")
+    no_recompute_layers: list[int] | None = option(
+        None, "Layers to exclude from gradient checkpointing, counted from 0."
+    )
+    recompute_use_reentrant: bool = option(
+        False, "Use torch's reentrant implementation of gradient checkpointing."
+    )
     recompute_method: str = option(
         "uniform",
-        "`uniform` keeps one input for every `recompute_num_layers` layers. `block` recomputes "
-        "only the first so many, of each pipeline stage or virtual chunk.",
+        "`uniform` checkpoints all layers, in groups of `recompute_num_layers`. `block` "
+        "checkpoints only the first `recompute_num_layers` layers of each pipeline stage or "
+        "virtual stage.",
         ("uniform", "block"),
     )
-    recompute_num_layers: int = option(1, "See `recompute_method`.", at_least=1)
+    recompute_num_layers: int = option(
+        1, "The number of layers that `recompute_method` refers to.", at_least=1
+    )
 
-    use_flash_attention: bool = option(False, "Demand fused attention, or a warning why not.")
-    use_quick_lora: bool = option(False, "Demand fused LoRA layers, or a warning why not.")
-    use_fused_rms_norm: bool = option(False, "Demand fused RMS norms, or a warning why not.")
-    use_fused_rope: bool | None = option(False, "Demand fused rotation, or a warning why not.")
-    fuse_attention_qkv: bool = option(False, "One product for queries, keys and values.")
-    fuse_attention_ffn: bool = option(False, "One product for the MLP's gate and up layers.")
+    use_flash_attention: bool = option(
+        False,
+        "Warn if fused attention cannot be used. It is used whenever possible, even without this "
+        "key.",
+    )
+    use_quick_lora: bool = option(
+        False,
+        "Warn if fused LoRA layers cannot be used. They are used whenever possible, even without "
+        "this key.",
+    )
+    use_fused_rms_norm: bool = option(
+        False,
+        "Warn if the fused RMS norm cannot be used. It is used whenever possible, even without "
+        "this key.",
+    )
+    use_fused_rope: bool | None = option(
+        False,
+        "Warn if the fused rotary embedding cannot be used. It is used whenever possible, even "
+        "without this key.",
+    )
+    fuse_attention_qkv: bool = option(
+        False, "Compute queries, keys and values in one matrix multiplication."
+    )
+    fuse_attention_ffn: bool = option(
+        False, "Compute the MLP's gate and up projections in one matrix multiplication."
+    )
 
     virtual_pp_degree: int = option(
-        1, "Chunks of layers on each pipeline stage.", at_least=1, at_most=limits.MAX_LAYERS
+        1,
+        "The number of virtual stages (interleaved chunks of layers) on each pipeline stage.",
+        at_least=1,
+        at_most=limits.MAX_LAYERS,
     )
     pp_recompute_interval: int = option(
-        1, "In a pipeline, `recompute` keeps one input for so many layers; 0 is off.", at_least=0
+        1,
+        "With pipeline parallelism and `recompute`, checkpoint the layers in groups of this size. "
+        "0 turns checkpointing off.",
+        at_least=0,
     )
-    sequence_parallel: bool = option(False, "Between blocks, tensor ranks split the tokens too.")
+    sequence_parallel: bool = option(
+        False,
+        "With tensor parallelism, also split the tokens over the ranks outside attention and the "
+        "MLP.",
+    )
     fuse_sequence_parallel_allreduce: bool = option(
-        False, "Sum the norms' gradients in one collective a step. It is always so."
+        False,
+        "Accepted for PaddleNLP configs. The norms' gradients are always summed in one all-reduce "
+        "per step.",
     )
 
     def _resolve(self) -> Iterator[str]:
@@ -194,6 +314,11 @@ class ModelArgument(HubArgument):
     def trains_all(self) -> bool:
         some_layers = self.llamapro_num_new_blocks or self.freeze_trainable_layers
         return not (self.has_adapter or some_layers or self.weight_quantize_algo)
+
+    def fill_model_max_length(self, length: int) -> None:
+        """Methods that extend the context extend it to the data's length, unless told otherwise."""
+        if self.rope_scaling or self.shift_attn or self.longlora:
+            self.model_max_length = self.model_max_length or length
 
     def unused(self) -> Iterator[tuple[str, str]]:
         yield from super().unused()

@@ -1,20 +1,22 @@
-"""How a run's processes share its data and its model, and what cannot go with that."""
+"""A run's data, tensor and pipeline parallel sizes, and the methods that they rule out."""
 
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass
 from typing import Any
 
+from llm.arguments.base import UnusedReasons
+
 ZERO_STAGES = ("stage1", "stage2", "stage3")
 _DEGREES = ("tensor_parallel_degree", "pipeline_parallel_degree", "sharding_parallel_degree")
-_NEEDS_WEIGHTS = "it starts from whole weights"
+_NEEDS_WEIGHTS = "it is initialized from the whole weights"
 _NEEDS_MATRICES = "it works on whole matrices"
 # The fields that need the whole model on each rank, and why.
-_UNDIVIDED = {
+_NEED_WHOLE_MODEL = {
     **dict.fromkeys(("use_dora", "adalora", "weight_quantize_algo"), _NEEDS_MATRICES),
     **dict.fromkeys(("pissa", "prefix_tuning", "longlora"), _NEEDS_WEIGHTS),
     **dict.fromkeys(("llamapro_num_new_blocks", "resize_vocab"), _NEEDS_WEIGHTS),
 }
-_ELEMENTWISE = (None, "adamw_torch", "adamw_torch_fused", "sgd")
+_ELEMENTWISE_OPTIMIZERS = (None, "adamw_torch", "adamw_torch_fused", "sgd")
 GENERATION_NEEDS_WHOLE_MODEL = (
     "it generates, which needs the whole model; `sculler eval` scores the result"
 )
@@ -22,19 +24,20 @@ GENERATION_NEEDS_WHOLE_MODEL = (
 
 @dataclass(frozen=True)
 class ParallelDims:
-    """The mesh is pipeline x data x tensor. Of the data ranks, each `data_shards` hold one model."""
+    """The device mesh, pipeline x data x tensor."""
 
     data: int = 1
     tensor: int = 1
     pipeline: int = 1
+    # The number of data parallel ranks that one copy of the model is sharded over.
     data_shards: int = 1
-    # 0 is no sharding.
+    # The ZeRO stage, from 1 to 3, or 0 without sharding.
     zero_stage: int = 0
     offload: bool = False
 
     @classmethod
     def of(cls, args: Any) -> "ParallelDims":
-        """In a single process, a config for many still runs."""
+        """Reads a TrainingArguments. In a single process, its parallel sizes are ignored."""
         if args.processes == 1:
             return cls()
         tensor, pipeline = (
@@ -54,7 +57,7 @@ class ParallelDims:
 
     @property
     def cause(self) -> str | None:
-        """The field for which no rank has the whole model, if there is one."""
+        """The argument that keeps any one rank from holding the whole model, if there is one."""
         causes = {
             "sharding": self.zero_stage,
             _DEGREES[0]: self.tensor > 1,
@@ -72,72 +75,70 @@ class ParallelDims:
         return dict(zip(keys, astuple(self), strict=True))
 
     def refusal(self, subject: str, reason: str) -> str:
-        return f"{subject} cannot go with {self.cause}: {reason}. Remove one."
+        return f"{subject} cannot be combined with {self.cause}: {reason}. Remove one."
 
     def describe(self) -> str:
         sizes = {"data": self.data, "tensor": self.tensor, "pipeline": self.pipeline}
         text = " x ".join(f"{size} {name}" for name, size in sizes.items())
-        sharding = f"; stage{self.zero_stage} over {self.data_shards} of the data ranks" * bool(
-            self.zero_stage
-        )
-        return f"{self.processes} processes = {text}{sharding}{', offloaded' * self.offload}"
+        if self.zero_stage:
+            text += f"; stage{self.zero_stage} over {self.data_shards} of the data ranks"
+        return f"{self.processes} processes = {text}{', offloaded' if self.offload else ''}"
 
 
 def parallel_faults(args: Any) -> Iterator[str]:
-    """The rules of a TrainingArguments alone."""
+    """Yields the rules of parallelism that a TrainingArguments breaks."""
     words = (args.sharding or "").split()
     if words and (
         set(words) - {*ZERO_STAGES, "offload"} or len(set(words) & set(ZERO_STAGES)) != 1
     ):
-        yield f"sharding = {args.sharding!r}: must be stage1, stage2 or stage3; add any offload."
-    parallel_dims = ParallelDims.of(args)
-    if parallel_dims.processes != args.processes:
+        yield f"sharding = {args.sharding!r}: must be stage1, stage2 or stage3, plus any offload."
+    dims = ParallelDims.of(args)
+    if dims.processes != args.processes:
         yield (
-            f"tensor_parallel_degree x pipeline_parallel_degree = {parallel_dims.tensor} x "
-            f"{parallel_dims.pipeline} does not divide the {args.processes} processes. Change one."
+            f"tensor_parallel_degree x pipeline_parallel_degree = {dims.tensor} x "
+            f"{dims.pipeline} does not divide the {args.processes} processes. Change one."
         )
-    elif parallel_dims.data % parallel_dims.data_shards:
+    elif dims.data % dims.data_shards:
         yield (
-            f"sharding_parallel_degree = {parallel_dims.data_shards} does not divide the {parallel_dims.data} data "
-            f"ranks ({args.processes} processes / {parallel_dims.tensor} tensor / {parallel_dims.pipeline} "
+            f"sharding_parallel_degree = {dims.data_shards} does not divide the {dims.data} data "
+            f"ranks ({args.processes} processes / {dims.tensor} tensor / {dims.pipeline} "
             "pipeline). Change it, or remove it."
         )
-    if not parallel_dims.splits_model:
+    if not dims.splits_model:
         return
     if args.use_galore:
-        yield parallel_dims.refusal("use_galore", _NEEDS_MATRICES)
-    if args.optim not in _ELEMENTWISE:
-        yield parallel_dims.refusal(
-            f"optim = {args.optim}", "only AdamW and SGD work on parts of a weight"
-        )
+        yield dims.refusal("use_galore", _NEEDS_MATRICES)
+    if args.optim not in _ELEMENTWISE_OPTIMIZERS:
+        yield dims.refusal(f"optim = {args.optim}", "only AdamW and SGD work on parts of a weight")
     if args.eval_tasks:
-        yield parallel_dims.refusal("eval_tasks", GENERATION_NEEDS_WHOLE_MODEL)
-    if not args.fast_path and parallel_dims.tensor * parallel_dims.pipeline > 1:
+        yield dims.refusal("eval_tasks", GENERATION_NEEDS_WHOLE_MODEL)
+    if not args.fast_path and dims.tensor * dims.pipeline > 1:
         yield "Tensor and pipeline parallelism run on flat batches. Set fast_path."
 
 
-def parallel_method_faults(model: Any, parallel_dims: ParallelDims) -> Iterator[str]:
-    """The rules that a ModelArgument breaks under these degrees."""
-    if not parallel_dims.splits_model:
+def parallel_method_faults(model: Any, dims: ParallelDims) -> Iterator[str]:
+    """The rules that a ModelArgument breaks with these parallel sizes."""
+    if not dims.splits_model:
         return
-    reasons = _UNDIVIDED | ({"additional_target": _NEEDS_WEIGHTS} if model.has_adapter else {})
-    yield from (
-        parallel_dims.refusal(name, why) for name, why in reasons.items() if getattr(model, name)
+    reasons = _NEED_WHOLE_MODEL | (
+        {"additional_target": _NEEDS_WEIGHTS} if model.has_adapter else {}
     )
-    if parallel_dims.pipeline > 1 and model.freeze_trainable_layers:
+    yield from (dims.refusal(name, why) for name, why in reasons.items() if getattr(model, name))
+    if dims.pipeline > 1 and model.freeze_trainable_layers:
         yield "freeze_trainable_layers would leave pipeline stages idle. Use sharding instead."
-    if parallel_dims.tensor > 1 and model.sequence_parallel and model.neftune:
+    if dims.tensor > 1 and model.sequence_parallel and model.neftune:
         yield "neftune needs whole examples, which sequence_parallel splits. Remove one."
-    if parallel_dims.pipeline > 1 and all(
+    if dims.pipeline > 1 and all(
         map(model.is_non_default, ("pp_recompute_interval", "recompute_num_layers"))
     ):
-        yield "pp_recompute_interval and recompute_num_layers say the same. Keep one."
+        yield "pp_recompute_interval and recompute_num_layers set the same thing. Keep one."
 
 
 def unused_parallel_keys(args: Any) -> Iterator[tuple[str, str]]:
-    asked = ["sharding"] * bool(args.sharding) + [n for n in _DEGREES if getattr(args, n) > 1]
     if args.processes == 1:
-        yield from ((name, "a single process") for name in asked)
+        if args.sharding:
+            yield "sharding", "a single process"
+        yield from ((name, "a single process") for name in _DEGREES if getattr(args, name) > 1)
     elif args.sharding and not args.parallel_dims.zero_stage:
         yield "sharding", "there is one data rank to shard over"
     elif not args.sharding and args.sharding_parallel_degree > 1:
@@ -145,17 +146,12 @@ def unused_parallel_keys(args: Any) -> Iterator[tuple[str, str]]:
 
 
 def unused_parallel_model_keys(model: Any, args: Any) -> Iterator[tuple[str, str]]:
-    parallel_dims, idle = args.parallel_dims, {}
-    if not args.recompute:
-        idle["pp_recompute_interval"] = "recompute is off"
-    if not model.sequence_parallel:
-        idle["fuse_sequence_parallel_allreduce"] = "sequence_parallel is off"
-    if parallel_dims.pipeline == 1:
-        idle |= dict.fromkeys(
-            ("virtual_pp_degree", "pp_recompute_interval"), "there is no pipeline"
-        )
-    if parallel_dims.tensor == 1:
-        names = ("sequence_parallel", "fuse_sequence_parallel_allreduce")
-        idle |= dict.fromkeys(names, "there is no tensor parallelism")
-    for name in filter(model.is_non_default, idle):
-        yield name, "a single process" if args.processes == 1 else idle[name]
+    dims, reasons = args.parallel_dims, UnusedReasons()
+    pipelining = ("virtual_pp_degree", "pp_recompute_interval")
+    splitting = ("sequence_parallel", "fuse_sequence_parallel_allreduce")
+    reasons.unless(args.recompute, "recompute is off", "pp_recompute_interval")
+    reasons.unless(model.sequence_parallel, "sequence_parallel is off", splitting[1])
+    reasons.unless(dims.pipeline > 1, "there is no pipeline", *pipelining)
+    reasons.unless(dims.tensor > 1, "there is no tensor parallelism", *splitting)
+    reasons.unless(args.processes > 1, "a single process", *pipelining, *splitting)
+    return reasons.of(model)

@@ -1,4 +1,4 @@
-"""Paths in arguments. They are relative to the working directory, but for what we ship."""
+"""Paths in arguments. They start at the working directory, or at the package with `sculler:`."""
 
 import glob
 import os
@@ -9,9 +9,6 @@ SHIPPED_PREFIX = "sculler:"
 PACKAGE_DIR = Path(__file__).resolve().parents[1]
 # The fields that take a folder, or a name on a hub.
 MODEL_PATH_FIELDS = ("model_name_or_path", "tokenizer_name_or_path", "lora_path", "prefix_path")
-_VERBS = {verb: verb for verb in ("preprocess", "pretrain", "convert", "merge", "generate", "eval")}
-_VERBS |= {"sweep": "sweep", "report": "report"}
-_VERBS |= dict.fromkeys(("gptq", "awq", "w8a8", "ptq", "qat", "gguf"), "quant")
 
 
 def resolve_path(path: str) -> Path:
@@ -24,10 +21,8 @@ def cache_home() -> Path:
     return resolve_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "sculler"
 
 
-def shipped_configs(verb: str | None = None) -> list[str]:
-    """All, or one command's. The start of a config's name tells its command."""
+def shipped_configs() -> list[str]:
     files = sorted(PACKAGE_DIR.glob("config/*/*.json"))
-    files = [f for f in files if verb in (None, _VERBS.get(f.stem.partition("_")[0], "finetune"))]
     return [SHIPPED_PREFIX + file.relative_to(PACKAGE_DIR).as_posix() for file in files]
 
 
@@ -37,7 +32,7 @@ def looks_local(name: str) -> bool:
 
 
 def missing_folders(args: object) -> list[str]:
-    """A fault for each model, tokenizer or adapter whose name is a path to nothing."""
+    """A fault for each model, tokenizer or adapter whose path does not exist."""
     paths = {name: path for name in MODEL_PATH_FIELDS if (path := getattr(args, name, None))}
     return [
         f"{name} = {path!r}: no such folder. Paths are relative to the working directory."
@@ -49,7 +44,7 @@ def missing_folders(args: object) -> list[str]:
 
 
 def looks_like_hub(name: str) -> bool:
-    """Whether this is an `owner/name`, and not a path here with a slip in it."""
+    """Whether this is an `owner/name`, and not a mistyped local path."""
     is_file = re.search(
         r"\.(jsonl?|ndjson|[ct]sv|parquet|gz|txt|arrow|xlsx?|jinja2?|j2)$", name, re.I
     )
@@ -58,12 +53,12 @@ def looks_like_hub(name: str) -> bool:
 
 
 def data_fault(name: str) -> str | None:
-    """Why a data set's name stands for nothing, if that can be told without the network."""
+    """Why a dataset cannot be found, if that is known without using the network."""
     path = resolve_path(name)
     if path.exists() or looks_like_hub(name) or next(glob.iglob(str(path), recursive=True), None):  # noqa: PTH207
         return None
     if "," in name:
-        return "no such file or folder. Several data sets go in `dataset`."
+        return "no such file or folder. Several datasets go in `dataset`."
     return (
         "no such file or folder. Paths are relative to the working directory, and a hub name "
         "is owner/name."

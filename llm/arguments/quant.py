@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from typing import Literal
 
 from llm.arguments import limits
-from llm.arguments.base import Arguments, option
+from llm.arguments.base import Arguments, UnusedReasons, option
 
 QUANT_SWITCHES = ("do_ptq", "do_gptq", "do_awq", "do_qat")
 _BITS = {"a8w8": 8, "weight_only_int8": 8, "weight_only_int4": 4, "float16": None}
@@ -17,93 +17,148 @@ _GRID = ("weight_quant_method", "group_size", "symmetric", "skip_list_names")
 
 @dataclass(kw_only=True)
 class QuantArgument(Arguments):
-    """Quantization. A `*_step` counts batches of `per_device_train_batch_size` examples."""
+    """Quantization. A calibration batch has `per_device_train_batch_size` examples."""
 
-    do_ptq: bool = option(False, "Round each weight to its nearest level.")
-    do_gptq: bool = option(False, "GPTQ: let a layer's other weights make up for each rounding.")
-    do_awq: bool = option(False, "AWQ: first scale up the weights that meet large inputs.")
-    do_qat: bool = option(False, "Train with the rounding simulated, and then export.")
+    do_ptq: bool = option(
+        False, "Post-training quantization: round each weight to the nearest level."
+    )
+    do_gptq: bool = option(
+        False,
+        "Quantize with GPTQ, which adjusts a layer's remaining weights to make up for each "
+        "rounding error.",
+    )
+    do_awq: bool = option(
+        False,
+        "Quantize with AWQ, which scales up the weights of large activations before rounding.",
+    )
+    do_qat: bool = option(
+        False, "Quantization-aware training: train with simulated rounding, and then export."
+    )
 
     quant_type: str = option(
         "a8w8",
-        "`a8w8` rounds inputs too, and `float16` is for GGUF. Unset: `weight_only_int4` under GPTQ "
-        "or AWQ, or in their formats or GGUF.",
+        "What to quantize. `a8w8` is 8-bit weights and activations, and `float16` is only for "
+        "GGUF. The default becomes `weight_only_int4` with GPTQ or AWQ, or with the `gptq`, `awq` "
+        "or `gguf` format.",
         tuple(_BITS),
     )
     export_format: str | None = option(
         None,
-        "Unset: `gptq` under `do_gptq`, `awq` under `do_awq`, and otherwise, or where those cannot "
-        "hold the result, `compressed-tensors`.",
+        "The format to save. If unset, `gptq` with `do_gptq` and `awq` with `do_awq`. Otherwise, "
+        "or if that format cannot hold the result, `compressed-tensors`.",
         ("gptq", "awq", "compressed-tensors", "gguf"),
     )
     weight_quant_method: str = option(
         _PER_CHANNEL,
-        "A scale for each output channel, or for each group. Unset: `groupwise` at 4 bits.",
+        "Use one scale per output channel, or one per group of weights. The default becomes "
+        "`groupwise` at 4 bits.",
         (_PER_CHANNEL, "groupwise"),
     )
     group_size: int | None = option(
         None,
-        "Weights that share a scale; -1 is a whole channel. Unset: 128, or the largest power of "
-        "two that divides every width.",
+        "The number of weights that share one scale, or -1 for a whole channel. If unset, 128, or "
+        "else the largest power of two that divides every layer's width.",
         at_least=-1,
     )
     symmetric: bool | None = option(
-        None, "False gives each group a zero point. Unset: true, but for the `awq` format."
+        None,
+        "If false, each group also gets a zero point. If unset, true except for the `awq` format.",
     )
     act_quant_method: str = option(
         "avg",
-        "The inputs' range under `a8w8`: the mean of the examples' largest, the largest of all, or "
-        "each token's own as it comes. Unset: `dynamic`, unless `ptq_step` is set.",
+        "How `a8w8` finds the range of activations: the mean of each example's maximum (`avg`), "
+        "the overall maximum (`abs_max`), or per token at run time (`dynamic`). The default "
+        "becomes `dynamic` unless `ptq_step` is set.",
         ("avg", "abs_max", "dynamic"),
     )
-    ptq_step: int = option(32, "Batches that set those static ranges.", at_least=1)
+    ptq_step: int = option(
+        32, "The number of calibration batches for static activation ranges.", at_least=1
+    )
     skip_list_names: list[str] | None = option(
-        None, "Layers stay float if their name holds one of these, such as `down_proj`."
+        None, "Do not quantize layers whose name contains one of these, such as `down_proj`."
     )
-    auto_clip: bool = option(False, "Search each group for the clipped range that rounds best.")
-    autoclip_step: int = option(8, "Its batches. Under GPTQ it uses GPTQ's.", at_least=1)
+    auto_clip: bool = option(
+        False, "Search for the clipping range that gives each group of weights the smallest error."
+    )
+    autoclip_step: int = option(
+        8,
+        "The number of calibration batches for `auto_clip`. With GPTQ, `gptq_step` is used "
+        "instead.",
+        at_least=1,
+    )
 
-    shift: bool = option(False, "Centre the inputs that come from a norm.")
-    shift_all_linears: bool = option(False, "Centre every linear layer's.")
-    shift_sampler: str = option(
-        "ema", "The centre: each channel's mean, or the middle of its range.", ("ema", "none")
+    shift: bool = option(
+        False, "Center the activations that come from a normalization layer (Outlier Suppression+)."
     )
-    shift_step: int = option(32, "Its batches.", at_least=1)
+    shift_all_linears: bool = option(False, "With `shift`, center the input of every linear layer.")
+    shift_sampler: str = option(
+        "ema",
+        "How `shift` finds each channel's center: its mean (`ema`) or the middle of its range "
+        "(`none`).",
+        ("ema", "none"),
+    )
+    shift_step: int = option(32, "The number of calibration batches for `shift`.", at_least=1)
 
     smooth: bool = option(
         False,
-        "SmoothQuant: move the size of a norm's outputs into the weights. Unset: under `a8w8`, "
-        "smooth every input whose scales fold into a weight.",
+        "SmoothQuant: move outliers from the outputs of normalization layers into the weights. If "
+        "unset, `a8w8` smooths every input whose scales can be folded into a weight.",
     )
-    smooth_all_linears: bool = option(False, "Smooth every linear layer's inputs.")
-    smooth_alpha: float = option(0.5, "How much of that size moves.", at_least=0, at_most=1)
-    smooth_step: int = option(32, "Its batches.", at_least=1)
+    smooth_all_linears: bool = option(
+        False, "With `smooth`, smooth the input of every linear layer."
+    )
+    smooth_alpha: float = option(
+        0.5,
+        "SmoothQuant's migration strength: how much of an activation's magnitude moves into the "
+        "weights.",
+        at_least=0,
+        at_most=1,
+    )
+    smooth_step: int = option(32, "The number of calibration batches for `smooth`.", at_least=1)
     smooth_piecewise_search: bool = option(
-        False, "Cluster the channels by size, and search for each cluster's scales."
+        False,
+        "With `smooth`, cluster the channels by magnitude and search for the best scales of each "
+        "cluster.",
     )
-    smooth_k_piece: int = option(3, "The clusters.", at_least=1, at_most=64)
-    smooth_search_piece: bool = option(False, "Try fewer clusters too.")
+    smooth_k_piece: int = option(
+        3, "The number of clusters in the piecewise search.", at_least=1, at_most=64
+    )
+    smooth_search_piece: bool = option(
+        False, "In the piecewise search, also try every smaller number of clusters."
+    )
     smooth_sampler: str = option(
-        "none", "That search samples the last batch, or all.", ("none", "multi_step")
+        "none",
+        "Whether the piecewise search samples the last batch (`none`) or all batches "
+        "(`multi_step`).",
+        ("none", "multi_step"),
     )
-    awq_step: int = option(8, "AWQ's batches. Unset: `smooth_step`, if that is set.", at_least=1)
+    awq_step: int = option(
+        8,
+        "The number of calibration batches for AWQ. If only `smooth_step` is set, that is used.",
+        at_least=1,
+    )
 
-    gptq_step: int = option(8, "GPTQ's batches.", at_least=1)
-    gptq_act_order: bool = option(True, "Round the weights of the largest inputs first.")
+    gptq_step: int = option(8, "The number of calibration batches for GPTQ.", at_least=1)
+    gptq_act_order: bool = option(
+        True, "GPTQ's activation order: quantize the weights with the largest activations first."
+    )
     gptq_damping: float = option(
         0.01,
-        "Added to the Hessian's diagonal, as a share of its mean. It rises if it must.",
+        "GPTQ adds this fraction of the Hessian's mean diagonal to its diagonal. It is raised "
+        "automatically if the Hessian is still singular.",
         above=0,
         at_most=limits.MAX_FACTOR,
     )
     gptq_correction: bool = option(
-        False, "Aim at the float model's outputs, so a layer makes up for those before it too."
+        False,
+        "Make GPTQ match the unquantized model's outputs, so that each layer also corrects the "
+        "errors of earlier layers.",
     )
 
     max_perplexity_ratio: float = option(
         1.5,
-        "Fail if the export's perplexity is more than this many times its source's. 0 skips the "
-        "check.",
+        "Fail if the quantized model's perplexity is more than this many times the original's. 0 "
+        "skips the check.",
         at_least=0,
         at_most=limits.MAX_FACTOR,
     )
@@ -183,7 +238,7 @@ class QuantArgument(Arguments):
 
     @property
     def smoothing(self) -> Literal["formula", "piecewise", "awq"] | None:
-        """What chooses the scales. As upstream, the piecewise search wins over AWQ."""
+        """What chooses the scales. As in PaddleNLP, the piecewise search wins over AWQ."""
         if self.smooth and self.smooth_piecewise_search:
             return "piecewise"
         return "awq" if self.do_awq else "formula" if self.smooth else None
@@ -199,42 +254,49 @@ class QuantArgument(Arguments):
 
     @property
     def steps(self) -> dict[str, int]:
-        """The batches of each part of the run that calibrates."""
+        """The number of calibration batches for each step of quantization that needs any."""
         is_awq = self.smoothing == "awq"
         follows_smooth = self.is_set("smooth_step") and not self.is_set("awq_step")
         scaling = self.awq_step if is_awq and not follows_smooth else self.smooth_step
-        steps = {
-            "shift": self.shift * self.shift_step,
-            "smooth": bool(self.smoothing) * scaling,
-            "clip": self.auto_clip * (self.gptq_step if self.do_gptq else self.autoclip_step),
-            "gptq": self.do_gptq * self.gptq_step,
-            "ptq": (self.activations == "static") * self.ptq_step,
-        }
-        return {name: count for name, count in steps.items() if count}
+        steps = [
+            ("shift", self.shift, self.shift_step),
+            ("smooth", self.smoothing, scaling),
+            ("clip", self.auto_clip, self.gptq_step if self.do_gptq else self.autoclip_step),
+            ("gptq", self.do_gptq, self.gptq_step),
+            ("ptq", self.activations == "static", self.ptq_step),
+        ]
+        return {name: count for name, is_on, count in steps if is_on}
 
     def unused(self) -> Iterator[tuple[str, str]]:
-        reasons: dict[str, str] = {}
-
-        def unless(applies: object, reason: str, *names: str) -> None:
-            if not applies:
-                reasons.update(dict.fromkeys(names, reason))
-
+        reasons = UnusedReasons()
         smoothing, gptq = self.smoothing, ("act_order", "damping", "correction", "step")
-        unless(self.bits, "float16 rounds nothing", *_GRID)
-        unless(self.activations == "static", "no input range is calibrated", "ptq_step")
-        unless(self.activations, "only weights are rounded", "act_quant_method")
-        unless(not self.do_gptq, "under GPTQ, the clip search uses gptq_step", "autoclip_step")
-        unless(self.auto_clip, "auto_clip is off", "autoclip_step")
-        unless(self.do_gptq, "do_gptq is off", *(f"gptq_{name}" for name in gptq))
-        unless(self.shift, "shift is off", "shift_all_linears", "shift_sampler", "shift_step")
-        unless(smoothing == "piecewise", "there is no piecewise search", *_PIECEWISE)
-        unless(smoothing != "piecewise", "the piecewise search sets the scales instead", "do_awq")
-        unless(smoothing == "awq", "AWQ does not run", "awq_step")
-        unless(smoothing != "awq", "AWQ sets the scales", "smooth_alpha")
-        unless(smoothing != "awq" or not self.is_set("awq_step"), "awq_step is set", "smooth_step")
-        unless(smoothing, "smooth is off", "smooth_all_linears", "smooth_alpha", "smooth_step")
-        unless(self.smooth, "smooth is off", "smooth_piecewise_search")
-        unless(self.quantizes, "nothing is quantized", *(field.name for field in fields(self)))
+        reasons.unless(self.bits, "float16 rounds nothing", *_GRID)
+        reasons.unless(self.activations == "static", "no input range is calibrated", "ptq_step")
+        reasons.unless(self.activations, "only weights are rounded", "act_quant_method")
+        reasons.unless(
+            not self.do_gptq, "under GPTQ, the clip search uses gptq_step", "autoclip_step"
+        )
+        reasons.unless(self.auto_clip, "auto_clip is off", "autoclip_step")
+        reasons.unless(self.do_gptq, "do_gptq is off", *(f"gptq_{name}" for name in gptq))
+        reasons.unless(
+            self.shift, "shift is off", "shift_all_linears", "shift_sampler", "shift_step"
+        )
+        reasons.unless(smoothing == "piecewise", "there is no piecewise search", *_PIECEWISE)
+        reasons.unless(
+            smoothing != "piecewise", "the piecewise search sets the scales instead", "do_awq"
+        )
+        reasons.unless(smoothing == "awq", "AWQ does not run", "awq_step")
+        reasons.unless(smoothing != "awq", "AWQ sets the scales", "smooth_alpha")
+        reasons.unless(
+            smoothing != "awq" or not self.is_set("awq_step"), "awq_step is set", "smooth_step"
+        )
+        reasons.unless(
+            smoothing, "smooth is off", "smooth_all_linears", "smooth_alpha", "smooth_step"
+        )
+        reasons.unless(self.smooth, "smooth is off", "smooth_piecewise_search")
+        reasons.unless(
+            self.quantizes, "nothing is quantized", *(field.name for field in fields(self))
+        )
         for name, reason in reasons.items():
             is_off = getattr(self, name) is False and not self.is_non_default(name)
             if (

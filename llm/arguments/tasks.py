@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
-from llm.arguments.base import Arguments, option
-from llm.arguments.parsing.config_files import encoding_fault
+from llm.arguments.base import Arguments, UnusedReasons, option
+from llm.arguments.parsing import values
 from llm.arguments.paths import resolve_path
 from llm.errors import InputError
 
-# Each task's scores. The first is its headline.
+# Each task's scores. The first is the main one.
 TASK_SCORES = {
     "mmlu": ("acc",),
     "ceval": ("acc",),
@@ -22,40 +22,62 @@ TASK_SCORES = {
 
 @dataclasses.dataclass(kw_only=True)
 class TaskArgument(Arguments):
-    """The benchmarks, and their protocol."""
+    """The benchmarks to run, and how their questions are asked."""
 
     task: list[str] | None = option(
-        None, "One or more. `choice` is your own multiple-choice data.", tuple(TASK_SCORES)
+        None,
+        "One or more benchmarks. `choice` is your own multiple-choice data.",
+        tuple(TASK_SCORES),
     )
     data_path: list[str] | None = option(
         None,
-        "A file or folder for each task, or one folder with a subfolder for each. Unset: the hub.",
+        "The benchmark data: one file or folder per task, or one folder with a subfolder per task. "
+        "If unset, it is downloaded from the hub.",
     )
-    encoding: str | None = option(None, "Of all data files, such as `gbk`. Unset: UTF-8.")
-    subjects: list[str] | None = option(None, "Only these subjects or categories.")
+    encoding: str | None = option(
+        None,
+        "The text encoding of all data files, such as `gbk`. If unset, UTF-8.",
+        check=values.check_text_encoding,
+    )
+    subjects: list[str] | None = option(None, "Evaluate only these subjects or categories.")
     limit: int | None = option(
-        None, "Only each subject's first N questions, and the first N windows.", at_least=1
+        None,
+        "Evaluate only the first N questions of each subject, or the first N windows for `ppl`.",
+        at_least=1,
     )
     num_fewshot: int | None = option(
-        None, "Solved examples in a prompt. Unset: 5, and 0 for `arc` and `choice`.", at_least=0
+        None,
+        "The number of solved examples in each prompt. If unset, 5, or 0 for `arc` and `choice`.",
+        at_least=0,
     )
-    apply_chat_template: bool = option(False, "Ask in the chat template, with the shots as turns.")
+    apply_chat_template: bool = option(
+        False,
+        "Format each question with the chat template. Few-shot examples become earlier turns.",
+    )
     max_length: int | None = option(
-        None, "The most tokens in a prompt with its answer. Unset: the model's limit.", at_least=8
+        None,
+        "The maximum number of tokens in a prompt and its answer. If unset, the model's limit.",
+        at_least=8,
     )
-    max_new_tokens: int = option(256, "The most tokens in an answer to `gsm8k`.", at_least=1)
+    max_new_tokens: int = option(
+        256, "The maximum number of tokens in an answer to `gsm8k`.", at_least=1
+    )
     ppl_length: int | None = option(
-        None, "Tokens in a window of `ppl`. Unset: 2,048, or the model's limit.", at_least=2
+        None,
+        "The number of tokens in each window of `ppl`. If unset, 2,048, or the model's limit if "
+        "that is lower.",
+        at_least=2,
     )
     ppl_protocol: str = option(
         "every_token",
-        "`whole_windows` is that of quantization papers: no BOS, and no shorter last window.",
+        "How `ppl` cuts the text. `whole_windows` is the protocol of quantization papers: it adds "
+        "no BOS token, and drops a shorter last window.",
         ("every_token", "whole_windows"),
     )
 
     @classmethod
     def nested(cls, keys: Mapping[str, Any], owner: str) -> Self:
-        """Builds one from the object that is another field's value."""
+        """Builds one from the JSON object in the field `owner`, such as `eval_tasks`."""
         names = [field.name for field in dataclasses.fields(TaskArgument)]
         try:
             if unknown := [key for key in keys if key not in names]:
@@ -78,20 +100,13 @@ class TaskArgument(Arguments):
         for path in paths:
             if not resolve_path(path).exists():
                 yield f"data_path = {path!r}: no such file or folder. Remove it to use the hub."
-        if fault := self.encoding and encoding_fault(self.encoding):
-            yield fault
 
     def unused(self) -> Iterator[tuple[str, str]]:
-        tasks, reasons = set(self.task or ()), dict[str, str]()
-        if tasks == {"ppl"}:
-            asking = ("num_fewshot", "apply_chat_template", "max_length")
-            reasons |= dict.fromkeys(asking, "ppl asks no questions")
-        if tasks <= {"ppl", "gsm8k"}:
-            reasons["subjects"] = "these tasks have no subjects"
-        if "gsm8k" not in tasks:
-            reasons["max_new_tokens"] = "only gsm8k generates"
-        if "ppl" not in tasks:
-            reasons |= dict.fromkeys(("ppl_length", "ppl_protocol"), "ppl is not among the tasks")
-        if not self.data_path:
-            reasons["encoding"] = "data_path is not set"
-        yield from ((name, reason) for name, reason in reasons.items() if self.is_non_default(name))
+        tasks, reasons = set(self.task or ()), UnusedReasons()
+        prompting = ("num_fewshot", "apply_chat_template", "max_length")
+        reasons.unless(tasks != {"ppl"}, "ppl asks no questions", *prompting)
+        reasons.unless(tasks - {"ppl", "gsm8k"}, "these tasks have no subjects", "subjects")
+        reasons.unless("gsm8k" in tasks, "only gsm8k generates", "max_new_tokens")
+        reasons.unless("ppl" in tasks, "ppl is not among the tasks", "ppl_length", "ppl_protocol")
+        reasons.unless(self.data_path, "data_path is not set", "encoding")
+        yield from reasons.of(self)

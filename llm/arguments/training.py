@@ -2,16 +2,16 @@
 
 import importlib.util
 import math
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
 from llm.arguments import limits
-from llm.arguments.base import option
+from llm.arguments.base import UnusedReasons, option
 from llm.arguments.launch import LaunchArgument
 from llm.arguments.methods import bitsandbytes_fault
 from llm.arguments.parallel_dims import ParallelDims, parallel_faults, unused_parallel_keys
+from llm.arguments.parsing import values
 from llm.arguments.tasks import TASK_SCORES, TaskArgument
 from llm.errors import InputError
 
@@ -38,7 +38,7 @@ GALORE_FIELDS = (
     *("galore_update_interval", "galore_scale"),
 )
 _NEED_EVALUATION = ("eval_steps", "eval_on_start", "load_best_model_at_end")
-_SCORING = (
+_USED_IN_EVALUATION = (
     *("output_dir", "do_train", "do_eval", "do_predict", "seed", "per_device_eval_batch_size"),
     *("device", "bf16", "fp16", "pure_bf16", "fp16_opt_level", "fast_path"),
     *("dry_run", "disable_tqdm", "report_to", "logging_dir", "run_name", "run_group"),
@@ -70,177 +70,302 @@ _AUTOTUNER = {
 }
 
 
-def device_faults(device: str) -> Iterator[str]:
-    if not re.fullmatch(r"auto|cpu|mps|(gpu|cuda|npu|xpu)(:\d{1,4})?", device):
-        yield f"device = {device!r}: must be auto, cpu, gpu, cuda[:N], mps, npu or xpu."
-
-
 @dataclass(kw_only=True)
 class TrainingArguments(LaunchArgument):
     """The run: its schedule, device, checkpoints and reports."""
 
-    output_dir: str | None = option(None, "The folder for checkpoints and the result. Required.")
-    do_train: bool = option(False, "Train on the train split.")
-    do_eval: bool = option(False, "Score the dev split. `evaluation_strategy` implies it.")
-    do_predict: bool = option(False, "Score the test split at the end.")
-    dry_run: bool = option(
-        False, "Show the data, steps and memory of the run, and load no weights."
+    output_dir: str | None = option(
+        None, "The folder for checkpoints and the final model. Required."
     )
-    seed: int = option(42, "Seeds initialisation, dropout and order.", at_least=0, below=2**32)
-    data_seed: int | None = option(None, "Seeds the order alone.", at_least=0, below=2**32)
+    do_train: bool = option(False, "Train on the training data.")
+    do_eval: bool = option(
+        False, "Evaluate on the dev data. Setting `evaluation_strategy` turns this on."
+    )
+    do_predict: bool = option(False, "Evaluate on the test data at the end.")
+    dry_run: bool = option(
+        False,
+        "Show the run's data, steps and estimated memory, without loading weights or training.",
+    )
+    seed: int = option(
+        42,
+        "The random seed for initialization, dropout and the order of the data.",
+        at_least=0,
+        below=2**32,
+    )
+    data_seed: int | None = option(
+        None,
+        "A separate random seed for the order of the data. If unset, `seed`.",
+        at_least=0,
+        below=2**32,
+    )
 
     per_device_train_batch_size: int = option(
-        8, "Examples in a micro-batch.", at_least=1, at_most=limits.MAX_BATCH
+        8,
+        "The number of examples per device in each training micro-batch.",
+        at_least=1,
+        at_most=limits.MAX_BATCH,
     )
     per_device_eval_batch_size: int = option(
-        8, "Examples in an evaluation batch.", at_least=1, at_most=limits.MAX_BATCH
+        8,
+        "The number of examples per device in each evaluation batch.",
+        at_least=1,
+        at_most=limits.MAX_BATCH,
     )
     gradient_accumulation_steps: int = option(
-        1, "Micro-batches in a step.", at_least=1, at_most=limits.MAX_BATCH
+        1,
+        "The number of micro-batches in each optimizer step.",
+        at_least=1,
+        at_most=limits.MAX_BATCH,
     )
     micro_batch_tokens: int | None = option(
         None,
-        "Join a step's micro-batches up to so many tokens; 0 is off. Unset: on one GPU, by its "
-        "free memory.",
+        "For speed, join the micro-batches of a step up to this many tokens. 0 turns this off. If "
+        "unset, it is chosen from the free memory on a single GPU.",
         at_least=0,
     )
     num_train_epochs: float = option(
-        1.0, "Passes over the data.", above=0, at_most=limits.MAX_STEPS
+        1.0, "The number of passes over the training data.", above=0, at_most=limits.MAX_STEPS
     )
     max_steps: int = option(
         -1,
-        "If positive, the steps to take, whatever the epochs.",
+        "If positive, the number of optimizer steps. It overrides `num_train_epochs`.",
         at_least=-1,
         at_most=limits.MAX_STEPS,
     )
 
     learning_rate: float = option(5e-5, "The peak learning rate.", at_least=0)
-    lr_scheduler_type: str = option("linear", "The learning rate's schedule.", _SCHEDULES)
+    lr_scheduler_type: str = option("linear", "The learning rate schedule.", _SCHEDULES)
     lr_scheduler_kwargs: dict[str, Any] | None = option(
-        None, 'The schedule\'s own settings in transformers, such as `{"min_lr": 1e-6}`.'
+        None, 'Extra arguments for transformers\' scheduler, such as `{"min_lr": 1e-6}`.'
     )
-    warmup_steps: int = option(0, "Steps of linear warm-up.", at_least=0)
+    warmup_steps: int = option(
+        0, "The number of steps of linear learning rate warm-up.", at_least=0
+    )
     warmup_ratio: float = option(
-        0.0, "Warm-up as a share of all steps, if `warmup_steps` is 0.", at_least=0, at_most=1
+        0.0,
+        "The warm-up as a fraction of all steps. It applies when `warmup_steps` is 0.",
+        at_least=0,
+        at_most=1,
     )
     optim: str | None = option(
         None,
-        "The optimizer. Unset: AdamW, fused where the device has it.",
+        "The optimizer. If unset, AdamW, fused if the device supports it.",
         ("adamw_torch", "adamw_torch_fused", "adafactor", "sgd", *_BNB_OPTIMIZERS),
     )
     weight_decay: float = option(
-        0.0, "Decay of all weights but biases and norms.", at_least=0, at_most=limits.MAX_FACTOR
+        0.0,
+        "The weight decay of all parameters except biases and norms.",
+        at_least=0,
+        at_most=limits.MAX_FACTOR,
     )
-    adam_beta1: float = option(0.9, "AdamW's first beta.", at_least=0, below=1)
-    adam_beta2: float = option(0.999, "AdamW's second beta.", at_least=0, below=1)
+    adam_beta1: float = option(0.9, "AdamW's beta1.", at_least=0, below=1)
+    adam_beta2: float = option(0.999, "AdamW's beta2.", at_least=0, below=1)
     adam_epsilon: float = option(1e-8, "AdamW's epsilon.", above=0)
-    max_grad_norm: float = option(1.0, "Clip the gradient to this norm; 0 is off.", at_least=0)
+    max_grad_norm: float = option(
+        1.0, "Clip the gradient to this norm. 0 turns clipping off.", at_least=0
+    )
     max_nonfinite_steps: int = option(
-        3, "Stop after this many steps in a row with a non-finite loss or gradient.", at_least=1
+        3,
+        "Stop training after this many consecutive steps with a NaN or infinite loss or gradient.",
+        at_least=1,
     )
 
-    use_galore: bool = option(False, "GaLore: keep the optimizer's state in a low rank.")
-    galore_rank: int = option(128, "That rank.", at_least=1)
-    galore_target: list[str] | None = option(
-        None, "The layers that it covers, such as `mlp`. Unset or `all`: all but the output head."
+    use_galore: bool = option(
+        False, "GaLore: train all weights, but keep the optimizer's state in a low-rank subspace."
     )
-    galore_with_embedding: bool = option(False, "Cover the embeddings and the output head too.")
-    galore_update_interval: int = option(200, "Steps between choices of subspace.", at_least=1)
+    galore_rank: int = option(128, "The rank of GaLore's subspace.", at_least=1)
+    galore_target: list[str] | None = option(
+        None,
+        "The modules that use GaLore, such as `mlp`. If unset or `all`, all except the output "
+        "head.",
+    )
+    galore_with_embedding: bool = option(
+        False, "Use GaLore for the embeddings and the output head too."
+    )
+    galore_update_interval: int = option(
+        200, "GaLore computes a new subspace every N steps.", at_least=1
+    )
     galore_scale: float = option(
-        1.0, "A factor on the low-rank updates.", above=0, at_most=limits.MAX_FACTOR
+        1.0, "GaLore's updates are multiplied by this.", above=0, at_most=limits.MAX_FACTOR
     )
     galore_optim_per_parameter: bool = option(
-        False, "Hand each gradient to GaLore as soon as it exists, and free it."
+        False, "Layer-wise GaLore: process and free each gradient as soon as it is computed."
     )
 
-    device: str = option("auto", "`auto`, `cpu`, `gpu`, `cuda`, `mps`, `npu` or `xpu`; `cuda:N`.")
-    bf16: bool = option(False, "Compute in bfloat16. Trainable weights stay in fp32.")
-    fp16: bool = option(False, "Compute in float16, with loss scaling.")
+    device: str = option(
+        "auto",
+        "The device: `auto`, `cpu`, `gpu`, `cuda`, `mps`, `npu` or `xpu`, optionally with an "
+        "index, as in `cuda:1`.",
+        check=values.check_device_name,
+    )
+    bf16: bool = option(False, "Mixed precision with bfloat16. Trainable weights stay in float32.")
+    fp16: bool = option(False, "Mixed precision with float16 and loss scaling.")
     pure_bf16: bool = option(
-        False, "Keep trainable weights, gradients and optimizer state in bfloat16 too."
+        False, "Keep the trainable weights, gradients and optimizer state in bfloat16 too."
     )
     fp16_opt_level: str = option(
-        "O2", "Under `bf16` or `fp16`, frozen weights are 16-bit (O2) or fp32 (O1).", ("O1", "O2")
+        "O2",
+        "With `bf16` or `fp16`, store frozen weights in 16 bits (`O2`) or in float32 (`O1`).",
+        ("O1", "O2"),
     )
-    scale_loss: float = option(32768.0, "The first loss scale under `fp16`.", above=0)
-    recompute: bool = option(False, "Save memory by recomputing each layer in the backward pass.")
+    scale_loss: float = option(32768.0, "The initial loss scale of `fp16`.", above=0)
+    recompute: bool = option(
+        False,
+        "Gradient checkpointing: save memory by recomputing each layer's activations in the "
+        "backward pass.",
+    )
     fast_path: bool = option(
-        True, "False turns every fast path off: padded batches, and the model's stock code."
+        True,
+        "If false, turn off all of Sculler's speed-ups and run padded batches through the model's "
+        "own code.",
     )
 
     evaluation_strategy: str | None = option(
-        None, "When to evaluate while training. Unset: `steps` under `do_eval`.", _STRATEGIES
+        None,
+        "When to evaluate during training. If unset, `steps` when `do_eval` is on.",
+        _STRATEGIES,
     )
     eval_steps: float | None = option(
-        None, "Steps between evaluations; below 1, a share. Unset: `logging_steps`.", above=0
+        None,
+        "Evaluate every N steps. A value below 1 is a fraction of all steps. If unset, "
+        "`logging_steps`.",
+        above=0,
+        check=values.check_count_or_fraction,
     )
-    eval_on_start: bool = option(False, "Evaluate before the first step.")
-    load_best_model_at_end: bool = option(False, "End with the weights that scored best.")
+    eval_on_start: bool = option(False, "Also evaluate before the first step.")
+    load_best_model_at_end: bool = option(
+        False, "Save the weights with the best evaluation score as the final model."
+    )
     metric_for_best_model: str | None = option(
-        None, "What is best: a score such as `accuracy`, `rougel` or `mmlu_acc`. Unset: `loss`."
+        None,
+        "The metric that picks the best model, such as `accuracy`, `rougel` or `mmlu_acc`. If "
+        "unset, `loss`.",
     )
-    greater_is_better: bool | None = option(None, "Unset: true, but for losses and perplexities.")
+    greater_is_better: bool | None = option(
+        None,
+        "Whether a higher `metric_for_best_model` is better. If unset, true except for losses and "
+        "perplexities.",
+    )
     eval_tasks: dict[str, Any] | None = option(
-        None, 'Benchmarks to score: their names, or a `TaskArgument` as `{"task": "mmlu", ...}`.'
+        None,
+        "Benchmarks to run on the model: their names, or the keys of `TaskArgument`, such as "
+        '`{"task": "mmlu", "limit": 20}`.',
     )
     eval_tasks_strategy: str = option(
-        "end", "Score them at the end, or at each evaluation too.", ("end", "evaluation")
+        "end",
+        "Run `eval_tasks` only at the end (`end`), or also at every evaluation (`evaluation`).",
+        ("end", "evaluation"),
     )
 
-    save_strategy: str = option("steps", "When to write a checkpoint.", _STRATEGIES)
-    save_steps: float = option(500, "Steps between checkpoints; below 1, a share.", above=0)
+    save_strategy: str = option("steps", "When to save a checkpoint.", _STRATEGIES)
+    save_steps: float = option(
+        500,
+        "Save a checkpoint every N steps. A value below 1 is a fraction of all steps.",
+        above=0,
+        check=values.check_count_or_fraction,
+    )
     save_total_limit: int | None = option(
-        None, "Checkpoints to keep. The newest and the best always stay.", at_least=1
+        None,
+        "The number of checkpoints to keep. The newest and the best are always kept.",
+        at_least=1,
     )
     save_dtype: str = option(
         "auto",
-        "The final full model's dtype. `auto`: the source's, unless that loses the tuning.",
+        "The dtype in which a full model is saved. `auto` is the original model's dtype, unless "
+        "rounding to it would undo the fine-tuning.",
         ("auto", "float32", "bfloat16", "float16"),
     )
     resume_from_checkpoint: str | None = option(
-        None, "A checkpoint's folder, or `true` for the newest. The schedule may then change."
+        None,
+        "Resume from this checkpoint folder, or from the newest checkpoint if `true`. With this "
+        "key, the schedule may differ from the earlier run's.",
     )
-    overwrite_output_dir: bool = option(False, "Remove an earlier run's files, and start anew.")
+    overwrite_output_dir: bool = option(
+        False, "Remove the files of an earlier run from `output_dir`, and start again."
+    )
 
-    logging_strategy: str = option("steps", "When to log.", _STRATEGIES)
-    logging_steps: float = option(500, "Steps between logs; below 1, a share.", above=0)
-    logging_first_step: bool = option(False, "Log the first step too.")
-    disable_tqdm: bool = option(False, "Show no progress bar.")
-    report_to: list[str] | None = option(
-        None, "Where else to send the logs.", ("none", "tensorboard", "wandb")
+    logging_strategy: str = option("steps", "When to log the training metrics.", _STRATEGIES)
+    logging_steps: float = option(
+        500,
+        "Log every N steps. A value below 1 is a fraction of all steps.",
+        above=0,
+        check=values.check_count_or_fraction,
     )
-    logging_dir: str | None = option(None, "TensorBoard's folder. Unset: `runs` in `output_dir`.")
-    plot_loss: bool = option(False, "Draw the loss curves in `output_dir`.")
-    run_name: str | None = option(None, "The run's name. Unset: that of `output_dir`.")
-    run_group: str | None = option(None, "A label for runs that belong together.")
-    benchmark: bool = option(False, "Print the tokens per second, and skip the final save.")
+    logging_first_step: bool = option(False, "Also log the first step.")
+    disable_tqdm: bool = option(False, "Hide the progress bars.")
+    report_to: list[str] | None = option(
+        None, "The experiment trackers to send logs to.", ("none", "tensorboard", "wandb")
+    )
+    logging_dir: str | None = option(
+        None, "The folder for TensorBoard's logs. If unset, `runs` in `output_dir`."
+    )
+    plot_loss: bool = option(False, "Save plots of the loss curves in `output_dir`.")
+    run_name: str | None = option(
+        None, "The name of the run in reports and trackers. If unset, the name of `output_dir`."
+    )
+    run_group: str | None = option(None, "A label that groups related runs in reports.")
+    benchmark: bool = option(
+        False, "Print the training speed in tokens per second, and do not save the final model."
+    )
     autotuner_benchmark: bool = option(
-        False, "Time 5 steps on random weights, padded to `max_length`. Nothing is saved."
+        False,
+        "Time 5 steps with random weights and examples padded to `max_length`. Nothing is saved.",
     )
 
     sharding: str | None = option(
         None,
-        "Shard the optimizer (`stage1`), gradients too (`stage2`) or weights too (`stage3`). Add "
-        "` offload` to keep the shards on the host.",
+        "ZeRO (FSDP) sharding: of the optimizer state (`stage1`), also the gradients (`stage2`), "
+        "or also the weights (`stage3`). Add ` offload` to keep the shards in CPU memory.",
     )
     sharding_parallel_degree: int = option(
-        -1, "The data ranks that share one copy; -1 is all.", at_least=-1
+        -1,
+        "The number of data parallel ranks that one copy of the model is sharded over, or -1 for "
+        "all.",
+        at_least=-1,
     )
     tensor_parallel_degree: int = option(
-        -1, "Ranks that split each layer.", at_least=-1, at_most=limits.MAX_PROCESSES
+        -1,
+        "Tensor parallelism: the number of ranks that each layer is split over.",
+        at_least=-1,
+        at_most=limits.MAX_PROCESSES,
     )
     pipeline_parallel_degree: int = option(
-        -1, "Stages that each have some layers.", at_least=-1, at_most=limits.MAX_LAYERS
+        -1,
+        "Pipeline parallelism: the number of stages that the layers are divided into.",
+        at_least=-1,
+        at_most=limits.MAX_LAYERS,
     )
     world_size: int | None = option(
-        None, "The processes that `dry_run` plans for.", at_least=1, at_most=limits.MAX_PROCESSES
+        None,
+        "With `dry_run`, the number of processes to plan for.",
+        at_least=1,
+        at_most=limits.MAX_PROCESSES,
     )
-    pipeline_parallel_config: str | None = option(None, "Accepted from PaddleNLP; no effect.")
-    eval_accumulation_steps: int | None = option(None, "Accepted from PaddleNLP; no effect.")
-    unified_checkpoint: bool = option(True, "Accepted from PaddleNLP; always so.")
-    amp_master_grad: bool = option(True, "Accepted from PaddleNLP; always so.")
-    dataloader_num_workers: int = option(0, "Accepted from PaddleNLP; no effect.", at_least=0)
-    distributed_dataloader: bool = option(False, "Accepted from PaddleNLP; no effect.")
+    pipeline_parallel_config: str | None = option(
+        None, "Accepted for PaddleNLP configs. It has no effect."
+    )
+    eval_accumulation_steps: int | None = option(
+        None,
+        "Accepted for PaddleNLP configs. It has no effect, because evaluation keeps no logits.",
+    )
+    unified_checkpoint: bool = option(
+        True, "Accepted for PaddleNLP configs. Checkpoints are always safetensors files."
+    )
+    amp_master_grad: bool = option(
+        True,
+        "Accepted for PaddleNLP configs. Gradients always have the precision of their weights.",
+    )
+    dataloader_num_workers: int = option(
+        0,
+        "Accepted for PaddleNLP configs. It has no effect, because the data is tokenized before "
+        "training.",
+        at_least=0,
+    )
+    distributed_dataloader: bool = option(
+        False,
+        "Accepted for PaddleNLP configs. It has no effect, because every process reads the data "
+        "itself.",
+    )
 
     def _resolve(self) -> Iterator[str]:
         forced = _AUTOTUNER if self.autotuner_benchmark else {}
@@ -248,7 +373,7 @@ class TrainingArguments(LaunchArgument):
             n for n in forced if self.is_non_default(n) and getattr(self, n) != forced[n]
         ]
         vars(self).update(forced)
-        self._also_unused: Mapping[str, str] = {}
+        self._other_unused: Mapping[str, str] = {}
         self._given_strategy = self.evaluation_strategy is not None
         if not self._given_strategy:
             self.evaluation_strategy = "steps" if self.do_eval else "no"
@@ -257,29 +382,25 @@ class TrainingArguments(LaunchArgument):
         self.bf16 |= self.pure_bf16
 
         if self.bf16 and self.fp16:
-            yield "fp16 is set beside bf16 or pure_bf16. Choose one."
-        yield from device_faults(self.device)
+            yield "fp16 is set together with bf16 or pure_bf16. Choose one."
         yield from super()._resolve()
         yield from parallel_faults(self)
         if self.world_size and not self.dry_run:
             yield "world_size is for dry_run. To start processes, set nproc_per_node or hostfile."
-        for name in ("logging_steps", "eval_steps", "save_steps"):
-            if (steps := getattr(self, name) or 0) > 1 and steps != int(steps):
-                yield f"{name} = {steps}: must be a whole number, or a share below 1."
         if self.benchmark and self.resume_from_checkpoint:
             yield "benchmark times a run from its start. Remove resume_from_checkpoint."
         if self.global_batch > limits.MAX_BATCH:
             yield (
-                f"A step would take {self.global_batch:,} examples, and the most is "
+                f"A step would take {self.global_batch:,} examples, and the limit is "
                 f"{limits.MAX_BATCH:,}. Lower per_device_train_batch_size or "
                 "gradient_accumulation_steps."
             )
         if self.max_steps == 0:
             yield "max_steps = 0: must be positive, or -1 to train for num_train_epochs."
-        declined = self.is_set("do_eval") and not self.do_eval
-        if self.load_best_model_at_end and not self.evaluates_in_training and not declined:
+        eval_is_off = self.is_set("do_eval") and not self.do_eval
+        if self.load_best_model_at_end and not self.evaluates_in_training and not eval_is_off:
             yield "load_best_model_at_end needs scores: set evaluation_strategy to steps or epoch."
-        yield from self._score_faults(declined)
+        yield from self._score_faults(eval_is_off)
         if self.optim in _BNB_OPTIMIZERS and (fault := bitsandbytes_fault(f"optim = {self.optim}")):
             yield fault
         if self.plot_loss and importlib.util.find_spec("matplotlib") is None:
@@ -294,7 +415,7 @@ class TrainingArguments(LaunchArgument):
                     f"Run `pip install {name}`, or install Sculler's extra `[{name}]`."
                 )
 
-    def _score_faults(self, declined: bool) -> Iterator[str]:
+    def _score_faults(self, eval_is_off: bool) -> Iterator[str]:
         try:
             tasks = self.tasks
         except InputError as error:
@@ -303,21 +424,21 @@ class TrainingArguments(LaunchArgument):
         scores = ["loss", "ppl", "accuracy", *TEXT_METRICS]
         if tasks and self.eval_tasks_strategy == "evaluation":
             scores += [f"{task}_{name}" for task in tasks.task or () for name in TASK_SCORES[task]]
-            if not (self.evaluates_in_training or declined):
-                yield "eval_tasks_strategy = 'evaluation' needs some. Set evaluation_strategy."
+            if not (self.evaluates_in_training or eval_is_off):
+                yield "eval_tasks_strategy = 'evaluation' needs evaluation_strategy. Set it."
         if self.best_metric not in scores:
             yield (
                 f"metric_for_best_model = {self.metric_for_best_model!r}: must be one of "
-                f"{', '.join(scores)}. A benchmark's needs eval_tasks_strategy: evaluation."
+                f"{', '.join(scores)}. A benchmark's score needs eval_tasks_strategy: evaluation."
             )
 
     def micro_batch_faults(self, key: str, length: int) -> Iterator[str]:
-        """For runs in which the argument `key` gives every example this length."""
+        """Checks the size of micro-batches in which `key` gives every example this length."""
         for split, is_used in {"train": self.do_train, "eval": self.splits != ["train"]}.items():
             name = f"per_device_{split}_batch_size"
             if is_used and (tokens := length * getattr(self, name)) > limits.MAX_TOKENS:
                 yield (
-                    f"{key} x {name} gives a micro-batch {tokens:,} tokens, and the most is "
+                    f"{key} x {name} gives a micro-batch {tokens:,} tokens, and the limit is "
                     f"{limits.MAX_TOKENS:,}. Lower one."
                 )
 
@@ -371,47 +492,48 @@ class TrainingArguments(LaunchArgument):
         return each * self.parallel_dims.data
 
     def training_fields(self) -> list[str]:
-        """The fields that are set, and that a run which only scores has no use for."""
-        names = [field.name for field in fields(self) if field.name not in _SCORING]
+        """The fields that are set, but have no effect in a run that only evaluates."""
+        names = [field.name for field in fields(self) if field.name not in _USED_IN_EVALUATION]
         implied = () if self._given_strategy else ("evaluation_strategy",)
         return [name for name in names if self.is_non_default(name) and name not in implied]
 
     def add_unused(self, reasons: Mapping[str, str]) -> None:
-        """Has the run's warning name these keys too, which are no fields."""
-        self._also_unused = {**self._also_unused, **reasons}
+        """Adds keys of other classes or other tools to the run's warning about unused keys."""
+        self._other_unused = {**self._other_unused, **reasons}
 
     def unused(self) -> Iterator[tuple[str, str]]:
-        yield from self._also_unused.items()
+        yield from self._other_unused.items()
         yield from [*super().unused(), *unused_parallel_keys(self)]
-        reasons = dict(_NEVER_NEEDED)
-
-        def unless(applies: object, reason: str, *names: str) -> None:
-            if not applies:
-                reasons.update(dict.fromkeys(names, reason))
-
-        unless(self.bf16 or self.fp16, "bf16 and fp16 are off", "fp16_opt_level")
-        unless(self.fp16, "fp16 is off", "scale_loss")
-        unless(self.max_steps < 0, "max_steps is set", "num_train_epochs")
-        unless(not self.warmup_steps, "warmup_steps is set", "warmup_ratio")
+        reasons = UnusedReasons(_NEVER_NEEDED)
+        reasons.unless(self.bf16 or self.fp16, "bf16 and fp16 are off", "fp16_opt_level")
+        reasons.unless(self.fp16, "fp16 is off", "scale_loss")
+        reasons.unless(self.max_steps < 0, "max_steps is set", "num_train_epochs")
+        reasons.unless(not self.warmup_steps, "warmup_steps is set", "warmup_ratio")
         warms_up = self.lr_scheduler_type != "constant"
-        unless(warms_up, "the schedule is constant", "warmup_steps", "warmup_ratio")
+        reasons.unless(warms_up, "the schedule is constant", "warmup_steps", "warmup_ratio")
         is_adam = self.optim not in ("adafactor", "sgd")
-        unless(is_adam, f"optim is {self.optim}", "adam_beta1", "adam_beta2", "adam_epsilon")
-        unless("lion" not in (self.optim or ""), f"optim is {self.optim}", "adam_epsilon")
-        unless(self.use_galore, "use_galore is off", *GALORE_FIELDS, "galore_optim_per_parameter")
-        unless(self.save_strategy == "steps", "save_strategy is not steps", "save_steps")
+        reasons.unless(
+            is_adam, f"optim is {self.optim}", "adam_beta1", "adam_beta2", "adam_epsilon"
+        )
+        reasons.unless("lion" not in (self.optim or ""), f"optim is {self.optim}", "adam_epsilon")
+        reasons.unless(
+            self.use_galore, "use_galore is off", *GALORE_FIELDS, "galore_optim_per_parameter"
+        )
+        reasons.unless(self.save_strategy == "steps", "save_strategy is not steps", "save_steps")
         by_steps = self.evaluation_strategy == "steps"
-        unless(by_steps, "evaluation_strategy is not steps", "eval_steps")
+        reasons.unless(by_steps, "evaluation_strategy is not steps", "eval_steps")
         logs_by_steps = self.logging_strategy == "steps" or (by_steps and not self.eval_steps)
-        unless(logs_by_steps, "logging_strategy is not steps", "logging_steps")
-        unless("tensorboard" in self.reporters, "report_to lacks tensorboard", "logging_dir")
+        reasons.unless(logs_by_steps, "logging_strategy is not steps", "logging_steps")
+        reasons.unless(
+            "tensorboard" in self.reporters, "tensorboard is not in report_to", "logging_dir"
+        )
         ranking = ("metric_for_best_model", "greater_is_better")
-        unless(self.evaluates_in_training, "nothing is evaluated while training", *ranking)
-        unless(self.do_eval, "do_eval is off", *_NEED_EVALUATION, "eval_tasks_strategy")
-        unless(self.eval_tasks, "eval_tasks is not set", "eval_tasks_strategy")
+        reasons.unless(self.evaluates_in_training, "nothing is evaluated while training", *ranking)
+        reasons.unless(self.do_eval, "do_eval is off", *_NEED_EVALUATION, "eval_tasks_strategy")
+        reasons.unless(self.eval_tasks, "eval_tasks is not set", "eval_tasks_strategy")
         if tasks := self.tasks:
             yield from ((f"{name} in eval_tasks", reason) for name, reason in tasks.unused())
         if self.evaluation_strategy != "no" and not self.do_eval:
             yield "evaluation_strategy", "do_eval is off"
-        yield from ((name, reason) for name, reason in reasons.items() if self.is_non_default(name))
+        yield from reasons.of(self)
         yield from ((name, "autotuner_benchmark is on") for name in self._overridden)

@@ -15,7 +15,7 @@ from typing import Any
 
 from llm.arguments.base import warn_unused
 from llm.arguments.hub import UPLOAD_FIELDS, HubArgument
-from llm.arguments.parsing.parser import parse
+from llm.arguments.parsing.parser import parsing
 from llm.arguments.paths import PACKAGE_DIR, resolve_path
 from llm.checkpoint.upload_destinations import DESTINATIONS, Destination
 from llm.checkpoint.upload_files import copies_for, is_model_file, saved_system_prompt
@@ -90,11 +90,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     def recipe() -> None:
         if not words or words[0].startswith("-"):
             raise InputError(f"Give the result's folder: python -m {_MODULE} FOLDER --key value")
-        faults = Faults()
-        (args,), _ = parse([HubArgument], words[1:], faults)
-        faults.raise_any()
-        if not args.uploads:
-            raise InputError(f"There is nothing to do. Set {' or '.join(UPLOAD_FIELDS)}.")
+        with parsing([HubArgument], words[1:]) as ((args,), faults, _):
+            if not (faults or args.uploads):
+                faults.append(f"There is nothing to do. Set {' or '.join(UPLOAD_FIELDS)}.")
         warn_unused(args.unused())
         upload(Output("upload", path=resolve_path(words[0])), args)
 

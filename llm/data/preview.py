@@ -9,6 +9,7 @@ import numpy as np
 from llm.data.account import printable
 from llm.data.duplicates import IN_TRAIN, RowMatches, find_duplicates
 from llm.data.examples import Example, Examples
+from llm.display import format_table
 
 _PERCENTILES = {"min": 0, "50%": 50, "90%": 90, "99%": 99, "max": 100}
 _EDGE_CHARACTERS, _EDGE_SPANS = 200, 4
@@ -48,15 +49,13 @@ def _elided(spans: list[str]) -> list[str]:
 
 
 def show_lengths(splits: Mapping[str, Examples]) -> Iterator[str]:
-    def line(label: str, cells: Any) -> str:
-        return f"{label:<16}" + "".join(f"{cell:>8}" for cell in cells)
-
-    yield line("", _PERCENTILES)
+    rows = [["", *_PERCENTILES]]
     for name, split in splits.items():
         for label, column in ((name, "length"), ("  learned", "supervised")):
             counts = split.column(column)
             ranks = np.percentile(counts, list(_PERCENTILES.values()), method="nearest")
-            yield line(label, (f"{count:,}" for count in ranks))
+            rows.append([label, *(f"{count:,}" for count in ranks)])
+    yield from format_table(rows)
 
 
 def show_rows(splits: Mapping[str, Examples]) -> Iterator[str]:

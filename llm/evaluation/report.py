@@ -8,6 +8,7 @@ from typing import Any
 
 from llm.arguments.tasks import TASK_SCORES
 from llm.data.account import printable
+from llm.display import format_table
 from llm.reporting.record import to_json
 
 
@@ -84,12 +85,10 @@ def _exam(task: str, part: dict[str, Any]) -> Iterator[str]:
         [each for name, scores in part["categories"].items() for each in averaged(name, scores)],
         averaged("all", part["scores"]),
     ]
-    widths = [max(map(len, column)) for column in zip(*(r for b in blocks for r in b), strict=True)]
+    lines = format_table([row for block in blocks for row in block], labels=2)
     for block in filter(None, blocks):
-        yield "" if block is blocks[0] else "-" * (sum(widths) + 2 * len(widths) - 2)
-        for cells in block:
-            sized = enumerate(zip(cells, widths, strict=True))
-            yield "  ".join(cell.ljust(w) if n < 2 else cell.rjust(w) for n, (cell, w) in sized)
+        yield "" if block is blocks[0] else "-" * len(lines[0])
+        yield from (lines.pop(0) for _ in block)
 
 
 def _percent(share: float, error: float) -> str:

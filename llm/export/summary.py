@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from statistics import fmean
 
+from llm.display import format_table
 from llm.export.plan import ExportPlan
 from llm.export.scores import CHECK_PREFIX, METRIC_PREFIXES
 from llm.modeling.structure import is_tied
@@ -59,15 +60,12 @@ def describe_results(
         kinds: dict[str, dict[str, float]] = defaultdict(dict)
         for name, errors in found.errors.items():
             kinds[_kind(name)][name] = errors[measure]
-        title = f"Relative error of the {measure}"
-        width = max(map(len, [title, *kinds]))
-        yield f"{title:<{width}}    mean   worst  in layer"
+        rows = [[f"Relative error of the {measure}", "mean", "worst", "in layer"]]
         for kind, errors in kinds.items():
             worst = max(errors, key=errors.__getitem__)
             where = ".".join(re.findall(r"(?<=\.)\d+(?=\.)", worst))
-            mean = fmean(errors.values())
-            yield f"{kind:<{width}}  {mean:6.2%}  {errors[worst]:6.2%}  {where:>8}"
-        yield ""
+            rows.append([kind, f"{fmean(errors.values()):.2%}", f"{errors[worst]:.2%}", where])
+        yield from [*format_table(rows), ""]
     size, before = results["size_bytes"], results["float_size_bytes"]
     yield f"Size: {before / 1e6:,.1f} MB -> {size / 1e6:,.1f} MB ({size / before:.0%})"
     labels = METRIC_PREFIXES | ({checked: CHECK_PREFIX} if checked else {})

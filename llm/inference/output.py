@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from llm.arguments import GenerateArgument, InferenceArgument
-from llm.arguments.inference import PromptArgument
+from llm.arguments.commands.generate import PromptArgument
 from llm.arguments.paths import resolve_path
 from llm.data.chat.prompts import Prompt
 from llm.inference.decoding import Reply

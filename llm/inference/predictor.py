@@ -7,7 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from llm.arguments import GenerateArgument
-from llm.arguments.inference import BATCH_SIZE, PromptArgument
+from llm.arguments.commands.generate import PromptArgument
+from llm.arguments.inference import BATCH_SIZE
 from llm.data.chat.prompts import Prompt, PromptBuilder
 from llm.data.formats.rows import MAX_CHARACTERS, RowError, check_depth, is_decoded
 from llm.data.schemas.row_schema import Conversation, RowSchema

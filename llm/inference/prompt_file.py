@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llm.arguments.inference import PromptArgument
+from llm.arguments.commands.generate import PromptArgument
 from llm.data.account import RowAccount, printable
 from llm.data.chat.prompts import Prompt, PromptBuilder
 from llm.data.formats import read_text, suffix_of

@@ -1,7 +1,7 @@
 """Replaces several files of a folder as one change, which a kill cannot leave half done.
 
-The new files wait in a hidden stage. Once a plan lies beside them, the change is committed:
-if this process does not live to carry it out, the next one does.
+The new files are written to a hidden staging folder. The change is committed once a plan is saved
+next to them: if this process dies before it has carried the plan out, the next one does it.
 """
 
 import json
@@ -14,7 +14,7 @@ from pathlib import Path
 from llm import atomic
 from llm.outputs.inventory import MODEL_MARKERS, is_inside
 
-# In a stage: the files to come, the plan, the files that go, and a link to one of the two sets.
+# In a staging folder: the new files, the plan, the old files, and a link to the old or the new.
 NEW, _PLAN, _OLD, _CURRENT = "new", "plan.json", "old", "current"
 
 
@@ -36,7 +36,7 @@ def is_committed(stage: Path) -> bool:
 
 
 def is_temporary_link(link: Path) -> bool:
-    """Whether it is one that a killed process left in the middle of `_switch`."""
+    """Whether a killed process left this link in the middle of `_switch`."""
     target = link.readlink()
     return str(target).startswith(".sculler-") and _CURRENT in target.parts
 

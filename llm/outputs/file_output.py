@@ -14,7 +14,7 @@ _MOST_LINKS = 8
 
 
 class FileOutput(Output):
-    """Such files keep no ledger. A subclass tells by its content whether it wrote one."""
+    """Such files have no inventory, so a subclass recognizes its own by their content."""
 
     def __init__(
         self, command: str, *groups: Arguments, path: Path, endings: Sequence[str] = ("",)

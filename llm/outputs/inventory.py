@@ -1,4 +1,4 @@
-"""A folder's ledger: the job that owns the folder, and the files that it wrote there."""
+"""An output folder's inventory: the job that owns the folder, and the files that it wrote there."""
 
 import functools
 import glob
@@ -15,7 +15,7 @@ from llm.errors import InputError
 NAME, VERSION = "sculler-files.json", 2
 VERSION_1_NAME = ".sculler-files.json"
 
-# Loaders tell a model or an adapter by these.
+# Loaders recognize a model or an adapter by these files.
 MODEL_MARKERS = ("config.json", "adapter_config.json", "latest_checkpointed_iteration.txt")
 CHECKPOINT_NAMES = re.compile(r"(superseded-\d+-)?checkpoint-\d+")
 REPORT_FILES = frozenset({"report.md", "report.html", "tuning.csv", "export.csv"})
@@ -30,12 +30,12 @@ _FINAL_RECORDS = {"all_results.json", "trainer_state.json"}
 class Inventory:
     # None if the folder has no owner.
     command: str | None = None
-    # Tells one job of that command from another.
+    # A random id that distinguishes two jobs of the same command.
     job: str = ""
     finished: bool = False
     # Relative paths. Checkpoints list their own files.
     files: frozenset[str] = frozenset()
-    # Those that it lists, and that someone has removed since.
+    # Files that were listed, but no longer exist.
     missing: frozenset[str] = field(default=frozenset(), compare=False)
 
     @property
@@ -49,7 +49,7 @@ class Inventory:
 
 
 def read_inventory(folder: Path) -> Inventory:
-    """A folder in which nothing of the job is left has no owner."""
+    """Reads a folder's inventory. If none of the job's files is left, the folder has no owner."""
     saved = _read(folder / NAME)
     if isinstance(version := saved.get("version"), int) and version > VERSION:
         raise InputError(f"{folder} was written by a newer Sculler. Upgrade to use it.")
@@ -68,7 +68,7 @@ def read_inventory(folder: Path) -> Inventory:
 
 
 def without_results(paths: Iterable[Path]) -> list[Path]:
-    """The paths that no job of ours wrote. A result is data only where the user names it."""
+    """Drops the paths that a Sculler job wrote. A result is read as data only if it is named."""
 
     @functools.cache
     def results(folder: Path) -> set[str]:
@@ -80,7 +80,7 @@ def without_results(paths: Iterable[Path]) -> list[Path]:
 
 
 def find_matches(pattern: Path) -> list[Path]:
-    """What a glob stands for. One that ends in a plain name, as `*/x.jsonl`, names its files."""
+    """Expands a glob. Results of jobs match only if it ends in a plain name, like `*/x.jsonl`."""
     matches = map(Path, glob.glob(str(pattern), recursive=True))  # noqa: PTH207
     return without_results(matches) if glob.escape(pattern.name) != pattern.name else list(matches)
 
@@ -100,7 +100,7 @@ def is_inside(name: object) -> bool:
 
 
 def _infer(folder: Path) -> Inventory:
-    """Version 1 names no owner, and a copy of its folder may lack it. The records still tell."""
+    """Infers the owner from the run records, for a version 1 inventory or a missing one."""
     listed = _listed(_read(folder / VERSION_1_NAME))
     files = listed - REPORT_FILES  # a report could join any folder
     checkpoints, record = checkpoint_folders(folder), _read(folder / _RECORD)

@@ -1,4 +1,4 @@
-"""The answers that an unfinished job has so far, each under a hash of what was asked."""
+"""Saves each answer of an unfinished job under a hash of its question, so the job can resume."""
 
 import json
 from contextlib import suppress
@@ -11,13 +11,13 @@ VERSION = 1
 
 
 class Journal:
-    """It lies beside the output, and goes when the result comes: pass `name` to `writing`."""
+    """A hidden file next to the output. To remove it with the result, pass `name` to `writing`."""
 
     def __init__(self, output: Output, model: dict[str, Any]) -> None:
         """`model` is all that an answer depends on, besides its question."""
         self.output, self.path = output, output.hidden("answers.jsonl")
         self.name, self.heading = self.path.name, {"version": VERSION, "model": model}
-        # Those of earlier launches.
+        # The answers from earlier launches of this job.
         self.answers: dict[str, Any] = {}
         self._has_added = False
         heading, *lines = self.path.read_bytes().split(b"\n") if self.path.exists() else [b""]

@@ -73,14 +73,14 @@ class Output:
         return inventory.read_inventory(self.folder)
 
     def hidden(self, name: str) -> Path:
-        """A file or folder of our own, which is no part of the result."""
+        """The path of a hidden working file or folder, which is not part of the result."""
         return self.folder / f".sculler-{name}"
 
     def check(self, resumes: bool = False) -> None:
         """Refuses an output that this job may not write. It changes nothing on disk.
 
-        With `resumes`, the job may go on with unfinished work of its command, and checks for
-        itself that the work is its own.
+        With `resumes`, an unfinished run of the same command is allowed. The caller must then
+        check that the run has the same settings.
         """
         self.check_writable()
         self._checked = earlier = self.inventory
@@ -162,10 +162,10 @@ class Output:
         remove: Collection[str] = (),
         keeps_earlier: bool = False,
     ) -> Iterator[Path]:
-        """Gives a folder to fill. Then, as one change, its files come and those in `remove` go.
+        """Yields a staging folder. On exit its files are added and `remove` deleted, atomically.
 
-        Another job's files go too, unless `keeps_earlier` makes them this job's. `finished`
-        changes whether the result counts as complete.
+        An earlier job's files are deleted too, unless `keeps_earlier` makes them this job's.
+        `finished` changes whether the result counts as complete.
         """
         with self.claimed(), atomic.explaining_write_errors(self.folder):
             self.finish_commits()  # Ctrl-C may have cut one short
@@ -221,10 +221,10 @@ class Output:
     def _check_free(self, path: Path, new: Path) -> None:
         """A script may have saved the same tokenizer there already."""
         if os.path.lexists(path) and not (path.is_file() and filecmp.cmp(path, new, shallow=False)):
-            raise InputError(f"{path} is not this job's to replace. Move it, and run again.")
+            raise InputError(f"{path} was not written by this job. Move it, and run again.")
 
     def _stage_inventory(self, new: Inventory, staged: Path) -> set[str]:
-        """Returns the names that it makes obsolete."""
+        """Writes the new inventory, and returns the names of the files that it makes obsolete."""
         (staged / inventory.NAME).write_text(new.to_json(), "utf-8")
         return {inventory.VERSION_1_NAME}
 

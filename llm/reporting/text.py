@@ -5,6 +5,7 @@ import io
 import re
 from collections.abc import Iterator, Sequence
 
+from llm.display import pad_cells
 from llm.reporting.tables import COLUMNS, Cell, Table
 
 # An underscore inside a word means nothing to Markdown.
@@ -22,15 +23,10 @@ def visible(text: str) -> str:
 
 def grid(header: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence[bool] = ()) -> str:
     """A Markdown table of cells that are escaped already, aligned to be read as it is."""
-    widths = [max(3, *map(len, column)) for column in zip(header, *rows, strict=True)]
-    sides = list(right) or [False] * len(widths)
-    rule = ["-" * (width - 1) + "-:"[side] for width, side in zip(widths, sides, strict=True)]
-
-    def line(cells: Sequence[str]) -> str:
-        sized = zip(cells, widths, sides, strict=True)
-        return f"| {' | '.join(c.rjust(w) if side else c.ljust(w) for c, w, side in sized)} |"
-
-    return "\n".join(map(line, [header, rule, *rows]))
+    sides = list(right) or [False] * len(header)
+    lines = pad_cells([header, ["--:" if is_right else "---" for is_right in sides], *rows], sides)
+    lines[1] = [cell.replace(" ", "-") for cell in lines[1]]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
 def markdown(tables: Sequence[Table]) -> str:

@@ -24,7 +24,7 @@ class InputDigests:
         self._known = {path: seen for digests in earlier for path, seen in digests.items()}
 
     def files(self, job: Job) -> list[Path]:
-        """Those that are here, and that the sweep does not make itself."""
+        """The job's local input files, except those that the sweep itself writes."""
         settings = job.settings()
         found = [file for _, path in model_paths(settings) for file in _model_files(path)]
         found += [file for key, path in data_paths(settings) for file in _data_files(key, path)]

@@ -4,28 +4,21 @@ import dataclasses
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from llm.arguments import DataArgument
-from llm.arguments.commands.evaluate import parse_eval
-from llm.arguments.commands.finetune import FinetuneConfig, parse_finetune
-from llm.arguments.commands.merge import parse_merge
+from llm.arguments.commands.finetune import FinetuneConfig
 from llm.arguments.commands.quantize import BATCHING_FIELDS
 from llm.arguments.commands.sweep import Keys, SweepArgument, as_word
+from llm.arguments.commands.table import COMMANDS
 from llm.arguments.paths import MODEL_PATH_FIELDS, resolve_path
 from llm.arguments.quant import QUANT_SWITCHES
 from llm.errors import Faults, InputError
 
-_PARSERS: dict[str, Callable[[list[str]], Any]] = {
-    "finetune": parse_finetune,
-    "merge": lambda words: [parse_merge(words)],
-    "quant": lambda words: parse_finetune(words, must_quantize=True),
-    "eval": parse_eval,
-}
 _ACCESS = ("trust_remote_code", "hub_token", "from_aistudio", "aistudio_token")
 # How a model is loaded. A tuned one has these in its folder.
 _LOADING = (
@@ -35,13 +28,13 @@ _LOADING = (
 _NOT_FOR_MERGING = ("tokenizer_name_or_path", "dequantize")
 _DATA = [field.name for field in dataclasses.fields(DataArgument)]
 _NOT_FOR_CALIBRATING = (*BATCHING_FIELDS, "eval_with_do_generation", "save_generation_output")
-# They change no result.
+# These keys do not affect a job's result.
 _INCIDENTAL = ("device", "disable_tqdm", "run_group", "output_dir")
 
 
 @dataclass(eq=False)
 class Job:
-    verb: str
+    command: str
     # Its row in the report, and the variant that it belongs to.
     name: str
     variant: str
@@ -71,7 +64,7 @@ class Job:
         return max(getattr(group, "processes", 1) for group in self.parsed)
 
     def settings(self) -> Keys:
-        """What makes it this job. Secrets are masked."""
+        """The non-default arguments that affect the job's result. Secrets are masked."""
         found = {
             k: v
             for group in self.parsed
@@ -83,7 +76,7 @@ class Job:
 
 
 class SweepPlan:
-    """Building one parses every job's keys, and reports all faults together."""
+    """All jobs of a sweep. Building it parses each job's keys, and reports all faults together."""
 
     def __init__(self, args: SweepArgument) -> None:
         self.args, self.root = args, resolve_path(args.output_dir or "").absolute()
@@ -100,19 +93,19 @@ class SweepPlan:
 
     @contextmanager
     def collecting_faults(self, job: Job) -> Iterator[None]:
-        """Keeps a job's faults, and silences what its own log will say anyway."""
+        """Collects a job's faults, and hides the warnings that its own log will repeat."""
         logging.disable(logging.WARNING)
         try:
             yield
         except InputError as error:
             for fault in error.faults:
-                self._faults.setdefault(fault, []).append(f"{job.name} ({job.verb})")
+                self._faults.setdefault(fault, []).append(f"{job.name} ({job.command})")
         finally:
             logging.disable(logging.NOTSET)
 
     def raise_faults(self) -> None:
         Faults(
-            f"{names[0]}{f' and {len(names) - 1} more' * bool(names[1:])}: {fault}"
+            f"{names[0]}{f' and {len(names) - 1} more' if names[1:] else ''}: {fault}"
             for fault, names in self._faults.items()
         ).raise_any()
 
@@ -134,16 +127,16 @@ class SweepPlan:
             inputs = {field: getattr(model, field)} if has_adapter else {}
         loading = {key: getattr(model, key) for key in _LOADING if model.is_non_default(key)}
 
-        def after(source: Job | None, verb: str, name: str, where: Path, keys: Keys) -> Job:
+        def after(source: Job | None, command: str, name: str, where: Path, keys: Keys) -> Job:
             made = {"model_name_or_path": str(source.folder)} if source else {}
             given = inputs if source in (None, tuning) else made
             if given is inputs and not is_trained:
-                taken = (k for k in loading if verb != "merge" or k not in _NOT_FOR_MERGING)
+                taken = (k for k in loading if command != "merge" or k not in _NOT_FOR_MERGING)
                 keys = {key: loading[key] for key in taken} | keys
             keys = base | shared | keys
-            job = Job(verb, name, tuning.name, where / verb, keys, source, given)
+            job = Job(command, name, tuning.name, where / command, keys, source, given)
             job.is_for_best = bool(args.quant_best) and where != folder
-            self._add(job, {"lora_path": "owner/adapter"} if verb == "merge" else {})
+            self._add(job, {"lora_path": "owner/adapter"} if command == "merge" else {})
             return job
 
         latest = tuning if tunes else None
@@ -156,7 +149,9 @@ class SweepPlan:
             latest = after(latest, "merge", name, folder, args.merge or {})
         elif "merge" in args.chain:
             self.remarks.append(f"{name} has no adapter, so there is nothing to merge.")
-        for label, own in args.exports() if "quant" in args.chain else ():
+        if "quant" not in args.chain:
+            return
+        for label, own in args.exports():
             title, where = f"{name} {label}", folder / f"export-{_folder_name(label)}"
             export = after(latest, "quant", title, where, _calibration(run, own) | own)
             if "eval" in args.chain:
@@ -167,26 +162,28 @@ class SweepPlan:
         job.keys = given | {"output_dir": str(job.folder), "disable_tqdm": True}
         if job.config:  # a base config's own would start anew, or not at all
             job.keys |= {"overwrite_output_dir": False, "dry_run": False}
-        if job.verb != "merge":
+        if job.command != "merge":
             job.keys |= {"run_name": job.name, "run_group": self.group}
             if self.args.devices:
                 job.keys["device"] = self.args.devices[0].partition(":")[0]
         with self.collecting_faults(job):
-            if job.verb == "finetune" and (switches := job.keys.keys() & set(QUANT_SWITCHES)):
+            if job.command == "finetune" and (switches := job.keys.keys() & set(QUANT_SWITCHES)):
                 raise InputError(f"{min(switches)} belongs in quant or quant_variants. Move it.")
             if not is_run:  # only its model and any data are of use
-                if idle := given.keys() - {
+                if unused := given.keys() - {
                     *_DATA,
                     *_ACCESS,
                     *MODEL_PATH_FIELDS,
                     "allow_other_base",
                 }:
-                    raise InputError(f"{min(idle)} is for finetune, which stages lacks. Move it.")
+                    raise InputError(f"{min(unused)} is for finetune, which is not in stages.")
                 stand_ins |= {"do_ptq": True, "quant_type": "weight_only_int8", "do_train": False}
-            job.parsed = _PARSERS[job.verb](job.words(stand_ins))
+            parsed = COMMANDS[job.command].parse(job.words(stand_ins))
+            job.parsed = parsed if isinstance(parsed, tuple) else (parsed,)
             if self.args.devices and job.processes > len(self.args.devices):
                 raise InputError(f"It needs {job.processes} devices. List more in devices.")
-            self.jobs += [job] * is_run
+            if is_run:
+                self.jobs.append(job)
         return bool(job.parsed)
 
 

@@ -1,4 +1,4 @@
-"""Runs a sweep's jobs, each in its own process, and keeps account of them in a file."""
+"""Runs a sweep's jobs, each in its own process, and records their status in a file."""
 
 import json
 import logging
@@ -32,21 +32,22 @@ _WORKER = (
 
 
 class SweepRunner:
-    def __init__(self, planner: SweepPlan, output: Output) -> None:
-        self.planner, self.jobs, self.file = planner, planner.jobs, planner.root / SWEEP_FILE
+    def __init__(self, plan: SweepPlan, output: Output) -> None:
+        self.plan, self.jobs, self.file = plan, plan.jobs, plan.root / SWEEP_FILE
         self.output = output
         self.entries: dict[str, Any] = self._read()
         earlier = (entry.get("inputs") or {} for entry in self.entries.values())
-        self.inputs = InputDigests(planner.root, earlier)
+        self.inputs = InputDigests(plan.root, earlier)
         # An earlier sweep was killed while these ran, and they with it.
         self.killed = [job for job in self.jobs if self._entry(job).get("status") == "running"]
-        for job in self.killed if output.is_locked else ():
-            with Output(job.verb, path=job.folder).locked():  # it completes their last change
-                pass
-        self.free = list(planner.args.devices or ["any"])
+        if output.is_locked:
+            for job in self.killed:
+                with Output(job.command, path=job.folder).locked():  # completes its last change
+                    pass
+        self.free = list(plan.args.devices or ["any"])
         self.running: dict[Job, tuple[subprocess.Popen[bytes], list[str]]] = {}
         # A run that stopped between saving its model and its records can only start again.
-        for job in (job for job in self.jobs if job.verb == "finetune"):
+        for job in (job for job in self.jobs if job.command == "finetune"):
             was_stopped = self._entry(job).get("status") in ("running", "interrupted")
             job.starts_anew = was_stopped and not checkpoint_folders(job.folder)
         self.done = [job for job in self.jobs if self._is_finished(job)]
@@ -64,25 +65,29 @@ class SweepRunner:
     def run(self, stop: Any) -> None:
         """`stop.signal` is passed on to the jobs, which save before they end."""
         for job in (job for job in self.killed if job in self.done):
-            self._note(job, "finished")
+            self._save_status(job, "finished")
         while self.running or (self.waiting and not stop.signal):
-            for job in self.waiting if not stop.signal else ():
+            for job in self.waiting:
+                if stop.signal:
+                    break
                 if job.source in self.failed:
-                    self._settle(job, "failed", f"Its {job.source.verb} failed.")
+                    self._end(job, "failed", f"Its {job.source.command} failed.")
                 elif self._is_ready(job):
                     self._start(job)
             if stop.signal and not stop.missed:
                 stop.missed = stop.signal
                 for job, (process, _) in self.running.items():
-                    process.send_signal(signal.SIGTERM if job.verb == "finetune" else signal.SIGINT)
+                    process.send_signal(
+                        signal.SIGTERM if job.command == "finetune" else signal.SIGINT
+                    )
             time.sleep(0.05)
             for job in [job for job, each in self.running.items() if each[0].poll() is not None]:
                 self._collect(job, bool(stop.signal))
         if stop.signal:
-            raise StoppedError("Stopped by a signal. Run the same command to go on.", stop.signal)
+            raise StoppedError("Stopped by a signal. Run the same command to resume.", stop.signal)
 
     def _key(self, job: Job) -> str:
-        return job.folder.relative_to(self.planner.root).as_posix()
+        return job.folder.relative_to(self.plan.root).as_posix()
 
     def _entry(self, job: Job) -> dict[str, Any]:
         return self.entries.get(self._key(job), {})
@@ -96,20 +101,20 @@ class SweepRunner:
                 return content["jobs"]
         except (ValueError, KeyError, TypeError):
             pass
-        raise InputError(f"{self.file} is not this Sculler's. Choose another output_dir.")
+        raise InputError(f"{self.file} is damaged or too new. Choose another output_dir.")
 
-    def _stamp(self, job: Job | None) -> str | None:
+    def _finish_time(self, job: Job | None) -> str | None:
         """When a job finished."""
         found = record.read_record(job.folder) if job else None
         return found["updated"] if found and found["status"] == "finished" else None
 
     def _is_finished(self, job: Job) -> bool:
-        """And still of use: not if what it was made from has been made anew."""
+        """Whether the job has finished, and the job that made its model has not run again since."""
         entry = self._entry(job)
         is_fresh = not job.source or (
-            self._is_finished(job.source) and entry.get("source") == self._stamp(job.source)
+            self._is_finished(job.source) and entry.get("source") == self._finish_time(job.source)
         )
-        return bool(self._stamp(job) and entry and is_fresh)
+        return bool(self._finish_time(job) and entry and is_fresh)
 
     def _faults(self) -> Iterator[str]:
         for log in (job.log for job in self.jobs if not self._entry(job) and job.log.exists()):
@@ -121,8 +126,8 @@ class SweepRunner:
             )
             if changed := [key for key in old | new if old.get(key) != new.get(key)]:
                 yield (
-                    f"{job.name} ({job.verb}) has finished with another {changed[0]}. Undo that, "
-                    f"rename the run, or remove {job.folder}."
+                    f"{job.name} ({job.command}) has finished with another {changed[0]}. Undo "
+                    f"that, rename the run, or remove {job.folder}."
                 )
         stale: list[Job | None] = []
         for job in self.done:
@@ -132,28 +137,30 @@ class SweepRunner:
             elif earlier is not None and (file := self.inputs.change(job, earlier)):
                 stale.append(job)
                 yield (
-                    f"{file} has changed since {job.name} ({job.verb}) ran, so its result is "
-                    f"stale. Undo that, or remove {job.folder} to make it anew."
+                    f"{file} has changed since {job.name} ({job.command}) ran, so its result is "
+                    f"stale. Undo that, or remove {job.folder} to run it again."
                 )
 
     def outdated(self) -> Iterator[str]:
-        """For jobs of version 0.1, which have no digests. A copy changes a file's date too."""
+        """Warnings for jobs from version 0.1. They have no digests, so file dates are used."""
         outdated: list[Job | None] = []
         for job in (job for job in self.done if self._entry(job).get("inputs") is None):
-            finished = datetime.fromisoformat(self._stamp(job) or "").timestamp() + 1
+            finished = datetime.fromisoformat(self._finish_time(job) or "").timestamp() + 1
             inputs = self.inputs.files(job)
             later = next((file for file in inputs if file.stat().st_mtime > finished), None)
             outdated += [job] if later or job.source in outdated else []
             if later and job.source not in outdated:
                 yield (
-                    f"{later} was written after {job.name} ({job.verb}) finished. Its result "
-                    f"stands; remove {job.folder} to make it anew."
+                    f"{later} was written after {job.name} ({job.command}) finished. Its result "
+                    f"stands; remove {job.folder} to run it again."
                 )
 
     def _candidates(self) -> list[Job]:
         """The jobs whose results say which variant is best."""
         variants = {job.variant for job in self.jobs if job.is_for_best}
-        own = (job for job in self.jobs if not job.is_for_best and job.verb in ("finetune", "eval"))
+        own = (
+            job for job in self.jobs if not job.is_for_best and job.command in ("finetune", "eval")
+        )
         return [job for job in own if job.variant in variants]
 
     def _is_decided(self) -> bool:
@@ -166,16 +173,16 @@ class SweepRunner:
         """The record of each variant that has the score of `quant_best` so far."""
         done = (job for job in self._candidates() if job in self.done)
         records = ((job.variant, record.read_record(job.folder) or {}) for job in done)
-        metric = self.planner.args.quant_best
+        metric = self.plan.args.quant_best
         return {name: found for name, found in records if found["results"].get(metric) is not None}
 
     def measures(self) -> dict[str, str]:
-        metric = self.planner.args.quant_best or ""
+        metric = self.plan.args.quant_best or ""
         return {name: measured_on(metric, found) for name, found in self._scored().items()}
 
     def _choose(self) -> str:
         if self._best is None:
-            metric = self.planner.args.quant_best or ""
+            metric = self.plan.args.quant_best or ""
             sign = 1 if metric.endswith(("loss", "perplexity")) else -1
             scores = {
                 name: sign * found["results"][metric] for name, found in self._scored().items()
@@ -187,19 +194,17 @@ class SweepRunner:
         return self._best
 
     def _is_ready(self, job: Job) -> bool:
-        has_room = len(self.free) >= (job.processes if self.planner.args.devices else 1)
+        has_room = len(self.free) >= (job.processes if self.plan.args.devices else 1)
         has_input = job.source is None or job.source in self.done
         return has_room and has_input and (self._is_decided() or not job.is_for_best)
 
     def _start(self, job: Job) -> None:
-        devices = [
-            self.free.pop(0) for _ in range(job.processes if self.planner.args.devices else 1)
-        ]
+        devices = [self.free.pop(0) for _ in range(job.processes if self.plan.args.devices else 1)]
         entry = self._entry(job)
-        is_stale = job.source and entry and entry.get("source") != self._stamp(job.source)
+        is_stale = job.source and entry and entry.get("source") != self._finish_time(job.source)
         more = {"overwrite_output_dir": True} if is_stale or job.starts_anew else {}
-        words = [job.verb, *job.words(job.inputs | more)]
-        self._note(job, "running")
+        words = [job.command, *job.words(job.inputs | more)]
+        self._save_status(job, "running")
         job.folder.parent.mkdir(parents=True, exist_ok=True)
         with job.log.open("wb") as log:
             process = subprocess.Popen(
@@ -214,11 +219,11 @@ class SweepRunner:
         pipe.write(json.dumps(words).encode() + b"\n")
         pipe.flush()
         self.running[job] = process, devices
-        where = f" on {', '.join(devices)}" * bool(self.planner.args.devices)
-        logger.info(f"{job.name}: {job.verb} starts{where}.")
+        where = f" on {', '.join(devices)}" if self.plan.args.devices else ""
+        logger.info(f"{job.name}: {job.command} starts{where}.")
 
     def _environment(self, devices: list[str]) -> dict[str, str]:
-        if not (every := self.planner.args.devices):
+        if not (every := self.plan.args.devices):
             return {}
         threads = os.environ.get("OMP_NUM_THREADS") or max((os.cpu_count() or 1) // len(every), 1)
         variables = {"OMP_NUM_THREADS": str(threads)}
@@ -232,37 +237,37 @@ class SweepRunner:
         cast(IO[bytes], process.stdin).close()
         self.free += devices
         if not process.returncode:
-            self._settle(job, "finished")
+            self._end(job, "finished")
         elif was_stopped:
-            self._note(job, "interrupted")
+            self._save_status(job, "interrupted")
         else:
             lines = job.log.read_text("utf-8", "replace").splitlines()
             said = next((line[7:] for line in reversed(lines) if line.startswith("error: ")), None)
-            self._settle(
+            self._end(
                 job, "failed", f"{said or f'Its status was {process.returncode}.'} See {job.log}"
             )
 
-    def _settle(self, job: Job, status: str, error: str | None = None) -> None:
+    def _end(self, job: Job, status: str, error: str | None = None) -> None:
         (self.failed if error else self.done).append(job)
-        self._note(job, status, error)
+        self._save_status(job, status, error)
         (logger.warning if error else logger.info)(
-            f"{job.name}: {job.verb} {status}. {error or ''}"
+            f"{job.name}: {job.command} {status}. {error or ''}"
         )
 
-    def _note(self, job: Job, status: str, error: str | None = None) -> None:
+    def _save_status(self, job: Job, status: str, error: str | None = None) -> None:
         earlier = self._entry(job)
         # An old result is stale until a new one has taken its place.
-        is_old = status != "finished" and self._stamp(job)
+        is_old = status != "finished" and self._finish_time(job)
         self.entries[self._key(job)] = {
             "name": job.name,
-            "command": job.verb,
+            "command": job.command,
             "status": status,
             "error": error,
             "settings": job.settings(),
             "inputs": self.inputs.digests(job) if status == "running" else earlier.get("inputs"),
-            "source": earlier.get("source") if is_old else self._stamp(job.source),
+            "source": earlier.get("source") if is_old else self._finish_time(job.source),
         }
-        heading = {"format": SWEEP_FORMAT, "version": SWEEP_VERSION, "group": self.planner.group}
+        heading = {"format": SWEEP_FORMAT, "version": SWEEP_VERSION, "group": self.plan.group}
         with self.output.writing(keeps_earlier=True) as staged:
             (staged / SWEEP_FILE).write_text(
                 record.to_json(heading | {"jobs": self.entries}), "utf-8"

@@ -8,10 +8,10 @@ import pytest
 from llm.arguments import data, hub
 from llm.arguments.commands.preprocess import parse_preprocess
 from llm.arguments.commands.pretrain import parse_pretrain
-from llm.arguments.commands.reference import COMMANDS
+from llm.arguments.commands.table import COMMANDS
 from llm.arguments.paths import PACKAGE_DIR
 
-FIELDS = {f.name for classes in COMMANDS.values() for c in classes for f in dataclasses.fields(c)}
+FIELDS = {f.name for row in COMMANDS.values() for c in row.classes for f in dataclasses.fields(c)}
 # Other tools' configs have these, and nothing under torch answers to them.
 IDLE = {"eval_accumulation_steps": 2, "unified_checkpoint": False, "amp_master_grad": False}
 IDLE |= {"dataloader_num_workers": 2, "distributed_dataloader": True}

@@ -11,7 +11,7 @@ import pytest
 from llm import cli
 from llm.arguments import QuantArgument, limits
 from llm.arguments.base import validate_value
-from llm.arguments.commands.reference import COMMANDS
+from llm.arguments.commands.table import COMMANDS
 from llm.arguments.compat import megatron, translation
 from llm.arguments.parsing.parser import build, read
 from llm.arguments.parsing.values import without_none
@@ -28,7 +28,9 @@ ODD_VALUES = [
 
 
 def fields_of(verb):
-    return {field.name: field for cls in COMMANDS[verb] for field in dataclasses.fields(cls)}
+    return {
+        field.name: field for cls in COMMANDS[verb].classes for field in dataclasses.fields(cls)
+    }
 
 
 def number_type(field):
@@ -88,7 +90,7 @@ def parse_odd_values(classes, keys):
 def parse_every_key(stride):
     """Ours and other tools', each under the first command that takes it."""
     seen, count = set(), 0
-    for verb, classes in COMMANDS.items():
+    for verb, command in COMMANDS.items():
         fields = fields_of(verb)
         theirs = (translation.RULES | megatron.rules(fields)).items()
         known = {each: key for key, each in (*theirs, *fields.items()) if each not in seen}
@@ -97,7 +99,7 @@ def parse_every_key(stride):
             key for key in fields if without_none(fields[key].type) not in (bool, int, float)
         }
         keys = [key for n, key in enumerate(known.values()) if key in is_text or n % stride == 0]
-        parse_odd_values(classes, keys)
+        parse_odd_values(command.classes, keys)
         count += len(keys)
     return count
 

@@ -13,7 +13,7 @@ from llm.arguments.base import Arguments, option
 from llm.arguments.commands.finetune import FINETUNE_CLASSES, parse_finetune
 from llm.arguments.compat.translation import KEYS, RULES
 from llm.arguments.parsing import parser
-from llm.errors import Faults, InputError
+from llm.errors import InputError
 from llm.reporting import plots
 from tests.conftest import shared_file
 from tests.support.processes import Process
@@ -198,9 +198,12 @@ def test_megatrons_way_to_recompute_turns_it_on(parse):
         # Faults name the key that was typed.
         ({"cutoff_len": "long"}, r"cutoff_len \(max_length\) = 'long': must be a whole"),
         ({"streaming": True}, r"streaming \(lazy\) does not count"),
-        ({"streaming": True, "max_samples": 4}, r"max_samples cannot go with streaming \(lazy\)"),
+        (
+            {"streaming": True, "max_samples": 4},
+            r"max_samples cannot be combined with streaming \(lazy\)",
+        ),
         ({"adapter_name_or_path": "./nowhere"}, r"adapter_name_or_path \(lora_path\) = "),
-        ({"quantization_bit": 8, "finetuning_type": "full"}, r"quantization_bit \(.*packs"),
+        ({"quantization_bit": 8, "finetuning_type": "full"}, r"quantization_bit \(.*quantizes"),
     ],
 )
 def test_refusals(parse, keys, message):
@@ -287,10 +290,8 @@ def test_an_export_file_translates_for_a_command_that_merges(tmp_path, caplog):
     def parse(**more):
         keys = {"adapter_name_or_path": "lora", "template": "qwen", "finetuning_type": "lora"}
         (file := tmp_path / "merge.yaml").write_text(yaml.safe_dump(keys | more))
-        faults = Faults()
-        (found,), _ = parser.parse([Merging], [str(file)], faults)
-        faults.raise_any()
-        return found
+        with parser.parsing([Merging], [str(file)]) as ((found,), _, _):
+            return found
 
     found = parse(export_dir="merged", export_legacy_format=False)
     assert found == Merging(lora_path="lora", output_dir="merged", device="cpu", max_shard_size=5)

@@ -40,7 +40,7 @@ def test_load_goes_on_in_another_folder(megatron, tmp_path):
 def test_each_share_of_warmup_has_its_own_base(pretrain, key, peak):
     run = parse_pretrain(pretrain.argv(max_steps=1000, decay_steps=500, **{key: 0.1}))
     assert max(range(1000), key=lr_factor(run.training, run.schedule)) == peak
-    with pytest.raises(InputError, match="say the same"):
+    with pytest.raises(InputError, match="set the same thing"):
         parse_pretrain(pretrain.argv(warmup_samples=8, **{key: 0.1}))
 
 

@@ -118,7 +118,7 @@ def test_a_column_map():
     assert read(row, text="answer").text == "worse"
     with pytest.raises(RowError, match="`best`, which `columns` names"):
         read(row, response="best")
-    with pytest.raises(InputError, match="'frage' is no part of a row"):
+    with pytest.raises(InputError, match="'frage' is not a part of a row"):
         read(row, frage="prompt")
 
 

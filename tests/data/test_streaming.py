@@ -138,4 +138,4 @@ def test_lazy_says_what_it_needs(job, data_dir):
     assert "Set max_steps" in job.run(2, lazy=True)
     two = {"dataset_name_or_path": None, "dataset": f"{data_dir}/dev.json,{data_dir}/test.json"}
     printed = job.run(2, lazy=True, max_steps=1, val_size=0.1, **two)
-    assert "val_size in rows" in printed and "need dataset_weights" in printed
+    assert "val_size as a number of rows" in printed and "need dataset_weights" in printed

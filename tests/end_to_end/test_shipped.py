@@ -12,8 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from llm import cli
-from llm.arguments.commands.reference import reference
-from llm.arguments.paths import shipped_configs
+from llm.arguments.commands.reference import configs_of, reference
 from tests.conftest import ROOT, SMOLLM
 from tests.support import tiny
 
@@ -24,7 +23,7 @@ def run(*command, **options):
     return result.stdout
 
 
-@pytest.mark.parametrize("config", shipped_configs("finetune"))
+@pytest.mark.parametrize("config", configs_of("finetune"))
 @pytest.mark.thorough(one_in=3)
 def test_every_config_runs_from_any_folder(config, model_dir, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -46,7 +45,7 @@ def test_every_config_runs_from_any_folder(config, model_dir, tmp_path, monkeypa
         assert list(tmp_path.glob("checkpoints/*_eval/report.txt"))
 
 
-@pytest.mark.parametrize("config", shipped_configs("quant"))
+@pytest.mark.parametrize("config", configs_of("quant"))
 @pytest.mark.thorough(one_in=3)
 def test_every_quantizing_config_runs(config, quant):
     quant.use(tiny.model(hidden_size=64, intermediate_size=64, num_hidden_layers=1))

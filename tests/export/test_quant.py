@@ -299,7 +299,7 @@ def test_odd_widths_survive(keys, quant):
         (INT4 | {"group_size": 8, "weight_quant_method": "abs_max_channel_wise"}, "contradict"),
         (INT4 | {"export_format": "gguf", "symmetric": False}, "symmetric groups of 32"),
         ({"do_ptq": True, "quant_type": "float16"}, "is for export_format gguf"),
-        ({"do_qat": True, "lora": True, "use_dora": True}, "cannot go with use_dora"),
+        ({"do_qat": True, "lora": True, "use_dora": True}, "cannot be combined with use_dora"),
     ],
 )  # fmt: skip
 def test_faults_are_found_before_anything_is_written(keys, message, quant):

@@ -11,7 +11,7 @@ from tokenizers import decoders
 
 from llm import cli
 from llm.arguments import DataArgument, GenerateArgument, InferenceArgument
-from llm.arguments.inference import parse_generate
+from llm.arguments.commands.generate import parse_generate
 from llm.data import load_splits
 from llm.data.chat.prompts import PromptBuilder
 from llm.data.schemas.row_schema import RowSchema
@@ -71,7 +71,7 @@ def test_one_prompt_is_printed_with_its_speed(run, tokenizer):
     printed = run("--prompt", QUESTION[0]["content"], "--top_k=1", "--temperature=0.5", "--seed=1")
     assert printed.out == stock_text(untied(), tokenizer) + "\n"
     assert "8 tokens in" in printed.err and "cut at 8 tokens" in printed.err
-    assert "temperature (top_k is 1); seed (the choice is greedy)" in printed.err
+    assert "temperature (top_k is 1); seed (decoding is greedy)" in printed.err
 
 
 @pytest.mark.parametrize("method", ["full", "lora", "dora", "prefix", "tokens", "longlora", "int4"])
@@ -250,7 +250,7 @@ def test_arguments():
     assert sampling("--stop", ", \n").stop_strings == [", \n"]
     assert sampling("--stop_strings", "a", "b,").stop_strings == ["a", "b,"]
     assert sampling('--stop_strings=["\\n", "x"]').stop_strings == ["\n", "x"]
-    faults = {"--stop=": "empty text", "--num_beams=4": "beam search", "--prompt=": "is empty"}
+    faults = {"--stop=": "empty string", "--num_beams=4": "beam search", "--prompt=": "is empty"}
     faults |= {"--output_file=o": "needs a prompt", '--max_memory={"gpu": 1}': "max_memory has"}
     for flag, fault in faults.items():
         with pytest.raises(InputError, match=fault):

@@ -191,7 +191,7 @@ def test_a_run_resumes_under_any_other_layout(job, lora, tmp_path):
         (STAGE1 | {"sharding_parallel_degree": 3}, "does not divide the 4 data ranks"),
         ({"tensor_parallel_degree": 4}, "does not divide the model's 2 key heads"),
         (VIRTUAL, "2 x 2 is more than the model's 2 layers"),
-        (STAGE3 | {"use_dora": True}, "use_dora cannot go with sharding"),
+        (STAGE3 | {"use_dora": True}, "use_dora cannot be combined with sharding"),
         (TENSOR | {"lora": True, "lora_target": "lm_head"}, "more than LoRA on the decoder"),
         (PIPELINE | {"eval_with_do_generation": True}, "needs the whole model"),
         (STAGE2 | {"optim": "adafactor"}, "only AdamW and SGD"),

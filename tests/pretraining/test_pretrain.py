@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from llm import cli
 from llm.arguments.commands.pretrain import CorpusArgument, parse_pretrain
-from llm.arguments.paths import shipped_configs
+from llm.arguments.commands.reference import configs_of
 from llm.modeling.precision import Precision
 from llm.modeling.runner import Runner
 from llm.pretraining.preflight import prepare
@@ -164,7 +164,7 @@ def test_paddlenlps_configs(model_dir, corpus, tmp_path):
         assert train_small(config, model_dir, corpus, tmp_path / config.stem, *sizes)
 
 
-@pytest.mark.parametrize("config", [c for c in shipped_configs("pretrain") if "qwen" in c])
+@pytest.mark.parametrize("config", [c for c in configs_of("pretrain") if "qwen" in c])
 def test_the_shipped_qwen_configs(config, model_dir, corpus, tmp_path):
     assert train_small(config, model_dir, corpus, tmp_path / "out", "--global_batch_size=8")
 

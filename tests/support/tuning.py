@@ -8,9 +8,8 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from llm.arguments import DataArgument, ModelArgument, TrainingArguments
-from llm.arguments.parsing.parser import parse
+from llm.arguments.parsing.parser import parsing
 from llm.data import Examples
-from llm.errors import Faults
 from llm.modeling import load_model, load_tokenizer
 from llm.training import SFTTrainer
 from tests.support import tiny
@@ -55,9 +54,8 @@ def arguments(base, out, **keys):
     if keys.get("weight_quantize_algo") in ("nf4", "fp4") or "8bit" in keys.get("optim", ""):
         pytest.importorskip("bitsandbytes")
     words = [f"--{k}={json.dumps(v) if isinstance(v, list) else v}" for k, v in keys.items()]
-    groups, _ = parse([ModelArgument, DataArgument, TrainingArguments], words, faults := Faults())
-    faults.raise_any()
-    return groups
+    with parsing([ModelArgument, DataArgument, TrainingArguments], words) as (groups, _, _):
+        return groups
 
 
 def trainer_for(base, out, rows=None, **keys):

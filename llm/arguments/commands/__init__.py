@@ -1,0 +1,1 @@
+"""Each command's arguments and parse function. `table.COMMANDS` lists the commands."""

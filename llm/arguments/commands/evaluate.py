@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from llm.arguments.base import option, same_as
 from llm.arguments.inference import InferenceArgument
 from llm.arguments.launch import LaunchArgument
-from llm.arguments.parsing.parser import parse, required
+from llm.arguments.parsing.parser import parsing, required
 from llm.arguments.tasks import TaskArgument
 from llm.arguments.training import TrainingArguments
-from llm.errors import Faults
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -17,7 +16,7 @@ class EvalOutputArgument(LaunchArgument):
     """Where the results go, and the processes that share the questions."""
 
     output_dir: str | None = option(None, "The folder for scores and predictions. Required.")
-    overwrite_output_dir: bool = option(False, "Replace an earlier evaluation.")
+    overwrite_output_dir: bool = option(False, "Replace an earlier evaluation in `output_dir`.")
     run_name: str | None = same_as(TrainingArguments, "run_name")
     run_group: str | None = same_as(TrainingArguments, "run_group")
 
@@ -26,9 +25,7 @@ EVAL_CLASSES = (InferenceArgument, TaskArgument, EvalOutputArgument)
 
 
 def parse_eval(argv: Sequence[str]) -> tuple[InferenceArgument, TaskArgument, EvalOutputArgument]:
-    faults = Faults()
-    (model, tasks, output), rejected = parse(EVAL_CLASSES, argv, faults)
-    faults += model.faults(rejected, output or LaunchArgument()) if model else ()
-    faults += [*required(rejected, tasks, "task"), *required(rejected, output, "output_dir")]
-    faults.raise_any()
+    with parsing(EVAL_CLASSES, argv) as ((model, tasks, output), faults, rejected):
+        faults += model.faults(rejected, output or LaunchArgument()) if model else ()
+        faults += [*required(rejected, tasks, "task"), *required(rejected, output, "output_dir")]
     return model, tasks, output

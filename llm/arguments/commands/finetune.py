@@ -48,11 +48,15 @@ def parse_finetune(argv: Sequence[str], must_quantize: bool = False) -> Finetune
         faults += map(given.as_typed, quantizing_faults(model, data, training, quant))
     faults += map(given.as_typed, _run_faults(model, data, training, rejected, quantizes))
     faults.raise_any()
-    if model.rope_scaling or model.shift_attn or model.longlora:
-        model.model_max_length = model.model_max_length or data.max_length
-    idle = dict(sampling.unused(data.eval_with_do_generation))
-    training.add_unused(given.idle | idle | ({} if quantizes else dict(quant.unused())))
+    model.fill_model_max_length(data.max_length)
+    training.add_unused(given.ignored | dict(sampling.unused(data.eval_with_do_generation)))
+    if not quantizes:
+        training.add_unused(dict(quant.unused()))
     return FinetuneConfig(model, data, training, quant, sampling)
+
+
+def parse_quant(argv: Sequence[str]) -> FinetuneConfig:
+    return parse_finetune(argv, must_quantize=True)
 
 
 def _run_faults(
@@ -83,9 +87,12 @@ def _run_faults(
         yield from training.micro_batch_faults("max_length", data.max_length)
     if data and data.lazy and training and training.do_train and training.max_steps < 0:
         yield LAZY_NEEDS_STEPS
-    if data and training and training.best_metric in TEXT_METRICS:
-        fault = f"metric_for_best_model = {training.best_metric!r} needs eval_with_do_generation."
-        yield from [f"{fault} Set it, or choose loss."] * (not data.eval_with_do_generation)
+    needs_replies = training and training.best_metric in TEXT_METRICS
+    if data and training and needs_replies and not data.eval_with_do_generation:
+        yield (
+            f"metric_for_best_model = {training.best_metric!r} needs eval_with_do_generation. "
+            "Set it, or choose loss."
+        )
     if training and not (rejected or training.splits or quantizes):
         yield "There is nothing to do. Set do_train, do_eval or do_predict."
     if training and training.resume_from_checkpoint and not training.do_train:

@@ -7,34 +7,46 @@ from llm.arguments import methods
 from llm.arguments.base import option, same_as
 from llm.arguments.hub import HubArgument
 from llm.arguments.model import ModelArgument
-from llm.arguments.parsing.parser import parse, required
+from llm.arguments.parsing import values
+from llm.arguments.parsing.parser import parsing, required
 from llm.arguments.paths import missing_folders
-from llm.arguments.training import TrainingArguments, device_faults
-from llm.errors import Faults
+from llm.arguments.training import TrainingArguments
 
 
 @dataclasses.dataclass(kw_only=True)
 class MergeArgument(HubArgument):
     """The adapter, its base, and the merged model."""
 
-    lora_path: str | None = option(None, "The PEFT adapter's folder or name. Required.")
+    lora_path: str | None = option(
+        None, "The LoRA adapter to merge, as a folder or a hub name. Required."
+    )
     output_dir: str | None = option(None, "The folder for the merged model. Required.")
     model_name_or_path: str | None = option(
-        None, "The base. Unset: the one that the adapter names."
+        None, "The base model. If unset, the one named in the adapter's config."
     )
     allow_other_base: bool = same_as(ModelArgument, "allow_other_base")
     trust_remote_code: bool = same_as(ModelArgument, "trust_remote_code")
     save_dtype: str = same_as(TrainingArguments, "save_dtype")
     max_shard_size: float | None = option(
-        None, "In GB. Unset: that of the base's largest file, up to 5.", above=0
+        None,
+        "The largest size of one weights file, in GB. If unset, the size of the base model's "
+        "largest file, up to 5.",
+        above=0,
     )
-    overwrite_output_dir: bool = option(False, "Replace an earlier merge, once this one is whole.")
-    device: str = option("auto", "Where a QLoRA base is quantized again, as in fine-tuning.")
+    overwrite_output_dir: bool = option(
+        False, "Replace an earlier merge in `output_dir`. It is kept until the new one is complete."
+    )
+    device: str = option(
+        "auto",
+        "The device on which the base model of a QLoRA adapter is quantized again before merging.",
+        check=values.check_device_name,
+    )
     disable_tqdm: bool = same_as(TrainingArguments, "disable_tqdm")
 
     weight_quantize_algo: str | None = option(
         None,
-        "Merge into the base as this rounds it. Unset: as the adapter was trained.",
+        "Round the base model's weights with this method before merging. If unset, as when the "
+        "adapter was trained.",
         methods.WEIGHT_QUANTIZE_ALGOS,
     )
     weight_blocksize: int = same_as(ModelArgument, "weight_blocksize")
@@ -44,7 +56,6 @@ class MergeArgument(HubArgument):
     def _resolve(self) -> Iterator[str]:
         yield from super()._resolve()
         yield from methods.resolve_weight_quantization(self)
-        yield from device_faults(self.device)
 
     def unused(self) -> Iterator[tuple[str, str]]:
         yield from super().unused()
@@ -57,9 +68,7 @@ class MergeArgument(HubArgument):
 
 
 def parse_merge(argv: Sequence[str]) -> MergeArgument:
-    faults = Faults()
-    (args,), rejected = parse([MergeArgument], argv, faults)
-    faults += required(rejected, args, "lora_path", "output_dir")
-    faults += missing_folders(args) if args else []
-    faults.raise_any()
+    with parsing([MergeArgument], argv) as ((args,), faults, rejected):
+        faults += required(rejected, args, "lora_path", "output_dir")
+        faults += missing_folders(args) if args else []
     return args

@@ -8,11 +8,9 @@ from llm.arguments.base import Arguments, option, same_as
 from llm.arguments.data import DataArgument
 from llm.arguments.hub import HubArgument
 from llm.arguments.model import ModelArgument
-from llm.arguments.parsing.config_files import encoding_fault
-from llm.arguments.parsing.parser import parse, required
+from llm.arguments.parsing.parser import parsing, required
 from llm.arguments.paths import data_fault, missing_folders, resolve_path
 from llm.arguments.training import TrainingArguments
-from llm.errors import Faults
 
 NO_TOKENIZER = "Set tokenizer_name_or_path, tokenizer_model, or vocab_file and merge_file."
 _FILES = ("vocab_file", "merge_file", "special_tokens_file", "tokenizer_model")
@@ -23,13 +21,18 @@ class TokenizerArgument(Arguments):
     """A tokenizer from plain files, in place of `tokenizer_name_or_path`."""
 
     vocab_file: str | None = option(
-        None, "A byte-level BPE's `vocab.json`, as GPT-2 and Aquila have."
+        None, "The `vocab.json` of a byte-level BPE tokenizer, such as GPT-2's or Aquila's."
     )
-    merge_file: str | None = option(None, "Its `merges.txt`.")
-    special_tokens_file: str | None = option(None, "Its special tokens, one on each line.")
-    tokenizer_model: str | None = option(None, "`qwen.tiktoken`, or a Hugging Face name or folder.")
+    merge_file: str | None = option(None, "The `merges.txt` that goes with `vocab_file`.")
+    special_tokens_file: str | None = option(
+        None, "The special tokens that go with `vocab_file`, one per line."
+    )
+    tokenizer_model: str | None = option(
+        None, "A `qwen.tiktoken` file, or a Hugging Face tokenizer as a hub name or a folder."
+    )
     eod_token: str | None = option(
-        None, "The token that ends a document. Unset: the EOS token, or `<|endoftext|>`."
+        None,
+        "The token that ends a document. If unset, the tokenizer's EOS token, or `<|endoftext|>`.",
     )
 
     def _resolve(self) -> Iterator[str]:
@@ -62,39 +65,48 @@ class PreprocessArgument(Arguments):
     """From text to Megatron's `.bin` and `.idx`."""
 
     input: list[str] | None = option(
-        None, "Files, globs, folders or a hub's `owner/name`. Required.", verbatim=True
+        None,
+        "The text to tokenize: files, globs, folders, or a hub dataset as `owner/name`. Required.",
+        verbatim=True,
     )
     output_prefix: str | None = option(
-        None, "Each key's files are `PREFIX_KEY_document.bin`, `.idx` and `.meta`. Required."
+        None,
+        "Where to write. Each of `json_keys` gives `PREFIX_KEY_document.bin`, `.idx` and `.meta`. "
+        "Required.",
     )
-    overwrite_output: bool = option(False, "Replace those, once the new ones are whole.")
-    json_keys: list[str] | None = option(None, "The keys or columns that hold text. Unset: `text`.")
+    overwrite_output: bool = option(
+        False, "Replace earlier output files. They are kept until the new ones are complete."
+    )
+    json_keys: list[str] | None = option(
+        None, "The keys or columns that hold the text. If unset, `text`."
+    )
     append_eod: bool = option(
-        True, "End each document with `eod_token`. Unset among Megatron's flags: false."
+        True, "End each document with `eod_token`. With Megatron's own flags the default is false."
     )
     text_documents: str = option(
         "paragraph",
-        "A document of a `.txt` file: what lies between blank lines, or each line.",
+        "How a `.txt` file is split into documents: at blank lines (`paragraph`) or at every line "
+        "(`line`).",
         ("paragraph", "line"),
     )
     workers: int | None = option(
-        None, "Processes that tokenize. Unset: one for each core.", at_least=1
+        None, "The number of processes that tokenize. If unset, one per CPU core.", at_least=1
     )
-    log_interval: int = option(0, "Rows between lines of progress; 0 is none.", at_least=0)
-    tokenizer_name_or_path: str | None = option(None, "A Hugging Face tokenizer's name or folder.")
+    log_interval: int = option(0, "Log the progress every N rows. 0 logs none.", at_least=0)
+    tokenizer_name_or_path: str | None = option(
+        None, "A Hugging Face tokenizer, as a hub name or a folder."
+    )
     task_name: str | None = same_as(DataArgument, "task_name")
     encoding: str | None = same_as(DataArgument, "encoding")
     skip_bad_rows: bool = same_as(DataArgument, "skip_bad_rows")
     already_templated: bool = option(
-        False, "Read a control token's spelling in a document, such as `</s>`, as that token."
+        False, "Tokenize text that spells a special token, such as `</s>`, as that token."
     )
     trust_remote_code: bool = same_as(ModelArgument, "trust_remote_code")
     hub_token: str | None = same_as(HubArgument, "hub_token")
     disable_tqdm: bool = same_as(TrainingArguments, "disable_tqdm")
 
     def _resolve(self) -> Iterator[str]:
-        if fault := self.encoding and encoding_fault(self.encoding):
-            yield fault
         if len(set(self.keys)) < len(self.keys) or any(os.sep in key for key in self.keys):
             yield f"json_keys = {self.keys}: each names a file, so none may repeat or hold a slash."
         if (self.output_prefix or "").endswith(("/", os.sep)):
@@ -117,14 +129,14 @@ PREPROCESS_CLASSES = (PreprocessArgument, TokenizerArgument)
 
 
 def parse_preprocess(argv: Sequence[str]) -> tuple[PreprocessArgument, TokenizerArgument]:
-    faults = Faults()
-    (args, files), rejected = parse(PREPROCESS_CLASSES, argv, faults)
-    faults += required(rejected, args, "input", "output_prefix")
-    if args and files:
-        faults += [*missing_folders(args), *files.faults(args.tokenizer_name_or_path)]
-        faults += files.missing_files()
-        faults += [f"input = {p!r}: {fault}" for p in args.input or () if (fault := data_fault(p))]
-        if not (args.tokenizer_name_or_path or files.is_given or rejected):
-            faults.append(f"There is no tokenizer. {NO_TOKENIZER}")
-    faults.raise_any()
+    with parsing(PREPROCESS_CLASSES, argv) as ((args, files), faults, rejected):
+        faults += required(rejected, args, "input", "output_prefix")
+        if args and files:
+            faults += [*missing_folders(args), *files.faults(args.tokenizer_name_or_path)]
+            faults += files.missing_files()
+            faults += [
+                f"input = {p!r}: {fault}" for p in args.input or () if (fault := data_fault(p))
+            ]
+            if not (args.tokenizer_name_or_path or files.is_given or rejected):
+                faults.append(f"There is no tokenizer. {NO_TOKENIZER}")
     return args, files

@@ -7,13 +7,12 @@ from typing import Any, ClassVar, NamedTuple
 
 from llm.arguments import limits
 from llm.arguments.architecture import ArchitectureArgument
-from llm.arguments.base import Arguments, option, same_as
+from llm.arguments.base import Arguments, UnusedReasons, option, same_as
 from llm.arguments.batch_rampup import MAX_RAMP_STEPS, BatchRampup
 from llm.arguments.commands.preprocess import PreprocessArgument, TokenizerArgument
 from llm.arguments.data import DataArgument
 from llm.arguments.methods import conflicts
 from llm.arguments.model import ModelArgument
-from llm.arguments.parsing.config_files import encoding_fault
 from llm.arguments.parsing.parser import build, read, required
 from llm.arguments.paths import missing_folders, resolve_path
 from llm.arguments.training import TEXT_METRICS, TrainingArguments
@@ -32,38 +31,52 @@ class CorpusArgument(Arguments):
 
     input_dir: list[str] | None = option(
         None,
-        "Indexed files' prefixes, text files or folders; or `WEIGHT PATH` pairs. Required.",
+        "The corpus: prefixes of Megatron indexed files, text files, or folders. Give `WEIGHT "
+        "PATH` pairs to blend them. Required.",
         verbatim=True,
     )
     split: str = option(
-        "949,50,1", "The shares of each source's documents for train, dev and test."
+        "949,50,1",
+        "The proportions of each source's documents to use for training, evaluation and testing.",
     )
     max_seq_length: int = option(
-        1024, "The tokens in a sample.", at_least=1, at_most=limits.MAX_TOKENS
+        1024, "The number of tokens in each training sample.", at_least=1, at_most=limits.MAX_TOKENS
     )
     eval_samples: int | None = option(
         None,
-        "Samples to score; -1 is all. Unset: up to 2^24 tokens at the end, and 2^17 in training.",
+        "The number of samples to evaluate on, or -1 for all. If unset, up to 2^17 tokens during "
+        "training and 2^24 at the end.",
         at_least=-1,
     )
-    eval_iters: int | None = option(None, "The same, in global batches.", at_least=1)
-    reset_attention_mask: bool = option(False, "A token sees only its own document.")
-    reset_position_ids: bool = option(False, "Each document's positions start at 0.")
-    eod_mask_loss: bool = option(False, "Take no loss on what follows an end of document.")
+    eval_iters: int | None = option(
+        None,
+        "The number of global batches to evaluate on. An alternative to `eval_samples`.",
+        at_least=1,
+    )
+    reset_attention_mask: bool = option(False, "Let each token attend only to its own document.")
+    reset_position_ids: bool = option(False, "Restart the positions at 0 for each document.")
+    eod_mask_loss: bool = option(
+        False, "Compute no loss on the token that follows an end-of-document token."
+    )
     data_cache: str | None = option(
         None,
-        "For indices and tokenized text. Unset: `index-cache` beside indexed files, and otherwise "
-        "`~/.cache/sculler/corpora`.",
+        "The folder that caches sample indices and tokenized text. If unset, `index-cache` next to "
+        "indexed files, and `~/.cache/sculler/corpora` for text.",
     )
-    json_keys: list[str] | None = option(None, "The one key that holds the text. Unset: `text`.")
+    json_keys: list[str] | None = option(
+        None, "The key or column that holds the text. If unset, `text`."
+    )
     text_documents: str = option(
-        "paragraph", "A document of a `.txt` file, as in preprocessing.", ("paragraph", "line")
+        "paragraph",
+        "How a `.txt` file is split into documents: at blank lines (`paragraph`) or at every line "
+        "(`line`).",
+        ("paragraph", "line"),
     )
     encoding: str | None = same_as(DataArgument, "encoding")
     skip_bad_rows: bool = same_as(DataArgument, "skip_bad_rows")
     already_templated: bool = same_as(PreprocessArgument, "already_templated")
 
-    # What the trainer asks of any data's arguments.
+    # The trainer reads these three from any kind of data arguments.
     zero_padding: ClassVar[bool] = False
     eval_with_do_generation: ClassVar[bool] = False
     save_generation_output: ClassVar[bool] = False
@@ -90,11 +103,9 @@ class CorpusArgument(Arguments):
         if self.eval_samples == 0:
             yield "eval_samples = 0: must be positive, or -1 for all. do_eval turns scoring off."
         if self.eval_samples and self.eval_iters:
-            yield "eval_samples and eval_iters say the same. Keep one."
+            yield "eval_samples and eval_iters set the same thing. Keep one."
         if len(self.json_keys or ()) > 1:
             yield "json_keys: a run reads one key. Preprocess several, and blend their files."
-        if fault := self.encoding and encoding_fault(self.encoding):
-            yield fault
 
     @property
     def sources(self) -> list[tuple[str, float | None]]:
@@ -118,41 +129,59 @@ class ScheduleArgument(Arguments):
     """Pre-training's batch sizes and learning rates, in steps or in samples."""
 
     train_samples: int | None = option(
-        None, "The run's length, in place of `max_steps`.", at_least=1
+        None, "The total number of samples to train on. An alternative to `max_steps`.", at_least=1
     )
     global_batch_size: int | None = option(
         None,
-        "Samples in a step, in place of `gradient_accumulation_steps`.",
+        "The number of samples in each optimizer step. An alternative to "
+        "`gradient_accumulation_steps`.",
         at_least=1,
         at_most=limits.MAX_BATCH,
     )
     rampup_batch_size: list[int] | None = option(
-        None, "`START STEP SAMPLES`: the batch grows from START by STEP, evenly over SAMPLES."
+        None,
+        "`START STEP SAMPLES`: grow the global batch from START in increments of STEP, evenly over "
+        "the first SAMPLES samples.",
     )
     rampup_save_interval: int | None = option(
-        None, "Takes the place of `save_steps` while it grows.", at_least=1
+        None,
+        "Save a checkpoint every N steps while the batch size grows, instead of every "
+        "`save_steps`.",
+        at_least=1,
     )
     min_learning_rate: float = option(
-        1e-5, "Where a linear or cosine schedule ends. Unset: at most `learning_rate`.", at_least=0
+        1e-5,
+        "The learning rate at the end of a linear or cosine schedule. The default is lowered to "
+        "`learning_rate` if that is smaller.",
+        at_least=0,
     )
-    decay_steps: int | None = option(None, "When it gets there. Unset: at the end.", at_least=1)
-    decay_samples: int | None = option(None, "The same, in samples.", at_least=1)
-    warmup_samples: int | None = option(None, "The warm-up, in samples.", at_least=0)
+    decay_steps: int | None = option(
+        None,
+        "The step at which the schedule reaches `min_learning_rate`. If unset, the last step.",
+        at_least=1,
+    )
+    decay_samples: int | None = option(
+        None, "Like `decay_steps`, but counted in samples.", at_least=1
+    )
+    warmup_samples: int | None = option(None, "The length of the warm-up, in samples.", at_least=0)
     lr_warmup_fraction: float | None = option(
         None,
-        "The warm-up, as a share of the way to where the rate stops falling.",
+        "The length of the warm-up, as a fraction of `decay_steps` or `decay_samples`.",
         at_least=0,
         at_most=1,
     )
     peak_tflops: float | None = option(
-        None, "A device's peak, for MFU. Unset: that of a known GPU in 16 bits.", above=0
+        None,
+        "The peak TFLOPS of one device, used to report MFU. If unset, the 16-bit peak of a known "
+        "GPU.",
+        above=0,
     )
 
     def _resolve(self) -> Iterator[str]:
         if (ramp := self.rampup_batch_size) and (len(ramp) != 3 or min(ramp) < 1):
             yield f"rampup_batch_size = {ramp}: must be three positive numbers: START STEP SAMPLES."
         if self.decay_steps and self.decay_samples:
-            yield "decay_steps and decay_samples say the same. Keep one."
+            yield "decay_steps and decay_samples set the same thing. Keep one."
 
     @property
     def counts_samples(self) -> bool:
@@ -162,15 +191,13 @@ class ScheduleArgument(Arguments):
         return BatchRampup(args.global_batch, *self.rampup_batch_size or ())
 
     def unused(self, args: Any = None) -> Iterator[tuple[str, str]]:
-        reasons = {}
-        if not self.rampup_batch_size:
-            reasons["rampup_save_interval"] = "rampup_batch_size is not set"
-        elif args.save_strategy != "steps":
-            reasons["rampup_save_interval"] = "save_strategy is not steps"
-        if args.lr_scheduler_type not in DECAYING_SCHEDULES:
-            decaying = ("min_learning_rate", "decay_steps", "decay_samples")
-            reasons |= dict.fromkeys(decaying, "the schedule is not linear or cosine")
-        yield from ((name, reason) for name, reason in reasons.items() if self.is_non_default(name))
+        reasons, saving = UnusedReasons(), "rampup_save_interval"
+        reasons.unless(args.save_strategy == "steps", "save_strategy is not steps", saving)
+        reasons.unless(self.rampup_batch_size, "rampup_batch_size is not set", saving)
+        decays = args.lr_scheduler_type in DECAYING_SCHEDULES
+        decaying = ("min_learning_rate", "decay_steps", "decay_samples")
+        reasons.unless(decays, "the schedule is not linear or cosine", *decaying)
+        yield from reasons.of(self)
 
 
 class PretrainConfig(NamedTuple):
@@ -191,11 +218,10 @@ def parse_pretrain(argv: Sequence[str]) -> PretrainConfig:
     given = read(PRETRAIN_CLASSES, argv, faults)
     run = PretrainConfig(*build(PRETRAIN_CLASSES, given, faults))
     if all(run) and not given.rejected:
-        faults += map(given.as_typed, [*_faults(run), *_settle_length(run), *_rate_faults(run)])
+        faults += map(given.as_typed, [*_faults(run), *_resolve_length(run), *_rate_faults(run)])
     faults.raise_any()
-    if run.model.rope_scaling or run.model.shift_attn or run.model.longlora:
-        run.model.model_max_length = run.model.model_max_length or run.corpus.max_seq_length
-    run.training.add_unused(given.idle | dict(run.schedule.unused(run.training)))
+    run.model.fill_model_max_length(run.corpus.max_seq_length)
+    run.training.add_unused(given.ignored | dict(run.schedule.unused(run.training)))
     return run
 
 
@@ -223,8 +249,8 @@ def _faults(run: PretrainConfig) -> Iterator[str]:
         yield f"{model.uploads[0]}: this run saves no model to upload. Remove the key."
 
 
-def _settle_length(run: PretrainConfig) -> Iterator[str]:
-    """Says the batch and the run's length in the trainer's own terms."""
+def _resolve_length(run: PretrainConfig) -> Iterator[str]:
+    """Turns `global_batch_size` and `train_samples` into accumulation steps and `max_steps`."""
     args, schedule = run.training, run.schedule
     unit = args.per_device_train_batch_size * args.parallel_dims.data
     if size := schedule.global_batch_size:
@@ -265,12 +291,12 @@ def _rate_faults(run: PretrainConfig) -> Iterator[str]:
     own = [key for key in _WARMUPS if getattr(schedule, key) is not None]
     every = [*own, *(key for key in ("warmup_steps", "warmup_ratio") if getattr(args, key))]
     if own and len(every) > 1:
-        yield f"{' and '.join(every)} say the same. Keep one."
+        yield f"{' and '.join(every)} set the same thing. Keep one."
     if args.lr_scheduler_type not in (*DECAYING_SCHEDULES, "constant_with_warmup"):
         for key in (key for key in own if getattr(schedule, key)):
             yield f"{key} needs a linear, cosine or constant_with_warmup schedule. Choose one."
     if args.lr_scheduler_kwargs and args.lr_scheduler_type in DECAYING_SCHEDULES:
-        yield "lr_scheduler_kwargs: min_learning_rate and decay_steps shape it. Remove the key."
+        yield "Remove lr_scheduler_kwargs: min_learning_rate and decay_steps shape this schedule."
 
 
 def _is_number(words: Sequence[str]) -> bool:

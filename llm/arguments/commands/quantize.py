@@ -26,7 +26,7 @@ _RUN = {
     *("per_device_eval_batch_size", "fast_path"),
 }
 BATCHING_FIELDS = ("lazy", "zero_padding", "pad_to_max_length", "pad_to_multiple_of")
-# What rounding a merged weight in each step cannot go with.
+# QAT rounds each merged weight in every step, which rules these out.
 _NOT_UNDER_QAT = (
     *("use_dora", "adalora", "lora_dropout", "weight_quantize_algo", "llamapro_num_new_blocks"),
     *("fuse_attention_qkv", "fuse_attention_ffn"),
@@ -38,7 +38,7 @@ def needs_data(quant: QuantArgument, training: TrainingArguments | None) -> bool
 
 
 def without_tuning_fields(model: ModelArgument) -> ModelArgument:
-    """Without the fields of tuning, such as new tokens, which loading would still act on."""
+    """A copy without the fields of fine-tuning, such as new tokens, which loading would apply."""
     return model.without(*(name for name in _names(model) if name not in _MODEL))
 
 
@@ -63,14 +63,14 @@ def quantizing_faults(
         yield "Only llama.cpp runs a GGUF file. Remove eval_with_do_generation and eval_tasks."
     if quant.do_qat:
         for name in filter(model.is_non_default, _NOT_UNDER_QAT):
-            yield f"do_qat cannot go with {name}: it rounds each layer's whole weight. Remove one."
+            yield f"do_qat cannot be combined with {name}: it rounds whole weights. Remove one."
         if training.benchmark or training.autotuner_benchmark:
             yield "A benchmark saves nothing for do_qat to export. Remove one."
         if training.parallel_dims.splits_model:
             yield training.parallel_dims.refusal("do_qat", "it rounds whole matrices")
         return
     if training.do_train:
-        yield f"do_train cannot go with {switch}. Train first, or set do_qat alone."
+        yield f"do_train cannot be combined with {switch}. Train first, or set do_qat alone."
     elif model.lora and not model.lora_path:
         yield f"{switch} trains no adapter. Name a saved one in lora_path, or remove lora."
     if model.weight_quantize_algo and not model.lora_path:

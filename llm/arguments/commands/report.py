@@ -5,24 +5,32 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from llm.arguments.base import Arguments, option
-from llm.arguments.parsing.parser import parse
+from llm.arguments.parsing.parser import parsing
 from llm.arguments.paths import SHIPPED_PREFIX, resolve_path
-from llm.errors import Faults
 
 
 @dataclass(kw_only=True)
-class SummaryArgument(Arguments):
+class ReportArgument(Arguments):
     """Tables of many runs, or a comparison of a few."""
 
     input_dir: list[str] | None = option(
-        None, "Folders to search for records. They may come first, without a flag.", verbatim=True
+        None,
+        "The folders to search for runs. They can also be given first, without a flag.",
+        verbatim=True,
     )
-    output_dir: str | None = option(None, "Also write Markdown, CSV and an HTML page here.")
+    output_dir: str | None = option(
+        None, "Also write the report to this folder, as Markdown, CSV and an HTML page."
+    )
     compare: list[str] | None = option(
-        None, "Training runs' folders or records, to compare with the first.", verbatim=True
+        None,
+        "Training runs to compare with the first one, as folders or `run.json` files.",
+        verbatim=True,
     )
     tolerance: float | None = option(
-        None, "Exit with 1 unless they compare, with losses no further apart.", at_least=0
+        None,
+        "With `compare`, exit with status 1 unless the runs are comparable and their losses differ "
+        "by at most this.",
+        at_least=0,
     )
 
     def _resolve(self) -> Iterator[str]:
@@ -39,14 +47,13 @@ class SummaryArgument(Arguments):
                 yield f"{name!r}: no such folder. Paths are relative to the working directory."
 
 
-def parse_report(argv: Sequence[str]) -> SummaryArgument:
-    words, faults = list(argv), Faults()
+def parse_report(argv: Sequence[str]) -> ReportArgument:
+    words = list(argv)
     first = list(itertools.takewhile(lambda word: not word.startswith("--"), words))
     is_config = len(first) == 1 and (
         first[0].startswith(SHIPPED_PREFIX) or resolve_path(first[0]).is_file()
     )
     if first and not (is_config and resolve_path(first[0]).name != "run.json"):
         words.insert(0, "--input_dir")
-    (args,), _ = parse([SummaryArgument], words, faults)
-    faults.raise_any()
-    return args
+    with parsing([ReportArgument], words) as ((args,), _, _):
+        return args

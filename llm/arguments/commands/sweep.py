@@ -10,8 +10,7 @@ from typing import Any
 
 from llm.arguments.base import Arguments, option
 from llm.arguments.parsing.credentials import TOKEN_KEY
-from llm.arguments.parsing.parser import parse, required
-from llm.errors import Faults
+from llm.arguments.parsing.parser import parsing, required
 
 Keys = dict[str, Any]
 
@@ -21,7 +20,14 @@ STAGES = ("finetune", "merge", "quant", "eval")
 _STAGE_OF = {"merge": "merge", "quant": "quant", "eval": "eval"}
 _STAGE_OF |= {"quant_variants": "quant", "quant_best": "quant"}
 _DEVICE = r"cpu|(cuda|gpu|npu|xpu):\d{1,4}"
-_OURS = ("output_dir", "run_name", "run_group", "overwrite_output_dir", "dry_run", "hostfile")
+_SET_BY_SWEEP = (
+    "output_dir",
+    "run_name",
+    "run_group",
+    "overwrite_output_dir",
+    "dry_run",
+    "hostfile",
+)
 
 
 @dataclass(kw_only=True)
@@ -29,29 +35,46 @@ class SweepArgument(Arguments):
     """Many runs from one file."""
 
     output_dir: str | None = option(None, "The folder for all runs and the report. Required.")
-    run_group: str | None = option(None, "Their group in reports. Unset: the folder's name.")
-    base_config: str | None = option(None, "A fine-tuning config that every run starts from.")
-    base: dict[str, Any] | None = option(None, "Fine-tuning keys for every run, over that config.")
-    variants: dict[str, Any] | None = option(None, "Each run's name, with its own keys.")
+    run_group: str | None = option(
+        None, "The group that the runs have in reports. If unset, the name of `output_dir`."
+    )
+    base_config: str | None = option(None, "A fine-tuning config file that every run starts from.")
+    base: dict[str, Any] | None = option(
+        None, "Fine-tuning keys for every run. They override `base_config`."
+    )
+    variants: dict[str, Any] | None = option(
+        None, "Maps the name of each run to its own fine-tuning keys."
+    )
     grid: dict[str, Any] | None = option(
-        None, "Keys with a list of values each. Every variant runs with every combination."
+        None, "Maps keys to lists of values. Every variant runs with every combination."
     )
     stages: list[str] | None = option(
-        None, "Unset: `finetune`, and those whose keys are given below.", STAGES
+        None,
+        "The commands to run for each variant. If unset, `finetune` and each command whose keys "
+        "are given below.",
+        STAGES,
     )
-    merge: dict[str, Any] | None = option(None, "Keys for merging each adapter.")
+    merge: dict[str, Any] | None = option(None, "The keys of `sculler merge`, for each adapter.")
     quant: dict[str, Any] | None = option(
-        None, "Keys for quantizing. The model and the calibration data are the run's."
+        None, "The keys of `sculler quant`. The model and the calibration data come from each run."
     )
-    quant_variants: dict[str, Any] | None = option(None, "Each export's name, with its own keys.")
+    quant_variants: dict[str, Any] | None = option(
+        None, "Maps the name of each quantized export to its own keys."
+    )
     quant_best: str | None = option(
-        None, "Quantize only the run with the best such result, as `eval_loss` or `arc_acc`."
+        None,
+        "Quantize only the run with the best value of this metric, such as `eval_loss` or "
+        "`arc_acc`.",
     )
-    eval: dict[str, Any] | None = option(None, "Keys for scoring each run and each export.")
+    eval: dict[str, Any] | None = option(
+        None, "The keys of `sculler eval`, for each run and each export."
+    )
     devices: list[str] | None = option(
-        None, "Runs go side by side on these, as `cuda:0,cuda:1` or `cpu,cpu`. Unset: one by one."
+        None,
+        "Run jobs in parallel on these devices, such as `cuda:0,cuda:1` or `cpu,cpu`. If unset, "
+        "one job runs at a time.",
     )
-    dry_run: bool = option(False, "Check every config and list the jobs, but run none.")
+    dry_run: bool = option(False, "Check every config and list the jobs, without running them.")
 
     def _resolve(self) -> Iterator[str]:
         given = {stage for name, stage in _STAGE_OF.items() if getattr(self, name) is not None}
@@ -77,8 +100,8 @@ class SweepArgument(Arguments):
             )
         named = [*(self.variants or {}).values(), *(self.quant_variants or {}).values()]
         for keys in (self.base, self.grid, self.merge, self.quant, self.eval, *named):
-            for key in (key for key in keys or () if key in _OURS):
-                yield f"{key} is not for a sweep's runs to set. Remove it there."
+            for key in (key for key in keys or () if key in _SET_BY_SWEEP):
+                yield f"{key} is set by the sweep itself. Remove it from the runs' keys."
         if self.quant_best and "finetune" not in self.chain:
             yield "quant_best chooses among tuned runs. Add the stage finetune, or remove it."
         devices = self.devices or []
@@ -88,7 +111,7 @@ class SweepArgument(Arguments):
             yield "devices must all be of one kind. Run a sweep for each."
 
     def runs(self) -> Iterator[tuple[str, Keys]]:
-        """Each one's name, and all of its keys but those of `base_config`."""
+        """Each run's name and its keys, apart from those in `base_config`."""
         grid = self.grid or {}
         for name, keys in (self.variants or {"": {}}).items():
             for values in itertools.product(*grid.values()):
@@ -103,7 +126,7 @@ class SweepArgument(Arguments):
     def unused(self) -> Iterator[tuple[str, str]]:
         for name, stage in _STAGE_OF.items():
             if getattr(self, name) is not None and stage not in self.chain:
-                yield name, f"stages lacks {stage}"
+                yield name, f"{stage} is not in stages"
 
 
 def as_word(value: Any) -> str:
@@ -111,8 +134,6 @@ def as_word(value: Any) -> str:
 
 
 def parse_sweep(argv: Sequence[str]) -> SweepArgument:
-    faults = Faults()
-    (args,), rejected = parse([SweepArgument], argv, faults)
-    faults += required(rejected, args, "output_dir")
-    faults.raise_any()
+    with parsing([SweepArgument], argv) as ((args,), faults, rejected):
+        faults += required(rejected, args, "output_dir")
     return args

@@ -74,13 +74,15 @@ def unsupported(feature: str, way_out: str = "Remove the key", off: Any = False)
     return rule
 
 
-def choice(meanings: Mapping[str, Meaning], lacking: Mapping[str, str] | None = None) -> Rule:
-    """A key whose words each have a meaning, or name a feature that is `lacking`."""
+def choice(
+    meanings: Mapping[str, Meaning], unsupported_values: Mapping[str, str] | None = None
+) -> Rule:
+    """A key whose words each have a meaning, or name a feature that is `unsupported_values`."""
 
     def rule(given: GivenKey) -> Meaning:
         word, choices = str(given.value).lower(), ", ".join(meanings)
-        if lacking and word in lacking:
-            raise given.fault(f"this version has no {lacking[word]}. It has: {choices}.")
+        if unsupported_values and word in unsupported_values:
+            raise given.fault(f"this version has no {unsupported_values[word]}. It has: {choices}.")
         if word not in meanings:
             raise given.fault(f"must be one of {choices}.")
         return meanings[word]

@@ -56,7 +56,7 @@ class Translation:
     # Those of them that were typed as another key, with that key.
     typed: dict[str, str] = dataclasses.field(default_factory=dict)
     # Other tools' keys that have no effect here, with the reason.
-    idle: dict[str, str] = dataclasses.field(default_factory=dict)
+    ignored: dict[str, str] = dataclasses.field(default_factory=dict)
     # The keys whose values had to be left out.
     rejected: set[str] = dataclasses.field(default_factory=set)
 
@@ -84,7 +84,7 @@ def translate(
     for key, reason in llamafactory.false_friends(base, flags) if is_llamafactorys else ():
         del base[key]
         if reason and key not in flags:
-            result.idle[key] = reason
+            result.ignored[key] = reason
 
     said = _merged(config, flags, faults)
     for name, (key, value, _) in _in_our_keys(said, fields, result, faults).items():
@@ -135,7 +135,7 @@ def _in_our_keys(
             result.rejected.add(name)
             continue
         if isinstance(meaning, str):
-            result.idle[key] = meaning
+            result.ignored[key] = meaning
             continue
         for field, meant in meaning.items():
             before = ours.get(field)

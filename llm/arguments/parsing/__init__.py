@@ -1,0 +1,1 @@
+"""Reads config files and command lines into the argument dataclasses."""

@@ -1,6 +1,5 @@
 """Reads a config: JSON or YAML into its keys and values, and a file of flags into words."""
 
-import codecs
 import functools
 import json
 import re
@@ -21,7 +20,7 @@ _TOO_LARGE = f"must not have more than {MAX_CONFIG_SIZE:,} characters"
 
 
 def read_config(name: str) -> list[tuple[str, Any]]:
-    """Returns the pairs in the file's order, so that a repeated key can be told."""
+    """Returns the pairs in the file's order, so that a repeated key can be detected."""
     read = _yaml_pairs if name.lower().endswith((".yaml", ".yml")) else _json_pairs
     try:
         pairs = read(name, read_text(name))
@@ -44,14 +43,6 @@ def read_words(name: str) -> list[str]:
         return shlex.split(text)
     except ValueError as error:
         raise InputError(f"{name}: {str(error).lower()}. Quote its flags as in a shell.") from None
-
-
-def encoding_fault(name: str) -> str | None:
-    try:
-        "".encode(codecs.lookup(name).name)
-    except (LookupError, ValueError):
-        return f"encoding = {name!r:.40}: must be a text encoding, such as gbk, big5 or cp1252."
-    return None
 
 
 def read_text(name: str) -> str:
@@ -91,11 +82,11 @@ def _json_pairs(name: str, text: str) -> list[tuple[str, Any]] | None:
         hint = "JSON allows no comments or trailing commas; a .yaml file does"
         raise InputError(f"{place}: not valid JSON: {error.msg}. ({hint}.)") from None
     for inner in objects[:-1]:
-        _once_each(name, inner)
+        _without_repeats(name, inner)
     return objects[-1] if isinstance(config, dict) else None
 
 
-def _once_each(name: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(name: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     for key, count in Counter(key for key, _ in pairs).items():
         if count > 1:
             raise InputError(f"{key:.60} is given twice in one object of {name}. Keep one.")
@@ -110,7 +101,9 @@ def _yaml_pairs(name: str, text: str) -> list[tuple[str, Any]] | None:
         if isinstance(node, yaml.SequenceNode):
             return [plain(item) for item in node.value]
         if isinstance(node, yaml.MappingNode):
-            return _once_each(name, [(str(plain(key)), plain(item)) for key, item in node.value])
+            return _without_repeats(
+                name, [(str(plain(key)), plain(item)) for key, item in node.value]
+            )
         return None if node.tag.endswith(":null") else node.value
 
     # An alias is the same node again, so a few lines can stand for billions of items.

@@ -16,7 +16,7 @@ def is_hub_token(text: str) -> bool:
 
 
 def split_token_flags(words: Sequence[str]) -> tuple[list[str], list[str]]:
-    """A command line without the flags that give a token, and those flags."""
+    """Splits a command line into the words that are safe to show, and the flags with a token."""
     public, private = list[str](), list[str]()
     after_dashes = is_token = False
     for word in words:

@@ -4,6 +4,7 @@ import dataclasses
 import re
 import typing
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from llm.arguments.base import Arguments, warn_unused
@@ -16,21 +17,22 @@ from llm.errors import Faults, InputError
 Classes = Sequence[type[Arguments]]
 
 
-def parse(classes: Classes, argv: Sequence[str], faults: Faults) -> tuple[list[Any], set[str]]:
-    """Returns an instance of each class, and the keys whose values had to be left out.
+@contextmanager
+def parsing(classes: Classes, argv: Sequence[str]) -> Iterator[tuple[list[Any], Faults, set[str]]]:
+    """Yields an instance of each class, the faults so far, and the keys with rejected values.
 
-    Faults go to `faults`, so that a command can add its own before it reports them. A class
-    whose fields contradict each other is returned as None.
+    The body adds the command's own faults, and on exit all are raised in one InputError. A class
+    whose fields contradict each other is yielded as None.
     """
+    faults = Faults()
     given = read(classes, argv, faults)
-    instances = build(classes, given, faults)
-    if not faults:
-        warn_unused(given.idle.items())
-    return instances, given.rejected
+    yield build(classes, given, faults), faults, given.rejected
+    faults.raise_any()
+    warn_unused(given.ignored.items())
 
 
 def read(classes: Classes, argv: Sequence[str], faults: Faults) -> Translation:
-    """The first half of `parse`, for a command that has a warning of its own to add to."""
+    """The first half of `parsing`: reads the config and the flags, and translates their keys."""
     fields = {field.name: field for cls in classes for field in dataclasses.fields(cls)}
     name = argv[0] if argv and not argv[0].startswith("--") else None
     flags = _flags(argv[1:] if name else argv, fields, faults)
@@ -39,9 +41,9 @@ def read(classes: Classes, argv: Sequence[str], faults: Faults) -> Translation:
         config = _flags(read_words(name), fields, faults)
     elif name:
         for key, value in read_config(name):
-            if _plain(key) in config:
-                faults.append(f"{_plain(key)} is given twice in {name}. Keep one.")
-            config[_plain(key)] = value
+            if _normalized(key) in config:
+                faults.append(f"{_normalized(key)} is given twice in {name}. Keep one.")
+            config[_normalized(key)] = value
     if len(config) + len(flags) > MAX_KEYS:
         raise InputError(
             f"There are more than {MAX_KEYS:,} keys. Check that the file is a config, and not data."
@@ -50,6 +52,7 @@ def read(classes: Classes, argv: Sequence[str], faults: Faults) -> Translation:
 
 
 def build(classes: Classes, given: Translation, faults: Faults) -> list[Any]:
+    """The second half of `parsing`: an instance of each class, or None if it breaks a rule."""
     instances: list[Any] = [None] * len(classes)
     for index, cls in enumerate(classes):
         names = {field.name for field in dataclasses.fields(cls)} & given.values.keys()
@@ -61,18 +64,18 @@ def build(classes: Classes, given: Translation, faults: Faults) -> list[Any]:
 
 
 def required(rejected: Collection[str], args: Arguments | None, *names: str) -> Iterator[str]:
-    """A fault for each of these that is missing, unless it has had one for its value."""
+    """A fault for each of these keys that is missing, unless its value was rejected already."""
     for name in names if args else ():
         if not getattr(args, name) and name not in rejected:
             yield f"{name} is required. Add it to the config, or pass --{name}."
 
 
-def _plain(key: str) -> str:
+def _normalized(key: str) -> str:
     return re.sub(r"[\s-]", "_", key.strip().lower())
 
 
 def _flags(argv: Sequence[str], fields: Fields, faults: Faults) -> dict[str, Any]:
-    """Each key's last value, in the order in which those came."""
+    """Reads flags into keys and values. If a key is repeated, its last value counts."""
     given: dict[str, Any] = {}
     for key, words in _grouped(argv, faults):
         kind, negated = _kind(key, fields), key.removeprefix("no_")
@@ -101,7 +104,7 @@ def _grouped(argv: Sequence[str], faults: Faults) -> list[tuple[str, list[str]]]
         # LLaMA-Factory overrides a YAML file with `key=value`.
         if word.startswith("--") or (not has_dashes and re.match(r"\w+=", word)):
             key, equals, value = word.removeprefix("--").partition("=")
-            groups.append((_plain(key), [value] if equals else []))
+            groups.append((_normalized(key), [value] if equals else []))
         elif has_dashes:
             groups[-1][1].append(word)
         else:

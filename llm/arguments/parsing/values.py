@@ -1,5 +1,6 @@
 """Reads a value, as JSON, YAML or a command line gives it, into a field's type."""
 
+import codecs
 import math
 import os
 import re
@@ -40,6 +41,23 @@ def check_size(number: float) -> None:
             raise LimitError(f"must be at most {limits.MAX_INTEGER:.0e} in size")
     elif number and not limits.MIN_FLOAT <= abs(number) <= limits.MAX_FLOAT:
         raise LimitError(f"must be between {limits.MIN_FLOAT} and {limits.MAX_FLOAT} in size")
+
+
+def check_count_or_fraction(number: float) -> None:
+    if number > 1 and number != int(number):
+        raise LimitError("must be a whole number, or a fraction below 1")
+
+
+def check_text_encoding(name: str) -> None:
+    try:
+        "".encode(codecs.lookup(name).name)
+    except (LookupError, ValueError):
+        raise LimitError("must be a text encoding, such as gbk, big5 or cp1252") from None
+
+
+def check_device_name(name: str) -> None:
+    if not re.fullmatch(r"auto|cpu|mps|(gpu|cuda|npu|xpu)(:\d{1,4})?", name):
+        raise LimitError("must be auto, cpu, gpu, cuda[:N], mps, npu or xpu")
 
 
 def quoted(key: str, value: Any) -> str:

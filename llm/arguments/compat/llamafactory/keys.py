@@ -59,7 +59,7 @@ def _mix_strategy(given: GivenKey) -> Meaning:
     is_endless = given.value == "interleave_under" and reads_as(given.others.get("lazy"), True)
     if given.value != "interleave_over" and not is_endless:
         raise given.fault(
-            "smaller data sets repeat here, until every row is seen. Use interleave_over or concat."
+            "smaller datasets repeat here, until every row is seen. Use interleave_over or concat."
         )
     return {} if given.others.get("dataset_weights") else {"dataset_weights": [1] * count}
 
@@ -136,7 +136,7 @@ _EAGER = "attention is chosen to suit the model"
 _METHOD: dict[str, Rule] = {
     "stage": choice(
         {"sft": {}},
-        lacking={
+        unsupported_values={
             "pt": "stage pt, but a command for it, `sculler pretrain`",
             "rm": "reward modelling",
             **{stage: f"{stage.upper()} stage" for stage in ("ppo", "dpo", "kto")},
@@ -144,7 +144,7 @@ _METHOD: dict[str, Rule] = {
     ),
     "finetuning_type": choice(
         {"lora": {"lora": True}, "freeze": {"lora": False}, "full": {"lora": False}},
-        lacking={"oft": "OFT"},
+        unsupported_values={"oft": "OFT"},
     ),
     "adapter_name_or_path": _adapter,
     "freeze_extra_modules": _extra_modules,
