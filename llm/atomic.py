@@ -1,5 +1,6 @@
 """Writes files and folders so that they appear whole or not at all."""
 
+import logging
 import os
 import shutil
 import uuid
@@ -7,7 +8,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from llm.errors import ScullerError, first_line
+
+logger = logging.getLogger(__name__)
 
 # Whatever has this prefix is unfinished, and the next run removes it.
 SCRATCH = ".sculler-partial-"
@@ -27,6 +32,20 @@ def staging(parent: Path) -> Iterator[Path]:
             yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Lets one process at a time read or build the cache entry in `folder`."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(f"{folder}.lock")
+    try:
+        held = lock.acquire(timeout=1)
+    except Timeout:
+        logger.info(f"Waiting for another process, which is preparing the same files in {folder}.")
+        held = lock.acquire()
+    with held:
+        yield
 
 
 def destination_of(staged: Path) -> Path:

@@ -12,9 +12,14 @@ _TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "AISTUDIO_ACCESS_TOKEN
 _SHORTEST_TOKEN = 16
 
 
+def printable(text: str) -> str:
+    r"""The text on one line, with each invisible character written as Python would: `\n`."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def without_escapes(text: str) -> str:
     r"""Writes each control character as Python would, such as `\x1b`."""
-    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+    return _CONTROL.sub(lambda found: printable(found[0]), text)
 
 
 def sanitized(text: str) -> str:

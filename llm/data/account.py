@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from llm.display import printable
+
 logger = logging.getLogger(__name__)
 
 TRUNCATED, TOO_LONG = "shortened to fit", "too long"
@@ -99,8 +101,3 @@ class RowAccount:
 
 def _most_places(what: str) -> int:
     return _MOST_LONG_PLACES if what == TOO_LONG else _MOST_PLACES
-
-
-def printable(text: str) -> str:
-    """Users' text, with nothing in it that a terminal would act on."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

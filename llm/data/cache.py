@@ -10,17 +10,17 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock, Timeout
+from filelock import FileLock
 from tqdm import tqdm
 
+from llm import atomic
 from llm.arguments import DataArgument
 from llm.arguments.paths import cache_home, resolve_path
-from llm.data.account import RowAccount, printable
+from llm.data.account import RowAccount
 from llm.data.sources.source import Source
 from llm.data.token_blocks import (
     INDEX_DTYPE,
@@ -30,6 +30,7 @@ from llm.data.token_blocks import (
     raising_row_errors,
 )
 from llm.data.workers import source_blocks
+from llm.display import printable
 from llm.errors import InputError, ScullerError
 
 logger = logging.getLogger(__name__)
@@ -55,7 +56,7 @@ def load_tokens(row_tokenizer: RowTokenizer, source: Source) -> TokenBlock:
         return block
 
     folder = root / _key(row_tokenizer, source)
-    with _locked(folder):
+    with atomic.locked(folder):
         if not args.overwrite_cache and (cached := _open(folder)):
             logger.info(f"{source.label}: its tokens are cached in {folder}")
             return cached
@@ -108,7 +109,7 @@ def _key(row_tokenizer: RowTokenizer, source: Source) -> str:
         ],
         [tokenizer.backend_tokenizer.to_str(), type(tokenizer), tokenizer.special_tokens_map],
         [getattr(tokenizer, name, None) for name in switches],
-        [tokenizer.chat_template, row_tokenizer.encoder.day, row_tokenizer.encoder.opening],
+        [tokenizer.chat_template, row_tokenizer.encoder.day, row_tokenizer.encoder.start_tokens],
         [importlib.metadata.version(name) for name in ("transformers", "tokenizers", "jinja2")],
         [file_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))],
         os.getuid() if hasattr(os, "getuid") else None,  # no other user can read the entry
@@ -126,20 +127,6 @@ def file_digest(path: Path) -> str:
 
 def _stamps(source: Source) -> list[tuple[int, int]]:
     return [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, source.files)]
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    lock = FileLock(f"{folder}.lock")
-    try:
-        lock.acquire(timeout=1)
-    except Timeout:
-        logger.info("Waiting for another process, which is tokenizing the same data.")
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def _write(row_tokenizer: RowTokenizer, source: Source, folder: Path) -> TokenBlock:

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from llm.arguments import DataArgument
-from llm.data.account import TOO_LONG, RowAccount, printable
+from llm.data.account import TOO_LONG, RowAccount
+from llm.display import printable
 from llm.errors import InputError
 
 NO_LIMIT = 2**30

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llm.arguments import DataArgument
-from llm.data.account import printable
 from llm.data.duplicates import IN_TRAIN, RowMatches, drop_rows, row_keys, source_keys
 from llm.data.examples import DatasetPart
 from llm.data.formats.tables import NoHeaderError
 from llm.data.sources.selection import SelectedSource
 from llm.data.sources.split_names import HELD_OUT
 from llm.data.stream import Stream
+from llm.display import printable
 from llm.errors import InputError
 
 logger = logging.getLogger(__name__)

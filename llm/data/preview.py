@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from llm.data.account import printable
 from llm.data.duplicates import IN_TRAIN, RowMatches, find_duplicates
 from llm.data.examples import Example, Examples
-from llm.display import format_table
+from llm.display import format_table, printable
 
 _PERCENTILES = {"min": 0, "50%": 50, "90%": 90, "99%": 99, "max": 100}
 _EDGE_CHARACTERS, _EDGE_SPANS = 200, 4

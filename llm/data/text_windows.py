@@ -28,7 +28,7 @@ def tokenize_in_windows(source: Source, row_tokenizer: RowTokenizer) -> TokenBlo
     args, built = row_tokenizer.args, BlockBuilder()
     text = "".join(read_text(file, args.encoding) for file in source.files)
     tokens = row_tokenizer.encoder.text_tokens(text)
-    opening = row_tokenizer.encoder.opening
+    opening = row_tokenizer.encoder.start_tokens
     room = max(row_tokenizer.encoder.lengths.window - len(opening), 1)
     for number, start in enumerate(range(0, len(opening + tokens) - 1, room)[: source.limit]):
         window = opening + tokens[start : start + room]

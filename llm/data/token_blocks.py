@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llm.arguments import DataArgument
-from llm.data.account import TOO_LONG, TRUNCATED, RowAccount, printable
+from llm.data.account import TOO_LONG, TRUNCATED, RowAccount
 from llm.data.chat.chat_encoder import ChatEncoder
 from llm.data.chat.encoder import LOOKS_TEMPLATED, EncodedRow, Encoder
 from llm.data.formats.json_text import record_of
@@ -19,6 +19,7 @@ from llm.data.formats.rows import Row, RowError, SkippedLine, in_chunks
 from llm.data.schemas.messages import is_supervised, normalize_key
 from llm.data.schemas.row_schema import Conversation
 from llm.data.sources.source import Source
+from llm.display import printable
 from llm.errors import InputError
 
 # One entry for each example. `digest` tells its tokens apart, and `key` its row's text.

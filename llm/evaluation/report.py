@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from llm.arguments.tasks import TASK_SCORES
-from llm.data.account import printable
-from llm.display import format_table
+from llm.display import format_table, printable
 from llm.reporting.record import to_json
 
 

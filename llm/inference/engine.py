@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from llm.data.batching.batches import Batch
-from llm.data.batching.layout import Layout, SharedPrefix, build_layout, common_prefix_length
+from llm.data.batching.layout import SharedPrefix, common_prefix_length
 from llm.data.lengths import NO_LIMIT
 from llm.errors import InputError, ScullerError
 from llm.modeling.precision import Precision
@@ -129,22 +129,8 @@ class Engine:
         self, rows: Sequence[TokenIds], stem: SharedPrefix | None
     ) -> tuple[Batch, TokenIndices]:
         """The rows' tokens after the stem, and where each row's lie. Nothing is predicted yet."""
-        rows = [row[stem.length :] for row in rows] if stem else rows
-        layout: Layout | None = None
-        if self.runner.flat:
-            layout, places = build_layout(rows, share=True) if rows else (Layout(), [])
-            layout.stem, layout.prefix = stem, self.runner.prefix
-            shape = (1, layout.length)
-        else:
-            shape = (len(rows), max(map(len, rows)))
-            places = [number * shape[1] + np.arange(len(row)) for number, row in enumerate(rows)]
-        past = layout.past if layout else self.runner.prefix
-        columns = np.zeros((3, shape[0] * shape[1]), np.int64)
-        for row, place in zip(rows, places, strict=True):
-            columns[:, place] = np.stack([row, np.arange(past, past + len(row)), np.ones(len(row))])
-        tokens, positions, use_counts = torch.from_numpy(columns).view(3, *shape)
-        nothing = torch.empty(0, dtype=torch.int64)
-        return Batch(tokens, positions, use_counts, nothing, nothing, layout, len(rows), 0), places
+        runner = self.runner
+        return Batch.from_rows(rows, runner.flat, runner.prefix, share=True, shared_prefix=stem)
 
     def features(self, batch: Batch, **extra: Any) -> Tensor:
         self.heartbeat()

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from llm.arguments.commands.generate import PromptArgument
-from llm.data.account import RowAccount, printable
+from llm.data.account import RowAccount
 from llm.data.chat.prompts import Prompt, PromptBuilder
 from llm.data.formats import read_text, suffix_of
 from llm.data.formats.json_text import record_of
@@ -21,6 +21,7 @@ from llm.data.schemas.row_schema import Conversation, RowSchema
 from llm.data.sources.source import Source, find_sources, first_rows
 from llm.data.sources.split_names import UNSPLIT
 from llm.data.token_blocks import BAD, MAX_ERRORS_SHOWN
+from llm.display import printable
 from llm.errors import InputError
 from llm.inference.decoding import Reply
 

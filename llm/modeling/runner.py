@@ -150,10 +150,10 @@ class Runner:
     @contextmanager
     def computing_shared_prefix(self, step: Step) -> Iterator[None]:
         """Computes a step's stem before its micro-batches, and takes its gradient after them."""
-        if step.stem is None:
+        if step.shared_prefix is None:
             yield
             return
-        stem, batch = step.stem
+        stem, batch = step.shared_prefix
         kept: dict[nn.Module, tuple[Tensor, Tensor]] = {}
         with self.active(), self.precision.autocast(self.device):
             # A recomputed layer comes by again, and its first states must stay.
@@ -234,7 +234,9 @@ class Runner:
         else:
             inputs |= {"layout": batch.layout, "use_varlen": self.use_varlen}
             inputs["shift_group"] = self.shift_group if self.model.training else 0
-        if self.prefix and not (batch.layout and batch.layout.stem):  # a stem has it already
+        if self.prefix and not (
+            batch.layout and batch.layout.shared_prefix
+        ):  # a stem has it already
             inputs[cache_keyword(self.core)] = PrefixCache(self.model)
         if self._takes_positions:  # padding's are 0, so they never outrun a table of positions
             inputs["position_ids"] = batch.position_ids

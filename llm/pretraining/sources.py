@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 
 from llm import atomic
 from llm.arguments.commands.preprocess import NO_TOKENIZER
@@ -183,8 +182,7 @@ def _tokenized(
         raise InputError(f"{name} is text, and there is no tokenizer. {NO_TOKENIZER}")
     root = resolve_path(args.data_cache) if args.data_cache else cache_home() / "corpora"
     folder = root / _key(source, args, tokenizer)
-    root.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{folder}.lock"):
+    with atomic.locked(folder):
         if account := _cached_account(folder):
             logger.info(f"{name}: {account.balance()}. Its tokens are cached in {folder}")
         else:

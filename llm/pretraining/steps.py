@@ -1,6 +1,5 @@
 """Turns a corpus's samples into steps and batches."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,7 +11,6 @@ from numpy.typing import NDArray
 from llm.arguments.batch_rampup import BatchRampup
 from llm.arguments.commands.pretrain import CorpusArgument
 from llm.data.batching.batches import Batch, Step
-from llm.data.batching.layout import Layout
 from llm.data.indexed.samples import Sample
 from llm.pretraining.corpus import Corpus
 
@@ -37,34 +35,13 @@ class WindowCollator:
 
     def __call__(self, samples: Sequence[Sample]) -> Batch:
         runs = [run for sample in samples for run in self._runs(sample)]
-        lengths, layout = np.array([len(run.inputs) for run in runs]), None
-        if self.flat:
-            layout, shape = Layout(prefix=self.prefix), (1, int(lengths.sum()))
-            for length in lengths.tolist():
-                layout.add(length)
-            places = np.arange(shape[1])
-        else:
-            shape = (len(runs), int(lengths.max()))
-            places = np.flatnonzero(np.arange(shape[1]) < lengths[:, None])
-        inputs, targets, positions = map(np.concatenate, zip(*runs, strict=True))
-        grid = np.zeros((3, math.prod(shape)), np.int64)
-        grid[0, places], grid[1, places], grid[2, places] = inputs, positions + self.prefix, 1
-        counted = inputs != self.end if self.args.eod_mask_loss else slice(None)
-        input_ids, position_ids, use_counts = torch.from_numpy(grid).view(3, *shape)
-        logit_indices, wanted = (
-            torch.from_numpy(places[counted]),
-            torch.from_numpy(targets[counted]),
-        )
-        return Batch(
-            input_ids,
-            position_ids,
-            use_counts,
-            logit_indices,
-            wanted,
-            layout,
-            len(samples),
-            len(inputs),
-        )
+        rows, targets, positions = zip(*runs, strict=True)
+        batch, indices = Batch.from_rows(rows, self.flat, self.prefix, positions=positions)
+        counted = np.concatenate(rows) != self.end if self.args.eod_mask_loss else slice(None)
+        batch.logit_indices = torch.from_numpy(np.concatenate(indices)[counted])
+        batch.targets = torch.from_numpy(np.concatenate(targets)[counted])
+        batch.examples = len(samples)
+        return batch
 
     def _runs(self, sample: Sample) -> Iterator[_Run]:
         tokens = np.concatenate(sample).astype(np.int64)

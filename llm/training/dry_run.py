@@ -157,7 +157,7 @@ def _savings(steps: EpochSteps, total: int) -> Iterator[str]:
         step = steps.step(number)
         computed += step.counts()[3]
         shared += sum(b.tokens - int(b.use_counts.count_nonzero()) for b in step.batches)
-        shared -= step.stem[0].length if step.stem else 0
+        shared -= step.shared_prefix[0].length if step.shared_prefix else 0
     scope = "" if len(numbers) == total else f", in {len(numbers)} sampled steps"
     filler = computed - (tokens - shared)
     yield f"Batches padded to their longest example would compute {padded:,} tokens{scope}."

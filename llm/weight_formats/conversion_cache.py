@@ -7,8 +7,6 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
-
 from llm import atomic
 from llm.arguments.paths import cache_home
 from llm.weight_formats.detection import layout_of, open_model
@@ -36,7 +34,7 @@ def convert_if_needed(source: str, weights: bool, **hub: Any) -> str:
     # A source may be private by its mode, by a folder above it or by a hub's gate.
     if folder.parent.stat().st_mode & 0o077:
         folder.parent.chmod(0o700)
-    with FileLock(f"{folder}.lock"):
+    with atomic.locked(folder):
         has_settings = (folder / "config.json").exists()
         lacks_weights = weights and not any((folder / name).exists() for name in _WEIGHTS)
         if has_settings and not lacks_weights:

@@ -16,53 +16,94 @@ from llm.arguments import DataArgument
 from llm.data.batching.layout import Layout, SharedPrefix, build_layout, common_prefix_length
 from llm.data.examples import Example
 
-# A stem costs a pass of its own, which reads every weight however few its tokens are.
-_LEAST_SAVED_BY_STEM = 256
+# A step's shared prefix costs a forward pass of its own, which reads every weight.
+_MIN_TOKENS_SAVED = 256
+_INPUTS = ("input_ids", "position_ids", "use_counts")
 
-# A pack, or a single example.
+# What a batch size counts: a pack, or a single example.
 BatchItem = Sequence[Example]
+# The members of each micro-batch.
 Groups = Sequence[Sequence[Any]]
 
 
 @dataclass
 class Batch:
-    """A flat batch has one row and a layout. A padded one has a row for each example."""
+    """A micro-batch. A flat one has one row and a layout; a padded one, a row for each example."""
 
+    # [rows, length], as are the next two.
     input_ids: Tensor
     position_ids: Tensor
-    # How many examples each place stands for: 0 for padding, more than 1 where it is shared.
+    # How many examples use each token: 0 for padding, and more than 1 for a shared token.
     use_counts: Tensor
-    # The flattened places whose output predicts a supervised token, and those tokens.
+    # [targets]: the flattened indices whose logits the loss reads, and the tokens they predict.
     logit_indices: Tensor
     targets: Tensor
     layout: Layout | None
     examples: int
-    # The examples' own tokens, however many places they take.
+    # The examples' total length, with a shared token counted once for each example.
     tokens: int
 
-    def to(self, device: torch.device) -> Self:
-        names = ("input_ids", "position_ids", "use_counts", "logit_indices", "targets")
-        # A copy from pageable memory need not wait on CUDA; elsewhere it is not safe.
-        eager = device.type == "cuda"
-        moved = {name: getattr(self, name).to(device, non_blocking=eager) for name in names}
-        return dataclasses.replace(self, **moved)
+    @classmethod
+    def from_rows(
+        cls,
+        rows: Sequence[NDArray[Any]],
+        flat: bool,
+        virtual_tokens: int = 0,
+        *,
+        share: bool = False,
+        shared_prefix: SharedPrefix | None = None,
+        width: int = 0,
+        positions: Sequence[NDArray[Any]] = (),
+    ) -> tuple[Self, list[NDArray[np.int64]]]:
+        """A batch without targets, and the flattened indices of each row's tokens in it.
+
+        A flat batch leaves out the tokens of `shared_prefix`, which every row starts with, and
+        with `share` it stores other common prefixes once. A padded batch is `width` wide, or as
+        wide as its longest row. `positions` replaces the usual 0, 1, 2, ... of each row. Position
+        ids start after the `virtual_tokens` of prefix tuning.
+        """
+        total, skipped = sum(map(len, rows)), shared_prefix.length if shared_prefix else 0
+        rows, layout = [row[skipped:] for row in rows], None
+        if flat:
+            layout, indices = build_layout(rows, share)
+            layout.shared_prefix, layout.prefix = shared_prefix, virtual_tokens
+            shape = (1, layout.length)
+        else:
+            shape = (len(rows), width or max(map(len, rows)))
+            indices = [number * shape[1] + np.arange(len(row)) for number, row in enumerate(rows)]
+        inputs = np.zeros((3, shape[0] * shape[1]), np.int64)
+        for number, (row, where) in enumerate(zip(rows, indices, strict=True)):
+            own_positions = positions[number] if positions else np.arange(len(row))
+            inputs[:2, where] = row, virtual_tokens + skipped + own_positions
+            inputs[2, where] += 1
+        input_ids, position_ids, use_counts = torch.from_numpy(inputs).view(3, *shape)
+        none = torch.empty(0, dtype=torch.long)
+        return cls(
+            input_ids, position_ids, use_counts, none, none, layout, len(rows), total
+        ), indices
 
     @classmethod
     def filler(cls, flat: bool) -> Self:
-        """One without a loss, for a rank that must keep step with the others."""
-        layout, nothing = Layout(), torch.zeros(0, dtype=torch.long)
-        layout.add(2)
-        tokens, positions, use_counts = torch.tensor([[[0, 0]], [[0, 1]], [[1, 1]]])
-        return cls(tokens, positions, use_counts, nothing, nothing, layout if flat else None, 0, 0)
+        """A batch without a loss, for a rank that must run as many passes as the others."""
+        batch, _ = cls.from_rows([np.zeros(2, np.int32)], flat)
+        return dataclasses.replace(batch, examples=0, tokens=0)
 
-    def filled(self, multiple: int) -> Self:
-        """With a segment that nothing sees, to make a flat batch's length a multiple of this."""
-        if not (self.layout and (lack := -self.layout.length % multiple)):
+    def to(self, device: torch.device) -> Self:
+        # A copy from pageable memory need not block on CUDA; elsewhere that is not safe.
+        moved = {
+            name: getattr(self, name).to(device, non_blocking=device.type == "cuda")
+            for name in (*_INPUTS, "logit_indices", "targets")
+        }
+        return dataclasses.replace(self, **moved)
+
+    def filled(self, multiple: int, max_segment: int | None = None) -> Self:
+        """Pads a flat batch to a multiple of this length, with segments that no token sees."""
+        if not (self.layout and (missing := -self.layout.length % multiple)):
             return self
         layout = dataclasses.replace(self.layout, segments=[*self.layout.segments], kernel_cache={})
-        layout.add(lack)
-        names = ("input_ids", "position_ids", "use_counts")
-        longer: Any = {name: F.pad(getattr(self, name), (0, lack)) for name in names}
+        for start in range(0, missing, size := max_segment or missing):
+            layout.add(min(missing - start, size))
+        longer: Any = {name: F.pad(getattr(self, name), (0, missing)) for name in _INPUTS}
         return dataclasses.replace(self, layout=layout, **longer)
 
 
@@ -71,9 +112,9 @@ class Step:
     """One process's micro-batches in an optimizer step."""
 
     batches: list[Batch]
-    # The stem that they go on from, if any, and the batch that computes it.
-    stem: tuple[SharedPrefix, Batch] | None = None
-    # Makes the same step in smaller micro-batches, if it can be.
+    # The prefix that they all continue from, if any, and the batch that computes it.
+    shared_prefix: tuple[SharedPrefix, Batch] | None = None
+    # Builds the same step in smaller micro-batches, if they can be split.
     split_smaller: Callable[[], "Step"] | None = None
 
     @classmethod
@@ -87,46 +128,47 @@ class Step:
 
     @property
     def largest(self) -> int:
-        """The places of its largest micro-batch."""
+        """The size of its largest micro-batch in tokens, padding included."""
         return max((batch.input_ids.numel() for batch in self.batches), default=0)
 
     def counts(self) -> list[int]:
-        """Its supervised tokens, examples, tokens, and the places that it computes."""
+        """Its supervised tokens, its examples, their tokens, and the tokens that it computes."""
         each = [(len(b.targets), b.examples, b.tokens, b.input_ids.numel()) for b in self.batches]
-        stem = (0, 0, 0, self.stem[1].input_ids.numel() if self.stem else 0)
-        return [sum(column) for column in zip(stem, *each, strict=True)]
+        prefix = (0, 0, 0, self.shared_prefix[1].input_ids.numel() if self.shared_prefix else 0)
+        return [sum(column) for column in zip(prefix, *each, strict=True)]
 
 
 @dataclass(frozen=True)
 class Collator:
+    """Turns the examples of a step's micro-batches into tensors."""
+
     args: DataArgument
     flat: bool
     # Whether a common prefix may be computed once in a micro-batch, and once in a step.
     share: bool = False
     share_across_step: bool = False
-    # The length of the model's learned prefix, after which positions start.
+    # The number of virtual tokens under prefix tuning. Position ids start after them.
     prefix: int = 0
-    # As a target, the first token is replaced by the second. As an input, it stays.
+    # The template's end-of-turn token, and the token that the model learns to write instead.
     replaced_end: tuple[int, int] | None = None
 
     def __call__(self, micro_batches: Sequence[Sequence[BatchItem]]) -> Step:
-        groups = [[example for unit in units for example in unit] for units in micro_batches]
-        budgets = [sum(map(self._room, units)) for units in micro_batches]
+        groups = [[example for item in items for example in item] for items in micro_batches]
+        budgets = [sum(map(self._token_budget, items)) for items in micro_batches]
         pairs = list(zip(groups, budgets, strict=True))
         if not self.flat:
             return Step([batch for pair in pairs for batch in self._padded_batches(*pair)])
         if self.args.pad_to_max_length:
-            return Step([self._flat(group, least=budget) for group, budget in pairs])
-        length = _stem_length(groups) if self.share_across_step else 0
-        if length * (len(groups) - 1) < _LEAST_SAVED_BY_STEM:
-            return Step([self._flat(group) for group in groups])
-        stem = SharedPrefix(length)
-        start = self._flat([groups[0][0][:length]])
-        return Step([self._flat(group, stem) for group in groups], (stem, start))
+            return Step([self._batch(group, min_length=budget) for group, budget in pairs])
+        length = _shared_prefix_length(groups) if self.share_across_step else 0
+        if length * (len(groups) - 1) < _MIN_TOKENS_SAVED:
+            return Step([self._batch(group) for group in groups])
+        prefix, prefix_batch = SharedPrefix(length), self._batch([groups[0][0][:length]])
+        return Step([self._batch(group, prefix) for group in groups], (prefix, prefix_batch))
 
-    def _room(self, unit: BatchItem) -> int:
+    def _token_budget(self, item: BatchItem) -> int:
         """Unless `max_length` is set, an example may be longer."""
-        return max(self.args.max_length, sum(map(len, unit)))
+        return max(self.args.max_length, sum(map(len, item)))
 
     def _padded_batches(self, examples: list[Example], budget: int) -> list[Batch]:
         # Padded, packs would outgrow their tokens many times over, so they may give several.
@@ -137,62 +179,39 @@ class Collator:
             longest = max(map(len, examples))
             width = max(self.args.max_length, longest) if self.args.pad_to_max_length else longest
             count = budget // width
-            batches.append(self._padded(examples[:count], self._rounded(width)))
+            batches.append(self._batch(examples[:count], min_length=width))
             examples = examples[count:]
         return batches
 
     def _rounded(self, length: int) -> int:
         return length + -length % (self.args.pad_to_multiple_of or 1)
 
-    def _flat(
-        self, examples: list[Example], stem: SharedPrefix | None = None, least: int = 0
-    ) -> Batch:
-        examples = [example[stem.length :] for example in examples] if stem else examples
-        layout, places = build_layout([example.tokens for example in examples], self.share)
-        layout.stem, layout.prefix = stem, self.prefix
-        length = self._rounded(max(layout.length, least))
-        while layout.length < length:  # filler, which nothing sees and no loss reads
-            layout.add(min(length - layout.length, self.args.max_length))
-        return self._batch(examples, places, (1, length), layout)
-
-    def _padded(self, examples: list[Example], width: int) -> Batch:
-        places = [row * width + np.arange(len(example)) for row, example in enumerate(examples)]
-        return self._batch(examples, places, (len(examples), width), None)
-
     def _batch(
-        self,
-        examples: list[Example],
-        places: list[NDArray[np.int64]],
-        shape: tuple[int, int],
-        layout: Layout | None,
+        self, examples: list[Example], prefix: SharedPrefix | None = None, min_length: int = 0
     ) -> Batch:
-        input_ids, position_ids, use_counts = np.zeros((3, shape[0] * shape[1]), dtype=np.int64)
-        past = layout.past if layout else self.prefix
-        logit_indices, targets = [], []
-        for example, place in zip(examples, places, strict=True):
-            input_ids[place] = example.tokens
-            position_ids[place] = np.arange(past, past + len(example))
-            use_counts[place] += 1
-            logit_indices.append(place[:-1][example.supervised[1:]])
-            targets.append(example.tokens[1:][example.supervised[1:]])
-        learned = np.concatenate(targets)
-        if self.replaced_end:
-            learned[learned == self.replaced_end[0]] = self.replaced_end[1]
-        return Batch(
-            input_ids=torch.from_numpy(input_ids).view(shape),
-            position_ids=torch.from_numpy(position_ids).view(shape),
-            use_counts=torch.from_numpy(use_counts).view(shape),
-            logit_indices=torch.from_numpy(np.concatenate(logit_indices)),
-            targets=torch.from_numpy(learned).long(),
-            layout=layout,
-            examples=len(examples),
-            tokens=sum(past - self.prefix + len(example) for example in examples),
+        batch, indices = Batch.from_rows(
+            [example.tokens for example in examples],
+            self.flat,
+            self.prefix,
+            share=self.share,
+            shared_prefix=prefix,
+            width=self._rounded(min_length),
         )
+        examples = [example[prefix.length :] for example in examples] if prefix else examples
+        supervised = np.concatenate([example.supervised[1:] for example in examples])
+        targets = np.concatenate([example.tokens[1:] for example in examples])[supervised]
+        if self.replaced_end:
+            targets[targets == self.replaced_end[0]] = self.replaced_end[1]
+        logit_indices = np.concatenate([where[:-1] for where in indices])[supervised]
+        batch.logit_indices = torch.from_numpy(logit_indices)
+        batch.targets = torch.from_numpy(targets).long()
+        length = self._rounded(max(batch.input_ids.shape[1], min_length))
+        return batch.filled(length, self.args.max_length)
 
 
-def _stem_length(groups: list[list[Example]]) -> int:
-    """The tokens that all examples start with, short of any whose output a loss reads."""
+def _shared_prefix_length(groups: list[list[Example]]) -> int:
+    """How many tokens all examples start with, up to the first whose logits a loss reads."""
     examples = [example for group in groups for example in group]
     common = [common_prefix_length(examples[0].tokens, example.tokens) for example in examples]
-    unread = [int(example.supervised.argmax()) - 1 for example in examples]
-    return min(common + unread, default=0)
+    unsupervised = [int(example.supervised.argmax()) - 1 for example in examples]
+    return min(common + unsupervised, default=0)

@@ -1,8 +1,9 @@
 """A batch is one flat run of tokens, cut into segments, and a segment may have a parent.
 
-A token sees its ancestors and its own segment's past. Examples that start alike share an
-ancestor, so their common tokens are computed once. What all micro-batches of a step start with
-is their stem: it is computed once for the step, and is every segment's oldest ancestor.
+A token attends to its ancestors and to the earlier tokens of its own segment. Examples that start
+alike share an ancestor, so their common tokens are computed once. The tokens that all
+micro-batches of a step start with are the step's shared prefix. It is computed once for the step,
+and every segment attends to it.
 """
 
 from collections.abc import Sequence
@@ -14,30 +15,34 @@ import numpy as np
 from numpy.typing import NDArray
 
 # A shared segment costs an attention call, and a copy of its keys for each child.
-_LEAST_SHARED_LENGTH = 8
-_LEAST_SAVED_TOKENS = 32
+_MIN_SHARED_LENGTH = 8
+_MIN_SAVED_TOKENS = 32
 
 
 @dataclass(frozen=True)
 class Segment:
     start: int
     length: int
-    # The segments whose tokens come before this one's, oldest first.
+    # The indices of the segments whose tokens come before this one's, oldest first.
     ancestors: tuple[int, ...] = ()
 
 
 @dataclass
 class SharedPrefix:
+    """Tokens that several batches continue from, computed in a forward pass of their own."""
+
     length: int
-    # Each attention module's keys and values up to its last token, while the step lasts.
+    # Each attention module's keys and values up to the last of these tokens.
     states: dict[Any, Any] = field(default_factory=dict, repr=False)
 
 
 @dataclass
 class Layout:
+    """Which tokens of a flat batch attend to which."""
+
     segments: list[Segment] = field(default_factory=list)
-    stem: SharedPrefix | None = None
-    # The length of a learned prefix, which comes before all else.
+    shared_prefix: SharedPrefix | None = None
+    # The number of virtual tokens under prefix tuning. They come before everything else.
     prefix: int = 0
     # Where an attention kernel keeps what it derives from the segments, for all layers to use.
     kernel_cache: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
@@ -48,8 +53,8 @@ class Layout:
 
     @property
     def past(self) -> int:
-        """The tokens before this run, whose keys every segment sees."""
-        return self.prefix + (self.stem.length if self.stem else 0)
+        """The number of tokens before this batch, which every segment attends to."""
+        return self.prefix + (self.shared_prefix.length if self.shared_prefix else 0)
 
     def add(self, length: int, ancestors: tuple[int, ...] = ()) -> tuple[int, ...]:
         """Appends a segment. Returns its lineage: its ancestors, then itself."""
@@ -57,7 +62,7 @@ class Layout:
         return (*ancestors, len(self.segments) - 1)
 
     def places(self, lineage: Sequence[int]) -> NDArray[np.int64]:
-        """Where these segments' tokens lie in the run."""
+        """The indices of these segments' tokens in the flat batch."""
         segments = [self.segments[index] for index in lineage]
         return np.concatenate([np.arange(s.start, s.start + s.length) for s in segments])
 
@@ -65,9 +70,12 @@ class Layout:
 def build_layout(
     rows: Sequence[NDArray[np.int32]], share: bool
 ) -> tuple[Layout, list[NDArray[np.int64]]]:
-    """Lays rows of tokens out. Returns the layout, and the place of each row's tokens in it."""
+    """Returns the layout of these rows, and the indices of each row's tokens in the flat batch.
+
+    With `share`, the tokens that several rows start with are stored once.
+    """
     layout = Layout()
-    if not share:
+    if not (share and rows):
         return layout, [layout.places(layout.add(len(row))) for row in rows]
 
     # Sorted, the rows with any one prefix are neighbours.
@@ -84,7 +92,7 @@ def build_layout(
             continue
         depth = min(common[first : end - 1])
         length = depth - done
-        if length >= _LEAST_SHARED_LENGTH and length * (end - first - 1) >= _LEAST_SAVED_TOKENS:
+        if length >= _MIN_SHARED_LENGTH and length * (end - first - 1) >= _MIN_SAVED_TOKENS:
             done, lineage = depth, layout.add(length, lineage)
         cuts = [first, *(i + 1 for i in range(first, end - 1) if common[i] == depth), end]
         groups += [(a, b, done, lineage) for a, b in reversed(list(pairwise(cuts)))]

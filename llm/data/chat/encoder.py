@@ -55,7 +55,7 @@ class Encoder:
         self._remembering: Encode | None = None
         # What the tokenizer puts in front of a text, such as BOS.
         bare, dressed = self.tokens(PLACEHOLDER), tokenizer.encode(PLACEHOLDER)
-        self.opening = dressed[: dressed.index(bare[0])]
+        self.start_tokens = dressed[: dressed.index(bare[0])]
 
     def encode(self, rows: Sequence[Conversation]) -> list[EncodedRow | RowError]:
         """Tokenizes the rows' texts in one call, which runs on every core."""
@@ -160,7 +160,11 @@ class Encoder:
             return self._exchanges(pieces)
         # Text that was rendered beforehand may spell out its own first and last token.
         (text,) = pieces
-        tokens = text if text[: len(self.opening)] == self.opening else self.opening + text
+        tokens = (
+            text
+            if text[: len(self.start_tokens)] == self.start_tokens
+            else self.start_tokens + text
+        )
         tokens += [] if tokens[-1:] == [self.eos] else [self.eos]
         # A window would part a rendered conversation's reply from its question.
         is_chat = self.controls.already_templated and self.controls.opens(row.text)
@@ -169,7 +173,7 @@ class Encoder:
 
     def _windows(self, tokens: Tokens, size: int) -> list[tuple[Tokens, list[bool]]]:
         """Each starts with BOS and the token before it, so that every token is learned once."""
-        opening = self.opening if size > len(self.opening) + 1 else []
+        opening = self.start_tokens if size > len(self.start_tokens) + 1 else []
         windows = [(tokens[:size], [True] * min(size, len(tokens)))]
         given = len(opening) + 1
         for start in range(size, len(tokens), size - given):
@@ -183,11 +187,11 @@ class Encoder:
         from_the_start = has_balancing_loss and not self.args.mask_history
         truncated = False
         turns: list[tuple[Tokens, Tokens]] = []
-        room = self.lengths.example - len(self.opening)
+        room = self.lengths.example - len(self.start_tokens)
         for source, reply in pairs if from_the_start else reversed(pairs):
             target = [*reply, self.eos]
             if truncated := len(source) + len(target) > room:
-                most = self.lengths.prompt_room(len(target)) - len(self.opening)
+                most = self.lengths.prompt_room(len(target)) - len(self.start_tokens)
                 most = prompt_share(len(source), len(target), room) if has_balancing_loss else most
                 # A source loses its start: its end is what the reply follows from.
                 source = source[max(len(source) - most, 0) :]
@@ -197,7 +201,7 @@ class Encoder:
             turns.append((source, target))
             room -= len(source) + len(target)
 
-        tokens, supervised = list(self.opening), [False] * len(self.opening)
+        tokens, supervised = list(self.start_tokens), [False] * len(self.start_tokens)
         for number, (source, target) in enumerate(turns if from_the_start else turns[::-1], 1):
             learned = number == len(turns) or not self.args.mask_history
             tokens += source + target

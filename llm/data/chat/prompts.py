@@ -103,7 +103,7 @@ class PromptBuilder:
 
     def _continued(self, text: str) -> Prompt | RowError:
         """Plain text gets no template. If it is cut, it keeps its end."""
-        opening, tokens = self.encoder.opening, self.encoder.text_tokens(text)
+        opening, tokens = self.encoder.start_tokens, self.encoder.text_tokens(text)
         tokens = tokens[len(opening) :] if tokens[: len(opening)] == opening else tokens
         if len(opening) + len(tokens) <= self.limit:
             return Prompt(opening + tokens, continues_text=True)

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from llm.arguments.commands.preprocess import PreprocessArgument
-from llm.data.account import RowAccount, printable
+from llm.data.account import RowAccount
 from llm.data.chat.control_tokens import ControlTokens, encode_escaped
 from llm.data.chat.encoder import SPELLS_CONTROL
 from llm.data.formats.json_text import record_of
@@ -32,6 +32,7 @@ from llm.data.schemas.messages import as_text, normalize_key, with_normalized_ke
 from llm.data.sources.source import Source
 from llm.data.token_blocks import raising_row_errors
 from llm.data.workers import parallel_map
+from llm.display import printable
 from llm.errors import InputError
 
 logger = logging.getLogger(__name__)

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from llm.arguments import TaskArgument
-from llm.data.account import printable
 from llm.data.formats import SUFFIXES, read_rows, read_text, suffix_of
 from llm.data.formats.json_text import record_of
 from llm.data.formats.rows import RowError, SkippedLine
 from llm.data.schemas.messages import as_text, normalize_key
 from llm.data.sources.source import Source, hub_sources
 from llm.data.token_blocks import MAX_ERRORS_SHOWN
+from llm.display import printable
 from llm.errors import InputError
 from llm.evaluation.benchmarks import discovery
 from llm.evaluation.benchmarks.questions import (

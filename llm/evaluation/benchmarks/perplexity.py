@@ -82,7 +82,7 @@ def _every_token(tokens: Tokens, opening: Tokens, length: int) -> list[ScoringRe
 def _opening(answers: InferenceRunner) -> Tokens:
     """Gemma needs its BOS, even where its tokenizer leaves that to the chat template."""
     opening, bos = (
-        Encoder(answers.tokenizer, DataArgument()).opening,
+        Encoder(answers.tokenizer, DataArgument()).start_tokens,
         answers.tokenizer.bos_token_id,
     )
     is_gemma = answers.engine.runner.config.model_type.startswith("gemma")

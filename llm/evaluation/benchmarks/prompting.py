@@ -55,7 +55,7 @@ class FewShotPrompter:
             if not (waiting := [each for each in waiting if len(each.prompt) > self._room(each)]):
                 break
         for each in waiting:  # the end is what the answer follows from
-            opening = self.encoder.opening
+            opening = self.encoder.start_tokens
             if (room := self._room(each) - len(opening)) < 1:
                 raise InputError(
                     f"{self.task.name}: an answer leaves no room for its question in "
@@ -85,7 +85,7 @@ class FewShotPrompter:
             header += "".join(f"{question} {answer}\n\n" for question, answer in solved)
             texts = [header + self._text(question) for question in asked]
             encoded = encode_texts(self.tokenizer, texts)
-            return [self.encoder.opening + tokens for tokens in encoded]
+            return [self.encoder.start_tokens + tokens for tokens in encoded]
         earlier = [text for pair in solved for text in pair]
         built = self.prompter.build([_chat(header, [*earlier, self._text(q)]) for q in asked])
         if errors := [error for error in built if isinstance(error, RowError)]:

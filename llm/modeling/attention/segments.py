@@ -57,8 +57,8 @@ def segment_attention(
         attend = functools.partial(shifted_attention, attend, shift_group)
 
     def core(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if layout.stem:
-            stem_key, stem_value = layout.stem.states[module]
+        if layout.shared_prefix:
+            stem_key, stem_value = layout.shared_prefix.states[module]
             k, v = torch.cat([stem_key.to(dtype), k]), torch.cat([stem_value.to(dtype), v])
         return attend(q, k, v, layout)
 

@@ -12,9 +12,9 @@ from peft import PeftModel
 
 from llm.arguments import DataArgument, ModelArgument, TrainingArguments
 from llm.data import Examples
-from llm.data.account import printable
 from llm.data.examples import Example
 from llm.data.stream import Stream
+from llm.display import printable
 from llm.errors import InputError
 from llm.modeling.devices import choose_device, total_memory
 from llm.modeling.loading.builder import build_skeleton

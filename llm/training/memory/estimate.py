@@ -157,7 +157,7 @@ class _Shape:
             self.per_token += 2 * self.width
 
     def step_bytes(self, step: Step) -> int:
-        stem = self._layers_bytes(step.stem[1]) if step.stem else 0
+        stem = self._layers_bytes(step.shared_prefix[1]) if step.shared_prefix else 0
         sizes = (self._layers_bytes(b) + self._loss_bytes(b) for b in step.batches)
         return stem + max(sizes, default=0)
 
