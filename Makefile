@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-GPU_TESTS := tests/gpu/test_commands.py tests/gpu/test_speedups.py
+GPU_TESTS := tests/gpu
 # pip compiles nothing below, which halves its time, so Python must keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 

@@ -1,5 +1,4 @@
 import gc
-import itertools
 import json
 import os
 from collections import defaultdict
@@ -12,6 +11,7 @@ from hypothesis import settings
 
 from llm import cli
 from tests.support import tiny
+from tests.support.pairwise import covering_indices
 from tests.support.processes import Process
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -40,13 +40,17 @@ def pytest_collection_modifyitems(config, items):
     """A test that is named on the command line always runs whole."""
     if config.getoption("thorough") or any("::" in word for word in config.args):
         return
-    numbers, kept, left = defaultdict(itertools.count), [], []
+    left_out, matrices = set(), defaultdict(list)
     for item in items:
-        mark = item.get_closest_marker("thorough")
-        stride = mark.kwargs.get("one_in") if mark else 1
-        (kept if stride and next(numbers[item.function]) % stride == 0 else left).append(item)
-    items[:] = kept
-    config.hook.pytest_deselected(items=left)
+        if item.get_closest_marker("thorough"):
+            left_out.add(item)
+        elif item.get_closest_marker("pairwise"):
+            matrices[item.function].append(item)
+    for matrix in matrices.values():
+        kept = covering_indices([item.callspec.params.values() for item in matrix])
+        left_out.update(item for index, item in enumerate(matrix) if index not in kept)
+    config.hook.pytest_deselected(items=[item for item in items if item in left_out])
+    items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_collection_finish():

@@ -49,7 +49,6 @@ def keys_in(folder):
 
 @pytest.mark.parametrize("keys", [*(METHODS[name] for name in ADAPTERS)], ids=ADAPTERS)
 @pytest.mark.parametrize("family", ["llama", "qwen2"], ids=["tied", "untied"])
-@pytest.mark.thorough(one_in=2)
 def test_each_adapter_merges(family, keys, merge, tmp_path):
     base = save_base(tmp_path / "base", family, max_position_embeddings=64)
     trainer = trained(base, tmp_path / "adapter", **keys)

@@ -52,7 +52,6 @@ def curve(record):
     ],
     ids=["lora with dropout and a best model", "full, packed"],
 )
-@pytest.mark.thorough(one_in=2)
 def test_a_run_killed_at_any_point_ends_with_the_same_weights(job, keys, tmp_path):
     job.keys |= {"save_steps": 5, "save_total_limit": 1} | keys
     with snapshot_every_change(job.out, tmp_path / "killed", only_visible=True):
@@ -83,7 +82,6 @@ def test_a_real_process_resumes_exactly(job, number, tmp_path):
 
 @pytest.mark.parametrize("family", ["mixtral", "gpt2", "gemma3", "bloom"])
 @pytest.mark.parametrize("optim", ["adamw_torch", "adafactor"])
-@pytest.mark.thorough(one_in=2)
 def test_other_models_and_optimizers_resume_exactly(job, family, optim, tmp_path):
     tiny.model(family).save_pretrained(tmp_path / family)
     job.keys |= {"tokenizer_name_or_path": job.keys["model_name_or_path"], "optim": optim}

@@ -59,7 +59,6 @@ def encode(row, tokenizer, first_replies, **options):
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
-@pytest.mark.thorough(one_in=10)
 def test_excerpts_give_the_tokens_of_rendering_each_reply_whole(name):
     try:
         ChatEncoder(tokenizer := real_tokenizer(name), DataArgument())

@@ -24,7 +24,6 @@ def run(*command, **options):
 
 
 @pytest.mark.parametrize("config", configs_of("finetune"))
-@pytest.mark.thorough(one_in=3)
 def test_every_config_runs_from_any_folder(config, model_dir, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     flags = [f"--model_name_or_path={model_dir}", "--num_train_epochs=0.5", "--eval_on_start"]
@@ -46,7 +45,6 @@ def test_every_config_runs_from_any_folder(config, model_dir, tmp_path, monkeypa
 
 
 @pytest.mark.parametrize("config", configs_of("quant"))
-@pytest.mark.thorough(one_in=3)
 def test_every_quantizing_config_runs(config, quant):
     quant.use(tiny.model(hidden_size=64, intermediate_size=64, num_hidden_layers=1))
     flags = quant.argv(dataset_name_or_path=None, per_device_train_batch_size=None)
@@ -67,7 +65,6 @@ def test_the_script_tunes_a_real_model(tmp_path):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-@pytest.mark.thorough(one_in=2)
 def test_an_installed_copy_runs_a_shipped_config(source, model_dir, tmp_path):
     clone, site = tmp_path / "clone", tmp_path / "site"
     shutil.copytree(ROOT / "llm", clone / "llm", ignore=shutil.ignore_patterns("checkpoints"))

@@ -56,7 +56,6 @@ def scored(driver, quantized=True):
 
 
 @pytest.mark.parametrize(("family", "changes"), [(name, {}) for name in tiny.CONFIGS] + VARIANTS)
-@pytest.mark.thorough(one_in=3)
 def test_shift_and_smooth_keep_each_familys_function(family, changes, quant):
     model = quant.use(tiny.model(family, **changes))
     driver = drive(quant, Recipe(None, shift=Shift(2, True), smooth=Smooth(2, True)))
@@ -65,7 +64,6 @@ def test_shift_and_smooth_keep_each_familys_function(family, changes, quant):
 
 
 @pytest.mark.parametrize("family", tiny.CONFIGS)
-@pytest.mark.thorough(one_in=3)
 def test_each_familys_export_computes_what_the_run_scored(family, quant):
     model = quant.use(tiny.model(family))
     text = quant.folder / "text.txt"
@@ -105,7 +103,6 @@ def test_a_wrong_table_is_caught(quant, monkeypatch):
 
 
 @pytest.mark.parametrize("family", ["llama", "cohere", "gpt2"])
-@pytest.mark.thorough(one_in=3)
 def test_kept_states_save_products_and_change_nothing(family, quant, monkeypatch):
     from torch.utils.flop_counter import FlopCounterMode
 

@@ -30,7 +30,6 @@ def merge(adapter, status=0):
     ("family", "keys"),
     [("llama", {"do_gptq": True}), ("qwen2", {"do_awq": True}), ("gpt2", INT8), ("mixtral", INT4)],
 )
-@pytest.mark.thorough(one_in=2)
 def test_lora_trains_on_an_export_and_merges(family, keys, quant, capsys):
     model = quant.use(tiny.model(family))
     base = quant.export(**keys)
@@ -80,7 +79,6 @@ def test_only_a_dequantized_model_is_trained_in_full(quant, capsys):
 @pytest.mark.parametrize(
     "keys", [{}, {"new_tokens": "zork,grue"}, {"weight_quantize_algo": "weight_only_int8"}]
 )
-@pytest.mark.thorough(one_in=3)
 def test_lora_path_gives_what_merging_first_does(keys, quant):
     quant.use(tiny.model(vocab_size=500) if "new_tokens" in keys else tiny.model())
     adapter = tune(quant, quant.keys["model_name_or_path"], **keys)
@@ -109,7 +107,6 @@ def test_the_export_is_prompted_as_it_was_tuned(keys, quant):
         ("mixtral", {"act_quant_method": "abs_max"}),
     ],
 )
-@pytest.mark.thorough(one_in=2)
 def test_qat_exports_what_it_trained(family, keys, quant):
     quant.use(tiny.model(family))
     folder = quant.export(**QAT | keys, do_eval=True, eval_on_start=True)

@@ -73,7 +73,6 @@ def scores(engine, asked):
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.thorough(one_in=3)
 def test_greedy_replies_equal_generates_at_any_batch_size(name):
     model = MODELS[name]()
     model.generation_config.eos_token_id = ENDS
@@ -92,7 +91,6 @@ def test_so_do_those_without_the_fast_path(name):
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.thorough(one_in=3)
 def test_scores_equal_plain_forward_passes_at_any_batch_size(name):
     asked = [
         ScoringRequest(prompt, [[7], [9], [7, 8, 9], [7, 8, 5], [300] * 12]) for prompt in PROMPTS

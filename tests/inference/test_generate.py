@@ -196,7 +196,6 @@ def test_a_chat_remembers_until_it_is_cleared(run, tokenizer, monkeypatch):
 
 @pytest.mark.parametrize("room", ["100KB", "150KB"])
 @pytest.mark.parametrize("method", ["full", "dora", "prefix", "int4"])
-@pytest.mark.thorough(one_in=4)
 def test_a_model_that_does_not_fit_is_spread_and_answers_alike(
     method, room, run, model_dir, tmp_path
 ):

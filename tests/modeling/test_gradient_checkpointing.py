@@ -35,7 +35,6 @@ def trainer_with(model, folder, keys, **arguments):
         *(("opt", "full"), ("mixtral", "balanced"), ("llama", "late"), ("qwen2", "stock")),
     ],
 )
-@pytest.mark.thorough(one_in=2)
 def test_every_mode_gives_the_gradients_of_none(family, kind, reentrant, tmp_path, subtests):
     model = tiny.model(family, **{"output_router_logits": True} if kind == "balanced" else {})
     if kind in ("lora", "late"):  # `late`: nothing is trained before the last layer's MLP

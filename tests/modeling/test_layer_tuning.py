@@ -20,7 +20,6 @@ def trained_parts(model, depth):
 
 
 @pytest.mark.parametrize("family", MODEL_SPECS)
-@pytest.mark.thorough(one_in=3)
 def test_added_blocks_start_as_the_identity_learn_and_reload(family, tmp_path):
     base = save_base(tmp_path / "base", family)
     trainer = trainer_for(

@@ -46,17 +46,14 @@ def test_every_family_on_the_fast_path_is_compared():
     assert MODEL_SPECS.keys() <= tiny.CONFIGS.keys()
 
 
+@pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("family", tiny.CONFIGS)
-def test_a_step_equals_stock(family, lora, tmp_path, subtests, thorough):
-    def build():
-        return with_lora(tiny.model(family)) if lora else tiny.model(family)
-
-    stock = stock_step(build(), ROWS)
-    first = (list(tiny.CONFIGS).index(family) + lora) % 3
-    for way in WAYS if thorough else list(WAYS)[first::3]:
-        with subtests.test(way):
-            assert_same_step(our_step(build(), tmp_path, way), stock)
+@pytest.mark.pairwise
+def test_a_step_equals_stock(family, lora, way, tmp_path):
+    model = with_lora(tiny.model(family)) if lora else tiny.model(family)
+    stock = stock_step(model, ROWS)
+    assert_same_step(our_step(model, tmp_path, way), stock)
 
 
 @pytest.mark.parametrize("way", ["8x1", "1x8, with a stem"])

@@ -66,7 +66,6 @@ def test_bits_for_each_weight(packing, bits):
 @pytest.mark.parametrize(
     "family", [name for name in tiny.CONFIGS if name not in ("mixtral", "qwen3_moe")]
 )
-@pytest.mark.thorough(one_in=3)
 def test_each_family_loads_packed_and_trains_as_its_unpacked_copy(family, tmp_path):
     base = save_base(tmp_path / "base", family)
     keys = QLORA_FORMATS["nf4"] | (JOINED if family in MODEL_SPECS else {})

@@ -33,7 +33,7 @@ def ends(model):
     ],
     ids=["rows", "modules", "freeze"],
 )
-@pytest.mark.thorough(one_in=4)
+@pytest.mark.pairwise
 def test_new_rows_start_near_the_mean_and_are_trained(keys, family, count, tmp_path):
     base = save_base(tmp_path / "base", family)
     keys = keys | {"new_special_tokens": [f"<t{n}>" for n in range(count)]}

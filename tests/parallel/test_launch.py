@@ -102,7 +102,6 @@ def failing(words, where, how):
         ("step", "raises", "rank 1: The device ran out of memory"),
     ],
 )
-@pytest.mark.thorough(one_in=2)
 def test_a_ranks_death_costs_only_the_last_steps(job, where, how, message, tmp_path, monkeypatch):
     job.keys |= STEPS | {"max_steps": 4, "save_steps": 1}
     with ranks(2, failing, job.words(**on(2, STAGE3)), where, how) as (first, second):

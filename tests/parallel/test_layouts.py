@@ -1,5 +1,6 @@
 """Every layout gives one process's losses, gradient norms and weights, and resumes under any."""
 
+import itertools
 import json
 import re
 import shutil
@@ -12,6 +13,7 @@ from transformers import AutoModelForCausalLM
 from llm import cli
 from llm.families.table import model_types
 from tests.support import tiny
+from tests.support.pairwise import pairwise
 from tests.support.processes import run_on_ranks
 
 TENSOR, PIPELINE = {"tensor_parallel_degree": 2}, {"pipeline_parallel_degree": 2}
@@ -100,12 +102,12 @@ def compare(job, ranks, cases):
 @pytest.mark.parametrize("ranks", LAYOUTS)
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize("model", MODELS)
-@pytest.mark.thorough(one_in=3)
 def test_three_steps_are_one_processs(job, ranks, lora, model, tmp_path, thorough):
     family, sizes = MODELS[model]
     job.keys |= STEPS | {"model_name_or_path": saved(tmp_path / "model", family, **sizes)}
-    first = int(lora == (model == "tied"))
-    layouts = LAYOUTS[ranks] if thorough else LAYOUTS[ranks][first::2]
+    # One launch runs several layouts, since starting the ranks takes longer than a run.
+    cases = (itertools.product if thorough else pairwise)(LAYOUTS[ranks], [False, True], MODELS)
+    layouts = [layout for layout, *options in cases if options == [lora, model]]
     compare(job, ranks, [({"lora": lora}, layouts)])
     if not lora:
         last = AutoModelForCausalLM.from_pretrained(max(job.out.iterdir()))
@@ -158,7 +160,6 @@ def test_pretraining_starts_alike_in_any_layout(pretrain):
 
 
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
-@pytest.mark.thorough(one_in=2)
 def test_a_run_resumes_under_any_other_layout(job, lora, tmp_path):
     family, sizes = MODELS["tied"]
     job.keys |= STEPS | {"model_name_or_path": saved(tmp_path / "model", family, **sizes)}

@@ -37,7 +37,6 @@ def base(tmp_path_factory):
 
 
 @pytest.mark.parametrize("method", EVERY)
-@pytest.mark.thorough(one_in=2)
 def test_it_learns_resumes_exactly_and_reloads(method, base, tmp_path):
     keys = EVERY[method] | {
         "max_steps": 6,
@@ -67,7 +66,6 @@ def test_it_learns_resumes_exactly_and_reloads(method, base, tmp_path):
 
 
 @pytest.mark.parametrize("method", METHODS)
-@pytest.mark.thorough(one_in=4)
 def test_every_pair_gives_the_plain_gradient_or_is_refused(
     method, base, tmp_path, monkeypatch, subtests
 ):
@@ -248,7 +246,6 @@ def test_the_variants_default_alphas(base, tmp_path):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("method", EVERY)
-@pytest.mark.thorough(one_in=3)
 def test_bf16_keeps_fp32_updates_and_stays_close(method, device, base, tmp_path, monkeypatch):
     monkeypatch.setattr(precision, "has_native_bf16", lambda device: True)
     keys = EVERY[method] | {"device": device, "max_steps": 2, "learning_rate": 0.003}

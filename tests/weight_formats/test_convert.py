@@ -62,7 +62,6 @@ def assert_same_weights(one, other):
 
 
 @pytest.mark.parametrize(("tensor", "pipeline"), [(2, 1), (1, 2), (2, 2)])
-@pytest.mark.thorough(one_in=2)
 def test_megatron_gives_the_same_logits(models, tensor, pipeline, tmp_path):
     pytest.importorskip("megatron")
     split = f"--tensor_parallel_degree {tensor} --pipeline_parallel_degree {pipeline}"

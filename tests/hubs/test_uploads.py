@@ -1,140 +1,27 @@
-"""Both hubs' real clients, against stand-ins on loopback."""
+"""Uploading results to Hugging Face and AI Studio."""
 
 import json
 import logging
-import multiprocessing
 import shlex
-import shutil
-import socket
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
-from huggingface_hub import constants, hf_api
+from huggingface_hub import constants
 from peft import AutoPeftModelForCausalLM
-from safetensors.torch import load, save
-from transformers import AutoConfig, AutoModelForCausalLM
+from safetensors.torch import load
+from transformers import AutoModelForCausalLM
 
 from llm.arguments import ModelArgument
 from llm.checkpoint import upload as uploading
 from llm.checkpoint.upload import check_upload, upload
-from llm.errors import InputError, ScullerError
-from llm.modeling.hub.download import fetch, hub_options
+from llm.errors import InputError
+from llm.modeling.hub.download import fetch
 from llm.outputs import Output
-from tests.support import hub_servers, tiny
+from tests.support import tiny
+from tests.support.hub_uploads import NAME, RESULT, STUDIO, contents, failure, keys, saved, to
 
-file_download = pytest.importorskip("aistudio_sdk.file_download")
-
-STUDIO = ModelArgument(from_aistudio=True, aistudio_token=hub_servers.AIStudio.token)
-NAME, TEMPLATE = "me/tuned", "additional_chat_templates/tools.jinja"
-RESULT = {"config.json": b"{}", "model.safetensors": b"weights", "tokenizer.json": b"[]"}
-
-
-@pytest.fixture(autouse=True)
-def hubs(tmp_path, monkeypatch, caplog):
-    """Points both clients at the stand-ins, and fails a test that reaches for anything else."""
-    caplog.set_level(logging.DEBUG)
-    caplog.set_level(logging.DEBUG, "aistudio_sdk")
-    caplog.set_level(logging.DEBUG, "huggingface_hub")
-    with hub_servers.AIStudio() as studio, hub_servers.HuggingFace() as face:
-        settings = {
-            "HF_ENDPOINT": face.url,
-            "HF_HUB_CACHE": str(tmp_path / "hf"),
-            "HF_TOKEN_PATH": str(tmp_path / "hf/token"),
-            "HF_HUB_DISABLE_XET": "1",
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-            "HF_HUB_OFFLINE": "",
-        }
-        for key, value in settings.items():  # this process has read them already
-            monkeypatch.setattr(constants, key.replace("HF_ENDPOINT", "ENDPOINT"), value)
-        template = face.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        # These two clients are shared, and keep the address that they were built with.
-        monkeypatch.setattr(hf_api.api, "endpoint", face.url)
-        monkeypatch.setattr("transformers.utils.hub._hf_api", None)
-        settings |= {
-            **dict.fromkeys(["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "AISTUDIO_ACCESS_TOKEN"], ""),
-            "STUDIO_GIT_HOST": studio.url,
-            "STUDIO_MODEL_API_URL_PREFIX": studio.url,
-            "STUDIO_CDN_HOST": studio.host,
-            "AISTUDIO_CACHE_HOME": str(tmp_path / "studio"),
-            "AISTUDIO_LOG": "debug",
-        }
-        for key, value in settings.items():
-            monkeypatch.setenv(key, value)
-        monkeypatch.setattr(file_download, "API_FILE_DOWNLOAD_RETRY_TIMES", 1)  # later ones sleep
-
-        def guard(call, address_of):
-            def guarded(*args, **kwargs):
-                host, port = address_of(args)[:2]
-                if f"{host}:{port}" not in (studio.host, face.host):
-                    studio.strays.append(f"{host}:{port}")  # the SDK would swallow the error
-                    raise ConnectionRefusedError(host)
-                return call(*args, **kwargs)
-
-            return guarded
-
-        monkeypatch.setattr(socket, "getaddrinfo", guard(socket.getaddrinfo, lambda args: args))
-        monkeypatch.setattr(socket.socket, "connect", guard(socket.socket.connect, lambda a: a[1]))
-        yield {"studio": studio, "face": face}
-    assert studio.strays + face.strays == []
-    assert not [r for r in caplog.get_records("call") if "SECRET" in r.getMessage()]
-    assert not [f for f in tmp_path.rglob("*") if f.is_file() and b"SECRET" in f.read_bytes()]
-
-
-@pytest.fixture
-def studio(hubs):
-    return hubs["studio"]
-
-
-@pytest.fixture
-def face(hubs):
-    return hubs["face"]
-
-
-@pytest.fixture(params=["studio", "face"])
-def hub(request, hubs):
-    return hubs[request.param]
-
-
-@pytest.fixture
-def result(tmp_path):
-    return saved(tmp_path / "a result's folder", RESULT)
-
-
-def saved(path, files):
-    folder = Output("merge", path=path)
-    with folder.writing() as staged:
-        for name, content in files.items():
-            (staged / name).parent.mkdir(exist_ok=True)
-            (staged / name).write_bytes(content)
-    return folder
-
-
-def keys(hub, name=NAME, private=None, **changes):
-    """The arguments of an upload to this hub."""
-    fields = ("push_to_hub", "hub_model_id", "hub_private_repo", "hub_token")
-    if isinstance(hub, hub_servers.AIStudio):
-        fields = ("save_to_aistudio", "aistudio_repo_id", "aistudio_repo_private", "aistudio_token")
-    values = (True, name, private, changes.pop("token", hub.token))
-    return dict(zip(fields, values, strict=True)) | changes
-
-
-def to(hub, *args, **changes):
-    return ModelArgument(**keys(hub, *args, **changes))
-
-
-def failure(folder, args):
-    with pytest.raises(ScullerError, match="The result is safe in") as caught:
-        upload(folder, args)
-    assert "SECRET" not in str(caught.value)
-    return str(caught.value)
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).glob("[!.]*")}
+TEMPLATE = "additional_chat_templates/tools.jinja"
 
 
 # Arguments
@@ -173,135 +60,6 @@ def test_fields_without_effect_are_named(model_dir):
     assert unused("me/base", from_aistudio=True, **tokens) == {"hub_token"}
     both = {"push_to_hub": True, "save_to_aistudio": True, "aistudio_repo_id": NAME}
     assert unused(model_dir, **idle, **both) == {"from_aistudio"}
-
-
-# Downloads
-
-
-def test_hub_token_opens_a_private_model(face, model_dir):
-    face.add("me/base", model_dir)
-    with pytest.raises(OSError, match="me/base"):
-        AutoConfig.from_pretrained("me/base", **hub_options(ModelArgument()))
-    args = ModelArgument(hub_token=face.token)
-    config = AutoConfig.from_pretrained(fetch("me/base", args), **hub_options(args))
-    assert config.model_type == "llama"
-
-
-def test_a_local_folder_wins(studio, model_dir, tmp_path, monkeypatch):
-    shutil.copytree(model_dir, tmp_path / "me/base")
-    monkeypatch.chdir(tmp_path)
-    assert fetch("me/base", STUDIO) == str(tmp_path / "me/base")
-    assert not studio.requests
-
-
-def test_only_usable_files_come_and_only_once(studio, model_dir, monkeypatch, capsys):
-    monkeypatch.setattr(file_download, "AISTUDIO_PARALLEL_DOWNLOAD_THRESHOLD_MB", 1)
-    usable = contents(model_dir) | {"model.safetensors": save({"w": torch.rand(600_000)})}
-    spare = ("pytorch_model.bin", "model_state.pdparams", "onnx/config.json", "README.md")
-    studio.add("me/base-0.5B", usable | dict.fromkeys(spare, b"spare"))
-    light = contents(fetch("me/base-0.5B", STUDIO, weights=False))
-    assert light.keys() == usable.keys() - {"model.safetensors"}
-    assert contents(fetch("me/base-0.5B", STUDIO)) == usable
-    assert len(studio.seen("/cdn/")) == 3  # the weights, in parts of 1 MiB
-    studio.requests.clear()
-    fetch("me/base-0.5B", STUDIO)
-    assert not studio.seen("/media/") and not capsys.readouterr().out
-
-
-def test_a_dry_run_downloads_no_weights(studio, job, model_dir):
-    studio.add("me/base", model_dir, private=False)
-    job.run(model_name_or_path="me/base", from_aistudio=True, dry_run=True, **keys(studio))
-    assert studio.seen("/media/config.json") and not studio.seen("safetensors|POST")
-
-
-def test_the_cache_follows_the_repository(studio, model_dir, tmp_path):
-    studio.add("me/base", model_dir)
-    fetch("me/base", STUDIO)
-    model = tiny.model(num_hidden_layers=1)
-    model.save_pretrained(tmp_path / "sharded", max_shard_size="20KB")
-    files = studio.add("me/base", tmp_path / "sharded")
-    assert contents(fetch("me/base", STUDIO)) == files and "model.safetensors" not in files
-
-    files["config.json"] += b"\n"
-    studio.fail("/media/config.json")
-    with pytest.raises(InputError, match=r"config\.json did not arrive whole"):
-        fetch("me/base", STUDIO)
-
-
-def test_a_broken_download_is_an_error_and_the_next_one_works(studio, model_dir):
-    files = studio.add("me/base", model_dir)
-    studio.fail("/cdn/", times=3)  # both tries of the first call, and one of the second
-    with pytest.raises(InputError, match=r"model\.safetensors did not arrive whole"):
-        fetch("me/base", STUDIO)
-    folder = fetch("me/base", STUDIO)
-    assert contents(folder) == files
-    Path(folder, "model.safetensors").write_bytes(b"cut short")
-    assert contents(fetch("me/base", STUDIO)) == files
-
-
-@pytest.mark.filterwarnings("ignore:.*fork")
-def test_ranks_download_together(studio, model_dir):
-    files = studio.add("me/base", model_dir)
-
-    def rank():
-        assert contents(fetch("me/base", STUDIO)) == files
-
-    ranks = [multiprocessing.get_context("fork").Process(target=rank) for _ in range(3)]
-    for process in ranks:
-        process.start()
-    for process in ranks:
-        process.join(60)
-    assert [process.exitcode for process in ranks] == [0, 0, 0]
-    assert len(studio.seen("/cdn/")) == 1
-
-
-def test_an_adapter_is_fetched(studio):
-    files = {"adapter_config.json": b"{}", "adapter_model.safetensors": save({"w": torch.ones(1)})}
-    studio.add("me/adapter", files)
-    assert contents(fetch("me/adapter", STUDIO)) == files
-
-
-@pytest.mark.parametrize(
-    ("files", "weights", "message"),
-    [
-        ({"model_state.pdparams": b"x"}, False, r"only PaddlePaddle's weights \(.pdparams"),
-        ({"model.safetensors": save({"w": torch.ones(1)}, {"format": "np"})}, True, "s layout"),
-        ({"model.safetensors.index.json": b'{"weight_map": {"w": "a"}}'}, True, "it lacks a,"),
-        ({"model.gguf": b"x"}, True, "holds no weights"),
-    ],
-)
-def test_unusable_repositories(studio, files, weights, message):
-    studio.add("me/base", files)
-    with pytest.raises(InputError, match=message):
-        fetch("me/base", STUDIO, weights)
-
-
-def test_a_paddle_repository_can_lend_its_tokenizer(studio):
-    studio.add("me/base", {"model_state.pdparams": b"x", "vocab.txt": b"a"}, private=False)
-    args = ModelArgument(from_aistudio=True, tokenizer_name_or_path="me/base")
-    assert contents(fetch("me/base", args, weights=False)) == {"vocab.txt": b"a"}
-
-
-@pytest.mark.parametrize(
-    ("name", "token", "message"),
-    [
-        ("me/base", None, "is not there, or is private"),
-        ("me/base", "wrong-SECRET", "refuses the token"),
-        ("base", None, "owner/name"),
-    ],
-)
-def test_unreachable_repositories(studio, job, model_dir, name, token, message):
-    studio.add("me/base", model_dir)
-    printed = job.run(2, model_name_or_path=name, from_aistudio=True, aistudio_token=token)
-    assert message in printed and "SECRET" not in printed
-
-
-def test_a_missing_sdk_is_named(studio, result, monkeypatch):
-    monkeypatch.setitem(sys.modules, "aistudio_sdk.file_download", None)
-    for call in (lambda: fetch("me/base", STUDIO), lambda: check_upload(to(studio))):
-        with pytest.raises(InputError, match="pip install aistudio-sdk"):
-            call()
-    assert "pip install aistudio-sdk" in failure(result, to(studio))
 
 
 # Uploads
