@@ -1,4 +1,4 @@
-"""What became of a source's rows: read = kept + dropped, by reason."""
+"""Counts what happened to a source's rows: rows read = rows kept + rows dropped, by reason."""
 
 import dataclasses
 import logging
@@ -12,14 +12,14 @@ logger = logging.getLogger(__name__)
 
 TRUNCATED, TOO_LONG = "shortened to fit", "too long"
 _COUNTS = ("read", "kept", "truncated", "examples", "tokens", "supervised")
-_MOST_PLACES, _MOST_KEYS = 5, 30
-# The run's record lists the rows that are too long, since no key asked to leave them out.
-_MOST_LONG_PLACES = 10_000
+_MAX_PLACES, _MAX_KEYS = 5, 30
+# run.json lists the rows that are too long, because the user never asked to drop them.
+_MAX_LONG_PLACES = 10_000
 
 
 @dataclass
 class RowAccount:
-    """It holds only what JSON can, since caches and checkpoints store it."""
+    """Caches and checkpoints store this as JSON, so the names of its fields must not change."""
 
     read: int = 0
     kept: int = 0
@@ -28,10 +28,11 @@ class RowAccount:
     tokens: int = 0
     supervised: int = 0
     dropped: dict[str, int] = field(default_factory=dict)
-    # What is odd about rows that were kept, or about lines that are no rows.
+    # Warnings about rows that were kept, or about lines that are not rows, with their counts.
     remarks: dict[str, int] = field(default_factory=dict)
+    # How many rows have each schema, such as `instruction/output`.
     shapes: dict[str, int] = field(default_factory=dict)
-    # The first places of each reason and remark.
+    # The file and line of the first few rows of each drop reason and each remark.
     places: dict[str, list[str]] = field(default_factory=dict)
     unread_keys: list[str] = field(default_factory=list)
     # The keys that `columns` names, and whether any row has had each.
@@ -39,20 +40,20 @@ class RowAccount:
     fallbacks: list[str] = field(default_factory=list)
 
     def count(self, tally: dict[str, int], what: str, place: str) -> None:
+        """Adds one row to `tally`, which is `self.dropped` or `self.remarks`."""
         tally[what] = tally.get(what, 0) + 1
-        if len(places := self.places.setdefault(what, [])) < _most_places(what):
+        if len(places := self.places.setdefault(what, [])) < _max_places(what):
             places.append(place)
 
     def add(self, other: "RowAccount") -> None:
         for name in _COUNTS:
             setattr(self, name, getattr(self, name) + getattr(other, name))
         for name in ("dropped", "remarks", "shapes"):
-            ours = getattr(self, name)
-            for what, count in getattr(other, name).items():
-                ours[what] = ours.get(what, 0) + count
+            ours, theirs = getattr(self, name), getattr(other, name)
+            ours.update({what: ours.get(what, 0) + count for what, count in theirs.items()})
         for what, places in other.places.items():
-            self.places[what] = (self.places.get(what, []) + places)[: _most_places(what)]
-        self.unread_keys = sorted({*self.unread_keys, *other.unread_keys})[:_MOST_KEYS]
+            self.places[what] = (self.places.get(what, []) + places)[: _max_places(what)]
+        self.unread_keys = sorted({*self.unread_keys, *other.unread_keys})[:_MAX_KEYS]
         self.columns |= {k: had or self.columns.get(k, False) for k, had in other.columns.items()}
         self.fallbacks = sorted({*self.fallbacks, *other.fallbacks})
 
@@ -80,9 +81,7 @@ class RowAccount:
     def warnings(self) -> Iterator[str]:
         for tally, verb in ((self.dropped, "dropped, "), (self.remarks, "")):
             for what, count in tally.items():
-                places = self.places.get(what, [])[:_MOST_PLACES]
-                more = "; ..." if count > len(places) else ""
-                yield f"{verb}{what} ({count:,}): {'; '.join(places)}{more}"
+                yield f"{verb}{what} ({count:,}): {first_places(self.places.get(what, []), count)}"
         if absent := [key for key, had in self.columns.items() if not had]:
             yield f"`columns` names keys that no row has: {', '.join(absent)}"
         if self.unread_keys:
@@ -99,5 +98,11 @@ class RowAccount:
             logger.warning(printable(f"{label}: {warning.replace(f'{label}, ', '')}"))
 
 
-def _most_places(what: str) -> int:
-    return _MOST_LONG_PLACES if what == TOO_LONG else _MOST_PLACES
+def first_places(places: list[str], count: int) -> str:
+    """The locations of the first few of `count` rows, for a message."""
+    shown = places[:_MAX_PLACES]
+    return "; ".join([*shown, "..."] if count > len(shown) else shown)
+
+
+def _max_places(what: str) -> int:
+    return _MAX_LONG_PLACES if what == TOO_LONG else _MAX_PLACES

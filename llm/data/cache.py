@@ -1,4 +1,4 @@
-"""Keeps a source's tokens on disk, under a key made of all that they depend on."""
+"""The token cache: a source's tokens on disk, under a hash of everything they depend on."""
 
 import dataclasses
 import hashlib
@@ -18,7 +18,6 @@ from filelock import FileLock
 from tqdm import tqdm
 
 from llm import atomic
-from llm.arguments import DataArgument
 from llm.arguments.paths import cache_home, resolve_path
 from llm.data.account import RowAccount
 from llm.data.sources.source import Source
@@ -48,7 +47,8 @@ _KEEP_SECONDS = 30 * 24 * 3600
 def load_tokens(row_tokenizer: RowTokenizer, source: Source) -> TokenBlock:
     """All of a source's examples, mapped from disk."""
     args = row_tokenizer.args
-    root, stamps = _root(args), _stamps(source)
+    root = resolve_path(args.data_cache) if args.data_cache else cache_home() / "tokens"
+    stamps = _sizes_and_times(source)
     if reason := _why_uncached(row_tokenizer, source, root):
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             block = _write(row_tokenizer, source, Path(scratch))  # a mapped file outlives its name
@@ -65,17 +65,13 @@ def load_tokens(row_tokenizer: RowTokenizer, source: Source) -> TokenBlock:
             # Another run may have the old files mapped, so they are unlinked, never rewritten.
             shutil.rmtree(folder, ignore_errors=True)
             block = _write(row_tokenizer, source, folder)
-            if _stamps(source) != stamps:
+            if _sizes_and_times(source) != stamps:
                 raise InputError(f"{source.label} changed while it was read. Run again.")
-            _seal(folder, block.account)
+            _write_manifest(folder, block.account)
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
     return block
-
-
-def _root(args: DataArgument) -> Path:
-    return resolve_path(args.data_cache) if args.data_cache else cache_home() / "tokens"
 
 
 def _why_uncached(row_tokenizer: RowTokenizer, source: Source, root: Path) -> str | None:
@@ -84,7 +80,7 @@ def _why_uncached(row_tokenizer: RowTokenizer, source: Source, root: Path) -> st
     if not (is_stock and hasattr(tokenizer, "backend_tokenizer")):
         return "this tokenizer is Python code, so a change to it could go unnoticed"
     if not source.files:
-        return f"{source.label} has no files to tell a change by"
+        return f"{source.label} has no files, so a change to it could go unnoticed"
     try:
         root.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=root).close()
@@ -98,7 +94,7 @@ def _why_uncached(row_tokenizer: RowTokenizer, source: Source, root: Path) -> st
 def _key(row_tokenizer: RowTokenizer, source: Source) -> str:
     tokenizer = row_tokenizer.tokenizer
     switches = ("split_special_tokens", "sanitize_control_tokens")
-    facts = [
+    inputs = [
         [source.label, source.schema, source.limit],
         [(path, file_digest(path)) for path in source.files],
         # Slices of one data set have the same files.
@@ -114,7 +110,7 @@ def _key(row_tokenizer: RowTokenizer, source: Source) -> str:
         [file_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))],
         os.getuid() if hasattr(os, "getuid") else None,  # no other user can read the entry
     ]
-    return hashlib.sha256(json.dumps(facts, default=repr).encode()).hexdigest()[:32]
+    return hashlib.sha256(json.dumps(inputs, default=repr).encode()).hexdigest()[:32]
 
 
 def file_digest(path: Path) -> str:
@@ -125,7 +121,7 @@ def file_digest(path: Path) -> str:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
-def _stamps(source: Source) -> list[tuple[int, int]]:
+def _sizes_and_times(source: Source) -> list[tuple[int, int]]:
     return [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, source.files)]
 
 
@@ -151,17 +147,17 @@ def _write(row_tokenizer: RowTokenizer, source: Source, folder: Path) -> TokenBl
             "data_cache or lazy."
         ) from None
     check_not_empty(account, source.label)
-    return _mapped(folder, account)
+    return _memory_map(folder, account)
 
 
-def _mapped(folder: Path, account: RowAccount) -> TokenBlock:
+def _memory_map(folder: Path, account: RowAccount) -> TokenBlock:
     tokens, supervised, index = (folder / name for name in _FILES)
     arrays = np.memmap(tokens, np.int32, "r"), np.memmap(supervised, np.bool_, "r")
     return TokenBlock(*arrays, np.fromfile(index, INDEX_DTYPE), account)
 
 
-def _seal(folder: Path, account: RowAccount) -> None:
-    """The manifest comes last. Without it, or with other digests, an entry is built anew."""
+def _write_manifest(folder: Path, account: RowAccount) -> None:
+    """The manifest is written last. An entry without one, or with other digests, is rebuilt."""
     digests = {name: file_digest(folder / name) for name in _FILES}
     manifest = {"format": FORMAT, "version": VERSION, "files": digests}
     text = json.dumps(manifest | {"account": dataclasses.asdict(account)})
@@ -178,19 +174,16 @@ def _open(folder: Path) -> TokenBlock | None:
         manifest = json.loads((folder / _MANIFEST).read_bytes())
         if manifest["files"] == {name: file_digest(folder / name) for name in _FILES}:
             os.utime(folder)
-            return _mapped(folder, RowAccount(**manifest["account"]))
+            return _memory_map(folder, RowAccount(**manifest["account"]))
     return None
 
 
 def _remove_unused(root: Path) -> None:
     for folder in root.iterdir():
-        with suppress(OSError):  # a Timeout is one too: the entry is in use
-            if not (re.fullmatch(r"[0-9a-f]{32}", folder.name) and _is_ours(folder)):
+        with suppress(OSError):  # this includes Timeout: the entry is in use
+            if not re.fullmatch(r"[0-9a-f]{32}", folder.name):
                 continue
-            if time.time() - folder.stat().st_mtime > _KEEP_SECONDS:
+            is_ours = {path.name for path in folder.iterdir()} <= {_MANIFEST, *_FILES}
+            if is_ours and time.time() - folder.stat().st_mtime > _KEEP_SECONDS:
                 with FileLock(f"{folder}.lock", timeout=0):
                     shutil.rmtree(folder)
-
-
-def _is_ours(folder: Path) -> bool:
-    return {path.name for path in folder.iterdir()} <= {_MANIFEST, *_FILES}

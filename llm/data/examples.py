@@ -37,11 +37,11 @@ class Example:
 
 @dataclass(frozen=True)
 class DatasetPart:
-    """One data set's share of a split. Its block's index may leave examples out, or repeat them."""
+    """One data set's examples in a split. The block's index may omit or repeat examples."""
 
     name: str
     block: TokenBlock
-    # Names a row by its file, line and item.
+    # Describes a row's location from its file number, line and item.
     place: Callable[[int, int, int], str] = lambda file, line, item: f"row {item}"
     # Whether the caller tokenized the rows, and so chose their lengths.
     is_pretokenized: bool = False
@@ -53,7 +53,7 @@ class DatasetPart:
         return self.place(int(entry["file"]), int(entry["line"]), int(entry["item"]))
 
     def with_index(self, index: NDArray[Any], account: RowAccount) -> "DatasetPart":
-        """These examples alone. The account's counts of what is kept are made to agree."""
+        """A copy with only these examples. The account's totals are updated to match."""
         part = dataclasses.replace(
             self, block=dataclasses.replace(self.block, index=index, account=account)
         )
@@ -66,7 +66,7 @@ class DatasetPart:
 
 
 class Examples:
-    """One split's examples. As a data set, it gives `input_ids` and `labels` like any other."""
+    """One split's examples. It is also a torch-style data set of `input_ids` and `labels`."""
 
     def __init__(
         self, args: DataArgument, parts: Sequence[DatasetPart], day: str | None = None
@@ -144,13 +144,13 @@ class Examples:
         return int(self.column("largest").max(initial=0))
 
     def coverage(self) -> dict[str, int]:
-        """The rows that a score of these examples leaves out or sees only a part of, if any."""
+        """How many rows a score of these examples leaves out, or sees truncated."""
         left_out = sum(self.account.dropped.get(reason, 0) for reason in (TOO_LONG, NO_ROOM))
         counts = {"rows_too_long": left_out, "rows_truncated": self.account.truncated}
         return {name: count for name, count in counts.items() if count}
 
     def fingerprint(self) -> str:
-        """Changes whenever any token, label or border does."""
+        """Changes whenever a token, a label or an example's boundary does."""
         return hashlib.sha256(self.column("digest").tobytes()).hexdigest()[:16]
 
     def summary(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ PIECE_CHARACTERS = 2**18
 _OVERLAP = 2**12
 # A run of one character is cut into equal tokens from its start, and only some starts agree.
 _STARTS_TRIED = 256
-_FEWEST_COMPARED = 8
+_MIN_COMPARED = 8
 
 
 def encode_texts(tokenizer: Any, texts: Sequence[str]) -> list[Tokens]:
@@ -28,17 +28,11 @@ def encode_texts(tokenizer: Any, texts: Sequence[str]) -> list[Tokens]:
     ]
 
 
-def encode_documents(tokenizer: Any, texts: Sequence[str]) -> list[Tokens]:
-    """With what the tokenizer adds around a text, such as BOS."""
-    before, after = special_tokens_around(tokenizer)
-    return [before + tokens + after for tokens in encode_texts(tokenizer, texts)]
-
-
 def special_tokens_around(tokenizer: Any) -> tuple[Tokens, Tokens]:
     """What the tokenizer puts before a text, and after it."""
-    bare, dressed = plain_encoder(tokenizer)("a"), tokenizer.encode("a")
-    start = dressed.index(bare[0])
-    return dressed[:start], dressed[start + len(bare) :]
+    bare, wrapped = plain_encoder(tokenizer)("a"), tokenizer.encode("a")
+    start = wrapped.index(bare[0])
+    return wrapped[:start], wrapped[start + len(bare) :]
 
 
 def plain_encoder(tokenizer: Any) -> Encode:
@@ -51,7 +45,7 @@ def plain_encoder(tokenizer: Any) -> Encode:
 
 
 def encode_in_pieces(encode: Encode, text: str) -> Tokens:
-    """`encode(text)`. Two pieces are joined only amid a stretch of tokens that both agree on."""
+    """`encode(text)`. Two pieces are joined only inside a stretch of tokens that both agree on."""
     tokens: Tokens = []
     start, size, overlap = 0, PIECE_CHARACTERS, Tokens()
     while True:
@@ -72,11 +66,11 @@ def encode_in_pieces(encode: Encode, text: str) -> Tokens:
 
 
 def _restart(encode: Encode, piece: str, tokens: Tokens) -> tuple[int, Tokens] | None:
-    """A place near the end from which the piece ends in the same tokens, and the tokens there."""
+    """An offset near the end from which tokenizing gives the same last tokens, and those tokens."""
     first = len(piece) - _OVERLAP
     for offset in range(first, first + _STARTS_TRIED):
         ending = encode(piece[offset:])
         compared = len(ending) * 3 // 4
-        if compared >= _FEWEST_COMPARED and ending[-compared:] == tokens[-compared:]:
+        if compared >= _MIN_COMPARED and ending[-compared:] == tokens[-compared:]:
             return offset, ending
     return None

@@ -1,4 +1,4 @@
-"""Holds rows out for evaluation, and weighs data sets against each other."""
+"""Splits off a validation set, and mixes several data sets by their weights."""
 
 import itertools
 import logging
@@ -14,7 +14,7 @@ from llm.errors import InputError
 logger = logging.getLogger(__name__)
 
 _NOT_DRAWN = "not drawn"
-_MOST_ROWS = 10**7
+_MAX_ROWS = 10**7
 
 
 def apportion(total: int, weights: Sequence[float]) -> list[int]:
@@ -31,7 +31,7 @@ def held_out_counts(val_size: float, sizes: Sequence[int]) -> list[int]:
 def hold_out(part: DatasetPart, count: int) -> tuple[DatasetPart, DatasetPart]:
     """Splits about `count` rows off, by a hash of their text.
 
-    So every seed and model gets the same rows, and no copy of one stays behind to be trained on.
+    Every seed and model then gets the same rows, and no duplicate of one stays in the train split.
     """
     keys, index = np.sort(part.first_of_each_row()["key"]), part.block.index
     is_held = index["key"] <= keys[min(count, len(keys)) - 1]
@@ -74,7 +74,7 @@ def blend(
 def _weighted_counts(sizes: Sequence[int], weights: Sequence[float]) -> list[int]:
     """Rows in an epoch that has these shares, and is just long enough to see every row."""
     scale = max(size / weight for size, weight in zip(sizes, weights, strict=True))
-    if scale * sum(weights) > max(100 * sum(sizes), _MOST_ROWS):
+    if scale * sum(weights) > max(100 * sum(sizes), _MAX_ROWS):
         raise InputError(
             f"dataset_weights would make an epoch of {scale * sum(weights):.3g} rows out of "
             f"{sum(sizes):,}. Bring them closer to the data sets' sizes, or set lazy."
@@ -83,11 +83,11 @@ def _weighted_counts(sizes: Sequence[int], weights: Sequence[float]) -> list[int
 
 
 def sample_rows(part: DatasetPart, count: int) -> DatasetPart:
-    """`count` of its rows: all of them as often as they fit, and a fixed sample for the rest."""
+    """`count` rows: whole copies of the data set, then a fixed random sample for the remainder."""
     if count == part.block.account.kept:
         return part
     rows, index = part.first_of_each_row()["row"], part.block.index
-    if count > max(100 * len(rows), _MOST_ROWS):
+    if count > max(100 * len(rows), _MAX_ROWS):
         raise InputError(f"{count:,} rows cannot be drawn from {part.name}. Ask for fewer.")
     repeats, rest = divmod(count, len(rows))
     sample = np.random.RandomState(0).permutation(rows)[:rest]

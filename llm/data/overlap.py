@@ -1,4 +1,4 @@
-"""Keeps the rows that are trained on out of the held-out scores."""
+"""Removes training rows from the dev and test splits, so that scores are on unseen rows."""
 
 import logging
 from collections.abc import Collection, Sequence
@@ -68,7 +68,7 @@ def _unseen(
 ) -> DatasetPart:
     rest = drop_rows(part, trained, IN_TRAIN)
     account = rest.block.account
-    if not account.kept and calibrates:  # the export is held against its source, on the same rows
+    if not account.kept and calibrates:  # the export is compared with its source, on the same rows
         logger.warning(f"The {split} rows of {part.name} are the calibration rows.")
         return part
     if not account.kept and is_required:

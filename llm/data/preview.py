@@ -1,4 +1,4 @@
-"""Describes splits for a dry run: a few examples, their lengths, and what is amiss."""
+"""Describes splits for a dry run: a few examples, their lengths, and what was dropped."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -15,7 +15,7 @@ _EDGE_CHARACTERS, _EDGE_SPANS = 200, 4
 
 
 def show_examples(split: Examples, tokenizer: Any) -> Iterator[str]:
-    """Each data set's first example; and a typical one, and the longest or one that was cut."""
+    """Each data set's first example, a typical one, the longest, and one that was truncated."""
     index = np.concatenate([part.block.index for part in split.parts])
     owners = [part for part in split.parts for _ in range(len(part.block.index))]
     by_length = np.argsort(index["length"], kind="stable")

@@ -30,7 +30,7 @@ def load_splits(
     """`Examples` for the named splits of `train`, `dev` and `test`; by default, those that exist.
 
     The tokenizer is given the template that the arguments choose. With `args.lazy`, the train
-    split is a stream, which only the trainer reads. `positions` is the model's own length, which
+    split is a stream, which only the trainer reads. `positions` is the model's context length. It
     limits a row unless `max_length` is set. By default it is the tokenizer's `model_max_length`.
     """
     return read_splits(args, tokenizer, splits, positions=positions)
@@ -45,7 +45,11 @@ def read_splits(
     calibrates: bool = False,
     allow_running_text: bool = False,
 ) -> dict[str, Any]:
-    """With `takes_corpora`, a `.txt` file of running text is cut into windows."""
+    """`load_splits`, with the options that quantization needs.
+
+    With `calibrates`, the train split is calibration data. With `allow_running_text`, a `.txt` file
+    of running text is cut into windows.
+    """
     args, faults = with_saved_prompt_settings(args, tokenizer), Faults()
     picks = row_tokenizer = None
     with faults.gather():
@@ -63,10 +67,12 @@ def read_splits(
         with faults.gather():
             loaded["train"] = Stream(row_tokenizer, picks["train"], picks["general"])
     readers = dict.fromkeys(picks, row_tokenizer)
-    if calibrates and not args.long_rows:  # nothing is learned, so a part of a row is of use too
-        cutting = copy.copy(args)
-        cutting.long_rows = "truncate"
-        readers |= dict.fromkeys(("train", "general"), RowTokenizer(tokenizer, cutting, positions))
+    if calibrates and not args.long_rows:  # nothing is learned, so a truncated row is useful too
+        truncating = copy.copy(args)
+        truncating.long_rows = "truncate"
+        readers |= dict.fromkeys(
+            ("train", "general"), RowTokenizer(tokenizer, truncating, positions)
+        )
     streamed = ("train", "general") if args.lazy else ()
     parts = {
         role: []
@@ -126,10 +132,10 @@ def _hold_out(
     args: DataArgument, picks: dict[str, list[SelectedSource]], train: list[DatasetPart]
 ) -> list[DatasetPart]:
     """Takes the dev rows out of `train`."""
-    givers = [number for number, pick in enumerate(picks["train"]) if pick.provides_dev]
-    sizes = [train[number].block.account.kept for number in givers]
+    providers = [number for number, pick in enumerate(picks["train"]) if pick.provides_dev]
+    sizes = [train[number].block.account.kept for number in providers]
     dev = []
-    for number, count in zip(givers, mixing.held_out_counts(args.val_size, sizes), strict=True):
+    for number, count in zip(providers, mixing.held_out_counts(args.val_size, sizes), strict=True):
         train[number], held = mixing.hold_out(train[number], count)
         logger.info(f"{held.name}: {held.block.account.kept:,} rows are held out as dev.")
         dev.append(held)

@@ -1,4 +1,4 @@
-"""The train split under `lazy`: an endless run of windows, each tokenized when it is reached."""
+"""Streams the train split under `lazy`, tokenizing one window of rows at a time."""
 
 import dataclasses
 import functools
@@ -34,13 +34,13 @@ _HEAD_ROWS = 128
 
 @dataclass
 class Cursor:
-    """How far one source has been read."""
+    """How far one source has been read. Checkpoints store these fields by name."""
 
     passes: int = 0
     # The rows of this pass, and their checksum.
     rows: int = 0
     checksum: int = 0
-    # That of a whole pass, once there has been one.
+    # The checksum of a complete pass, once there has been one.
     whole: int | None = None
     # The rows that windows have taken, in all passes.
     taken: int = 0
@@ -48,7 +48,7 @@ class Cursor:
     account: RowAccount = field(default_factory=RowAccount)
 
 
-class _Feed:
+class _SourceReader:
     def __init__(self, pick: SelectedSource, share: float, held: int, encoding: str | None) -> None:
         self.pick, self.share, self.held, self.encoding = pick, share, held, encoding
         self.cursor, self._rows = Cursor(), self.open()
@@ -73,7 +73,7 @@ class _Feed:
         cursor, row = self.cursor, next(self._rows, None)
         if row is None:
             if not cursor.rows or cursor.whole not in (None, cursor.checksum):
-                raise InputError(f"{self.pick.source.label} changed while it was read. Undo that.")
+                raise InputError(f"{self.pick.source.label} changed while it was read. Undo it.")
             cursor.passes, cursor.whole = cursor.passes + 1, cursor.checksum
             cursor.rows, cursor.checksum, self._rows = 0, 0, self.open()
         else:
@@ -83,6 +83,8 @@ class _Feed:
 
 
 class Stream:
+    """An endless mix of several sources, which never holds more than one window of rows."""
+
     def __init__(
         self,
         row_tokenizer: RowTokenizer,
@@ -96,101 +98,107 @@ class Stream:
         )
         args, picks = self.args, [*own, *general]
         if sampled := [pick.name for pick in picks if pick.samples]:
-            raise InputError(f"lazy cannot draw the num_samples of {sampled[0]}. Remove either.")
+            raise InputError(
+                f"lazy cannot draw the num_samples of {sampled[0]}. Remove one of them."
+            )
         weights = args.dataset_weights or [1.0]
         shares = [weight / sum(weights) for weight in weights]
         shares += [args.train_dataset_mix_ratio / len(general) for _ in general]
         counts = iter(held_out_counts(args.val_size, [1 for pick in own if pick.provides_dev]))
-        self._feeds = [
-            _Feed(pick, share, next(counts) if pick.provides_dev else 0, args.encoding)
+        self._readers = [
+            _SourceReader(pick, share, next(counts) if pick.provides_dev else 0, args.encoding)
             for pick, share in zip(picks, shares, strict=True)
         ]
-        self.held_out = [self._held_out(feed) for feed in self._feeds if feed.held]
+        self.held_out = [self._held_out(reader) for reader in self._readers if reader.held]
         # The first rows show most faults before any weights load.
-        self.head = Examples(args, [self._head(feed) for feed in self._feeds], self.day)
+        self.head = Examples(args, [self._head(reader) for reader in self._readers], self.day)
         self.fallbacks = self.head.fallbacks
-        # A score may be taken before a row's copy is reached, so it is the copy that gives way.
+        # Dev rows may be scored before their duplicates are reached, so the stream skips those.
         self.scored_keys: NDArray[np.uint64] = row_keys(self.held_out)
 
     def window(self, repeats: bool = True) -> Examples:
         """The next rows, in the sources' shares. It ends early where an epoch does."""
-        feeds, size = self._feeds, 0
-        epoch = min(feed.cursor.passes for feed in feeds)
+        readers, size = self._readers, 0
+        epoch = min(reader.cursor.passes for reader in readers)
         taken: dict[tuple[int, int], list[Row]] = {}
         for _ in range(WINDOW_ROWS):
             number = min(
-                range(len(feeds)), key=lambda n: (feeds[n].cursor.taken + 1) / feeds[n].share
+                range(len(readers)), key=lambda n: (readers[n].cursor.taken + 1) / readers[n].share
             )
-            if row := feeds[number].take():
-                taken.setdefault((number, feeds[number].cursor.passes), []).append(row)
+            if row := readers[number].take():
+                taken.setdefault((number, readers[number].cursor.passes), []).append(row)
                 size += len(str(row.content))
                 if isinstance(row.content, RowTooLargeError) and not self.args.skip_bad_rows:
                     break
-            if size > _WINDOW_CHARACTERS or min(feed.cursor.passes for feed in feeds) > epoch:
+            if size > _WINDOW_CHARACTERS or min(reader.cursor.passes for reader in readers) > epoch:
                 break
         parts = []
         for (number, passes), rows in taken.items():
             if repeats or not passes:
-                part = self._tokenize(feeds[number].pick, rows)
+                part = self._tokenize(readers[number].pick, rows)
                 parts.append(drop_rows(part, self.scored_keys, IN_HELD_OUT))
             if not passes:
-                feeds[number].cursor.account.add(parts[-1].block.account)
-        for feed in feeds:
-            self.row_tokenizer.check(feed.cursor.account, feed.pick.source.label, is_trained=True)
-            if feed.cursor.passes and not feed.cursor.account.kept:
+                readers[number].cursor.account.add(parts[-1].block.account)
+        for reader in readers:
+            self.row_tokenizer.check(
+                reader.cursor.account, reader.pick.source.label, is_trained=True
+            )
+            if reader.cursor.passes and not reader.cursor.account.kept:
                 raise InputError(
-                    f"Every row of {feed.pick.source.label} is in dev or test too, so none is left "
-                    "to train on. Hold out other rows."
+                    f"Every row of {reader.pick.source.label} is in dev or test too, so none is "
+                    "left to train on. Hold out other rows."
                 )
         return Examples(self.args, parts, self.day)
 
     def cursors(self) -> list[dict[str, Any]]:
-        return [dataclasses.asdict(feed.cursor) for feed in self._feeds]
+        return [dataclasses.asdict(reader.cursor) for reader in self._readers]
 
     def seek(self, cursors: Sequence[dict[str, Any]] = ()) -> None:
-        """Goes to what `cursors` gave, or to the start."""
-        for feed, saved in itertools.zip_longest(self._feeds, cursors):
+        """Returns to a position from `cursors()`, or to the start."""
+        for reader, saved in itertools.zip_longest(self._readers, cursors):
             account = RowAccount(**saved["account"]).copy() if saved else RowAccount()
-            feed.seek(Cursor(**(saved or {}) | {"account": account}))
+            reader.seek(Cursor(**(saved or {}) | {"account": account}))
 
     def shares(self) -> list[float]:
-        return [feed.share for feed in self._feeds]
+        return [reader.share for reader in self._readers]
 
     def report(self) -> None:
-        for feed in self._feeds:
-            feed.cursor.account.report(feed.pick.source.label)
+        for reader in self._readers:
+            reader.cursor.account.report(reader.pick.source.label)
 
     def summary(self) -> dict[str, Any]:
         total, sets = RowAccount(), {}
-        for feed in self._feeds:
-            total.add(feed.cursor.account)
-            sets[feed.pick.name] = feed.cursor.account.summary() | {"passes": feed.cursor.passes}
+        for reader in self._readers:
+            total.add(reader.cursor.account)
+            sets[reader.pick.name] = reader.cursor.account.summary() | {
+                "passes": reader.cursor.passes
+            }
         return {"fingerprint": self.head.fingerprint(), **total.summary(), "data_sets": sets}
 
     def _tokenize(self, pick: SelectedSource, rows: Iterable[Row]) -> DatasetPart:
         source, row_tokenizer = pick.source, self.row_tokenizer
-        blocks = (row_tokenizer.block(source, run) for run in row_tokenizer.runs(rows))
+        blocks = (row_tokenizer.block(source, run) for run in row_tokenizer.chunks(rows))
         return DatasetPart(
             pick.name, concatenate_blocks(raising_row_errors(blocks, source.label)), source.place
         )
 
-    def _held_out(self, feed: _Feed) -> DatasetPart:
-        source = feed.pick.source
-        part = self._tokenize(feed.pick, first_rows(source.rows(feed.encoding), feed.held))
+    def _held_out(self, reader: _SourceReader) -> DatasetPart:
+        source = reader.pick.source
+        part = self._tokenize(reader.pick, first_rows(source.rows(reader.encoding), reader.held))
         check_not_empty(part.block.account, source.label)
         part.block.account.report(f"{source.label}, held out as dev")
         return part
 
-    def _head(self, feed: _Feed) -> DatasetPart:
-        """The first rows, and as many more as it takes to keep one."""
-        rows, label = feed.open(), feed.pick.source.label
+    def _head(self, reader: _SourceReader) -> DatasetPart:
+        """The first rows. It reads on until at least one row is kept."""
+        rows, label = reader.open(), reader.pick.source.label
         blocks: list[TokenBlock] = []
         while not any(block.account.kept for block in blocks[-1:]):
-            blocks.append(self._tokenize(feed.pick, first_rows(rows, _HEAD_ROWS)).block)
+            blocks.append(self._tokenize(reader.pick, first_rows(rows, _HEAD_ROWS)).block)
             if not blocks[-1].account.read:
                 break
-        part = DatasetPart(feed.pick.name, concatenate_blocks(blocks), feed.pick.source.place)
-        if feed.held and not part.block.account.read:
+        part = DatasetPart(reader.pick.name, concatenate_blocks(blocks), reader.pick.source.place)
+        if reader.held and not part.block.account.read:
             raise InputError(f"val_size leaves nothing of {label} to train on. Lower val_size.")
         check_not_empty(part.block.account, label)
         part.block.account.report(f"The start of {label}")
@@ -199,8 +207,8 @@ class Stream:
 
 def changed_data_error(what: str) -> InputError:
     return InputError(
-        f"Cannot resume: {what} have changed. Undo that, choose another output_dir, or set "
-        "overwrite_output_dir to start anew."
+        f"Cannot resume: {what} have changed. Undo the change, choose another output_dir, or set "
+        "overwrite_output_dir to start again."
     )
 
 

@@ -13,7 +13,7 @@ SHAPE = "running text, in windows of max_length tokens"
 
 
 def is_running_text(source: Source, args: DataArgument) -> bool:
-    """A `.txt` file may also hold JSON, or a table."""
+    """Whether its `.txt` files hold prose, and not JSON or a table."""
     if source.table is not None or args.columns or set(map(suffix_of, source.files)) != {".txt"}:
         return False
     try:
@@ -28,10 +28,10 @@ def tokenize_in_windows(source: Source, row_tokenizer: RowTokenizer) -> TokenBlo
     args, built = row_tokenizer.args, BlockBuilder()
     text = "".join(read_text(file, args.encoding) for file in source.files)
     tokens = row_tokenizer.encoder.text_tokens(text)
-    opening = row_tokenizer.encoder.start_tokens
-    room = max(row_tokenizer.encoder.lengths.window - len(opening), 1)
-    for number, start in enumerate(range(0, len(opening + tokens) - 1, room)[: source.limit]):
-        window = opening + tokens[start : start + room]
+    start_tokens = row_tokenizer.encoder.start_tokens
+    room = max(row_tokenizer.encoder.lengths.window - len(start_tokens), 1)
+    for number, start in enumerate(range(0, len(start_tokens + tokens) - 1, room)[: source.limit]):
+        window = start_tokens + tokens[start : start + room]
         built.account.read += 1
         encoded = EncodedRow([(window, [True] * len(window))], truncated=False)
         built.keep(encoded, Row(0, "", item=number + 1, number=number))

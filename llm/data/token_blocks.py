@@ -1,28 +1,29 @@
-"""Tokenizes a run of rows into a block of examples, with an account of every row."""
+"""Tokenizes a chunk of rows into a block of examples, and accounts for every row."""
 
 import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from llm.arguments import DataArgument
 from llm.data.account import TOO_LONG, TRUNCATED, RowAccount
-from llm.data.chat.chat_encoder import ChatEncoder
-from llm.data.chat.encoder import LOOKS_TEMPLATED, EncodedRow, Encoder
+from llm.data.chat.chat_encoder import make_encoder
+from llm.data.chat.encoder import LOOKS_TEMPLATED, EncodedRow
 from llm.data.formats.json_text import record_of
-from llm.data.formats.rows import Row, RowError, SkippedLine, in_chunks
+from llm.data.formats.rows import Row, RowError, SkippedLine, check_whole_characters, in_chunks
 from llm.data.schemas.messages import is_supervised, normalize_key
 from llm.data.schemas.row_schema import Conversation
 from llm.data.sources.source import Source
 from llm.display import printable
 from llm.errors import InputError
 
-# One entry for each example. `digest` tells its tokens apart, and `key` its row's text.
+# One entry for each example. `digest` is a hash of its tokens and labels, `key` a hash of its row's
+# text, `largest` its largest token id, and `cut` whether it was truncated.
 INDEX_DTYPE = np.dtype(
     [
         *((name, "<i8") for name in ("start", "row", "line", "item")),
@@ -34,9 +35,9 @@ INDEX_DTYPE = np.dtype(
 BAD, NO_ROOM = "bad", "without room for a reply"
 MAX_ERRORS_SHOWN = 10
 _LIST = re.compile(r"""\[[{'"].*[}'"]\]""", re.DOTALL)
-_RUN_ROWS, _RUN_CHARACTERS = 512, 2**20
+_CHUNK_ROWS, _CHUNK_CHARACTERS = 512, 2**20
 # Fewer rows than this say nothing about a data set's format.
-_FEWEST_TEMPLATED = 20
+_MIN_TEMPLATED = 20
 
 
 class _HasFaults(Protocol):
@@ -48,6 +49,8 @@ _B = TypeVar("_B", bound=_HasFaults)
 
 @dataclass
 class TokenBlock:
+    """Many examples' tokens, end to end. `index` says where each example starts."""
+
     tokens: NDArray[np.int32]
     # Which tokens the model learns to predict. An example's first never is.
     supervised: NDArray[np.bool_]
@@ -91,19 +94,18 @@ class BlockBuilder:
 
 
 class RowTokenizer:
-    """Rows to blocks, under one tokenizer and one set of arguments."""
+    """Turns rows into token blocks, with one tokenizer and one set of arguments."""
 
     def __init__(self, tokenizer: Any, args: DataArgument, positions: int | None = None) -> None:
         self.tokenizer, self.args = tokenizer, args
-        kind = ChatEncoder if tokenizer.chat_template else Encoder
-        self.encoder = kind(tokenizer, args, positions)
+        self.encoder = make_encoder(tokenizer, args, positions)
 
     def check(self, account: RowAccount, label: str, is_trained: bool) -> None:
-        """Stops where the defaults suit a few odd rows, but not this data as a whole."""
+        """Raises if a default that suits a few odd rows would apply to much of this data."""
         if is_trained:
             self.encoder.lengths.check_few_left_out(account, label)
         templated = account.remarks.get(LOOKS_TEMPLATED, 0)
-        is_most = templated >= max(_FEWEST_TEMPLATED, account.kept / 2)
+        is_most = templated >= max(_MIN_TEMPLATED, account.kept / 2)
         if is_most and self.args.already_templated is None:
             raise InputError(
                 f"{label}: {templated:,} of {account.kept:,} rows start with a control token's "
@@ -111,38 +113,38 @@ class RowTokenizer:
                 "false to keep them as text."
             )
 
-    def runs(self, rows: Iterable[Row]) -> Iterator[list[Row]]:
-        return in_chunks(rows, _RUN_ROWS, _RUN_CHARACTERS, self.args.skip_bad_rows)
+    def chunks(self, rows: Iterable[Row]) -> Iterator[list[Row]]:
+        return in_chunks(rows, _CHUNK_ROWS, _CHUNK_CHARACTERS, self.args.skip_bad_rows)
 
     def block(self, source: Source, rows: Sequence[Row]) -> TokenBlock:
         built = BlockBuilder()
         account, unread = built.account, set[str]()
-        readings = [_read(source, row) for row in rows]
-        good = [reading.conversation for reading in readings if isinstance(reading, _ParsedRow)]
+        parsed_rows = [_read(source, row) for row in rows]
+        good = [parsed.conversation for parsed in parsed_rows if isinstance(parsed, _ParsedRow)]
         results = iter(self.encoder.encode(good))
-        for row, reading in zip(rows, readings, strict=True):
+        for row, parsed in zip(rows, parsed_rows, strict=True):
             place = source.place(row.file, row.line, row.item)
-            if isinstance(reading, SkippedLine):
-                account.count(account.remarks, reading.remark, place)
+            if isinstance(parsed, SkippedLine):
+                account.count(account.remarks, parsed.remark, place)
                 continue
             account.read += 1
-            encoded = reading if isinstance(reading, RowError) else next(results)
+            encoded = parsed if isinstance(parsed, RowError) else next(results)
             if isinstance(encoded, RowError):
                 if not self.args.skip_bad_rows:
                     built.faults.append(printable(f"{place}: {encoded}."))
                 account.count(account.dropped, BAD, f"{place}: {str(encoded).split('. ')[0]}")
-            elif isinstance(reading, _ParsedRow):
-                unread |= reading.conversation.unread_keys | encoded.unread_keys
-                self._place(built, row, place, reading, encoded)
+            elif isinstance(parsed, _ParsedRow):
+                unread |= parsed.conversation.unread_keys | encoded.unread_keys
+                self._keep_or_drop(built, row, place, parsed, encoded)
         for key in filter(None, source.schema.columns.values()):
             account.columns[key] = any(normalize_key(key) in row.keys for row in good)
         account.add(RowAccount(unread_keys=[*unread], fallbacks=[*self.encoder.fallbacks]))
         return built.build()
 
-    def _place(
-        self, built: BlockBuilder, row: Row, place: str, reading: "_ParsedRow", encoded: EncodedRow
+    def _keep_or_drop(
+        self, built: BlockBuilder, row: Row, place: str, parsed: "_ParsedRow", encoded: EncodedRow
     ) -> None:
-        account, conversation = built.account, reading.conversation
+        account, conversation = built.account, parsed.conversation
         account.shapes[conversation.shape] = account.shapes.get(conversation.shape, 0) + 1
         is_refused = self.args.long_rows in ("drop", "fail")
         has_nothing = not (encoded.sequences or self.encoder.lengths.cuts)
@@ -153,18 +155,14 @@ class RowTokenizer:
                     f"{place}: it is too long. Raise max_length, or set long_rows to truncate or "
                     "drop."
                 )
-        elif not built.keep(encoded, row, reading.key):
+        elif not built.keep(encoded, row, parsed.key):
             account.count(account.dropped, NO_ROOM, place)
         else:
-            remarks = {
-                *encoded.remarks,
-                *self._oddities(conversation),
-                *[TRUNCATED] * encoded.truncated,
-            }
-            for remark in sorted(remarks):
+            cut = [TRUNCATED] if encoded.truncated else []
+            for remark in sorted({*encoded.remarks, *self._warnings(conversation), *cut}):
                 account.count(account.remarks, remark, place)
 
-    def _oddities(self, conversation: Conversation) -> Iterator[str]:
+    def _warnings(self, conversation: Conversation) -> Iterator[str]:
         if sum(bool(_LIST.fullmatch(m["content"])) for m in conversation.messages[-2:]) == 2:
             yield "a prompt and its reply look like lists, and are learned as text"
         for message in conversation.messages:
@@ -176,7 +174,7 @@ class RowTokenizer:
 
 
 def raising_row_errors(blocks: Iterable[_B], label: str) -> Iterator[_B]:
-    """Passes blocks on, and then raises for their bad rows: at once if there are many."""
+    """Yields the blocks, and raises for their bad rows: at the end, or early if there are many."""
     faults: list[str] = []
     has_bad_rows, more = False, ""
     for block in blocks:
@@ -188,8 +186,10 @@ def raising_row_errors(blocks: Iterable[_B], label: str) -> Iterator[_B]:
         yield block
     if faults:
         *first, last = faults[:MAX_ERRORS_SHOWN]
-        way_out = "\nTo leave bad rows out and count them, set skip_bad_rows." * has_bad_rows
-        raise InputError(*first, last + more + way_out)
+        advice = (
+            "\nTo leave bad rows out and count them, set skip_bad_rows." if has_bad_rows else ""
+        )
+        raise InputError(*first, last + more + advice)
 
 
 def concatenate_blocks(blocks: Iterable[TokenBlock]) -> TokenBlock:
@@ -207,12 +207,12 @@ def check_not_empty(account: RowAccount, label: str) -> None:
     if not account.read:
         raise InputError(f"{label} has no rows.")
     if not account.kept:
-        way_out = "Raise max_length"
+        advice = "Raise max_length"
         if BAD in account.dropped:
-            way_out = f"The first: {printable(account.places[BAD][0])}"
+            advice = f"The first: {printable(account.places[BAD][0])}"
         elif TOO_LONG in account.dropped:
-            way_out = "Set long_rows to truncate, or raise max_length if the model takes more"
-        raise InputError(f"No row of {label} is left: {account.balance()}. {way_out}.")
+            advice = "Set long_rows to truncate, or raise max_length if the model takes more"
+        raise InputError(f"No row of {label} is left: {account.balance()}. {advice}.")
 
 
 @dataclass
@@ -220,27 +220,22 @@ class _ParsedRow:
     conversation: Conversation
     key: int
 
-    @classmethod
-    def of(cls, conversation: Conversation) -> Self:
-        content = [conversation.text, conversation.messages, conversation.variables]
-        try:
-            text = json.dumps(content, ensure_ascii=False, sort_keys=True, default=str)
-            return cls(conversation, _hash(text.encode()))
-        except UnicodeEncodeError:
-            raise RowError(r"it has half of a character, such as \ud83d. Remove that") from None
-
 
 def row_key(source: Source, row: Row) -> int | None:
-    """What tells a row's text from others, or None if it is not a sound row."""
-    reading = _read(source, row)
-    return reading.key if isinstance(reading, _ParsedRow) else None
+    """A hash of the row's text, or None for a bad row."""
+    parsed = _read(source, row)
+    return parsed.key if isinstance(parsed, _ParsedRow) else None
 
 
 def _read(source: Source, row: Row) -> _ParsedRow | RowError | SkippedLine:
     if isinstance(row.content, SkippedLine):
         return row.content
     try:
-        return _ParsedRow.of(source.schema.read(record_of(row.content)))
+        conversation = source.schema.read(record_of(row.content))
+        content = [conversation.text, conversation.messages, conversation.variables]
+        text = json.dumps(content, ensure_ascii=False, sort_keys=True, default=str)
+        check_whole_characters(text)
+        return _ParsedRow(conversation, _hash(text.encode()))
     except RowError as error:
         return error
 

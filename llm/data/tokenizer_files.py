@@ -49,7 +49,7 @@ def from_tiktoken(file: Path) -> Any:
             raise ValueError("its ranks have gaps")
     except (OSError, ValueError) as error:
         raise InputError(
-            f"{file} is no tiktoken file: {first_line(error)}. Give qwen.tiktoken."
+            f"{file} is not a tiktoken file: {first_line(error)}. Give qwen.tiktoken."
         ) from None
     letters = bytes_to_unicode()
     vocabulary = {"".join(letters[byte] for byte in token): rank for token, rank in ranks.items()}

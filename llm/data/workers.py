@@ -27,7 +27,7 @@ def source_blocks(row_tokenizer: RowTokenizer, source: Source) -> Iterator[Token
     used = first_rows(rows, source.limit) if source.limit else rows
     work, field = functools.partial(row_tokenizer.block, source), "preprocessing_num_workers"
     yield from parallel_map(
-        work, row_tokenizer.runs(used), getattr(row_tokenizer.args, field), field
+        work, row_tokenizer.chunks(used), getattr(row_tokenizer.args, field), field
     )
     if source.limit:
         yield _left_out(source, rows)
@@ -45,19 +45,19 @@ def _left_out(source: Source, rows: Iterable[Row]) -> TokenBlock:
 
 
 def parallel_map(
-    work: Callable[[list[Row]], T], runs: Iterable[list[Row]], workers: int, field: str
+    work: Callable[[list[Row]], T], chunks: Iterable[list[Row]], workers: int, field: str
 ) -> Iterator[T]:
-    """`field` is the argument that set `workers`."""
+    """`map` over worker processes, in order. `field` names the argument that set `workers`."""
     if (workers := min(workers, os.cpu_count() or 1)) == 1:
-        yield from map(work, runs)
+        yield from map(work, chunks)
         return
     # A forked worker need not import transformers again, which takes seconds.
     context = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     pool = ProcessPoolExecutor(workers, context, _start, (work,))
     waiting: deque[Future[T]] = deque()
     try:
-        for run in runs:
-            waiting.append(pool.submit(_work, run))
+        for chunk in chunks:
+            waiting.append(pool.submit(_work, chunk))
             if len(waiting) > 2 * workers:  # so the file is never read far ahead
                 yield waiting.popleft().result()
         while waiting:
@@ -85,5 +85,5 @@ def _end_with_parent() -> None:
         os._exit(1)
 
 
-def _work(run: list[Row]) -> Any:
-    return _job(run)
+def _work(chunk: list[Row]) -> Any:
+    return _job(chunk)

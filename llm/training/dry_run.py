@@ -148,7 +148,7 @@ def _ways_to_fit(args: TrainingArguments, runner: Runner) -> Iterator[str]:
 
 def _savings(steps: EpochSteps, total: int) -> Iterator[str]:
     numbers = range(0, total, -(-total // _SAMPLED_STEPS))
-    lengths, units = steps.dataset.lengths, steps.units
+    lengths, units = steps.dataset.lengths, steps.items
     tokens = padded = computed = shared = 0
     for number in numbers:
         for chosen in steps.chosen(number):
@@ -171,7 +171,7 @@ def _savings(steps: EpochSteps, total: int) -> Iterator[str]:
 def _largest(steps: EpochSteps, total: int) -> Iterator[Step]:
     """The steps that have the largest micro-batches, by their tokens and by their longest row."""
     lengths = steps.dataset.lengths.tolist()
-    members = [[lengths[m] for m in steps.units.members(u)] for u in range(len(steps.units))]
+    members = [[lengths[m] for m in steps.items.members(u)] for u in range(len(steps.items))]
     sums, longest = list(map(sum, members)), list(map(max, members))
     searched = min(total, _SEARCHED_STEPS, _SEARCHED_EPOCHS * len(steps))
     sizes = [

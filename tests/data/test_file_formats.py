@@ -164,7 +164,7 @@ def test_the_given_encoding_holds_even_if_the_bytes_are_valid_utf8(tmp_path):
     [
         (b'{"src": "a", "tgt": ', "not valid JSON"),
         (b'"text"', "JSON object"),
-        (b'{"q": "a"}', "no shape .*It has q.*columns"),
+        (b'{"q": "a"}', "no known keys.*It has q.*columns"),
         (b'{"src": "a", "tgt": null, "text": "a"}', "`tgt` is missing"),
         (b'{"src": "a", "tgt": NaN}', "`tgt` is missing"),
         (b'{"src": "a", "tgt": "b", "tgt": "c"}', "'tgt' twice"),

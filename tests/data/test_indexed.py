@@ -74,7 +74,7 @@ def test_the_files_are_megatrons_byte_for_byte(preprocess, rows, tokenizer, kind
 
 
 def test_the_format_and_the_workers_change_no_byte(preprocess, rows, tmp_path, monkeypatch):
-    monkeypatch.setattr("llm.data.indexed.preprocessing._RUN_ROWS", 7)
+    monkeypatch.setattr("llm.data.indexed.preprocessing._CHUNK_ROWS", 7)
     pq.write_table(pa.table({"text": TEXTS, "id": range(60)}), tmp_path / "a.parquet")
     (tmp_path / "b.jsonl.gz").write_bytes(gzip.compress(rows.read_bytes()))
     (tmp_path / "c.txt").write_bytes("\r\n\r\n".join(TEXTS).encode("utf-8-sig"))

@@ -52,7 +52,7 @@ def encode(row, tokenizer, first_replies, **options):
     encoder = ChatEncoder(tokenizer, DataArgument(**{"max_length": UNCUT} | options))
     with (
         mock.patch.object(turns, "_FIRST_REPLIES", first_replies),
-        mock.patch.object(chat_encoder, "_MOST_PLANNED_CHARACTERS", 0),
+        mock.patch.object(chat_encoder, "_MAX_PLANNED_CHARACTERS", 0),
     ):
         (encoded,) = encoder.encode([row])
     return str(encoded) if isinstance(encoded, RowError) else encoded

@@ -247,7 +247,11 @@ def test_a_family_is_only_for_a_tokenizer_without_a_template(tmp_path, caplog):
     assert "set chat_template to sculler:templates/alpaca.jinja" in caplog.text
     load_path(path, tokenizer, base_template="qwen", chat_template="sculler:templates/alpaca.jinja")
     assert "### Instruction" in tokenizer.chat_template
-    faults = {"glm4": "no family.*Use default", "gemma": "'<start_of_turn>,<end", "llama2": "bos"}
+    faults = {
+        "glm4": "not a known family.*Use default",
+        "gemma": "'<start_of_turn>,<end",
+        "llama2": "bos",
+    }
     for family, message in faults.items():
         with pytest.raises(InputError, match=message):
             load_path(path, tiny.tokenizer(None), base_template=family)

@@ -1,0 +1,1 @@
+"""Groups examples into optimizer steps and micro-batches, and builds their tensors."""

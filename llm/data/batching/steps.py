@@ -1,4 +1,4 @@
-"""Deals a split out into optimizer steps, ranks and micro-batches."""
+"""Divides a split into optimizer steps, and a step among ranks and micro-batches."""
 
 import heapq
 import math
@@ -24,53 +24,55 @@ class MicroBatcher:
     accumulation: int = 1
     rank: int = 0
     world_size: int = 1
-    # Flat micro-batches are joined while they have at most so many tokens.
+    # Flat micro-batches are merged as long as each stays within this many tokens.
     token_budget: int = 0
 
     @property
     def global_batch(self) -> int:
         return self.batch_size * self.accumulation * self.world_size
 
-    def micro_batches(self, units: Sequence[Any], lengths: Sequence[int]) -> list[Sequence[Any]]:
+    def micro_batches(self, items: Sequence[Any], lengths: Sequence[int]) -> list[Sequence[Any]]:
         """Ranks get about equal tokens. So do flat micro-batches, whatever their count of rows."""
-        is_free = self.collator.flat and not self.collator.args.pad_to_max_length
-        most = None if is_free else math.ceil(len(units) / self.world_size)
-        ours = _evenly(range(len(units)), lengths, self.world_size, most)[self.rank]
-        if is_free:
+        may_vary_size = self.collator.flat and not self.collator.args.pad_to_max_length
+        max_size = None if may_vary_size else math.ceil(len(items) / self.world_size)
+        ours = _balanced_groups(range(len(items)), lengths, self.world_size, max_size)[self.rank]
+        if may_vary_size:
             # Examples past max_length take the room of several, so that they do not pile up.
-            filled = max(len(units), sum(lengths) / self.collator.args.max_length)
+            filled = max(len(items), sum(lengths) / self.collator.args.max_length)
             count = math.ceil(filled / (self.batch_size * self.world_size))
-            groups = self._joined(ours, lengths, count) or _evenly(ours, lengths, count, None)
+            groups = self._merged(ours, lengths, count) or _balanced_groups(
+                ours, lengths, count, None
+            )
         else:
             groups = [
                 ours[at : at + self.batch_size] for at in range(0, len(ours), self.batch_size)
             ]
-        return [[units[number] for number in group] for group in groups if group]
+        return [[items[number] for number in group] for group in groups if group]
 
-    def _joined(self, numbers: list[int], lengths: Sequence[int], count: int) -> list[list[int]]:
+    def _merged(self, numbers: list[int], lengths: Sequence[int], count: int) -> list[list[int]]:
         """The fewest groups within the budget, if they are fewer than `count`."""
         if not (self.token_budget and numbers):
             return []
         # An example that is longer than the budget has a micro-batch of its own anyway.
         total = sum(min(lengths[number], self.token_budget) for number in numbers)
         for fewer in range(math.ceil(total / self.token_budget), count):
-            groups = _evenly(numbers, lengths, fewer, None)
+            groups = _balanced_groups(numbers, lengths, fewer, None)
             loads = (sum(lengths[number] for number in group) for group in groups if group[1:])
             if max(loads, default=0) <= self.token_budget:
                 return groups
         return []
 
 
-def _evenly(
-    numbers: Sequence[int], lengths: Sequence[int], count: int, most: int | None
+def _balanced_groups(
+    numbers: Sequence[int], lengths: Sequence[int], count: int, max_size: int | None
 ) -> list[list[int]]:
-    """The longest first, each to the group that has the fewest tokens and still has room."""
+    """Longest first, each joins the group with the fewest tokens that is below `max_size`."""
     groups: list[list[int]] = [[] for _ in range(count)]
     loads = [(0, group) for group in range(count)]
     for number in sorted(numbers, key=lengths.__getitem__, reverse=True):
         load, group = heapq.heappop(loads)
         groups[group].append(number)
-        if len(groups[group]) != most:
+        if len(groups[group]) != max_size:
             heapq.heappush(loads, (load + lengths[number], group))
     return list(map(sorted, groups))
 
@@ -87,14 +89,14 @@ class BatchItems:
     def __len__(self) -> int:
         return len(self.examples if self.packs is None else self.packs)
 
-    def members(self, unit: int) -> Sequence[int]:
-        return [unit] if self.packs is None else self.packs[unit]
+    def members(self, item: int) -> Sequence[int]:
+        return [item] if self.packs is None else self.packs[item]
 
-    def tokens(self, unit: int) -> int:
-        return sum(int(self.examples.lengths[member]) for member in self.members(unit))
+    def tokens(self, item: int) -> int:
+        return sum(int(self.examples.lengths[member]) for member in self.members(item))
 
-    def load(self, unit: int) -> BatchItem:
-        return [self.examples.example(member) for member in self.members(unit)]
+    def load(self, item: int) -> BatchItem:
+        return [self.examples.example(member) for member in self.members(item)]
 
     def order(self, epoch: int) -> NDArray[np.int64]:
         if self._shuffled is None or self._shuffled[0] != epoch:
@@ -123,11 +125,11 @@ class EpochSteps:
     position = None
 
     def __init__(self, examples: Examples, batcher: MicroBatcher, seed: int | None = None) -> None:
-        self.dataset, self.batcher, self.units = examples, batcher, BatchItems(examples, seed)
+        self.dataset, self.batcher, self.items = examples, batcher, BatchItems(examples, seed)
 
     def __len__(self) -> int:
         """The steps in an epoch. The last takes what is left."""
-        return math.ceil(len(self.units) / self.batcher.global_batch)
+        return math.ceil(len(self.items) / self.batcher.global_batch)
 
     def __iter__(self) -> Iterator[Step]:
         return (self.step(number) for number in range(len(self)))
@@ -138,15 +140,15 @@ class EpochSteps:
     def chosen(self, number: int) -> list[Sequence[int]]:
         """This rank's units in a step, by micro-batch. Steps count from the first epoch's start."""
         (epoch, index), size = divmod(number, len(self)), self.batcher.global_batch
-        units = self.units.order(epoch)[index * size :][:size].tolist()
-        return self.batcher.micro_batches(units, list(map(self.units.tokens, units)))
+        items = self.items.order(epoch)[index * size :][:size].tolist()
+        return self.batcher.micro_batches(items, list(map(self.items.tokens, items)))
 
     def step(self, number: int) -> Step:
-        groups = [list(map(self.units.load, units)) for units in self.chosen(number)]
+        groups = [list(map(self.items.load, items)) for items in self.chosen(number)]
         return Step.of(self.batcher.collator, groups)
 
     def describe(self) -> str:
-        return f"{self.batcher.global_batch} {self.units.describe()}"
+        return f"{self.batcher.global_batch} {self.items.describe()}"
 
 
 class StreamSteps:
@@ -162,7 +164,7 @@ class StreamSteps:
     ) -> None:
         self.dataset, self.batcher, self.seed = stream, batcher, seed
         self._count = count
-        # Each may refuse a window.
+        # Called with each window's examples. They raise if the run cannot use them.
         self.checks = [check]
         self.seek(None)
 
@@ -180,7 +182,7 @@ class StreamSteps:
         """Goes to an earlier `position`. Only the window that it lies in is tokenized again."""
         self.position, self._used = position, 0
         self.dataset.seek(position["cursors"] if position else ())
-        self._units = BatchItems(Examples(self.dataset.args, []), self.seed)
+        self._items = BatchItems(Examples(self.dataset.args, []), self.seed)
         self._start: dict[str, Any] = {"window": position["window"] - 1 if position else -1}
         if position:
             self._next_window()
@@ -191,21 +193,21 @@ class StreamSteps:
                 )
 
     def step(self, number: int) -> Step:
-        units: list[BatchItem] = []
-        while (lack := self.batcher.global_batch - len(units)) > 0:
-            if self._used == len(self._units):
+        items: list[BatchItem] = []
+        while (missing := self.batcher.global_batch - len(items)) > 0:
+            if self._used == len(self._items):
                 self._next_window()
-            chosen = self._units.order(self._start["window"])[self._used :][:lack]
-            units += map(self._units.load, chosen.tolist())
+            chosen = self._items.order(self._start["window"])[self._used :][:missing]
+            items += map(self._items.load, chosen.tolist())
             self._used += len(chosen)
-        # Only now, so that a bad row leaves the position at the last whole step.
+        # Set last, so that a bad row leaves the position at the last whole step.
         self.position = self._start | {"used": self._used}
-        lengths = [sum(map(len, unit)) for unit in units]
-        return Step.of(self.batcher.collator, self.batcher.micro_batches(units, lengths))
+        lengths = [sum(map(len, item)) for item in items]
+        return Step.of(self.batcher.collator, self.batcher.micro_batches(items, lengths))
 
     def describe(self) -> str:
-        units = "packs" if self.dataset.args.zero_padding else "examples"
-        return f"{self.batcher.global_batch} streamed {units}"
+        items = "packs" if self.dataset.args.zero_padding else "examples"
+        return f"{self.batcher.global_batch} streamed {items}"
 
     def _next_window(self) -> None:
         start = {"window": self._start["window"] + 1, "cursors": self.dataset.cursors()}
@@ -213,4 +215,4 @@ class StreamSteps:
         for check in self.checks:
             check(examples)
         self._start = start | {"fingerprint": examples.fingerprint()}
-        self._units, self._used = BatchItems(examples, self.seed), 0
+        self._items, self._used = BatchItems(examples, self.seed), 0

@@ -14,15 +14,15 @@ from llm.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-_PROMPTING = ("default_system", "enable_thinking", "already_templated")
+_PROMPT_SETTINGS = ("default_system", "enable_thinking", "already_templated")
 PROMPT_SETTINGS_KEY, _VERSION = "sculler_prompting", 1
 
 
 class _Family(NamedTuple):
     file: str
-    # What tells a template of this family from others.
-    sign: str
-    # Those that it writes, besides BOS and EOS. Each must be one token.
+    # Text that only templates of this family contain.
+    marker: str
+    # The special tokens that it writes, besides BOS and EOS.
     tokens: tuple[str, ...] = ()
     system: str | None = None
 
@@ -61,17 +61,18 @@ def choose_template(args: DataArgument, tokenizer: Any) -> None:
             "default_system needs a chat template. Set chat_template or base_template."
         )
     tokenizer.init_kwargs.pop(PROMPT_SETTINGS_KEY, None)
-    settings = {name: getattr(args, name) for name in _PROMPTING}
+    settings = {name: getattr(args, name) for name in _PROMPT_SETTINGS}
     if given := {name: value for name, value in settings.items() if value not in (None, "")}:
         tokenizer.init_kwargs[PROMPT_SETTINGS_KEY] = {"version": _VERSION, **given}
     tokenizer.chat_template = with_defaults(tokenizer.chat_template, given)
 
 
 def with_saved_prompt_settings(args: DataArgument, tokenizer: Any) -> DataArgument:
-    """A model must be asked as it was tuned, unless the user says otherwise."""
+    """Fills in the prompt settings that the model was tuned with, where the user gave none."""
     args, is_plain = copy.copy(args), (args.chat_template or "").lower() == "none"
     has_template = tokenizer.chat_template or args.chat_template or args.base_template
-    for name, value in {} if is_plain else saved_prompt_settings(tokenizer).items():
+    saved = {} if is_plain else saved_prompt_settings(tokenizer)
+    for name, value in saved.items():
         # Only a model without a template needs its prompts templated by hand.
         if name == "already_templated" and has_template:
             continue
@@ -84,14 +85,14 @@ def with_saved_prompt_settings(args: DataArgument, tokenizer: Any) -> DataArgume
 def saved_prompt_settings(tokenizer: Any) -> dict[str, Any]:
     """The arguments that shape a prompt besides the template. They are saved in its config."""
     saved = saved_record(tokenizer, PROMPT_SETTINGS_KEY, _VERSION)
-    return {name: saved[name] for name in _PROMPTING if name in saved}
+    return {name: saved[name] for name in _PROMPT_SETTINGS if name in saved}
 
 
 def set_family_template(tokenizer: Any, name: str) -> None:
-    """Puts it on the tokenizer, so that it is saved with the result. One that is there stays."""
+    """Gives the family's template to a tokenizer that has none, so it is saved with the result."""
     family = TEMPLATE_FAMILIES.get(name)
     if tokenizer.chat_template:
-        if family and family.sign not in str(tokenizer.chat_template):
+        if family and family.marker not in str(tokenizer.chat_template):
             logger.warning(
                 f"The tokenizer's own chat template is used, and it is not of the family {name}. "
                 f"To replace it, set chat_template to {_path(family)}."
@@ -99,8 +100,8 @@ def set_family_template(tokenizer: Any, name: str) -> None:
         return
     if family is None:
         raise InputError(
-            f"The tokenizer has no chat template, and {name!r:.40} is no family that has one "
-            f"here. Use {', '.join(TEMPLATE_FAMILIES)}; or set chat_template to an instruct model's name."
+            f"The tokenizer has no chat template, and {name!r:.40} is not a known family. "
+            f"Use {', '.join(TEMPLATE_FAMILIES)}; or set chat_template to an instruct model's name."
         )
     text = resolve_path(_path(family)).read_text("utf-8")
     _check_tokens(tokenizer, name, family, text)
@@ -115,10 +116,10 @@ def _path(family: _Family) -> str:
 
 
 def _check_tokens(tokenizer: Any, name: str, family: _Family, text: str) -> None:
-    if lacking := [token for token in family.tokens if token not in tokenizer.get_added_vocab()]:
+    if missing := [token for token in family.tokens if token not in tokenizer.get_added_vocab()]:
         raise InputError(
             f"The {name} template writes special tokens that the tokenizer lacks. Add them with "
-            f"--new_special_tokens '{','.join(lacking)}', or use the family `default`."
+            f"--new_special_tokens '{','.join(missing)}', or use the family `default`."
         )
     for token in ("bos_token", "eos_token"):
         if token in text and getattr(tokenizer, token) is None:

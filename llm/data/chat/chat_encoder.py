@@ -18,12 +18,12 @@ from llm.data.schemas.transforms import THINKING_SWITCH, supervise_last_reply_on
 _TOOL_KEYS = {"tools", "tool_calls"}
 _OUR_KEYS = {"role", "content", "weight", "tool_call_id"}
 # A short row renders each reply with all that came before it, and is tokenized with other rows.
-_MOST_PLANNED_CHARACTERS = 200_000
-_MOST_TURNS_WITHOUT_ROOM = 8
+_MAX_PLANNED_CHARACTERS = 200_000
+_MAX_TURNS_WITHOUT_ROOM = 8
 
 
 class ChatEncoder(Encoder):
-    """Each reply follows the very tokens that inference builds for it."""
+    """Each reply is learned after exactly the prompt tokens that inference builds for it."""
 
     def __init__(self, tokenizer: Any, args: DataArgument, positions: int | None = None) -> None:
         super().__init__(tokenizer, args, positions)
@@ -32,7 +32,7 @@ class ChatEncoder(Encoder):
         self.has_thinking_switch = THINKING_SWITCH in self.template.names
 
     def _plan(self, row: Conversation) -> list[str]:
-        """Each reply's prompt, and then that prompt with the reply. None for a long row."""
+        """Each reply's prompt, and then that prompt with the reply. Empty for a long row."""
         if row.text is not None:
             return super()._plan(row)
         for part in (row.variables, *row.messages):
@@ -43,7 +43,7 @@ class ChatEncoder(Encoder):
                 )
         messages = self._messages(row)
         size = sum(len(message["content"]) + 20 for message in messages)
-        if size * sum(map(is_supervised, messages)) > _MOST_PLANNED_CHARACTERS:
+        if size * sum(map(is_supervised, messages)) > _MAX_PLANNED_CHARACTERS:
             return []
         return [
             text for part in _up_to_replies(messages) for text in self._render(part, row.variables)
@@ -57,10 +57,10 @@ class ChatEncoder(Encoder):
             rendered = zip(_up_to_replies(messages), texts[::2], texts[1::2], strict=True)
             turns = [self._turn(part, variables, both) for part, *both in rendered]
         else:
-            ends_within = self._ends_within(messages, variables)
-            turns = list(self._turns(messages, variables)) if ends_within else []
+            last_fits = self._last_turn_fits(messages, variables)
+            turns = list(self._turns(messages, variables)) if last_fits else []
         fits = bool(turns) and self._fits(turns)
-        shorten = self._oldest if self.lengths.long_rows == "balance" else self._newest
+        shorten = self._keep_oldest if self.lengths.long_rows == "balance" else self._keep_newest
         turns = turns if fits else shorten(messages, variables)
 
         keys = {key for message in row.messages for key in message} - _OUR_KEYS
@@ -73,15 +73,15 @@ class ChatEncoder(Encoder):
         return encoded
 
     def _drops_text_of_calls(self, messages: list[Message], variables: dict[str, Any]) -> bool:
-        def is_written(place: int) -> bool:
+        def is_written(index: int) -> bool:
             with suppress(RowError):  # an excerpt is quicker, if the template takes it
-                if self._writes(
-                    short := excerpt(messages, place, place), len(short) - 1, variables
+                if self._renders_content(
+                    short := excerpt(messages, index, index), len(short) - 1, variables
                 ):
                     return True
-            return self._writes(messages[: place + 1], place, variables)
+            return self._renders_content(messages[: index + 1], index, variables)
 
-        calls = (place for place in reply_indices(messages) if messages[place].get("tool_calls"))
+        calls = (index for index in reply_indices(messages) if messages[index].get("tool_calls"))
         return not all(map(is_written, calls))
 
     def _messages(self, row: Conversation) -> list[Message]:
@@ -92,7 +92,7 @@ class ChatEncoder(Encoder):
             for message in row.messages[: last_reply + 1]
         ]
 
-    def _oldest(self, messages: list[Message], variables: dict[str, Any]) -> list[Turn]:
+    def _keep_oldest(self, messages: list[Message], variables: dict[str, Any]) -> list[Turn]:
         """Keeps the replies from the start that fit, and what there is room for of the next."""
         turns: list[Turn] = []
         for turn in self._turns(messages, variables):
@@ -101,12 +101,12 @@ class ChatEncoder(Encoder):
                     turns.append(turn.first(fitting))
                 kept = sum(len(each.earlier) + 1 for each in turns)
                 part = messages[: reply_indices(messages)[kept] + 1]
-                shorten = self._cut if turns else self._newest
+                shorten = self._truncate_exchange if turns else self._keep_newest
                 return turns + shorten(supervise_last_reply_only(part), variables)
             turns.append(turn)
         return turns
 
-    def _newest(self, messages: list[Message], variables: dict[str, Any]) -> list[Turn]:
+    def _keep_newest(self, messages: list[Message], variables: dict[str, Any]) -> list[Turn]:
         """Keeps the system text, and the most exchanges from the end that fit, if any does."""
         starts = [i for i, message in enumerate(messages) if message["role"] == "user"] or [0]
         system = [message for message in messages[: starts[0]] if message["role"] != "assistant"]
@@ -116,10 +116,10 @@ class ChatEncoder(Encoder):
 
         has_greeting = len(system) < starts[0]  # then all exchanges are less than the whole
         counts = range(1, min(len(starts) + has_greeting, self.lengths.example))
-        if counts and not self._ends_within(newest(1), variables):
+        if counts and not self._last_turn_fits(newest(1), variables):
             counts = range(0)  # or each step of the search would tokenize a huge last exchange
         most = bisect.bisect(
-            counts, False, key=lambda n: not self._ends_within(newest(n), variables)
+            counts, False, key=lambda n: not self._last_turn_fits(newest(n), variables)
         )
         # Where a template drops old reasoning, an earlier turn may be longer than the last.
         for count in range(most, 0, -1):
@@ -127,12 +127,12 @@ class ChatEncoder(Encoder):
                 return turns
         if not self.lengths.cuts:
             return []
-        return self._cut(newest(1) if starts[1:] else messages, variables)
+        return self._truncate_exchange(newest(1) if starts[1:] else messages, variables)
 
     def _fits(self, turns: list[Turn]) -> bool:
         return all(turn.length <= self.lengths.example for turn in turns)
 
-    def _ends_within(self, messages: list[Message], variables: dict[str, Any]) -> bool:
+    def _last_turn_fits(self, messages: list[Message], variables: dict[str, Any]) -> bool:
         return self._fits([self._turn(messages, variables)])
 
     def _turns(self, messages: list[Message], variables: dict[str, Any]) -> Iterator[Turn]:
@@ -144,15 +144,22 @@ class ChatEncoder(Encoder):
             role, content = messages[index]["role"], messages[index]["content"]
             if role == "assistant":
                 break
-            if content.strip() not in prompt and not self._writes(messages[:-1], index, variables):
+            if content.strip() not in prompt and not self._renders_content(
+                messages[:-1], index, variables
+            ):
                 raise RowError(
                     f"the chat template leaves its {role} message out. Move that text, or set "
                     "chat_template"
                 )
         text = self.template.render(messages, variables, ask=False)
-        return [prompt, text if text.startswith(prompt) else prompt + self._spell_out(messages[-1])]
+        return [
+            prompt,
+            text if text.startswith(prompt) else prompt + self._reply_text(messages[-1]),
+        ]
 
-    def _writes(self, messages: list[Message], index: int, variables: dict[str, Any]) -> bool:
+    def _renders_content(
+        self, messages: list[Message], index: int, variables: dict[str, Any]
+    ) -> bool:
         """Whether a message's text, if it has any, reaches the model in some form."""
         if not messages[index]["content"].strip():
             return True
@@ -169,7 +176,7 @@ class ChatEncoder(Encoder):
     ) -> Turn:
         prompt_text, text = texts or self._render(messages, variables)
         prompt, whole = self.tokens(prompt_text), self.tokens(text)
-        # A token that spans the seam is one that inference can never produce.
+        # Inference can never produce a token that spans the end of the prompt.
         seamless = whole[: len(prompt)] == prompt
         reply = whole[len(prompt) :] if seamless else self.continuation(text[len(prompt_text) :])
         if self.frame.end_token is None:
@@ -180,7 +187,7 @@ class ChatEncoder(Encoder):
             end -= reply[::-1].index(self.frame.end_token)
         return Turn(prompt, reply[:end], reply[end:])
 
-    def _spell_out(self, reply: Message) -> str:
+    def _reply_text(self, reply: Message) -> str:
         """The reply's text, where the template rewrites the prompt once a reply follows it."""
         if reply.get("tool_calls") or reply.get("reasoning_content"):
             raise RowError(
@@ -196,7 +203,7 @@ class ChatEncoder(Encoder):
             content = content.removeprefix(opened).lstrip("\n")
         return self.frame.before + content + self.frame.after
 
-    def _cut(self, messages: list[Message], variables: dict[str, Any]) -> list[Turn]:
+    def _truncate_exchange(self, messages: list[Message], variables: dict[str, Any]) -> list[Turn]:
         """Shortens one exchange: the user's text to its share, then replies on the right."""
         turns = self._turns(messages, variables)
         end, excess = self._excess(first := next(turns), messages, variables)
@@ -206,7 +213,7 @@ class ChatEncoder(Encoder):
                 kept.append(turn)
             # A prompt may shrink as the template drops reasoning, but not after so many more turns.
             without_room = 0 if turn.reply else without_room + 1
-            if without_room == _MOST_TURNS_WITHOUT_ROOM:
+            if without_room == _MAX_TURNS_WITHOUT_ROOM:
                 break
         return kept
 
@@ -235,5 +242,9 @@ class ChatEncoder(Encoder):
         return end, excess if excess < text else 0
 
 
+def make_encoder(tokenizer: Any, args: DataArgument, positions: int | None = None) -> Encoder:
+    return (ChatEncoder if tokenizer.chat_template else Encoder)(tokenizer, args, positions)
+
+
 def _up_to_replies(messages: list[Message]) -> Iterator[list[Message]]:
-    return (messages[: place + 1] for place in reply_indices(messages))
+    return (messages[: index + 1] for index in reply_indices(messages))

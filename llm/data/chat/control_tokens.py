@@ -56,7 +56,7 @@ class ControlTokens:
         return value
 
     def without_end(self, document: str) -> str:
-        """For a document that will get an end token. One that spells it last means just that."""
+        """Removes a final EOS spelling from a document, since the real token will be appended."""
         return document.removesuffix(self._end) or document
 
     def is_escaped(self, text: str) -> bool:
@@ -109,7 +109,7 @@ def _template_text(tokenizer: Any) -> str:
 
 
 def _pattern(spellings: Iterable[str]) -> re.Pattern[str]:
-    """Matches each spelling up to where it is broken. One character has no other spelling."""
+    """Matches each spelling up to its break. A token of one character cannot be broken."""
     branches = []
     # A break that is in the text itself is broken too. Of two with one start, the shorter counts.
     for text in sorted({BREAK, *spellings}, key=lambda text: (len(text), text)):

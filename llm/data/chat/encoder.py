@@ -2,13 +2,12 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from llm.arguments import DataArgument
 from llm.data.chat.control_tokens import ControlTokens, continuation, encode_escaped
-from llm.data.chat.templates import PLACEHOLDER
 from llm.data.formats.rows import RowError
 from llm.data.lengths import LengthLimits
 from llm.data.long_texts import (
@@ -18,12 +17,13 @@ from llm.data.long_texts import (
     encode_in_pieces,
     encode_texts,
     plain_encoder,
+    special_tokens_around,
 )
 from llm.data.schemas.row_schema import Conversation
 from llm.data.schemas.transforms import apply_prompt_settings
 from llm.errors import InputError
 
-_REMEMBERED_PIECES = 256
+_CACHED_PIECES = 256
 SPELLS_CONTROL = "a control token's spelling is kept as text, since already_templated is not set"
 LOOKS_TEMPLATED = "a row starts with a control token's spelling"
 
@@ -38,7 +38,7 @@ class EncodedRow:
 
 
 class Encoder:
-    """Each prompt, then its reply and the end token."""
+    """The encoder without a chat template: each prompt, then its reply and the EOS token."""
 
     # The date that the tokens depend on, if any.
     day: str | None = None
@@ -50,12 +50,11 @@ class Encoder:
         self.lengths = LengthLimits.of(args, tokenizer, positions)
         self.controls = ControlTokens(tokenizer, args.already_templated)
         self.fallbacks: set[str] = set()
-        self._known: dict[str, Tokens] = {}
-        # A row's texts start alike, so most pieces of a long one come again.
-        self._remembering: Encode | None = None
+        self._batch_encoded: dict[str, Tokens] = {}
+        # A row's texts share their start, so most pieces of a long one are tokenized repeatedly.
+        self._cached_encode: Encode | None = None
         # What the tokenizer puts in front of a text, such as BOS.
-        bare, dressed = self.tokens(PLACEHOLDER), tokenizer.encode(PLACEHOLDER)
-        self.start_tokens = dressed[: dressed.index(bare[0])]
+        self.start_tokens = special_tokens_around(tokenizer)[0]
 
     def encode(self, rows: Sequence[Conversation]) -> list[EncodedRow | RowError]:
         """Tokenizes the rows' texts in one call, which runs on every core."""
@@ -64,23 +63,27 @@ class Encoder:
             self._escaped(apply_prompt_settings(row, self.args, self.has_thinking_switch))
             for row in rows
         ]
-        plans = [self._attempt(self._plan, row) for row in rows]
-        texts = list(dict.fromkeys(text for plan in plans for text in self._texts(plan)))
+        plans = [self._result_or_error(self._plan, row) for row in rows]
+        texts = list(
+            dict.fromkeys(text for plan in plans if isinstance(plan, list) for text in plan)
+        )
         texts = [text for text in texts if not self.controls.is_escaped(text)]
-        self._known = dict(zip(texts, encode_texts(self.tokenizer, texts), strict=True))
-        self._remembering = functools.lru_cache(_REMEMBERED_PIECES)(plain_encoder(self.tokenizer))
+        self._batch_encoded = dict(zip(texts, encode_texts(self.tokenizer, texts), strict=True))
+        self._cached_encode = functools.lru_cache(_CACHED_PIECES)(plain_encoder(self.tokenizer))
         try:
             return [
-                plan if isinstance(plan, RowError) else self._attempt(self._finish, row, plan)
+                plan
+                if isinstance(plan, RowError)
+                else self._result_or_error(self._finish, row, plan)
                 for row, plan in zip(rows, plans, strict=True)
             ]
         finally:
-            self._known, self._remembering = {}, None
+            self._batch_encoded, self._cached_encode = {}, None
 
     def tokens(self, text: str) -> Tokens:
         """A control token's spelling becomes that token, unless the text was escaped."""
-        if text in self._known:
-            return list(self._known[text])
+        if text in self._batch_encoded:
+            return list(self._batch_encoded[text])
         if self.controls.is_escaped(text):
             return encode_escaped(self._tokens, text)
         return self._tokens(text)
@@ -97,7 +100,7 @@ class Encoder:
         return (
             encode(text)
             if len(text) <= PIECE_CHARACTERS
-            else encode_in_pieces(self._remembering or encode, text)
+            else encode_in_pieces(self._cached_encode or encode, text)
         )
 
     def _escaped(self, row: Conversation) -> Conversation:
@@ -126,15 +129,11 @@ class Encoder:
         return self.tokenizer.eos_token_id
 
     @staticmethod
-    def _attempt(work: Any, *inputs: Any) -> Any:
+    def _result_or_error(work: Any, *inputs: Any) -> Any:
         try:
             return work(*inputs)
         except RowError as error:
             return error
-
-    @staticmethod
-    def _texts(plan: list[str] | RowError) -> Iterable[str]:
-        return () if isinstance(plan, RowError) else plan
 
     def _plan(self, row: Conversation) -> list[str]:
         """The texts that `_encode` starts from."""
@@ -166,18 +165,18 @@ class Encoder:
             else self.start_tokens + text
         )
         tokens += [] if tokens[-1:] == [self.eos] else [self.eos]
-        # A window would part a rendered conversation's reply from its question.
+        # A window would separate a rendered conversation's reply from its question.
         is_chat = self.controls.already_templated and self.controls.opens(row.text)
         size = self.lengths.example if is_chat else self.lengths.window
         return EncodedRow(self._windows(tokens, size), truncated=False)
 
     def _windows(self, tokens: Tokens, size: int) -> list[tuple[Tokens, list[bool]]]:
         """Each starts with BOS and the token before it, so that every token is learned once."""
-        opening = self.start_tokens if size > len(self.start_tokens) + 1 else []
+        start_tokens = self.start_tokens if size > len(self.start_tokens) + 1 else []
         windows = [(tokens[:size], [True] * min(size, len(tokens)))]
-        given = len(opening) + 1
+        given = len(start_tokens) + 1
         for start in range(size, len(tokens), size - given):
-            window = opening + tokens[start - 1 : start + size - given]
+            window = start_tokens + tokens[start - 1 : start + size - given]
             windows.append((window, [False] * given + [True] * (len(window) - given)))
         return windows
 
@@ -210,7 +209,7 @@ class Encoder:
 
 
 def prompt_share(prompt: int, reply: int, room: int) -> int:
-    """The prompt's part of the room. A side below half of it stays whole, or else both shrink."""
+    """The prompt's share of `room`. A side under half of it stays whole, or both shrink."""
     if 2 * reply < room:
         return room - reply
     if 2 * prompt < room:

@@ -7,13 +7,13 @@ from typing import Any
 
 from llm.arguments import DataArgument
 from llm.data.chat.base_templates import saved_prompt_settings
-from llm.data.chat.chat_encoder import ChatEncoder
-from llm.data.chat.encoder import EncodedRow, Encoder, Tokens
+from llm.data.chat.chat_encoder import make_encoder
+from llm.data.chat.encoder import EncodedRow, Tokens
 from llm.data.formats.rows import RowError
 from llm.data.lengths import NO_LIMIT, LengthLimits
 from llm.data.schemas.row_schema import Conversation
 
-_STAND_IN = {"role": "assistant", "content": "x"}
+_DUMMY_REPLY = {"role": "assistant", "content": "x"}
 
 
 @dataclass(frozen=True)
@@ -22,15 +22,16 @@ class Prompt:
     # The reply that the row came with, if any.
     reference: str | None = None
     truncated: bool = False
-    # Whether the reply goes on in the middle of a text.
+    # Whether the model continues plain text, instead of starting a reply.
     continues_text: bool = False
 
 
 class PromptBuilder:
-    """A prompt of up to `limit` tokens stays whole. A longer one loses its oldest exchanges.
+    """Builds prompts for generation.
 
-    It is then brought down to `shortened` if that is possible, to leave room for the reply. Its
-    last question is cut only with `cuts`.
+    A prompt of up to `limit` tokens stays whole. A longer one loses its oldest exchanges, down to
+    `shortened` tokens if possible, to leave room for the reply. With `cuts`, its last question may
+    be truncated too.
     """
 
     def __init__(
@@ -40,22 +41,22 @@ class PromptBuilder:
         shortened: int | None = None,
         cuts: bool = False,
     ) -> None:
-        kind = ChatEncoder if tokenizer.chat_template else Encoder
+
         settings: dict[str, Any] = saved_prompt_settings(tokenizer) | {"mask_history": True}
         self.limit, self.shortened, self.cuts = limit, shortened or limit, cuts
-        self.encoder = kind(tokenizer, DataArgument(**settings), NO_LIMIT)
+        self.encoder = make_encoder(tokenizer, DataArgument(**settings), NO_LIMIT)
         # The stand-in reply must not take any of the prompt's room.
         (trial,) = self.encoder.encode(
-            [Conversation([{"role": "user", "content": "x"}, _STAND_IN])]
+            [Conversation([{"role": "user", "content": "x"}, _DUMMY_REPLY])]
         )
         self._reply = sum(trial.sequences[-1][1]) if isinstance(trial, EncodedRow) else 0
 
     def build(self, rows: Sequence[Conversation]) -> list[Prompt | RowError]:
         """A conversation's last reply, if it ends with one, is left for the model to write."""
-        chats = [self._asking(row) for row in rows if row.text is None]
+        chats = [self._with_dummy_reply(row) for row in rows if row.text is None]
         encoded = iter(map(self._with_room, chats, self._encode(chats, self.limit)))
         return [
-            self._prompt(row, next(encoded)) if row.text is None else self._continued(row.text)
+            self._prompt(row, next(encoded)) if row.text is None else self._text_prompt(row.text)
             for row in rows
         ]
 
@@ -82,10 +83,10 @@ class PromptBuilder:
             "it, or set long_rows to truncate"
         )
 
-    def _asking(self, row: Conversation) -> Conversation:
+    def _with_dummy_reply(self, row: Conversation) -> Conversation:
         is_answered = row.messages[-1]["role"] == "assistant" and len(row.messages) > 1
         asked = row.messages[:-1] if is_answered else row.messages
-        return dataclasses.replace(row, messages=[*asked, _STAND_IN])
+        return dataclasses.replace(row, messages=[*asked, _DUMMY_REPLY])
 
     def _prompt(self, row: Conversation, encoded: EncodedRow | RowError) -> Prompt | RowError:
         if isinstance(encoded, RowError):
@@ -101,13 +102,13 @@ class PromptBuilder:
         reference = last["content"] if last["role"] == "assistant" else None
         return Prompt(tokens[: supervised.index(True)], reference, encoded.truncated)
 
-    def _continued(self, text: str) -> Prompt | RowError:
+    def _text_prompt(self, text: str) -> Prompt | RowError:
         """Plain text gets no template. If it is cut, it keeps its end."""
-        opening, tokens = self.encoder.start_tokens, self.encoder.text_tokens(text)
-        tokens = tokens[len(opening) :] if tokens[: len(opening)] == opening else tokens
-        if len(opening) + len(tokens) <= self.limit:
-            return Prompt(opening + tokens, continues_text=True)
+        start, tokens = self.encoder.start_tokens, self.encoder.text_tokens(text)
+        tokens = tokens[len(start) :] if tokens[: len(start)] == start else tokens
+        if len(start) + len(tokens) <= self.limit:
+            return Prompt(start + tokens, continues_text=True)
         if not self.cuts:
             return self._too_long()
-        kept = tokens[len(opening) - self.shortened :]
-        return Prompt(opening + kept, truncated=True, continues_text=True)
+        kept = tokens[len(start) - self.shortened :]
+        return Prompt(start + kept, truncated=True, continues_text=True)

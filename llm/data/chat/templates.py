@@ -16,17 +16,15 @@ from llm.data.formats.rows import RowError
 from llm.data.schemas.messages import Message
 from llm.errors import InputError, first_line
 
-# Stands for a message's content, to show what the template puts around it.
+# Stands in for a message's content, to show what the template puts around it.
 PLACEHOLDER = "QzSculler7Mark"
 
 _REPLACED_END, _REPLACED_END_VERSION = "sculler_replaced_end", 1
 _CLOCK = re.compile(r"""strftime_now\(\s*(['"])([^'"\\]*)\1\s*\)""")
 
 
-def set_chat_template(tokenizer: Any, choice: str | None) -> None:
+def set_chat_template(tokenizer: Any, choice: str) -> None:
     """Puts the chosen template on the tokenizer, so that it is saved with the result."""
-    if choice is None:
-        return
     if choice.lower() == "none":
         tokenizer.chat_template = None
         return
@@ -77,13 +75,13 @@ class ReplyFrame:
 
 
 class ChatTemplate:
-    """The tokenizer's template, with its clock stopped so that a resumed run has the same text."""
+    """The tokenizer's template, with a fixed date so that a resumed run renders the same text."""
 
     def __init__(self, tokenizer: Any, day: str | None = None) -> None:
         self.tokenizer = tokenizer
         source = str(without_defaults(tokenizer.chat_template))
         self.day = (day or date.today().isoformat()) if "strftime_now" in source else None
-        # A row's variables must never pass for the tokenizer's own settings.
+        # A row's variables must never be taken as options of apply_chat_template.
         reserved = {*inspect.signature(tokenizer.apply_chat_template).parameters, "messages"}
         self.names = set(re.findall(r"\w+", source)) - (reserved - {"tools", "documents"})
         self._texts: dict[bool, str] = {}

@@ -10,7 +10,7 @@ from llm.data.formats.rows import RowError
 from llm.data.long_texts import Tokens
 from llm.data.schemas.messages import Message, is_supervised
 
-# So many replies are always rendered with their whole history.
+# This many replies are always rendered with their whole history.
 _FIRST_REPLIES = 8
 _OPENING_MESSAGES, _OPENING_CHARACTERS = 8, 200
 
@@ -25,11 +25,13 @@ class Span(NamedTuple):
 
 @dataclass
 class Turn:
+    """A reply's tokens, up to its end token, and the prompt that they follow."""
+
     prompt: Tokens
     reply: Tokens
     # What the template writes after the end token. The model never has to produce it.
     tail: Tokens
-    # The turns before it that it also stands for, in order.
+    # Earlier replies inside its prompt that are supervised too, in order.
     earlier: list[Span] = field(default_factory=list)
 
     @property
@@ -37,7 +39,7 @@ class Turn:
         return len(self.prompt) + len(self.reply)
 
     def first(self, count: int) -> "Turn":
-        """The turn that stands for only so many of its replies."""
+        """This turn, cut after the first `count` of its replies."""
         if count > len(self.earlier):
             return self
         *earlier, (start, end, tail) = self.earlier[:count]
@@ -63,50 +65,50 @@ MakeTurn = Callable[[list[Message]], Turn]
 
 
 def reply_indices(messages: Sequence[Message]) -> list[int]:
-    return [place for place, message in enumerate(messages) if is_supervised(message)]
+    return [index for index, message in enumerate(messages) if is_supervised(message)]
 
 
 def excerpt(messages: list[Message], start: int, end: int) -> list[Message]:
     """The messages from the reply at `start` to `end`, behind a short form of the opening."""
-    opening: list[Message] = []
+    head: list[Message] = []
     for message in messages[: min(start, _OPENING_MESSAGES)]:
-        if message["role"] == "assistant" and opening and opening[-1]["role"] == "user":
+        if message["role"] == "assistant" and head and head[-1]["role"] == "user":
             break
-        opening.append(message | {"content": message["content"][:_OPENING_CHARACTERS]})
-    return opening + messages[start : end + 1]
+        head.append(message | {"content": message["content"][:_OPENING_CHARACTERS]})
+    return head + messages[start : end + 1]
 
 
 def all_turns(messages: list[Message], make: MakeTurn) -> Iterator[Turn]:
-    """Turns that stand for every reply, in order.
+    """Turns that together cover every reply, in order.
 
     Rendering each reply with its whole history would take quadratic time. So a run of replies is
     built up from short excerpts, and its last reply is rendered whole to confirm the run. Runs
     double in length. A run that is not confirmed is rendered reply by reply.
     """
-    places = reply_indices(messages)
-    for place in places[:_FIRST_REPLIES]:
-        yield (turn := make(messages[: place + 1]))
+    indices = reply_indices(messages)
+    for index in indices[:_FIRST_REPLIES]:
+        yield (turn := make(messages[: index + 1]))
     done = _FIRST_REPLIES
-    while done < len(places):
-        guess = _extended(turn, messages, places, done, make)
-        run = places[done : done + 1 + (len(guess.earlier) if guess else 0)]
+    while done < len(indices):
+        guess = _extended(turn, messages, indices, done, make)
+        run = indices[done : done + 1 + (len(guess.earlier) if guess else 0)]
         turn = make(messages[: run[-1] + 1])
         if guess and dataclasses.replace(guess, earlier=[]) == turn:
             yield guess
         else:
-            yield from (make(messages[: place + 1]) for place in run[:-1])
+            yield from (make(messages[: index + 1]) for index in run[:-1])
             yield turn
         done += len(run)
 
 
 def _extended(
-    turn: Turn, messages: list[Message], places: list[int], done: int, make: MakeTurn
+    turn: Turn, messages: list[Message], indices: list[int], done: int, make: MakeTurn
 ) -> Turn | None:
     """Adds up to `done` more replies to the last of those `done`, while each only adds tokens."""
     tokens, spans = turn.prompt + turn.reply, list[Span]()
     with suppress(RowError):  # a template may refuse an excerpt, and still take the whole
-        for number in range(done, min(2 * done, len(places))):
-            start, end = places[number - 1], places[number]
+        for number in range(done, min(2 * done, len(indices))):
+            start, end = indices[number - 1], indices[number]
             before, after = (make(excerpt(messages, start, last)) for last in (start, end))
             if after.prompt[: before.length] != before.prompt + before.reply:
                 break

@@ -45,7 +45,7 @@ def read_rows(
         if file.peek(4).startswith(b"PAR1"):
             yield from parquet_rows(path, file)
             return
-        # Bytes that do not decode travel on, to be reported with their line.
+        # Bytes that do not decode are kept, so that the error can name their line.
         text = _as_text(path, file, encoding, "surrogateescape")
         if not (start := text.read(_HEAD).lstrip("\ufeff \t\r\n")):
             return
@@ -64,7 +64,7 @@ def read_text(path: Path, encoding: str | None) -> str:
 
 
 def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
-    """Bytes that do not decode travel on, to be reported with their line."""
+    """Bytes that do not decode are kept, so that the error can name their line."""
     with _reading(path) as file:
         text = _as_text(path, file, encoding, "surrogateescape")
         yield text.readline().removeprefix(BOM)

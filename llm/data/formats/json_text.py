@@ -161,5 +161,5 @@ class _Values:
     def _broken(self, cause: str) -> InputError:
         return InputError(
             f"{self.path}, line {self.line}: {cause}. This cannot be skipped, since the next "
-            "row's start is unknown. Mend the file."
+            "row's start is unknown. Fix the file."
         )

@@ -23,7 +23,7 @@ class RowTooLargeError(RowError):
 
 
 class SkippedLine(NamedTuple):
-    """Something in a file that is no row, and that the user should hear of."""
+    """A line that is not a row, such as a repeated header. The user is told about it."""
 
     remark: str
 
@@ -32,7 +32,7 @@ class Row(NamedTuple):
     line: int  # 0 in a format without lines
     # JSON text is left for a worker to parse.
     content: str | dict[str, Any] | RowError | SkippedLine
-    item: int = 0  # its place in an array or a table, where the line does not tell it
+    item: int = 0  # its number in an array or a table, counting from 1
     file: int = 0
     number: int = 0  # among all the rows of its source
 
@@ -61,25 +61,31 @@ def check_decoded(text: str) -> None:
         raise RowError(f"its bytes do not decode as text. {SET_ENCODING}")
 
 
+def check_whole_characters(text: str) -> None:
+    """JSON can spell half of a surrogate pair, which no tokenizer takes."""
+    if not (text.isascii() or is_decoded(text)):
+        raise RowError(r"it has half of a character, such as \ud83d. Remove that")
+
+
 def check_depth(value: Any) -> None:
     if is_too_deep(value):
         raise RowError(TOO_DEEP)
 
 
 def in_chunks(
-    rows: Iterable[Row], most: int, characters: int, skips_bad: bool
+    rows: Iterable[Row], max_rows: int, max_characters: int, skips_bad: bool
 ) -> Iterator[list[Row]]:
-    """Groups rows, so that a run's work is about the same whatever their size."""
-    run: list[Row] = []
+    """Groups rows, so that a chunk's work is about the same whatever their size."""
+    chunk: list[Row] = []
     size = 0
     for row in rows:
-        run.append(row)
+        chunk.append(row)
         if isinstance(row.content, RowTooLargeError) and not skips_bad:
             break  # the rest of it may be endless
         parts = row.content.values() if isinstance(row.content, dict) else [row.content]
         size += sum(len(str(part)) for part in parts)
-        if len(run) == most or size > characters:
-            yield run
-            run, size = [], 0
-    if run:
-        yield run
+        if len(chunk) == max_rows or size > max_characters:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk

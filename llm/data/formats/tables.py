@@ -14,18 +14,18 @@ HeaderTest = Callable[[Sequence[str]], bool]
 
 _DELIMITERS = ",;\t|"
 _HEADER_LINES = 50
-_LONGEST_HEADER = 2**16
+_MAX_HEADER_CHARACTERS = 2**16
 
 
 class NoHeaderError(InputError):
-    """The file is text, but no table."""
+    """The file is text, but not a table."""
 
 
 class _Header(NamedTuple):
     line: int  # 0 where the file has none
     names: list[str]
     delimiter: str
-    # Whether a space follows each delimiter, and so is no part of a cell.
+    # Whether a space follows each delimiter, and so is not part of a cell.
     spaced: bool
 
 
@@ -68,7 +68,9 @@ def _find_header(
 ) -> _Header:
     found = []
     for (number, line), delimiter in itertools.product(enumerate(top, 1), usual + _DELIMITERS):
-        if len(line) < _LONGEST_HEADER and not line.startswith("|"):  # Markdown pads its cells
+        if len(line) < _MAX_HEADER_CHARACTERS and not line.startswith(
+            "|"
+        ):  # Markdown pads its cells
             (cells,) = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
             if is_header(names := [cell.strip() for cell in cells]):
                 spaced = 0 < line.count(delimiter + " ") == line.count(delimiter)
@@ -80,7 +82,7 @@ def _find_header(
         if not all(map(rows.is_decoded, top)):
             raise InputError(f"{path} does not decode as text. {rows.SET_ENCODING}.")
         raise NoHeaderError(
-            f"{path} is no JSON, and has no header with columns that we know, such as "
+            f"{path} is not JSON, and has no header with known columns, such as "
             f"`prompt,completion` or `text`. It starts with {first!r:.120}. Add a header, or "
             'name your own columns: --columns \'{"prompt": "NAME", "response": "NAME"}\'.'
         )

@@ -12,14 +12,14 @@ from llm.data.formats.rows import Row, RowError, check_decoded
 from llm.data.formats.tables import NoHeaderError
 from llm.data.schemas.messages import normalize_key
 from llm.data.sources.folders import MARKUP_SUFFIXES, PLAIN_SUFFIXES, corpus_splits
-from llm.data.sources.source import Source, find_sources, split_sources
+from llm.data.sources.source import Source, find_sources, is_saved_dataset, split_sources
 from llm.data.sources.split_names import HELD_OUT, group_by_split
 from llm.errors import InputError
 
 logger = logging.getLogger(__name__)
 
 # A longer document is ended at its next line, so that no file is ever held whole.
-_LONGEST = 2**20
+_MAX_DOCUMENT_CHARACTERS = 2**20
 
 
 def find_corpus(name: str, subset: str | None = None) -> dict[str, Source]:
@@ -27,8 +27,7 @@ def find_corpus(name: str, subset: str | None = None) -> dict[str, Source]:
     if fault := data_fault(name):
         raise InputError(f"{name!r}: {fault}")
     path = resolve_path(name) / (subset or "")
-    is_saved = any((path / file).is_file() for file in ("state.json", "dataset_dict.json"))
-    if path.is_dir() and not is_saved:
+    if path.is_dir() and not is_saved_dataset(path):
         splits = split_sources(str(path), corpus_splits(path))
     else:
         splits = find_sources(name, subset)
@@ -62,7 +61,7 @@ def corpus_rows(
 ) -> Iterator[Row]:
     """`unit` is what a document of running text is: a `paragraph` or a `line`.
 
-    A file of markup, whose blank lines only part headings from text, is one paragraph.
+    A file of markup, whose blank lines only separate headings from text, is one paragraph.
     """
     if source.table is not None:
         yield from dataset_rows(source.label, source.table)
@@ -79,7 +78,7 @@ def corpus_rows(
             yield from (row._replace(file=number) if number else row for row in rows)
         except NoHeaderError:
             raise InputError(
-                f"{path} is no JSON, and has no header with {', '.join(keys)}. Set json_keys; or, "
+                f"{path} is not JSON, and has no header with {', '.join(keys)}. Set json_keys; or, "
                 "if it is running text, end its name in .txt."
             ) from None
 
@@ -104,7 +103,7 @@ def _documents(path: Path, key: str, encoding: str | None, unit: str) -> Iterato
             lines.append(line)
             size += len(line)
         is_end = unit == "line" or (unit == "paragraph" and not line.strip())
-        if lines and (is_end or size > _LONGEST):
+        if lines and (is_end or size > _MAX_DOCUMENT_CHARACTERS):
             yield _document(first, key, lines)
             lines, size = [], 0
     if lines:

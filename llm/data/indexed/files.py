@@ -14,16 +14,16 @@ from numpy.typing import NDArray
 from llm.errors import InputError, first_line
 
 _MAGIC = b"MMIDIDX\0\0"
-# The magic, the version, the tokens' type, the sequences, and the documents' borders.
+# The magic, the version, the tokens' type, the sequences, and the document boundaries.
 _HEADER = struct.Struct("<9sQBQQ")
 # 6 and 7 are floats. 9 and 10 are PaddleNLP's.
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<u8"}
 _BLOCK = 2**22
-_AGAIN = "Copy it again, or run `sculler preprocess`"
+_ADVICE = "Copy it again, or run `sculler preprocess`"
 
 
 def prefix_of(path: Path) -> Path | None:
-    """The prefix that this is, or is a file of."""
+    """The data set's prefix, given that prefix or one of its files."""
     if not (name := path.name):
         return None
     for ending in (".bin", ".idx", "_ids.npy", "_idx.npz", ""):
@@ -52,10 +52,10 @@ class IndexedFile:
             self._open_old() if is_old else self._open()
             self._check()
         except FileNotFoundError as error:
-            raise InputError(f"{error.filename} is missing. {_AGAIN}.") from None
+            raise InputError(f"{error.filename} is missing. {_ADVICE}.") from None
         except (OSError, ValueError, KeyError, EOFError, struct.error) as error:
             raise InputError(
-                f"{self.files[0]} cannot be used: {first_line(error)}. {_AGAIN}."
+                f"{self.files[0]} cannot be used: {first_line(error)}. {_ADVICE}."
             ) from None
 
     def __len__(self) -> int:
@@ -79,10 +79,10 @@ class IndexedFile:
             head = file.read(_HEADER.size)
         if not head.startswith(_MAGIC):
             raise ValueError("it is not in Megatron's mmap format")
-        _, version, code, count, borders = _HEADER.unpack(head)
+        _, version, code, count, boundaries = _HEADER.unpack(head)
         if version != 1 or code not in _TYPES:
             raise ValueError(f"it has version {version} and type {code}, not 1 and an integer type")
-        size, needed = index.stat().st_size, _HEADER.size + 12 * count + 8 * borders
+        size, needed = index.stat().st_size, _HEADER.size + 12 * count + 8 * boundaries
         if size < needed:
             raise ValueError(f"it is cut short, at {size:,} of {needed:,} bytes")
         kind = np.dtype(_TYPES[code])
@@ -117,11 +117,11 @@ def token_type(vocabulary: int) -> np.dtype[Any]:
 
 
 def mode_like(sources: Iterable[Path]) -> int:
-    """For a new file that only those may read who may read all of these."""
+    """A mode for a derived file, which only those who can read every source can read."""
     mode = 0o666
     for source in sources:
         own = source.stat().st_mode
-        mode &= 0o600 | 0o060 * bool(own & stat.S_IRGRP) | 0o006 * bool(own & stat.S_IROTH)
+        mode &= 0o600 | (0o060 if own & stat.S_IRGRP else 0) | (0o006 if own & stat.S_IROTH else 0)
     return mode
 
 

@@ -1,4 +1,4 @@
-"""Tokenizes a corpus into indexed files, a run of rows at a time."""
+"""Tokenizes a corpus into indexed files, a chunk of rows at a time."""
 
 import functools
 import itertools
@@ -18,13 +18,12 @@ from llm.data.account import RowAccount
 from llm.data.chat.control_tokens import ControlTokens, encode_escaped
 from llm.data.chat.encoder import SPELLS_CONTROL
 from llm.data.formats.json_text import record_of
-from llm.data.formats.rows import Row, RowError, SkippedLine, in_chunks, is_decoded
+from llm.data.formats.rows import Row, RowError, SkippedLine, check_whole_characters, in_chunks
 from llm.data.indexed.documents import corpus_rows
 from llm.data.indexed.files import IndexedWriter, mode_like, token_type
 from llm.data.indexed.provenance import META_SUFFIX, provenance_of
 from llm.data.long_texts import (
     PIECE_CHARACTERS,
-    encode_documents,
     encode_texts,
     special_tokens_around,
 )
@@ -37,12 +36,12 @@ from llm.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-_RUN_ROWS, _RUN_CHARACTERS = 2048, 2**19
+_CHUNK_ROWS, _CHUNK_CHARACTERS = 2048, 2**19
 
 
 @dataclass
-class _Tokens:
-    """A run of rows. For each key, all of its tokens and each document's length."""
+class _TokenizedChunk:
+    """A chunk of rows. For each key, all of its tokens and each document's length."""
 
     columns: list[tuple[NDArray[Any], NDArray[Any]]] = field(default_factory=list)
     account: RowAccount = field(default_factory=RowAccount)
@@ -52,7 +51,7 @@ class _Tokens:
 def preprocess(
     sources: Sequence[Source], args: PreprocessArgument, tokenizer: Any, prefixes: Sequence[Path]
 ) -> RowAccount:
-    """Writes the files of each key. The caller sees to it that they appear whole."""
+    """Writes the files of each key. The caller makes them appear atomically."""
     if args.append_eod and tokenizer.eos_token_id is None:
         raise InputError("The tokenizer has no token to end a document with. Set eod_token.")
     kind, total = token_type(len(tokenizer)), RowAccount()
@@ -65,20 +64,14 @@ def preprocess(
             account = RowAccount()
             work = functools.partial(_tokenize, args, tokenizer, controls, source)
             rows = corpus_rows(source, args.keys, args.encoding, args.text_documents)
-            for run in raising_row_errors(
-                parallel_map(
-                    work,
-                    in_chunks(rows, _RUN_ROWS, _RUN_CHARACTERS, args.skip_bad_rows),
-                    args.processes,
-                    "workers",
-                ),
-                source.label,
-            ):
-                for writer, column in zip(writers, run.columns, strict=True):
+            chunks = in_chunks(rows, _CHUNK_ROWS, _CHUNK_CHARACTERS, args.skip_bad_rows)
+            tokenized = parallel_map(work, chunks, args.processes, "workers")
+            for chunk in raising_row_errors(tokenized, source.label):
+                for writer, column in zip(writers, chunk.columns, strict=True):
                     writer.add(*column)
                 before, every = total.read + account.read, args.log_interval
-                account.add(run.account)
-                bar.update(run.account.read)
+                account.add(chunk.account)
+                bar.update(chunk.account.read)
                 if every and (now := total.read + account.read) // every > before // every:
                     logger.info(f"{now:,} rows, {total.tokens + account.tokens:,} tokens")
             logger.info(f"{source.label}: {account.balance()}; {account.tokens:,} tokens")
@@ -102,8 +95,8 @@ def _tokenize(
     controls: ControlTokens,
     source: Source,
     rows: list[Row],
-) -> _Tokens:
-    result, kept = _Tokens(), []
+) -> _TokenizedChunk:
+    result, kept = _TokenizedChunk(), []
     account = result.account
     for row in rows:
         place = functools.partial(source.place, row.file, row.line, row.item)
@@ -153,8 +146,7 @@ def _texts(record: Any, keys: Sequence[str]) -> list[str]:
         if value is None and normalize_key(key) not in map(normalize_key, record) and record:
             raise RowError(f"it has no `{key}`, only {', '.join(record):.100}. Set json_keys")
         texts.append("" if value is None else as_text(value, f"`{key}`"))
-        if not (texts[-1].isascii() or is_decoded(texts[-1])):
-            raise RowError(r"it has half of a character, such as \ud83d. Remove that")
+        check_whole_characters(texts[-1])
     return texts
 
 
@@ -173,7 +165,8 @@ def _documents(tokenizer: Any, controls: ControlTokens, texts: list[str]) -> lis
 def _encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
     """With what the tokenizer adds to a text, such as BOS, as in Megatron."""
     if any(len(text) > PIECE_CHARACTERS for text in texts):
-        return encode_documents(tokenizer, texts)
+        before, after = special_tokens_around(tokenizer)
+        return [before + tokens + after for tokens in encode_texts(tokenizer, texts)]
     if not type(tokenizer).__module__.startswith("transformers.") or not tokenizer.is_fast:
         return [tokenizer.encode(text, verbose=False) for text in texts]
     backend = tokenizer.backend_tokenizer  # its offsets would take a fifth of the time

@@ -23,14 +23,14 @@ logger = logging.getLogger(__name__)
 
 VERSION = 1
 # Later passes over so few documents are quicker to shuffle again than to save.
-_LEAST_CACHED = 100_000
+_MIN_CACHED = 100_000
 
 # A sample's tokens, a piece for each document in it. The last token is only a target.
 Sample = list[NDArray[Any]]
 
 
 class IndexCache:
-    """Arrays of int64, by a hash of all that they follow from. It is safe to delete.
+    """Caches int64 arrays under a hash of their inputs. The folder is safe to delete.
 
     A file ends with a checksum, so one that was damaged is built again.
     """
@@ -39,8 +39,8 @@ class IndexCache:
         self.folder, self.mode = folder, mode
         self.fallbacks: list[str] = []
 
-    def get(self, facts: Sequence[Any], build: Callable[[], NDArray[Any]]) -> NDArray[Any]:
-        key = hashlib.sha256(str([VERSION, *facts]).encode()).hexdigest()[:32]
+    def get(self, inputs: Sequence[Any], build: Callable[[], NDArray[Any]]) -> NDArray[Any]:
+        key = hashlib.sha256(str([VERSION, *inputs]).encode()).hexdigest()[:32]
         file = self.folder / f"{key}.index"
         with suppress(OSError, ValueError):
             saved = np.memmap(file, "<i8", "r")
@@ -95,8 +95,8 @@ class SampleWindows:
         return max(self.count, 0)
 
     def __getitem__(self, number: int) -> Sample:
-        which, within = divmod(number, self.count)
-        index, size = self._index(which), len(self.lengths)
+        epoch, within = divmod(number, self.count)
+        index, size = self._index(epoch), len(self.lengths)
         order, ends = index[:size], index[size : 2 * size]
         start = int(index[2 * size + within]) * self.length
         stop = min(start + self.length + 1, self.tokens)
@@ -108,20 +108,20 @@ class SampleWindows:
                 pieces.append(np.asarray(piece))
         return pieces
 
-    def _index(self, which: int) -> NDArray[Any]:
+    def _index(self, epoch: int) -> NDArray[Any]:
         """The documents' order, where each then ends, and the windows' order."""
 
         def build() -> NDArray[Any]:
             # RandomState's stream is frozen, so a run resumes alike under any numpy.
-            random = np.random.RandomState([self.seed, which])
+            random = np.random.RandomState([self.seed, epoch])
             order = random.permutation(len(self.lengths))
             ends = self.lengths[order].cumsum(dtype=np.int64)
             return np.concatenate([order, ends, random.permutation(self.count)])
 
-        if not self._pass or self._pass[0] != which:
-            is_worth_it = not which or len(self.lengths) >= _LEAST_CACHED
-            facts = (self.digest, self.length, self.count, self.seed, which)
-            self._pass = which, self.cache.get(facts, build) if is_worth_it else build()
+        if not self._pass or self._pass[0] != epoch:
+            is_worth_it = not epoch or len(self.lengths) >= _MIN_CACHED
+            inputs = (self.digest, self.length, self.count, self.seed, epoch)
+            self._pass = epoch, self.cache.get(inputs, build) if is_worth_it else build()
         return self._pass[1]
 
 

@@ -112,7 +112,7 @@ def read_messages(value: Any, name: str, tags: Mapping[str, str]) -> list[Messag
 
 
 def read_tools(value: Any, wrap: bool) -> list[Any]:
-    """With `wrap`, a bare function's schema is dressed as the tool that serving would send."""
+    """With `wrap`, a bare function's schema is wrapped as the tool that serving would send."""
     tools = as_structure(value, "`tools`")
     tools = [as_structure(t, "a tool") for t in (tools if isinstance(tools, list) else [tools])]
     if not all(isinstance(tool, dict) for tool in tools):
@@ -134,11 +134,13 @@ def _message(item: Any, name: str, tags: Mapping[str, str]) -> Message:
         keys = [normalize_key(tags[tag])] if tag in tags else usual
         return next((rest.pop(key) for key in keys if key in rest), None)
 
-    said, content = take("role_tag", "role", "from"), take("content_tag", "content", "value")
-    tagged = (role for tag, role in ROLE_TAGS.items() if tag in tags and tags[tag] == said)
-    role = next(tagged, None) or _ROLES.get(normalize_key(str(said)[:40]))
+    given_role, content = take("role_tag", "role", "from"), take("content_tag", "content", "value")
+    tagged = (role for tag, role in ROLE_TAGS.items() if tag in tags and tags[tag] == given_role)
+    role = next(tagged, None) or _ROLES.get(normalize_key(str(given_role)[:40]))
     if role is None:
-        raise RowError(f"{name} has the role {said!r:.40}. Use system, user, assistant or tool")
+        raise RowError(
+            f"{name} has the role {given_role!r:.40}. Use system, user, assistant or tool"
+        )
     if "loss" in rest and "weight" not in rest:  # ms-swift's name for it
         rest["weight"] = rest.pop("loss")
     if (weight := rest.pop("weight", 1)) in (0, "0"):

@@ -1,4 +1,4 @@
-"""Recognises a record's shape from its own keys, and reads it as a conversation."""
+"""Recognises a row's schema (Alpaca, ShareGPT, OpenAI, ...) and reads it as a conversation."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -46,7 +46,7 @@ _SHAPES: list[dict[str, str]] = [
     {"text": "text"},
 ]
 # A row that is only to be answered needs no reply.
-_UNANSWERED = [{"prompt": shape["prompt"]} for shape in _SHAPES if "prompt" in shape]
+_PROMPT_ONLY = [{"prompt": shape["prompt"]} for shape in _SHAPES if "prompt" in shape]
 _CHAT_KEYS = {key for shape in _SHAPES[:-1] for key in shape.values()}
 _OPTIONAL = {
     "system": ("system", "system_prompt"),
@@ -57,7 +57,7 @@ _OPTIONAL = {
     "variables": ("chat_template_kwargs",),
 }
 # An answer must not be learned without these, so they are read even where `columns` omits them.
-_OF_THE_QUESTION = ("query", "context")
+_QUESTION_PARTS = ("query", "context")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 
 
@@ -96,7 +96,7 @@ class RowSchema:
         filled = [key for key, value in row.items() if value not in ("", [])]
         shape = self._shape(filled, row) or self._shape(row)
         if shape is None:
-            raise RowError(self._lack(row))
+            raise RowError(self._explain_missing_keys(row))
         if media := [key for key in _MEDIA if key in filled]:
             raise RowError(f"it has `{media[0]}`, and only text can be trained on")
 
@@ -110,7 +110,7 @@ class RowSchema:
                 raise RowError(f"{names['text']} is empty")
         else:
             if keys.get("prompt", "src") != "src" and "prompt" not in self.columns:
-                _refuse_columnar(parts["prompt"], names["prompt"])
+                _check_not_a_column(parts["prompt"], names["prompt"])
             read = _conversation(parts, names, self.tags, self.needs_reply)
             used |= self._complete_question(read, {k: row[k] for k in filled if k not in used})
         read.shape = "/".join(shape.values())
@@ -126,7 +126,7 @@ class RowSchema:
         shapes = [shape | mapped for shape in _SHAPES if mapped.keys() <= shape.keys()]
         if self.needs_reply or mapped.keys() & {"messages", "text"}:
             return shapes
-        unanswered = [shape | self._mapped("prompt") for shape in _UNANSWERED]
+        unanswered = [shape | self._mapped("prompt") for shape in _PROMPT_ONLY]
         return sorted([*shapes, *unanswered], key=lambda shape: "text" in shape)
 
     def _shape(self, keys: Collection[str], given: Collection[str] = ()) -> dict[str, str] | None:
@@ -157,7 +157,7 @@ class RowSchema:
     def _passage_keys(self, read: Conversation, rest: Mapping[str, Any]) -> list[str]:
         if not self._mapped("messages", "prompt"):
             return [*(() if read.from_messages else QUESTION_KEYS), *PASSAGE_KEYS]
-        unmapped = (_OPTIONAL[part][0] for part in _OF_THE_QUESTION if part not in self.columns)
+        unmapped = (_OPTIONAL[part][0] for part in _QUESTION_PARTS if part not in self.columns)
         return [*(key for key in unmapped if not isinstance(rest.get(key), dict)), *PASSAGE_KEYS]
 
     def _complete_question(self, read: Conversation, rest: Mapping[str, Any]) -> set[str]:
@@ -189,17 +189,17 @@ class RowSchema:
         questions[-1]["content"] += "".join(additions.values())
         return set(additions)
 
-    def _lack(self, row: Collection[str]) -> str:
+    def _explain_missing_keys(self, row: Collection[str]) -> str:
         has = f"It has {', '.join(row) or 'nothing'!s:.200}"
         mapped = self._mapped("messages", "text", "prompt", "response")
-        if lacking := [key for key in mapped.values() if key not in row]:
-            return f"`{lacking[0]}`, which `columns` names, is missing or empty. {has}"
+        if missing := [key for key in mapped.values() if key not in row]:
+            return f"`{missing[0]}`, which `columns` names, is missing or empty. {has}"
         for shape in self._candidates():
-            lacking = [key for key in shape.values() if key not in row]
-            if len(lacking) < len(shape) and lacking:
-                return f"`{lacking[0]}` is missing or empty. {has}. `columns` can name another key"
+            missing = [key for key in shape.values() if key not in row]
+            if len(missing) < len(shape) and missing:
+                return f"`{missing[0]}` is missing or empty. {has}. `columns` can name another key"
         return (
-            f"it has no shape that we know, such as `messages` or `src` and `tgt`. {has}. Name "
+            f"it has no known keys, such as `messages` or `src` and `tgt`. {has}. Name "
             'your own keys: --columns \'{"prompt": "KEY", "response": "KEY"}\''
         )
 
@@ -256,7 +256,7 @@ def _conversation(
     return Conversation(messages, variables, from_messages=is_chat or "messages" in parts)
 
 
-def _refuse_columnar(prompt: Any, name: str) -> None:
+def _check_not_a_column(prompt: Any, name: str) -> None:
     """A list of texts here is more likely a whole column than one conversation's turns."""
     if isinstance(prompt, list) and not any(isinstance(item, dict) for item in prompt):
         raise RowError(

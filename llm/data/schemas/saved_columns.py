@@ -24,7 +24,7 @@ def save_columns(tokenizer: Any, spellings: Sequence[RowSchema]) -> None:
 
 
 def load_saved_columns(tokenizer: Any, result: str) -> list[RowSchema]:
-    """`result` is the model or adapter. One of version 0.1 has its map only in its run record."""
+    """`result` is the model or adapter. Version 0.1 saved the map only in run.json."""
     if saved := saved_record(tokenizer, _SAVED_AS, _VERSION):
         return [RowSchema(**each) for each in saved["maps"]]
     with suppress(OSError, ValueError, LookupError, TypeError):

@@ -24,9 +24,9 @@ from llm.outputs.inputs import data_paths
 logger = logging.getLogger(__name__)
 
 _HUB_KEYS = {"subset": "name", "folder": "data_dir"}
-_ELSEWHERE = ("ms_hub_url", "om_hub_url", "script_url", "cloud_file_name")
+_REMOTE_KEYS = ("ms_hub_url", "om_hub_url", "script_url", "cloud_file_name")
 _KEYS = {"file_name", "hf_hub_url", "split", "formatting", "ranking", "num_samples"}
-_KEYS |= {"columns", "tags", *_HUB_KEYS, *_ELSEWHERE}
+_KEYS |= {"columns", "tags", *_HUB_KEYS, *_REMOTE_KEYS}
 _TAGS = ("role_tag", "content_tag", *ROLE_TAGS)
 
 
@@ -90,12 +90,12 @@ class Catalog:
             return find_sources(name, lazy=self.args.lazy, named=named)
         self.read_a_path = True
         splits = find_sources(name, self.args.task_name, self.args.lazy, named)
-        return _spelled(splits, RowSchema(self.args.columns or {}))
+        return _with_schema(splits, RowSchema(self.args.columns or {}))
 
     def _entry(self, name: str) -> NamedDataset:
         entry, where = self.entries[name], f"{self.path}, entry {name!r}"
         try:
-            schema, samples = _spelling(entry), entry.get("num_samples")
+            schema, samples = _entry_schema(entry), entry.get("num_samples")
             if samples is not None and (type(samples) is not int or samples < 1):
                 raise InputError("num_samples must be a positive whole number.")
             splits = self._entry_splits(entry)
@@ -104,14 +104,14 @@ class Catalog:
         local = {*_HUB_KEYS, "split"} if "hf_hub_url" not in entry else set()
         if unread := entry.keys() - (_KEYS - local):
             logger.warning(f"{where}: these keys are not read: {', '.join(sorted(unread))}.")
-        return NamedDataset(name, _spelled(splits, schema), samples)
+        return NamedDataset(name, _with_schema(splits, schema), samples)
 
     def _entry_splits(self, entry: dict[str, Any]) -> dict[str, Source]:
         if "hf_hub_url" in entry:
             options = {ours: entry[key] for key, ours in _HUB_KEYS.items() if key in entry}
             options["split"] = entry.get("split", "train")
             return hub_sources(str(entry["hf_hub_url"]), self.args.lazy, **options)
-        if "file_name" not in entry or entry.keys() & set(_ELSEWHERE):
+        if "file_name" not in entry or entry.keys() & set(_REMOTE_KEYS):
             raise InputError("it needs a file_name alone, or an hf_hub_url. Download the data.")
         path = self.path.parent / str(entry["file_name"])
         if not path.exists():
@@ -121,7 +121,7 @@ class Catalog:
         )
 
 
-def _spelling(entry: Any) -> RowSchema:
+def _entry_schema(entry: Any) -> RowSchema:
     if not isinstance(entry, dict):
         raise InputError('it must be an object, such as {"file_name": "train.json"}.')
     columns, tags = entry.get("columns") or {}, entry.get("tags") or {}
@@ -134,18 +134,18 @@ def _spelling(entry: Any) -> RowSchema:
     if unknown := tags.keys() - _TAGS:
         raise InputError(f"there is no tag {min(unknown)}. Use {', '.join(_TAGS)}.")
     columns = {part: key for part, key in columns.items() if key or part in ("passage", "choices")}
-    if columns.keys() == {"prompt"}:  # its way to name a corpus
+    if columns.keys() == {"prompt"}:  # LLaMA-Factory's way to name a text corpus
         columns = {"text": columns["prompt"]}
     words = {tag: str(word) for tag, word in tags.items() if word}
     return RowSchema(read_columns(columns), words, is_complete=True)
 
 
-def _spelled(splits: dict[str, Source], schema: RowSchema) -> dict[str, Source]:
+def _with_schema(splits: dict[str, Source], schema: RowSchema) -> dict[str, Source]:
     return {key: dataclasses.replace(source, schema=schema) for key, source in splits.items()}
 
 
 def _short_names(names: Sequence[str]) -> list[str]:
-    """Names for logs and metrics: the fewest last parts of each path that tell them apart."""
+    """Names for logs and metrics: the shortest ending of each path that is unique."""
     paths = [Path(re.sub(r"(\.(jsonl?|csv|tsv|parquet|gz))+$", "", name)).parts for name in names]
     for count in range(1, max(map(len, paths), default=0) + 1):
         short = [re.sub(r"\W+", "_", "_".join(parts[-count:])).strip("_") for parts in paths]

@@ -34,7 +34,7 @@ MARKUP_SUFFIXES = (".md", ".markdown", ".rst", ".tex")
 PLAIN_SUFFIXES = (".txt", ".text", ".raw", ".tokens")
 _UNREADABLE_ROWS = (".zst", ".xz", ".bz2", ".xlsx", ".xls", ".arrow")
 _UNREADABLE_TEXT = (".pdf", ".doc", ".docx", ".odt", ".rtf", ".epub", ".htm", ".html", ".xml")
-# What lies beside data, and is not worth a word.
+# Files that commonly sit next to data, and need no warning.
 _NO_DATA = re.compile(
     r"(\.|~\$).*|(readme|licen[sc]e|_success)(\.(txt|md|rst))?|dataset_infos?\.json"
     rf"|{INDEX_CACHE}|__pycache__|.*_document\.(bin|idx|meta)"
@@ -99,7 +99,7 @@ def corpus_splits(folder: Path) -> dict[str, list[Path]]:
 
 
 def text_files(folder: Path) -> list[Path]:
-    """The files right in it that hold a corpus's training text, which a config does not."""
+    """The files directly in the folder that hold training text. Configs are left out."""
     files = [file for file in _entries(folder) if is_corpus_file(file)]
     files = [f for f in files if suffix_of(f) != ".json" or _holds_rows(f, RowSchema().is_header)]
     return [file for file in files if mentioned_split(file) not in HELD_OUT]
@@ -139,7 +139,7 @@ def _group(paths: Sequence[Path], split_of: Callable[[Path], str | None]) -> dic
 
 
 def _check_unread(unread: Sequence[Path], read: Sequence[Path], named: Collection[Path]) -> None:
-    """Refuses those that hold rows. A config or a table of labels may lie beside the data."""
+    """Raises if an unread file holds rows. A config or a table of labels only gets a warning."""
     unread = [path for path in unread if not _is_named(path, named)]
     if not (unread and read):
         return
@@ -164,7 +164,7 @@ def _check_unread(unread: Sequence[Path], read: Sequence[Path], named: Collectio
 def _without_readable_copy(
     unread: Sequence[Path], read: Sequence[Path], suffixes: Sequence[str]
 ) -> list[Path]:
-    """`train.xlsx` beside `train.csv` is what that was made from."""
+    """Unreadable files, except those like `train.xls` whose content `train.csv` presumably has."""
     names = {name for path in read for name in (stem_of(path), path.name.lower())}
     return [path for path in unread if suffix_of(path) in suffixes and stem_of(path) not in names]
 

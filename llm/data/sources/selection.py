@@ -14,7 +14,7 @@ from llm.errors import Faults, InputError
 logger = logging.getLogger(__name__)
 
 SPLITS = ("train", "dev", "test")
-_WAYS_OUT = {
+_ADVICE = {
     "train": "Name its files in dataset, or pick a hub's split in a dataset_info.json",
     "dev": "Set val_size or eval_dataset, or pass --do_eval false",
     "test": "Give a folder with a test.json, or pass --do_predict false",
@@ -47,8 +47,12 @@ def select_sources(
     picks: dict[str, list[SelectedSource]] = {role: [] for role in (*SPLITS, "general", "seen")}
     for data in data_sets:
         # Rows without a split are the training data or, in a run that only scores, what it scores.
-        lone = "train" if args.val_size or (args.eval_dataset and wanted[0] == "dev") else wanted[0]
-        sources = {lone if split == UNSPLIT else split: rows for split, rows in data.splits.items()}
+        default = (
+            "train" if args.val_size or (args.eval_dataset and wanted[0] == "dev") else wanted[0]
+        )
+        sources = {
+            default if split == UNSPLIT else split: rows for split, rows in data.splits.items()
+        }
         if calibrates and "quant" in sources:
             sources["train"] = sources["quant"]
         provides_dev = bool(args.val_size) and "dev" not in sources
@@ -69,7 +73,8 @@ def select_sources(
         general = catalog.find("train_dataset_mix_ds", general=True)
         picks["general"] = [_only("train", data) for data in general]
         for pick in picks["general"]:
-            pick.name += "_general" * (pick.name in [data.name for data in data_sets])
+            if any(pick.name == data.name for data in data_sets):
+                pick.name += "_general"
 
     holds_out = any(pick.provides_dev for pick in picks["train"])
     for split in splits or ():
@@ -101,4 +106,5 @@ def _only(split: str, data: NamedDataset) -> SelectedSource:
 
 def _missing(split: str, data_sets: Sequence[NamedDataset]) -> str:
     labels = ", ".join(source.label for data in data_sets for source in data.splits.values())
-    return f"There is no {split} split{f', only {labels:.300}' * bool(labels)}. {_WAYS_OUT[split]}."
+    others = f", only {labels:.300}" if labels else ""
+    return f"There is no {split} split{others}. {_ADVICE[split]}."

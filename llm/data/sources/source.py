@@ -44,11 +44,11 @@ class Source:
 
     def place(self, file: int, line: int, item: int) -> str:
         name = self.files[file] if self.table is None else self.label
-        return f"{name}{f', line {line}' * bool(line)}{f', row {item}' * bool(item)}"
+        return str(name) + (f", line {line}" if line else "") + (f", row {item}" if item else "")
 
 
 def first_rows(rows: Iterator[Row], count: int) -> Iterator[Row]:
-    """Takes so many rows, and the lines between them that are no rows."""
+    """Takes `count` rows, and any skipped lines between them."""
     while count and (row := next(rows, None)):
         count -= not isinstance(row.content, SkippedLine)
         yield row
@@ -71,7 +71,7 @@ def find_sources(
                 f"and {name} has none of that name. Remove the key."
             )
         path /= subset
-    if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
+    if is_saved_dataset(path):
         return _saved(path)
     if path.is_dir():
         splits = split_paths(path, named)
@@ -80,6 +80,11 @@ def find_sources(
     return split_sources(
         str(path), group_by_split([match for match in matches if not match.is_dir()])
     )
+
+
+def is_saved_dataset(path: Path) -> bool:
+    """Whether the `datasets` library's save_to_disk wrote this folder."""
+    return (path / "state.json").is_file() or (path / "dataset_dict.json").is_file()
 
 
 def split_sources(label: str, splits: dict[str, list[Path]]) -> dict[str, Source]:
@@ -98,7 +103,9 @@ def files_source(label: str, files: Sequence[Path]) -> Source:
     if not files:
         raise InputError(f"{label} holds no data file. Those end in {', '.join(SUFFIXES)} or .gz.")
     if odd := [file for file in files if not file.is_file()]:
-        raise InputError(f"{odd[0]} is no regular file, so it cannot be read twice. Save it first.")
+        raise InputError(
+            f"{odd[0]} is not a regular file, so it cannot be read twice. Save it first."
+        )
     return Source(label if files[1:] else str(files[0]), tuple(sorted(files)))
 
 
@@ -138,14 +145,14 @@ def _with_datasets(what: str, function: str, /, *args: Any, **options: Any) -> A
             raise InputError(
                 f"{what}: {first_line(error)}. lazy takes only a whole split."
             ) from None
-        way_out = (
+        advice = (
             "Check that save_to_disk finished"
             if function == "load_from_disk"
-            else "It is no path here. Check the name and the network; a gated data set needs "
-            "`hf auth login`"
+            else "No such path exists. Check the name and the network; a gated data set "
+            "needs `hf auth login`"
         )
         cause = "the hub did not give it" if "Hub either" in str(error) else first_line(error)
-        raise InputError(f"Cannot load {what}: {cause}. {way_out}.") from None
+        raise InputError(f"Cannot load {what}: {cause}. {advice}.") from None
 
 
 def _from_tables(label: str, loaded: Any) -> dict[str, Source]:

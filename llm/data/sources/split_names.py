@@ -30,7 +30,7 @@ def base_name(path: Path) -> str:
 
 
 def named_split(path: Path) -> str | None:
-    """The split that is all of its name."""
+    """The split that the whole name stands for, as with `train.json` or `valid_2.csv`."""
     return SPLIT_NAMES.get(base_name(path))
 
 
@@ -43,7 +43,7 @@ def mentioned_split(path: Path) -> str | None:
 def group_by_split(files: Sequence[Path]) -> dict[str, list[Path]]:
     """Keeps the dev and test files apart from the others, which are then `train`.
 
-    Files that are all for training, or all held out, are what the user asked for, and stay one.
+    Files that are all for training, or all held out, stay together as one unsplit data set.
     """
     if len(files) < 2:
         return {UNSPLIT: list(files)}
