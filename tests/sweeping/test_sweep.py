@@ -108,7 +108,7 @@ def test_a_stopped_run_resumes(sweep, job):
     real = Inline.poll
     with pytest.MonkeyPatch.context() as patch, signal_after(2):
         patch.setattr(Inline, "poll", stop_both)
-        assert "Run the same command to go on" in sweep.run(143)
+        assert "Run the same command to resume" in sweep.run(143)
     assert "at step 2" in sweep.run() and len(sweep.started) == 4
 
 
