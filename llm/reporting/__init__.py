@@ -1,1 +1,1 @@
-"""Run records."""
+"""Run records (`run.json`), and the tables, charts and comparisons that are made from them."""

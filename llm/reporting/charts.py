@@ -1,4 +1,4 @@
-"""The page's charts, as SVG: loss curves, and quality against what it costs."""
+"""The page's charts, as SVG: loss curves, and quality plotted against speed, memory and size."""
 
 import math
 import statistics
@@ -11,16 +11,16 @@ from llm.reporting.tables import SCORES, Column, Table
 Point = tuple[float, float]
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 380, 270, 56, 16, 12, 44
-_MOST_POINTS = 150
+_MAX_POINTS = 150
 _QUALITY = ("eval_loss", *(column.key for column in SCORES), "train_loss")
-# For each cost, the first of these columns that has values.
+# Speed, memory and size. Each is plotted from the first of its columns that has values.
 _COSTS = (("tokens", "samples", "inference"), ("memory",), ("size", "trained"))
 COLORS = 10
 
 
 def charts_of(table: Table) -> Iterator[tuple[str, str]]:
-    """Each chart, with the quality that it plots; the loss curves have none."""
-    curves = {n: _thinned(entry.curve) for n, entry in enumerate(table.entries) if entry.curve}
+    """Yields the title of the score that each chart plots ("" for the loss curves), and its SVG."""
+    curves = {n: _downsampled(entry.curve) for n, entry in enumerate(table.entries) if entry.curve}
     if curves:
         yield "", _figure(table, curves, "Step", "Training loss", "")
     columns = {column.key: column for column in table.columns}
@@ -40,23 +40,25 @@ def _scatter(table: Table, cost: Column, quality: Column) -> str:
     }
     if not pairs:
         return ""
-    usual = Counter((x.protocol, y.protocol) for x, y in pairs.values()).most_common(1)[0][0]
+    commonest = Counter((x.protocol, y.protocol) for x, y in pairs.values()).most_common(1)[0][0]
     points = {
-        n: [(x.value, y.value)] for n, (x, y) in pairs.items() if (x.protocol, y.protocol) == usual
+        n: [(x.value, y.value)]
+        for n, (x, y) in pairs.items()
+        if (x.protocol, y.protocol) == commonest
     }
     others = len(pairs) - len(points)
-    caption = f"Without {others} measured in another way." * bool(others)
+    caption = f"Leaves out {others} that were measured in another way." if others else ""
     return _figure(table, points, cost.title, quality.title, caption)
 
 
-def _thinned(curve: Sequence[Point]) -> list[Point]:
-    size = math.ceil(len(curve) / _MOST_POINTS)
+def _downsampled(curve: Sequence[Point]) -> list[Point]:
+    size = math.ceil(len(curve) / _MAX_POINTS)
     runs = (curve[start : start + size] for start in range(0, len(curve), size))
     return [(run[-1][0], statistics.fmean(loss for _, loss in run)) for run in runs]
 
 
 def _figure(
-    table: Table, series: dict[int, list[Point]], across: str, up: str, caption: str
+    table: Table, series: dict[int, list[Point]], x_label: str, y_label: str, caption: str
 ) -> str:
     xs, ys = (
         _ticks([point[axis] for each in series.values() for point in each]) for axis in (0, 1)
@@ -72,8 +74,10 @@ def _figure(
     parts = [f'<path class="grid" d="M{_LEFT} {y_of(y)}H{right}"/>' for y in ys]
     parts += [f'<text class="y" x="{_LEFT - 6}" y="{y_of(y) + 4}">{y:,.6g}</text>' for y in ys]
     parts += [f'<text x="{x_of(x)}" y="{bottom + 16}">{x:,.7g}</text>' for x in xs]
-    parts.append(f'<text x="{(_LEFT + right) / 2}" y="{_HEIGHT - 8}">{across}</text>')
-    parts.append(f'<text transform="translate(11 {(_TOP + bottom) / 2}) rotate(-90)">{up}</text>')
+    parts.append(f'<text x="{(_LEFT + right) / 2}" y="{_HEIGHT - 8}">{x_label}</text>')
+    parts.append(
+        f'<text transform="translate(11 {(_TOP + bottom) / 2}) rotate(-90)">{y_label}</text>'
+    )
     for number, points in series.items():
         tag = f'class="c{number % COLORS}" data-run="{number}"'
         title, (x, y) = escape(table.entries[number].name), points[0]
@@ -83,7 +87,7 @@ def _figure(
         else:
             place = f'cx="{x_of(x)}" cy="{y_of(y)}" r="5"'
             parts.append(f"<circle {tag} {place}><title>{title}: {x:.4g}, {y:.4g}</title></circle>")
-    box = f'viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{up} against {across}"'
+    box = f'viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{y_label} against {x_label}"'
     return f"<svg {box}>{''.join(parts)}</svg><figcaption>{caption}</figcaption>"
 
 

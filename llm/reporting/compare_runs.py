@@ -1,4 +1,4 @@
-"""What differs between training runs, whether they compare, and how far their losses part."""
+"""Compares training runs: what differs, whether they are comparable, and the gap in their loss."""
 
 import json
 import math
@@ -12,10 +12,10 @@ from llm.reporting import record
 from llm.reporting.discovery import MALFORMED_RECORD_ERRORS
 from llm.reporting.text import escaped, grid
 
-_NAMING = ("output_dir", "run_name", "logging_dir")
-# Arguments that leave the losses as they are, rounding aside. The data and the model are known by
-# their fingerprints, and the batch by its global size.
-_NEUTRAL = re.compile(
+_NAME_KEYS = ("output_dir", "run_name", "logging_dir")
+# Arguments that do not change the losses, except by rounding. The data and the model are compared
+# by their fingerprints instead, and the batch by its global size.
+_NEUTRAL_KEYS = re.compile(
     r"run_.*|report_to|logging_.*|save_.*|eval.*|do_eval|do_predict|load_best_.*|metric_for_.*"
     r"|greater_is_.*|plot_loss|disable_tqdm|benchmark|overwrite_.*|resume_from_.*|.*hub.*"
     r"|.*aistudio.*|device|.*bf16|fp16.*|scale_loss|fast_path|use_(flash|fused|quick)_.*|fuse_.*"
@@ -28,7 +28,7 @@ _BATCH = "global batch"
 
 
 class _Window(NamedTuple):
-    """The steps between two logs, by the tokens before and after them."""
+    """The steps between two logs. `start` and `end` count the tokens trained on so far."""
 
     start: float
     end: float
@@ -52,13 +52,11 @@ class _Run:
         except InputError:
             raise
         except (OSError, *MALFORMED_RECORD_ERRORS):
-            raise InputError(
-                f"{file} is no whole record of this Sculler. Give a run's folder."
-            ) from None
+            raise InputError(f"{file} is not a complete run record. Give a run's folder.") from None
 
 
 class RunComparison:
-    """Each run is held against the first."""
+    """Compares each run with the first."""
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self.first, *self.others = self.runs = list(map(_Run, paths))
@@ -72,19 +70,19 @@ class RunComparison:
         blocks = ["## What differs", grid(["", *labels], differing) if differing else "Nothing."]
         blocks += ["## Measures", grid(["", *labels], measures), "## Losses at equal tokens"]
         for run in self.others:
-            blocks.append(f"{escaped(run.label)}: {_in_words(_gaps(self.first, run))}")
-            if reasons := list(_obstacles(self.first, run)):
+            blocks.append(f"{escaped(run.label)}: {_describe_gaps(_loss_gaps(self.first, run))}")
+            if reasons := list(_why_not_comparable(self.first, run)):
                 lines = (f"- {escaped(reason)}" for reason in reasons)
                 blocks += ["It is **not comparable** with the first:", "\n".join(lines)]
         return "\n\n".join(blocks)
 
     def check(self, tolerance: float) -> None:
         for run in self.others:
-            if reason := next(_obstacles(self.first, run), None):
+            if reason := next(_why_not_comparable(self.first, run), None):
                 raise ScullerError(
                     f"{run.label} is not comparable with {self.first.label}. {reason}"
                 )
-            if not (gaps := _gaps(self.first, run)):
+            if not (gaps := _loss_gaps(self.first, run)):
                 raise ScullerError("The runs logged no loss to compare. Lower logging_steps.")
             if (largest := max(gaps.values())) > tolerance:
                 raise ScullerError(
@@ -93,12 +91,13 @@ class RunComparison:
 
 
 def _facts(content: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """All that the comparison lists if it differs, each with the label of its row."""
     execution, code = dict(content["execution"]), dict(content["code"])
     yield _BATCH, execution.pop("global_batch_size")
     yield "model: weights", content["model"].get("fingerprint")
     yield from ((f"data: {split}", each["fingerprint"]) for split, each in content["data"].items())
     code |= code.pop("packages")
-    arguments = {key: value for key, value in content["arguments"].items() if key not in _NAMING}
+    arguments = {key: value for key, value in content["arguments"].items() if key not in _NAME_KEYS}
     parts = {
         "argument": arguments,
         "code": code,
@@ -131,11 +130,15 @@ def _shown(value: Any) -> str:
     return "" if value is None else value if isinstance(value, str) else json.dumps(value)
 
 
-def _obstacles(first: _Run, other: _Run) -> Iterator[str]:
+def _why_not_comparable(first: _Run, other: _Run) -> Iterator[str]:
     ours, theirs = first.facts, other.facts
     if ours[_BATCH] != theirs[_BATCH]:
         devices = (ours["hardware: devices"], theirs["hardware: devices"])
-        why = f", as it has {devices[1]} devices against {devices[0]}" * (devices[0] != devices[1])
+        why = (
+            f", as it has {devices[1]} devices against {devices[0]}"
+            if len(set(devices)) > 1
+            else ""
+        )
         yield (
             f"Its global batch is {theirs[_BATCH] / ours[_BATCH]:.3g} times as large, "
             f"{theirs[_BATCH]} against {ours[_BATCH]}{why}. Change gradient_accumulation_steps."
@@ -152,22 +155,21 @@ def _obstacles(first: _Run, other: _Run) -> Iterator[str]:
     is_recast = (
         casts[0] != casts[1] or ours["ran with: compute_dtype"] != theirs["ran with: compute_dtype"]
     )
-    prints = ours["model: weights"], theirs["model: weights"]
-    is_known = not (is_recast or None in prints or prints == ("random", "random"))
-    if prints[0] != prints[1] if is_known else len(names) > 1:
+    fingerprints = ours["model: weights"], theirs["model: weights"]
+    is_known = not (is_recast or None in fingerprints or fingerprints == ("random", "random"))
+    if fingerprints[0] != fingerprints[1] if is_known else len(names) > 1:
         yield "It starts from another model."
-    elif prints == ("random", "random"):
+    elif fingerprints == ("random", "random"):
         sizes = [run.record["model"]["parameters"] for run in (first, other)]
         if sizes[0] != sizes[1]:
             yield f"Its model has {sizes[1]:,} parameters against {sizes[0]:,}."
     a, b = first.record["arguments"], other.record["arguments"]
-    changed = (key for key in a if key in b and a[key] != b[key] and key not in _NAMING)
-    if shaping := [key for key in changed if not _NEUTRAL.fullmatch(key)]:
-        yield f"These arguments change what is learned: {', '.join(shaping)}."
-    for run in (
-        run for run in (first, other) if run.facts["status"] not in ("finished", "trained")
-    ):
-        yield f"{run.label} is {run.facts['status']}, not finished."
+    changed = (key for key in a if key in b and a[key] != b[key] and key not in _NAME_KEYS)
+    if relevant := [key for key in changed if not _NEUTRAL_KEYS.fullmatch(key)]:
+        yield f"These arguments change what is learned: {', '.join(relevant)}."
+    for run in (first, other):
+        if run.facts["status"] not in ("finished", "trained"):
+            yield f"{run.label} is {run.facts['status']}, not finished."
 
 
 def _windows(history: list[dict[str, Any]]) -> Iterator[_Window]:
@@ -180,8 +182,11 @@ def _windows(history: list[dict[str, Any]]) -> Iterator[_Window]:
         tokens, step = end, log["step"]
 
 
-def _gaps(first: _Run, other: _Run) -> dict[float, float]:
-    """By the tokens so far. The run that logs more often is averaged over the other's windows."""
+def _loss_gaps(first: _Run, other: _Run) -> dict[float, float]:
+    """Maps the tokens trained on so far to the difference in loss at that point.
+
+    The run that logs more often is averaged over the other's logging windows.
+    """
     if not (first.windows and other.windows):
         return {}
     coarse, fine = sorted((first.windows, other.windows), key=lambda each: len(each) / each[-1].end)
@@ -200,7 +205,7 @@ def _gaps(first: _Run, other: _Run) -> dict[float, float]:
     return gaps
 
 
-def _in_words(gaps: dict[float, float]) -> str:
+def _describe_gaps(gaps: dict[float, float]) -> str:
     if not gaps:
         return "no logged losses overlap."
     worst, last = max(gaps, key=gaps.__getitem__), max(gaps)

@@ -18,9 +18,9 @@ from llm.reporting.entries import EXPORT, TUNING, Entry
 logger = logging.getLogger(__name__)
 
 SWEEP_FILE, SWEEP_FORMAT, SWEEP_VERSION = "sweep_state.json", "sculler-sweep", 1
-_NEWEST = {record.FORMAT: record.VERSION, SWEEP_FORMAT: SWEEP_VERSION}
-# Beside one of these, other JSON files are a model's or a run's own, and no records.
-_SIGNS = {record.NAME, "config.json", "adapter_config.json", "trainer_state.json"}
+_NEWEST_VERSIONS = {record.FORMAT: record.VERSION, SWEEP_FORMAT: SWEEP_VERSION}
+# In a folder with one of these, the other JSON files belong to the model and are not records.
+_MODEL_FOLDER_FILES = {record.NAME, "config.json", "adapter_config.json", "trainer_state.json"}
 # What a record of the wrong shape raises as it is read.
 MALFORMED_RECORD_ERRORS = (
     LookupError,
@@ -44,15 +44,15 @@ def find_entries(folders: Sequence[Path]) -> list[Entry]:
     runs: dict[Path, _Run] = {}
     sweeps = []
     for file in dict.fromkeys(file.resolve() for folder in folders for file in _files(folder)):
-        with _skipping(file):
+        with _skipping_bad_record(file):
             content = json.loads(file.read_bytes())
             if swift_entries.is_swift_record(content):
                 entries.append(swift_entries.entry_of(content))
                 continue
             kind = content.get("format") if isinstance(content, dict) else None
-            if kind not in _NEWEST:
-                raise InputError("it is no record of Sculler's or ms-swift's")
-            if content["version"] > _NEWEST[kind]:
+            if kind not in _NEWEST_VERSIONS:
+                raise InputError("it is not a Sculler or ms-swift record")
+            if content["version"] > _NEWEST_VERSIONS[kind]:
                 raise InputError("a newer Sculler wrote it")
             if kind == SWEEP_FORMAT:
                 sweeps.append((file, content))
@@ -60,10 +60,10 @@ def find_entries(folders: Sequence[Path]) -> list[Entry]:
                 has_row = content["command"] not in ("merge", "convert")
                 run = _Run(file, content, run_entries.entry_of(content) if has_row else None)
                 runs[file.parent if file.name == record.NAME else file] = run
-    entries += _Joiner(runs).entries()
+    entries += _EvaluationJoiner(runs).entries()
     for file, content in sweeps:
-        with _skipping(file):
-            entries += _unstarted(file.parent, content, runs)
+        with _skipping_bad_record(file):
+            entries += _unstarted_entries(file.parent, content, runs)
     if not entries:
         raise InputError(
             f"There is no record under {', '.join(map(str, folders))}. Give a run's folder."
@@ -74,16 +74,16 @@ def find_entries(folders: Sequence[Path]) -> list[Entry]:
 def _files(folder: Path) -> Iterator[Path]:
     if folder.is_file():
         yield folder
-    for place, inner, names in os.walk(folder):
+    for location, inner, names in os.walk(folder):
         inner[:] = sorted(name for name in inner if not name.startswith("."))
-        wanted = [record.NAME, SWEEP_FILE] if _SIGNS.intersection(names) else names
+        wanted = [record.NAME, SWEEP_FILE] if _MODEL_FOLDER_FILES.intersection(names) else names
         chosen = (name for name in sorted(names) if name in wanted and not name.startswith("."))
         records = (name for name in chosen if name.lower().endswith(".json"))
-        yield from (Path(place, name) for name in records if name != inventory.NAME)
+        yield from (Path(location, name) for name in records if name != inventory.NAME)
 
 
 @contextmanager
-def _skipping(file: Path) -> Iterator[None]:
+def _skipping_bad_record(file: Path) -> Iterator[None]:
     try:
         yield
     except (OSError, *MALFORMED_RECORD_ERRORS) as error:
@@ -91,7 +91,9 @@ def _skipping(file: Path) -> Iterator[None]:
         logger.warning(f"{file} is skipped: {cause:.200}.")
 
 
-def _unstarted(root: Path, sweep: dict[str, Any], runs: dict[Path, _Run]) -> Iterator[Entry]:
+def _unstarted_entries(
+    root: Path, sweep: dict[str, Any], runs: dict[Path, _Run]
+) -> Iterator[Entry]:
     """A sweep's runs that failed before they could write a record."""
     for path, job in sweep["jobs"].items():
         kind = {"finetune": TUNING, "quant": EXPORT}.get(job["command"])
@@ -99,76 +101,100 @@ def _unstarted(root: Path, sweep: dict[str, Any], runs: dict[Path, _Run]) -> Ite
             yield Entry(str(job["name"]), str(sweep["group"]), kind, {"status": str(job["status"])})
 
 
-class _Joiner:
+class _EvaluationJoiner:
+    """Puts each evaluation's scores in the row of the run that produced the evaluated model."""
+
     def __init__(self, runs: dict[Path, _Run]) -> None:
         self.runs = sorted(runs.values(), key=lambda run: str(run.content.get("started")))
-        self.makers = {path: run for path, run in runs.items() if run.content["command"] != "eval"}
+        self.producers = {
+            path: run for path, run in runs.items() if run.content["command"] != "eval"
+        }
         self.by_name: dict[str, list[Path]] = {}
-        for path in self.makers:
+        for path in self.producers:
             self.by_name.setdefault(path.name, []).append(path)
 
     def entries(self) -> Iterator[Entry]:
         for run in self.runs:
-            with _skipping(run.file):
-                if run.entry and not self._is_joined(run, run.entry):
+            with _skipping_bad_record(run.file):
+                if run.entry and not self._join(run, run.entry):
                     yield run.entry
 
-    def _is_joined(self, run: _Run, entry: Entry) -> bool:
-        """An evaluation is added to its run's row, unless that has one of its tasks already."""
+    def _join(self, run: _Run, entry: Entry) -> bool:
+        """Adds an evaluation to its producer's row, and returns whether it did.
+
+        It keeps a row of its own if that row already has a score for one of its tasks.
+        """
         model, is_eval = run.content["model"], run.content["command"] == "eval"
         adapter = model.get("adapter")
         if isinstance(adapter, str):
-            maker = self._tuner(adapter, model["name"], run)
+            producer = self._producer_of_adapter(adapter, model["name"], run)
         else:
-            maker = self._maker(model["name"], run)
-        if maker and maker.entry and "model" in maker.entry.texts and not run.content["trained"]:
-            entry.texts["model"] = maker.entry.texts["model"]
+            producer = self._producer_of(model["name"], run)
+        if (
+            producer
+            and producer.entry
+            and "model" in producer.entry.texts
+            and not run.content["trained"]
+        ):
+            entry.texts["model"] = producer.entry.texts["model"]
         if not is_eval or run.content["status"] != "finished":
             return False
-        owner = maker.entry if maker else self._scorer(run)
+        owner = producer.entry if producer else self._untuned_entry(run)
         tasks = entry.measures.keys() - {"inference", "bits"}
         if owner is None or tasks & owner.measures.keys():
             return False
         owner.measures = entry.measures | owner.measures
         return True
 
-    def _scorer(self, run: _Run) -> Entry | None:
+    def _untuned_entry(self, run: _Run) -> Entry | None:
         """A sweep's untuned variant has a loss and scores, but no model of its own."""
-        other = self.makers.get(run.file.parent.with_name("finetune"))
+        other = self.producers.get(run.file.parent.with_name("finetune"))
         is_same = (
             other and not other.content["trained"] and other.content["name"] == run.content["name"]
         )
         return other.entry if other and is_same else None
 
-    def _maker(self, name: str | None, user: _Run) -> _Run | None:
+    def _producer_of(self, name: str | None, consumer: _Run) -> _Run | None:
         """The run whose result is at this path, which may have moved since, or been merged."""
         path = Path(name or "")
-        maker = self.makers.get(path.resolve())
-        if maker is None and looks_local(name or "") and not path.exists():
-            maker = self._moved(path, user)
-        if maker is None or maker is user or maker.content["started"] > user.content["started"]:
-            return None  # then it has replaced the model that was meant
-        if maker.content["command"] == "merge":
-            typed = maker.content["arguments"]
-            adapter, base = typed["lora_path"], typed["model_name_or_path"]
-            return self._tuner(adapter if looks_local(adapter) else f"./{adapter}", base, maker)
-        return maker if maker.content["trained"] or maker.content["command"] == "quant" else None
+        producer = self.producers.get(path.resolve())
+        if producer is None and looks_local(name or "") and not path.exists():
+            producer = self._find_moved(path, consumer)
+        if (
+            producer is None
+            or producer is consumer
+            or producer.content["started"] > consumer.content["started"]
+        ):
+            return None  # a later run has replaced the model that was used
+        if producer.content["command"] == "merge":
+            arguments = producer.content["arguments"]
+            adapter, base = arguments["lora_path"], arguments["model_name_or_path"]
+            return self._producer_of_adapter(
+                adapter if looks_local(adapter) else f"./{adapter}", base, producer
+            )
+        return (
+            producer
+            if producer.content["trained"] or producer.content["command"] == "quant"
+            else None
+        )
 
-    def _tuner(self, adapter: str, base: str, user: _Run) -> _Run | None:
+    def _producer_of_adapter(self, adapter: str, base: str, consumer: _Run) -> _Run | None:
         """The run that made an adapter, unless that was on another base."""
-        maker = self._maker(adapter, user)
-        is_same = maker and Path(maker.content["model"]["name"]).name == Path(base).name
-        return maker if is_same else None
+        producer = self._producer_of(adapter, consumer)
+        is_same = producer and Path(producer.content["model"]["name"]).name == Path(base).name
+        return producer if is_same else None
 
-    def _moved(self, path: Path, user: _Run) -> _Run | None:
-        """The one run that was told to write there."""
-        near = (folder / path.name for folder in user.file.parents[1:3])
-        beside = [place for place in near if place in self.makers]
-        for places in (beside, self.by_name.get(path.name, [])):
-            found = []
-            for place in places:
-                told = Path(self.makers[place].content["arguments"]["output_dir"] or "").parts
-                found += [place] * (path.parts[-len(told) :] == told)
+    def _find_moved(self, path: Path, consumer: _Run) -> _Run | None:
+        """The only run whose `output_dir` was this path, which no longer exists."""
+        near = (folder / path.name for folder in consumer.file.parents[1:3])
+        beside = [location for location in near if location in self.producers]
+        for locations in (beside, self.by_name.get(path.name, [])):
+            found = [each for each in locations if _wrote_to(self.producers[each], path)]
             if len(found) == 1:
-                return self.makers[found[0]]
+                return self.producers[found[0]]
         return None
+
+
+def _wrote_to(run: _Run, path: Path) -> bool:
+    parts = Path(run.content["arguments"]["output_dir"] or "").parts
+    return path.parts[-len(parts) :] == parts

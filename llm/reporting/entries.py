@@ -1,10 +1,16 @@
-"""A row of a report, whichever tool's record it comes from."""
+"""One row of a report's table, made from a Sculler record or an ms-swift one."""
 
 import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 TUNING, EXPORT = "Tuning", "Export"
+# Each label with its argument, which ms-swift names as we do.
+GALORE_SETTINGS = {
+    "GaLore rank": "galore_rank",
+    "per parameter": "galore_optim_per_parameter",
+    "with embeddings": "galore_with_embedding",
+}
 
 
 class Measure(NamedTuple):
@@ -19,28 +25,28 @@ class Entry:
     name: str
     group: str
     kind: str
-    # By column.
+    # Both are keyed by `Column.key`.
     texts: dict[str, str] = field(default_factory=dict)
     measures: dict[str, Measure] = field(default_factory=dict)
     # Steps, with their training loss.
     curve: list[tuple[float, float]] = field(default_factory=list)
 
-    def say(self, **texts: Any) -> None:
-        """None is missing, and stays blank."""
+    def set_texts(self, **texts: Any) -> None:
+        """A value of None leaves its cell blank."""
         self.texts |= {key: _text(value) for key, value in texts.items() if value is not None}
 
-    def measure(self, key: str, value: Any, protocol: str = "", detail: str = "") -> None:
+    def set_measure(self, key: str, value: Any, protocol: str = "", detail: str = "") -> None:
         if value is not None and math.isfinite(number := float(value)):
             self.measures[key] = Measure(number, protocol, detail)
 
-    def trace(self, history: list[dict[str, Any]]) -> None:
+    def set_loss_curve(self, history: list[dict[str, Any]]) -> None:
         logs = [log for log in history if log.get("loss") is not None]
         points = ((float(log.get("step", n)), float(log["loss"])) for n, log in enumerate(logs, 1))
         self.curve = [point for point in points if all(map(math.isfinite, point))]
 
 
 def settings_text(settings: dict[str, Any]) -> str:
-    """A switch that is on stands as its name, and one that is off is left out."""
+    """Lists settings in one cell. True shows only the name, and False or None is left out."""
     shown = {
         key: value for key, value in settings.items() if value is not None and value is not False
     }

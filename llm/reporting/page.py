@@ -32,19 +32,19 @@ def html(tables: Sequence[Table]) -> str:
 
 def _section(table: Table) -> Iterator[str]:
     yield f"<section><h2>{escape(table.title)}</h2>"
-    # What all rows say alike goes above them, which leaves the results room on the screen.
+    # A column that is the same in every row moves above the table, to leave room for the results.
     columns = dict(zip(table.columns, zip(*table.rows, strict=True), strict=True))
-    alike = {
+    constant = {
         column: cells[0].text
         for column, cells in list(columns.items())[1:]
         if not column.better and len(set(cells)) == 1 and len(cells) > 1
     }
-    if facts := [f"{column.title}: {escape(text)}" for column, text in alike.items() if text]:
+    if facts := [f"{column.title}: {escape(text)}" for column, text in constant.items() if text]:
         yield f"<p>{' &middot; '.join(facts)}</p>"
-    columns = {column: cells for column, cells in columns.items() if column not in alike}
+    columns = {column: cells for column, cells in columns.items() if column not in constant}
     yield '<div class="scroll"><table><thead><tr>'
     for column in columns:
-        kind = f' class="number" data-better="{column.better}"' * bool(column.form)
+        kind = f' class="number" data-better="{column.better}"' if column.number_format else ""
         yield f"<th{kind}><button>{column.title}</button></th>"
     yield "</tr></thead><tbody>"
     for number, (name, *cells) in enumerate(zip(*columns.values(), strict=True)):
@@ -61,8 +61,8 @@ def _section(table: Table) -> Iterator[str]:
         yield f"<label>Quality <select>{options}</select></label>"
     yield '<div class="charts">'
     for quality, chart in charts:
-        is_hidden = quality not in ("", *qualities[:1])
-        yield f'<figure data-quality="{quality}"{" hidden" * is_hidden}>{chart}</figure>'
+        hidden = "" if quality in ("", *qualities[:1]) else " hidden"
+        yield f'<figure data-quality="{quality}"{hidden}>{chart}</figure>'
     yield "</div></section>"
 
 
@@ -70,7 +70,7 @@ def _cell(cell: Cell) -> str:
     if cell.value is None:
         return f"<td>{escape(cell.text)}</td>"
     text = f"<b>{cell.text}</b>" if cell.is_best else cell.text
-    text += f"<sup>{cell.mark}</sup>" * bool(cell.mark)
-    text += f"<small>{escape(cell.detail)}</small>" * bool(cell.detail)
+    text += f"<sup>{cell.mark}</sup>" if cell.mark else ""
+    text += f"<small>{escape(cell.detail)}</small>" if cell.detail else ""
     facts = f'data-value="{cell.value}" data-mark="{cell.mark}" title="{escape(cell.protocol)}"'
     return f'<td class="number" {facts}>{text}</td>'

@@ -42,14 +42,14 @@ def _curve(history: list[dict[str, Any]], key: str) -> Curve:
 def _smoothed(curve: Curve) -> dict[str, Curve]:
     """A centred mean, which does not lag behind the curve. A short log gets none."""
     steps = [step for step, value in curve.items() if not math.isnan(value)]
-    if not (reach := min(round(len(steps) * _SMOOTHING / 2), 100)):
+    if not (radius := min(round(len(steps) * _SMOOTHING / 2), 100)):
         return {}
     losses = [curve[step] for step in steps]
     means = {
-        steps[index]: statistics.fmean(losses[index - reach : index + reach + 1])
-        for index in range(reach, len(steps) - reach)
+        steps[index]: statistics.fmean(losses[index - radius : index + radius + 1])
+        for index in range(radius, len(steps) - radius)
     }
-    return {f"mean of {2 * reach + 1} logs": means}
+    return {f"mean of {2 * radius + 1} logs": means}
 
 
 def _draw(curves: dict[str, Curve], label: str, path: Path, fades_first: bool = False) -> None:

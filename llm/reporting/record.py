@@ -37,7 +37,7 @@ def now() -> str:
 def record_header(
     command: str, name: str, group: str | None, status: str, started: str
 ) -> dict[str, Any]:
-    """What every command's record starts with."""
+    """The keys that every command's record starts with."""
     return {
         "format": FORMAT,
         "version": VERSION,
@@ -79,7 +79,7 @@ def to_json(content: Any, indent: int | None = 2) -> str:
 
 @functools.cache
 def describe_code() -> dict[str, Any]:
-    """Asked once: the code that runs is that of the start, whatever is installed meanwhile."""
+    """Cached, because installing a package during a run does not change the code that runs."""
     return {
         "sculler": __version__,
         "commit": _commit(),

@@ -1,40 +1,40 @@
 """Reads a `run.json` as a row of a report."""
 
-import hashlib
 import json
 from pathlib import PurePath
 from typing import Any
 
 from llm.arguments.paths import looks_local
 from llm.arguments.tasks import TASK_SCORES
-from llm.reporting.entries import EXPORT, TUNING, Entry, settings_text, work_text
+from llm.outputs.journal import digest
+from llm.reporting.entries import EXPORT, GALORE_SETTINGS, TUNING, Entry, settings_text, work_text
 
 Record = dict[str, Any]
 
 
 def entry_of(record: Record) -> Entry:
-    """For an evaluation, it is the row of the model that it scored, should no run claim it."""
+    """An evaluation's row describes the model that it scored. It may later join that run's row."""
     model, args = record["model"], record["arguments"]
     scheme = record.get("quantization") or (
         record["command"] == "eval" and model.get("quantization")
     )
     entry = Entry(str(record["name"]), str(record["group"] or ""), EXPORT if scheme else TUNING)
     name = model.get("name") or ""
-    entry.say(model=PurePath(name).name if looks_local(name) else name or model.get("type"))
-    entry.say(status=None if record["status"] == "finished" else record["status"])
+    entry.set_texts(model=PurePath(name).name if looks_local(name) else name or model.get("type"))
+    entry.set_texts(status=None if record["status"] == "finished" else record["status"])
     data = args.get("dataset") or args.get("dataset_name_or_path") or args.get("input_dir")
     if scheme:
         methods = [{"ptq": "rounding"}.get(each, each) for each in scheme.get("methods", ())]
-        entry.say(method=" + ".join(methods) or scheme["format"], format=scheme["format"])
-        entry.say(data=data if scheme.get("calibration", {}).get("examples") else None)
-        entry.measure("bits", scheme["bits"])
+        entry.set_texts(method=" + ".join(methods) or scheme["format"], format=scheme["format"])
+        entry.set_texts(data=data if scheme.get("calibration", {}).get("examples") else None)
+        entry.set_measure("bits", scheme["bits"])
     elif record["command"] != "eval":
-        entry.say(data=data)
+        entry.set_texts(data=data)
     if record["trained"]:
         _add_training(entry, record)
     results = record.get("results") or {}
-    entry.measure("size", (size := results.get("size_bytes")) and size / 1e6)
-    entry.measure("eval_loss", results.get("eval_loss"), _data_protocol(record, "dev"))
+    entry.set_measure("size", (size := results.get("size_bytes")) and size / 1e6)
+    entry.set_measure("eval_loss", results.get("eval_loss"), _data_protocol(record, "dev"))
     _add_scores(entry, record)
     return entry
 
@@ -46,55 +46,55 @@ def _add_scores(entry: Entry, record: Record) -> None:
         error = part["scores"].get("acc_stderr")
         detail = "" if error is None else f"± {100 * error:.1f}"
         scale = 1 if task == "ppl" or score is None else 100
-        entry.measure(task, score and score * scale, _task_protocol(part), detail)
+        entry.set_measure(task, score and score * scale, _task_protocol(part), detail)
     usage = record.get("execution") or {}
     if speed := (record.get("results") or {}).get("inference_tokens_per_second"):
         tokens = usage["prompt_tokens"] + usage["generated_tokens"]
         work = f"prompt and generated tokens of {', '.join(tasks)}, on {_hardware(record)}"
-        entry.measure("inference", speed, work, work_text(tokens, "tokens", usage["seconds"]))
+        entry.set_measure("inference", speed, work, work_text(tokens, "tokens", usage["seconds"]))
 
 
 def _add_training(entry: Entry, record: Record) -> None:
     model, args, results = record["model"], record["arguments"], record["results"]
     execution, hardware = record["execution"], _hardware(record)
     attention = execution["attention"]
-    entry.say(
+    entry.set_texts(
         mix=args.get("train_dataset_mix_ratio"),
         tuner="longlora" if args.get("longlora") else model["method"],
         settings=settings_text(_settings(model, args)),
         flash=True if attention == "varlen" else False if attention == "eager" else "SDPA",
         recompute=bool(execution["recompute"]),
     )
-    entry.measure("trained", model["trainable_parameters"] / 1e6)
-    entry.measure("share", model["trainable_percent"])
-    entry.measure("rate", args["learning_rate"])
-    entry.measure(
+    entry.set_measure("trained", model["trainable_parameters"] / 1e6)
+    entry.set_measure("share", model["trainable_percent"])
+    entry.set_measure("rate", args["learning_rate"])
+    entry.set_measure(
         "epochs", None if record["command"] == "pretrain" else record["progress"]["epoch"]
     )
-    entry.measure("memory", results.get("peak_memory_gib"), hardware)
+    entry.set_measure("memory", results.get("peak_memory_gib"), hardware)
     if speed := results.get("train_samples_per_second"):
         work = work_text(results["train_samples"], "samples", results["train_samples"] / speed)
-        entry.measure("samples", speed, hardware, work)
-        entry.measure("tokens", results["train_tokens_per_second"], hardware)
-    entry.measure("train_loss", results.get("train_loss"), _data_protocol(record, "train"))
-    entry.trace(record["history"])
+        entry.set_measure("samples", speed, hardware, work)
+        entry.set_measure("tokens", results["train_tokens_per_second"], hardware)
+    entry.set_measure("train_loss", results.get("train_loss"), _data_protocol(record, "train"))
+    entry.set_loss_curve(record["history"])
 
 
 def _settings(model: Record, args: Record) -> dict[str, Any]:
     adapter, settings = model["adapter"] or {}, dict[str, Any]()
     if "rank" in adapter:
-        settings = {"rank": adapter["rank"], "alpha": adapter["alpha"]}
-        settings |= {"targets": args.get("lora_target") or ("all" if args.get("lora") else None)}
-        settings |= {
+        lora_plus = args.get("lora_plus_scale", 1)
+        settings = {
+            "rank": adapter["rank"],
+            "alpha": adapter["alpha"],
+            "targets": args.get("lora_target") or ("all" if args.get("lora") else None),
             "rsLoRA": adapter["rslora"],
             "DoRA": adapter["dora"],
             "PiSSA": args.get("pissa"),
+            "LoRA+": None if lora_plus == 1 else lora_plus,
         }
-        settings["LoRA+"] = None if args.get("lora_plus_scale", 1) == 1 else args["lora_plus_scale"]
     if args.get("use_galore"):
-        settings["GaLore rank"] = args["galore_rank"]
-        settings["per parameter"] = args["galore_optim_per_parameter"]
-        settings["with embeddings"] = args["galore_with_embedding"]
+        settings |= {label: args[key] for label, key in GALORE_SETTINGS.items()}
     return settings | {
         "tokens": adapter.get("prefix_tokens"),
         "new blocks": args.get("llamapro_num_new_blocks") or None,
@@ -106,7 +106,7 @@ def _settings(model: Record, args: Record) -> dict[str, Any]:
 
 def _hardware(record: Record) -> str:
     hardware = record["hardware"]
-    threads = f", {hardware['torch_threads']} thread(s)" * (hardware["device"] == "cpu")
+    threads = f", {hardware['torch_threads']} thread(s)" if hardware["device"] == "cpu" else ""
     return f"{hardware['devices']} x {hardware['device_name']}{threads}"
 
 
@@ -116,11 +116,11 @@ def _data_protocol(record: Record, split: str) -> str:
 
 
 def _task_protocol(part: Record) -> str:
-    """In words, and with a hash of all that the words leave out."""
+    """A short description, with a hash of the whole protocol to tell similar ones apart."""
     protocol, counts = part["protocol"], part["counts"]
-    digest = hashlib.sha256(json.dumps(protocol, sort_keys=True).encode()).hexdigest()[:6]
+    tag = digest(json.dumps(protocol, sort_keys=True))[:6]
     if "windows" in counts:
-        return f"{counts['windows']:,} windows of {protocol['window']:,} tokens (protocol {digest})"
-    chat = ", in a chat template" * bool(protocol["chat_template"])
+        return f"{counts['windows']:,} windows of {protocol['window']:,} tokens (protocol {tag})"
+    chat = ", in a chat template" if protocol["chat_template"] else ""
     asked = f"{counts['questions']:,} questions, {protocol['num_fewshot']}-shot{chat}"
-    return f"{asked} (protocol {digest})"
+    return f"{asked} (protocol {tag})"

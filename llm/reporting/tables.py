@@ -12,11 +12,11 @@ from llm.reporting.entries import EXPORT, TUNING, Entry
 class Column(NamedTuple):
     key: str
     title: str
-    # A column of numbers has a format.
-    form: str = ""
+    # Empty for a column of text.
+    number_format: str = ""
     # 1 where more is better, and -1 where less is.
     better: int = 0
-    # Whether it is left out where no row has it.
+    # An optional column is left out if no row has a value for it.
     is_optional: bool = False
 
 
@@ -24,13 +24,13 @@ class Cell(NamedTuple):
     text: str = ""
     value: float | None = None
     is_best: bool = False
-    # The letter of its protocol, where the column has several.
+    # A footnote letter for its protocol, if the column's values were measured in several ways.
     mark: str = ""
     protocol: str = ""
     detail: str = ""
 
 
-_HEAD = (
+_FIRST_COLUMNS = (
     Column("name", "Name"),
     Column("status", "Status", is_optional=True),
     Column("model", "Model"),
@@ -47,7 +47,7 @@ SCORES = (
 )
 COLUMNS = {
     TUNING: (
-        *_HEAD,
+        *_FIRST_COLUMNS,
         Column("data", "Data set"),
         Column("mix", "Mix ratio"),
         Column("tuner", "Tuner"),
@@ -67,7 +67,7 @@ COLUMNS = {
         *SCORES,
     ),
     EXPORT: (
-        *_HEAD,
+        *_FIRST_COLUMNS,
         Column("data", "Calibration data"),
         Column("method", "Method"),
         Column("bits", "Bits", "g"),
@@ -97,7 +97,7 @@ class Table:
         return f"{self.group}: {self.kind.lower()}" if self.group else self.kind
 
     def _cells(self, column: Column) -> Iterator[Cell]:
-        if not column.form:
+        if not column.number_format:
             texts = ({"name": entry.name, **entry.texts} for entry in self.entries)
             yield from (Cell(each.get(column.key, "")) for each in texts)
             return
@@ -106,11 +106,11 @@ class Table:
         marks = {
             protocol: _letters(n) if len(counts) > 1 else "" for n, protocol in enumerate(counts)
         }
-        merits: dict[str, set[float]] = {protocol: set() for protocol in counts}
+        signed_values: dict[str, set[float]] = {protocol: set() for protocol in counts}
         for value, protocol, _ in filter(None, found):
-            merits[protocol].add(column.better * value)
-        # Where all are equal, none is best.
-        best = {protocol: max(each) for protocol, each in merits.items() if len(each) > 1}
+            signed_values[protocol].add(column.better * value)
+        # If all values are equal, none is marked as best.
+        best = {protocol: max(each) for protocol, each in signed_values.items() if len(each) > 1}
         if len(counts) > 1:
             kinds = "; ".join(f"[{mark}] {protocol}" for protocol, mark in marks.items())
             self.notes.append(f"{column.title} is ranked only within each of: {kinds}.")
@@ -123,7 +123,12 @@ class Table:
             value, protocol, detail = measure
             is_best = column.better * value == best.get(protocol)
             yield Cell(
-                format(value, column.form), value, is_best, marks[protocol], protocol, detail
+                format(value, column.number_format),
+                value,
+                is_best,
+                marks[protocol],
+                protocol,
+                detail,
             )
 
 
@@ -136,5 +141,6 @@ def tables_of(entries: Sequence[Entry]) -> list[Table]:
 
 
 def _letters(number: int) -> str:
+    """Counts a, b, ..., z, aa, ab and so on."""
     rest, last = divmod(number, 26)
     return (_letters(rest - 1) if rest else "") + string.ascii_lowercase[last]

@@ -1,4 +1,4 @@
-"""Tables as Markdown and CSV. Whatever a name holds, it stays text."""
+"""Tables as Markdown and CSV. Users' text is escaped, so it is never markup or a formula."""
 
 import csv
 import io
@@ -13,12 +13,8 @@ _SPECIAL = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])")
 
 
 def escaped(text: str) -> str:
-    return _SPECIAL.sub(r"\\\g<0>", visible(text))
-
-
-def visible(text: str) -> str:
-    """On one line, and with nothing that a terminal would act on."""
-    return "".join(char if char.isprintable() else " " for char in text)
+    """Text for Markdown: on one line, with no markup and no terminal control characters."""
+    return _SPECIAL.sub(r"\\\g<0>", "".join(char if char.isprintable() else " " for char in text))
 
 
 def grid(header: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence[bool] = ()) -> str:
@@ -33,13 +29,13 @@ def markdown(tables: Sequence[Table]) -> str:
     blocks = []
     for table in tables:
         header = [column.title for column in table.columns]
-        rows = [list(map(_shown, row)) for row in table.rows]
+        rows = [list(map(_markdown_cell, row)) for row in table.rows]
         blocks += [
             f"## {escaped(table.title)}",
-            grid(header, rows, [bool(c.form) for c in table.columns]),
+            grid(header, rows, [bool(c.number_format) for c in table.columns]),
+            "\n".join(f"- {escaped(note)}" for note in table.notes),
         ]
-        blocks += ["\n".join(f"- {escaped(note)}" for note in table.notes)] * bool(table.notes)
-    return "\n\n".join(blocks) + "\n"
+    return "\n\n".join(filter(None, blocks)) + "\n"
 
 
 def csv_files(tables: Sequence[Table]) -> dict[str, str]:
@@ -63,14 +59,14 @@ def _csv_rows(table: Table) -> Iterator[list[object]]:
         cells = [found.get(column.key, Cell()) for column in columns]
         ranked = [cell for column, cell in zip(columns, cells, strict=True) if column.better]
         yield [
-            _inert(table.group),
-            *(_inert(cell.text) if cell.value is None else cell.value for cell in cells),
-            *(_inert(text) for cell in ranked for text in (cell.detail, cell.protocol)),
+            _escape_formula(table.group),
+            *(_escape_formula(cell.text) if cell.value is None else cell.value for cell in cells),
+            *(_escape_formula(text) for cell in ranked for text in (cell.detail, cell.protocol)),
         ]
 
 
-def _inert(text: str) -> str:
-    """A spreadsheet would run it as a formula."""
+def _escape_formula(text: str) -> str:
+    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
     return (
         f"'{text}"
         if text.lstrip().startswith(("=", "+", "-", "@")) or text[:1] in ("\t", "\r")
@@ -78,7 +74,8 @@ def _inert(text: str) -> str:
     )
 
 
-def _shown(cell: Cell) -> str:
+def _markdown_cell(cell: Cell) -> str:
     text = f"**{cell.text}**" if cell.is_best else escaped(cell.text)
     detail = cell.detail if cell.detail.startswith("±") else f"({cell.detail})"
-    return text + f" \\[{cell.mark}\\]" * bool(cell.mark) + f" {detail}" * bool(cell.detail)
+    mark = f" \\[{cell.mark}\\]" if cell.mark else ""
+    return f"{text}{mark} {detail}" if cell.detail else f"{text}{mark}"
