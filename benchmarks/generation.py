@@ -39,7 +39,7 @@ def main() -> None:
     sampling = GenerateArgument(max_new_tokens=options.new_tokens)
     predictor = Predictor(model, tokenizer, sampling, batch_size=options.batch)
     file = PromptFile(PromptArgument(dataset_name_or_path=options.file, max_samples=options.rows))
-    prompts = file.prompts(predictor.prompter)
+    prompts = file.prompts(predictor.prompt_builder)
     rows = [prompt.tokens for prompt in prompts]
     stock(model, tokenizer, rows[:2], 2, 4)  # a warm-up for all
 

@@ -58,7 +58,7 @@ def generate(model_args: InferenceArgument, args: PromptArgument, gen: GenerateA
             fast_path=model_args.fast_path,
             long_rows=args.long_rows,
         )
-        prompts, lines = file.prompts(predictor.prompter) if file else [], []
+        prompts, lines = file.prompts(predictor.prompt_builder) if file else [], []
         if output:
             output.open_journal(predictor, prompts)
         if file:

@@ -1,4 +1,4 @@
-"""Scores a model: on benchmarks, on held-out examples, and by the text that it generates."""
+"""Scores a model: on benchmarks, by its loss on held-out data, and by the text it generates."""
 
 from llm.evaluation.benchmarks.suite import evaluate
 from llm.evaluation.report import Report

@@ -1,4 +1,4 @@
-"""Gets the model's answers: shared among the ranks, and from a journal where it has them."""
+"""Runs an evaluation's requests: split among the ranks, and resumed from a journal."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, field
@@ -8,88 +8,96 @@ from tqdm import tqdm
 
 from llm.arguments import GenerateArgument
 from llm.data.chat.encoder import Tokens
-from llm.evaluation.benchmarks.loading import digest
 from llm.inference.decoding import Request, Sampler
 from llm.inference.engine import Engine, NotFiniteError, Usage
-from llm.inference.generation import generate
+from llm.inference.generation import OnDone, generate
 from llm.inference.scoring import ScoringRequest, score_continuations
-from llm.outputs.journal import Journal
+from llm.outputs.journal import Journal, digest
 from llm.parallel.ranks import Ranks
 
 
 class EvaluationInterruptedError(Exception):
-    """An engine's heartbeat raises it on one rank, and `InferenceRunner` then on all."""
+    """`Engine.heartbeat` raises it on one rank, and `InferenceRunner` then raises it on all."""
 
 
 @dataclass
 class InferenceRunner:
+    """Every rank calls it with the same requests, computes a share, and gets all the results."""
+
     engine: Engine
     tokenizer: Any
     ranks: Ranks | None = None
     journal: Journal | None = None
     quiet: bool = False
-    # How many came from the journal.
+    # How many results came from the journal.
     resumed: int = 0
     _bar: Any = field(default=None, init=False)
 
-    def counting(self, title: str, total: int) -> Any:
-        """The progress bar for the answers that follow, as a context."""
+    def progress(self, title: str, total: int) -> Any:
+        """A progress bar, as a context manager. `score` and `generate` must run inside one."""
         is_off = self.quiet or bool(self.ranks and self.ranks.rank)
         self._bar = tqdm(desc=title, total=total, leave=False, disable=is_off)
         return self._bar
 
-    def scores(self, asked: Sequence[ScoringRequest]) -> list[list[float]]:
-        def work(numbers: list[int], done: Callable[[int, Any], None]) -> None:
-            some = [asked[number] for number in numbers]
-            score_continuations(
-                self.engine, some, lambda index, scores: done(numbers[index], scores)
-            )
+    def score(self, requests: Sequence[ScoringRequest]) -> list[list[float]]:
+        """For each request, the log-probability of each of its continuations."""
 
-        return self._collect(asked, work)
+        def compute(numbers: list[int], on_done: OnDone) -> None:
+            ours = [requests[number] for number in numbers]
+            score_continuations(self.engine, ours, lambda n, scores: on_done(numbers[n], scores))
 
-    def texts(self, asked: Sequence[tuple[Tokens, int]], args: GenerateArgument) -> list[Any]:
-        """For each prompt and the room for its reply: the text, and why it ended."""
+        return self._run(requests, compute)
 
-        def work(numbers: list[int], done: Callable[[int, Any], None]) -> None:
-            drafts = [Request(n, self.engine.row(asked[n][0]), asked[n][1]) for n in numbers]
-            decoding = Sampler(self.engine.runner.model, self.tokenizer, args)
-            generate(self.engine, decoding, drafts, lambda n, r: done(n, [r.text, r.finish_reason]))
+    def generate(self, prompts: Sequence[tuple[Tokens, int]], args: GenerateArgument) -> list[Any]:
+        """Takes (prompt, max_new_tokens) pairs, and returns [text, finish_reason] for each."""
 
-        return self._collect(asked, work)
+        def compute(numbers: list[int], on_done: OnDone) -> None:
+            engine = self.engine
+            ours = [Request(n, engine.token_ids(prompts[n][0]), prompts[n][1]) for n in numbers]
+            sampler = Sampler(engine.runner.model, self.tokenizer, args)
+            generate(engine, sampler, ours, lambda n, r: on_done(n, [r.text, r.finish_reason]))
+
+        return self._run(prompts, compute)
 
     def usage(self) -> dict[str, float]:
-        """Of all ranks together, which work at the same time."""
+        """The tokens of all ranks together, over the time that the slowest one took."""
         each = self.ranks.gather(self.engine.usage) if self.ranks else [self.engine.usage]
         *tokens, seconds = zip(*map(astuple, each), strict=True)
-        whole = Usage(*map(sum, tokens), max(seconds))  # type: ignore[call-arg]
-        return whole.summary() | {"resumed_answers": self.resumed}
+        total = Usage(*map(sum, tokens), max(seconds))  # type: ignore[call-arg]
+        return total.summary() | {"resumed_answers": self.resumed}
 
-    def _collect(self, asked: Sequence[Any], work: Callable[..., None]) -> list[Any]:
-        journal, ranks = self.journal, self.ranks
-        keys = [digest(repr(each)) for each in asked] if journal else []
-        known = journal.answers if journal else {}
-        found = {number: known[key] for number, key in enumerate(keys) if key in known}
-        self.resumed += len(found)
-        self._bar.update(len(found))
-        rank, size = (ranks.rank, ranks.size) if ranks else (0, 1)
+    def _run(self, requests: Sequence[Any], compute: Callable[..., None]) -> list[Any]:
+        rank, size = (self.ranks.rank, self.ranks.size) if self.ranks else (0, 1)
+        keys = [_journal_key(request) for request in requests] if self.journal else []
+        known = self.journal.answers if self.journal else {}
+        results = {number: known[key] for number, key in enumerate(keys) if key in known}
+        self.resumed += len(results)
+        self._bar.update(len(results))
 
-        def done(number: int, answer: Any) -> None:
-            found[number] = answer
-            self._bar.update(size)
-            if journal and not rank:
-                journal.add(keys[number], answer)
+        def keep(number: int, result: Any) -> None:
+            results[number] = result
+            self._bar.update()
+            if self.journal and rank == 0:
+                self.journal.add(keys[number], result)
 
         is_finite = True
         try:
-            work([number for number in range(len(asked)) if number not in found][rank::size], done)
+            compute([n for n in range(len(requests)) if n not in results][rank::size], keep)
         except (EvaluationInterruptedError, NotFiniteError) as error:  # all ranks must hear of it
-            is_finite = isinstance(error, EvaluationInterruptedError)
-        for part, was_finite in ranks.gather((found, is_finite)) if ranks else ():
-            for number in part.keys() - found.keys() if journal and not rank else ():
-                journal.add(keys[number], part[number])  # type: ignore[union-attr]
-            found, is_finite = found | part, is_finite and was_finite
-        if not is_finite:
+            is_finite = not isinstance(error, NotFiniteError)
+        shares = self.ranks.gather((results, is_finite)) if self.ranks else [(results, is_finite)]
+        for theirs, _ in shares:
+            for number in theirs.keys() - results.keys():
+                keep(number, theirs[number])
+        if not all(was_finite for _, was_finite in shares):
             raise NotFiniteError
-        if len(found) < len(asked):
+        if len(results) < len(requests):
             raise EvaluationInterruptedError
-        return [found[number] for number in range(len(asked))]
+        return [results[number] for number in range(len(requests))]
+
+
+def _journal_key(request: ScoringRequest | tuple[Tokens, int]) -> str:
+    """Stored journals hold these hashes, so the hashed text must never change."""
+    if isinstance(request, ScoringRequest):
+        return digest(f"Choices(prompt={request.prompt}, continuations={request.continuations})")
+    return digest(repr(request))

@@ -38,15 +38,15 @@ class EvalOutput(Output):
             journal.start_anew("on other tasks")
         if journal.answers:
             logger.info(f"Resuming, with the {len(journal.answers):,} answers so far.")
-        self._note(engine, "running")
+        self._write_status(engine, "running")
         try:
             yield journal
         except BaseException as error:
             was_stopped = isinstance(error, KeyboardInterrupt)
             with suppress(ScullerError, OSError):
-                self._note(engine, "interrupted" if was_stopped else "failed")
+                self._write_status(engine, "interrupted" if was_stopped else "failed")
             if was_stopped:
-                logger.info("The answers so far are kept. Run the same command to go on.")
+                logger.info("The answers so far are kept. Run the same command to resume.")
             raise
 
     def write_result(self, engine: Engine, report: Report) -> None:
@@ -62,9 +62,9 @@ class EvalOutput(Output):
             report.write(staged)
             (staged / record.NAME).write_text(record.to_json(content), "utf-8")
 
-    def _note(self, engine: Engine, status: str) -> None:
+    def _write_status(self, engine: Engine, status: str) -> None:
         self.finish_commits()
-        if not self.inventory.finished:  # an earlier result stays whole until the new one is
+        if not self.inventory.finished:  # an earlier result stays until the new one is complete
             with self.writing() as staged:
                 text = record.to_json(self._record(engine, status))
                 (staged / record.NAME).write_text(text, "utf-8")

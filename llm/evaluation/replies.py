@@ -18,30 +18,30 @@ GENERATED_FILE = "generated_output.json"
 
 
 def score_replies(
-    answers: InferenceRunner,
+    inference: InferenceRunner,
     examples: Examples,
     sampling: GenerateArgument,
     note: Callable[[str], None],
 ) -> tuple[dict[str, float], str]:
     """ROUGE and BLEU, and the lines of `generated_output.json`."""
     pairs = prompts_and_references(examples)
-    if left := len(examples) - len(pairs):
-        note(f"{left:,} examples have no prompt, so ROUGE and BLEU leave them out.")
-    most, positions = sampling.max_new_tokens, answers.engine.positions
+    if skipped := len(examples) - len(pairs):
+        note(f"{skipped:,} examples have no prompt, so ROUGE and BLEU leave them out.")
+    max_new_tokens, positions = sampling.max_new_tokens, inference.engine.positions
     size, is_limit = examples.args.max_length, examples.args.is_set("max_length")
-    rooms = [
-        most or (size - len(prompt) if is_limit else max(size, len(reply)))
+    limits = [
+        max_new_tokens or (size - len(prompt) if is_limit else max(size, len(reply)))
         for prompt, reply in pairs
     ]
-    asked = [
-        (prompt, max(min(room, positions - len(prompt)), 1))
-        for (prompt, _), room in zip(pairs, rooms, strict=True)
+    requests = [
+        (prompt, max(min(limit, positions - len(prompt)), 1))
+        for (prompt, _), limit in zip(pairs, limits, strict=True)
     ]
-    with answers.counting("generating", len(asked)):
-        outputs = [text for text, _ in answers.texts(asked, sampling)]
-    references = [decode(answers.tokenizer, reply) for _, reply in pairs]
-    # What a template starts every reply with, such as empty reasoning, would flatter it.
-    tokenizer = answers.tokenizer
+    with inference.progress("generating", len(requests)):
+        outputs = [text for text, _ in inference.generate(requests, sampling)]
+    references = [decode(inference.tokenizer, reply) for _, reply in pairs]
+    # Text that the template starts every reply with, such as empty reasoning, would raise scores.
+    tokenizer = inference.tokenizer
     frame = ChatTemplate(tokenizer).reply_frame().before if tokenizer.chat_template else ""
     texts = [
         (output.removeprefix(frame), reference.removeprefix(frame))
@@ -52,7 +52,7 @@ def score_replies(
 
 
 def prompts_and_references(examples: Examples) -> list[tuple[Tokens, Tokens]]:
-    """Each example's last run of supervised tokens, and all before it. Plain text has none."""
+    """Splits each example before its last run of supervised tokens. Skips plain text."""
     found, has_text = [], bool({"text", text_windows.SHAPE} & examples.account.shapes.keys())
     for example in map(examples.example, range(len(examples))):
         edges = np.flatnonzero(np.diff(example.supervised, append=False)) + 1

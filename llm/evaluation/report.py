@@ -1,4 +1,4 @@
-"""What the benchmarks gave: as numbers, as tables, and as files."""
+"""An evaluation's results: as numbers, as tables, and as files."""
 
 import math
 from collections.abc import Iterator
@@ -26,13 +26,16 @@ class Report:
         """Each task's overall scores, as in `mmlu_acc` and `mmlu_macro_acc_stderr`."""
         return {
             f"{task}_{name}": value
-            for task, part in self.tasks.items()
-            for name, value in part["scores"].items()
+            for task, summary in self.tasks.items()
+            for name, value in summary["scores"].items()
             if name != "questions"
         }
 
     def __str__(self) -> str:
-        parts = (_perplexity(p) if n == "ppl" else _exam(n, p) for n, p in self.tasks.items())
+        parts = (
+            _perplexity_lines(p) if n == "ppl" else _question_lines(n, p)
+            for n, p in self.tasks.items()
+        )
         return "\n\n".join("\n".join(lines) for lines in parts)
 
     def write(self, folder: Path) -> None:
@@ -42,31 +45,33 @@ class Report:
             file.writelines(to_json(each, indent=None) for each in self.predictions)
 
 
-def _title(task: str, part: dict[str, Any]) -> str:
-    protocol = part["protocol"]
-    split = f", {protocol['split']} split" * bool(protocol["split"])
-    return printable(f"{task}: {part['source']}{split}")
+def _title(task: str, summary: dict[str, Any]) -> str:
+    protocol = summary["protocol"]
+    split = f", {protocol['split']} split" if protocol["split"] else ""
+    return printable(f"{task}: {summary['source']}{split}")
 
 
-def _perplexity(part: dict[str, Any]) -> Iterator[str]:
-    protocol, counts = part["protocol"], part["counts"]
-    yield _title("ppl", part)
+def _perplexity_lines(summary: dict[str, Any]) -> Iterator[str]:
+    protocol, counts = summary["protocol"], summary["counts"]
+    yield _title("ppl", summary)
     yield (
         f"{counts['tokens_scored']:,} of {counts['tokens']:,} tokens, in {counts['windows']:,} "
         f"windows of {protocol['window']:,}; {protocol['scoring']}"
     )
-    yield f"perplexity {part['scores']['perplexity']:.4f}"
+    yield f"perplexity {summary['scores']['perplexity']:.4f}"
 
 
-def _exam(task: str, part: dict[str, Any]) -> Iterator[str]:
-    protocol, counts, names = part["protocol"], part["counts"], TASK_SCORES[task]
-    yield _title(task, part)
+def _question_lines(task: str, summary: dict[str, Any]) -> Iterator[str]:
+    protocol, counts, names = summary["protocol"], summary["counts"], TASK_SCORES[task]
+    yield _title(task, summary)
     form = "in the chat template" if protocol["chat_template"] else "without a chat template"
-    limit = f", each subject's first {protocol['limit']}" * bool(protocol["limit"])
+    limit = f", each subject's first {protocol['limit']}" if protocol["limit"] else ""
     yield f"{protocol['num_fewshot']}-shot{limit}, {form}: {protocol['question']!r}"
     yield f"Scoring: {protocol['scoring']}"
-    if odd := [f"{n:,} {k.replace('_', ' ')}" for k, n in counts.items() if n and k != "questions"]:
-        yield f"Of {counts['questions']:,} questions: {', '.join(odd)}"
+    if special_cases := [
+        f"{n:,} {k.replace('_', ' ')}" for k, n in counts.items() if n and k != "questions"
+    ]:
+        yield f"Of {counts['questions']:,} questions: {', '.join(special_cases)}"
 
     def row(label: str, kind: str, scores: dict[str, Any], macro: str = "") -> list[str]:
         cells = [_percent(scores[macro + name], scores[f"{macro}{name}_stderr"]) for name in names]
@@ -77,12 +82,14 @@ def _exam(task: str, part: dict[str, Any]) -> Iterator[str]:
             return [row(label, "", scores)]
         return [row(label, "weighted", scores), row(label, "macro", scores, "macro_")]
 
-    subjects = [row(name, each["category"] or "", each) for name, each in part["subjects"].items()]
+    subjects = [
+        row(name, each["category"] or "", each) for name, each in summary["subjects"].items()
+    ]
     blocks = [
         [["", "", "questions", *(f"{name}, %" for name in names)]],
         subjects if subjects[1:] or task != "gsm8k" else [],
-        [each for name, scores in part["categories"].items() for each in averaged(name, scores)],
-        averaged("all", part["scores"]),
+        [each for name, scores in summary["categories"].items() for each in averaged(name, scores)],
+        averaged("all", summary["scores"]),
     ]
     lines = format_table([row for block in blocks for row in block], labels=2)
     for block in filter(None, blocks):

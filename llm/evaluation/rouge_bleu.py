@@ -19,17 +19,17 @@ def rouge_and_bleu(pairs: Pairs) -> dict[str, float]:
     }
 
 
-def _grams(text: str, n: int) -> Counter[str]:
+def _ngrams(text: str, n: int) -> Counter[str]:
     return Counter(text[start : start + n] for start in range(len(text) - n + 1))
 
 
 def _rouge(pairs: Pairs, n: int) -> float:
     """The recall of distinct n-grams, with the counts of all rows pooled."""
-    found = wanted = 0
+    found = expected = 0
     for output, reference in pairs:
-        grams = _grams(reference, n).keys()
-        found, wanted = found + len(grams & _grams(output, n).keys()), wanted + len(grams)
-    return found / max(wanted, 1)
+        ngrams = _ngrams(reference, n).keys()
+        found, expected = found + len(ngrams & _ngrams(output, n).keys()), expected + len(ngrams)
+    return found / max(expected, 1)
 
 
 def _rouge_l(output: str, reference: str) -> float:
@@ -40,7 +40,7 @@ def _rouge_l(output: str, reference: str) -> float:
 
 
 def _longest_common_subsequence(first: str, second: str) -> int:
-    """A row of the usual table is one integer, whose zero bits are where the row steps up."""
+    """Bit-parallel: a row of the usual table is an integer, with a zero bit where it increases."""
     places: Counter[str] = Counter()
     for index, character in enumerate(first):
         places[character] |= 1 << index
@@ -52,11 +52,11 @@ def _longest_common_subsequence(first: str, second: str) -> int:
 
 
 def _bleu(pairs: Pairs) -> float:
-    """Of the whole set, without smoothing."""
+    """Corpus BLEU-4, without smoothing."""
     product = 1.0
     for n in range(1, 5):
-        grams = [(_grams(output, n), _grams(reference, n)) for output, reference in pairs]
-        found = sum((ours & theirs).total() for ours, theirs in grams)
-        product *= found / max(sum(ours.total() for ours, _ in grams), 1)
-    written, wanted = (sum(map(len, texts)) for texts in zip(*pairs, strict=True))
-    return product**0.25 * math.exp(min(1 - wanted / max(written, 1), 0))
+        ngrams = [(_ngrams(output, n), _ngrams(reference, n)) for output, reference in pairs]
+        found = sum((ours & theirs).total() for ours, theirs in ngrams)
+        product *= found / max(sum(ours.total() for ours, _ in ngrams), 1)
+    written, expected = (sum(map(len, texts)) for texts in zip(*pairs, strict=True))
+    return product**0.25 * math.exp(min(1 - expected / max(written, 1), 0))

@@ -1,4 +1,4 @@
-"""Runs a finished model: loads whatever was saved, generates text, and scores continuations."""
+"""Inference: loads a saved model, generates text with a KV cache, and scores continuations."""
 
 from llm.inference.decoding import Reply
 from llm.inference.loading import load_pretrained

@@ -16,8 +16,8 @@ from llm.modeling.structure import unwrap_peft
 
 logger = logging.getLogger(__name__)
 
-# Of a device's memory. The rest is for activations and the keys of a batch.
-_SHARE_FOR_WEIGHTS = 0.8
+# The rest of a device's memory is for activations and the KV cache.
+_MEMORY_SHARE_FOR_WEIGHTS = 0.8
 
 
 def should_spread(args: InferenceArgument, device: torch.device, build: Callable[[], Any]) -> bool:
@@ -30,56 +30,64 @@ def should_spread(args: InferenceArgument, device: torch.device, build: Callable
     if device.type in ("cpu", "mps") or ":" in args.device:
         return False
     size = sum(weight.nbytes for weight in build().parameters())
-    return size > _SHARE_FOR_WEIGHTS * (total_memory(device) or 0)
+    return size > _MEMORY_SHARE_FOR_WEIGHTS * (total_memory(device) or 0)
 
 
 def devices_of(model: Any) -> set[torch.device]:
-    """Those that compute, without any place that weights are only fetched from."""
-    places = getattr(unwrap_peft(model), "hf_device_map", {}).values()
-    return {input_device(model), *(torch.device(each) for each in places if isinstance(each, int))}
+    """The devices that compute, without the host or disk that weights are offloaded to."""
+    device_map = getattr(unwrap_peft(model), "hf_device_map", {}).values()
+    return {
+        input_device(model),
+        *(torch.device(each) for each in device_map if isinstance(each, int)),
+    }
 
 
 def spread_model(model: Any, args: InferenceArgument, device: torch.device) -> list[str]:
     """Moves a model from the host to its devices. Returns any fallback."""
     core = unwrap_peft(model)
-    if not (room := args.room):
+    if not (max_memory := args.room):
         free = get_max_memory()
-        room = {key: int(_SHARE_FOR_WEIGHTS * size) for key, size in free.items()}
+        max_memory = {key: int(_MEMORY_SHARE_FOR_WEIGHTS * size) for key, size in free.items()}
         # The weights are on the host already, so what stays there needs no more.
-        room = ({} if device.type == "cpu" else room) | {"cpu": total_memory(torch.device("cpu"))}
-    whole = list(core._no_split_modules or ())
-    if args.device_map != "sequential" and len(room.keys() - {"cpu"}) > 1:
-        room = get_balanced_memory(core, room, whole, low_zero=args.device_map == "balanced_low_0")
-    places = infer_auto_device_map(core, room, no_split_module_classes=whole)
+        max_memory = ({} if device.type == "cpu" else max_memory) | {
+            "cpu": total_memory(torch.device("cpu"))
+        }
+    unsplittable = list(core._no_split_modules or ())
+    if args.device_map != "sequential" and len(max_memory.keys() - {"cpu"}) > 1:
+        max_memory = get_balanced_memory(
+            core, max_memory, unsplittable, low_zero=args.device_map == "balanced_low_0"
+        )
+    device_map = infer_auto_device_map(core, max_memory, no_split_module_classes=unsplittable)
 
-    first = next((each for each in places.values() if each not in ("cpu", "disk")), str(device))
-    # accelerate can offload only a part that has a name, and weights.
-    if places.get("") in {"disk", "cpu"} - {device.type}:
-        places = dict.fromkeys(dict(core.named_children()), places[""])
-    weighted = {
+    first = next((each for each in device_map.values() if each not in ("cpu", "disk")), str(device))
+    # accelerate can offload only a submodule that has weights, and not the whole model.
+    if device_map.get("") in {"disk", "cpu"} - {device.type}:
+        device_map = dict.fromkeys(dict(core.named_children()), device_map[""])
+    with_weights = {
         name.rsplit(".", n)[0] for name in core.state_dict() for n in range(name.count(".") + 1)
     }
-    places = {
-        name: each if name in weighted or not name else first for name, each in places.items()
+    device_map = {
+        name: each if name in with_weights or not name else first
+        for name, each in device_map.items()
     }
 
-    spilled = {"disk", "cpu"} & set(places.values()) - {device.type}
-    core.sculler_offload = tempfile.TemporaryDirectory() if "disk" in spilled else None
+    offloaded = {"disk", "cpu"} & set(device_map.values()) - {device.type}
+    core.sculler_offload = tempfile.TemporaryDirectory() if "disk" in offloaded else None
     folder = core.sculler_offload and core.sculler_offload.name
-    # A layer comes whole, since DoRA and our fused operations read their children's weights.
+    # A layer is loaded as a whole, since DoRA and our fused operations read their children's weights.
     dispatch_model(
         core,
-        places,
+        device_map,
         first,
         offload_dir=folder,
-        preload_module_classes=whole,
-        force_hooks=bool(spilled),
+        preload_module_classes=unsplittable,
+        force_hooks=bool(offloaded),
     )
-    if len(used := sorted({*map(str, places.values())})) > 1:
+    if len(used := sorted({*map(str, device_map.values())})) > 1:
         logger.info(f"The model is spread over devices {', '.join(used)}.")
-    if not spilled:
+    if not offloaded:
         return []
     return [
         f"The model does not fit its devices, so some layers are fetched from "
-        f"{' and '.join(sorted(spilled))} in every pass, which is slow."
+        f"{' and '.join(sorted(offloaded))} in every pass, which is slow."
     ]

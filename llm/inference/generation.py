@@ -1,8 +1,8 @@
-"""Generates replies in a batch that is refilled as its rows finish."""
+"""Generation with continuous batching: a finished request's place goes to a waiting one at once."""
 
 import logging
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,15 +10,15 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
-from llm.inference.decoding import Reply, Request, Sampler
 from llm.inference.engine import Engine
 from llm.inference.kv_cache import KVCache
+from llm.inference.sampler import Request, Sampler
 
-OnDone = Callable[[int, Reply], None]
+OnDone = Callable[[int, Any], None]
 
 logger = logging.getLogger(__name__)
 
-_UNSTEADY = (
+_ROPE_FALLBACK = (
     "Rows long enough to change the model's rotary scaling go through its own `generate`: the same "
     "result, more slowly."
 )
@@ -26,113 +26,131 @@ _UNSTEADY = (
 
 def generate(
     engine: Engine,
-    decoding: Sampler,
-    drafts: Sequence[Request],
+    sampler: Sampler,
+    requests: Sequence[Request],
     on_done: OnDone,
-    keep: bool = False,
+    keep_prefix: bool = False,
 ) -> None:
-    """Replies come in any order. With `keep`, a lone prompt's keys stay for the next call."""
+    """Generates every request's reply, and calls `on_done(number, reply)` as each one finishes.
 
-    def advance(some: Sequence[Request], logits: Tensor) -> None:
-        decoding.advance(some, logits)
-        for draft in some:
-            if draft.reply:
-                engine.usage.prompt_tokens += len(draft.prompt)
-                engine.usage.generated_tokens += len(draft.tokens)
-                on_done(draft.number, draft.reply)
+    With `keep_prefix`, even a single prompt's KV cache is kept, for the next turn of a chat.
+    """
 
-    # Longest first: neighbours waste little attention, and any lack of memory shows at once.
-    drafts = sorted(drafts, key=lambda draft: -len(draft.prompt))
-    fast, rest = list[Request](), list[Request]()
-    for draft in drafts:
-        (fast if engine.runner.flat and _is_steady(engine, draft) else rest).append(draft)
-    if rest and engine.runner.flat and _UNSTEADY not in engine.runner.fallbacks:
-        logger.warning(_UNSTEADY)
-        engine.runner.fallbacks.append(_UNSTEADY)
+    def step(batch: Sequence[Request], logits: Tensor) -> None:
+        sampler.step(batch, logits)
+        for request in batch:
+            if request.reply:
+                engine.usage.prompt_tokens += len(request.prompt)
+                engine.usage.generated_tokens += len(request.tokens)
+                on_done(request.number, request.reply)
+
+    # Longest first: similar lengths waste little attention, and a lack of memory shows early.
+    requests = sorted(requests, key=lambda request: -len(request.prompt))
+    fast = [request for request in requests if _can_use_our_cache(engine, request)]
+    stock = [request for request in requests if not _can_use_our_cache(engine, request)]
+    if stock and engine.runner.flat and _ROPE_FALLBACK not in engine.runner.fallbacks:
+        logger.warning(_ROPE_FALLBACK)
+        engine.runner.fallbacks.append(_ROPE_FALLBACK)
     if fast:
         with engine.running():
-            _in_slots(engine, deque(fast), advance, keep)
-    if rest:
-        for batch in _stock_batches(engine, rest):
-            with engine.running(stock=True):
-                _by_the_model(engine, batch, advance)
-            with engine.running():
-                engine.reset_rope_scaling()
+            _continuous_batching(engine, deque(fast), step, keep_prefix)
+    for batch in _stock_batches(engine, stock):
+        with engine.running(stock=True):
+            _stock_generate(engine, batch, step)
+        with engine.running():
+            engine.reset_rope_scaling()
 
 
-def _is_steady(engine: Engine, draft: Request) -> bool:
-    return len(draft.prompt) + draft.room - 1 <= engine.rope_stable_length
+def _can_use_our_cache(engine: Engine, request: Request) -> bool:
+    return (
+        engine.runner.flat
+        and len(request.prompt) + request.max_new_tokens - 1 <= engine.rope_stable_length
+    )
 
 
-def _in_slots(
-    engine: Engine, waiting: deque[Request], advance: Callable[..., None], keep: bool
+def _continuous_batching(
+    engine: Engine, waiting: deque[Request], step: Callable[..., None], keep_prefix: bool
 ) -> None:
-    stem = engine.prefill_shared_prefix([draft.prompt[:-1] for draft in waiting], keep)
-    shared, head = stem.length if stem else 0, engine.runner.head()
-    slots = KVCache(min(engine.batch_size, len(waiting)), stem, engine.runner.prefix + shared)
-    running: list[Request] = []
-    while waiting or running:
-        arriving, room = list[Request](), engine.max_batch_tokens
-        while waiting and len(running) + len(arriving) < slots.count:
-            if (room := room - (len(waiting[0].prompt) - shared)) < 0 and arriving:
+    """Each forward pass decodes one token of every running request, and prefills new prompts."""
+    shared_prefix = engine.prefill_shared_prefix(
+        [request.prompt[:-1] for request in waiting], keep_prefix
+    )
+    shared, head = shared_prefix.length if shared_prefix else 0, engine.runner.head()
+    cache = KVCache(
+        min(engine.batch_size, len(waiting)), shared_prefix, engine.runner.prefix + shared
+    )
+    decoding: list[Request] = []
+    while waiting or decoding:
+        prefilling, token_budget = list[Request](), engine.max_batch_tokens
+        while waiting and len(decoding) + len(prefilling) < cache.num_slots:
+            if (
+                token_budget := token_budget - (len(waiting[0].prompt) - shared)
+            ) < 0 and prefilling:
                 break
-            arriving.append(waiting.popleft())
-        batch, places = engine.build_batch([draft.prompt for draft in arriving], stem)
-        latest = torch.tensor([[d.tokens[-1] for d in running], slots.lengths], dtype=torch.int64)
+            prefilling.append(waiting.popleft())
+        batch, indices = engine.build_batch(
+            [request.prompt for request in prefilling], shared_prefix
+        )
+        latest = torch.tensor(
+            [[each.tokens[-1] for each in decoding], cache.lengths], dtype=torch.int64
+        )
         batch.input_ids = torch.cat([latest[:1], batch.input_ids], 1)
         batch.position_ids = torch.cat([latest[1:], batch.position_ids], 1)
-        ends = [len(running) + int(place[-1]) for place in places]
-        batch.logit_indices = torch.tensor([*range(len(running)), *ends])
-        slots.begin(places)
-        running += arriving
-        advance(running, head.logits(engine.features(batch, slots=slots.attend)))
-        unfinished = [slot for slot, draft in enumerate(running) if not draft.reply]
-        running = [running[slot] for slot in slots.keep(unfinished)]
+        ends = [len(decoding) + int(row[-1]) for row in indices]
+        batch.logit_indices = torch.tensor([*range(len(decoding)), *ends])
+        cache.plan_step(indices)
+        decoding += prefilling
+        step(decoding, head.logits(engine.features(batch, slots=cache.attend)))
+        unfinished = [slot for slot, request in enumerate(decoding) if not request.reply]
+        decoding = [decoding[slot] for slot in cache.keep(unfinished)]
 
 
-def _stock_batches(engine: Engine, drafts: list[Request]) -> Iterator[list[Request]]:
-    """Padding would move a row away from a learned prefix, or past the model's last position."""
+def _stock_batches(engine: Engine, requests: list[Request]) -> list[list[Request]]:
+    """Groups requests, longest first, into batches that can be padded on the left.
+
+    Padding must not separate a prompt from a learned prefix, or push it past the context length.
+    """
     limit = 0 if engine.runner.prefix else min(engine.positions, engine.rope_stable_length)
-    batch: list[Request] = []
-    for draft in drafts:
-        if batch:
-            length = len(batch[0].prompt) + max(each.room for each in (*batch, draft))
-            if len(batch) == engine.batch_size or length > limit:
-                yield batch
-                batch = []
-        batch.append(draft)
-    yield batch
+    batches: list[list[Request]] = []
+    for request in requests:
+        joined = [*batches[-1], request] if batches else [request]
+        length = len(joined[0].prompt) + max(each.max_new_tokens for each in joined)
+        if batches and len(joined) <= engine.batch_size and length <= limit:
+            batches[-1] = joined
+        else:
+            batches.append([request])
+    return batches
 
 
-def _by_the_model(engine: Engine, drafts: list[Request], advance: Callable[..., None]) -> None:
-    """The model's own `generate` keeps the cache, and is handed each token that we choose."""
+def _stock_generate(engine: Engine, requests: list[Request], step: Callable[..., None]) -> None:
+    """Runs the model's own `generate` for its KV cache, but forces the tokens that we sample."""
 
     def choose(_: Tensor, logits: Tensor) -> Tensor:
         engine.heartbeat()
-        engine.usage.computed_tokens += len(drafts) if drafts[0].tokens else tokens.numel()
-        if live := [row for row, draft in enumerate(drafts) if not draft.reply]:
-            advance([drafts[row] for row in live], logits[live])
+        engine.usage.computed_tokens += len(requests) if requests[0].tokens else tokens.numel()
+        if live := [row for row, request in enumerate(requests) if not request.reply]:
+            step([requests[row] for row in live], logits[live])
         forced = torch.full_like(logits, -torch.inf)
-        forced[range(len(drafts)), [draft.tokens[-1] for draft in drafts]] = 0
+        forced[range(len(requests)), [request.tokens[-1] for request in requests]] = 0
         return forced
 
     def is_done(so_far: Tensor, *_: Any, **__: Any) -> Tensor:
-        return torch.tensor([bool(draft.reply) for draft in drafts], device=so_far.device)
+        return torch.tensor([bool(request.reply) for request in requests], device=so_far.device)
 
-    runner, rows = engine.runner, [torch.from_numpy(draft.prompt).long() for draft in drafts]
+    runner, rows = engine.runner, [torch.from_numpy(request.prompt).long() for request in requests]
     tokens, mask = (
         pad_sequence(column, batch_first=True, padding_side="left").to(runner.device)
         for column in (rows, [torch.ones_like(row) for row in rows])
     )
-    own = runner.core.generation_config  # its penalties and limits would act before ours
+    saved_config = runner.core.generation_config  # its penalties and limits would act before ours
     runner.core.generation_config = GenerationConfig(pad_token_id=0, use_cache=True)
     try:
         runner.model.generate(
             input_ids=tokens,
             attention_mask=mask,
-            max_new_tokens=max(draft.room for draft in drafts),
+            max_new_tokens=max(request.max_new_tokens for request in requests),
             logits_processor=[choose],
             stopping_criteria=[is_done],
         )
     finally:
-        runner.core.generation_config = own
+        runner.core.generation_config = saved_config

@@ -1,6 +1,7 @@
-"""The keys and values of the rows that are being generated. Each row has a slot, written in place.
+"""The KV cache for continuous batching. Each running request has a slot, written in place.
 
-A pass takes one token of each running row, and then the whole prompts of the rows that arrive.
+A forward pass is one flat run of tokens: first one token of each request that is decoding, and
+then the whole prompts of the requests that are being prefilled.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,43 +16,60 @@ from llm.data.batching.layout import SharedPrefix
 from llm.inference.engine import TokenIndices
 from llm.modeling.attention.segments import softcapped_attention_weights
 
-_GROWTH = 256
+_GROWTH_TOKENS = 256
 
 
 class KVCache:
-    def __init__(self, count: int, stem: SharedPrefix | None, past: int) -> None:
-        """`past` is the length of the stem's keys, which every slot starts with."""
-        self.count, self.stem, self.past = count, stem, past
+    def __init__(
+        self, num_slots: int, shared_prefix: SharedPrefix | None, prefix_length: int
+    ) -> None:
+        """Every slot starts with `prefix_length` positions: the learned and the shared prefix."""
+        self.num_slots, self.shared_prefix, self.prefix_length = (
+            num_slots,
+            shared_prefix,
+            prefix_length,
+        )
+        # The cached positions of each slot in use. Those slots are always the first ones.
         self.lengths: list[int] = []
-        # Each attention module's, as [keys or values, slot, head, position, size].
+        # For each attention module: [2 (keys, values), slots, KV heads, positions, head size].
         self._states: dict[nn.Module, Tensor] = {}
 
-    def begin(self, arriving: TokenIndices) -> None:
-        """Plans a pass. `arriving` is where the new rows' tokens lie, after the running rows'."""
-        self._running = running = len(self.lengths)
-        writes = [np.array([range(running), self.lengths, range(running)], np.int64)]
-        for slot, places in enumerate(arriving, running):
-            positions = self.past + np.arange(len(places))
-            writes.append(np.stack([np.full(len(places), slot), positions, running + places]))
+    def plan_step(self, prefill_indices: TokenIndices) -> None:
+        """Gives each new prompt a slot, and works out where the next pass writes its keys.
+
+        `prefill_indices` has, for each new prompt, the indices of its tokens in the prefill part
+        of the pass. Prompts that start alike share indices.
+        """
+        self._num_decoding = decoding = len(self.lengths)
+        writes = [np.array([range(decoding), self.lengths, range(decoding)], np.int64)]
+        for slot, indices in enumerate(prefill_indices, decoding):
+            positions = self.prefix_length + np.arange(len(indices))
+            writes.append(np.stack([np.full(len(indices), slot), positions, decoding + indices]))
         self._writes = torch.from_numpy(np.concatenate(writes, 1))
-        self.lengths = [n + 1 for n in self.lengths] + [self.past + len(p) for p in arriving]
-        self._derived: dict[Any, Any] = {}
+        self.lengths = [n + 1 for n in self.lengths] + [
+            self.prefix_length + len(p) for p in prefill_indices
+        ]
+        self._step_cache: dict[Any, Any] = {}
 
     def keep(self, slots: Sequence[int]) -> list[int]:
-        """Frees all others. The last rows move into the gaps; returns each new slot's old one."""
+        """Keeps these slots and frees the others. The last requests move into the gaps.
+
+        Returns the old slot of each request, in the new order.
+        """
         movers = (slot for slot in slots if slot >= len(slots))
         order = [slot if slot in slots else next(movers) for slot in range(len(slots))]
         for new, old in enumerate(order):
-            span = slice(self.past, self.lengths[old])
-            for states in self._states.values() if new != old else ():
-                states[:, new, :, span] = states[:, old, :, span]
+            span = slice(self.prefix_length, self.lengths[old])
+            if new != old:
+                for states in self._states.values():
+                    states[:, new, :, span] = states[:, old, :, span]
         self.lengths = [self.lengths[old] for old in order]
         return order
 
     def attend(
         self,
         module: nn.Module,
-        among_arrivals: Callable[[Tensor, Tensor, Tensor], Tensor],
+        prefill_attention: Callable[[Tensor, Tensor, Tensor], Tensor],
         query: Tensor,
         key: Tensor,
         value: Tensor,
@@ -59,51 +77,57 @@ class KVCache:
         window: int | None,
         softcap: float | None,
     ) -> Tensor:
-        """On [tokens, heads, size]."""
-        running, device = self._running, key.device
-        keys, values = self._room(module, key)
-        if device not in self._derived:
-            self._derived[device] = tuple(self._writes.to(device))
-        slots, positions, sources = self._derived[device]
-        arrive = len(key) > running
-        keys[slots, :, positions] = key[sources] if arrive else key
-        values[slots, :, positions] = value[sources] if arrive else value
+        """Writes one layer's keys and values to the cache, and returns its attention output.
+
+        `query` and the result are [tokens, heads, head size]; `key` and `value` are [tokens, KV
+        heads, head size]. `prefill_attention` attends among the new prompts' tokens.
+        """
+        decoding, device = self._num_decoding, key.device
+        keys, values = self._allocate(module, key)
+        if device not in self._step_cache:
+            self._step_cache[device] = tuple(self._writes.to(device))
+        slots, positions, sources = self._step_cache[device]
+        has_prefill = len(key) > decoding
+        keys[slots, :, positions] = key[sources] if has_prefill else key
+        values[slots, :, positions] = value[sources] if has_prefill else value
 
         outputs = []
-        if running:
-            span, seen = self._seen(device, window)
-            k, v = keys[:running, :, span], values[:running, :, span]
-            # The heads that share their keys stand where a row's several queries would.
-            q = query[:running].unflatten(1, (k.shape[1], -1))
+        if decoding:
+            span, mask = self._decode_mask(device, window)
+            k, v = keys[:decoding, :, span], values[:decoding, :, span]
+            # Grouped-query attention: the heads of a group take the place of query positions.
+            q = query[:decoding].unflatten(1, (k.shape[1], -1))
             if softcap is None:
-                output = F.scaled_dot_product_attention(q, k, v, seen, scale=scale)
+                output = F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
             else:
-                output = softcapped_attention_weights(q, k, seen, scale, softcap) @ v
+                output = softcapped_attention_weights(q, k, mask, scale, softcap) @ v
             outputs.append(output.flatten(1, 2))
-        if arrive:
-            outputs.append(among_arrivals(query[running:], key[running:], value[running:]))
-        return torch.cat(outputs) if outputs[1:] else outputs[0]
+        if has_prefill:
+            outputs.append(prefill_attention(query[decoding:], key[decoding:], value[decoding:]))
+        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
 
-    def _room(self, module: nn.Module, key: Tensor) -> Tensor:
+    def _allocate(self, module: nn.Module, key: Tensor) -> Tensor:
         old, needed = self._states.get(module), max(self.lengths)
         if old is None or old.shape[3] < needed:
-            # Zeros, since a masked place that held NaN would still spoil the sum.
-            new = key.new_zeros(2, self.count, key.shape[1], needed + _GROWTH, key.shape[2])
+            # Zeros, because a NaN at a masked position would still spoil the sum.
+            new = key.new_zeros(
+                2, self.num_slots, key.shape[1], needed + _GROWTH_TOKENS, key.shape[2]
+            )
             if old is not None:
                 new[:, :, :, : old.shape[3]] = old
-            elif self.stem:
-                stem = torch.stack(self.stem.states[module])
-                new[:, :, :, : self.past] = stem.transpose(1, 2).unsqueeze(1)
+            elif self.shared_prefix:
+                shared_prefix = torch.stack(self.shared_prefix.states[module])
+                new[:, :, :, : self.prefix_length] = shared_prefix.transpose(1, 2).unsqueeze(1)
             self._states[module] = new
         return self._states[module]
 
-    def _seen(self, device: torch.device, window: int | None) -> tuple[slice, Tensor]:
-        """The positions that any running row sees, and which of them each does."""
-        if (device, window) not in self._derived:
-            ends = torch.tensor(self.lengths[: self._running]).view(-1, 1, 1, 1)
+    def _decode_mask(self, device: torch.device, window: int | None) -> tuple[slice, Tensor]:
+        """The positions that any decoding request sees, and a mask of [requests, 1, 1, those]."""
+        if (device, window) not in self._step_cache:
+            ends = torch.tensor(self.lengths[: self._num_decoding]).view(-1, 1, 1, 1)
             starts = (ends - window).clamp(min=0) if window else torch.zeros_like(ends)
             span = slice(int(starts.min()), int(ends.max()))
             positions = torch.arange(span.start, span.stop)
-            seen = (positions >= starts) & (positions < ends)
-            self._derived[device, window] = span, seen.to(device)
-        return self._derived[device, window]
+            mask = (positions >= starts) & (positions < ends)
+            self._step_cache[device, window] = span, mask.to(device)
+        return self._step_cache[device, window]

@@ -1,6 +1,5 @@
 """Loads whatever was saved, to run it: a model, a checkpoint, or an adapter with its base."""
 
-import hashlib
 import json
 import logging
 from collections.abc import Iterator
@@ -24,13 +23,14 @@ from llm.modeling.loading.builder import build_skeleton, load_tokenizer, make_mo
 from llm.modeling.loading.quantized import scheme_of
 from llm.modeling.precision import Precision, dtype_name, has_native_bf16
 from llm.modeling.tuners.qlora import count_parameters
+from llm.outputs.journal import digest
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass
 class LoadInfo:
-    """`load_pretrained` leaves it on the model."""
+    """How a model was loaded. It is kept on the model, as `sculler_loaded`."""
 
     description: dict[str, Any]
     fallbacks: list[str]
@@ -43,28 +43,28 @@ def load_pretrained(args: InferenceArgument) -> tuple[Any, Any]:
 
 
 def model_identity(engine: Engine) -> dict[str, str]:
-    """All about a loaded model that its answers depend on. Journals store it."""
+    """Identifies a loaded model, so that a journal is resumed only by the same one."""
     runner = engine.runner
     config = json.loads(runner.core.config.to_json_string()) | {"transformers_version": None}
     return {
         "weights": runner.model.sculler_loaded.description["fingerprint"],
         "dtype": dtype_name(runner.precision.compute),
-        "config": hashlib.sha256(str(config).encode(errors="replace")).hexdigest()[:16],
+        "config": digest(str(config)),
     }
 
 
 class InferenceLoader:
-    """Building one reads no weights of the base, so that other faults can show first."""
+    """Reads the config and tokenizer at once, and the weights in `load`, so errors show early."""
 
     def __init__(self, args: InferenceArgument) -> None:
         self.args, self.device = args, choose_device(args.device)
-        self.sources = _with_base(args)
+        self.sources = _resolve_adapter_base(args)
         self.config = pretrained.load_config(self.sources)
         self.tokenizer = load_tokenizer(self.sources)
         prompting = DataArgument(**{name: getattr(args, name) for name in TEMPLATE_FIELDS})
         choose_template(with_saved_prompt_settings(prompting, self.tokenizer), self.tokenizer)
 
-    def unused(self, asks_in_template: bool = True) -> Iterator[tuple[str, str]]:
+    def unused(self, uses_chat_template: bool = True) -> Iterator[tuple[str, str]]:
         args = self.args
         for name, reason in args.unused():  # model_name_or_path may turn out to be an adapter
             if name != "allow_other_base" or not self.sources.adapter_field:
@@ -73,7 +73,7 @@ class InferenceLoader:
             yield "dequantize", "the model is not quantized"
         if args.device_map and self.device.type == "cpu":
             yield "device_map", "there is no accelerator"
-        if not asks_in_template:
+        if not uses_chat_template:
             names = filter(args.is_non_default, TEMPLATE_FIELDS)
             yield from ((name, "apply_chat_template is off") for name in names)
         elif args.is_non_default("enable_thinking") and THINKING_SWITCH not in str(
@@ -85,9 +85,9 @@ class InferenceLoader:
         args, sources, fallbacks = self.args, self.sources, list[str]()
         dtype = self._dtype(fallbacks)
         precision = Precision(dtype, dtype, dtype)
-        spreads = should_spread(args, self.device, lambda: build_skeleton(sources, precision))
+        is_spread = should_spread(args, self.device, lambda: build_skeleton(sources, precision))
         model = make_model(
-            sources, precision, torch.device("cpu") if spreads else self.device, False
+            sources, precision, torch.device("cpu") if is_spread else self.device, False
         )
         model.requires_grad_(False).eval()
         adapter, origin = sources.adapter_field, model.sculler_origin
@@ -101,7 +101,7 @@ class InferenceLoader:
             "fingerprint": fingerprint(model.parameters()),
         }
         fallbacks += origin.fallbacks()
-        if spreads:
+        if is_spread:
             fallbacks += spread_model(model, args, self.device)
         for fallback in fallbacks:
             logger.warning(fallback)
@@ -112,14 +112,17 @@ class InferenceLoader:
         on_cpu = self.device.type == "cpu"
         if self.args.dtype != "auto":
             return getattr(torch, self.args.dtype)
-        own = torch.float32 if on_cpu else self.config.dtype or torch.float32
-        if own == torch.bfloat16 and not has_native_bf16(self.device):
-            fallbacks.append(f"This device has no {dtype_name(own)}, so the model runs in float16.")
+        dtype = torch.float32 if on_cpu else self.config.dtype or torch.float32
+        if dtype == torch.bfloat16 and not has_native_bf16(self.device):
+            fallbacks.append(
+                f"This device has no {dtype_name(dtype)}, so the model runs in float16."
+            )
             return torch.float16
-        return own
+        return dtype
 
 
-def _with_base(args: InferenceArgument) -> ModelArgument:
+def _resolve_adapter_base(args: InferenceArgument) -> ModelArgument:
+    """If the arguments name only an adapter, adds the base model that its config names."""
     sources = args.to_model_args()
     named = sources.adapter_field or "model_name_or_path"
     name = getattr(sources, named) or pretrained.model_name(sources)

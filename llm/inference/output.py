@@ -1,7 +1,6 @@
-"""The generate command's output file, and the journal from which a stopped run goes on."""
+"""The generate command's output file, and the journal from which a stopped run resumes."""
 
 import dataclasses
-import hashlib
 import json
 import logging
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ from llm.inference.decoding import Reply
 from llm.inference.loading import model_identity
 from llm.inference.predictor import Predictor
 from llm.outputs import FileOutput
-from llm.outputs.journal import Journal
+from llm.outputs.journal import Journal, digest
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +30,7 @@ class RepliesFile(FileOutput):
         )
 
     def is_ours(self, file: Path) -> bool:
-        """An empty file holds nothing to lose: `mktemp` makes one."""
+        """An empty file, such as `mktemp` makes, counts as ours: it has nothing to lose."""
         with file.open("rb") as stream:
             if stream.read(len(start := b'{"input": ')) != start:
                 return not file.stat().st_size
@@ -43,7 +42,7 @@ class RepliesFile(FileOutput):
         return keys >= {"output", "finish_reason", "output_tokens"} or keys >= {"output", "error"}
 
     def open_journal(self, predictor: Predictor, prompts: Sequence[Prompt]) -> None:
-        """Refuses to drop another job's replies. More rows at the end are the same job."""
+        """Refuses to discard another job's replies. Rows added at the end keep the job the same."""
         identity = model_identity(predictor.engine) | {"sampling": predictor.args.to_dict()}
         self._journal = Journal(self, identity)
         self._keys = [_key(number, prompt) for number, prompt in enumerate(prompts)]
@@ -53,7 +52,7 @@ class RepliesFile(FileOutput):
     def answer(
         self, predictor: Predictor, prompts: Sequence[Prompt], advance: Callable[[int], object]
     ) -> list[Reply]:
-        """Keeps each reply as it comes, and makes only those that are not kept yet."""
+        """Generates the replies that the journal lacks, and adds each one to it."""
         journal, keys = self._journal, self._keys
         known = {n: Reply(**journal.answers[k]) for n, k in enumerate(keys) if k in journal.answers}
         if known:
@@ -67,7 +66,7 @@ class RepliesFile(FileOutput):
         try:
             return predictor.complete(prompts, keep, known=known)
         except KeyboardInterrupt:
-            logger.info("The replies so far are kept. Run the same command to go on.")
+            logger.info("The replies so far are kept. Run the same command to resume.")
             raise
 
     def write(self, lines: Sequence[str]) -> None:
@@ -79,6 +78,5 @@ class RepliesFile(FileOutput):
 
 
 def _key(number: int, prompt: Prompt) -> str:
-    """A row's number seeds its sampling, so it is part of the question."""
-    question = (number, list(prompt.tokens), prompt.continues_text, prompt.truncated)
-    return hashlib.sha256(str(question).encode()).hexdigest()[:16]
+    """The journal's key for a prompt. It includes the row's number, which seeds its sampling."""
+    return digest(str((number, list(prompt.tokens), prompt.continues_text, prompt.truncated)))

@@ -1,4 +1,4 @@
-"""Answers prompts, built as training builds them."""
+"""`Predictor`: generates replies to prompts, which it builds as training does."""
 
 import dataclasses
 import json
@@ -13,13 +13,13 @@ from llm.data.chat.prompts import Prompt, PromptBuilder
 from llm.data.formats.rows import MAX_CHARACTERS, RowError, check_depth, is_decoded
 from llm.data.schemas.row_schema import Conversation, RowSchema
 from llm.errors import Faults
-from llm.inference.decoding import Reply, Request, Sampler
 from llm.inference.engine import Engine
 from llm.inference.generation import generate
+from llm.inference.sampler import Reply, Request, Sampler
 
 logger = logging.getLogger(__name__)
 
-_NEW_TOKENS = 512
+_DEFAULT_MAX_NEW_TOKENS = 512
 
 PromptLike = str | dict[str, Any] | list[dict[str, Any]]
 
@@ -37,13 +37,15 @@ class Predictor:
         fast_path: bool = True,
         long_rows: str | None = None,
     ) -> None:
-        PromptArgument(long_rows=long_rows)  # for its faults
+        PromptArgument(long_rows=long_rows)  # checks the value
         self.model, self.tokenizer, self.args = model, tokenizer, args or GenerateArgument()
         self.engine = Engine.of(model, batch_size, fast_path)
-        self.new_tokens = self.args.max_new_tokens or _NEW_TOKENS
+        self.max_new_tokens = self.args.max_new_tokens or _DEFAULT_MAX_NEW_TOKENS
         positions = self.engine.positions
-        shortened = positions - min(self.new_tokens, positions // 2)
-        self.prompter = PromptBuilder(tokenizer, positions - 1, shortened, long_rows == "truncate")
+        shortened = positions - min(self.max_new_tokens, positions // 2)
+        self.prompt_builder = PromptBuilder(
+            tokenizer, positions - 1, shortened, long_rows == "truncate"
+        )
         self._answered = 0
         for fallback in self.engine.runner.fallbacks:
             logger.warning(fallback)
@@ -63,9 +65,9 @@ class Predictor:
         on_text: Callable[[str], None] | None = None,
         known: Mapping[int, Reply] | None = None,
     ) -> list[Reply]:
-        """`on_done` gets each reply with its prompt's index. Those in `known` are not made again.
+        """`on_done` gets each reply with its prompt's index. Those in `known` are reused.
 
-        Rows are numbered over all calls, so that asking again samples anew.
+        Prompts are numbered across calls, so asking again draws a new sample.
         """
         engine, first, replies = self.engine, self._answered, dict(known or {})
         self._answered += len(prompts)
@@ -74,8 +76,13 @@ class Predictor:
                 f"{cut:,} of {len(prompts):,} prompts are shortened, since the model takes only "
                 f"{engine.positions:,} tokens."
             )
-        drafts = [
-            Request(number, engine.row(prompt.tokens), self._room(prompt), prompt.continues_text)
+        requests = [
+            Request(
+                number,
+                engine.token_ids(prompt.tokens),
+                self._reply_limit(prompt),
+                prompt.continues_text,
+            )
             for number, prompt in enumerate(prompts, first)
             if number - first not in replies
         ]
@@ -85,22 +92,22 @@ class Predictor:
             replies[index] = dataclasses.replace(reply, prompt_truncated=prompts[index].truncated)
             on_done(index, replies[index])
 
-        decoding = Sampler(self.model, self.tokenizer, self.args, on_text, keep_special_tokens=True)
-        generate(engine, decoding, drafts, finish, keep=on_text is not None)
+        sampler = Sampler(self.model, self.tokenizer, self.args, on_text, keep_special_tokens=True)
+        generate(engine, sampler, requests, finish, keep_prefix=on_text is not None)
         return [replies[index] for index in range(len(prompts))]
 
-    def _room(self, prompt: Prompt) -> int:
-        return min(self.new_tokens, self.engine.positions - len(prompt.tokens))
+    def _reply_limit(self, prompt: Prompt) -> int:
+        return min(self.max_new_tokens, self.engine.positions - len(prompt.tokens))
 
-    def _build(self, asked: Sequence[PromptLike]) -> list[Prompt]:
+    def _build(self, prompts: Sequence[PromptLike]) -> list[Prompt]:
         rows, faults = [], Faults()
-        for number, prompt in enumerate(asked, 1):
+        for number, prompt in enumerate(prompts, 1):
             try:
                 rows.append(self._conversation(prompt))
             except RowError as error:
                 faults.append(f"Prompt {number}: {error}.")
         faults.raise_any()
-        built = self.prompter.build(rows)
+        built = self.prompt_builder.build(rows)
         faults += [f"Prompt {n}: {p}." for n, p in enumerate(built, 1) if isinstance(p, RowError)]
         faults.raise_any()
         return [prompt for prompt in built if isinstance(prompt, Prompt)]

@@ -34,7 +34,7 @@ _PROBED_ROWS = 20
 class _Entry:
     place: str
     record: Any
-    # What it has become so far.
+    # A conversation once it is read, a prompt once that is built, or the reason that it is bad.
     state: Conversation | Prompt | RowError
 
 
@@ -42,7 +42,7 @@ class PromptFile:
     def __init__(self, args: PromptArgument, tuned: Sequence[RowSchema] = ()) -> None:
         """`tuned` are the column maps of the model's training data."""
         self.args, self.account, self.entries = args, RowAccount(), list[_Entry]()
-        self.source = source = _spelled(_source(args), args, tuned)
+        self.source = source = _with_schema(_source(args), args, tuned)
         schema = source.schema
         rows = _lines(source.files[0], args) if _is_lines(source) else source.rows(args.encoding)
         for row in first_rows(rows, args.max_samples) if args.max_samples else rows:
@@ -53,19 +53,19 @@ class PromptFile:
                 self.entries.append(_entry(place, row.content, schema))
         if not self.entries:
             raise InputError(f"{source.label} has no rows.")
-        self._check()
+        self._raise_for_bad_rows()
 
-    def prompts(self, prompter: PromptBuilder) -> list[Prompt]:
-        """Those of the rows that are sound."""
-        sound = [(e, e.state) for e in self.entries if isinstance(e.state, Conversation)]
-        for shape, count in Counter(row.shape for _, row in sound).items():
-            is_text = any(row.shape == shape and row.text is not None for _, row in sound)
+    def prompts(self, builder: PromptBuilder) -> list[Prompt]:
+        """The prompts of the valid rows."""
+        valid = [(e, e.state) for e in self.entries if isinstance(e.state, Conversation)]
+        for shape, count in Counter(row.shape for _, row in valid).items():
+            is_text = any(row.shape == shape and row.text is not None for _, row in valid)
             how = "plain text to continue, with no chat template" if is_text else "prompts"
             logger.info(printable(f"{self.source.label}: {count:,} rows of `{shape}` are {how}."))
-        unread = sorted({key for _, row in sound for key in row.unread_keys})
-        for (entry, _), built in zip(sound, prompter.build([r for _, r in sound]), strict=True):
+        unread = sorted({key for _, row in valid for key in row.unread_keys})
+        for (entry, _), built in zip(valid, builder.build([r for _, r in valid]), strict=True):
             entry.state = built
-        self._check()
+        self._raise_for_bad_rows()
         for entry in self.entries:
             if isinstance(entry.state, RowError):
                 self.account.count(self.account.dropped, BAD, entry.place)
@@ -83,21 +83,21 @@ class PromptFile:
                 error = printable(f"{entry.place}: {entry.state}.")
                 yield _line({"input": entry.record, "output": None, "error": error})
 
-    def _check(self) -> None:
+    def _raise_for_bad_rows(self) -> None:
         bad = [entry for entry in self.entries if isinstance(entry.state, RowError)]
         if bad and (not self.args.skip_bad_rows or len(bad) == len(self.entries)):
             *first, last = (printable(f"{e.place}: {e.state}.") for e in bad[:MAX_ERRORS_SHOWN])
             count = f"\n{len(bad):,} of {len(self.entries):,} rows are bad."
-            way_out = " skip_bad_rows answers the rest." * (len(bad) < len(self.entries))
-            raise InputError(*first, last + count + way_out)
+            advice = " skip_bad_rows answers the rest." if len(bad) < len(self.entries) else ""
+            raise InputError(*first, last + count + advice)
 
 
 def reply_line(record: Any, reply: Reply, reference: str | None = None) -> str:
-    content = {"input": record, "output": reply.text}
-    content |= {} if reference is None else {"tgt": reference}
     return _line(
-        content
-        | {
+        {
+            "input": record,
+            "output": reply.text,
+            **({} if reference is None else {"tgt": reference}),
             "finish_reason": reply.finish_reason,
             "prompt_tokens": reply.prompt_tokens,
             "prompt_truncated": reply.prompt_truncated,
@@ -122,9 +122,10 @@ def _source(args: PromptArgument) -> Source:
     return sources[split]
 
 
-def _spelled(source: Source, args: PromptArgument, tuned: Sequence[RowSchema]) -> Source:
-    """Without `columns`, rows that have the keys of the model's training data are read as that."""
-    for schema in () if args.columns or _is_lines(source) else tuned:
+def _with_schema(source: Source, args: PromptArgument, tuned: Sequence[RowSchema]) -> Source:
+    """Without `columns`, uses the training data's column map if the rows have its keys."""
+    candidates = () if args.columns or _is_lines(source) else tuned
+    for schema in candidates:
         schema = dataclasses.replace(schema, needs_reply=False)
         candidate = dataclasses.replace(source, schema=schema)
         with suppress(NoHeaderError):

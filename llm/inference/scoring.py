@@ -1,4 +1,4 @@
-"""The log-probability of each of a prompt's continuations."""
+"""Scoring: the log-probability of each continuation of a prompt, as for multiple choice."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -23,83 +23,93 @@ class ScoringRequest:
 
 
 @dataclass
-class _Reading:
-    """Tokens for the model to read, and the continuations that its outputs score."""
+class _Sequence:
+    """One input to the model: a request's prompt, and a continuation without its last token."""
 
     number: int
-    row: TokenIds
+    tokens: TokenIds
+    # The continuations that differ only in their last token, and so share this input.
     choices: list[int]
 
 
 def score_continuations(
-    engine: Engine, asked: Sequence[ScoringRequest], on_done: Callable[[int, list[float]], None]
+    engine: Engine, requests: Sequence[ScoringRequest], on_done: Callable[[int, list[float]], None]
 ) -> None:
-    """What all prompts start with is computed once, and each prompt once for all its choices."""
-    order = sorted(range(len(asked)), key=lambda number: asked[number].length)
+    """Calls `on_done(index, log_probabilities)` for each request, in any order.
+
+    The prefix that all prompts share is prefilled once, and each prompt once for all its
+    continuations.
+    """
+    order = sorted(range(len(requests)), key=lambda number: requests[number].length)
     rope_stable_length = [
-        number for number in order if asked[number].length - 1 <= engine.rope_stable_length
+        number for number in order if requests[number].length - 1 <= engine.rope_stable_length
     ]
     scores: dict[int, dict[int, float]] = {number: {} for number in order}
 
-    def run(readings: list[_Reading], stem: SharedPrefix | None) -> None:
-        for (number, choice), total in _totals(engine, asked, readings, stem).items():
+    def run(sequences: list[_Sequence], shared_prefix: SharedPrefix | None) -> None:
+        for (number, choice), total in _log_probabilities(
+            engine, requests, sequences, shared_prefix
+        ).items():
             found = scores[number]
             found[choice] = total
-            if len(found) == len(asked[number].continuations):
-                engine.usage.prompt_tokens += asked[number].length
+            if len(found) == len(requests[number].continuations):
+                engine.usage.prompt_tokens += requests[number].length
                 on_done(number, [found[index] for index in range(len(found))])
 
     with engine.running():
         if rope_stable_length:
-            stem = engine.prefill_shared_prefix(
-                [engine.row(asked[number].prompt)[:-1] for number in rope_stable_length]
+            shared_prefix = engine.prefill_shared_prefix(
+                [engine.token_ids(requests[number].prompt)[:-1] for number in rope_stable_length]
             )
-            for readings in _passes(
-                engine, asked, rope_stable_length[::-1], stem.length if stem else 0
+            for sequences in _batches(
+                engine,
+                requests,
+                rope_stable_length[::-1],
+                shared_prefix.length if shared_prefix else 0,
             ):
-                run(readings, stem)
+                run(sequences, shared_prefix)
         for number in order[len(rope_stable_length) :]:
-            for reading in _readings(engine, asked, number):
-                run([reading], None)
+            for sequence in _sequences(engine, requests, number):
+                run([sequence], None)
                 engine.reset_rope_scaling()
 
 
-def _readings(engine: Engine, asked: Sequence[ScoringRequest], number: int) -> list[_Reading]:
-    """A last token is never read, so choices of one token each have one reading for all."""
-    readings: dict[tuple[int, ...], _Reading] = {}
-    for choice, tokens in enumerate(asked[number].continuations):
-        row = engine.row(asked[number].prompt + tokens)[:-1]
-        readings.setdefault(tuple(tokens[:-1]), _Reading(number, row, [])).choices.append(choice)
-    return list(readings.values())
+def _sequences(engine: Engine, requests: Sequence[ScoringRequest], number: int) -> list[_Sequence]:
+    """The model never reads a last token, so one-token continuations all share one input."""
+    sequences: dict[tuple[int, ...], _Sequence] = {}
+    for choice, tokens in enumerate(requests[number].continuations):
+        row = engine.token_ids(requests[number].prompt + tokens)[:-1]
+        sequences.setdefault(tuple(tokens[:-1]), _Sequence(number, row, [])).choices.append(choice)
+    return list(sequences.values())
 
 
-def _passes(
-    engine: Engine, asked: Sequence[ScoringRequest], numbers: list[int], skipped: int
-) -> Iterator[list[_Reading]]:
-    taken: list[_Reading] = []
-    questions = tokens = 0
+def _batches(
+    engine: Engine, requests: Sequence[ScoringRequest], numbers: list[int], prefix_length: int
+) -> Iterator[list[_Sequence]]:
+    batch: list[_Sequence] = []
+    num_requests = tokens = 0
     for number in numbers:
-        readings = _readings(engine, asked, number)
-        size = sum(len(reading.row) - skipped for reading in readings)
-        if taken and (questions == engine.batch_size or tokens + size > engine.max_batch_tokens):
-            yield taken
-            taken, questions, tokens = [], 0, 0
-        taken, questions, tokens = taken + readings, questions + 1, tokens + size
-    yield taken
+        sequences = _sequences(engine, requests, number)
+        size = sum(len(sequence.tokens) - prefix_length for sequence in sequences)
+        if batch and (num_requests == engine.batch_size or tokens + size > engine.max_batch_tokens):
+            yield batch
+            batch, num_requests, tokens = [], 0, 0
+        batch, num_requests, tokens = batch + sequences, num_requests + 1, tokens + size
+    yield batch
 
 
-def _totals(
+def _log_probabilities(
     engine: Engine,
-    asked: Sequence[ScoringRequest],
-    readings: list[_Reading],
-    stem: SharedPrefix | None,
+    requests: Sequence[ScoringRequest],
+    sequences: list[_Sequence],
+    shared_prefix: SharedPrefix | None,
 ) -> dict[tuple[int, int], float]:
-    batch, places = engine.build_batch([reading.row for reading in readings], stem)
+    batch, indices = engine.build_batch([sequence.tokens for sequence in sequences], shared_prefix)
     scored = {
-        (reading.number, choice): (place[-len(tokens) :], tokens)
-        for reading, place in zip(readings, places, strict=True)
-        for choice in reading.choices
-        for tokens in [asked[reading.number].continuations[choice]]
+        (sequence.number, choice): (positions[-len(tokens) :], tokens)
+        for sequence, positions in zip(sequences, indices, strict=True)
+        for choice in sequence.choices
+        for tokens in [requests[sequence.number].continuations[choice]]
     }
     logit_indices, targets = map(np.concatenate, zip(*scored.values(), strict=True))
     distinct, owners = map(torch.from_numpy, np.unique(logit_indices, return_inverse=True))

@@ -26,14 +26,14 @@ def stream_reply(predictor: Predictor, prompt: Any) -> Reply:
 
 def chat(predictor: Predictor) -> None:
     """Each line of standard input is a turn."""
-    if is_typed := sys.stdin.isatty():
+    if is_interactive := sys.stdin.isatty():
         with suppress(ImportError):
             import readline  # noqa: F401  (it gives `input` editing and a history)
-        logger.info("/clear starts anew, /exit or Ctrl-D ends, and Ctrl-C drops a reply.")
+        logger.info("/clear starts a new chat, /exit or Ctrl-D ends, and Ctrl-C drops a reply.")
     history: list[list[str]] = []
     while True:
         try:
-            line = input("> ") if is_typed else _piped_line()
+            line = input("> ") if is_interactive else _piped_line()
         except EOFError:
             return
         except UnicodeError:
@@ -48,7 +48,7 @@ def chat(predictor: Predictor) -> None:
                     [line, stream_reply(predictor, {"prompt": line, "history": history}).text]
                 )
             except (KeyboardInterrupt, InputError) as error:
-                if not is_typed:
+                if not is_interactive:
                     raise
                 logger.warning(f"{error} That turn is dropped.".lstrip())
 
@@ -61,5 +61,5 @@ def _piped_line() -> str:
 
 
 def _show(text: str) -> None:
-    """A terminal would act on control characters, so it gets their names."""
+    """In a terminal, control characters are shown as escapes so that it does not act on them."""
     print(without_escapes(text) if sys.stdout.isatty() else text, end="", flush=True)

@@ -146,7 +146,7 @@ def test_a_model_tuned_on_templated_rows_is_asked_alike(job):
         rows = [
             RowSchema(needs_reply=False).read({key: "<|im_end|>"}) for key in ("prompt", "text")
         ]
-        return {len(prompt.tokens) for prompt in Predictor(*loaded).prompter.build(rows)}
+        return {len(prompt.tokens) for prompt in Predictor(*loaded).prompt_builder.build(rows)}
 
     job.run(already_templated=True, max_steps=1)
     assert 1 not in length()  # it has a template, so its prompts are plain text

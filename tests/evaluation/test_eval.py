@@ -120,7 +120,7 @@ def test_choices_follow_reasoning_that_is_empty_and_closed(name, thinks, data):
     tokenizer = real_tokenizer(name)
     choose_template(DataArgument(enable_thinking=thinks), tokenizer)
     exam = load_question_set(TASKS["arc"], TaskArgument(task="arc", data_path=[str(data)]))
-    asked = FewShotPrompter(exam, tokenizer, True, 999, 0).ask("ARC-Easy")[0]
+    asked = FewShotPrompter(exam, tokenizer, True, 999, 0).build("ARC-Easy")[0]
     text = tokenizer.decode(asked.prompt + asked.continuations[1])
     assert text.endswith("<think>\n\n</think>\n\nmy parcel") and text.count("think>") == 2
 

@@ -166,12 +166,12 @@ def test_generate_resumes_a_long_file(sampling, commands, out, tmp_path, monkeyp
         begun.clear()
         return commands.run("generate", folder, **keys | changes)
 
-    real, begun, stop = Sampler.advance, [], 140
-    monkeypatch.setattr(Sampler, "advance", advance)
+    real, begun, stop = Sampler.step, [], 140
+    monkeypatch.setattr(Sampler, "step", advance)
     rows = tiny.write_rows(tmp_path / "rows.jsonl", ({"src": f"Is it {n}?"} for n in range(300)))
     keys = {"dataset_name_or_path": rows, "batch_size": 20} | sampling
     status, printed = run()
-    assert status == 130 and "Run the same command to go on" in printed and not visible_files(out)
+    assert status == 130 and "Run the same command to resume" in printed and not visible_files(out)
 
     stop = 10**6
     other = tiny.write_rows(tmp_path / "other.jsonl", [{"src": "Why?"}])

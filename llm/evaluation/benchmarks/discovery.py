@@ -1,4 +1,4 @@
-"""Finds a benchmark's files, and tells each one's split and subject from its path."""
+"""Finds a benchmark's files, and infers each one's split and subject from its path."""
 
 import logging
 import re
@@ -17,14 +17,22 @@ logger = logging.getLogger(__name__)
 # Each split's files, by subject.
 Files = dict[str, dict[str, list[Path]]]
 
-SPLITS = {name: name for name in ("test", "dev", "train")}
-SPLITS |= dict.fromkeys(("val", "valid", "validation"), "val")
+SPLITS = {
+    "test": "test",
+    "dev": "dev",
+    "train": "train",
+    "val": "val",
+    "valid": "val",
+    "validation": "val",
+}
 TEXT_SUFFIXES = (".txt", ".raw", ".tokens", *SUFFIXES)
 _SPLIT_WORD = re.compile(rf"(?:^|[-_. ])({'|'.join(SPLITS)})(?=$|[-_. ])", re.IGNORECASE)
 _SHARD = re.compile(r"-\d+-of-\d+(-\w+)?$")
-_NO_DATA = re.compile(r"[._~].*|(readme|licen[sc]e)(\.txt)?|(subject_mapping|dataset_infos?)\.json")
+_NOT_DATA = re.compile(
+    r"[._~].*|(readme|licen[sc]e)(\.txt)?|(subject_mapping|dataset_infos?)\.json"
+)
 _FOLDERS = {"ppl": "wikitext|ppl", "arc": "(ai2.)?arc", "ceval": "c.?eval"}
-_COPIES = {"all", "socratic"}
+_DUPLICATE_SUBJECTS = {"all", "socratic"}
 
 
 def path_for(task: str, args: TaskArgument) -> Path | None:
@@ -40,7 +48,8 @@ def path_for(task: str, args: TaskArgument) -> Path | None:
         return named[0]
     if len(tasks) > 1:
         raise InputError(
-            f"data_path = {paths[0]!r} has no one folder named {task}. Give a path for each task."
+            f"data_path = {paths[0]!r} needs exactly one folder named {task}. Give a path "
+            "for each task."
         )
     return root
 
@@ -52,22 +61,22 @@ def find_files(path: Path, suffixes: Sequence[str] = SUFFIXES) -> Files:
     found: Files = {}
     files = sorted(_walk(path, suffixes, depth=2)) if path.is_dir() else [path]
     for file in files:
-        split, subject = _tell(file)
+        split, subject = _split_and_subject(file)
         found.setdefault(split, {}).setdefault(subject, []).append(file)
     return found
 
 
 def without_copies(by_subject: dict[str, list[Path]]) -> dict[str, list[Path]]:
-    """Authors ship the same questions again: all in one file, reworded, or as CSV beside JSON."""
+    """Leaves out files that repeat the questions: all in one, reworded, or CSV beside JSON."""
     kept = {}
     for subject, files in by_subject.items():
         tables = [file for file in files if suffix_of(file) == ".csv"]
-        if subject not in _COPIES or by_subject.keys() <= _COPIES:
+        if subject not in _DUPLICATE_SUBJECTS or by_subject.keys() <= _DUPLICATE_SUBJECTS:
             kept[subject] = [file for file in files if file not in tables] or tables
-    if left := [
+    if skipped := [
         f.name for s, files in by_subject.items() for f in files if f not in kept.get(s, ())
     ]:
-        logger.info(f"These repeat other files, and are not read: {', '.join(left):.200}.")
+        logger.info(f"These repeat other files, and are not read: {', '.join(skipped):.200}.")
     return kept
 
 
@@ -82,7 +91,7 @@ def choose_split(path: Path, found: Files, task: Task) -> str:
                 f"{path} has a {split} split, so {names:.200} would not be scored. Name one file, "
                 f"or put {split} in their names."
             )
-        logger.warning(f"{path}: these name no split, and are not read: {names:.200}.")
+        logger.warning(f"{path}: these files name no split, and are not read: {names:.200}.")
     return split
 
 
@@ -97,15 +106,15 @@ def files_around(path: Path) -> Files:
 
 def _walk(folder: Path, suffixes: Sequence[str], depth: int) -> Iterator[Path]:
     for path in without_results(folder.iterdir()):
-        if _NO_DATA.fullmatch(path.name.lower()):
+        if _NOT_DATA.fullmatch(path.name.lower()):
             continue
-        if path.is_dir():
-            yield from _walk(path, suffixes, depth - 1) if depth > 1 else ()
-        elif suffix_of(path) in suffixes:
+        if path.is_dir() and depth > 1:
+            yield from _walk(path, suffixes, depth - 1)
+        elif not path.is_dir() and suffix_of(path) in suffixes:
             yield path
 
 
-def _tell(file: Path) -> tuple[str, str]:
+def _split_and_subject(file: Path) -> tuple[str, str]:
     stem, folder = _SHARD.sub("", Path(file.name.removesuffix(".gz")).stem), file.absolute().parent
     split = SPLITS.get(folder.name.lower())
     for word in reversed(list(_SPLIT_WORD.finditer(stem))):

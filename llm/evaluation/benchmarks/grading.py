@@ -1,4 +1,4 @@
-"""Marks an exam's answers, and averages the marks."""
+"""Gets the model's answers to a benchmark's questions, grades them, and averages the grades."""
 
 import math
 import re
@@ -21,27 +21,30 @@ Prediction = dict[str, Any]
 
 
 def predictions(
-    asker: FewShotPrompter, answers: InferenceRunner, subject: str
+    prompter: FewShotPrompter, inference: InferenceRunner, subject: str
 ) -> Iterator[Prediction]:
-    """One for each question, with its marks under the names of the task's scores."""
-    asked, found = asker.ask(subject), dict[int, Any]()
-    # Those with the same shots start alike, and one that lost some would spoil that for all.
+    """Yields a prediction for each question, with its grades under the task's score names."""
+    prompts, results = prompter.build(subject), dict[int, Any]()
+    # Prompts with the same shots share a prefix. One with fewer shots would shorten that prefix
+    # for all, so each group runs separately.
     groups = defaultdict(list)
-    for number, each in enumerate(asked):
+    for number, each in enumerate(prompts):
         groups[each.shots, each.truncated].append(number)
     for numbers in groups.values():
-        found.update(
-            zip(numbers, _answer(asker, answers, [asked[n] for n in numbers]), strict=True)
+        results.update(
+            zip(
+                numbers, _run_model(prompter, inference, [prompts[n] for n in numbers]), strict=True
+            )
         )
-    for number, each in enumerate(asked):
-        mark = _number if asker.task.scoring == "number" else _choice
+    for number, each in enumerate(prompts):
+        grade = _grade_number if prompter.task.scoring == "number" else _grade_choice
         yield {
-            "task": asker.task.name,
+            "task": prompter.task.name,
             "subject": subject,
             "number": number + 1,
             "id": each.question.id,
             "question": each.question.text,
-            **mark(asker, each, found[number]),
+            **grade(prompter, each, results[number]),
             "shots": each.shots,
             "truncated": each.truncated,
         }
@@ -49,57 +52,78 @@ def predictions(
 
 def averages(by_subject: Sequence[Sequence[Prediction]], scores: Sequence[str]) -> dict[str, float]:
     """Weighted: every question counts the same. Macro: every subject does."""
-    found: dict[str, float] = {"questions": sum(map(len, by_subject))}
+    results: dict[str, float] = {"questions": sum(map(len, by_subject))}
     for name in scores:
-        marks = [[prediction[name] for prediction in subject] for subject in by_subject]
-        found[name], found[f"{name}_stderr"] = _mean([mark for some in marks for mark in some])
-        if len(marks) > 1:
-            means, errors = zip(*map(_mean, marks), strict=True)
-            found[f"macro_{name}"] = statistics.fmean(means)
-            found[f"macro_{name}_stderr"] = math.hypot(*errors) / len(errors)
-    return found
+        grades = [[prediction[name] for prediction in subject] for subject in by_subject]
+        results[name], results[f"{name}_stderr"] = _mean_and_stderr(
+            [grade for group in grades for grade in group]
+        )
+        if len(grades) > 1:
+            means, errors = zip(*map(_mean_and_stderr, grades), strict=True)
+            results[f"macro_{name}"] = statistics.fmean(means)
+            results[f"macro_{name}_stderr"] = math.hypot(*errors) / len(errors)
+    return results
 
 
 def extract_numbers(text: str) -> tuple[str | None, str | None]:
     """The first number after `####`, and the last number of all."""
     final, every = _FINAL_NUMBER.search(text), _ANY_NUMBER.findall(text)
-    return _plain(final[1]) if final else None, _plain(every[-1]) if every else None
+    return _without_separators(final[1]) if final else None, _without_separators(
+        every[-1]
+    ) if every else None
 
 
-def _plain(number: str) -> str:
+def _without_separators(number: str) -> str:
     return re.sub(r"[,$]", "", number.strip()).removesuffix(".")
 
 
-def _mean(marks: Sequence[bool]) -> tuple[float, float]:
-    """With its standard error, which one mark has none of."""
-    share = sum(marks) / len(marks)
-    return share, math.sqrt(share * (1 - share) / (len(marks) - 1)) if marks[1:] else math.nan
+def _mean_and_stderr(grades: Sequence[bool]) -> tuple[float, float]:
+    """The standard error of a single grade is NaN."""
+    share = sum(grades) / len(grades)
+    return share, math.sqrt(share * (1 - share) / (len(grades) - 1)) if len(
+        grades
+    ) > 1 else math.nan
 
 
-def _answer(
-    asker: FewShotPrompter, answers: InferenceRunner, asked: list[QuestionPrompt]
+def _run_model(
+    prompter: FewShotPrompter, inference: InferenceRunner, prompts: list[QuestionPrompt]
 ) -> list[Any]:
-    if asker.task.scoring != "number":
-        return answers.scores([ScoringRequest(each.prompt, each.continuations) for each in asked])
+    if prompter.task.scoring != "number":
+        return inference.score(
+            [ScoringRequest(each.prompt, each.continuations) for each in prompts]
+        )
     greedy = GenerateArgument(stop_strings=STOP_STRINGS, repetition_penalty=1.0)
-    return answers.texts([(each.prompt, asker.new_tokens) for each in asked], greedy)
+    return inference.generate([(each.prompt, prompter.max_new_tokens) for each in prompts], greedy)
 
 
-def _choice(asker: FewShotPrompter, asked: QuestionPrompt, scores: list[float]) -> Prediction:
-    question = asked.question
-    right, chosen = LETTERS[int(question.answer)], LETTERS[scores.index(max(scores))]
-    found: Prediction = {"choices": question.choices, "answer": right, "log_probabilities": scores}
-    found |= {"prediction": chosen, "acc": chosen == right}
-    if asker.task.scoring == "texts":
-        norms = [s / max(len(text), 1) for s, text in zip(scores, question.choices, strict=True)]
-        chosen = LETTERS[norms.index(max(norms))]
-        found |= {"prediction_norm": chosen, "acc_norm": chosen == right}
-    return found
+def _grade_choice(
+    prompter: FewShotPrompter, prompt: QuestionPrompt, scores: list[float]
+) -> Prediction:
+    question = prompt.question
+    expected, chosen = LETTERS[int(question.answer)], LETTERS[scores.index(max(scores))]
+    results: Prediction = {
+        "choices": question.choices,
+        "answer": expected,
+        "log_probabilities": scores,
+    }
+    results |= {"prediction": chosen, "acc": chosen == expected}
+    if prompter.task.scoring == "texts":
+        per_character = [
+            s / max(len(text), 1) for s, text in zip(scores, question.choices, strict=True)
+        ]
+        chosen = LETTERS[per_character.index(max(per_character))]
+        results |= {"prediction_norm": chosen, "acc_norm": chosen == expected}
+    return results
 
 
-def _number(asker: FewShotPrompter, asked: QuestionPrompt, answer: list[str]) -> Prediction:
-    (text, reason), right = answer, _plain(str(asked.question.answer).rpartition("####")[2])
+def _grade_number(
+    prompter: FewShotPrompter, prompt: QuestionPrompt, answer: list[str]
+) -> Prediction:
+    (text, reason), expected = (
+        answer,
+        _without_separators(str(prompt.question.answer).rpartition("####")[2]),
+    )
     final, last = extract_numbers(text)
-    found = {"answer": right, "output": text, "finish_reason": reason}
-    marks = {"acc": final == right, "acc_flexible": last == right}
-    return found | {"prediction": final, "prediction_flexible": last} | marks
+    results = {"answer": expected, "output": text, "finish_reason": reason}
+    grades = {"acc": final == expected, "acc_flexible": last == expected}
+    return results | {"prediction": final, "prediction_flexible": last} | grades

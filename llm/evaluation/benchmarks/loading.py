@@ -1,7 +1,6 @@
 """Loads a benchmark's questions and shots, or a text, from files or from the hub."""
 
 import dataclasses
-import hashlib
 import logging
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
@@ -26,6 +25,7 @@ from llm.evaluation.benchmarks.questions import (
     resolve_ambiguous_answers,
 )
 from llm.evaluation.benchmarks.tasks import Task
+from llm.outputs.journal import digest
 
 logger = logging.getLogger(__name__)
 
@@ -34,13 +34,15 @@ BySubject = dict[str, list[Question]]
 
 @dataclass
 class QuestionSet:
+    """One benchmark's questions, and the solved examples (shots) for its few-shot prompts."""
+
     task: Task
     source: str
     split: str
     questions: BySubject
     shots: BySubject
     num_fewshot: int
-    # The names in `subjects` that picked some of it.
+    # The names in the `subjects` argument that matched a subject or a category.
     matched_subjects: list[str]
 
     def category(self, subject: str) -> str | None:
@@ -63,10 +65,6 @@ class PerplexityText:
     text: str
 
 
-def digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
-
-
 def load_question_set(task: Task, args: TaskArgument) -> QuestionSet:
     path = discovery.path_for(task.name, args)
     count = task.shots if args.num_fewshot is None else args.num_fewshot
@@ -77,26 +75,29 @@ def load_question_set(task: Task, args: TaskArgument) -> QuestionSet:
     else:
         split, scored = task.splits[0], _hub_sources(task, task.splits[0], args)
     questions = _read(task, scored, args)
-    exam = QuestionSet(
+    question_set = QuestionSet(
         task, str(path.absolute()) if path else task.hub, split, questions, {}, count, []
     )
 
-    names = {s: {normalize_key(s), normalize_key(exam.category(s) or "")} for s in questions}
-    exam.matched_subjects = [
-        n for n in args.subjects or () if _picks([n], set().union(*names.values()))
+    names = {
+        s: {normalize_key(s), normalize_key(question_set.category(s) or "")} for s in questions
+    }
+    question_set.matched_subjects = [
+        n for n in args.subjects or () if _matches([n], set().union(*names.values()))
     ]
-    chosen = [s for s in sorted(questions) if _picks(exam.matched_subjects, names[s])]
-    exam.questions = {subject: questions[subject][: args.limit] for subject in chosen}
+    chosen = [s for s in sorted(questions) if _matches(question_set.matched_subjects, names[s])]
+    question_set.questions = {subject: questions[subject][: args.limit] for subject in chosen}
     if count:
-        solved = _read(task, _shot_sources(task, path, split, dict(scored), args), args)
-        exam.shots = {subject: solved.get(subject, [])[:count] for subject in chosen}
-        if short := [subject for subject in chosen if len(exam.shots[subject]) < count]:
-            raise InputError(
-                f"{task.name}: {printable(short[0])} has {len(exam.shots[short[0]])} solved "
-                f"examples in a {' or '.join(task.shot_splits)} split beside {exam.source}, and "
-                f"num_fewshot is {count}. Add that split, or lower num_fewshot."
-            )
-    return exam
+        examples = _read(task, _shot_sources(task, path, split, dict(scored), args), args)
+        question_set.shots = {subject: examples.get(subject, [])[:count] for subject in chosen}
+        for subject, shots in question_set.shots.items():
+            if len(shots) < count:
+                raise InputError(
+                    f"{task.name}: {printable(subject)} has {len(shots)} solved examples in a "
+                    f"{' or '.join(task.shot_splits)} split beside {question_set.source}, and "
+                    f"num_fewshot is {count}. Add that split, or lower num_fewshot."
+                )
+    return question_set
 
 
 def load_text(task: Task, args: TaskArgument) -> PerplexityText:
@@ -106,7 +107,9 @@ def load_text(task: Task, args: TaskArgument) -> PerplexityText:
         found = discovery.find_files(path, discovery.TEXT_SUFFIXES)
         if (split := discovery.choose_split(path, found, task)) and len(found[split]) > 1:
             names = ", ".join(found[split])
-            raise InputError(f"{path} has the {split} split of {names:.200}. Name one's file.")
+            raise InputError(
+                f"{path} has the {split} split of {names:.200}. Name the file of one of them."
+            )
         sources = _file_sources(task, found[split])
     else:
         sources = _hub_sources(task, split, args)
@@ -115,11 +118,11 @@ def load_text(task: Task, args: TaskArgument) -> PerplexityText:
         if source.table is None and suffix_of(source.files[0]) not in SUFFIXES:
             parts.append(read_text(source.files[0], args.encoding))
         else:
-            parts += _parsed(source, source.rows(args.encoding), _text_of)
+            parts += _parse_rows(source, source.rows(args.encoding), _text_of)
     return PerplexityText(str(path.absolute()) if path else task.hub, split, "\n\n".join(parts))
 
 
-def _picks(wanted: Iterable[str], names: set[str]) -> bool:
+def _matches(wanted: Iterable[str], names: set[str]) -> bool:
     return not wanted or any(normalize_key(name) in names for name in wanted)
 
 
@@ -137,7 +140,7 @@ def _file_sources(task: Task, by_subject: dict[str, list[Path]]) -> list[tuple[s
 
 def _hub_sources(task: Task, split: str, args: TaskArgument) -> list[tuple[str, Source]]:
     names = {c: {normalize_key(c), task.categories.get(c, "")} for c in task.hub_configs}
-    configs = [c for c in names if _picks(args.subjects or (), names[c])] or names
+    configs = [c for c in names if _matches(args.subjects or (), names[c])] or names
     try:
         return [
             (config, source)
@@ -170,7 +173,7 @@ def _read(task: Task, sources: list[tuple[str, Source]], args: TaskArgument) -> 
             rows = read_rows(source.files[0], args.encoding, is_header, unnamed)
         else:
             rows = source.rows(None)
-        questions = _parsed(source, rows, lambda row: read_question(row, has_choices))
+        questions = _parse_rows(source, rows, lambda row: read_question(row, has_choices))
         for question in resolve_ambiguous_answers(questions):
             own = question.subject or question.category
             subject = (own or name) if has_choices else task.name
@@ -183,8 +186,8 @@ def _read(task: Task, sources: list[tuple[str, Source]], args: TaskArgument) -> 
     return by_subject
 
 
-def _parsed(source: Source, rows: Iterator[Any], read: Any) -> list[Any]:
-    """A score over fewer rows would not be the benchmark's, so no bad row is skipped."""
+def _parse_rows(source: Source, rows: Iterator[Any], read: Any) -> list[Any]:
+    """Reads every row. A bad one is an error, since a score over fewer rows would not compare."""
     found, faults = [], []
     for row in rows:
         place = source.place(row.file, row.line, row.item)

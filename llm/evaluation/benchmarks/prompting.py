@@ -1,4 +1,4 @@
-"""Writes a question's prompt, with as many shots as fit, and the answers that may follow it."""
+"""Builds few-shot prompts, with as many shots as fit, and the answers that may follow them."""
 
 import functools
 from collections.abc import Sequence
@@ -29,67 +29,75 @@ class QuestionPrompt:
 
 class FewShotPrompter:
     def __init__(
-        self, exam: QuestionSet, tokenizer: Any, chat: bool, limit: int, new_tokens: int
+        self, question_set: QuestionSet, tokenizer: Any, chat: bool, limit: int, max_new_tokens: int
     ) -> None:
-        """`limit` is for a prompt and its answer, and `new_tokens` an answer that is generated."""
-        self.exam, self.task, self.tokenizer = exam, exam.task, tokenizer
-        self.limit, self.new_tokens = limit, new_tokens
+        """`limit` is the most tokens in a prompt and its answer together."""
+        self.question_set, self.task, self.tokenizer = question_set, question_set.task, tokenizer
+        self.limit, self.max_new_tokens = limit, max_new_tokens
         self.encoder = Encoder(tokenizer, DataArgument())
-        self.prompter = PromptBuilder(tokenizer) if chat else None
-        before = _before_answer(tokenizer) if chat and exam.task.scoring != "number" else " "
-        self.gap = before.removeprefix(lead := before.rstrip(" "))
-        self.lead, self.skips_reasoning = self.encoder.continuation(lead), "</think>" in lead
-        self._tokens = functools.cache(self._continuation)
+        self.chat_builder = PromptBuilder(tokenizer) if chat else None
+        prefix = answer_prefix(tokenizer) if chat and self.task.scoring != "number" else " "
+        # A space before the answer belongs to the answer's first token, and not to the prompt.
+        self.separator = prefix.removeprefix(start := prefix.rstrip(" "))
+        self.reply_start = self.encoder.continuation(start)
+        self.skips_reasoning = "</think>" in start
+        self._cached_continuation = functools.cache(self._continuation)
 
-    def ask(self, subject: str) -> list[QuestionPrompt]:
-        questions = self.exam.questions[subject]
-        asked = [
-            QuestionPrompt(q, [], list(map(self._tokens, self.answers(q))), 0) for q in questions
+    def build(self, subject: str) -> list[QuestionPrompt]:
+        questions = self.question_set.questions[subject]
+        prompts = [
+            QuestionPrompt(q, [], list(map(self._cached_continuation, self.answer_texts(q))), 0)
+            for q in questions
         ]
-        waiting = asked
-        for count in range(self.exam.num_fewshot, -1, -1):
-            shots = self.exam.shots.get(subject, [])[:count]
-            prompts = self._prompts(subject, shots, [each.question for each in waiting])
-            for each, prompt in zip(waiting, prompts, strict=True):
-                each.prompt, each.shots = prompt + self.lead, count
-            if not (waiting := [each for each in waiting if len(each.prompt) > self._room(each)]):
+        too_long = prompts
+        for count in range(self.question_set.num_fewshot, -1, -1):
+            shots = self.question_set.shots.get(subject, [])[:count]
+            encoded = self._prompts(subject, shots, [each.question for each in too_long])
+            for each, prompt in zip(too_long, encoded, strict=True):
+                each.prompt, each.shots = prompt + self.reply_start, count
+            too_long = [p for p in too_long if len(p.prompt) > self._max_prompt_tokens(p)]
+            if not too_long:
                 break
-        for each in waiting:  # the end is what the answer follows from
-            opening = self.encoder.start_tokens
-            if (room := self._room(each) - len(opening)) < 1:
+        for each in too_long:  # keep the end, which the answer follows from
+            start_tokens = self.encoder.start_tokens
+            if (room := self._max_prompt_tokens(each) - len(start_tokens)) < 1:
                 raise InputError(
                     f"{self.task.name}: an answer leaves no room for its question in "
                     f"{self.limit:,} tokens. Raise max_length."
                 )
-            each.prompt, each.truncated = opening + each.prompt[-room:], True
-        return asked
+            each.prompt, each.truncated = start_tokens + each.prompt[-room:], True
+        return prompts
 
-    def answers(self, question: Question) -> Sequence[str]:
+    def answer_texts(self, question: Question) -> Sequence[str]:
         by_letter = self.task.scoring == "letters"
         return LETTERS[: len(question.choices)] if by_letter else question.choices
 
-    def _room(self, asked: QuestionPrompt) -> int:
-        return self.limit - max(map(len, asked.continuations), default=self.new_tokens)
+    def _max_prompt_tokens(self, prompt: QuestionPrompt) -> int:
+        return self.limit - max(map(len, prompt.continuations), default=self.max_new_tokens)
 
     def _continuation(self, answer: str) -> Tokens:
-        """As it is tokenized after the prompt's last line, which all prompts have in common."""
-        end = "\n" if self.prompter else "\n" + self.task.question.rpartition("\n")[2]
-        before, both = self.encoder.tokens(end), self.encoder.tokens(end + self.gap + answer)
+        """The answer's tokens after the prompt's last line, which is the same in all prompts."""
+        end = "\n" if self.chat_builder else "\n" + self.task.question.rpartition("\n")[2]
+        before, both = self.encoder.tokens(end), self.encoder.tokens(end + self.separator + answer)
         tokens = both[len(before) :] if both[: len(before)] == before else []
-        return tokens or self.encoder.continuation(self.gap + answer or " ")
+        return tokens or self.encoder.continuation(self.separator + answer or " ")
 
-    def _prompts(self, subject: str, shots: list[Question], asked: list[Question]) -> list[Tokens]:
+    def _prompts(
+        self, subject: str, shots: list[Question], questions: list[Question]
+    ) -> list[Tokens]:
         header = self.task.header_for(subject)
-        solved = [(self._text(shot), self._solution(shot)) for shot in shots]
-        if self.prompter is None:
-            header += "".join(f"{question} {answer}\n\n" for question, answer in solved)
-            texts = [header + self._text(question) for question in asked]
+        examples = [(self._text(shot), self._solution(shot)) for shot in shots]
+        if self.chat_builder is None:
+            header += "".join(f"{question} {answer}\n\n" for question, answer in examples)
+            texts = [header + self._text(question) for question in questions]
             encoded = encode_texts(self.tokenizer, texts)
             return [self.encoder.start_tokens + tokens for tokens in encoded]
-        earlier = [text for pair in solved for text in pair]
-        built = self.prompter.build([_chat(header, [*earlier, self._text(q)]) for q in asked])
+        earlier = [text for pair in examples for text in pair]
+        built = self.chat_builder.build(
+            [_chat(header, [*earlier, self._text(q)]) for q in questions]
+        )
         if errors := [error for error in built if isinstance(error, RowError)]:
-            raise InputError(f"{self.task.name}: a question cannot be asked, as {errors[0]}.")
+            raise InputError(f"{self.task.name}: a question's prompt cannot be built: {errors[0]}.")
         return [prompt.tokens for prompt in built if not isinstance(prompt, RowError)]
 
     def _text(self, question: Question) -> str:
@@ -98,11 +106,11 @@ class FewShotPrompter:
         return self.task.question.format(question=text, options=options)
 
     def _solution(self, shot: Question) -> str:
-        return shot.answer if isinstance(shot.answer, str) else self.answers(shot)[shot.answer]
+        return shot.answer if isinstance(shot.answer, str) else self.answer_texts(shot)[shot.answer]
 
 
-def _before_answer(tokenizer: Any) -> str:
-    """What stands between the prompt and a reply, such as reasoning, which must stay empty."""
+def answer_prefix(tokenizer: Any) -> str:
+    """The text that the template puts between a prompt and its answer, such as empty reasoning."""
     frame = ChatTemplate(tokenizer).reply_frame(**saved_prompt_settings(tokenizer))
     return "\n</think>\n\n" if frame.opened == "<think>" else frame.before
 

@@ -19,14 +19,15 @@ _ANSWER_KEYS = ("answer", "answerkey", "answer_key", "label")
 class Question:
     text: str
     choices: tuple[str, ...]
-    # The right choice's place or, without choices, the worked solution.
+    # The index of the right choice or, without choices, the worked solution.
     answer: int | str
     id: str | None = None
     subject: str | None = None
     category: str | None = None
-    # The choice whose text is the answer, if one's is, and whether it can be read only so.
+    # The index of the choice whose text equals the answer, and whether the answer is not also a
+    # letter or a label.
     by_text: int | None = None
-    needs_text: bool = False
+    is_text_only: bool = False
 
 
 def is_header(names: Sequence[str]) -> bool:
@@ -46,13 +47,13 @@ def read_question(record: Any, has_choices: bool) -> Question:
     names: dict[str, Any] = {k: as_text(row[k], f"`{k}`") for k in _NAMES if k in row}
     if has_choices:
         choices, labels = _choices(row, {normalize_key(key) for key in record})
-        by_label, by_text = _places(answer, choices, labels)
-        place = by_text if by_label is None else by_label
-        if place is None:
+        by_label, by_text = _answer_indices(answer, choices, labels)
+        index = by_text if by_label is None else by_label
+        if index is None:
             way_out = f"Use {', '.join(labels):.80}"
-            raise RowError(f"its answer {answer!r:.40} names no one choice. {way_out}")
+            raise RowError(f"its answer {answer!r:.40} does not name exactly one choice. {way_out}")
         question = Question(
-            text, choices, place, by_text=by_text, needs_text=by_label is None, **names
+            text, choices, index, by_text=by_text, is_text_only=by_label is None, **names
         )
     else:
         question = Question(text, (), as_text(answer, "`answer`"), **names)
@@ -61,8 +62,8 @@ def read_question(record: Any, has_choices: bool) -> Question:
 
 
 def resolve_ambiguous_answers(questions: list[Question]) -> list[Question]:
-    """The answer "a" may be a letter or a choice's text. It is a text if the file's others are."""
-    if not any(question.needs_text for question in questions):
+    """The answer "a" may be a letter or a choice's text. It is text if any other answer is."""
+    if not any(question.is_text_only for question in questions):
         return questions
     return [q if q.by_text is None else replace(q, answer=q.by_text) for q in questions]
 
@@ -91,14 +92,19 @@ def _choices(row: dict[str, Any], keys: set[str]) -> tuple[tuple[str, ...], list
     return choices, [str(label) for label in labels or LETTERS[: len(listed)]]
 
 
-def _places(answer: Any, choices: Sequence[str], labels: list[str]) -> tuple[int | None, ...]:
-    """As a label, and as a choice's text. A JSON integer counts from 0, as on the hub."""
+def _answer_indices(
+    answer: Any, choices: Sequence[str], labels: list[str]
+) -> tuple[int | None, ...]:
+    """The answer's index if read as a label, and if read as a choice's text.
+
+    A JSON integer counts from 0, as on the hub.
+    """
     word, by_label = as_text(answer, "`answer`").strip(), None
     if word.upper() in (upper := [label.upper() for label in labels]):
         by_label = upper.index(word.upper())
     elif type(answer) is int and 0 <= answer < len(choices):
         by_label = answer
     texts = [choice.strip() for choice in choices]
-    # A small number may be a place, from 0 or from 1, as well as a choice's text.
+    # A small number may be an index, from 0 or from 1, as well as a choice's text.
     is_unclear = by_label is None and word in map(str, range(len(choices) + 1))
     return by_label, texts.index(word) if texts.count(word) == 1 and not is_unclear else None

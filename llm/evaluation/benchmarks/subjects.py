@@ -26,7 +26,7 @@ _MMLU = {
         professional_medicine virology
     """,
 }
-# Each with the Chinese name that its prompt has.
+# Each subject with the Chinese name that its prompt uses.
 _CEVAL = {
     "stem": """
         advanced_mathematics=高等数学 college_chemistry=大学化学 college_physics=大学物理

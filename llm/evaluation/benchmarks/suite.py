@@ -15,7 +15,6 @@ from llm.evaluation.benchmarks import grading
 from llm.evaluation.benchmarks.loading import (
     PerplexityText,
     QuestionSet,
-    digest,
     load_question_set,
     load_text,
 )
@@ -25,6 +24,7 @@ from llm.evaluation.benchmarks.tasks import SCORING, TASKS
 from llm.evaluation.inference_runner import InferenceRunner
 from llm.evaluation.report import Report
 from llm.inference.engine import Engine
+from llm.outputs.journal import digest
 
 logger = logging.getLogger(__name__)
 
@@ -40,16 +40,16 @@ def evaluate(
     """Scores a causal model or PEFT adapter in memory, and leaves it as it was."""
     benchmarks = BenchmarkSuite(args, tokenizer)
     warn_unused(args.unused())
-    answers = InferenceRunner(Engine.of(model, batch_size, fast_path), tokenizer)
-    report = benchmarks.run(answers)
-    report.fallbacks[:0] = answers.engine.runner.fallbacks
+    inference = InferenceRunner(Engine.of(model, batch_size, fast_path), tokenizer)
+    report = benchmarks.run(inference)
+    report.fallbacks[:0] = inference.engine.runner.fallbacks
     for fallback in report.fallbacks:
         logger.warning(fallback)
     return report
 
 
 class BenchmarkSuite:
-    """Building one reads and checks all of the data, and needs no model."""
+    """The benchmarks of one evaluation. Building it reads and checks their data, with no model."""
 
     def __init__(self, args: TaskArgument, tokenizer: Any) -> None:
         self.args, self.data, faults = args, dict[str, QuestionSet | PerplexityText](), Faults()
@@ -60,15 +60,15 @@ class BenchmarkSuite:
                 self.data[name] = (load_text if name == "ppl" else load_question_set)(
                     TASKS[name], args
                 )
-        exams = [data for data in self.data.values() if isinstance(data, QuestionSet)]
-        if exams and args.apply_chat_template and not tokenizer.chat_template:
+        question_sets = [data for data in self.data.values() if isinstance(data, QuestionSet)]
+        if question_sets and args.apply_chat_template and not tokenizer.chat_template:
             faults.append(
                 "apply_chat_template is set, and the tokenizer has no chat template. Remove the "
                 "key, or set chat_template."
             )
         faults.raise_any()
         if "subjects" not in dict(args.unused()):
-            _check_subjects(args.subjects or [], exams)
+            _check_subjects(args.subjects or [], question_sets)
 
     def check_fit(self, positions: int) -> None:
         args = self.args
@@ -83,79 +83,84 @@ class BenchmarkSuite:
                 f"{limit:,} tokens. Lower it, or raise max_length."
             )
 
-    def run(self, answers: InferenceRunner) -> Report:
-        self.check_fit(answers.engine.positions)
+    def run(self, inference: InferenceRunner) -> Report:
+        self.check_fit(inference.engine.positions)
         report = Report()
         for name, data in self.data.items():
             if isinstance(data, PerplexityText):
                 report.tasks[name], predictions = perplexity(
-                    data, answers, self.args, report.fallbacks
+                    data, inference, self.args, report.fallbacks
                 )
             else:
-                report.tasks[name], predictions = self._sit(data, answers, report)
+                report.tasks[name], predictions = self._score_questions(data, inference, report)
             report.predictions += predictions
-        report.usage = answers.usage()
+        report.usage = inference.usage()
         return report
 
-    def _sit(
-        self, exam: QuestionSet, answers: InferenceRunner, report: Report
+    def _score_questions(
+        self, question_set: QuestionSet, inference: InferenceRunner, report: Report
     ) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-        args, task, positions = self.args, exam.task, answers.engine.positions
+        args, task, positions = self.args, question_set.task, inference.engine.positions
         limit = min(args.max_length or positions, positions)
         if limit < (args.max_length or 0):
             report.fallbacks.append(f"{task.name}: max_length is cut to the model's {limit:,}.")
-        asker = FewShotPrompter(
-            exam, answers.tokenizer, args.apply_chat_template, limit, args.max_new_tokens
+        prompter = FewShotPrompter(
+            question_set, inference.tokenizer, args.apply_chat_template, limit, args.max_new_tokens
         )
-        if asker.skips_reasoning:
+        if prompter.skips_reasoning:
             report.fallbacks.append(f"{task.name}: choices are scored after empty reasoning.")
-        with answers.counting(task.name, sum(map(len, exam.questions.values()))):
-            marked = {s: list(grading.predictions(asker, answers, s)) for s in exam.questions}
-        every = [prediction for some in marked.values() for prediction in some]
+        with inference.progress(task.name, sum(map(len, question_set.questions.values()))):
+            by_subject = {
+                s: list(grading.predictions(prompter, inference, s)) for s in question_set.questions
+            }
+        predictions = [prediction for group in by_subject.values() for prediction in group]
 
         counts = {
-            "questions": len(every),
-            "with_fewer_shots": sum(each["shots"] < exam.num_fewshot for each in every),
-            "truncated": sum(each["truncated"] for each in every),
+            "questions": len(predictions),
+            "with_fewer_shots": sum(
+                each["shots"] < question_set.num_fewshot for each in predictions
+            ),
+            "truncated": sum(each["truncated"] for each in predictions),
         }
         if is_cut := bool(counts["with_fewer_shots"] or counts["truncated"]):
             report.fallbacks.append(
                 f"{task.name}: to fit {limit:,} tokens, {counts['with_fewer_shots']:,} of "
-                f"{len(every):,} prompts lose shots, and {counts['truncated']:,} their start."
+                f"{len(predictions):,} prompts lose shots, and {counts['truncated']:,} their start."
             )
         if task.scoring == "number":
-            counts["answers_cut"] = sum(each["finish_reason"] == "length" for each in every)
+            counts["answers_cut"] = sum(each["finish_reason"] == "length" for each in predictions)
         scores, categories = TASK_SCORES[task.name], defaultdict(list)
-        for subject in filter(exam.category, marked):
-            categories[exam.category(subject)].append(marked[subject])
-        part = {
-            "source": exam.source,
-            "protocol": self._protocol(asker, limit if is_cut else None),
+        for subject in filter(question_set.category, by_subject):
+            categories[question_set.category(subject)].append(by_subject[subject])
+        summary = {
+            "source": question_set.source,
+            "protocol": self._protocol(prompter, limit if is_cut else None),
             "counts": counts,
-            "scores": grading.averages(list(marked.values()), scores),
+            "scores": grading.averages(list(by_subject.values()), scores),
             "categories": {k: grading.averages(v, scores) for k, v in sorted(categories.items())},
             "subjects": {
-                subject: {"category": exam.category(subject)} | grading.averages([some], scores)
-                for subject, some in marked.items()
+                subject: {"category": question_set.category(subject)}
+                | grading.averages([group], scores)
+                for subject, group in by_subject.items()
             },
         }
-        return part, every
+        return summary, predictions
 
-    def _protocol(self, asker: FewShotPrompter, cut_to: int | None) -> dict[str, Any]:
-        """Two scores compare only if all of this is the same."""
-        exam, task, args = asker.exam, asker.task, self.args
-        chat = asker.prompter and {
-            "fingerprint": digest(str(asker.tokenizer.chat_template)),
-            "date": asker.prompter.encoder.day,
-            **saved_prompt_settings(asker.tokenizer),
+    def _protocol(self, prompter: FewShotPrompter, cut_to: int | None) -> dict[str, Any]:
+        """How the task was run. Two scores are comparable only if all of this is the same."""
+        question_set, task, args = prompter.question_set, prompter.task, self.args
+        chat = prompter.chat_builder and {
+            "fingerprint": digest(str(prompter.tokenizer.chat_template)),
+            "date": prompter.chat_builder.encoder.day,
+            **saved_prompt_settings(prompter.tokenizer),
         }
         generating = {"max_new_tokens": args.max_new_tokens, "stop_strings": grading.STOP_STRINGS}
         return {
-            "split": exam.split,
-            "data_fingerprint": exam.fingerprint(),
-            "subjects": exam.matched_subjects or None,
+            "split": question_set.split,
+            "data_fingerprint": question_set.fingerprint(),
+            "subjects": question_set.matched_subjects or None,
             "limit": args.limit,
-            "num_fewshot": exam.num_fewshot,
+            "num_fewshot": question_set.num_fewshot,
             "cut_to": cut_to,
             "header": task.header,
             "question": task.question,
@@ -165,11 +170,17 @@ class BenchmarkSuite:
         }
 
 
-def _check_subjects(wanted: list[str], exams: list[QuestionSet]) -> None:
-    if unknown := [name for name in wanted if not any(name in e.matched_subjects for e in exams)]:
-        known = sorted({name for e in exams for name in (*e.questions, *e.task.categories)})
+def _check_subjects(wanted: list[str], question_sets: list[QuestionSet]) -> None:
+    if unknown := [
+        name for name in wanted if not any(name in each.matched_subjects for each in question_sets)
+    ]:
+        known = sorted(
+            {name for each in question_sets for name in (*each.questions, *each.task.categories)}
+        )
         near = difflib.get_close_matches(unknown[0], known, n=3) or known
         raise InputError(f"subjects: there is no {unknown[0]!r:.60}. Try {', '.join(near):.300}.")
-    for exam in exams if wanted else ():
-        if not exam.matched_subjects and len(exam.questions) > 1:
-            logger.warning(f"subjects names none of {exam.task.name}'s, so all of them are scored.")
+    for question_set in question_sets:
+        if wanted and not question_set.matched_subjects and len(question_set.questions) > 1:
+            logger.warning(
+                f"subjects names no subject of {question_set.task.name}, so all are scored."
+            )

@@ -1,4 +1,4 @@
-"""Each benchmark's source, prompt and scoring. They are lm-eval's, so that scores compare."""
+"""Each benchmark's source, prompt and scoring. They are lm-eval's, so scores are comparable."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ class Task:
     header: str = ""
     question: str = "{question}\n{options}\nAnswer:"
     shots: int = 0
-    # In order of preference. "" is the split of files whose names tell none.
+    # In order of preference. "" stands for files whose names do not give a split.
     splits: tuple[str, ...] = ("test", "val", "", "dev", "train")
     shot_splits: tuple[str, ...] = ("dev", "train")
     hub: str = ""
