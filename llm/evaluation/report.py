@@ -13,7 +13,7 @@ from llm.reporting.record import to_json
 
 @dataclass
 class Report:
-    FILES = ("report.txt", "predictions.jsonl")
+    """What `evaluate` returns. Printing it shows the tables."""
 
     # For each task: its source, protocol, counts and scores, and those of subjects and categories.
     tasks: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -39,9 +39,8 @@ class Report:
         return "\n\n".join("\n".join(lines) for lines in parts)
 
     def write(self, folder: Path) -> None:
-        tables, predictions = (folder / name for name in self.FILES)
-        tables.write_text(f"{self}\n", "utf-8")
-        with predictions.open("w", encoding="utf-8") as file:
+        (folder / "report.txt").write_text(f"{self}\n", "utf-8")
+        with (folder / "predictions.jsonl").open("w", encoding="utf-8") as file:
             file.writelines(to_json(each, indent=None) for each in self.predictions)
 
 
@@ -68,10 +67,8 @@ def _question_lines(task: str, summary: dict[str, Any]) -> Iterator[str]:
     limit = f", each subject's first {protocol['limit']}" if protocol["limit"] else ""
     yield f"{protocol['num_fewshot']}-shot{limit}, {form}: {protocol['question']!r}"
     yield f"Scoring: {protocol['scoring']}"
-    if special_cases := [
-        f"{n:,} {k.replace('_', ' ')}" for k, n in counts.items() if n and k != "questions"
-    ]:
-        yield f"Of {counts['questions']:,} questions: {', '.join(special_cases)}"
+    if odd := [f"{n:,} {k.replace('_', ' ')}" for k, n in counts.items() if n and k != "questions"]:
+        yield f"Of {counts['questions']:,} questions: {', '.join(odd)}"
 
     def row(label: str, kind: str, scores: dict[str, Any], macro: str = "") -> list[str]:
         cells = [_percent(scores[macro + name], scores[f"{macro}{name}_stderr"]) for name in names]
@@ -87,7 +84,7 @@ def _question_lines(task: str, summary: dict[str, Any]) -> Iterator[str]:
     ]
     blocks = [
         [["", "", "questions", *(f"{name}, %" for name in names)]],
-        subjects if subjects[1:] or task != "gsm8k" else [],
+        subjects if len(subjects) > 1 or task != "gsm8k" else [],
         [each for name, scores in summary["categories"].items() for each in averaged(name, scores)],
         averaged("all", summary["scores"]),
     ]

@@ -74,7 +74,7 @@ def spread_model(model: Any, args: InferenceArgument, device: torch.device) -> l
     offloaded = {"disk", "cpu"} & set(device_map.values()) - {device.type}
     core.sculler_offload = tempfile.TemporaryDirectory() if "disk" in offloaded else None
     folder = core.sculler_offload and core.sculler_offload.name
-    # A layer is loaded as a whole, since DoRA and our fused operations read their children's weights.
+    # A layer loads all at once: DoRA and our fused operations read their children's weights.
     dispatch_model(
         core,
         device_map,

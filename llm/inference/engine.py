@@ -1,4 +1,4 @@
-"""Forward passes without gradients, which keep the keys of the prefix that rows have in common."""
+"""Forward passes for inference, with prefix caching: a prefix that prompts share runs once."""
 
 import math
 import time
@@ -25,13 +25,14 @@ TokenIds = NDArray[np.int32]
 TokenIndices = list[NDArray[np.int64]]
 
 OUT_OF_MEMORY_ADVICE = "Lower batch_size, or set dtype, weight_quantize_algo or device_map"
-# A stem costs a pass of its own, and a copy of its keys for each row.
-_LEAST_STEM, _LEAST_SAVED_BY_STEM = 8, 64
-# Of several rows in one pass. Stock code makes logits for every place, so it gets fewer.
-_MOST_TOKENS, _MOST_STOCK_TOKENS = 8192, 2048
+# A shared prefix costs a forward pass of its own, and a copy of its KV cache for each request.
+_MIN_PREFIX_TOKENS, _MIN_TOKENS_SAVED = 8, 64
+# The tokens in one forward pass. Stock code computes logits for every position, so it gets fewer.
+_MAX_BATCH_TOKENS, _MAX_STOCK_BATCH_TOKENS = 8192, 2048
 
 
 def context_length(model: Any) -> int:
+    """The most tokens in a prompt and its reply together."""
     return (max_positions(model.config) or NO_LIMIT) - prefix_length(model)
 
 
@@ -61,18 +62,21 @@ class Usage:
 
 
 class Engine:
-    """The kept keys belong to the weights as they are now, so training needs a new engine."""
+    """Runs batches through a model, for `generation.py` and `scoring.py`.
+
+    It keeps the KV cache of the last shared prefix, so build a new one after the weights change.
+    """
 
     def __init__(self, runner: Runner, batch_size: int) -> None:
         self.runner, self.batch_size, self.usage = runner, batch_size, Usage()
         self.positions = context_length(runner.model)
-        # A longer row changes the rotary embedding of its whole batch, so it must run alone.
+        # A longer sequence rescales RoPE for its whole batch, so it must run alone.
         self.rope_stable_length = (rope_rescaling_length(runner.config) or NO_LIMIT) - runner.prefix
-        self.max_batch_tokens = _MOST_TOKENS if runner.family else _MOST_STOCK_TOKENS
-        # Called before each pass. It may raise, to give the work up.
+        self.max_batch_tokens = _MAX_BATCH_TOKENS if runner.family else _MAX_STOCK_BATCH_TOKENS
+        # Called before each pass. It may raise an error to stop the work.
         self.heartbeat: Callable[[], None] = lambda: None
-        self._stem_tokens: TokenIds = np.empty(0, np.int32)
-        self._stem_states: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+        self._cached_tokens: TokenIds = np.empty(0, np.int32)
+        self._cached_states: dict[nn.Module, tuple[Tensor, Tensor]] = {}
 
     @classmethod
     def of(cls, model: Any, batch_size: int, fast: bool = True) -> Self:
@@ -85,7 +89,10 @@ class Engine:
 
     @contextmanager
     def running(self, stock: bool = False) -> Iterator[None]:
-        """With `stock`, the model keeps its own attention, and so can take its own cache."""
+        """Puts the model in inference mode, and times the work.
+
+        With `stock`, the model keeps its own attention, and so can use its own KV cache.
+        """
         runner, start = self.runner, time.perf_counter()
         was_training = runner.model.training
         runner.model.eval()
@@ -97,7 +104,8 @@ class Engine:
             runner.model.train(was_training)
             self.usage.seconds += time.perf_counter() - start
 
-    def row(self, tokens: Sequence[int]) -> TokenIds:
+    def token_ids(self, tokens: Sequence[int]) -> TokenIds:
+        """The tokens as an array, after checking that the model has them."""
         if (largest := max(tokens)) >= (size := self.runner.config.vocab_size):
             raise InputError(
                 f"The tokenizer gives token {largest}, and the model has only {size}. Use the "
@@ -106,50 +114,60 @@ class Engine:
         return np.array(tokens, np.int32)
 
     def prefill_shared_prefix(
-        self, heads: Sequence[TokenIds], keep: bool = False
+        self, prompts: Sequence[TokenIds], always: bool = False
     ) -> SharedPrefix | None:
-        """The keys of what all of these start with. Only what the last stem lacks is computed.
+        """Returns the KV cache of the tokens that all prompts start with, if sharing pays off.
 
-        With `keep`, that is done even for one row, since a later one will go on from it.
+        Only the tokens that the previous prefix lacks are computed. With `always`, even a single
+        prompt is cached, because a chat's next turn continues it.
         """
         if not self.runner.flat:
             return None
-        common = heads[0][: min(common_prefix_length(heads[0], head) for head in heads)]
-        if self.runner.prefix and not self._stem_states:
-            self._extend(np.zeros(1, np.int32), 0)  # any pass gives the learned prefix's keys
-        known = common_prefix_length(common, self._stem_tokens)
-        missing = len(common) - known
-        is_worth = len(common) >= _LEAST_STEM and missing * (len(heads) - 1) >= _LEAST_SAVED_BY_STEM
-        if missing and (keep or is_worth):
-            self._extend(common, known)
-            known = len(common)
-        return self._stem(known if known >= _LEAST_STEM else 0)
+        common = prompts[0][: min(common_prefix_length(prompts[0], prompt) for prompt in prompts)]
+        if self.runner.prefix and not self._cached_states:
+            self._prefill(np.zeros(1, np.int32), 0)  # any pass gives the learned prefix's keys
+        cached = common_prefix_length(common, self._cached_tokens)
+        missing = len(common) - cached
+        pays_off = (
+            len(common) >= _MIN_PREFIX_TOKENS and missing * (len(prompts) - 1) >= _MIN_TOKENS_SAVED
+        )
+        if missing and (always or pays_off):
+            self._prefill(common, cached)
+            cached = len(common)
+        return self._cached_prefix(cached if cached >= _MIN_PREFIX_TOKENS else 0)
 
     def build_batch(
-        self, rows: Sequence[TokenIds], stem: SharedPrefix | None
+        self, rows: Sequence[TokenIds], shared_prefix: SharedPrefix | None
     ) -> tuple[Batch, TokenIndices]:
-        """The rows' tokens after the stem, and where each row's lie. Nothing is predicted yet."""
+        """Returns a batch of the rows' tokens after the prefix, and each row's indices in it.
+
+        The caller sets `logit_indices` to the positions whose logits it needs.
+        """
         runner = self.runner
-        return Batch.from_rows(rows, runner.flat, runner.prefix, share=True, shared_prefix=stem)
+        return Batch.from_rows(
+            rows, runner.flat, runner.prefix, share=True, shared_prefix=shared_prefix
+        )
 
     def features(self, batch: Batch, **extra: Any) -> Tensor:
+        """One forward pass. Returns the LM head's input at `logit_indices`: [indices, width]."""
         self.heartbeat()
         self.usage.computed_tokens += batch.input_ids.numel()
         return self.runner.forward(batch.to(self.runner.device), **extra)[0]
 
     def reset_rope_scaling(self) -> None:
-        """Dynamic scaling keeps the stretch of a long row, until the model sees a short one."""
+        """Dynamic RoPE stays stretched after a long sequence, until the model sees a short one."""
         if self.rope_stable_length < self.positions:
             self.features(self.build_batch([np.zeros(1, np.int32)], None)[0])
 
-    def _stem(self, length: int) -> SharedPrefix | None:
+    def _cached_prefix(self, length: int) -> SharedPrefix | None:
         end = self.runner.prefix + length
-        states = {module: (k[:end], v[:end]) for module, (k, v) in self._stem_states.items()}
+        states = {module: (k[:end], v[:end]) for module, (k, v) in self._cached_states.items()}
         return SharedPrefix(length, states) if end and states else None
 
-    def _extend(self, tokens: TokenIds, known: int) -> None:
-        stem, new = self._stem(known), dict[nn.Module, Any]()
-        self.features(self.build_batch([tokens], stem)[0], keep_states=new.__setitem__)
-        for module, old in stem.states.items() if stem else ():
-            new[module] = tuple(map(torch.cat, zip(old, new[module], strict=True)))
-        self._stem_tokens, self._stem_states = tokens, new
+    def _prefill(self, tokens: TokenIds, cached: int) -> None:
+        shared_prefix, new = self._cached_prefix(cached), dict[nn.Module, Any]()
+        self.features(self.build_batch([tokens], shared_prefix)[0], keep_states=new.__setitem__)
+        if shared_prefix:
+            for module, old in shared_prefix.states.items():
+                new[module] = tuple(map(torch.cat, zip(old, new[module], strict=True)))
+        self._cached_tokens, self._cached_states = tokens, new

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
+from llm.inference.decoding import Request, Sampler
 from llm.inference.engine import Engine
 from llm.inference.kv_cache import KVCache
-from llm.inference.sampler import Request, Sampler
 
 OnDone = Callable[[int, Any], None]
 
@@ -72,28 +72,20 @@ def _continuous_batching(
     engine: Engine, waiting: deque[Request], step: Callable[..., None], keep_prefix: bool
 ) -> None:
     """Each forward pass decodes one token of every running request, and prefills new prompts."""
-    shared_prefix = engine.prefill_shared_prefix(
-        [request.prompt[:-1] for request in waiting], keep_prefix
-    )
-    shared, head = shared_prefix.length if shared_prefix else 0, engine.runner.head()
-    cache = KVCache(
-        min(engine.batch_size, len(waiting)), shared_prefix, engine.runner.prefix + shared
-    )
+    prefix = engine.prefill_shared_prefix([each.prompt[:-1] for each in waiting], keep_prefix)
+    shared, head = prefix.length if prefix else 0, engine.runner.head()
+    cache = KVCache(min(engine.batch_size, len(waiting)), prefix, engine.runner.prefix + shared)
     decoding: list[Request] = []
     while waiting or decoding:
         prefilling, token_budget = list[Request](), engine.max_batch_tokens
         while waiting and len(decoding) + len(prefilling) < cache.num_slots:
-            if (
-                token_budget := token_budget - (len(waiting[0].prompt) - shared)
-            ) < 0 and prefilling:
+            token_budget -= len(waiting[0].prompt) - shared
+            if token_budget < 0 and prefilling:
                 break
             prefilling.append(waiting.popleft())
-        batch, indices = engine.build_batch(
-            [request.prompt for request in prefilling], shared_prefix
-        )
-        latest = torch.tensor(
-            [[each.tokens[-1] for each in decoding], cache.lengths], dtype=torch.int64
-        )
+        batch, indices = engine.build_batch([each.prompt for each in prefilling], prefix)
+        # [2, decoding]: each running request's last token, and its position.
+        latest = torch.tensor([[r.tokens[-1] for r in decoding], cache.lengths], dtype=torch.int64)
         batch.input_ids = torch.cat([latest[:1], batch.input_ids], 1)
         batch.position_ids = torch.cat([latest[1:], batch.position_ids], 1)
         ends = [len(decoding) + int(row[-1]) for row in indices]

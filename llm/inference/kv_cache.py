@@ -24,11 +24,8 @@ class KVCache:
         self, num_slots: int, shared_prefix: SharedPrefix | None, prefix_length: int
     ) -> None:
         """Every slot starts with `prefix_length` positions: the learned and the shared prefix."""
-        self.num_slots, self.shared_prefix, self.prefix_length = (
-            num_slots,
-            shared_prefix,
-            prefix_length,
-        )
+        self.num_slots, self.prefix_length = num_slots, prefix_length
+        self.shared_prefix = shared_prefix
         # The cached positions of each slot in use. Those slots are always the first ones.
         self.lengths: list[int] = []
         # For each attention module: [2 (keys, values), slots, KV heads, positions, head size].

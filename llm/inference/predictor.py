@@ -13,9 +13,9 @@ from llm.data.chat.prompts import Prompt, PromptBuilder
 from llm.data.formats.rows import MAX_CHARACTERS, RowError, check_depth, is_decoded
 from llm.data.schemas.row_schema import Conversation, RowSchema
 from llm.errors import Faults
+from llm.inference.decoding import Reply, Request, Sampler
 from llm.inference.engine import Engine
 from llm.inference.generation import generate
-from llm.inference.sampler import Reply, Request, Sampler
 
 logger = logging.getLogger(__name__)
 

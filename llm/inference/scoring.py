@@ -41,15 +41,12 @@ def score_continuations(
     continuations.
     """
     order = sorted(range(len(requests)), key=lambda number: requests[number].length)
-    rope_stable_length = [
-        number for number in order if requests[number].length - 1 <= engine.rope_stable_length
-    ]
+    # A request that is long enough to rescale RoPE would change its whole batch, so it runs alone.
+    batched = [n for n in order if requests[n].length - 1 <= engine.rope_stable_length]
     scores: dict[int, dict[int, float]] = {number: {} for number in order}
 
-    def run(sequences: list[_Sequence], shared_prefix: SharedPrefix | None) -> None:
-        for (number, choice), total in _log_probabilities(
-            engine, requests, sequences, shared_prefix
-        ).items():
+    def run(sequences: list[_Sequence], prefix: SharedPrefix | None) -> None:
+        for (number, choice), total in _log_probs(engine, requests, sequences, prefix).items():
             found = scores[number]
             found[choice] = total
             if len(found) == len(requests[number].continuations):
@@ -57,18 +54,12 @@ def score_continuations(
                 on_done(number, [found[index] for index in range(len(found))])
 
     with engine.running():
-        if rope_stable_length:
-            shared_prefix = engine.prefill_shared_prefix(
-                [engine.token_ids(requests[number].prompt)[:-1] for number in rope_stable_length]
-            )
-            for sequences in _batches(
-                engine,
-                requests,
-                rope_stable_length[::-1],
-                shared_prefix.length if shared_prefix else 0,
-            ):
-                run(sequences, shared_prefix)
-        for number in order[len(rope_stable_length) :]:
+        if batched:
+            prompts = [engine.token_ids(requests[number].prompt)[:-1] for number in batched]
+            prefix = engine.prefill_shared_prefix(prompts)
+            for batch in _batches(engine, requests, batched[::-1], prefix.length if prefix else 0):
+                run(batch, prefix)
+        for number in order[len(batched) :]:
             for sequence in _sequences(engine, requests, number):
                 run([sequence], None)
                 engine.reset_rope_scaling()
@@ -98,12 +89,13 @@ def _batches(
     yield batch
 
 
-def _log_probabilities(
+def _log_probs(
     engine: Engine,
     requests: Sequence[ScoringRequest],
     sequences: list[_Sequence],
     shared_prefix: SharedPrefix | None,
 ) -> dict[tuple[int, int], float]:
+    """One forward pass. Maps (request, continuation) to the sum of its tokens' log-probability."""
     batch, indices = engine.build_batch([sequence.tokens for sequence in sequences], shared_prefix)
     scored = {
         (sequence.number, choice): (positions[-len(tokens) :], tokens)

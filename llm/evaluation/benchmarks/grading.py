@@ -3,7 +3,6 @@
 import math
 import re
 import statistics
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -27,15 +26,9 @@ def predictions(
     prompts, results = prompter.build(subject), dict[int, Any]()
     # Prompts with the same shots share a prefix. One with fewer shots would shorten that prefix
     # for all, so each group runs separately.
-    groups = defaultdict(list)
-    for number, each in enumerate(prompts):
-        groups[each.shots, each.truncated].append(number)
-    for numbers in groups.values():
-        results.update(
-            zip(
-                numbers, _run_model(prompter, inference, [prompts[n] for n in numbers]), strict=True
-            )
-        )
+    for kind in dict.fromkeys((each.shots, each.truncated) for each in prompts):
+        group = {n: each for n, each in enumerate(prompts) if (each.shots, each.truncated) == kind}
+        results |= zip(group, _run_model(prompter, inference, list(group.values())), strict=True)
     for number, each in enumerate(prompts):
         grade = _grade_number if prompter.task.scoring == "number" else _grade_choice
         yield {
@@ -124,6 +117,12 @@ def _grade_number(
         _without_separators(str(prompt.question.answer).rpartition("####")[2]),
     )
     final, last = extract_numbers(text)
-    results = {"answer": expected, "output": text, "finish_reason": reason}
-    grades = {"acc": final == expected, "acc_flexible": last == expected}
-    return results | {"prediction": final, "prediction_flexible": last} | grades
+    return {
+        "answer": expected,
+        "output": text,
+        "finish_reason": reason,
+        "prediction": final,
+        "prediction_flexible": last,
+        "acc": final == expected,
+        "acc_flexible": last == expected,
+    }
