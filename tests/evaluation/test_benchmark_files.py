@@ -106,9 +106,9 @@ def test_a_users_own_file(content, tmp_path):
     ("row", "fault"),
     [
         ({"choices": ["a", "b"]}, "no `answer`"),
-        ({"choices": ["a", "b"], "answer": "C"}, "names no one choice"),
-        ({"choices": ["a", "b"], "answer": 2}, "names no one choice"),
-        ({"choices": ["2", "1"], "answer": "1"}, "names no one choice"),
+        ({"choices": ["a", "b"], "answer": "C"}, "does not name exactly one choice"),
+        ({"choices": ["a", "b"], "answer": 2}, "does not name exactly one choice"),
+        ({"choices": ["2", "1"], "answer": "1"}, "does not name exactly one choice"),
         ({"choices": ["a"], "answer": "A"}, "2 to 26"),
         ({"choices": ["a", None], "answer": "A"}, "a choice must be text"),
     ],

@@ -262,7 +262,7 @@ def test_an_interrupted_evaluation_goes_on_where_it_stopped(run, tmp_path, monke
 
 def test_faults_come_before_any_output(run, tmp_path, model_dir):
     assert "Try astronomy" in run("--task=mmlu", "--subjects=astronmy", status=2)
-    assert "no one folder named ceval" in run("--task=mmlu,ceval", status=2)
+    assert "exactly one folder named ceval" in run("--task=mmlu,ceval", status=2)
     assert "num_fewshot is 6" in run("--task=mmlu", "--num_fewshot=6", status=2)
     assert "no chat template" in run(
         "--task=arc", "--apply_chat_template", "--chat_template=none", status=2
