@@ -50,7 +50,7 @@ class EvalOutput(Output):
             raise
 
     def write_result(self, engine: Engine, report: Report) -> None:
-        content = self._record(engine, "finished") | {"tasks": report.tasks}
+        content: dict[str, Any] = self._record(engine, "finished") | {"tasks": report.tasks}
         content["fallbacks"] += report.fallbacks
         content["execution"] |= report.usage
         content["results"] = report.results | {
