@@ -1,1 +1,1 @@
-"""Runs on many processes, on torch.distributed: their launch, their mesh, and each one's share."""
+"""Distributed training: launching processes, and data, tensor and pipeline parallelism."""

@@ -1,5 +1,6 @@
-"""A rank's share of the work, under data parallelism: the whole model, and some examples."""
+"""Data parallelism (DDP): each rank has the whole model, and a part of every step's examples."""
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -15,15 +16,20 @@ from llm.parallel.weight_shard import WeightShard
 
 
 class DataParallel:
-    """`ModelParallel` is the same for a model that no rank has whole."""
+    """Runs one rank's micro-batches, and combines its gradients with the other ranks'.
+
+    A single process is the case of one rank. `ModelParallel` has the same interface, for a model
+    that is split between ranks.
+    """
 
     def __init__(self, runner: Runner, ranks: Ranks) -> None:
         self.runner, self.ranks = runner, ranks
-        # The model with all of its shapes. Only here does it have its weights too.
+        # The unsplit model. Under `ModelParallel` it has the shapes, but no base weights.
         self.full_model: Any = runner.model
 
     @property
     def weight_shards(self) -> list[WeightShard]:
+        """This rank's part of each weight. Here every part is the whole weight."""
         weights = self.runner.model.named_parameters()
         return [WeightShard.whole(name, weight, self.ranks.rank == 0) for name, weight in weights]
 
@@ -32,14 +38,15 @@ class DataParallel:
         return [weight for weight in all_weights(self.runner.model) if weight.requires_grad]
 
     def fingerprint(self, weights: Iterable[Tensor]) -> str:
-        """Of these weights of `whole`, before training."""
+        """A hash of the values that these weights of `full_model` had before training."""
         return fingerprint(weights)
 
     def broadcast_weights(self) -> None:
+        """Gives every rank the trainable weights of rank 0, so that all start the same."""
         self.ranks.broadcast_from_rank_zero(self.trained, self.runner.device)
 
     def pad_micro_batches(self, batches: list[Batch]) -> list[Batch]:
-        """The batches, with any filler that ranks need to keep in step."""
+        """Adds empty micro-batches where all ranks must run the same number of them."""
         return batches
 
     def accumulate(
@@ -53,11 +60,11 @@ class DataParallel:
             weights = self.trained
             # A rank may have had no example in this step, or none that reached some weight.
             reached = self.ranks.total([weight.grad is not None for weight in weights])
-            kept = [weight for weight, count in zip(weights, reached, strict=True) if count]
+            kept = list(itertools.compress(weights, reached))
             all_reduce_sum(None, gradients_of(kept), self.runner.device)
 
     def norm(self, gradients: Sequence[Tensor]) -> Tensor:
-        """Of the whole model's gradient, of which these are our part."""
+        """The norm of the whole model's gradient, given this rank's part of it."""
         return torch.nn.utils.get_total_norm(gradients)
 
     def scores(
@@ -73,7 +80,7 @@ class DataParallel:
 
 
 def gradients_of(weights: Sequence[Tensor]) -> list[Tensor]:
-    """Zeros, where a weight has none."""
+    """The weights' gradients. A weight that has none gets zeros."""
     for weight in weights:
         weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
     return [weight.grad for weight in weights if weight.grad is not None]

@@ -1,4 +1,4 @@
-"""ZeRO's three stages, on FSDP2. All shard the master weights and the optimizer's state."""
+"""ZeRO stages 1 to 3 on torch's FSDP2. Each shards the master weights and the optimizer state."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from llm.modeling.runner import Runner
 
 class Fsdp:
     def __init__(self, runner: Runner, parallel_dims: ParallelDims, mesh: Any) -> None:
-        self.stage, self.units = parallel_dims.zero_stage, list[Any]()
+        self.zero_stage, self.units = parallel_dims.zero_stage, list[Any]()
         compute = runner.precision.compute
         self.settings: dict[str, Any] = {
             "mesh": mesh["replica", "shard"]
@@ -24,14 +24,14 @@ class Fsdp:
         if parallel_dims.offload:
             self.settings["offload_policy"] = CPUOffloadPolicy(runner.device.type != "cpu")
         # A pipeline would gather each layer again for every micro-batch.
-        self.frees_layers = parallel_dims.zero_stage == 3 and parallel_dims.pipeline == 1
+        self.reshards_after_forward = parallel_dims.zero_stage == 3 and parallel_dims.pipeline == 1
 
     def shard(self, modules: Sequence[nn.Module], is_root: bool = False) -> None:
-        """These modules' weights are gathered together. A root takes all that are left."""
-        frees = self.frees_layers and not is_root
-        whole = {weight for module in modules for weight in module.parameters()}
-        fully_shard(list(modules), reshard_after_forward=frees, **self.settings)
-        for weight in whole.difference(*(module.parameters() for module in modules)):
+        """Makes these modules one FSDP unit. A root unit takes all weights that are left."""
+        reshards = self.reshards_after_forward and not is_root
+        unsharded = {weight for module in modules for weight in module.parameters()}
+        fully_shard(list(modules), reshard_after_forward=reshards, **self.settings)
+        for weight in unsharded.difference(*(module.parameters() for module in modules)):
             weight.data = weight.new_empty(0)  # the loader still refers to it
         unit: Any = modules[0]
         # The loss is divided by the whole step's tokens already, so gradients are summed.
@@ -40,13 +40,13 @@ class Fsdp:
         self.units.append(unit)
 
     def before_batch(self, is_last: bool) -> None:
-        """Stage 1 keeps whole gradients until a step's end, and stages 1 and 2 whole weights."""
+        """Sets what stays unsharded during a step: gradients in ZeRO-1, weights in ZeRO-1 and 2."""
         for unit in self.units:
-            unit.set_requires_gradient_sync(is_last or self.stage > 1, recurse=False)
+            unit.set_requires_gradient_sync(is_last or self.zero_stage > 1, recurse=False)
             unit.set_requires_all_reduce(is_last, recurse=False)  # among replicas
-            unit.set_reshard_after_backward(is_last or self.stage == 3, recurse=False)
+            unit.set_reshard_after_backward(is_last or self.zero_stage == 3, recurse=False)
 
     def release(self) -> None:
-        """Without a backward pass, gathered weights would stay, and go stale."""
+        """Reshards the weights. Without a backward pass they would stay gathered, and go stale."""
         for unit in self.units:
             unit.reshard()

@@ -21,7 +21,7 @@ _LOOPBACK = "127.0.0.1"
 def run_on_all_ranks(
     work: Callable[[], None], command: Sequence[str], args: LaunchArgument, device: str
 ) -> None:
-    """Does the work here, unless processes are asked for. Those run `sculler COMMAND`."""
+    """Calls `work` in this process, or starts the requested processes, each running `command`."""
     if getattr(args, "dry_run", False) or args.processes == 1:
         work()
     elif is_launched() or world_size() > 1:
@@ -38,13 +38,15 @@ def _launch(command: Sequence[str], args: LaunchArgument, device: str) -> None:
 
     with ExitStack() as stack:
         if len(hosts := args.hosts) > 1:
-            node = stack.enter_context(_own_line(hosts, args.master_port + 1))
+            node = stack.enter_context(_claim_host_entry(hosts, args.master_port + 1))
             slots, options = hosts[node].slots, [f"--nnodes={len(hosts)}", f"--node-rank={node}"]
             options += [f"--master-addr={hosts[0].address}", f"--master-port={args.master_port}"]
             logger.info(f"This is {hosts[node].address}, node {node} of {len(hosts)}.")
         else:
             if hosts:
-                with _own_line(hosts, args.master_port + 1):  # the one line must be this node's
+                with _claim_host_entry(
+                    hosts, args.master_port + 1
+                ):  # the one line must be this node's
                     pass
             port = stack.enter_context(_loopback_store(args.master_port if hosts else 0))
             slots, options = args.processes, [f"--master-addr={_LOOPBACK}", f"--master-port={port}"]
@@ -80,8 +82,11 @@ def _loopback_store(port: int) -> Iterator[int]:
 
 
 @contextmanager
-def _own_line(hosts: Sequence[Host], port: int) -> Iterator[int]:
-    """An address is ours if we can bind to it. Holding it leaves a machine's other lines free."""
+def _claim_host_entry(hosts: Sequence[Host], port: int) -> Iterator[int]:
+    """Gives the number of this node's hostfile entry: the first address that it can bind to.
+
+    The port stays bound meanwhile, so another launcher on this machine takes the next entry.
+    """
     taken = False
     for number, host in enumerate(hosts):
         try:
@@ -108,7 +113,7 @@ def _torchrun(options: Sequence[str], slots: int) -> None:
     if (PACKAGE_DIR.parent / "setup.py").exists():  # a clone's script runs that clone's code
         paths = (str(PACKAGE_DIR.parent), os.environ.get("PYTHONPATH"))
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    logging.disable(logging.ERROR)  # it would bury a rank's error under its own account of it
+    logging.disable(logging.ERROR)  # torchrun's own report would bury the rank's error
     try:
         run.run(run.parse_args(options))
     except ChildFailedError as error:

@@ -1,4 +1,4 @@
-"""A rank's share of a model that is sharded, split by tensors or cut into a pipeline."""
+"""Training a model that no rank holds whole: FSDP (ZeRO), tensor and pipeline parallelism."""
 
 import copy
 import itertools
@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from peft import PeftModel
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
@@ -27,76 +28,72 @@ from llm.parallel.weight_shard import WeightShard, local_tensor
 
 
 class ModelParallel(DataParallel):
-    """Building one divides the model in place, and loads our part of it a layer at a time."""
+    """Splits the model in place when it is built, and loads this rank's part layer by layer."""
 
     def __init__(
         self, plan: ParallelPlan, precision: Precision, device: torch.device, ranks: Ranks
     ) -> None:
-        self.plan, self.parallel_dims, model = plan, plan.parallel_dims, plan.model
-        parallel_dims = self.parallel_dims
-        sizes = (
-            parallel_dims.pipeline,
-            parallel_dims.data // parallel_dims.data_shards,
-            parallel_dims.data_shards,
-            parallel_dims.tensor,
+        self.plan, self.dims = plan, plan.parallel_dims
+        model, dims = plan.model, plan.parallel_dims
+        self.mesh = init_device_mesh(
+            device.type,
+            (dims.pipeline, dims.data // dims.data_shards, dims.data_shards, dims.tensor),
+            mesh_dim_names=("pipeline", "replica", "shard", "tensor"),
         )
-        names = ("stage", "replica", "shard", "tensor")
-        self.mesh = init_device_mesh(device.type, sizes, mesh_dim_names=names)
-        drawn = (w for w in model.parameters() if w.requires_grad and not w.is_meta)
-        ranks.broadcast_from_rank_zero(drawn, device)
+        initialized = (w for w in model.parameters() if w.requires_grad and not w.is_meta)
+        ranks.broadcast_from_rank_zero(initialized, device)
         held = deferred.move_to_meta(model)
-        whole = copy.deepcopy(model)
-        for name, weight in whole.named_parameters():
-            if weight.requires_grad and whole is not structure.unwrap_peft(whole):
+        full_model = copy.deepcopy(model)
+        for name, weight in full_model.named_parameters():
+            if weight.requires_grad and isinstance(full_model, PeftModel):
                 deferred.replace_weight(weight, held[name].cpu())  # an adapter is small
 
-        part = (
-            apply_tensor_parallel(plan, self.mesh["tensor"]) if parallel_dims.tensor > 1 else None
-        )
+        vocabulary = apply_tensor_parallel(plan, self.mesh["tensor"]) if dims.tensor > 1 else None
         super().__init__(plan.runner(precision, device), ranks)
-        self.full_model, self.runner.vocabulary_shard = whole, part
+        self.full_model, self.runner.vocabulary_shard = full_model, vocabulary
         self.chunks = {
             n: ModelChunk(plan.modules_of(n)) for n in plan.chunks_on(ranks.pipeline_rank)
         }
-        self.sharding = (
-            Fsdp(self.runner, parallel_dims, self.mesh) if parallel_dims.zero_stage else None
-        )
+        self.sharding = Fsdp(self.runner, dims, self.mesh) if dims.zero_stage else None
         self._checksums = self._load(held)
-        self._pieces = [
-            self._piece(*each) for each in model.named_parameters() if not each[1].is_meta
+        self._shards = [
+            self._shard_of(name, weight)
+            for name, weight in model.named_parameters()
+            if not weight.is_meta
         ]
-        self.pipeline = self._ends = None
-        if parallel_dims.pipeline == 1:
+        # `_tied_group` joins the first and the last pipeline stage, which share a tied embedding.
+        self.pipeline = self._tied_group = None
+        if dims.pipeline == 1:
             self.runner.with_gathered_weights = self.chunks[0]
             return
-        embedding = structure.unwrap_peft(whole).get_input_embeddings().weight
+        embedding = structure.unwrap_peft(full_model).get_input_embeddings().weight
         dtype = precision.compute if self.sharding else embedding.dtype
         self.pipeline = Pipeline(
-            plan, self.runner, self.chunks, self.mesh.get_group("stage"), dtype
+            plan, self.runner, self.chunks, self.mesh.get_group("pipeline"), dtype
         )
         if self._is_tied and embedding.requires_grad:
             pairs = self.mesh.mesh.flatten(1)[[0, -1]].T.tolist()
-            self._ends, _ = dist.new_subgroups_by_enumeration(pairs)
+            self._tied_group, _ = dist.new_subgroups_by_enumeration(pairs)
 
     @property
     def weight_shards(self) -> list[WeightShard]:
-        return self._pieces
+        return self._shards
 
     @property
     def trained(self) -> list[Tensor]:
-        return [piece.weight for piece in self.weight_shards if piece.weight.requires_grad]
+        return [shard.weight for shard in self.weight_shards if shard.weight.requires_grad]
 
     def fingerprint(self, weights: Iterable[Tensor]) -> str:
         names = {weight: name for name, weight in self.full_model.named_parameters()}
         return digest([number for weight in weights for number in self._checksums[names[weight]]])
 
     def broadcast_weights(self) -> None:
-        """All ranks cut their pieces from the same weights."""
+        """Does nothing, since all ranks cut their shards from the same weights."""
 
     def pad_micro_batches(self, batches: list[Batch]) -> list[Batch]:
         count = max(self.ranks.gather(len(batches)))
-        count += -count % self.parallel_dims.pipeline
-        multiple = self.parallel_dims.tensor if self.plan.sequence_parallel else 1
+        count += -count % self.dims.pipeline
+        multiple = self.dims.tensor if self.plan.sequence_parallel else 1
         fillers = (Batch.filler(self.runner.flat) for _ in range(count - len(batches)))
         return [batch.filled(multiple) for batch in (*batches, *fillers)]
 
@@ -114,17 +111,22 @@ class ModelParallel(DataParallel):
 
     def all_reduce_gradients(self) -> None:
         """FSDP has summed over the data ranks already, if it is on."""
-        trained = [piece for piece in self.weight_shards if piece.weight.requires_grad]
+        trained = [shard for shard in self.weight_shards if shard.weight.requires_grad]
         sums = []
-        if self.parallel_dims.data > 1 and not self.sharding:
+        if self.dims.data > 1 and not self.sharding:
             sums.append((self.mesh.get_group("replica"), trained))
-        if self.parallel_dims.tensor > 1:
-            partial = [piece for piece in trained if self.plan.is_partial(piece.name)]
+        if self.dims.tensor > 1:
+            partial = [shard for shard in trained if self.plan.is_partial(shard.name)]
             sums.append((self.mesh.get_group("tensor"), partial))
-        if self._ends is not None:
-            sums.append((self._ends, [piece for piece in trained if self._is_shared(piece.name)]))
-        for group, pieces in sums:
-            gradients = gradients_of([piece.weight for piece in pieces])
+        if self._tied_group is not None:
+            sums.append(
+                (
+                    self._tied_group,
+                    [shard for shard in trained if self._is_tied_embedding(shard.name)],
+                )
+            )
+        for group, shards in sums:
+            gradients = gradients_of([shard.weight for shard in shards])
             all_reduce_sum(group, list(map(local_tensor, gradients)), self.runner.device)
 
     def norm(self, gradients: Sequence[Tensor]) -> Tensor:
@@ -143,7 +145,7 @@ class ModelParallel(DataParallel):
     ) -> Iterator[tuple[Batch, list[float]]]:
         stream = iter(batches)
         # Four rounds at a time keep a pipeline's stages busy for most of it.
-        size = 4 * self.parallel_dims.pipeline if self.pipeline else 1
+        size = 4 * self.dims.pipeline if self.pipeline else 1
         while group := self.pad_micro_batches(list(itertools.islice(stream, size))):
             if any(self.ranks.gather(is_stopped())):
                 break
@@ -155,29 +157,29 @@ class ModelParallel(DataParallel):
         if self.sharding:
             self.sharding.release()
 
-    def full_weights(self, pieces: Iterable[WeightShard]) -> Iterator[tuple[str, Tensor]]:
-        """These weights whole, one at a time, on every rank of our stage."""
-        for piece in pieces:
-            tensor = local_tensor(piece.weight).to(self.runner.device)
+    def full_weights(self, shards: Iterable[WeightShard]) -> Iterator[tuple[str, Tensor]]:
+        """Gathers these weights one at a time, on every rank of this pipeline stage."""
+        for shard in shards:
+            tensor = local_tensor(shard.weight).to(self.runner.device)
             if self.sharding:
-                tensor = _joined(tensor, self.mesh["shard"], 0, piece.weight.shape)
-            if (dim := self.plan.split_dim(piece.name)) is not None:
-                tensor = _joined(tensor, self.mesh["tensor"], dim, piece.shape)
-            yield piece.name, tensor
+                tensor = _all_gather(tensor, self.mesh["shard"], 0, shard.weight.shape)
+            if (dim := self.plan.split_dim(shard.name)) is not None:
+                tensor = _all_gather(tensor, self.mesh["tensor"], dim, shard.shape)
+            yield shard.name, tensor
 
-    def is_saved_here(self, piece: WeightShard) -> bool:
-        """A tied weight is on the last stage too."""
-        return self.ranks.pipeline_rank == 0 or not self._is_shared(piece.name)
+    def is_saved_here(self, shard: WeightShard) -> bool:
+        """A tied embedding is on the last pipeline stage too, and only the first saves it."""
+        return self.ranks.pipeline_rank == 0 or not self._is_tied_embedding(shard.name)
 
     @property
     def _is_tied(self) -> bool:
         return structure.is_tied(structure.unwrap_peft(self.full_model))
 
-    def _is_shared(self, name: str) -> bool:
+    def _is_tied_embedding(self, name: str) -> bool:
         return structure.is_inside_module(name, "embed_tokens") and self._is_tied
 
     def _load(self, held: dict[str, Tensor]) -> dict[str, list[int]]:
-        """Each layer is sharded as soon as it is in. Returns all weights' checksums."""
+        """Loads this rank's weights, sharding layer by layer. Returns all weights' checksums."""
         model, device = self.plan.model, self.runner.device
         ours = {weight for chunk in self.chunks.values() for weight in chunk.parameters()}
         for weight in (weight for weight in model.parameters() if weight not in ours):
@@ -193,7 +195,7 @@ class ModelParallel(DataParallel):
         for name, weight, whole in deferred.incoming_weights(model, held, numbers, ours):
             sums[name] = checksums(whole := whole.to(device, weight.dtype))
             start = self._offsets(name, whole.shape)
-            part = whole[tuple(map(slice, start, map(sum, zip(start, weight.shape, strict=True))))]
+            part = WeightShard(name, weight, whole.shape, tuple(start)).cut(whole)
             deferred.replace_weight(weight, part.clone(memory_format=torch.contiguous_format))
             while self.sharding and units and _is_loaded(units[0]):
                 self.sharding.shard(units.pop(0))
@@ -203,30 +205,29 @@ class ModelParallel(DataParallel):
                 self.sharding.shard(unit)
             for chunk in self.chunks.values():
                 self.sharding.shard([chunk], is_root=True)
-            if self._is_tied:  # FSDP has replaced the weight at our end of a pipeline alone
+            if self._is_tied:  # FSDP replaced the weight only at this rank's end of the pipeline
                 ends = [
                     self.plan.core.get_input_embeddings(),
                     self.plan.core.get_output_embeddings(),
                 ]
-                ends[0].weight = ends[1].weight = ends[self.ranks.pipeline_rank > 0].weight
+                own = ends[0] if self.ranks.pipeline_rank == 0 else ends[1]
+                ends[0].weight = ends[1].weight = own.weight
         return {name: each for part in self.ranks.gather(sums) for name, each in part.items()}
 
     def _offsets(self, name: str, shape: torch.Size) -> list[int]:
-        """Of this tensor rank's part."""
+        """Where this tensor-parallel rank's part of a weight starts, in each dimension."""
         offsets = [0] * len(shape)
         if (dim := self.plan.split_dim(name)) is not None:
-            offsets[dim] = shard_range(
-                shape[dim], self.ranks.tensor_rank, self.parallel_dims.tensor
-            ).start
+            offsets[dim] = shard_range(shape[dim], self.ranks.tensor_rank, self.dims.tensor).start
         return offsets
 
-    def _piece(self, name: str, weight: Tensor) -> WeightShard:
+    def _shard_of(self, name: str, weight: Tensor) -> WeightShard:
         shape = self.full_model.get_parameter(name).shape
-        replica, shard = divmod(self.ranks.data_rank, self.parallel_dims.data_shards)
+        replica, shard_rank = divmod(self.ranks.data_rank, self.dims.data_shards)
         offsets = self._offsets(name, shape)
-        offsets[0] += shard_range(len(weight), shard, self.parallel_dims.data_shards).start
+        offsets[0] += shard_range(len(weight), shard_rank, self.dims.data_shards).start
         is_copy = self.ranks.tensor_rank > 0 and self.plan.split_dim(name) is None
-        is_copy |= replica > 0 or (self.ranks.pipeline_rank > 0 and self._is_shared(name))
+        is_copy |= replica > 0 or (self.ranks.pipeline_rank > 0 and self._is_tied_embedding(name))
         return WeightShard(name, weight, shape, tuple(offsets), not is_copy)
 
 
@@ -234,6 +235,6 @@ def _is_loaded(modules: Iterable[nn.Module]) -> bool:
     return not any(weight.is_meta for module in modules for weight in module.parameters())
 
 
-def _joined(part: Tensor, mesh: Any, dim: int, shape: torch.Size) -> Tensor:
+def _all_gather(part: Tensor, mesh: Any, dim: int, shape: torch.Size) -> Tensor:
     stride = torch.empty(shape, device="meta").stride()
     return DTensor.from_local(part, mesh, [Shard(dim)], shape=shape, stride=stride).full_tensor()

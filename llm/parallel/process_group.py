@@ -1,4 +1,4 @@
-"""Joins a run's processes, and ends them all when one fails."""
+"""Joins a run's processes into a process group, and ends them all when one fails."""
 
 import os
 import sys
@@ -19,8 +19,9 @@ from llm.modeling.devices import choose_device
 # A rank's death is seen at once, so only a hang waits this out. Tokenizing and saving may be long.
 _TIMEOUT = timedelta(hours=2)
 _MESSAGE_BYTES = 2**12
-# In seconds: for ranks to meet the same error, for news to go round, and to end after hearing it.
-_MOMENT, _ROUND, _GRACE = 0.3, 2.0, 10.0
+# Seconds to wait: for other ranks to hit the same error, for a message to go round the ring of
+# ranks, and for this rank to exit by itself once it has the message.
+_SAME_ERROR_WAIT, _RING_WAIT, _EXIT_WAIT = 0.3, 2.0, 10.0
 
 
 def join_process_group(choice: str) -> bool:
@@ -48,22 +49,26 @@ def join_process_group(choice: str) -> bool:
 @contextmanager
 def failing_together(device: str) -> Iterator[None]:
     """If any rank fails inside, each node shows that rank's error, and exits."""
-    has_joined, ring = join_process_group(device), _Ring()
+    has_joined, ring = join_process_group(device), _StatusRing()
     try:
         yield
     except BaseException as error:
         if isinstance(error, RuntimeError) or isinstance(error.__cause__, RuntimeError):
-            ring.listener.join(_ROUND)
-            if ring.heard:  # this is only a collective that lost its peer
+            ring.listener.join(_RING_WAIT)
+            if ring.received:  # this is only a collective that lost its peer
                 raise AlreadyReportedError(1) from None
-        ring.own = str(error) if isinstance(error, ScullerError) else first_line(error)
-        ring.tell(f"rank {ring.rank}: {ring.own}")
-        ring.listener.join(_ROUND)
-        if isinstance(error, ScullerError) and ring.is_own and not _leads_node():
+        ring.own_error = str(error) if isinstance(error, ScullerError) else first_line(error)
+        ring.send(f"rank {ring.rank}: {ring.own_error}")
+        ring.listener.join(_RING_WAIT)
+        if (
+            isinstance(error, ScullerError)
+            and ring.received_own_error
+            and not _is_local_rank_zero()
+        ):
             raise AlreadyReportedError(error.exit_code) from None
         raise
     else:
-        ring.tell("")
+        ring.send("")
         ring.listener.join()
         if has_joined:
             dist.destroy_process_group()
@@ -71,7 +76,7 @@ def failing_together(device: str) -> Iterator[None]:
         ring.is_over.set()
 
 
-class _Ring:
+class _StatusRing:
     """Each rank waits for one message from the rank before it: how the run ended.
 
     A dead rank's connection closes, which ends that wait too. NCCL alone would hang.
@@ -80,18 +85,18 @@ class _Ring:
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.group = dist.new_group(backend="gloo", timeout=timedelta(days=3650))
-        self.heard = self.own = ""
-        self.is_over, self._unsaid = threading.Event(), threading.Lock()
+        self.received = self.own_error = ""
+        self.is_over, self._send_once = threading.Event(), threading.Lock()
         self.listener = threading.Thread(target=self._listen, daemon=True)
         self.listener.start()
 
     @property
-    def is_own(self) -> bool:
-        """Whether what came round is this rank's error too."""
-        return bool(self.own) and self.heard.partition(": ")[2] == self.own
+    def received_own_error(self) -> bool:
+        """Whether the message that came round the ring is this rank's own error."""
+        return bool(self.own_error) and self.received.partition(": ")[2] == self.own_error
 
-    def tell(self, message: str) -> None:
-        if self._unsaid.acquire(blocking=False):
+    def send(self, message: str) -> None:
+        if self._send_once.acquire(blocking=False):
             data = message.encode(errors="replace")[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0")
             tensor = torch.frombuffer(bytearray(data), dtype=torch.uint8)
             with suppress(RuntimeError):  # the next one may be dead too
@@ -101,22 +106,22 @@ class _Ring:
         before, data = (self.rank - 1) % self.size, torch.zeros(_MESSAGE_BYTES, dtype=torch.uint8)
         try:
             dist.recv(data, before, self.group)
-            self.heard = bytes(data.tolist()).rstrip(b"\0").decode(errors="replace")
+            self.received = bytes(data.tolist()).rstrip(b"\0").decode(errors="replace")
         except RuntimeError:
-            self.heard = f"rank {before}: It died. Run the same command to resume."
-        if not self.heard:
+            self.received = f"rank {before}: It died. Run the same command to resume."
+        if not self.received:
             return
-        self.tell(self.heard)
+        self.send(self.received)
         threading.Thread(target=self._end, daemon=True).start()
-        # The launcher stops all when one exits, so the others give the first time to speak.
-        time.sleep(_MOMENT if _leads_node() else 2 * _MOMENT)
-        if _leads_node() and not self.is_own:
-            print(f"error: {sanitized(self.heard)}", file=sys.stderr, flush=True)
+        # The launcher stops all when one exits, so the others wait until the first has printed.
+        time.sleep(_SAME_ERROR_WAIT if _is_local_rank_zero() else 2 * _SAME_ERROR_WAIT)
+        if _is_local_rank_zero() and not self.received_own_error:
+            print(f"error: {sanitized(self.received)}", file=sys.stderr, flush=True)
 
     def _end(self) -> None:
-        if not self.is_over.wait(_GRACE):
+        if not self.is_over.wait(_EXIT_WAIT):
             os._exit(1)
 
 
-def _leads_node() -> bool:
+def _is_local_rank_zero() -> bool:
     return os.environ.get("LOCAL_RANK", "0") == "0"

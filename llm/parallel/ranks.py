@@ -1,4 +1,4 @@
-"""Where a process stands in the mesh, and the little that all do together."""
+"""A process's position in the device mesh, and the small collective operations of a run."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -20,7 +20,7 @@ _BUCKET_BYTES = 2**26
 
 
 class Ranks:
-    """In a single process, it is all trivial. Tensor ranks are neighbours, so they share a node."""
+    """Also works in a single process. Tensor-parallel ranks are adjacent, to share a node."""
 
     def __init__(self, parallel_dims: ParallelDims | None = None) -> None:
         joined = dist.is_available() and dist.is_initialized()
@@ -65,7 +65,7 @@ class Ranks:
 
     @contextmanager
     def shared_staging(self, staging: Callable[[], AbstractContextManager[Path]]) -> Iterator[Path]:
-        """Rank 0 opens a folder for all to write in, and publishes it once all have."""
+        """Rank 0 opens a staging folder for all ranks, and publishes it once all have written."""
         with ExitStack() as stack:
             folder = self.on_rank_zero(lambda: stack.enter_context(staging()))
             with atomic.explaining_write_errors(atomic.destination_of(folder)):
@@ -75,14 +75,14 @@ class Ranks:
 
     @contextmanager
     def claim_output(self, output: Output, resumes: bool) -> Iterator[None]:
-        """Rank 0 holds the claim on an output for all, and all hear of a refusal."""
+        """Rank 0 claims the output folder for all ranks. If that fails, every rank raises."""
         with ExitStack() as stack:
             self.on_rank_zero(lambda: stack.enter_context(output.claimed(resumes)))
             output.is_rerun = self.on_rank_zero(lambda: output.is_rerun)
             yield
 
     def check_shared_folder(self, folder: Path) -> None:
-        """Each rank reads the checkpoints, and may write a part of them."""
+        """Checks that all ranks see the folder, since each reads and may write checkpoints."""
         if self.size == 1:
             return
         with self.shared_staging(lambda: atomic.staging(folder)) as probe:
@@ -94,14 +94,16 @@ class Ranks:
                 )
 
     def broadcast_from_rank_zero(self, tensors: Iterable[Tensor], device: torch.device) -> None:
-        """They travel by the device, since a user's own group may have no backend for the host."""
-        for tensor in tensors if self.size > 1 else ():
+        """Goes through the device, since a user's own process group may have no CPU backend."""
+        if self.size == 1:
+            return
+        for tensor in tensors:
             dist.broadcast(sent := tensor.data.to(device), 0)
             tensor.data.copy_(sent)
 
 
 def all_reduce_sum(group: Any, tensors: Sequence[Tensor], device: torch.device) -> None:
-    """Sums each tensor over the group's ranks, in place: in fp32, and many to a collective."""
+    """Sums each tensor over the group's ranks, in place, in fp32 and in buckets."""
     bucket: list[Tensor] = []
     filled = 0
     for tensor in tensors:

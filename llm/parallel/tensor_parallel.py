@@ -1,7 +1,7 @@
 """Tensor and sequence parallelism: each rank has some heads, MLP channels and vocabulary.
 
 Inside a block, weights and activations are plain local tensors, so the fused layers run as they
-are, and a new batch length costs no planning. DTensor moves the activations at its borders.
+are, and a new batch length costs no planning. DTensor moves the activations between blocks.
 """
 
 import functools
@@ -16,56 +16,53 @@ from llm.modeling.loading.deferred import replace_weight
 from llm.modeling.precision import compute_dtype
 from llm.parallel.plan import ParallelPlan, shard_range
 
+# A tensor's placement before and after a collective.
 Route = tuple[Placement, Placement]
 
 
 def apply_tensor_parallel(plan: ParallelPlan, mesh: Any) -> VocabularyShard:
-    """Narrows a model on `meta` to this rank's part, and joins its blocks to the other ranks'."""
+    """Shrinks a model on `meta` to this rank's part, and adds the collectives around its blocks."""
     core, rank, ranks = plan.core, mesh.get_local_rank(), mesh.size()
     decoder = core.get_decoder()
     rows = shard_range(len(decoder.embed_tokens.weight), rank, ranks)
     for name, weight in plan.model.named_parameters():
         if (dim := plan.split_dim(name)) is not None:
-            replace_weight(
-                weight,
-                weight.detach()
-                .narrow(dim, 0, len(shard_range(weight.shape[dim], rank, ranks)))
-                .clone(),
-            )
+            size = len(shard_range(weight.shape[dim], rank, ranks))
+            replace_weight(weight, weight.detach().narrow(dim, 0, size).clone())
     for layer in (module for module in core.modules() if isinstance(module, nn.Linear)):
         layer.out_features, layer.in_features = layer.weight.shape
 
-    borders = _Borders(mesh, Shard(1) if plan.sequence_parallel else Replicate())
+    collectives = _Collectives(mesh, Shard(1) if plan.sequence_parallel else Replicate())
     for layer in decoder.layers:
         for block, last in ((layer.self_attn, "o_proj"), (layer.mlp, "down_proj")):
-            block.register_forward_pre_hook(borders.before_block, with_kwargs=True)
+            block.register_forward_pre_hook(collectives.before_block, with_kwargs=True)
             block.register_forward_hook(
-                functools.partial(borders.after_block, getattr(block, last))
+                functools.partial(collectives.after_block, getattr(block, last))
             )
-    decoder.norm.register_forward_hook(lambda _, __, output: borders.enter(output))
+    decoder.norm.register_forward_hook(lambda _, __, output: collectives.enter(output))
     embedding = decoder.embed_tokens
-    embedding.forward = functools.partial(_embed, embedding, rows, borders)
+    embedding.forward = functools.partial(_embed, embedding, rows, collectives)
     padding = embedding.padding_idx
     embedding.padding_idx = rows.index(padding) if padding is not None and padding in rows else None
 
-    def from_all(values: Tensor) -> Tensor:
-        return _moved(values[None], mesh, (Shard(0), Replicate()))
+    def all_gather(values: Tensor) -> Tensor:
+        return _redistribute(values[None], mesh, (Shard(0), Replicate()))
 
-    return VocabularyShard(rows.start, ranks, from_all)
+    return VocabularyShard(rows.start, ranks, all_gather)
 
 
-class _Borders:
-    """Between blocks, activations are `outside`: whole on each rank, or split by length."""
+class _Collectives:
+    """What runs around each block. `outside` is the activations' placement between blocks."""
 
     def __init__(self, mesh: Any, outside: Placement) -> None:
         self.mesh = mesh
         self.spread, self.summed = (outside, Replicate()), (Partial(), outside)
 
     def enter(self, x: Tensor) -> Tensor:
-        return _Move.apply(x.to(compute_dtype(x)), self.mesh, self.spread, self.summed)
+        return _Redistribute.apply(x.to(compute_dtype(x)), self.mesh, self.spread, self.summed)
 
     def leave(self, x: Tensor) -> Tensor:
-        return _Move.apply(x, self.mesh, self.summed, self.spread)
+        return _Redistribute.apply(x, self.mesh, self.summed, self.spread)
 
     def before_block(self, block: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
         if args:
@@ -79,25 +76,25 @@ class _Borders:
         return (self.leave(term), *output[1:]) if isinstance(output, tuple) else self.leave(term)
 
 
-def _embed(embedding: Any, rows: range, borders: _Borders, tokens: Tensor) -> Tensor:
-    is_ours = (tokens >= rows.start) & (tokens < rows.stop)
-    found = type(embedding).forward(embedding, (tokens - rows.start) * is_ours)
-    return borders.leave(found * is_ours.unsqueeze(-1))
+def _embed(embedding: Any, rows: range, collectives: _Collectives, tokens: Tensor) -> Tensor:
+    is_local = (tokens >= rows.start) & (tokens < rows.stop)
+    found = type(embedding).forward(embedding, (tokens - rows.start) * is_local)
+    return collectives.leave(found * is_local.unsqueeze(-1))
 
 
-def _moved(x: Tensor, mesh: Any, route: Route) -> Tensor:
+def _redistribute(x: Tensor, mesh: Any, route: Route) -> Tensor:
     placed = DTensor.from_local(x.detach().contiguous(), mesh, [route[0]], run_check=False)
     return placed.redistribute(mesh, [route[1]]).to_local()
 
 
-class _Move(torch.autograd.Function):
-    """The gradient's route is spelled out, since versions of DTensor infer it differently."""
+class _Redistribute(torch.autograd.Function):
+    """Names the gradient's route explicitly, since versions of DTensor infer it differently."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, mesh: Any, there: Route, back: Route) -> Tensor:
         ctx.mesh, ctx.back = mesh, back
-        return _moved(x, mesh, there)
+        return _redistribute(x, mesh, there)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _moved(grad, ctx.mesh, ctx.back), None, None, None
+        return _redistribute(grad, ctx.mesh, ctx.back), None, None, None

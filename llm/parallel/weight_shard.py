@@ -1,4 +1,4 @@
-"""A rank's piece of a weight, and where it lies in the whole."""
+"""The part of a weight that one rank holds, and its position in the full weight."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,10 +11,10 @@ from torch import Tensor
 class WeightShard:
     name: str
     weight: Any
-    # Of the whole weight.
+    # The full weight's shape, and where this shard starts in each of its dimensions.
     shape: torch.Size
     offsets: tuple[int, ...]
-    # Whether no lower rank has the same piece. Only those count in a norm, and are saved.
+    # False if a lower rank has the same shard. Such copies are not saved or counted in a norm.
     is_first: bool = True
 
     @classmethod
@@ -22,7 +22,7 @@ class WeightShard:
         return cls(name, weight, weight.shape, (0,) * weight.ndim, is_first)
 
     def cut(self, whole: Tensor) -> Tensor:
-        """Our part of a tensor of the whole weight's shape."""
+        """This shard's slice of a tensor that has the full weight's shape."""
         sizes = zip(self.offsets, local_tensor(self.weight).shape, strict=True)
         return whole[tuple(slice(start, start + size) for start, size in sizes)]
 
