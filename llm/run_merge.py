@@ -28,19 +28,18 @@ def merge(args: MergeArgument, output: Output) -> None:
     # These take seconds to import, so they wait until the arguments are known to be good.
     from transformers.utils.logging import disable_progress_bar
 
-    from llm.checkpoint.merging import Merger, write_merged
+    from llm.checkpoint.merging import Merger, saved_generation_config, write_merged
     from llm.checkpoint.upload import check_system_prompt, check_upload, upload
     from llm.checkpoint.weights import save_tokenizer_and_generation_config
     from llm.data.chat.templates import stop_tokens
     from llm.modeling import load_tokenizer
-    from llm.modeling.loading.pretrained import read_generation_config
 
     if args.disable_tqdm:
         disable_progress_bar()
     started, merger = record.now(), Merger(args)
     check_upload(args)
     unused = dict(args.unused())
-    if args.is_non_default("device") and not merger.packed:
+    if args.is_non_default("device") and not merger.quantized_layers:
         unused["device"] = "the base model is not quantized"
     warn_unused(unused.items())
     for fallback in merger.fallbacks:
@@ -48,11 +47,7 @@ def merge(args: MergeArgument, output: Output) -> None:
     sources = args.to_model_args()
     tokenizer = load_tokenizer(sources)
     check_system_prompt(args, tokenizer)
-    generation = (
-        read_generation_config("lora_path", sources)
-        or read_generation_config("model_name_or_path", sources)
-        or merger.plain.generation_config
-    )
+    generation = saved_generation_config(sources) or merger.plain.generation_config
 
     with output.writing(finished=True) as staged:
         results, warnings = write_merged(merger, staged)

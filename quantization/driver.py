@@ -1,4 +1,4 @@
-"""Quantizes a model a decoder layer at a time, so that only one is ever in memory as floats."""
+"""Quantizes a model one decoder layer at a time, so that only one is in memory as floats."""
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -14,20 +14,20 @@ from quantization.experts import DOWN, GATE, UP, Experts
 from quantization.formats.scheme import QuantizedLayer
 from quantization.grid import QuantizedWeight
 from quantization.hidden_states import HiddenStates
-from quantization.input_groups import quantization_order
+from quantization.input_sites import quantization_order
 from quantization.input_transform import InputTransform
 from quantization.layer_quantizer import Findings, LayerQuantizer
 from quantization.plan import LayerPlan
 from quantization.recipe import Recipe
 
-# By the model's names for them. A rounded layer goes by its weight's.
+# Weights by their names in the model. A quantized layer is under the name of its `weight`.
 Weights = dict[str, Tensor | QuantizedLayer]
-# A decoder layer's float weights by its number, or with None all the others.
+# Reads the float weights of a decoder layer by its number, or with None all other weights.
 Read = Callable[[int | None], dict[str, Tensor]]
 
 
 class LayerwiseDriver:
-    """The plan's model has its weights on `meta`. `dtype` is what its products are computed in."""
+    """The plan's model has its weights on `meta`. Matrix products are computed in `dtype`."""
 
     def __init__(
         self, plan: LayerPlan, recipe: Recipe, read: Read, device: torch.device, dtype: torch.dtype
@@ -37,62 +37,69 @@ class LayerwiseDriver:
         self.model, self.findings = plan.model.eval(), Findings()
         for buffer in self.model.buffers():
             buffer.data = buffer.data.to(device)
-        # What lies outside the layers: as it is saved, and as it was where that differs.
-        self._ends: Weights = {}
-        self._exact_ends: dict[str, Tensor] = {}
+        # The weights outside the decoder layers: as saved, and the originals of those that changed.
+        self._outer: Weights = {}
+        self._original_outer: dict[str, Tensor] = {}
         # The scored rows, through the float model and through the quantized one.
-        self._before, self._after = self._stream(), self._stream()
+        self._float_scored, self._quantized_scored = self._hidden_states(), self._hidden_states()
 
     @torch.no_grad()
     def run(
         self, rows: Sequence[Tensor], batch_size: int, scored: Sequence[Tensor] = ()
     ) -> Iterator[Weights]:
-        """Yields what to save: all that lies outside the decoder layers, and then each of those."""
-        recipe, stream = self.recipe, self._stream()
-        ends = _finite(self.read(None))
-        with self._holding(ends):
-            self._before.start(scored)
-        self._ends = {name: self._stored_end(name, tensor) for name, tensor in ends.items()}
-        for name in ends if scored else ():
-            if not torch.equal(ends[name], _floats(self._ends[name])):
-                self._exact_ends[name] = ends[name]
-        del ends
-        with self._holding(self._ends):
-            self._after = (
-                self._after.start(scored) if self._exact_ends else self._before.fork(len(scored))
+        """Yields the weights to save: those outside the decoder layers, and then each layer's.
+
+        `rows` are the calibration examples, and `scored` those for `logits`. Each is [tokens].
+        """
+        recipe, states = self.recipe, self._hidden_states()
+        outer = _finite(self.read(None))
+        with self._holding(outer):
+            self._float_scored.start(scored)
+        self._outer = {name: self._stored_outer(name, tensor) for name, tensor in outer.items()}
+        self._original_outer = {
+            name: original
+            for name, original in outer.items()
+            if scored and not torch.equal(original, _floats(self._outer[name]))
+        }
+        del outer
+        with self._holding(self._outer):
+            self._quantized_scored = (
+                self._quantized_scored.start(scored)
+                if self._original_outer
+                else self._float_scored.fork(len(scored))
             )
-            stream.start(rows)
-        yield self._ends
+            states.start(rows)
+        yield self._outer
 
         how = recipe.gptq
-        exact = (
-            stream.fork(how.batches * batch_size) if how and how.corrects_earlier_error else None
+        float_states = (
+            states.fork(how.batches * batch_size) if how and how.corrects_earlier_error else None
         )
         for number, layer in enumerate(self.plan.layers):
             prefix = f"{self.plan.stack}.{number}."
             self._load(layer, prefix, _finite(self.read(number)))
-            self._before.advance(layer)
+            self._float_scored.advance(layer)
             data = Calibration(
                 layer,
-                stream,
+                states,
                 batch_size,
                 lambda name, at=prefix: self.plan.file_name(at + name),  # type: ignore[misc]
             )
-            weights = self._saved(layer, prefix, self._quantize(number, data, exact))
-            self._after.advance(layer)
+            weights = self._saved(layer, prefix, self._quantize(number, data, float_states))
+            self._quantized_scored.advance(layer)
             if layer is not self.plan.layers[-1]:
-                stream.advance(layer)
+                states.advance(layer)
             layer.to("meta")
             yield weights
 
     @torch.no_grad()
     def logits(self, quantized: bool) -> Generator[Tensor, None, None]:
-        """Each scored row's, once `run` is over."""
-        with self._holding(self._ends if quantized else self._ends | self._exact_ends):
-            yield from (self._after if quantized else self._before).logits()
+        """Each scored row's logits [tokens, vocabulary], once `run` has finished."""
+        with self._holding(self._outer if quantized else self._outer | self._original_outer):
+            yield from (self._quantized_scored if quantized else self._float_scored).logits()
 
     def _quantize(
-        self, number: int, data: Calibration, exact: HiddenStates | None
+        self, number: int, data: Calibration, float_states: HiddenStates | None
     ) -> dict[str, QuantizedWeight]:
         plan, recipe = self.plan, self.recipe
         shifted, smoothed = plan.shifted(number, recipe), plan.smoothed(number, recipe)
@@ -100,8 +107,8 @@ class LayerwiseDriver:
             self.findings.unreached |= set(map(data.label, site.targets))
         if not recipe.grid:
             return {}
-        stages = quantization_order(data.layer, plan.mappings, plan.targets[number])
-        return LayerQuantizer(data, recipe, recipe.grid, exact, self.findings).run(stages)
+        phases = quantization_order(data.layer, plan.mappings, plan.targets[number])
+        return LayerQuantizer(data, recipe, recipe.grid, float_states, self.findings).run(phases)
 
     def _saved(self, layer: nn.Module, prefix: str, rounded: dict[str, QuantizedWeight]) -> Weights:
         """Also rounds the layer's floats as the file does, so that it computes what is saved."""
@@ -119,7 +126,7 @@ class LayerwiseDriver:
             tensor.copy_(stored)
         return weights
 
-    def _stored_end(self, name: str, tensor: Tensor) -> Tensor | QuantizedLayer:
+    def _stored_outer(self, name: str, tensor: Tensor) -> Tensor | QuantizedLayer:
         if self.recipe.embedding_grid and tensor.ndim == 2:
             return QuantizedLayer(self.recipe.embedding_grid.round(tensor))
         return _in_range(name, self.recipe.stored(name, tensor))
@@ -138,10 +145,10 @@ class LayerwiseDriver:
         layer.load_state_dict(own, assign=True)
 
     @contextmanager
-    def _holding(self, ends: Mapping[str, Tensor | QuantizedLayer]) -> Iterator[None]:
-        """Puts what lies outside the layers on the device. A tied head comes without a weight."""
+    def _holding(self, outer: Mapping[str, Tensor | QuantizedLayer]) -> Iterator[None]:
+        """Loads the weights outside the decoder layers for the block. A tied head may be absent."""
         embedding, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
-        tensors = {name: _floats(end).to(self.device) for name, end in ends.items()}
+        tensors = {name: _floats(weight).to(self.device) for name, weight in outer.items()}
         self.model.load_state_dict(tensors, strict=False, assign=True)
         del tensors
         if head.weight.is_meta:
@@ -153,7 +160,7 @@ class LayerwiseDriver:
                 for name, weight in list(module.named_parameters(recurse=False)):
                     setattr(module, name, nn.Parameter(weight.to("meta"), requires_grad=False))
 
-    def _stream(self) -> HiddenStates:
+    def _hidden_states(self) -> HiddenStates:
         return HiddenStates(self.model, self.plan.layers, self.device, self.dtype)
 
 

@@ -1,4 +1,4 @@
-"""The error that this package raises for what a user can mend."""
+"""The error that this package raises for a problem that the user can fix."""
 
 
 class QuantizationError(ValueError):

@@ -1,6 +1,6 @@
-"""Examples on their way through a model, of which only one decoder layer is ever loaded.
+"""The hidden states of examples as they pass through a model, one decoder layer at a time.
 
-Between layers they wait in host memory, so the device holds one example at a time.
+Between layers they are kept in host memory, so the device holds one example at a time.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-# What a stream may keep of a layer's inner states. An accelerator recomputes faster than it copies.
+# How much of a layer's inner activations is cached, on a CPU. A GPU recomputes them faster.
 _KEPT_BYTES = 2**31
 
 
 class _StopError(Exception):
-    """Ends a forward pass that has shown all that it was run for."""
+    """Ends a forward pass early, once it has given what it was run for."""
 
 
 @dataclass
@@ -56,7 +56,7 @@ class HiddenStates:
         return self
 
     def fork(self, count: int) -> "HiddenStates":
-        """The first rows, to go their own way from here."""
+        """A copy of the first `count` rows, which advances independently."""
         rows, states, calls = self.rows[:count], self.states[:count], self.calls[:count]
         return HiddenStates(self.model, self.layers, self.device, self.dtype, rows, states, calls)
 
@@ -83,7 +83,7 @@ class HiddenStates:
     def keep(
         self, row: int, x: Tensor, last: nn.Module, block: nn.Module, norm: Any, is_pair: bool
     ) -> None:
-        """From now on the block is only its last layer, on `x`, and any norm before it is idle."""
+        """Caches `x`, the input of a block's last layer, so that later passes skip the rest."""
         if self.device.type != "cpu" or self._kept_bytes + x.nbytes > _KEPT_BYTES:
             return
         self._kept_bytes += x.nbytes
@@ -105,13 +105,14 @@ class HiddenStates:
         return (output[0] if self._returns_tuple else output).float()
 
     def advance(self, layer: nn.Module) -> None:
+        """Replaces each row's state [1, tokens, hidden] by this layer's output."""
         for row in range(len(self.states)):
             self.states[row] = self.output(layer, row).cpu()
             self._kept.pop(row, None)
         self.depth, self._kept_bytes = self.depth + 1, 0
 
     def logits(self) -> Iterator[Tensor]:
-        """Each row's, after the last layer. The model's final norm and head must be loaded."""
+        """Each row's logits [tokens, vocabulary]. The final norm and the head must be loaded."""
         for row, state in zip(self.rows, self.states, strict=True):
             state = state.to(self.device)
             skip = partial(_constant, (state, None) if self._returns_tuple else state)
@@ -140,7 +141,7 @@ def _forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None
 
 
 def _moved(tree: Any, device: torch.device) -> Any:
-    """Tensors that were one stay one."""
+    """Moves the tensors in a nested structure. A tensor that appears twice is copied once."""
     copies: dict[int, Tensor] = {}
 
     def move(tensor: Tensor) -> Tensor:

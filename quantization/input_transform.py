@@ -23,31 +23,32 @@ class InputTransform(nn.Module):
 
     @classmethod
     def of(cls, layer: nn.Module) -> "InputTransform":
-        """The layer's step. One that has none gets one that does nothing."""
+        """The layer's transform. A layer without one gets one that does nothing."""
         if not hasattr(layer, "input_step"):
             cls().attach(layer)
         return layer.input_step  # type: ignore[return-value]
 
     def attach(self, layer: nn.Module) -> None:
         layer.input_step = self
-        layer.register_forward_pre_hook(_take_step)
+        layer.register_forward_pre_hook(_transform_input)
 
     @property
     def is_idle(self) -> bool:
         return not (self.dynamic or list(self.buffers()))
 
-    def balanced(self, x: Tensor) -> Tensor:
+    def transformed(self, x: Tensor) -> Tensor:
+        """The shift and the multiplier, without the rounding."""
         x = x if self.shift is None else x - self.shift
         return x if self.multiplier is None else x * self.multiplier
 
     def forward(self, x: Tensor) -> Tensor:
-        y = self.balanced(x)
+        y = self.transformed(x)
         if self.dynamic or self.scale is not None:
             y = round_activations(y, self.scale)
         return y.to(x.dtype)
 
 
-def _take_step(layer: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+def _transform_input(layer: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     return InputTransform.of(layer)(args[0]), *args[1:]
 
 

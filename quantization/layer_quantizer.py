@@ -1,4 +1,4 @@
-"""Rounds one decoder layer, stage by stage. Each stage sees those before it already rounded."""
+"""Quantizes one decoder layer in phases. Each phase sees the earlier ones already quantized."""
 
 import copy
 import zlib
@@ -15,17 +15,17 @@ from quantization.calibration import Calibration
 from quantization.errors import QuantizationError
 from quantization.grid import Grid, QuantizedWeight
 from quantization.hidden_states import HiddenStates
-from quantization.input_groups import InputGroup, weight_matrix
+from quantization.input_sites import InputSite, weight_matrix
 from quantization.input_transform import InputTransform, static_scale
 from quantization.recipe import Recipe
 
-# Above this alignment, rounding to the nearest level takes back about half of an update, or more.
+# Above this alignment, rounding to the nearest level undoes about half of an update, or more.
 _ALIGNED = 0.25
 
 
 @dataclass
 class Findings:
-    """What a run learned, by the layers' names in the file."""
+    """What a run observed, by the layers' names in the file."""
 
     # Each layer's relative error: of its weight, and where that is known, of its output.
     errors: dict[str, dict[str, float]] = field(default_factory=dict)
@@ -37,69 +37,87 @@ class Findings:
 
 
 @dataclass
-class _Seen:
+class _Observers:
     gram: ProductObserver = field(default_factory=ProductObserver)
     peaks: PeakObserver = field(default_factory=PeakObserver)
-    lag: ProductObserver = field(default_factory=ProductObserver)
+    # The sum of (the float model's input - this input)' x this input, for GPTQ's correction.
+    drift: ProductObserver = field(default_factory=ProductObserver)
 
 
 class LayerQuantizer:
-    """`exact` has the same rows as they come through the float model, for GPTQ to aim at."""
+    """`float_states` are the same rows in the float model, which GPTQ's correction aims at."""
 
     def __init__(
         self,
         data: Calibration,
         recipe: Recipe,
         grid: Grid,
-        exact: HiddenStates | None,
+        float_states: HiddenStates | None,
         found: Findings,
     ) -> None:
-        self.data, self.recipe, self.grid, self.exact, self.found = data, recipe, grid, exact, found
-        self.twin = copy.deepcopy(data.layer) if exact else data.layer
-        self.twins = dict(zip(data.layer.modules(), self.twin.modules(), strict=True))
+        self.data, self.recipe, self.grid, self.float_states, self.found = (
+            data,
+            recipe,
+            grid,
+            float_states,
+            found,
+        )
+        self.float_layer = copy.deepcopy(data.layer) if float_states else data.layer
+        self.float_modules = dict(
+            zip(data.layer.modules(), self.float_layer.modules(), strict=True)
+        )
         self.gram_rows = data.rows(recipe.gptq.batches if recipe.gptq else recipe.clip_batches)
         self.scale_rows = data.rows(recipe.scale_batches)
 
-    def run(self, stages: Sequence[Sequence[InputGroup]]) -> dict[str, QuantizedWeight]:
+    def run(self, phases: Sequence[Sequence[InputSite]]) -> dict[str, QuantizedWeight]:
+        """Quantizes the layer in place, and returns each target's weight, by its name in it."""
         rounded: dict[str, QuantizedWeight] = {}
-        for stage in stages:
-            seen = {site: _Seen() for site in stage}
+        for phase in phases:
+            seen = {site: _Observers() for site in phase}
             for row in max(self.gram_rows, self.scale_rows, key=len):
                 self._observe(row, seen)
             if self.recipe.activations:
                 self._round_inputs(seen)
-            for site in stage:
+            for site in phase:
                 rounded |= self._round(site, seen.pop(site))
-        if self.exact:
-            self.exact.advance(self.twin)
+        if self.float_states:
+            self.float_states.advance(self.float_layer)
         return rounded
 
-    def _observe(self, row: int, seen: dict[InputGroup, _Seen]) -> None:
+    def _observe(self, row: int, seen: dict[InputSite, _Observers]) -> None:
         data, sites = self.data, list(seen)
         found = data.inputs(row, sites)
         # In the float model, a router may send the row's tokens to other experts.
-        twins = [self.twins[site.entry] for site in sites if not site.is_routed]
-        wanted: dict[nn.Module, Tensor] = {}
-        if self.exact and twins and row in self.gram_rows:
-            wanted = self.exact.inputs(self.twin, row, twins)
-        for site, x in data.balanced(found, sites):
+        float_entries = [self.float_modules[site.entry] for site in sites if not site.is_routed]
+        float_inputs: dict[nn.Module, Tensor] = {}
+        if self.float_states and float_entries and row in self.gram_rows:
+            float_inputs = self.float_states.inputs(self.float_layer, row, float_entries)
+        for site, x in data.transformed(found, sites):
             if row in self.scale_rows:
                 seen[site].peaks.add(x)
             if row in self.gram_rows:
                 seen[site].gram.add(x)
             parts = (site.entry, site.block, site.behind)
             if site.block:
-                data.stream.keep(row, found[site.entry], *parts, site.is_attention)
-            if self.exact and (twin := self.twins[site.entry]) in wanted:
-                lacking = site.balanced(wanted[twin]) - x
-                seen[site].lag.add(
-                    lacking @ weight_matrix(twin).T if site.has_narrow_output else lacking, x
+                data.states.keep(row, found[site.entry], *parts, site.is_attention)
+            if (
+                self.float_states
+                and (float_entry := self.float_modules[site.entry]) in float_inputs
+            ):
+                error = site.transformed(float_inputs[float_entry]) - x
+                seen[site].drift.add(
+                    error @ weight_matrix(float_entry).T if site.has_narrow_output else error, x
                 )
                 if site.block:
-                    block, norm = self.twins[site.block], self.twins.get(site.behind)
-                    self.exact.keep(row, wanted[twin], twin, block, norm, site.is_attention)
+                    block, norm = (
+                        self.float_modules[site.block],
+                        self.float_modules.get(site.behind),
+                    )
+                    self.float_states.keep(
+                        row, float_inputs[float_entry], float_entry, block, norm, site.is_attention
+                    )
 
-    def _round_inputs(self, seen: dict[InputGroup, _Seen]) -> None:
+    def _round_inputs(self, seen: dict[InputSite, _Observers]) -> None:
         recipe = self.recipe
         peaks = {site: each.peaks.total(recipe.scales_cover_max) for site, each in seen.items()}
         known = [self.data.checked(s, peak) for s, peak in peaks.items() if peak is not None]
@@ -119,8 +137,8 @@ class LayerQuantizer:
                     self.found.unreached |= {label} if peak is None else set()
                     step.scale = static_scale(max(known) if peak is None else peak, recipe.dtype)
 
-    def _round(self, site: InputGroup, seen: _Seen) -> dict[str, QuantizedWeight]:
-        """The site's readers are rounded as one matrix."""
+    def _round(self, site: InputSite, seen: _Observers) -> dict[str, QuantizedWeight]:
+        """Quantizes the site's targets as one matrix, since they share their input's statistics."""
         labels = [self.data.label(name) for name in site.targets]
         weights = [weight_matrix(target) for target in site.targets.values()]
         weight, gram = torch.cat(weights), seen.gram.total()
@@ -133,11 +151,12 @@ class LayerQuantizer:
             self.found.unreached |= set(labels if self.gram_rows else ())
             whole = self.grid.round(weight)
         elif how := self.recipe.gptq:
-            if (lag := seen.lag.total()) is not None:
-                lag = self.data.checked(site, lag if site.has_narrow_output else weight @ lag)
-                weight = corrected(weight, gram, lag, seen.gram.tokens, how.damping)
+            if (drift := seen.drift.total()) is not None:
+                drift = self.data.checked(site, drift if site.has_narrow_output else weight @ drift)
+                weight = corrected(weight, gram, drift, seen.gram.tokens, how.damping)
             whole, damping = gptq(weight, gram, self.grid, how, bool(self.recipe.clip_batches))
-            self.found.raised_damping |= dict.fromkeys(labels * (damping > how.damping), damping)
+            if damping > how.damping:
+                self.found.raised_damping |= dict.fromkeys(labels, damping)
         else:
             whole = self.grid.round(weight, gram)
 

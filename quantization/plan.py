@@ -1,8 +1,8 @@
-"""What a recipe will do to a model. It needs the model's shapes alone, so faults show early."""
+"""Which layers of a model are quantized. It needs only shapes, so faults are found early."""
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -10,16 +10,27 @@ from transformers.pytorch_utils import Conv1D
 from quantization.architectures import Phases
 from quantization.experts import Experts, split_experts
 from quantization.formats.scheme import Coverage
-from quantization.input_groups import InputGroup, smoothing_groups, weight_matrix
+from quantization.input_sites import InputSite, smoothing_sites, weight_matrix
 from quantization.naming import file_names
 from quantization.recipe import Recipe
 
-# The last parts of MoE routers' names. They are tiny, and a rounded one picks other experts.
+# The last parts of MoE routers' names. Routers are tiny, and quantized ones pick other experts.
 ROUTERS = {"gate", "router", "shared_expert_gate"}
 
 
+# The dimensions of a weight matrix.
+OUTPUTS, INPUTS = 0, 1
+
+
+class Dimension(NamedTuple):
+    """The size of one dimension of a named layer's weight."""
+
+    name: str
+    width: int
+
+
 class LayerPlan:
-    """Splits the model's experts. Those of one layer are rounded, or skipped, together."""
+    """Splits fused MoE experts in place. A layer's experts are all quantized, or all skipped."""
 
     def __init__(
         self,
@@ -32,9 +43,11 @@ class LayerPlan:
         """`mappings` describes a decoder layer, whose norms scale by `norm_offset + weight`."""
         self.mappings, self.norm_offset = mappings, norm_offset
         self.model, self.layers, self.config = model, layers, model.config
+        # The name of the list of decoder layers, such as `model.layers`.
         self.stack = next(name for name, module in model.named_modules() if module is layers)
         self._names = file_names(model)
         self.skips_experts = False
+        # For each decoder layer, the names inside it of the linear layers to quantize.
         self.targets: list[list[str]] = []
         for number, layer in enumerate(layers):
             prefix = f"{self.stack}.{number}."
@@ -56,7 +69,7 @@ class LayerPlan:
         return self._names.get(name, name)
 
     def layer_names(self, number: int) -> set[str]:
-        """How a decoder layer's names start: in memory, and in files."""
+        """The prefixes of a decoder layer's weight names, in the model and in its files."""
         own, mark = f"{self.stack}.{number}.", f".{number}."
         files = (file for name, file in self._names.items() if name.startswith(own))
         return {own, *(file.partition(mark)[0] + mark for file in files)}
@@ -70,7 +83,7 @@ class LayerPlan:
         return any(isinstance(layer, Conv1D) for layer in self.rounded.values())
 
     def coverage(self) -> Coverage:
-        """Readers match the names in memory or those in the file, so it has both."""
+        """Lists each layer under its name in the model and in the file, as readers use either."""
         linears = [
             name for name, m in self.model.named_modules() if isinstance(m, nn.Linear | Conv1D)
         ]
@@ -85,48 +98,52 @@ class LayerPlan:
         return Coverage(self.stack, *both)
 
     def find_indivisible(
-        self, size: int, dimensions: Sequence[int] = (1,)
-    ) -> tuple[str, int] | None:
-        """A layer whose inputs (1) or outputs (0) are no multiple of `size`, and their number."""
+        self, size: int, dimensions: Sequence[int] = (INPUTS,)
+    ) -> Dimension | None:
+        """The first quantized layer with one of these dimensions not a multiple of `size`."""
         shapes = ((name, weight_matrix(layer).shape) for name, layer in self.rounded.items())
-        found = ((self.file_name(name), shape[d]) for name, shape in shapes for d in dimensions)
-        return next(((name, count) for name, count in found if count % size), None)
+        found = (Dimension(self.file_name(n), shape[d]) for n, shape in shapes for d in dimensions)
+        return next((each for each in found if each.width % size), None)
 
     def group_sizes(self) -> list[int]:
-        """All that divide every layer's inputs, largest first."""
+        """Every group size that divides the inputs of all quantized layers, largest first."""
         common = math.gcd(*(weight_matrix(layer).shape[1] for layer in self.rounded.values()))
         return [size for size in range(common, 1, -1) if not common % size]
 
     def partly_skipped(self) -> str | None:
-        """A rounded layer that shares its input with a skipped one."""
-        for number in range(len(self.layers)):
-            for site in self._sites(number):
-                if any(isinstance(each, nn.Linear) for each in site.float_readers):
-                    return self.file_name(f"{self.stack}.{number}.{site.name}")
-        return None
+        """The name of a quantized layer that shares its input with a skipped one, if any."""
+        names = (
+            self.file_name(f"{self.stack}.{number}.{site.name}")
+            for number in range(len(self.layers))
+            for site in self._sites(number)
+            if any(isinstance(reader, nn.Linear) for reader in site.float_readers)
+        )
+        return next(names, None)
 
-    def shifted(self, number: int, recipe: Recipe) -> list[InputGroup]:
+    def shifted(self, number: int, recipe: Recipe) -> list[InputSite]:
+        """The input sites of a decoder layer that the recipe shifts."""
         how = recipe.shift
         return [s for s in self._sites(number) if how and (how.all_linears or _after_norm(s))]
 
-    def smoothed(self, number: int, recipe: Recipe) -> list[InputGroup]:
+    def smoothed(self, number: int, recipe: Recipe) -> list[InputSite]:
+        """The input sites of a decoder layer that the recipe smooths."""
         if not (how := recipe.smooth):
             return []
         usual = (
-            InputGroup.folds_scales if how.wherever_foldable or how.method == "awq" else _after_norm
+            InputSite.folds_scales if how.wherever_foldable or how.method == "awq" else _after_norm
         )
         return [site for site in self._sites(number) if how.all_linears or usual(site)]
 
-    def explicit_steps(self, recipe: Recipe) -> Iterator[tuple[str, str]]:
-        """Each shift and smoothing that no weight can take, with its layer."""
+    def unfoldable(self, recipe: Recipe) -> Iterator[tuple[str, str]]:
+        """Each shift or smoothing that cannot be folded into a weight, as (method, layer name)."""
         for number in range(len(self.layers)):
             shifts = (("shift", s) for s in self.shifted(number, recipe) if not s.folds_shift())
             scales = (("smooth", s) for s in self.smoothed(number, recipe) if not s.folds_scales())
             for step, site in (*shifts, *scales):
                 yield step, self.file_name(f"{self.stack}.{number}.{site.name}")
 
-    def _sites(self, number: int) -> list[InputGroup]:
-        return smoothing_groups(self.layers[number], self.mappings, self.targets[number])
+    def _sites(self, number: int) -> list[InputSite]:
+        return smoothing_sites(self.layers[number], self.mappings, self.targets[number])
 
     def _takes_experts(self, name: str, skip: Sequence[str]) -> bool:
         matrices = [each for each in self._names if each.startswith(f"{name}.")]
@@ -138,5 +155,5 @@ class LayerPlan:
         return any(part in name or part in self.file_name(name) for part in skip)
 
 
-def _after_norm(site: InputGroup) -> bool:
-    return site.feed.link == "norm" and site.source is not None
+def _after_norm(site: InputSite) -> bool:
+    return site.mapping.link == "norm" and site.source is not None

@@ -1,4 +1,4 @@
-"""What to do to a model, in this package's own terms."""
+"""`Recipe`: the methods and number formats to apply to a model, independent of the arguments."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ class Shift:
 @dataclass(frozen=True)
 class Smooth:
     batches: int
-    # Also where no neighbouring weight can take the scales, and where that is no norm.
+    # Smooth every input, even where the scales cannot be folded into a weight.
     all_linears: bool = False
     method: Literal["formula", "piecewise", "awq"] = "formula"
     alpha: float = 0.5
@@ -45,7 +45,7 @@ class Gptq:
 
 @dataclass(frozen=True)
 class Recipe:
-    # None rounds nothing.
+    # The grid of the decoder layers' weights. None leaves them float.
     grid: Grid | None
     activations: Activations = None
     shift: Shift | None = None
@@ -56,7 +56,7 @@ class Recipe:
     scale_batches: int = 0
     # Whether a static scale covers the largest input, or the mean of the examples' largest.
     scales_cover_max: bool = False
-    # Static scales that are settled already, by layer.
+    # Static scales that QAT has already chosen, by the layers' names in the file.
     scales: Mapping[str, Tensor] = field(default_factory=dict)
 
     # How the file holds what is not on the grid: matrices, vectors, and the embedding and head.
@@ -65,7 +65,7 @@ class Recipe:
     embedding_grid: Grid | None = None
     # Takes a named fp32 weight to those dtypes. None rounds to the nearest.
     cast: Callable[[Tensor, torch.dtype, str], Tensor] | None = None
-    # Whether the weights are quantized ones plus an update, which rounding could take back.
+    # Whether the weights are quantized ones plus a small update, which rounding could undo.
     keeps_update: bool = False
 
     @property

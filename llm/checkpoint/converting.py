@@ -1,4 +1,4 @@
-"""The `convert` command's work: it opens a model in any layout, and writes it in another."""
+"""The `convert` command: opens a model in any layout, and writes it in another."""
 
 import functools
 import logging
@@ -45,10 +45,10 @@ class Converter:
                 f"{source} is a plain Hugging Face model already. Set saver to megatron."
             )
         self.writer = self._writer() if self.saver == "megatron" else None
-        idle = [("eod_token", "no tokenizer is given")] * bool(
-            files.eod_token and tokenizer is None
-        )
-        warn_unused([*args.unused(self.layout), *idle])
+        unused = list(args.unused(self.layout))
+        if files.eod_token and tokenizer is None:
+            unused.append(("eod_token", "no tokenizer is given"))
+        warn_unused(unused)
         self.fallbacks = list(self.model.remarks)
         if self.model.tokenizer is None:
             self.fallbacks.append(f"The result has no tokenizer. {NO_TOKENIZER}")
@@ -59,13 +59,13 @@ class Converter:
 
     def write(self, folder: Path) -> int:
         """Returns the number of files with weights."""
-        shown = functools.partial(
+        progress = functools.partial(
             tqdm, desc="Converting", leave=False, disable=self.args.disable_tqdm
         )
         if self.writer:
-            return self.writer.write(folder, shown)
+            return self.writer.write(folder, progress)
         self.model.save_settings(folder)
-        return self.model.save_weights(folder, round(self.args.max_shard_size * 1e9), shown)
+        return self.model.save_weights(folder, round(self.args.max_shard_size * 1e9), progress)
 
     def _writer(self) -> MegatronWriter:
         args, saved = self.args, self.model.megatron_args

@@ -1,4 +1,4 @@
-"""Merges an adapter into its base, a layer at a time. The arithmetic is PEFT's own."""
+"""Merges an adapter into its base model one layer at a time, with PEFT's own arithmetic."""
 
 import copy
 import math
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.pytorch_utils import Conv1D
 
+from llm.arguments import ModelArgument
 from llm.arguments.commands.merge import MergeArgument
 from llm.checkpoint.weights import save_config
 from llm.errors import InputError
@@ -33,15 +34,15 @@ from llm.modeling.tuners.qlora import quantizable_layers
 from llm.weight_formats.shards import SHARD_SIZE, in_file_layout, write_shards
 
 _META = torch.device("meta")
-# The share of a weight's update above which it is rounded stochastically.
+# If rounding to nearest would undo more than this share of an update, it rounds stochastically.
 _LOST_BY_NEAREST = 0.005
 
 
 class Merger:
-    """Building one checks that the adapter fits the base, and reads none of the base's weights."""
+    """Building one checks that the adapter fits the base, without reading the base's weights."""
 
     def __init__(self, args: MergeArgument, dtype: torch.dtype | None = None) -> None:
-        """`dtype` takes the place of the base's, where `save_dtype` is `auto`."""
+        """`dtype` replaces the base's dtype if `save_dtype` is `auto`."""
         self.args, self.device = args, choose_device(args.device)
         adapter = SavedAdapter("lora_path", args, also=("ADALORA",))
         adapter.check_is_additive("a merge")
@@ -66,29 +67,31 @@ class Merger:
             )
             for _ in range(2)
         )
-        self.ends = [f"{name}.weight" for name in structure.embedding_and_head_names(self.plain)]
+        self.embedding_and_head = [
+            f"{name}.weight" for name in structure.embedding_and_head_names(self.plain)
+        ]
         self.base = adapter.base_check(args.model_name_or_path)
         if self.scheme:
             source = fetch(args.model_name_or_path, args, weights=False)
             self.base.compare_as_quantized(self.plain, source, **hub_options(args))
         self.fallbacks = list(adapter.other_base_warnings(args.model_name_or_path, self.base))
         self.is_tied = structure.is_tied(self.plain)
-        self.packed = (
+        self.quantized_layers = (
             quantizable_layers(self.plain, self.changes.packing) if self.changes.packing else {}
         )
         with _META:
             vocabulary.grow_embeddings(self.adapted, adapter.rows(self.adapted))
-        self.owners = dict(self.adapted.named_modules())
-        self.whole = {base_name(key): tensor for key, tensor in adapter.weights.items()}
+        self.modules = dict(self.adapted.named_modules())
+        self.adapter_tensors = {base_name(key): tensor for key, tensor in adapter.weights.items()}
         self.shapes = {name: tensor.shape for name, tensor in self.adapted.state_dict().items()}
-        self._fill_with_blanks()
+        self._fill_with_placeholders()
         adapter.attach(self.adapted, trainable=False)
         self.tuners: dict[nn.Module, list[Any]] = defaultdict(list)
         for layer in self.adapted.modules():
             if isinstance(layer, BaseTunerLayer):
                 self.tuners[layer.get_base_layer()].append(layer)
-        # The squared sizes of the adapter's update and of the rounding error, and the product of
-        # the two: that is the part of the update which rounding takes back.
+        # Sums over all weights: the squared norms of the adapter's update and of the rounding
+        # error, and their dot product, which is how much of the update the rounding undoes.
         self.update = self.rounding = self.lost = 0.0
 
     def write(self, folder: Path) -> dict[str, float]:
@@ -108,25 +111,27 @@ class Merger:
         }
 
     def merged(self, filled: Iterable[list[str]]) -> Iterator[dict[str, Tensor]]:
-        """Merges the layers that a reader puts into `plain`. Tied ends come last."""
-        embedding, head = self.ends
+        """Merges each layer that a reader has put into `plain`. A tied embedding comes last."""
+        embedding, head = self.embedding_and_head
         tied = {embedding, head} if self.is_tied else set()
-        ends: dict[str, Tensor] = {}
+        tied_weights: dict[str, Tensor] = {}
         for names in filled:
             layer = self._take(names)
-            ends |= {name: layer.pop(name) for name in tied & layer.keys()}
+            tied_weights |= {name: layer.pop(name) for name in tied & layer.keys()}
             yield self._merged(layer)
-        if ends:  # an adapter may treat the two uses of one matrix differently
-            either = next(iter(ends.values()))
-            ends = self._merged({name: ends.get(name, either) for name in (embedding, head)})
-            if torch.equal(ends[embedding], ends[head]):
-                del ends[head]
+        if tied_weights:  # an adapter may treat the two uses of one matrix differently
+            either = next(iter(tied_weights.values()))
+            tied_weights = self._merged(
+                {name: tied_weights.get(name, either) for name in (embedding, head)}
+            )
+            if torch.equal(tied_weights[embedding], tied_weights[head]):
+                del tied_weights[head]
             else:
                 structure.untie(self.adapted.config)
-            yield ends
+            yield tied_weights
 
     def _tensors(self, reader: WeightReader, source: str) -> Iterator[tuple[str, Tensor]]:
-        missing = set(self.shapes) - ({self.ends[1]} if self.is_tied else set())
+        missing = set(self.shapes) - ({self.embedding_and_head[1]} if self.is_tied else set())
         with pretrained.explaining_load_errors("model_name_or_path", source):
             for layer in self.merged(pretrained.fill_with_progress(reader, self.plain, "Merging")):
                 missing -= layer.keys()
@@ -134,83 +139,89 @@ class Merger:
         check_complete(source, sorted(missing))
 
     def _take(self, names: list[str]) -> dict[str, Tensor]:
-        """Takes a layer that was just read out of `plain`, as training saw it."""
+        """Takes a layer out of `plain`. If training quantized it, so does this."""
         layer = {}
         for name in names:
             path, _, field = name.rpartition(".")
             module = self.plain.get_submodule(path)
             self.base.see(name, getattr(module, field))
-            if self.changes.packing and path in self.packed and field == "weight":
+            if self.changes.packing and path in self.quantized_layers and field == "weight":
                 rounded = self.changes.packing.pack(module.to(self.device), torch.float32).weight
                 module.weight.data = rounded.T if isinstance(module, Conv1D) else rounded
             layer[name] = take_tensor(self.plain, name).cpu()
         return layer
 
     def _merged(self, layer: dict[str, Tensor]) -> dict[str, Tensor]:
-        by_owner: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        by_module: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for name, tensor in layer.items():
             path, _, field = name.rpartition(".")
             if tensor.ndim and (more := self.shapes[name][0] - len(tensor)):  # the adapter has them
                 tensor = F.pad(tensor, (0, 0) * (tensor.ndim - 1) + (0, more))
-            by_owner[path][field] = self.whole.get(name, tensor).to(tensor.dtype)
+            by_module[path][field] = self.adapter_tensors.get(name, tensor).to(tensor.dtype)
         merged = {}
-        for path, before in by_owner.items():
-            owner = self.owners[path]
-            for field, exact in self._merge_module(owner, before).items():
-                name, is_weight = f"{path}.{field}", field in owner._parameters
+        for path, before in by_module.items():
+            module = self.modules[path]
+            for field, exact in self._merge_module(module, before).items():
+                name, is_weight = f"{path}.{field}", field in module._parameters
                 merged[name] = exact.to(self.dtype if is_weight else exact.dtype, copy=True)
                 if not merged[name].isfinite().all():
                     raise InputError(
                         f"{name} is not finite in {dtype_name(self.dtype)}. Set save_dtype "
                         "to float32; if that fails too, the adapter or the base is damaged."
                     )
-                if is_weight and (exact is not before[field] or name in self.whole):
+                if is_weight and (exact is not before[field] or name in self.adapter_tensors):
                     merged[name] = self._rounded(name, exact, merged[name], layer[name])
         return merged
 
     def _rounded(self, name: str, exact: Tensor, nearest: Tensor, base: Tensor) -> Tensor:
-        """Rounds to the nearest, which adds the least noise, unless that takes the update back."""
+        """Rounds to nearest, which adds the least noise, unless that would undo the update."""
         update = exact.clone()
         update[: len(base)] -= base  # the adapter may have more rows
         size, saved = _dot(update, update), nearest
-        if _dot(exact - saved, update) > _LOST_BY_NEAREST * size:
-            # One seed for both ends, so that tied ones stay equal.
-            saved = round_stochastically(exact, self.dtype, "ends" if name in self.ends else name)
-        error = exact - saved
         self.update += size
+        if self.dtype == torch.float32:  # nothing is rounded
+            return saved
+        if _dot(exact - saved, update) > _LOST_BY_NEAREST * size:
+            # The embedding and the head share a seed, so that they stay equal if tied.
+            saved = round_stochastically(
+                exact, self.dtype, "ends" if name in self.embedding_and_head else name
+            )
+        error = exact - saved
         self.rounding += _dot(error, error)
         self.lost += _dot(error, update)
         return saved
 
     @torch.no_grad()
-    def _merge_module(self, owner: nn.Module, before: dict[str, Tensor]) -> dict[str, Tensor]:
-        if owner not in self.tuners:
+    def _merge_module(self, module: nn.Module, before: dict[str, Tensor]) -> dict[str, Tensor]:
+        if module not in self.tuners:
             return before
-        blanks = {field: getattr(owner, field) for field in before if field in owner._parameters}
-        for field in blanks:
-            setattr(owner, field, nn.Parameter(before[field].clone(), requires_grad=False))
-        for tuner in self.tuners[owner]:
+        placeholders = {
+            field: getattr(module, field) for field in before if field in module._parameters
+        }
+        for field in placeholders:
+            setattr(module, field, nn.Parameter(before[field].clone(), requires_grad=False))
+        for tuner in self.tuners[module]:
             tuner.merge()
-        after = before | {field: getattr(owner, field).detach() for field in blanks}
-        for field, blank in blanks.items():
-            setattr(owner, field, blank)
+        after = before | {field: getattr(module, field).detach() for field in placeholders}
+        for field, placeholder in placeholders.items():
+            setattr(module, field, placeholder)
         return after
 
-    def _fill_with_blanks(self) -> None:
-        """PEFT loads an adapter only onto real weights, so each gets one zero for all places."""
-        blanks: dict[Tensor, nn.Parameter] = {}
+    def _fill_with_placeholders(self) -> None:
+        """PEFT loads an adapter only onto real weights, so each becomes a view of a single zero."""
+        placeholders: dict[Tensor, nn.Parameter] = {}
         weights = list(self.adapted.named_parameters(remove_duplicate=False))
-        written = {weight for name, weight in weights if name in self.whole}
+        written = {weight for name, weight in weights if name in self.adapter_tensors}
         for name, weight in weights:
-            if weight not in blanks:
-                blank = (
+            if weight not in placeholders:
+                placeholder = (
                     torch.empty(weight.shape)
                     if weight in written
                     else torch.zeros(()).expand(weight.shape)
                 )
-                blanks[weight] = nn.Parameter(blank, requires_grad=False)
+                placeholders[weight] = nn.Parameter(placeholder, requires_grad=False)
             path, _, field = name.rpartition(".")
-            setattr(self.owners[path], field, blanks[weight])
+            setattr(self.modules[path], field, placeholders[weight])
 
 
 def write_merged(merger: Merger, folder: Path) -> tuple[dict[str, float], list[str]]:
@@ -230,6 +241,12 @@ def write_merged(merger: Merger, folder: Path) -> tuple[dict[str, float], list[s
     weights = sum(weight.numel() for weight in merger.plain.parameters())
     warnings.append(wider_dtype_warning(merger.dtype, torch.float32, weights, "adapter's update"))
     return Merger(merger.args, torch.float32).write(folder), warnings
+
+
+def saved_generation_config(args: ModelArgument) -> Any:
+    """The adapter's generation config, or else the base model's, or None if neither has one."""
+    of_adapter = args.lora_path and pretrained.read_generation_config("lora_path", args)
+    return of_adapter or pretrained.read_generation_config("model_name_or_path", args)
 
 
 def _dot(a: Tensor, b: Tensor) -> float:

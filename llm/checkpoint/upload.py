@@ -37,8 +37,10 @@ _MISLEADING = {
 
 def check_upload(args: HubArgument) -> None:
     """Refuses, before any work is done, an upload that could not succeed. It creates nothing."""
+    if os.environ.get("RANK", "0") != "0":
+        return
     faults = Faults()
-    for switch in args.uploads if os.environ.get("RANK", "0") == "0" else ():
+    for switch in args.uploads:
         with faults.gather():
             repo = DESTINATIONS[switch](args)
             try:

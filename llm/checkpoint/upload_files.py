@@ -1,4 +1,4 @@
-"""Which of a result's files an upload holds, and what is taken out of their copies."""
+"""Which of a result's files are uploaded, and what is removed from the uploaded copies."""
 
 import json
 import logging
@@ -46,7 +46,7 @@ def saved_system_prompt(folder: Path) -> str | None:
 def copies_for(
     repo: Destination, folder: Path, names: Sequence[str], scratch: Path
 ) -> dict[str, Path]:
-    """The weights where they lie, and then copies of the rest, which name no local path."""
+    """The files to upload: the weights in place, and copies of the rest without local paths."""
     files = {name: folder / name for name in names if re.fullmatch(_WEIGHTS, name)}
     for name in [name for name in names if name not in files]:
         (scratch / name).parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The examples that a run calibrates on, and those that it scores."""
+"""Chooses the examples that a run calibrates on, and those that it scores."""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,17 +20,18 @@ from llm.data.splits import read_splits
 from llm.data.stream import Stream
 from llm.modeling.devices import total_memory
 
-# The check's limits, in tokens: for all of its rows, and for one, whose logits are held at once.
+# The perplexity check's limits in tokens: in total, and for one row, whose logits are all held.
 _CHECK_TOKENS, _LONGEST_CHECKED = 8192, 2048
 _WINDOW = 512
 
 
 def load_data(run: FinetuneConfig, tokenizer: Any, positions: int) -> dict[str, Any]:
-    """`train` is what calibrates. The tokenizer gets the template that the export is saved with."""
+    """Reads the splits, of which `train` calibrates. Gives the tokenizer the export's template."""
     data = with_saved_prompt_settings(run.data.without(*BATCHING_FIELDS), tokenizer)
     useful = {"train"} if run.quant.steps else set()
     useful |= {"dev"} if run.quant.max_perplexity_ratio else set()
-    chosen = {*run.training.splits, *(useful and useful & _offered(data, run.training.splits))}
+    chosen = set(run.training.splits)
+    chosen |= useful & _offered(data, run.training.splits) if useful else set()
     chosen |= {"train"} if run.quant.needs_calibration_data else set()
     if wanted := [split for split in ("train", "dev", "test") if split in chosen]:
         return read_splits(
@@ -44,17 +45,17 @@ def shipped_text(name: str, tokenizer: Any, positions: int) -> list[Example]:
     """Windows of a shipped text. Each starts with what the tokenizer puts first, such as BOS."""
     text = (PACKAGE_DIR / "samples/quant" / f"{name}.txt").read_text("utf-8")
     tokens = tokenizer.encode(text, add_special_tokens=False, verbose=False)
-    dressed = tokenizer.encode(text, verbose=False)
-    opening = dressed[: dressed.index(tokens[0])]
-    size = max(min(_WINDOW, positions) - len(opening), 1)
-    windows = (opening + tokens[at : at + size] for at in range(0, len(tokens), size))
+    with_special_tokens = tokenizer.encode(text, verbose=False)
+    start = with_special_tokens[: with_special_tokens.index(tokens[0])]
+    size = max(min(_WINDOW, positions) - len(start), 1)
+    windows = (start + tokens[at : at + size] for at in range(0, len(tokens), size))
     return [Example(np.array(each, np.int32), np.arange(len(each)) > 0) for each in windows]
 
 
 def check_examples(
     dev: Examples | None, tokenizer: Any, positions: int
 ) -> tuple[str, list[Example]]:
-    """What an export is checked on, unless all of dev is scored: a description, and the rows."""
+    """A description and the rows of the perplexity check: a sample of dev, or a shipped text."""
     if dev is not None:
         lengths, order = dev.lengths, np.random.RandomState(0).permutation(len(dev))
         order = order[lengths[order] <= min(positions, _LONGEST_CHECKED)]
@@ -68,7 +69,7 @@ def check_examples(
 def calibration_examples(
     run: FinetuneConfig, data: Examples | Stream, note: Callable[[str], None]
 ) -> list[Example]:
-    """A shuffled choice. Each part of the run takes the first so many of them."""
+    """A shuffled sample. Each algorithm takes as many as it needs, from the start."""
     examples = data.head if isinstance(data, Stream) else data
     batches, size = max(run.quant.steps.values()), run.training.per_device_train_batch_size
     if len(examples) < batches * size:
@@ -84,7 +85,7 @@ def calibration_examples(
 def scored_examples(
     splits: dict[str, Any], width: int, note: Callable[[str], None]
 ) -> dict[str, list[Example]]:
-    """Each token is held twice in fp32, and all may take a quarter of the host's memory."""
+    """As many examples as fit in a quarter of the host's memory, at two fp32 states a token."""
     scored = {name: data for name, data in splits.items() if name != "train"}
     room = (total_memory(torch.device("cpu")) or 0) // 4 // (8 * width) // max(len(scored), 1)
     chosen = {}

@@ -1,4 +1,4 @@
-"""One run of `quant`: everything is checked, and then the export is made, scored and recorded."""
+"""One run of `quant`: checks everything, then quantizes, scores and records the export."""
 
 import dataclasses
 import functools
@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,15 +28,14 @@ from llm.errors import Faults, InputError, ScullerError, first_line
 from llm.evaluation.benchmarks.suite import BenchmarkSuite
 from llm.evaluation.replies import prompts_and_references
 from llm.export import calibration_data, scores, summary
-from llm.export.exporters import Files
 from llm.export.plan import ExportPlan
-from llm.export.record import ExportRecord, run_name
+from llm.export.record import ExportRecord
 from llm.export.rejected import REJECTED_STATUS, RejectedError, RejectedExport
 from llm.export.source_model import SourceModel
 from llm.inference.engine import OUT_OF_MEMORY_ADVICE, context_length
 from llm.modeling import devices, load_tokenizer
 from llm.modeling.data_checks import check_examples_fit
-from llm.modeling.precision import choose_precision
+from llm.modeling.precision import choose_precision, dtype_name
 from llm.modeling.stochastic_rounding import round_stochastically
 from llm.outputs import Output
 from llm.reporting import record
@@ -46,7 +46,7 @@ from quantization.recipe import Recipe
 
 logger = logging.getLogger(__name__)
 
-_TOO_LARGE = "It must hold one decoder layer and one example: lower max_length, or use the cpu"
+_MEMORY_ADVICE = "It must hold one decoder layer and one example: lower max_length, or use the cpu"
 
 
 @contextmanager
@@ -58,10 +58,11 @@ def explaining_errors() -> Iterator[None]:
 
 
 class QuantJob:
-    """Building one reads no weights of the model, and raises all faults together."""
+    """Building one checks the run, reads no weights, and raises all faults together."""
 
     def __init__(self, run: FinetuneConfig, output: Output) -> None:
         self.run, self.output, self.outcome = run, output, ExportRecord()
+        self.name = run.training.run_name or output.path.absolute().name
         self.rejected = RejectedExport(output)
         args, faults = run.training, Faults()
         with faults.gather():
@@ -84,18 +85,19 @@ class QuantJob:
 
         self.precision = choose_precision(args, self.device)
         warn_unused(unused_in_quantizing(run.model, run.data, args, run.quant))
-        for line in summary.describe_plan(self.choices):
+        for line in summary.describe_plan(self.plan):
             logger.info(line)
         for fallback in self._early_fallbacks():
             self.outcome.note(fallback)
 
     def export(self, source: SourceModel, **settled: Any) -> None:
-        """`settled` are fields of the recipe that training has decided."""
+        """Quantizes `source` into the output. `settled` are recipe fields that QAT decided."""
         run, outcome, start = self.run, self.outcome, time.perf_counter()
         recipe = dataclasses.replace(self._recipe(source), **settled)
         driver = LayerwiseDriver(
             source.plan, recipe, source.read, self.device, self.precision.compute
         )
+        exporter = dataclasses.replace(self.plan.exporter, source=source)
         calibration = self._calibration_examples(source) if recipe.batches else []
         scored = self._scored_examples(source)
         layers = driver.run(
@@ -107,9 +109,9 @@ class QuantJob:
             # Under do_qat, it is finished once the training's own records are.
             self.output.writing(not run.quant.do_qat, remove=self.output.inventory.files) as staged,
             explaining_errors(),
-            devices.explaining_memory_errors(_TOO_LARGE),
+            devices.explaining_memory_errors(_MEMORY_ADVICE),
         ):
-            size = self.files.write(self._shown(layers), source, run_name(run), staged)
+            size = exporter.write(self._with_progress(layers), staged)
             outcome.findings = found = driver.findings
             outcome.results |= {
                 "size_bytes": size,
@@ -124,19 +126,17 @@ class QuantJob:
             outcome.ratio = ratio = scores.perplexity_ratio(outcome.results)
             passes = scores.is_within_limit(ratio, run.quant)
             rise = scores.large_rise_warning(outcome.results, run.quant) if passes else None
-            other_base_warnings = source.merger.base.warnings if source.merger else []
-            for fallback in filter(
-                None, [*other_base_warnings, *summary.describe_findings(found), rise]
-            ):
+            base_warnings = source.merger.base.warnings if source.merger else []
+            for fallback in filter(None, [*base_warnings, *summary.describe_findings(found), rise]):
                 outcome.note(fallback)
-            outcome.write(self, staged, "finished" if passes else REJECTED_STATUS)
+            self._write_record(staged, "finished" if passes else REJECTED_STATUS)
             if ratio is not None and not passes:
                 self.rejected.keep(staged)
                 raise RejectedError(scores.rejection_message(ratio, run.quant, self.rejected.path))
         self.rejected.discard()
 
     def accept_rejected(self) -> bool:
-        """Puts the same command's rejected export in place, if the limit now allows it."""
+        """Puts an earlier, rejected export of the same command in place, if the limit allows it."""
         saved = self.rejected.record_of_same_run()
         outcome = ExportRecord.of_record(saved) if saved else None
         if not (outcome and scores.is_within_limit(outcome.ratio, self.run.quant)):
@@ -144,12 +144,12 @@ class QuantJob:
         self.outcome = outcome
         with self.output.writing(finished=True, remove=self.output.inventory.files) as staged:
             self.rejected.link_into(staged)
-            outcome.write(self, staged)
+            self._write_record(staged)
         self.rejected.discard()
         return True
 
     def score_whole(self) -> None:
-        """The export is in place by now, so a failure here does not lose it."""
+        """Runs the scores that need the whole model. The export is saved, so a failure keeps it."""
         run, outcome = self.run, self.outcome
         generates = run.data.eval_with_do_generation and self.splits.keys() - {"train"}
         if not (self.benchmarks or generates):
@@ -164,17 +164,38 @@ class QuantJob:
                 )
                 outcome.results |= results
                 outcome.tasks = report and report.tasks
-                outcome.write(self, staged)
+                self._write_record(staged)
         except ScullerError as error:
             raise ScullerError(f"{error} The export is whole, in {self.output.path}.") from None
         print(report or ", ".join(f"{name} {value:.2f}" for name, value in results.items()))
 
+    def _write_record(self, folder: Path, status: str = "finished") -> None:
+        run, outcome = self.run, self.outcome
+        header = record.record_header(
+            "quant", self.name, run.training.run_group, status, outcome.started
+        )
+        content = header | {
+            "trained": False,
+            "arguments": {key: value for group in run for key, value in group.to_dict().items()},
+            "hardware": devices.describe_hardware(self.device) | {"devices": 1},
+            "model": {
+                "name": run.model.model_name_or_path,
+                "adapter": run.model.lora_path,
+                "type": self.source.config.model_type,
+                "parameters": self.source.parameters,
+            },
+            "data": {split: examples.summary() for split, examples in self.splits.items()},
+            "execution": {"compute_dtype": dtype_name(self.precision.compute)},
+            **outcome.to_dict(self.plan, self.rejected.signature),
+        }
+        (folder / record.NAME).write_text(record.to_json(content), "utf-8")
+
     def _recipe(self, source: SourceModel) -> Recipe:
-        """Rounding to the nearest would undo a light tuning, so such weights round by chance."""
+        """Weights that are finer than the file's round stochastically, to keep a small update."""
         merger, is_trained = source.merger, self.run.quant.do_qat
         is_finer = bool(merger or is_trained or source.dtype == torch.float32)
         return dataclasses.replace(
-            self.choices.recipe,
+            self.plan.recipe,
             cast=round_stochastically if is_finer else None,
             keeps_update=bool(merger and (source.scheme or merger.changes.packing)),
         )
@@ -207,7 +228,7 @@ class QuantJob:
         self.source = source = SourceModel(model_args, args.device, run.quant.skip_list_names or ())
         run.model.model_name_or_path = model_args.model_name_or_path  # an adapter may name it
         self.tokenizer, self.splits = load_tokenizer(model_args), dict[str, Any]()
-        # Dev rows that the user did not ask to score. The check takes a sample of them.
+        # Dev rows that the user did not ask to score. The perplexity check samples them.
         self._unscored_dev: Any = None
         with faults.gather():
             if run.quant.do_qat:
@@ -219,8 +240,7 @@ class QuantJob:
             if self.benchmarks:
                 self.benchmarks.check_fit(context_length(source.plan.model))
         dtype = source.dtype if args.save_dtype == "auto" else getattr(torch, args.save_dtype)
-        self.choices = ExportPlan(run.quant, source.plan, dtype)
-        self.files = Files(self.choices, self.tokenizer, run.quant.do_ptq)
+        self.plan = ExportPlan(run.quant, source, self.tokenizer, self.name, dtype)
         check_system_prompt(run.model, self.tokenizer, in_gguf=run.quant.export_format == "gguf")
 
     def _load_data(self) -> None:
@@ -229,10 +249,9 @@ class QuantJob:
         if "dev" not in self.run.training.splits:
             self._unscored_dev = self.splits.pop("dev", None)
         check_examples_fit(self.source.plan.model, self.splits)
-        for split in (
-            self.splits.keys() - {"train"} if self.run.data.eval_with_do_generation else ()
-        ):
-            prompts_and_references(self.splits[split])
+        if self.run.data.eval_with_do_generation:
+            for split in self.splits.keys() - {"train"}:
+                prompts_and_references(self.splits[split])  # raises if a row has no reference
 
     def _check_training(self, faults: Faults) -> None:
         if self.source.scheme:
@@ -248,19 +267,20 @@ class QuantJob:
         faults += found
 
     def _early_fallbacks(self) -> Iterator[str]:
-        yield from self.source.merger.fallbacks if self.source.merger else ()
-        yield from self.choices.fallbacks
+        if self.source.merger:
+            yield from self.source.merger.fallbacks
+        yield from self.plan.fallbacks
         if self.source.scheme:
             yield "The model is quantized already, so its errors add up. The float one loses less."
-        if self.splits and not self.run.quant.do_qat:  # or the trainer says these
+        if self.splits and not self.run.quant.do_qat:  # under QAT, the trainer reports these
             yield from (fallback for data in self.splits.values() for fallback in data.fallbacks)
             yield from filter(None, [self.precision.fallback])
 
-    def _shown(self, layers: Iterator[Weights]) -> Iterator[Weights]:
-        """A failure in here must not pass for one of the disk's."""
+    def _with_progress(self, layers: Iterator[Weights]) -> Iterator[Weights]:
+        """Shows progress, and explains errors here so that the writer does not blame the disk."""
         total, quiet = len(self.source.plan.layers) + 1, self.run.training.disable_tqdm
         try:
-            with explaining_errors(), devices.explaining_memory_errors(_TOO_LARGE):
+            with explaining_errors(), devices.explaining_memory_errors(_MEMORY_ADVICE):
                 yield from tqdm(layers, "Quantizing", total, leave=False, disable=quiet)
         except ScullerError:
             raise

@@ -1,165 +1,156 @@
-"""Settles the format, the grid and the recipe, from the arguments and the model's shapes."""
+"""Chooses an export's format, grid and recipe, from the arguments and the model's shapes."""
 
-import dataclasses
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
 
 import torch
-from transformers.integrations.awq import AWQ_SCALES_MAPPINGS
 
 from llm.arguments import QuantArgument
 from llm.errors import Faults, InputError
-from quantization.formats import compressed_tensors, gguf_file, sculler
-from quantization.formats.scheme import Scheme
+from llm.export.exporter import Exporter
+from llm.export.formats import EXPORTERS
+from llm.export.source_model import SourceModel
+from quantization.formats import compressed_tensors, sculler
 from quantization.grid import Grid
-from quantization.input_groups import InputGroup
-from quantization.plan import LayerPlan
+from quantization.input_sites import InputSite
 from quantization.recipe import Gptq, Recipe, Shift, Smooth
 
 _GROUP_SIZES = (128, 64, 32, 16, 8)
-_EXPLICIT = {
+# The way to a standard format, for each method that needs an operation in front of a layer.
+_WAY_TO_STANDARD_FORMAT = {
     "shift": "Remove shift, which needs a bias on both sides",
     "smooth": "Remove smooth_all_linears",
 }
 
 
 class ExportPlan:
-    """Building one raises every fault that the shapes show. `dtype` is that of the floats."""
+    """What a run will do. Building one reads no weights, and raises any fault that shapes show."""
 
-    def __init__(self, args: QuantArgument, plan: LayerPlan, dtype: torch.dtype) -> None:
-        self.args, self.plan = args, plan
+    def __init__(
+        self,
+        args: QuantArgument,
+        source: SourceModel,
+        tokenizer: Any,
+        title: str,
+        dtype: torch.dtype,
+    ) -> None:
+        """`dtype` is that of the weights that stay float."""
+        self.args, self.source, self.layers = args, source, source.plan
         self.fallbacks: list[str] = []
-        Faults(self._skipping_faults()).raise_any()
-        recipe = _methods(args)
-        if args.smooths_by_default and not self._has_sites(plan.smoothed, recipe):
-            recipe = dataclasses.replace(recipe, smooth=None)
-        # Why no standard format will do, if none will.
-        self.oddity = next(self._oddities(recipe), None)
-        self.format = args.export_format or self._usual_format()
-        Faults(self._format_faults()).raise_any()
+        Faults(self._skip_list_faults()).raise_any()
+        recipe = replace(_recipe_without_grid(args), dtype=dtype, vector_dtype=dtype)
+        if args.smooths_by_default and not self._applies(self.layers.smoothed, recipe):
+            recipe = replace(recipe, smooth=None)
+        exporters = {
+            name: kind(args, source, tokenizer, title, recipe) for name, kind in EXPORTERS.items()
+        }
+        self.exporter = exporter = self._choose(exporters, recipe)
+        if args.bits:
+            group_size = exporter.group_size or self._group_size()
+            symmetric = exporter.symmetric_by_default if args.symmetric is None else args.symmetric
+            grid = Grid(args.bits, group_size, symmetric, exporter.scale_dtype or dtype)
+            recipe = replace(recipe, grid=grid)
+        self.recipe = exporter.recipe = exporter.adapt(recipe)
+        self.fallbacks += self._warnings()
 
-        is_gguf = self.format == gguf_file.NAME
-        symmetric = self.format != "awq" if args.symmetric is None else args.symmetric
-        scale_dtype = (
-            dtype if self.format in (compressed_tensors.NAME, sculler.NAME) else torch.float16
-        )
-        grid = args.bits and Grid(args.bits, self._group_size(), symmetric, scale_dtype)
-        self.recipe = dataclasses.replace(
-            recipe,
-            grid=grid or None,
-            dtype=torch.float16 if is_gguf else dtype,
-            vector_dtype=torch.float32 if is_gguf else dtype,
-            embedding_grid=Grid(8, gguf_file.BLOCK, True, torch.float16)
-            if is_gguf and grid
-            else None,
-        )
-        self.fallbacks += self._surprises()
+    def unquantized(self) -> list[str]:
+        """The matrices that stay float, by their names in the file."""
+        names = self.layers.unquantized
+        if self.recipe.embedding_grid:
+            names = [name for name in names if name.startswith(self.layers.stack)]
+        return list(map(self.layers.file_name, names))
 
-    @property
-    def scheme(self) -> Scheme:
-        return Scheme(self.format, self.recipe.grid or Grid(16), self.recipe.activations)
+    def _choose(self, exporters: dict[str, Exporter], recipe: Recipe) -> Exporter:
+        asked, layers = self.args.export_format, self.layers
+        for cause, way_out in self._nonstandard_parts(recipe):
+            if asked:
+                raise InputError(
+                    f"export_format = {asked!r}: {cause}. {way_out}, or remove export_format."
+                )
+            self.fallbacks.append(
+                f"Only Sculler will load this export, and others will refuse it: {cause}, "
+                f"which no standard loader does. {way_out}, for a standard one."
+            )
+            return exporters[sculler.NAME]
+        general = "gptq" if layers.has_conv1d else compressed_tensors.NAME
+        name = asked or self._format_of_method() or general
+        if not (obstacle := exporters[name].check(layers)):
+            return exporters[name]
+        if asked or name == general:
+            way_out = "skip_list_names" if name == general else general
+            raise InputError(f"export_format = {name!r}: {obstacle}. Use {way_out}.")
+        self.fallbacks.append(f"The export is {general}, not {name}: {obstacle}.")
+        return exporters[general]
 
-    def _surprises(self) -> Iterator[str]:
-        args, plan, recipe = self.args, self.plan, self.recipe
-        if recipe.grid and any(".experts." in name for name in plan.unquantized):
+    def _format_of_method(self) -> str | None:
+        """The format that users of GPTQ or AWQ expect, where it may be possible."""
+        if self.args.activations or self.layers.has_conv1d:
+            return None
+        if self.args.do_gptq:
+            return "gptq"
+        return "awq" if self.args.do_awq and self.args.bits == 4 else None
+
+    def _nonstandard_parts(self, recipe: Recipe) -> Iterator[tuple[str, str]]:
+        """What no standard format can hold, each with the way to avoid it."""
+        for method, layer in self.layers.unfoldable(recipe):
+            yield (
+                f"{method} needs a step of its own before {layer}",
+                _WAY_TO_STANDARD_FORMAT[method],
+            )
+        if self.layers.has_conv1d and recipe.activations:
+            yield "a8w8 has to round the inputs of Conv1D layers", "Round only the weights"
+
+    def _warnings(self) -> Iterator[str]:
+        layers, recipe = self.layers, self.recipe
+        if recipe.grid and any(".experts." in name for name in layers.unquantized):
             cause = (
                 "a layer's experts are skipped together"
-                if plan.skips_experts
+                if layers.skips_experts
                 else "we cannot split them"
             )
             yield f"MoE experts stay float, since {cause}. They are most of the model."
-        if self.format not in (sculler.NAME, gguf_file.NAME) and (name := plan.partly_skipped()):
-            yield f"vLLM will refuse this export: it joins {name} with a layer that is skipped."
-        if self.format == "gptq" and args.symmetric is False:
-            yield "vLLM's fast kernels take GPTQ only symmetric. export_format awq has zero points."
-        for switch, sites in {"shift": plan.shifted, "smooth": plan.smoothed}.items():
-            if getattr(recipe, switch) and not self._has_sites(sites, recipe):
-                name = "do_awq" if switch == "smooth" and args.smoothing == "awq" else switch
+        yield from self.exporter.warnings(layers)
+        for method, sites in {"shift": layers.shifted, "smooth": layers.smoothed}.items():
+            if getattr(recipe, method) and not self._applies(sites, recipe):
+                key = "do_awq" if method == "smooth" and self.args.smoothing == "awq" else method
                 yield (
-                    f"{name} does nothing, since we know no weight of this model to fold it into. "
-                    f"{switch}_all_linears would add steps of its own."
+                    f"{key} does nothing, since we know no weight of this model to fold it into. "
+                    f"{method}_all_linears would add steps of its own."
                 )
 
-    def _has_sites(self, sites: Callable[[int, Recipe], list[InputGroup]], recipe: Recipe) -> bool:
-        return any(sites(number, recipe) for number in range(len(self.plan.layers)))
+    def _applies(self, sites: Callable[[int, Recipe], list[InputSite]], recipe: Recipe) -> bool:
+        """Whether a method has an input to work on, in any decoder layer."""
+        return any(sites(number, recipe) for number in range(len(self.layers.layers)))
 
-    def _skipping_faults(self) -> Iterator[str]:
-        for name in self.plan.unmatched:
+    def _skip_list_faults(self) -> Iterator[str]:
+        for name in self.layers.unmatched:
             yield f"skip_list_names: no layer's name holds {name!r:.60}. Check it, or remove it."
-        if not self.plan.rounded:
+        if not self.layers.rounded:
             yield "No linear layer is left to quantize. Shorten skip_list_names, if it is set."
 
-    def _oddities(self, recipe: Recipe) -> Iterator[tuple[str, str]]:
-        for switch, layer in self.plan.explicit_steps(recipe):
-            yield f"{switch} needs a step of its own before {layer}", _EXPLICIT[switch]
-        if self.plan.has_conv1d and recipe.activations:
-            yield "a8w8 has to round the inputs of Conv1D layers", "Round only the weights"
-
-    def _usual_format(self) -> str:
-        args = self.args
-        if self.oddity:
-            self.fallbacks.append(
-                f"Only Sculler will load this export, and others will refuse it: {self.oddity[0]}, "
-                f"which no standard loader does. {self.oddity[1]}, for a standard one."
-            )
-            return sculler.NAME
-        if self.plan.has_conv1d:
-            return "gptq"
-        wanted = "gptq" if args.do_gptq else "awq" if args.do_awq and args.bits == 4 else None
-        if not wanted or args.activations:
-            return compressed_tensors.NAME
-        if obstacle := self._obstacle(wanted):
-            self.fallbacks.append(
-                f"The export is {compressed_tensors.NAME}, not {wanted}: {obstacle}."
-            )
-        return compressed_tensors.NAME if obstacle else wanted
-
-    def _format_faults(self) -> Iterator[str]:
-        subject = f"export_format = {self.format!r}"
-        if self.oddity and self.format != sculler.NAME:
-            yield f"{subject}: {self.oddity[0]}. {self.oddity[1]}, or remove export_format."
-        elif obstacle := self._obstacle(self.format):
-            other = "gptq" if self.plan.has_conv1d else compressed_tensors.NAME
-            way_out = "Use skip_list_names" if other == self.format else f"Use {other}"
-            yield f"{subject}: {obstacle}. {way_out}."
-
-    def _obstacle(self, form: str) -> str | None:
-        if self.plan.has_conv1d and form in ("awq", compressed_tensors.NAME):
-            return "its readers do not replace Conv1D layers"
-        if self.plan.has_experts and form in ("gptq", "awq"):
-            return "transformers would load it with random MoE experts"
-        # transformers expects AutoAWQ's `scales` weight on these families' activations.
-        if form == "awq" and self.plan.config.model_type in AWQ_SCALES_MAPPINGS:
-            return "its readers disagree on this family's activations"
-        size = gguf_file.BLOCK if form == gguf_file.NAME else 32 // (self.args.bits or 32)
-        sides = {"gptq": (0, 1), "awq": (0,), gguf_file.NAME: (1,) * bool(self.args.bits)}
-        if find_indivisible := self.plan.find_indivisible(size, sides.get(form, ())):
-            return f"it packs {size} weights together, and {find_indivisible[0]} is {find_indivisible[1]} wide"
-        return None
-
     def _group_size(self) -> int | None:
-        args, sizes = self.args, self.plan.group_sizes()
-        if self.format == gguf_file.NAME:
-            return gguf_file.BLOCK
+        args, sizes = self.args, self.layers.group_sizes()
         if not args.is_grouped:
             return None
         if args.group_size:
-            if find_indivisible := self.plan.find_indivisible(args.group_size):
+            if odd := self.layers.find_indivisible(args.group_size):
                 fitting = "".join(f"{size}, " for size in sizes[:12])
                 raise InputError(
-                    f"group_size = {args.group_size} does not divide the {find_indivisible[1]} inputs of "
-                    f"{find_indivisible[0]}. These fit every layer: {fitting}-1 for a whole channel."
+                    f"group_size = {args.group_size} does not divide the {odd.width} inputs of "
+                    f"{odd.name}. These fit every layer: {fitting}-1 for a whole channel."
                 )
             return args.group_size
         size = next((size for size in _GROUP_SIZES if size in sizes), None)
-        if find_indivisible := self.plan.find_indivisible(_GROUP_SIZES[0]):
+        if odd := self.layers.find_indivisible(_GROUP_SIZES[0]):
             self.fallbacks.append(
                 f"Groups are {f'of {size}' if size else 'whole channels'}, since "
-                f"{_GROUP_SIZES[0]} does not divide the {find_indivisible[1]} inputs of {find_indivisible[0]}."
+                f"{_GROUP_SIZES[0]} does not divide the {odd.width} inputs of {odd.name}."
             )
         return size
 
 
-def _methods(args: QuantArgument) -> Recipe:
+def _recipe_without_grid(args: QuantArgument) -> Recipe:
     steps = args.steps
     shift = smooth = gptq = None
     if args.shift:
@@ -168,14 +159,13 @@ def _methods(args: QuantArgument) -> Recipe:
         pieces = range(
             1 if args.smooth_search_piece else args.smooth_k_piece, args.smooth_k_piece + 1
         )
-        pools_batches = args.smooth_sampler == "multi_step"
         smooth = Smooth(
             steps["smooth"],
             args.smooth_all_linears,
             method,
             args.smooth_alpha,
             tuple(pieces),
-            pools_batches,
+            pools_batches=args.smooth_sampler == "multi_step",
             wherever_foldable=args.smooths_by_default and not args.was_given("smooth_all_linears"),
         )
     if args.do_gptq:

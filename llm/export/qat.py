@@ -1,7 +1,6 @@
-"""`do_qat`: an ordinary fine-tuning run in a subfolder, with the export's rounding simulated."""
+"""`do_qat`: fine-tunes in a subfolder with fake quantization, and then exports the result."""
 
 import dataclasses
-from typing import Any
 
 from llm.arguments import DataArgument, ModelArgument
 from llm.arguments.commands.quantize import SOURCE_FIELDS, qat_arguments
@@ -19,7 +18,7 @@ from quantization.algorithms.fake_quant import FakeQuantization
 
 def train_and_export(job: QuantJob) -> None:
     (trainer, simulation), outcome = _trainer(job), job.outcome
-    if job.choices.recipe.scale_batches:
+    if job.plan.recipe.scale_batches:
         # Before any checkpoint is restored, so that a resumed run finds the same scales.
         examples = calibration_examples(job.run, job.splits["train"], outcome.note)
         outcome.count_calibration(examples)
@@ -35,7 +34,7 @@ def train_and_export(job: QuantJob) -> None:
         outcome.fallbacks += [each for each in trainer.fallbacks if each not in outcome.fallbacks]
         outcome.results |= {k: v for k, v in trainer.results.items() if k.startswith("train_")}
         job.export(_trained(job, trainer), scales=simulation.scales, scale_batches=0)
-    # Only now is the run finished, so after a failed export it goes on from its last checkpoint.
+    # The run is finished only now, so that after a failed export it resumes from a checkpoint.
     trainer.save_results()
     trainer.ranks.on_rank_zero(job.output.finish)
 
@@ -45,15 +44,17 @@ def dry_run(job: QuantJob) -> None:
     report(model_args, job.run.data, args, job.tokenizer, job.splits, Faults())
 
 
-def _trainer(job: QuantJob) -> tuple[Any, FakeQuantization]:
-    run, recipe = job.run, job.choices.recipe
+def _trainer(job: QuantJob) -> tuple[SFTTrainer, FakeQuantization]:
+    run, recipe = job.run, job.plan.recipe
     model_args, args = qat_arguments(run.model, run.training)
     model = load_model(model_args, args)
     simulation = FakeQuantization(
-        unwrap_peft(model), job.source.plan, recipe, job.choices.scheme.grid
+        unwrap_peft(model), job.source.plan, recipe, job.plan.exporter.scheme.grid
     )
     settings = ("skip_list_names", "act_quant_method", "ptq_step")
-    simulated = job.choices.scheme.summary() | {name: getattr(run.quant, name) for name in settings}
+    simulated = job.plan.exporter.scheme.summary() | {
+        name: getattr(run.quant, name) for name in settings
+    }
     model.sculler_origin = dataclasses.replace(model.sculler_origin, simulated=simulated)
     trainer = SFTTrainer(
         model,
@@ -66,7 +67,7 @@ def _trainer(job: QuantJob) -> tuple[Any, FakeQuantization]:
     return trainer, simulation
 
 
-def _trained(job: QuantJob, trainer: Any) -> SourceModel:
+def _trained(job: QuantJob, trainer: SFTTrainer) -> SourceModel:
     run, folder = job.run, str(trainer.output.path.absolute())
     given = {name: getattr(run.model, name) for name in SOURCE_FIELDS if run.model.is_set(name)}
     given["lora_path" if run.model.has_adapter else "model_name_or_path"] = folder

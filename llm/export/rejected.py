@@ -1,4 +1,4 @@
-"""An export that failed its perplexity check waits in a subfolder, until the user accepts it."""
+"""Keeps an export that failed its perplexity check in a subfolder, until the user accepts it."""
 
 import hashlib
 import json
@@ -29,7 +29,7 @@ class RejectedError(ScullerError):
 
 
 class RejectedExport:
-    """It has a ledger of its own, so an earlier export in `output` stays as it is."""
+    """The subfolder has its own inventory, so an earlier export in `output` is left unchanged."""
 
     def __init__(self, output: Output) -> None:
         self.output, self.folder = output, Output("quant", path=output.path / FOLDER)
@@ -40,7 +40,7 @@ class RejectedExport:
         ).hexdigest()
 
     def check(self) -> None:
-        """Refuses, before the work, a folder of that name that holds something else."""
+        """Refuses, before any work, a subfolder of that name that holds something else."""
         if self.path.exists():
             self.folder.check()
             if self.folder.inventory.command and not self._record():
@@ -52,13 +52,13 @@ class RejectedExport:
                 shutil.move(path, kept)
 
     def record_of_same_run(self) -> dict[str, Any] | None:
-        """The record of the export that waits, if it is whole and this run would make the same."""
+        """The rejected export's record, if it is complete and this run would make the same one."""
         saved = self._record()
         is_same = saved and saved["quantization"]["check"]["signature"] == self.signature
         return saved if is_same and not self.folder.inventory.missing else None
 
     def link_into(self, staged: Path) -> None:
-        """The files also stay where they are, so that a kill loses nothing."""
+        """Links or copies the files, so that a run that is killed meanwhile loses nothing."""
         for name in self.folder.inventory.files - {record.NAME}:
             (staged / name).parent.mkdir(parents=True, exist_ok=True)
             try:

@@ -1,4 +1,4 @@
-"""What quantizing cost: perplexity before and after, and what only a whole model can show."""
+"""Measures what quantizing cost: perplexity before and after, generation and benchmarks."""
 
 import itertools
 import math
@@ -31,9 +31,11 @@ _LARGE_RISE = 0.1
 def perplexities(
     driver: LayerwiseDriver, scored: dict[str, list[Example]], replaced_end: tuple[int, int] | None
 ) -> dict[str, float]:
-    """As fine-tuning's evaluation gives them. The float model's names start with `float_`."""
+    """Metrics named as in fine-tuning's evaluation. The float model's start with `float_`."""
+    if not scored:
+        return {}
     results: dict[str, float] = {}
-    for start, is_quantized in {"float_": False, "": True}.items() if scored else ():
+    for start, is_quantized in (("float_", False), ("", True)):
         logits = driver.logits(is_quantized)
         for split, examples in scored.items():
             totals = _totals(itertools.islice(logits, len(examples)), examples, replaced_end)
@@ -44,7 +46,7 @@ def perplexities(
 
 
 def perplexity_ratio(results: dict[str, float]) -> float | None:
-    """The export's perplexity over its source's: on the check's rows, or else on all of dev."""
+    """The export's perplexity divided by its source's, on the check's rows or else on dev."""
     for prefix in (CHECK_PREFIX, METRIC_PREFIXES["dev"]):
         if f"{prefix}_loss" in results:
             return perplexity_of(results[f"{prefix}_loss"] - results[f"float_{prefix}_loss"])
@@ -60,7 +62,7 @@ def rejection_message(ratio: float, args: QuantArgument, folder: Path) -> str:
     enough = f"{math.floor(ratio * 10 + 1) / 10:g}" if ratio < 1000 else "0"
     return (
         f"The export's perplexity is {ratio:.3g} times its source's, and the limit is "
-        f"{args.max_perplexity_ratio:g}. {_better(args)}. The files are kept in {folder}. To "
+        f"{args.max_perplexity_ratio:g}. {_advice(args)}. The files are kept in {folder}. To "
         f"accept them without quantizing again, add --max_perplexity_ratio {enough} to the same "
         "command."
     )
@@ -70,7 +72,7 @@ def large_rise_warning(results: dict[str, float], args: QuantArgument) -> str | 
     for prefix in (*METRIC_PREFIXES.values(), CHECK_PREFIX):
         before, after = results.get(f"float_{prefix}_ppl", 1), results.get(f"{prefix}_ppl", 1)
         if not after <= before * (1 + _LARGE_RISE):
-            return f"Perplexity rose from {before:.4g} to {after:.4g}. {_better(args)}."
+            return f"Perplexity rose from {before:.4g} to {after:.4g}. {_advice(args)}."
     return None
 
 
@@ -122,7 +124,7 @@ def _totals(
     return LossTotals(loss, hits, targets, tokens=0, examples=len(examples), seconds=0)
 
 
-def _better(args: QuantArgument) -> str:
+def _advice(args: QuantArgument) -> str:
     if args.do_qat:
         return "More training, or a smaller group_size, would lose less"
     if args.activations == "static":

@@ -1,4 +1,4 @@
-"""The float model that is quantized, read a layer at a time, with any adapter merged in."""
+"""The float model to quantize. It is read one layer at a time, with any adapter merged in."""
 
 import copy
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from torch import Tensor
 from llm.arguments import ModelArgument
 from llm.arguments.commands.merge import MergeArgument
 from llm.arguments.commands.quantize import SOURCE_FIELDS
-from llm.checkpoint.merging import Merger
+from llm.checkpoint.merging import Merger, saved_generation_config
 from llm.families.spec import ModelSpec
 from llm.families.table import spec_of
 from llm.modeling import structure
@@ -22,7 +22,7 @@ from quantization.plan import LayerPlan
 
 
 class SourceModel:
-    """Building one reads no weights of the base. `config` is what the export gets."""
+    """Building one reads none of the base model's weights. The export is saved with `config`."""
 
     def __init__(self, args: ModelArgument, device: str, skip: Iterable[str]) -> None:
         self.args, self.merger = args, None
@@ -58,11 +58,11 @@ class SourceModel:
             list(skip),
         )
         self._reader: WeightReader | None = None
-        # The export records them, so that an adapter can tell it for its base.
+        # The export stores these samples, so that an adapter can recognize it as its base.
         self.weights = BaseWeights()
 
     def read(self, number: int | None) -> dict[str, Tensor]:
-        """A decoder layer's weights in fp32, or with None all the others, but for a tied head."""
+        """One decoder layer's weights in fp32. With None: all other weights, except a tied head."""
         name, stack = pretrained.model_name(self.args), f"{self.plan.stack}."
         reader = self._reader = self._reader or pretrained.open_weights(self.args, self.scheme)
         if number is None:
@@ -87,12 +87,10 @@ class SourceModel:
         return tensors
 
     def generation_config(self) -> Any:
-        fields = ("lora_path",) * bool(self.args.lora_path) + ("model_name_or_path",)
-        saved = (pretrained.read_generation_config(field, self.args) for field in fields)
-        return next(filter(None, saved), self.plan.model.generation_config)
+        return saved_generation_config(self.args) or self.plan.model.generation_config
 
     def _settle_tie(self, tensors: dict[str, Tensor]) -> set[str]:
-        """Files may hold either of two tied weights, or both, or two that differ."""
+        """Files may hold one tied weight or both. Returns the head's name, unless they differ."""
         head = tensors.pop(self.head, None)
         if head is not None and not torch.equal(tensors.setdefault(self.embedding, head), head):
             tensors[self.head] = head
@@ -100,7 +98,7 @@ class SourceModel:
         return {self.head} - tensors.keys()
 
     def _keys(self, reader: WeightReader, number: int) -> set[str]:
-        """The reader's names for a layer: the model's, or its files', with or without a prefix."""
+        """The reader's keys for a decoder layer, under its name in the model or in the files."""
         prefixes = self.plan.layer_names(number)
         return {key for key in reader.layers if any(f".{p}".endswith(f".{key}") for p in prefixes)}
 

@@ -8,33 +8,27 @@ from statistics import fmean
 from llm.display import format_table
 from llm.export.plan import ExportPlan
 from llm.export.scores import CHECK_PREFIX, METRIC_PREFIXES
-from llm.modeling.structure import is_tied
 from quantization.layer_quantizer import Findings
 
 
-def describe_plan(choices: ExportPlan) -> Iterator[str]:
-    recipe, plan = choices.recipe, choices.plan
+def describe_plan(plan: ExportPlan) -> Iterator[str]:
+    recipe = plan.recipe
     if grid := recipe.grid:
+        symmetry = "symmetric" if grid.symmetric else "asymmetric"
         groups = f"groups of {grid.group_size}" if grid.group_size else "whole channels"
-        inputs = f", with {recipe.activations} 8-bit inputs" * bool(recipe.activations)
+        inputs = f", with {recipe.activations} 8-bit inputs" if recipe.activations else ""
         yield (
-            f"{len(plan.rounded):,} layers go to {grid.bits} bits in {'a' * (not grid.symmetric)}"
-            f"symmetric {groups}{inputs}. The format is {choices.format}."
+            f"{len(plan.layers.rounded):,} layers go to {grid.bits} bits in {symmetry} "
+            f"{groups}{inputs}. The format is {plan.exporter.name}."
         )
-    if recipe.grid and (left := unquantized(choices)):
-        yield f"These stay float: {_kinds(left)}."
-    if choices.format == "gptq" and is_tied(plan.model):
+        if names := plan.unquantized():
+            yield f"These stay float: {_kinds(names)}."
+    if plan.exporter.name == "gptq" and plan.source.is_tied:
         yield "The tied head is saved a second time, since auto-gptq would otherwise read zeros."
 
 
-def unquantized(choices: ExportPlan) -> list[str]:
-    plan, rounds_ends = choices.plan, choices.recipe.embedding_grid
-    names = (name for name in plan.unquantized if name.startswith(plan.stack) or not rounds_ends)
-    return list(map(plan.file_name, names))
-
-
 def describe_findings(found: Findings) -> Iterator[str]:
-    """The fallbacks. The record has every layer's name."""
+    """The fallbacks that were taken while quantizing. `run.json` names every layer."""
     if found.unreached:
         yield (
             f"No calibration token reached {len(found.unreached):,} layers, which are rounded "
@@ -73,7 +67,8 @@ def describe_results(
         if (after := results.get(f"{prefix}_ppl")) is not None:
             before = results[f"float_{prefix}_ppl"]
             change = f"{before:.3f} -> {after:.3f} ({after / before - 1:+.1%})"
-            yield f"Perplexity on {split}{', from the trained floats' * was_trained}: {change}"
+            start = ", from the trained floats" if was_trained else ""
+            yield f"Perplexity on {split}{start}: {change}"
 
 
 def _kind(name: str) -> str:
@@ -81,10 +76,10 @@ def _kind(name: str) -> str:
 
 
 def _kinds(names: Iterable[str]) -> str:
-    """Layers that differ in a number alone are named once, with their count."""
+    """Lists layer names. Those that differ only in a number appear once, with their count."""
     alike = defaultdict(list)
     for name in names:
         alike[_kind(name)].append(name)
     return ", ".join(
-        f"{kind} ({len(each)})" if each[1:] else each[0] for kind, each in alike.items()
+        f"{kind} ({len(each)})" if len(each) > 1 else each[0] for kind, each in alike.items()
     )

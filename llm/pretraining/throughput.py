@@ -7,7 +7,7 @@ import torch
 from llm.modeling import structure
 from llm.modeling.devices import describe_hardware
 from quantization.architectures import head_size
-from quantization.input_groups import weight_matrix
+from quantization.input_sites import weight_matrix
 
 # NVIDIA's dense 16-bit TFLOP/s, by the first of these whose words a device's name has.
 _PEAKS = {

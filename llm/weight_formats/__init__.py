@@ -1,1 +1,1 @@
-"""Weights as files hold them, and other tools' layouts: Megatron's and first-generation Qwen's."""
+"""How weights are laid out in files: safetensors shards, Megatron's layout and Qwen-1's."""

@@ -1,4 +1,4 @@
-"""Tells a model's layout, and opens it as transformers would name it."""
+"""Detects a model's layout, and opens it under transformers' names."""
 
 import functools
 import json
@@ -51,11 +51,8 @@ def open_model(
                 "or name the right one."
             )
         known.config.dtype = model.config.dtype
-        model.config, model.tokenizer, model.generation = (
-            known.config,
-            known.tokenizer,
-            known.generation,
-        )
+        model.config, model.tokenizer = known.config, known.tokenizer
+        model.generation = known.generation
     elif tokenizer is not None:
         model.config.eos_token_id = tokenizer.eos_token_id
     return model

@@ -1,4 +1,4 @@
-"""A Hugging Face model's tensors, one at a time, and a model in that layout from any source."""
+"""Reads a Hugging Face model's tensors one at a time, and presents other layouts the same way."""
 
 import json
 import zipfile
@@ -68,7 +68,7 @@ class LazyModel:
     read: Callable[[str], Tensor]
     tokenizer: Any = None
     generation: Any = None
-    # What the user should know of it.
+    # Warnings for the user.
     remarks: list[str] = field(default_factory=list)
     # Its arguments, if it is Megatron's.
     megatron_args: dict[str, Any] = field(default_factory=dict)
@@ -78,14 +78,16 @@ class LazyModel:
             part.save_pretrained(folder)
         self.config.save_pretrained(folder)
 
-    def save_weights(self, folder: Path, limit: int, shown: Callable[..., Any] = iter) -> int:
+    def save_weights(self, folder: Path, limit: int, progress: Callable[..., Any] = iter) -> int:
         """Rows past the vocabulary are padding, and are left out. Returns the number of shards."""
 
         def trimmed(name: str) -> Tensor:
             tensor = self.read(name)
             return (tensor[: self.config.vocab_size] if name in ENDS else tensor).clone()
 
-        return write_shards(((name, trimmed(name)) for name in shown(self.names())), folder, limit)
+        return write_shards(
+            ((name, trimmed(name)) for name in progress(self.names())), folder, limit
+        )
 
 
 EMBEDDING, HEAD = ENDS = ("model.embed_tokens.weight", "lm_head.weight")

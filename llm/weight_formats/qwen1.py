@@ -63,11 +63,13 @@ def open_qwen(source: str, old: dict[str, Any], tokenizer: Any, **hub: Any) -> L
         key, part, parts = origins()[name]
         return files().read(key).chunk(parts)[part]
 
-    remarks = [
-        f"Beyond {length:,} tokens, Qwen-1's own code rescales positions and attention, and this "
-        "Qwen2 model does not. For longer texts, set rope_scaling."
-    ] * bool(old.get("use_dynamic_ntk") or old.get("use_logn_attn"))
-    return LazyModel(config, lambda: list(origins()), read, tokenizer, generation, remarks)
+    model = LazyModel(config, lambda: list(origins()), read, tokenizer, generation)
+    if old.get("use_dynamic_ntk") or old.get("use_logn_attn"):
+        model.remarks.append(
+            f"Beyond {length:,} tokens, Qwen-1's own code rescales positions and attention, and "
+            "this Qwen2 model does not. For longer texts, set rope_scaling."
+        )
+    return model
 
 
 def _refuse_odd(source: str, old: dict[str, Any]) -> None:
@@ -94,7 +96,9 @@ def _origins(source: str, files: TensorFiles) -> dict[str, tuple[str, int, int]]
             for part, name in enumerate(names):
                 origins[f"model.layers.{inner[1]}.{name}.{inner[3]}"] = key, part, len(names)
         elif not key.endswith(("inv_freq", ".attn.bias", ".masked_bias")):  # those are constants
-            raise InputError(f"{source} has a weight {key}, which Qwen-1 has not. Use a plain one.")
+            raise InputError(
+                f"{source} has a weight {key}, which Qwen-1 does not have. Use a plain one."
+            )
     return origins
 
 

@@ -13,7 +13,7 @@ SHARD_SIZE = 5 * 10**9
 
 
 def in_file_layout(model: Any, tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """Under the names and in the layout that the model's family has in files."""
+    """Converts tensors from the model's names and layout to those that its files use."""
     for name, tensor in revert_weight_conversion(model, tensors).items():
         is_part = tensor.nbytes < tensor.untyped_storage().nbytes()  # as one expert of many is
         yield name, tensor.clone() if is_part else tensor

@@ -1,0 +1,1 @@
+"""GPTQ, SmoothQuant, AWQ and fake quantization, and the statistics that they need."""

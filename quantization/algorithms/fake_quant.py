@@ -1,7 +1,7 @@
-"""Quantization-aware training: a model computes as its export will, and keeps its gradients.
+"""Fake quantization for QAT: a model computes as its export will, with gradients.
 
-Each rounded layer gets another forward, on the instance. Under LoRA it is the merged weight that
-is rounded, since that is what will be saved.
+Each quantized layer gets a new `forward`, on the instance. Under LoRA the merged weight is rounded,
+since that is what will be saved.
 """
 
 from collections import defaultdict
@@ -19,14 +19,14 @@ from quantization.algorithms.observers import PeakObserver
 from quantization.errors import QuantizationError
 from quantization.experts import is_fused_experts, matrices, route
 from quantization.grid import Grid
-from quantization.input_groups import weight_matrix
+from quantization.input_sites import weight_matrix
 from quantization.input_transform import round_activations, static_scale, straight_through
 from quantization.plan import LayerPlan
 from quantization.recipe import Recipe
 
 
 class FakeQuantization:
-    """`model` is transformers' own, with any of PEFT's layers in it. `plan` is a skeleton's."""
+    """`model` is a transformers model, with any PEFT layers. `plan` is for a copy on `meta`."""
 
     def __init__(self, model: Any, plan: LayerPlan, recipe: Recipe, grid: Grid) -> None:
         self.plan, self.recipe, self.grid = plan, recipe, grid
@@ -36,7 +36,7 @@ class FakeQuantization:
         left = set(plan.rounded)
         for name, module in model.named_modules():
             stack = name.replace(".base_layer", "")
-            if name in plan.rounded and _is_a_sum(module):
+            if name in plan.rounded and _is_mergeable(module):
                 vars(module).update(forward=partial(self._linear, name, module), is_simulated=True)
                 left.remove(name)
             elif f"{stack}.0.0" in plan.rounded and is_fused_experts(module):
@@ -50,7 +50,7 @@ class FakeQuantization:
 
     @contextmanager
     def observing(self) -> Iterator[None]:
-        """The inputs that come by meanwhile settle the static scales."""
+        """The inputs that the model sees inside this block set the static activation scales."""
         self._peaks = defaultdict(PeakObserver)
         yield
         peaks = {
@@ -92,10 +92,12 @@ class FakeQuantization:
         return F.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
 
 
-def _is_a_sum(layer: Any) -> bool:
+def _is_mergeable(layer: Any) -> bool:
     """Whether its output is that of one weight: a float one, plus any low-rank update."""
     drops = any(isinstance(part, nn.Dropout) for part in layer.modules())
-    is_more = getattr(layer, "lora_variant", None) or any(getattr(layer, "lora_bias", {}).values())
+    is_variant = getattr(layer, "lora_variant", None) or any(
+        getattr(layer, "lora_bias", {}).values()
+    )
     return type(getattr(layer, "base_layer", layer)) in (nn.Linear, Conv1D) and not (
-        drops or is_more
+        drops or is_variant
     )

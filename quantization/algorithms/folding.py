@@ -8,20 +8,20 @@ import torch
 from torch import Tensor, nn
 
 from quantization.architectures import source_rows
-from quantization.input_groups import InputGroup, weight_matrix
+from quantization.input_sites import InputSite, weight_matrix
 from quantization.input_transform import InputTransform
 from quantization.plan import LayerPlan
 
 
 class InputFolding:
-    def __init__(self, site: InputGroup, plan: LayerPlan, vector_dtype: torch.dtype) -> None:
+    def __init__(self, site: InputSite, plan: LayerPlan, vector_dtype: torch.dtype) -> None:
         self.site, self.source, self.vector_dtype = site, site.source, vector_dtype
         self.offset = plan.norm_offset
         self.readers = [*site.targets.values(), *site.float_readers]
         if self.source is not None:
             self.outputs = len(weight_matrix(self.source))
             rows = source_rows(
-                site.feed.link, site.width, self.outputs, plan.config.get_text_config()
+                site.mapping.link, site.width, self.outputs, plan.config.get_text_config()
             )
             self.rows = rows.to(self.source.weight.device)
 

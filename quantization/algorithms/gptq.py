@@ -13,13 +13,16 @@ from quantization.recipe import Gptq
 
 _BLOCK = 128
 # Any finite Hessian can be factored long before this.
-_MOST_DAMPING = 1e6
+_MAX_DAMPING = 1e6
 
 
 def gptq(
     weight: Tensor, gram: Tensor, grid: Grid, how: Gptq, clips: bool
 ) -> tuple[QuantizedWeight, float]:
-    """Returns the matrix, and the damping that it took. `gram` is X'X of the inputs."""
+    """Quantizes `weight` [outputs, inputs], and returns it with the damping that was needed.
+
+    `gram` is the Hessian X'X [inputs, inputs]. With `clips`, the scales come from a clip search.
+    """
     width, energy = weight.shape[1], gram.diagonal()
     # The loop runs from the last column to the first.
     backwards = torch.arange(width - 1, -1, -1, device=weight.device)
@@ -35,11 +38,14 @@ def gptq(
     return grid.rounded(levels.flatten(1).contiguous(), scales, zeros), damping
 
 
-def corrected(weight: Tensor, gram: Tensor, lag: Tensor, tokens: int, damping: float) -> Tensor:
-    """The weight that best gives the wanted outputs. `lag` is D'X, where D is what they lack."""
+def corrected(weight: Tensor, gram: Tensor, drift: Tensor, tokens: int, damping: float) -> Tensor:
+    """The weight that best reproduces the float model's outputs from the quantized model's inputs.
+
+    `gram` is X'X [inputs, inputs]. `drift` is D'X [outputs, inputs], where D is the outputs' error.
+    """
     # With few tokens for each input, it would fit their noise.
     factor, _ = _cholesky(gram.clone(), damping + weight.shape[1] / (2 * tokens))
-    return weight + torch.cholesky_solve(lag.T, factor).T
+    return weight + torch.cholesky_solve(drift.T, factor).T
 
 
 def _cholesky(gram: Tensor, damping: float) -> tuple[Tensor, float]:
@@ -52,7 +58,7 @@ def _cholesky(gram: Tensor, damping: float) -> tuple[Tensor, float]:
         # A pivot that is lost in fp32's rounding would feed noise back, much enlarged.
         if not failed and (factor.diagonal().square() > 1e-6 * gram.diagonal()).all():
             return factor, damping
-        if damping > _MOST_DAMPING:
+        if damping > _MAX_DAMPING:
             raise QuantizationError(
                 "GPTQ cannot factor a layer's Hessian, because its inputs are too large or not "
                 "finite. If the model runs in float16, set bf16; otherwise check its weights."

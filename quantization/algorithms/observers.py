@@ -1,10 +1,10 @@
-"""What the algorithms need to know of an input, gathered an example at a time."""
+"""Observers: statistics of a layer's input, gathered one example at a time."""
 
 import torch
 from torch import Tensor
 
-# Short examples are joined up to this many tokens, since a product must pay for reading its sum.
-_LEAST_TOKENS = 512
+# Short examples are joined up to this many tokens, since each update reads the whole sum.
+_MIN_TOKENS = 512
 _BLOCKS = 8
 _MOMENTUM = 0.98
 
@@ -20,7 +20,7 @@ class ProductObserver:
     def add(self, *sides: Tensor) -> None:
         self.tokens += len(sides[0])
         self._waiting.append(sides)
-        if sum(len(each[0]) for each in self._waiting) >= _LEAST_TOKENS:
+        if sum(len(each[0]) for each in self._waiting) >= _MIN_TOKENS:
             self._flush()
 
     def total(self) -> Tensor | None:
@@ -33,7 +33,7 @@ class ProductObserver:
     def _flush(self) -> None:
         if not self._waiting:
             return
-        sides = [torch.cat(s) if s[1:] else s[0] for s in zip(*self._waiting, strict=True)]
+        sides = [torch.cat(s) if len(s) > 1 else s[0] for s in zip(*self._waiting, strict=True)]
         self._waiting, self._is_gram = [], len(sides) == 1
         left, right = sides[0], sides[-1]
         if self._sum is None:
@@ -82,7 +82,7 @@ class CentreObserver:
         self._examples, self._batches = [], self._batches + 1
         if self.by_mean:
             new = torch.stack(sums).sum(0) / sum(counts)
-            share = (1 - _MOMENTUM) / (1 - _MOMENTUM**self._batches)  # no pull towards its start
+            share = (1 - _MOMENTUM) / (1 - _MOMENTUM**self._batches)  # corrects the start's bias
         else:
             new, share = (torch.stack(lows).amin(0) + torch.stack(highs).amax(0)) / 2, 0.5
         self.centre = new if self.centre is None else self.centre.lerp(new, share)

@@ -81,7 +81,7 @@ def _column_peaks(weights: Sequence[Tensor]) -> Tensor:
 
 
 def _formula(inputs: Tensor, weights: Tensor, alpha: float) -> Tensor:
-    # A channel that was silent in calibration may yet speak, so it is not blown up.
+    # A channel that was near zero in calibration may not be later, so its scale is limited.
     inputs = inputs.clamp(min=max(0.01 * inputs.median().item(), 1e-5))
     weights = weights.clamp(min=max(0.01 * weights.median().item(), 1e-5))
     return inputs**alpha / weights ** (1 - alpha)

@@ -1,4 +1,4 @@
-"""Shift, smoothing and AWQ. They make a decoder layer easier to round, and keep its function."""
+"""Shift, SmoothQuant and AWQ: they make a layer easier to quantize, and keep what it computes."""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,7 +10,7 @@ from quantization.algorithms.folding import InputFolding
 from quantization.algorithms.observers import CentreObserver, MagnitudeObserver
 from quantization.calibration import Calibration
 from quantization.errors import QuantizationError
-from quantization.input_groups import InputGroup, weight_matrix
+from quantization.input_sites import InputSite, weight_matrix
 from quantization.plan import LayerPlan
 from quantization.recipe import Recipe, Smooth
 
@@ -20,15 +20,15 @@ _SAMPLE = 256
 
 def shift_and_smooth(
     data: Calibration,
-    shifted: Sequence[InputGroup],
-    smoothed: Sequence[InputGroup],
+    shifted: Sequence[InputSite],
+    smoothed: Sequence[InputSite],
     recipe: Recipe,
     plan: LayerPlan,
-) -> Iterator[InputGroup]:
-    """Yields the sites that no token reached, which stay as they are."""
+) -> Iterator[InputSite]:
+    """Changes the layer's weights in place. Yields the sites that no token reached."""
     if not (shifted or smoothed):
         return
-    before = data.stream.output(data.layer, 0)
+    before = data.states.output(data.layer, 0)
     if shifted and (shift := recipe.shift):
         centres = {site: CentreObserver(shift.by_mean) for site in shifted}
         data.observe(centres, shift.batches)
@@ -39,7 +39,7 @@ def shift_and_smooth(
                 InputFolding(site, plan, recipe.vector_dtype).shift(data.checked(site, seen.centre))
     if smoothed and (how := recipe.smooth):
         size = _SAMPLE if how.method == "piecewise" else 0
-        # From the last, since a site's scales go into the weights that an earlier one weighs.
+        # Last site first: its scales change the weights that an earlier site's search looks at.
         sizes = {
             site: MagnitudeObserver(size, how.pools_batches, how.method == "awq")
             for site in smoothed[::-1]
@@ -50,13 +50,13 @@ def shift_and_smooth(
                 yield site
                 continue
             data.checked(site, magnitudes.mean)
-            folder = InputFolding(site, plan, recipe.vector_dtype)
-            folder.scale(_scales(site, magnitudes, folder.tie, how, recipe))
+            folding = InputFolding(site, plan, recipe.vector_dtype)
+            folding.scale(_scales(site, magnitudes, folding.tie, how, recipe))
     _check_unchanged(data, before)
 
 
 def _scales(
-    site: InputGroup, seen: MagnitudeObserver, tie: scale_search.Tie, how: Smooth, recipe: Recipe
+    site: InputSite, seen: MagnitudeObserver, tie: scale_search.Tie, how: Smooth, recipe: Recipe
 ) -> Tensor:
     weights, grid = [weight_matrix(target) for target in site.targets.values()], recipe.grid
     if grid and (gram := seen.gram.total()) is not None:
@@ -69,10 +69,10 @@ def _scales(
 
 
 def _check_unchanged(data: Calibration, before: Tensor) -> None:
-    """The table may be wrong for a config that we have not met."""
-    changes = (data.stream.output(data.layer, 0) - before).norm(dim=-1) / before.norm(dim=-1)
+    """A family's mapping may be wrong for an unusual config, so the result is checked."""
+    changes = (data.states.output(data.layer, 0) - before).norm(dim=-1) / before.norm(dim=-1)
     # The median, since rounding can send a token to another expert.
-    if changes.nanmedian() > (1e-3 if data.stream.dtype == torch.float32 else 5e-2):
+    if changes.nanmedian() > (1e-3 if data.states.dtype == torch.float32 else 5e-2):
         raise QuantizationError(
             f"Shifting or scaling changed what {data.label('').rstrip('.')} computes. Set "
             "shift, smooth and do_awq to false; or, under bf16 or fp16, try without that."

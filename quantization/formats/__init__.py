@@ -1,4 +1,8 @@
-"""The formats that are a Hugging Face folder. We write and read them all; GGUF is apart."""
+"""Codecs for the formats that are a Hugging Face folder. Each is both written and read.
+
+A codec is a module with `describe` and `parse` for `quantization_config`, `encode` and `decode` for
+one layer's tensors, `FIELDS` (the names of those tensors) and `MARK` (one that always exists).
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -24,7 +28,7 @@ def describe(scheme: Scheme, coverage: Coverage) -> dict[str, Any]:
 
 
 def parse(config: Mapping[str, Any]) -> Scheme:
-    """Its errors are clauses, for the caller's sentence."""
+    """Reads a `quantization_config`. An error's message is a clause for the caller's sentence."""
     method = sculler.NAME if sculler.KEY in config else config.get("quant_method")
     if method not in FORMATS:
         raise QuantizationError(

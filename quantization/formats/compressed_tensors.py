@@ -75,9 +75,9 @@ def _activations(inputs: Mapping[str, Any] | None) -> Activations:
     return "dynamic" if is_dynamic else "static"
 
 
-def encode(layer: QuantizedLayer, scheme: Scheme, packs: bool = False) -> dict[str, Tensor]:
+def encode(layer: QuantizedLayer, scheme: Scheme, as_int32: bool = False) -> dict[str, Tensor]:
     weight, grid = layer.weight, scheme.grid
-    if packs or not scheme.activations:
+    if as_int32 or not scheme.activations:
         shape = torch.tensor(weight.levels.shape)
         tensors = {"weight_packed": pack(weight.levels, grid.bits), "weight_shape": shape}
         zeros = pack(weight.zeros.T, grid.bits).T

@@ -18,14 +18,14 @@ _KINDS = {None: "F16", 8: "Q8_0", 4: "Q4_0"}
 
 
 class GgufFile:
-    """Building one refuses what llama.cpp would run otherwise than transformers does."""
+    """Building one refuses a model that llama.cpp would run differently from transformers."""
 
     def __init__(
         self, config: Any, tokenizer: Any, grid: Grid | None, architectures: Mapping[str, str]
     ) -> None:
         """`architectures` has llama.cpp's name for each model type that can be written."""
         if obstacle := _obstacle(config, architectures):
-            raise QuantizationError(f"GGUF cannot hold this model: {obstacle}. Use another format.")
+            raise QuantizationError(f"GGUF cannot hold this model: {obstacle}")
         self.config, self.vocabulary = config, Vocabulary(tokenizer, config.vocab_size)
         self.architecture, self.grid = architectures[config.model_type], grid
         self.kind = _KINDS[grid.bits if grid else None]
@@ -49,15 +49,15 @@ class GgufFile:
             if not (name := names.get_name(key, (".weight", ".bias"))):
                 raise QuantizationError(f"GGUF has no place for {key}. Use another format.")
             if not isinstance(tensor, QuantizedLayer):
-                writer.add_tensor(name, self._paired(name, tensor).numpy())
+                writer.add_tensor(name, self._permuted(name, tensor).numpy())
                 continue
             bits = 8 if ".layers." not in key or not self.grid else self.grid.bits
-            blocks = self._paired(name, _blocks(tensor.weight, bits))
+            blocks = self._permuted(name, _blocks(tensor.weight, bits))
             writer.add_tensor(
                 name, blocks.numpy(), raw_dtype=gguf.GGMLQuantizationType[_KINDS[bits]]
             )
         if self.config.rope_parameters["rope_type"] == "llama3":
-            writer.add_tensor("rope_freqs.weight", self._slowing(model).numpy())
+            writer.add_tensor("rope_freqs.weight", self._rope_factors(model).numpy())
         writer.add_name(title)
         writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{self.kind}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
@@ -93,13 +93,13 @@ class GgufFile:
         if rope["rope_type"] == "yarn":
             yield "rope_scaling_orig_ctx_len", rope["original_max_position_embeddings"]
 
-    def _paired(self, name: str, rows: Tensor) -> Tensor:
+    def _permuted(self, name: str, rows: Tensor) -> Tensor:
         """llama.cpp's Llama rotates a head's neighbouring numbers, not its halves."""
         if self.architecture == "llama" and name.split(".")[-2] in ("attn_q", "attn_k"):
             rows = rows.unflatten(0, (-1, 2, self.head_size // 2)).transpose(1, 2).flatten(0, 2)
         return rows.contiguous()
 
-    def _slowing(self, model: Any) -> Tensor:
+    def _rope_factors(self, model: Any) -> Tensor:
         """By how much Llama 3 slows each rotary frequency."""
         exponents = torch.arange(0, self.head_size, 2) / self.head_size
         plain = self.config.rope_parameters["rope_theta"] ** -exponents

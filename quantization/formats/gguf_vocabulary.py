@@ -30,7 +30,7 @@ class Vocabulary:
         if self.model.get("type") != "BPE" or not (self.is_sentencepiece or self.splitter):
             raise QuantizationError(
                 "GGUF cannot hold this tokenizer: it splits text unlike those of Llama, Qwen, "
-                "SmolLM and GPT-2. Use another format."
+                "SmolLM and GPT-2"
             )
 
     def write(self, writer: Any, stops: Sequence[int]) -> None:
@@ -62,8 +62,8 @@ class Vocabulary:
 
     def _types(self, known: dict[int, str]) -> list[int]:
         types = [_NORMAL if number in known else _UNUSED for number in range(self.size)]
-        for number, token in known.items() if self.is_sentencepiece else ():
-            if re.fullmatch(r"<0x[0-9A-F]{2}>", token):
+        for number, token in known.items():
+            if self.is_sentencepiece and re.fullmatch(r"<0x[0-9A-F]{2}>", token):
                 types[number] = _BYTE
         for number, token in self.tokenizer.added_tokens_decoder.items():
             if number < self.size:

@@ -22,14 +22,22 @@ MARK = "qweight"
 FIELDS = (MARK, "qzeros", "scales", "g_idx")
 
 
+def quantize_config(scheme: Scheme) -> dict[str, Any]:
+    """The content of `quantize_config.json`. auto-gptq refuses keys that it does not know."""
+    grid = scheme.grid
+    return {
+        "bits": grid.bits,
+        "group_size": grid.group_size or -1,
+        "sym": grid.symmetric,
+        "desc_act": False,
+    }
+
+
 def describe(scheme: Scheme, coverage: Coverage) -> dict[str, Any]:
     config = {
         "quant_method": "gptq",
         "checkpoint_format": "gptq",
-        "bits": scheme.grid.bits,
-        "group_size": scheme.grid.group_size or -1,
-        "sym": scheme.grid.symmetric,
-        "desc_act": False,
+        **quantize_config(scheme),
         "block_name_to_quantize": coverage.stack,
     }
     if coverage.skipped:
@@ -52,7 +60,7 @@ def parse(config: Mapping[str, Any]) -> Scheme:
 
 def encode(layer: QuantizedLayer, scheme: Scheme) -> dict[str, Tensor]:
     weight, grid = layer.weight, scheme.grid
-    # The file holds a zero less one, so 0 has no code. The mirrored grid has the same values.
+    # The file stores `zero - 1`, so it cannot hold a zero point of 0. Such a group is mirrored.
     mirrors = weight.zeros == 0
     levels = weight.levels.unflatten(1, (mirrors.shape[1], -1))
     levels = torch.where(mirrors[..., None], grid.top - levels, levels)

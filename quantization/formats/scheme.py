@@ -1,4 +1,4 @@
-"""What the formats have in common: a file's scheme, a stored layer, and integers in 32 bits."""
+"""What the formats share: a file's scheme, a quantized layer, and packing integers into int32."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -28,7 +28,7 @@ class Scheme:
 
 @dataclass(frozen=True)
 class QuantizedLayer:
-    """One linear layer, but for its bias."""
+    """A quantized linear layer, without its bias."""
 
     weight: QuantizedWeight
     # The tensors of its `InputTransform`.
@@ -65,7 +65,7 @@ def unpack(packed: Tensor, bits: int, count: int | None = None) -> Tensor:
 
 
 def require(config: Mapping[str, Any], key: str, *allowed: Any) -> Any:
-    """A key's value, where the first of those that we can read is also its default."""
+    """The value of a key, which must be one of `allowed`. The first of them is the default."""
     value = config.get(key, allowed[0])
     if (value.lower() if isinstance(value, str) else value) not in allowed:
         raise QuantizationError(f"its {key} is {value!r:.60}, which this version cannot read")

@@ -1,8 +1,8 @@
-"""Sculler's format, for models that no standard loader could run.
+"""Sculler's own format, for models that no standard loader could run.
 
-It is packed compressed-tensors, and a layer may have an `input_shift`, an `input_multiplier` and a
-bias that its family lacks. The config has no `quant_method`: transformers skips an unknown one
-with a warning, and raises only where there is none.
+It is compressed-tensors' int32 layout, and a layer may also have an `input_shift`, an
+`input_multiplier` and a bias that its family lacks. The config has no `quant_method`, because
+transformers only warns about an unknown one, and raises where there is none.
 """
 
 import dataclasses
@@ -35,7 +35,7 @@ def parse(config: Mapping[str, Any]) -> Scheme:
 
 
 def encode(layer: QuantizedLayer, scheme: Scheme) -> dict[str, Tensor]:
-    return compressed_tensors.encode(layer, scheme, packs=True)
+    return compressed_tensors.encode(layer, scheme, as_int32=True)
 
 
 def decode(tensors: Tensors, scheme: Scheme) -> QuantizedLayer:

@@ -14,7 +14,7 @@ from llm.modeling.ops.lora_matmul import Gate, LoraUpdate, Projection, project
 from llm.modeling.ops.portable import Activation, TorchOps
 from llm.modeling.precision import compute_dtype
 from llm.modeling.tuners.qlora import QuantizedLinear
-from quantization.input_groups import weight_matrix
+from quantization.input_sites import weight_matrix
 
 Forwards = dict[nn.Module, Callable[..., Tensor]]
 

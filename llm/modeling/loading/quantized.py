@@ -16,7 +16,7 @@ from quantization.errors import QuantizationError
 from quantization.experts import Experts, split_experts
 from quantization.formats import sculler
 from quantization.formats.scheme import QuantizedLayer, Scheme
-from quantization.input_groups import weight_matrix
+from quantization.input_sites import weight_matrix
 from quantization.input_transform import InputTransform
 from quantization.naming import file_names
 

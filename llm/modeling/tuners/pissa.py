@@ -13,7 +13,7 @@ from peft.tuners import lora
 from torch import Tensor
 
 from llm.errors import InputError
-from quantization.input_groups import weight_matrix
+from quantization.input_sites import weight_matrix
 
 
 @torch.no_grad()

@@ -14,7 +14,7 @@ from llm.modeling.hub.hub_kernels import refusing_downloads
 from llm.modeling.ops.lora_matmul import Projection, project
 from llm.modeling.structure import decoder_linears, expert_weights
 from quantization.grid import Grid, QuantizedWeight
-from quantization.input_groups import weight_matrix
+from quantization.input_sites import weight_matrix
 from quantization.rounding import pack_nibbles, round_rows, unpack_nibbles
 
 

@@ -1,0 +1,1 @@
+"""Reads and writes Megatron-LM checkpoints of Llama- and Qwen2-shaped models."""

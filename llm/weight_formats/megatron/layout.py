@@ -1,6 +1,6 @@
 """How Megatron names a model's weights, joins them, and splits them over ranks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ NORM = "model.norm.weight"
 
 
 class LayerModule(NamedTuple):
-    """One of a layer's modules. Of its names, we write the first, and read any."""
+    """A module of a decoder layer. Its first name is the one written, and all are read."""
 
     current: tuple[str, ...]
     legacy: tuple[str, ...]
@@ -79,14 +79,15 @@ class MegatronSplit:
     # The chunks of layers on each pipeline stage.
     virtual: int = 1
 
-    def file(self, iteration: Path, stage: int, rank: int) -> Path:
-        return iteration / f"mp_rank_{rank:02}{f'_{stage:03}' * (self.pipeline > 1)}" / RANK_FILE
+    def file(self, iteration: Path, pipeline_rank: int, rank: int) -> Path:
+        suffix = f"_{pipeline_rank:03}" if self.pipeline > 1 else ""
+        return iteration / f"mp_rank_{rank:02}{suffix}" / RANK_FILE
 
     def chunks(self) -> Iterator[tuple[int, str]]:
-        """Each chunk's stage and key, in the order of their layers."""
+        """Each model chunk's pipeline rank and key in the file, in the order of their layers."""
         for number in range(self.virtual):
-            for stage in range(self.pipeline):
-                yield stage, f"model{number}" if self.virtual > 1 else "model"
+            for pipeline_rank in range(self.pipeline):
+                yield pipeline_rank, f"model{number}" if self.virtual > 1 else "model"
 
     def faults(self, config: Any) -> Iterator[str]:
         sizes = {"key heads": config.num_key_value_heads, "MLP channels": config.intermediate_size}
@@ -98,6 +99,18 @@ class MegatronSplit:
                 f"{self.pipeline} pipeline stages of {self.virtual} chunk(s) do not divide the "
                 f"model's {config.num_hidden_layers} layers."
             )
+
+
+def required_weights(layers: int, is_tied: bool) -> list[str]:
+    """transformers' names of all weights that such a model must have."""
+    members = [member for module in LAYER_MODULES for member in module.members]
+    inner = [f"model.layers.{n}.{member}.weight" for n in range(layers) for member in members]
+    return [EMBEDDING, *inner, NORM] if is_tied else [EMBEDDING, *inner, NORM, HEAD]
+
+
+def biased_modules(names: Iterable[str]) -> set[str]:
+    """The last names of the modules that have a bias, such as `q_proj`."""
+    return {name.split(".")[-2] for name in names if name.endswith(".bias")}
 
 
 def shard_for_rank(
@@ -115,7 +128,7 @@ def shard_for_rank(
 def join_shards(
     part: LayerModule, field: str, index: int, shards: Sequence[Tensor], config: Any
 ) -> Tensor:
-    """The way back: one of transformers' tensors, from every rank's."""
+    """The reverse: one of transformers' tensors, from the tensors of all ranks."""
     if part.split is None or (part.split == 1 and field == "bias"):
         return shards[0]
     if len(part.members) < 3:

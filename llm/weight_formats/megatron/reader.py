@@ -1,4 +1,4 @@
-"""Opens a Megatron checkpoint, in any split. Nothing in its files is run."""
+"""Opens a Megatron checkpoint with any parallel split, without running code from its files."""
 
 import argparse
 import functools
@@ -18,7 +18,7 @@ from llm.weight_formats.megatron.config import hf_config_of
 from llm.weight_formats.megatron.layout import RANK_FILE, TRACKER_FILE, LayerModule, MegatronSplit
 
 
-class _Inert:
+class _Placeholder:
     """Stands in for each class and function that a file names: enums, random states and such."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -29,7 +29,7 @@ class _Inert:
 
 
 class _Place(NamedTuple):
-    stage: int
+    pipeline_rank: int
     chunk: str
     key: str
     # For a layer's weight: the module that it is a member of.
@@ -38,7 +38,7 @@ class _Place(NamedTuple):
 
 
 def iteration_of(folder: Path) -> Path | None:
-    """The folder of ranks that this one is, or names as its latest; or None."""
+    """The folder of rank folders: this one, the latest that its tracker file names, or None."""
     if not (folder / TRACKER_FILE).is_file():
         return folder if any(folder.glob("mp_rank_00*")) else None
     latest = (folder / TRACKER_FILE).read_text("utf-8-sig", "replace").strip()
@@ -53,7 +53,7 @@ def iteration_of(folder: Path) -> Path | None:
 def open_megatron(iteration: Path) -> LazyModel:
     files = _Files(iteration)
     files.args["use_legacy_models"] = files.places[EMBEDDING].key.startswith("language_model.")
-    biases = {name.split(".")[-2] for name in files.places if name.endswith(".bias")}
+    biases = layout.biased_modules(files.places)
     embedding = files.shards(files.places[EMBEDDING])
     try:
         config = hf_config_of(files.args, biases, sum(map(len, embedding)), embedding[0].dtype)
@@ -90,7 +90,9 @@ class _Files:
             or first.get("checkpoint_version", 0) < 2
         ):
             raise InputError(f"{iteration} has no saved arguments, or is older than version 2.")
-        self.args = {k: v for k, v in vars(first["args"]).items() if not isinstance(v, _Inert)}
+        self.args = {
+            k: v for k, v in vars(first["args"]).items() if not isinstance(v, _Placeholder)
+        }
         parallel_dims = (
             self.args.get(f"{kind}_model_parallel_size") or 1 for kind in ("tensor", "pipeline")
         )
@@ -100,34 +102,38 @@ class _Files:
         self._opened = functools.lru_cache(1)(self._open)
         self.places: dict[str, _Place] = {}
         self.layers = 0
-        for stage, chunk in self.split.chunks():
-            self._find_places(stage, chunk)
+        for pipeline_rank, chunk in self.split.chunks():
+            self._find_places(pipeline_rank, chunk)
 
     def shards(self, place: _Place) -> list[Tensor]:
         layer = re.match(r".*?\.\d+\.|.*", place.key)
         return [
-            rank[place.key] for rank in self._opened(place.stage, place.chunk, layer and layer[0])
+            rank[place.key]
+            for rank in self._opened(place.pipeline_rank, place.chunk, layer and layer[0])
         ]
 
-    def _open(self, stage: int, chunk: str, layer: str | None) -> list[dict[str, Tensor]]:
-        return [self._tensors(stage, chunk, rank) for rank in range(self.split.tensor)]
+    def _open(self, pipeline_rank: int, chunk: str, layer: str | None) -> list[dict[str, Tensor]]:
+        """`layer` only keys the cache, so that each layer maps the files again."""
+        return [self._tensors(pipeline_rank, chunk, rank) for rank in range(self.split.tensor)]
 
-    def _tensors(self, stage: int, chunk: str, rank: int) -> dict[str, Tensor]:
-        return dict(_flattened(_load(self.split.file(self.iteration, stage, rank)).get(chunk, {})))
+    def _tensors(self, pipeline_rank: int, chunk: str, rank: int) -> dict[str, Tensor]:
+        return dict(
+            _flattened(_load(self.split.file(self.iteration, pipeline_rank, rank)).get(chunk, {}))
+        )
 
-    def _find_places(self, stage: int, chunk: str) -> None:
+    def _find_places(self, pipeline_rank: int, chunk: str) -> None:
         """Layers are numbered anew in each chunk."""
-        keys, first = set(self._tensors(stage, chunk, 0)), self.layers
+        keys, first = set(self._tensors(pipeline_rank, chunk, 0)), self.layers
         for name, spellings in layout.OUTER_WEIGHTS.items():
             for key in keys & set(spellings):
-                self.places.setdefault(name, _Place(stage, chunk, key))
+                self.places.setdefault(name, _Place(pipeline_rank, chunk, key))
             keys -= set(spellings)
         for key in sorted(keys - {layout.TIED_COPY}, key=_numbered):
             number, part, field = _parse(key, self.iteration)
             self.layers = max(self.layers, first + number + 1)
             for index, member in enumerate(part.members):
                 name = f"model.layers.{first + number}.{member}.{field}"
-                self.places[name] = _Place(stage, chunk, key, part, index)
+                self.places[name] = _Place(pipeline_rank, chunk, key, part, index)
         if EMBEDDING not in self.places:
             raise InputError(f"{self.iteration} has no embedding. Give a whole GPT checkpoint.")
 
@@ -136,7 +142,9 @@ def _load(file: Path) -> dict[str, Any]:
     try:
         is_zip = zipfile.is_zipfile(file)
         named = torch.serialization.get_unsafe_globals_in_checkpoint(file) if is_zip else []
-        stand_ins: list[Any] = [(_Inert, name) for name in named if name != "argparse.Namespace"]
+        stand_ins: list[Any] = [
+            (_Placeholder, name) for name in named if name != "argparse.Namespace"
+        ]
         with torch.serialization.safe_globals([argparse.Namespace, *stand_ins]):
             return dict(torch.load(file, "cpu", weights_only=True, mmap=is_zip))
     except FileNotFoundError:
@@ -171,10 +179,8 @@ def _parse(key: str, iteration: Path) -> tuple[int, LayerModule, str]:
 
 
 def _check_whole(iteration: Path, files: _Files, config: Any) -> None:
-    members = [member for part in layout.LAYER_MODULES for member in part.members]
-    layers = range(max(config.num_hidden_layers, files.layers))
-    wanted = [f"model.layers.{number}.{member}.weight" for number in layers for member in members]
-    wanted += [layout.NORM, *[HEAD] * (not config.tie_word_embeddings)]
+    layers = max(config.num_hidden_layers, files.layers)
+    wanted = layout.required_weights(layers, config.tie_word_embeddings)
     if missing := [name for name in wanted if name not in files.places]:
         raise InputError(f"{iteration} lacks {missing[0]}. Give a whole checkpoint.")
     if files.layers != config.num_hidden_layers:

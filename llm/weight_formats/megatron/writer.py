@@ -24,8 +24,7 @@ class MegatronWriter:
     ) -> None:
         self.model, self.config, self.split, self.legacy = model, model.config, split, legacy
         self.names = set(model.names())
-        biases = {name.split(".")[-2] for name in self.names if name.endswith(".bias")}
-        shape = megatron_args_of(self.config, biases)
+        shape = megatron_args_of(self.config, layout.biased_modules(self.names))
         Faults(f"{fault} Choose another." for fault in split.faults(self.config)).raise_any()
         self._check_names()
         unit = divisible_by * split.tensor
@@ -53,20 +52,20 @@ class MegatronWriter:
             "consumed_valid_samples": 0,
         }
 
-    def write(self, folder: Path, shown: Callable[..., Any] = iter) -> int:
+    def write(self, folder: Path, progress: Callable[..., Any] = iter) -> int:
         """Returns the number of files. As a `release`, it starts a run at its first step."""
         split = self.split
         ranks = list(itertools.product(range(split.pipeline), range(split.tensor)))
-        for stage, rank in shown(ranks):
+        for pipeline_rank, rank in progress(ranks):
             content = {
                 "args": argparse.Namespace(**self.args),
                 "checkpoint_version": 3.0,
                 "iteration": 0,
             }
             for number, (owner, key) in enumerate(split.chunks()):
-                if owner == stage:
+                if owner == pipeline_rank:
                     content[key] = self._chunk(number, rank)
-            (file := split.file(folder / "release", stage, rank)).parent.mkdir(parents=True)
+            (file := split.file(folder / "release", pipeline_rank, rank)).parent.mkdir(parents=True)
             torch.save(content, file)
         self.model.save_settings(folder / layout.HF_FOLDER)
         (folder / layout.TRACKER_FILE).write_text("release")
@@ -76,7 +75,9 @@ class MegatronWriter:
         split, first = self.split, number * self.per_chunk
         tensors = {}
         if number == 0:
-            tensors[layout.OUTER_WEIGHTS[EMBEDDING][self.legacy]] = self._end(EMBEDDING, rank)
+            tensors[layout.OUTER_WEIGHTS[EMBEDDING][self.legacy]] = self._vocabulary_shard(
+                EMBEDDING, rank
+            )
         for layer, part, field in itertools.product(
             range(self.per_chunk), layout.LAYER_MODULES, ("weight", "bias")
         ):
@@ -92,27 +93,24 @@ class MegatronWriter:
             tensors[layout.OUTER_WEIGHTS[NORM][self.legacy]] = self.model.read(NORM).clone()
             head = layout.OUTER_WEIGHTS[HEAD][self.legacy]
             if not self.config.tie_word_embeddings:
-                tensors[head] = self._end(HEAD, rank)
+                tensors[head] = self._vocabulary_shard(HEAD, rank)
             elif split.pipeline > 1:
-                tensors[layout.TIED_COPY if self.legacy else head] = self._end(EMBEDDING, rank)
+                tensors[layout.TIED_COPY if self.legacy else head] = self._vocabulary_shard(
+                    EMBEDDING, rank
+                )
         return _nested(tensors) if self.legacy else tensors
 
-    def _end(self, name: str, rank: int) -> Tensor:
+    def _vocabulary_shard(self, name: str, rank: int) -> Tensor:
         """Padding repeats the last row, as in Megatron's own converter."""
         whole, size = self.model.read(name), self.rows // self.split.tensor
         return whole[torch.arange(rank * size, (rank + 1) * size).clamp(max=len(whole) - 1)]
 
     def _check_names(self) -> None:
-        layers = range(self.config.num_hidden_layers)
-        inner = [
-            f"model.layers.{n}.{m}"
-            for n in layers
-            for part in layout.LAYER_MODULES
-            for m in part.members
-        ]
-        wanted = {EMBEDDING, NORM, *(f"{name}.weight" for name in inner)}
+        config = self.config
+        wanted = set(layout.required_weights(config.num_hidden_layers, config.tie_word_embeddings))
+        biases = {name.replace(".weight", ".bias") for name in wanted if ".layers." in name}
+        spare = self.names - wanted - biases - {HEAD}
         wanted |= set() if self.config.tie_word_embeddings else {HEAD}
-        spare = self.names - wanted - {HEAD, *(f"{name}.bias" for name in inner)}
         odd = (wanted - self.names) | {name for name in spare if not name.endswith("inv_freq")}
         if odd:
             state = "has" if min(odd) in self.names else "lacks"

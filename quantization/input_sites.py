@@ -1,0 +1,122 @@
+"""Finds a decoder layer's input sites, from its family's mapping.
+
+An input site is one activation tensor with the linear layers that read it, such as the input of
+q_proj, k_proj and v_proj. Statistics, smoothing scales and GPTQ's Hessian are each per site.
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from quantization.architectures import EXPERTS, ROUTER, LayerInput, Phases
+from quantization.experts import DOWN, GATE, UP, Experts
+from quantization.input_transform import InputTransform
+
+
+def weight_matrix(layer: Any) -> Tensor:
+    """A view of a Linear's or a Conv1D's weight as [outputs, inputs]."""
+    return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+
+
+@dataclass(eq=False)
+class InputSite:
+    mapping: LayerInput
+    # The readers that are quantized, by name, and those that stay float.
+    targets: dict[str, Any]
+    float_readers: list[Any]
+    # The module that is called with this input.
+    entry: nn.Module
+    # The modules that the mapping's `source`, `closes` and `behind` name.
+    source: Any
+    block: Any
+    behind: Any
+
+    @property
+    def name(self) -> str:
+        return next(iter(self.targets))
+
+    @property
+    def width(self) -> int:
+        return weight_matrix(self.targets[self.name]).shape[1]
+
+    @property
+    def is_routed(self) -> bool:
+        """Whether it sees only the tokens that a router sends it."""
+        return ".experts." in f".{self.name}" and not isinstance(self.entry, Experts)
+
+    @property
+    def has_narrow_output(self) -> bool:
+        """Whether it is cheaper to work with its outputs than with its inputs."""
+        return (
+            len(self.targets) == 1 and 2 * len(weight_matrix(self.targets[self.name])) < self.width
+        )
+
+    @property
+    def is_attention(self) -> bool:
+        return self.mapping.link in ("values", "interleaved")
+
+    def transformed(self, x: Tensor) -> Tensor:
+        """The input after any shift and smoothing, as [tokens, inputs] in fp32."""
+        return InputTransform.of(self.targets[self.name]).transformed(x.float().flatten(0, -2))
+
+    def folds_scales(self) -> bool:
+        return self.source is not None
+
+    def folds_shift(self) -> bool:
+        """Attention passes a shift on, since its weights sum to 1. A gate or a ReLU does not."""
+        biased = (self.source, *self.targets.values(), *self.float_readers)
+        has_biases = all(getattr(module, "bias", None) is not None for module in biased)
+        return has_biases and self.mapping.link != "gated"
+
+
+def quantization_order(
+    layer: nn.Module, known: Phases, targets: Collection[str]
+) -> list[list[InputSite]]:
+    """The sites in phases. Each target is in one site, and each expert has its own sites."""
+    modules = dict(layer.named_modules())
+    phases: list[list[LayerInput]] = []
+    for name, module in modules.items():
+        if isinstance(module, Experts):
+            experts = [f"{name}.{number}" for number in range(len(module))]
+            phases.append([LayerInput((f"{e}.{GATE}", f"{e}.{UP}"), "norm") for e in experts])
+            phases.append([_expert_down(expert) for expert in experts])
+    listed = {name for phase in known + phases for mapping in phase for name in mapping.readers}
+    phases = [
+        *known,
+        [LayerInput((name,), "gated") for name in targets if name not in listed],
+        *phases,
+    ]
+    sites = ([_site(mapping, modules, targets) for mapping in phase] for phase in phases)
+    return [found for phase in sites if (found := [site for site in phase if site])]
+
+
+def smoothing_sites(layer: nn.Module, known: Phases, targets: Collection[str]) -> list[InputSite]:
+    """All sites, with the experts' inputs joined into one, since one norm produces them all."""
+    sites = [site for phase in quantization_order(layer, known, targets) for site in phase]
+    modules = dict(layer.named_modules())
+    if not (known and isinstance(modules.get(EXPERTS), Experts)):
+        return sites
+    expert_inputs = [site for site in sites if site.is_routed and site.mapping.link == "norm"]
+    readers = (*(name for site in expert_inputs for name in site.mapping.readers), ROUTER)
+    shared = _site(LayerInput(readers, "norm", known[2][0].source), modules, targets, EXPERTS)
+    return [site for site in (shared, *sites) if site and site not in expert_inputs]
+
+
+def _expert_down(expert: str) -> LayerInput:
+    return LayerInput((f"{expert}.{DOWN}",), "gated", f"{expert}.{UP}")
+
+
+def _site(
+    mapping: LayerInput, modules: dict[str, Any], targets: Collection[str], entry: str | None = None
+) -> InputSite | None:
+    rounded = {name: modules[name] for name in mapping.readers if name in targets}
+    if not rounded:
+        return None
+    others = [modules[name] for name in mapping.readers if name not in rounded]
+    named = (
+        modules[name] if name else None for name in (mapping.source, mapping.closes, mapping.behind)
+    )
+    return InputSite(mapping, rounded, others, modules[entry or next(iter(rounded))], *named)
