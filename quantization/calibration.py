@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from quantization.errors import QuantizationError
+from quantization.errors import require_finite
 from quantization.hidden_states import HiddenStates
 from quantization.input_sites import InputSite
 
@@ -43,9 +43,8 @@ class Calibration:
         )
 
     def checked(self, site: InputSite, statistic: Tensor) -> Tensor:
-        if not statistic.isfinite().all():
-            raise QuantizationError(
-                f"The inputs of {self.label(site.name)} are not finite. Remove fp16, which may "
-                "overflow; if that fails too, the model is damaged."
-            )
-        return statistic
+        return require_finite(
+            statistic,
+            f"The inputs of {self.label(site.name)} are not finite. Remove fp16, which may "
+            "overflow; if that fails too, the model is damaged.",
+        )

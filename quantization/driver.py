@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from quantization.algorithms.smoothing import shift_and_smooth
 from quantization.calibration import Calibration
-from quantization.errors import QuantizationError
+from quantization.errors import require_finite
 from quantization.experts import DOWN, GATE, UP, Experts
 from quantization.formats.scheme import QuantizedLayer
 from quantization.grid import QuantizedWeight
@@ -171,15 +171,13 @@ def _floats(weight: Any) -> Tensor:
 
 
 def _finite(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    for name, tensor in tensors.items():
-        if not tensor.isfinite().all():
-            raise QuantizationError(
-                f"{name} is not finite, so the model is damaged. Copy it again."
-            )
-    return tensors
+    return {
+        name: require_finite(
+            tensor, f"{name} is not finite, so the model is damaged. Copy it again."
+        )
+        for name, tensor in tensors.items()
+    }
 
 
 def _in_range(name: str, tensor: Tensor) -> Tensor:
-    if not tensor.isfinite().all():
-        raise QuantizationError(f"{name} overflows {tensor.dtype}. Set save_dtype to bfloat16.")
-    return tensor
+    return require_finite(tensor, f"{name} overflows {tensor.dtype}. Set save_dtype to bfloat16.")

@@ -1,6 +1,6 @@
 """An MoE's experts as separate linear layers, which is how quantized files hold them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -46,9 +46,6 @@ class Experts(nn.ModuleList):
     def __init__(self, fused: Any) -> None:
         super().__init__(nn.ModuleList(map(_linear, each)) for each in matrices(fused))
         vars(self)["activation"] = fused.act_fn  # as a child, it would count as an expert
-
-    def layers(self, *kinds: int) -> Iterable[nn.Module]:
-        return (expert[kind] for expert in self for kind in kinds)  # type: ignore[index]
 
     def forward(self, hidden: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         return route(hidden, chosen, shares, self.activation, self._product)

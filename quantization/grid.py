@@ -1,10 +1,8 @@
 """The integer grid of a weight matrix: how its scales are chosen, and rounding onto it."""
 
-import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import torch
 from torch import Tensor
@@ -36,9 +34,8 @@ class QuantizedWeight:
         parts = (tensor.split(list(heights)) for tensor in (self.levels, self.scales, self.zeros))
         return [QuantizedWeight(a, b, c, self.groups) for a, b, c in zip(*parts, strict=True)]
 
-    def cpu(self) -> Self:
-        names = ("levels", "scales", "zeros")
-        return dataclasses.replace(self, **{name: getattr(self, name).cpu() for name in names})
+    def cpu(self) -> "QuantizedWeight":
+        return QuantizedWeight(self.levels.cpu(), self.scales.cpu(), self.zeros.cpu(), self.groups)
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ Between layers they are kept in host memory, so the device holds one example at 
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any, Self
 
 import torch
@@ -71,13 +71,10 @@ class HiddenStates:
             if len(found) == len(modules):
                 raise _StopError
 
-        hooks = [module.register_forward_pre_hook(catch, prepend=True) for module in modules]
-        try:
-            with suppress(_StopError):
-                self.output(layer, row)
-        finally:
-            for hook in hooks:
-                hook.remove()
+        with ExitStack() as hooks, suppress(_StopError):
+            for module in modules:
+                hooks.enter_context(module.register_forward_pre_hook(catch, prepend=True))
+            self.output(layer, row)
         return found
 
     def keep(
@@ -142,11 +139,4 @@ def _forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None
 
 def _moved(tree: Any, device: torch.device) -> Any:
     """Moves the tensors in a nested structure. A tensor that appears twice is copied once."""
-    copies: dict[int, Tensor] = {}
-
-    def move(tensor: Tensor) -> Tensor:
-        if id(tensor) not in copies:
-            copies[id(tensor)] = tensor.to(device)
-        return copies[id(tensor)]
-
-    return tree_map_only(Tensor, move, tree)
+    return tree_map_only(Tensor, cache(lambda tensor: tensor.to(device)), tree)

@@ -12,7 +12,7 @@ from quantization.algorithms.gptq import corrected, gptq
 from quantization.algorithms.observers import PeakObserver, ProductObserver
 from quantization.algorithms.scale_search import output_energy
 from quantization.calibration import Calibration
-from quantization.errors import QuantizationError
+from quantization.errors import QuantizationError, require_finite
 from quantization.grid import Grid, QuantizedWeight
 from quantization.hidden_states import HiddenStates
 from quantization.input_sites import InputSite, weight_matrix
@@ -162,9 +162,9 @@ class LayerQuantizer:
 
         parts = whole.split([len(each) for each in weights])
         for label, before, part in zip(labels, weights, parts, strict=True):
-            after = part.values()
-            if not after.isfinite().all():
-                raise QuantizationError(f"{label} is too large for 16-bit scales, or is damaged.")
+            after = require_finite(
+                part.values(), f"{label} is too large for 16-bit scales, or is damaged."
+            )
             self.found.errors[label] = _errors(before, after, gram)
             before.copy_(after)
         return {name: part.cpu() for name, part in zip(site.targets, parts, strict=True)}

@@ -16,8 +16,8 @@ from llm.checkpoint.weights import save_config, save_tokenizer_and_generation_co
 from llm.data.chat.templates import stop_tokens
 from llm.export.source_model import SourceModel
 from llm.weight_formats.shards import SHARD_SIZE, in_file_layout, write_shards
-from quantization import formats
 from quantization.driver import Weights
+from quantization.formats import FORMATS, encode
 from quantization.formats.scheme import QuantizedLayer, Scheme
 from quantization.grid import Grid
 from quantization.plan import LayerPlan
@@ -88,7 +88,9 @@ class HuggingFaceExporter(Exporter):
         source, tokenizer = self.source, self.tokenizer
         write_shards((pair for layer in layers for pair in self.encode(layer)), folder, SHARD_SIZE)
         config = copy.deepcopy(source.config)
-        config.quantization_config = formats.describe(self.scheme, source.plan.coverage())
+        config.quantization_config = FORMATS[self.name].describe(
+            self.scheme, source.plan.coverage()
+        )
         save_config(config, self.recipe.dtype, folder)
         save_tokenizer_and_generation_config(
             source.generation_config(), tokenizer, stop_tokens(tokenizer), folder
@@ -106,7 +108,7 @@ class HuggingFaceExporter(Exporter):
             if isinstance(weight, QuantizedLayer):
                 if self.args.do_ptq:
                     self._list_ranges(plan.file_name(name), weight)
-                yield from formats.encode(plan.file_name(name), weight, self.scheme).items()
+                yield from encode(plan.file_name(name), weight, self.scheme).items()
             elif name in plan.rounded:
                 yield f"{plan.file_name(name)}.{attribute}", weight
             else:

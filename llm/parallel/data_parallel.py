@@ -30,8 +30,10 @@ class DataParallel:
     @property
     def weight_shards(self) -> list[WeightShard]:
         """This rank's part of each weight. Here every part is the whole weight."""
-        weights = self.runner.model.named_parameters()
-        return [WeightShard.whole(name, weight, self.ranks.rank == 0) for name, weight in weights]
+        return [
+            WeightShard(name, weight, weight.shape, (0,) * weight.ndim, self.ranks.rank == 0)
+            for name, weight in self.runner.model.named_parameters()
+        ]
 
     @property
     def trained(self) -> list[Tensor]:

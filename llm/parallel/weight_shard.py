@@ -17,10 +17,6 @@ class WeightShard:
     # False if a lower rank has the same shard. Such copies are not saved or counted in a norm.
     is_first: bool = True
 
-    @classmethod
-    def whole(cls, name: str, weight: Tensor, is_first: bool = True) -> "WeightShard":
-        return cls(name, weight, weight.shape, (0,) * weight.ndim, is_first)
-
     def cut(self, whole: Tensor) -> Tensor:
         """This shard's slice of a tensor that has the full weight's shape."""
         sizes = zip(self.offsets, local_tensor(self.weight).shape, strict=True)

@@ -1,8 +1,9 @@
 """Reads a Hugging Face model's tensors one at a time, and presents other layouts the same way."""
 
+import functools
 import json
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ def find_file(source: str, name: str, **hub: Any) -> Path | None:
 
 class TensorFiles:
     def __init__(self, source: str, **hub: Any) -> None:
-        self._pickled: tuple[Path, dict[str, Tensor]] | None = None
+        self._unpickle = functools.lru_cache(1)(_unpickle)
         self.files = _find_files(source, hub)
         self.places = {key: file for file in self.files for key in self._keys(file)}
 
@@ -36,17 +37,14 @@ class TensorFiles:
         with safe_open(file, "pt") as tensors:
             return tensors.get_tensor(key)
 
-    def _keys(self, file: Path) -> list[str]:
-        if file.suffix != ".safetensors":
-            return list(self._unpickle(file))
-        with safe_open(file, "pt") as tensors:
-            return list(tensors.keys())
+    def _keys(self, file: Path) -> Iterable[str]:
+        return (
+            safe_open(file, "pt").keys() if file.suffix == ".safetensors" else self._unpickle(file)
+        )
 
-    def _unpickle(self, file: Path) -> dict[str, Tensor]:
-        if self._pickled is None or self._pickled[0] != file:
-            tensors = torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
-            self._pickled = file, tensors
-        return self._pickled[1]
+
+def _unpickle(file: Path) -> dict[str, Tensor]:
+    return torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
 
 
 def _find_files(source: str, hub: dict[str, Any]) -> list[Path]:

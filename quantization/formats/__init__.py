@@ -11,7 +11,7 @@ from torch import Tensor
 
 from quantization.errors import QuantizationError
 from quantization.formats import awq, compressed_tensors, gptq, sculler
-from quantization.formats.scheme import Coverage, QuantizedLayer, Scheme
+from quantization.formats.scheme import QuantizedLayer, Scheme
 
 FORMATS: dict[str, Any] = {
     "gptq": gptq,
@@ -20,11 +20,6 @@ FORMATS: dict[str, Any] = {
     compressed_tensors.NAME: compressed_tensors,
     sculler.NAME: sculler,
 }
-
-
-def describe(scheme: Scheme, coverage: Coverage) -> dict[str, Any]:
-    """The `quantization_config` of config.json."""
-    return FORMATS[scheme.format].describe(scheme, coverage)
 
 
 def parse(config: Mapping[str, Any]) -> Scheme:

@@ -129,7 +129,7 @@ def test_qat_resumes_exactly_and_only_under_the_same_rounding(quant, monkeypatch
 
     quant.export(**INT8)
     with monkeypatch.context() as patch:
-        patch.setattr("llm.export.exporters.write_shards", full_disk)
+        patch.setattr("llm.export.exporter.write_shards", full_disk)
         quant.run(1, **keys, overwrite_output_dir=True)
     assert "do_qat was" in quant.run(2, **keys, symmetric=False)
     assert "checkpoint-" in quant.run(**keys) and quant.weights() == whole

@@ -252,7 +252,7 @@ def test_an_unfinished_job_is_not_taken_over_by_another(commands, out, tmp_path,
     qat = {"do_ptq": None, "do_qat": True, "dataset_name_or_path": commands.data, "max_steps": 1}
     with monkeypatch.context() as patch:
         patch.setattr(Journal, "add", interrupt)
-        patch.setattr("llm.export.exporters.write_shards", full_disk)
+        patch.setattr("llm.export.exporter.write_shards", full_disk)
         assert commands.run("eval", out, 1)[0] == 130
         assert commands.run("quant", tmp_path / "qat", **qat)[0] == 1
     status, printed = commands.run("eval", out, task="mmlu", num_fewshot=0)

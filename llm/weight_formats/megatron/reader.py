@@ -19,13 +19,12 @@ from llm.weight_formats.megatron.layout import RANK_FILE, TRACKER_FILE, LayerMod
 
 
 class _Placeholder:
-    """Stands in for each class and function that a file names: enums, random states and such."""
+    """Stands in for each class and function that a file names, such as enums and random states."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         pass
 
-    def __setstate__(self, state: Any) -> None:
-        pass
+    __setstate__ = __init__
 
 
 class _Place(NamedTuple):
@@ -38,14 +37,15 @@ class _Place(NamedTuple):
 
 
 def iteration_of(folder: Path) -> Path | None:
-    """The folder of rank folders: this one, the latest that its tracker file names, or None."""
+    """This folder, if it holds ranks. Or the latest that its tracker file names, or None."""
     if not (folder / TRACKER_FILE).is_file():
         return folder if any(folder.glob("mp_rank_00*")) else None
     latest = (folder / TRACKER_FILE).read_text("utf-8-sig", "replace").strip()
     iteration = folder / (f"iter_{int(latest):07}" if latest.isdecimal() else "release")
     if not ((latest.isdecimal() or latest == "release") and iteration.is_dir()):
         raise InputError(
-            f"{folder / TRACKER_FILE} says {latest!r:.40}, which is not here. Give an iter_N folder."
+            f"{folder / TRACKER_FILE} says {latest!r:.40}, which is not here. Give an iter_N "
+            "folder."
         )
     return iteration
 

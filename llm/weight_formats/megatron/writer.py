@@ -110,9 +110,7 @@ class MegatronWriter:
         wanted = set(layout.required_weights(config.num_hidden_layers, config.tie_word_embeddings))
         biases = {name.replace(".weight", ".bias") for name in wanted if ".layers." in name}
         spare = self.names - wanted - biases - {HEAD}
-        wanted |= set() if self.config.tie_word_embeddings else {HEAD}
-        odd = (wanted - self.names) | {name for name in spare if not name.endswith("inv_freq")}
-        if odd:
+        if odd := (wanted - self.names) | {name for name in spare if not name.endswith("inv_freq")}:
             state = "has" if min(odd) in self.names else "lacks"
             raise InputError(
                 f"The model {state} {min(odd)}. Give a whole Llama- or Qwen2-shaped one."
