@@ -49,7 +49,7 @@ class Merger:
         args.model_name_or_path = args.model_name_or_path or adapter.config.base_model_name_or_path
         if not args.model_name_or_path:
             raise InputError(f"{adapter.subject} names no base. Set model_name_or_path.")
-        self.changes = adapter.changes.under(args)
+        self.changes = adapter.changes.overridden_by(args)
         config = pretrained.load_config(args.to_model_args())
         self.scheme = pop_scheme(config)
         check_not_quantized_twice(self.scheme, self.changes.packing)
@@ -144,7 +144,7 @@ class Merger:
         for name in names:
             path, _, field = name.rpartition(".")
             module = self.plain.get_submodule(path)
-            self.base.see(name, getattr(module, field))
+            self.base.observe(name, getattr(module, field))
             if self.changes.packing and path in self.quantized_layers and field == "weight":
                 rounded = self.changes.packing.pack(module.to(self.device), torch.float32).weight
                 module.weight.data = rounded.T if isinstance(module, Conv1D) else rounded

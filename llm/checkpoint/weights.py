@@ -15,6 +15,7 @@ from llm.checkpoint.adalora import save_as_lora
 from llm.errors import InputError
 from llm.modeling.precision import dtype_name
 from llm.modeling.stochastic_rounding import round_stochastically
+from llm.modeling.structure import eos_token_ids
 from llm.modeling.tuners.adapters import adapter_state, saves_embeddings
 
 _SHARD_SIZE = "5GB"
@@ -51,9 +52,7 @@ def save_tokenizer_and_generation_config(
     """Saves the tokenizer with its template, and a generation config that stops at a turn's end."""
     tokenizer.save_pretrained(folder)
     generation = json.loads(config.to_json_string(use_diff=True))
-    known = generation.get("eos_token_id", [])
-    known = [known] if isinstance(known, int) else known
-    generation["eos_token_id"] = list(dict.fromkeys([*stops, *known]))
+    generation["eos_token_id"] = list(dict.fromkeys([*stops, *eos_token_ids(config)]))
     if tokenizer.pad_token_id is not None:
         generation.setdefault("pad_token_id", tokenizer.pad_token_id)
     generation.pop("_from_model_config", None)

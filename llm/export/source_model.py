@@ -11,8 +11,7 @@ from llm.arguments import ModelArgument
 from llm.arguments.commands.merge import MergeArgument
 from llm.arguments.commands.quantize import SOURCE_FIELDS
 from llm.checkpoint.merging import Merger, saved_generation_config
-from llm.families.spec import ModelSpec
-from llm.families.table import spec_of
+from llm.families import ModelSpec, spec_of
 from llm.modeling import structure
 from llm.modeling.loading import pretrained
 from llm.modeling.loading.base_weights import BaseWeights

@@ -12,6 +12,7 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 from llm.arguments import GenerateArgument
 from llm.data.chat.templates import stop_tokens
 from llm.inference.engine import NotFiniteError, TokenIds
+from llm.modeling.structure import eos_token_ids
 
 
 @dataclass(frozen=True)
@@ -57,9 +58,6 @@ class Sampler:
         config = model.generation_config
         self.penalty = args.repetition_penalty or config.repetition_penalty or 1.0
         self.stop_strings = args.stop_strings or []
-        eos = (
-            config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
-        )
         # Decoding may drop special tokens, so one that is a stop string is detected by its id.
         added = tokenizer.added_tokens_decoder.items()
         named = [
@@ -67,7 +65,7 @@ class Sampler:
             for number, token in added
             if token.special and token.content in self.stop_strings
         ]
-        self.end_tokens = {*stop_tokens(tokenizer), *eos, *named}
+        self.end_tokens = {*stop_tokens(tokenizer), *eos_token_ids(config), *named}
         self.warpers = []
         if not args.is_greedy:
             self.warpers.append(TemperatureLogitsWarper(float(args.temperature)))

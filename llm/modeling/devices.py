@@ -44,14 +44,14 @@ def choose_device(choice: str) -> torch.device:
     if index >= counts.get(kind, 0):
         present = ["cpu", *(f"{name}:{i}" for name, n in counts.items() for i in range(n))]
         raise InputError(
-            f"device = {choice!r}: there is no {kind}:{index} here. Present: "
+            f"device = {choice!r}: this machine has no {kind}:{index}. It has "
             f"{', '.join(present).replace('mps:0', 'mps')}. Choose one of them, or auto."
         )
     return torch.device(kind, index)
 
 
 def avoid_cudnn_attention(device: torch.device) -> None:
-    """Recent cards prefer it, but it plans anew for each length, and ours keep changing."""
+    """cuDNN's attention builds a plan for each new length, and our lengths keep changing."""
     if device.type == "cuda":
         torch.backends.cuda.enable_cudnn_sdp(False)
 

@@ -1,4 +1,4 @@
-"""An exact checksum of weights' bits. It is summed on their device, so it is quick."""
+"""An exact checksum of weights' bits. It is summed on their device, which makes it fast."""
 
 import hashlib
 from collections.abc import Iterable

@@ -1,4 +1,7 @@
-"""Trades time for memory: parts of the model run again in the backward pass, and keep nothing."""
+"""Gradient checkpointing, also called recompute: it trades time for activation memory.
+
+A checkpointed part of the model saves only its input, and runs again in the backward pass.
+"""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -10,14 +13,17 @@ from torch.utils.checkpoint import checkpoint
 
 from llm.arguments import ModelArgument
 from llm.errors import InputError
-from llm.families.table import spec_of
+from llm.families import spec_of
 from llm.modeling.structure import attention_of, decoder_layers
 
 Forward = Callable[..., Any]
 
 
 def _runs(model: Any, args: ModelArgument, borders: Sequence[int]) -> list[list[nn.Module]]:
-    """The layers that recompute, in runs that each keep one input. None crosses a border."""
+    """Groups the checkpointed layers into runs, each of which saves only its first input.
+
+    `borders` are the layers at which pipeline chunks start. No run crosses one.
+    """
     layers = decoder_layers(model, "recompute")
     exempt = set(args.no_recompute_layers or ())
     size = args.recompute_num_layers if args.recompute_granularity == "full" else 1
@@ -47,7 +53,11 @@ def _runs(model: Any, args: ModelArgument, borders: Sequence[int]) -> list[list[
 
 
 class GradientCheckpointing:
-    """The forwards that recompute a model as the arguments ask, around any fused ones."""
+    """Builds `forwards`, the checkpointed forward functions, around any `fused` ones.
+
+    `has_core` says that the model runs our attention function, `keeps_scores` that this saves the
+    attention weights, and `has_prefix` that a learned prefix needs gradients from every layer.
+    """
 
     def __init__(
         self,
@@ -64,10 +74,11 @@ class GradientCheckpointing:
         self.runs = _runs(model, args, borders)
         self.granularity, self.reentrant = args.recompute_granularity, args.recompute_use_reentrant
         self.has_prefix = has_prefix
+        self._layers_return_tuples = getattr(spec_of(model.config), "layers_return_tuples", False)
         self.fallbacks: list[str] = []
         attentions = [found for run in self.runs for layer in run if (found := attention_of(layer))]
         if self.granularity != "full" and self.runs and not attentions:
-            self._fall_back("full", "we know no attention module in this model")
+            self._fall_back("full", "no attention module was found in this model")
         if self.granularity == "core_attn" and not has_core:
             self._fall_back("full_attn", "padded batches run the model's own attention code")
         if self.granularity == "core_attn" and not keeps_scores:
@@ -106,14 +117,14 @@ class GradientCheckpointing:
         return {module for layer in layers for module in layer.modules()}
 
     def call(self, function: Forward, *inputs: Any, learns: bool = False) -> Any:
-        """Calls it, and again in the backward pass. `learns`: it has weights that are trained."""
+        """Calls `function` under a checkpoint. `learns` says that it uses trained weights."""
         needs = learns or any(isinstance(x, Tensor) and x.requires_grad for x in inputs)
         if not (needs and torch.is_grad_enabled()):
             return function(*inputs)
-        # The reentrant kind gives no gradient to anything unless one of its inputs asks for one.
-        asker = torch.empty(0, requires_grad=True)
+        # A reentrant checkpoint computes no gradients at all unless one of its inputs needs one.
+        dummy = torch.empty(0, requires_grad=True)
         return checkpoint(
-            lambda _, *xs: function(*xs), asker, *inputs, use_reentrant=self.reentrant
+            lambda _, *xs: function(*xs), dummy, *inputs, use_reentrant=self.reentrant
         )
 
     def _fall_back(self, granularity: str, reason: str) -> None:
@@ -125,12 +136,15 @@ class GradientCheckpointing:
     def _as_one(
         self, run: Sequence[nn.Module], forwards: list[Forward]
     ) -> dict[nn.Module, Forward]:
-        """The model calls each in turn. All but the last only note their arguments for the last."""
+        """Makes a run of layers one checkpoint, although the model calls them one by one.
+
+        Each layer but the last only records its arguments. The last one then runs them all.
+        """
         noted: list[Forward] = []
 
         def note(index: int, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
             noted[index:] = [lambda x: forwards[index](x, *args, **kwargs)]
-            return (hidden, None) if _returns_pair(run[index]) else hidden
+            return (hidden, None) if self._layers_return_tuples else hidden
 
         def finish(*args: Any, **kwargs: Any) -> Any:
             earlier, count, keys = noted.copy(), len(args), list(kwargs)
@@ -149,7 +163,3 @@ class GradientCheckpointing:
 
         notes = {module: functools.partial(note, index) for index, module in enumerate(run[:-1])}
         return {**notes, run[-1]: finish}
-
-
-def _returns_pair(layer: nn.Module) -> bool:
-    return type(layer).__name__.endswith("BloomBlock")  # other families' return one tensor

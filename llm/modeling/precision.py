@@ -2,7 +2,6 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import nn
@@ -12,6 +11,11 @@ from llm.arguments import TrainingArguments
 
 @dataclass(frozen=True)
 class Precision:
+    """The dtypes of the computation, of trainable weights and of frozen weights.
+
+    `fallback` is a warning, if the device cannot do what the arguments ask for.
+    """
+
     compute: torch.dtype = torch.float32
     trainable: torch.dtype = torch.float32
     frozen: torch.dtype = torch.float32
@@ -23,7 +27,7 @@ class Precision:
         return torch.autocast(device.type, self.compute)
 
     def cast(self, model: nn.Module) -> None:
-        """Gives the trainable weights their dtype. Frozen ones are widened, but never rounded."""
+        """Casts the trainable weights. Frozen ones may be upcast, but are never rounded."""
         for weight in model.parameters():
             if weight.requires_grad:
                 weight.data = weight.data.to(self.trainable)
@@ -65,19 +69,6 @@ def compute_dtype(tensor: torch.Tensor) -> torch.dtype:
     """The dtype that autocast would give a matrix product of this tensor."""
     kind = tensor.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
-
-
-def autocasting(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """A forward for an MoE's experts, whose grouped product autocast would leave in fp32."""
-    weights = module.named_parameters(recurse=False)
-    # Generating would copy all experts for each token.
-    cast = {name: weight.to(compute_dtype(weight)) for name, weight in weights if module.training}
-    vars(module).update(cast)
-    try:
-        return type(module).forward(module, *args, **kwargs)
-    finally:
-        for name in cast:
-            del vars(module)[name]
 
 
 def dtype_name(dtype: torch.dtype) -> str:

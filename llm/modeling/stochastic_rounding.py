@@ -1,7 +1,7 @@
 """Stochastic rounding from fp32 to 16 bits.
 
-A tuned weight often lies closer to where it started than to any other 16-bit number, so rounding
-to the nearest undoes the tuning. Rounding up with the chance that makes the mean right keeps it.
+A tuned weight is often closer to its starting value than to any other 16-bit number, so rounding to
+the nearest would undo the tuning. Rounding up or down at random, without bias, keeps it on average.
 """
 
 import zlib
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from llm.modeling.precision import dtype_name
 
-# The share of a tuning that saving may lose before it takes a wider dtype.
+# If rounding would lose more than this share of the weights' change, a wider dtype is saved.
 MAX_LOST_SHARE = 0.05
 # The bits of fp32's significand that each dtype lacks.
 _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
@@ -27,7 +27,7 @@ def round_stochastically(
 ) -> Tensor:
     """Rounds finite fp32 numbers. One that `dtype` can hold stays as it is.
 
-    `exact` may be the piece at `offsets` of a weight of `shape`. The result depends on `seed` and
+    `exact` may be the shard at `offsets` of a weight of `shape`. The result depends on `seed` and
     on each number's place in the whole weight, so it is the same on every device and in any layout.
     """
     if dtype not in _DROPPED_BITS:
@@ -47,7 +47,7 @@ def round_stochastically(
 
 def wider_dtype_warning(source: torch.dtype, dtype: torch.dtype, weights: int, lost: str) -> str:
     return (
-        f"In {dtype_name(source)}, over {MAX_LOST_SHARE:.0%} of the {lost} would be lost, so the model "
-        f"is saved in {dtype_name(dtype)} ({weights * dtype.itemsize / 2**30:.1f} GiB). Serve it "
-        f"in {dtype_name(dtype)} too."
+        f"In {dtype_name(source)}, over {MAX_LOST_SHARE:.0%} of the {lost} would be lost, so "
+        f"the model is saved in {dtype_name(dtype)} ({weights * dtype.itemsize / 2**30:.1f} GiB). "
+        f"Serve it in {dtype_name(dtype)} too."
     )

@@ -21,7 +21,7 @@ def unwrap_peft(model: Any) -> Any:
 
 
 def all_modules(model: nn.Module) -> list[Any]:
-    """`modules()` in another order, without building names: each step needs them several times."""
+    """A faster `modules()`, in another order. Each training step calls it several times."""
     modules: list[Any] = [model]
     for module in modules:
         modules += [child for child in module._modules.values() if child is not None]
@@ -29,18 +29,20 @@ def all_modules(model: nn.Module) -> list[Any]:
 
 
 def all_weights(model: nn.Module) -> list[Tensor]:
-    """Likewise, for `parameters()`."""
+    """A faster `parameters()`, in another order."""
     found = {id(w): w for module in all_modules(model) for w in module._parameters.values()}
     return [weight for weight in found.values() if weight is not None]
 
 
 def decoder_layers(model: Any, purpose: str) -> nn.ModuleList:
+    """`purpose` is the argument that needs the layers, for the error message."""
     count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
     for module in model.get_decoder().modules():
         if isinstance(module, nn.ModuleList) and len(module) == count:
             return module
     raise InputError(
-        f"{purpose}: this {model.config.model_type} model has no plain list of layers. Remove it."
+        f"{purpose}: this {model.config.model_type} model has no plain list of layers. "
+        "Remove the key."
     )
 
 
@@ -49,7 +51,7 @@ def attention_of(layer: nn.Module) -> nn.Module | None:
 
 
 def decoder_linears(model: Any) -> dict[str, Any]:
-    """The decoder's linear layers by name, without the output head, and MoE routers and experts."""
+    """The decoder's linear layers by name, except the output head, MoE routers and experts."""
     inside = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
     inside -= {part for each in inside if isinstance(each, Experts) for part in each.modules()}
     return {
@@ -60,7 +62,7 @@ def decoder_linears(model: Any) -> dict[str, Any]:
 
 
 def expert_weights(model: Any) -> dict[str, nn.Parameter]:
-    """An MoE's experts are 3-D parameters, a matrix for each, and no linear layers."""
+    """An MoE's fused experts by name. They are 3-D parameters, and not linear layers."""
     return {name: p for name, p in model.named_parameters() if ".experts." in name and p.ndim == 3}
 
 
@@ -75,7 +77,7 @@ def max_positions(config: Any) -> int | None:
 
 
 def rope_rescaling_length(config: Any) -> int | None:
-    """Where the rotary embedding starts to depend on a batch's longest text, if it ever does."""
+    """The length past which RoPE depends on the batch's longest sequence, if there is one."""
     rope = getattr(config, "rope_parameters", None) or {}
     for each in (rope, *(value for value in rope.values() if isinstance(value, dict))):
         if each.get("rope_type") == "longrope":
@@ -95,6 +97,12 @@ def embedding_and_head_names(model: Any) -> tuple[str, str]:
     return name_of(model, embedding), name_of(model, head)
 
 
+def eos_token_ids(generation_config: Any) -> list[int]:
+    """The config's `eos_token_id`, which may be one token, a list or None, as a list."""
+    ids = generation_config.eos_token_id
+    return [ids] if isinstance(ids, int) else list(ids or ())
+
+
 def is_tied(model: Any) -> bool:
     return model.get_input_embeddings().weight is model.get_output_embeddings().weight
 
@@ -108,7 +116,7 @@ def leaf_name(name: str) -> str:
 
 
 def matches_target(name: str, target: str) -> bool:
-    """PEFT's rule for a target: it is the name's last parts."""
+    """PEFT's rule: a target matches a module whose dotted name ends with it."""
     return f".{name}".endswith(f".{target}")
 
 

@@ -11,7 +11,7 @@ from peft.tuners.lora import LoraLayer
 
 from llm.arguments import ModelArgument, TrainingArguments
 from llm.errors import Faults
-from llm.families.spec import ModelSpec
+from llm.families import ModelSpec
 from llm.families.table import model_types, spec_of
 from llm.modeling import structure
 from llm.modeling.loading.builder import origin_of
@@ -21,7 +21,7 @@ from llm.modeling.tuners.qlora import QuantizedLinear
 
 
 class ParallelPlan:
-    """Building one refuses a model that cannot be divided so."""
+    """How a model is split over the ranks. Building one refuses a layout that does not fit."""
 
     def __init__(self, model: Any, args: TrainingArguments) -> None:
         self.model, self.args, self.parallel_dims = model, args, args.parallel_dims
@@ -30,7 +30,7 @@ class ParallelPlan:
         self.spec = spec_of(self.core.config) or ModelSpec()
         self.sequence_parallel = self.parallel_dims.tensor > 1 and self.model_args.sequence_parallel
         self.virtual = self.model_args.virtual_pp_degree if self.parallel_dims.pipeline > 1 else 1
-        # Runs of layers, in order. Chunk n is on stage n % stages.
+        # The layers of each pipeline chunk, in order. Chunk n is on pipeline rank n % ranks.
         self.chunks: list[range] = []
         if self.parallel_dims.splits_model:
             layers = len(structure.decoder_layers(self.core, self.parallel_dims.cause or ""))
@@ -53,11 +53,12 @@ class ParallelPlan:
         return runner
 
     def describe(self) -> Iterator[str]:
-        yield self.parallel_dims.describe() + "; sequence parallel" * self.sequence_parallel
-        for stage in range(self.parallel_dims.pipeline) if len(self.chunks) > 1 else ():
-            runs = (f"{chunk[0]}-{chunk[-1]}" for chunk in self.chunks_on(stage).values())
-            yield f"stage {stage}: layers {', '.join(runs)}"
+        suffix = "; sequence parallel" if self.sequence_parallel else ""
+        yield self.parallel_dims.describe() + suffix
         if (stages := self.parallel_dims.pipeline) > 1:
+            for stage in range(stages):
+                runs = (f"{chunk[0]}-{chunk[-1]}" for chunk in self.chunks_on(stage).values())
+                yield f"stage {stage}: layers {', '.join(runs)}"
             count = self.args.gradient_accumulation_steps
             slots = (count + -count % stages) * self.virtual + stages - 1
             idle = 1 - count * self.virtual / slots
@@ -75,15 +76,13 @@ class ParallelPlan:
         return None if is_whole or self.parallel_dims.tensor == 1 else dim
 
     def is_partial(self, name: str) -> bool:
-        """Whether each tensor rank has this whole weight, but only a term of its gradient."""
-        is_inside = structure.is_inside_module(name, "self_attn") or structure.is_inside_module(
-            name, "mlp"
-        )
+        """Whether each tensor rank has this whole weight, but only part of its gradient's sum."""
+        is_inside = not {"self_attn", "mlp"}.isdisjoint(name.split("."))
         is_whole = self.parallel_dims.tensor > 1 and self.split_dim(name) is None
         return is_whole and (is_inside or self.sequence_parallel)
 
     def modules_of(self, chunk: int) -> list[Any]:
-        """All that a chunk computes with."""
+        """The modules that a pipeline chunk runs."""
         if len(self.chunks) == 1:
             return [self.model]
         decoder = self.core.get_decoder()
@@ -122,7 +121,7 @@ class ParallelPlan:
             yield parallel_dims.refusal("layerdrop", "ranks would gather different layers")
         is_packed = any(isinstance(module, QuantizedLinear) for module in self.model.modules())
         if is_packed or origin_of(self.model).scheme:
-            yield parallel_dims.refusal("A quantized model", "packed weights are not divided")
+            yield parallel_dims.refusal("A quantized model", "quantized weights cannot be split")
         if isinstance(self.model, PeftModel) and not self._is_plain_lora():
             yield parallel_dims.refusal(
                 "This adapter", "it is more than LoRA on the decoder's layers"
@@ -132,9 +131,8 @@ class ParallelPlan:
         inside = set(structure.decoder_layers(self.core, "").modules())
         adapted = [module for module in self.model.modules() if isinstance(module, LoraLayer)]
         trained = (name for name, weight in self.model.named_parameters() if weight.requires_grad)
-        if (
-            self.parallel_dims.tensor * self.parallel_dims.pipeline == 1
-        ):  # sharding takes single rows too
+        # Sharding alone also supports trained embedding rows.
+        if self.parallel_dims.tensor * self.parallel_dims.pipeline == 1:
             trained = (name for name in trained if ".trainable_tokens_delta." not in name)
         return (
             self.model.peft_type == "LORA"

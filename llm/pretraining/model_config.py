@@ -13,7 +13,7 @@ from llm.arguments.commands.preprocess import NO_TOKENIZER
 from llm.arguments.commands.pretrain import PretrainConfig
 from llm.arguments.paths import resolve_path
 from llm.errors import Faults, InputError
-from llm.families.spec import ModelSpec
+from llm.families import ModelSpec
 from llm.families.table import ATTENTION_DROPOUT_KEYS, spec_of
 from llm.modeling.loading import pretrained
 from llm.modeling.loading.deferred import WeightSource

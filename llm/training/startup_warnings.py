@@ -9,8 +9,7 @@ from peft import PeftModel
 from llm.arguments.base import warn_unused
 from llm.arguments.methods import unused_in_run
 from llm.data.stream import Stream
-from llm.families.spec import ModelSpec
-from llm.families.table import spec_of
+from llm.families import ModelSpec, spec_of
 from llm.modeling.devices import device_counts
 from llm.modeling.structure import expert_weights, unwrap_peft
 from llm.modeling.tuners.lora import why_not_experts

@@ -13,6 +13,7 @@ from llm.data import Examples
 from llm.data.chat.templates import replaced_end, save_replaced_end, stop_tokens
 from llm.data.stream import Stream
 from llm.errors import InputError
+from llm.modeling.structure import eos_token_ids
 from llm.modeling.tuners.token_rows import TokenRows
 
 # Stored in checkpoints. Those of version 0.1, and their successors, have no value for it.
@@ -83,8 +84,7 @@ def _diagnose(
     added = rows.frozen(sorted(tokenizer.added_tokens_decoder))
     if not (supervised := _supervised(train.head if isinstance(train, Stream) else train, added)):
         return end, []
-    stops, known = stop_tokens(tokenizer), rows.core.generation_config.eos_token_id
-    stops += known if isinstance(known, list) else [] if known is None else [known]
+    stops = stop_tokens(tokenizer) + eos_token_ids(rows.core.generation_config)
     untrained = rows.untrained(sorted({*supervised, *stops}))
     trained_stops = [token for token in stops[1:] if token not in untrained]
     lacking = [token for token in supervised if token in untrained]

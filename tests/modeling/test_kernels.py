@@ -6,12 +6,13 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from llm.arguments import DataArgument, GenerateArgument
+from llm.arguments import DataArgument, GenerateArgument, ModelArgument
 from llm.data.chat.prompts import Prompt
+from llm.families import ModelSpec
 from llm.inference import Predictor
 from llm.modeling import precision
 from llm.modeling.attention import segments, varlen
-from llm.modeling.fusions.linear import fused_lora_forward
+from llm.modeling.fusions.linear import FusedLora
 from llm.modeling.ops.portable import TORCH_OPS
 from llm.modeling.precision import Precision
 from tests.inference.test_engine import ENDS, MODELS, PLAIN, PROMPTS, stock_reply
@@ -138,7 +139,10 @@ def test_fused_lora_with_dropout_equals_peft():
         output = forward(x)
         return output, *torch.autograd.grad(output, inputs, slope)
 
-    torch.testing.assert_close(outcome(fused_lora_forward(layer, TORCH_OPS)), outcome(layer))
+    torch.testing.assert_close(
+        outcome(FusedLora(ModelSpec(), ModelArgument(), TORCH_OPS).build(layer)[layer]),
+        outcome(layer),
+    )
 
 
 def test_the_fused_gate_leaves_a_hook_its_say(tmp_path):

@@ -1,0 +1,1 @@
+"""Attention over flat batches, whose tokens are divided into segments."""

@@ -1,6 +1,7 @@
-"""Attention over a flat batch: a token sees its ancestors and its own segment's past.
+"""Attention over a flat batch: a token attends to its segment's ancestors, and to its own past.
 
-The layout arrives as a forward argument, so a recomputed layer sees the one that it saw before.
+The layout arrives as a forward argument, so under gradient checkpointing a recomputed layer gets
+the same layout as the first time.
 """
 
 import functools
@@ -39,7 +40,11 @@ def segment_attention(
     softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """transformers' attention interface: [1, heads, tokens, size] to [1, tokens, heads, size]."""
+    """Implements transformers' attention interface, from [1, heads, tokens, head size].
+
+    Returns [1, tokens, heads, head size]. The keyword arguments up to `recompute` are ours, and
+    the model passes them through from its own forward call. The rest are the model's.
+    """
     # Under autocast, the rotary embedding may have left queries and keys in fp32.
     dtype = compute_dtype(value)
     query, key, value = (x.squeeze(0).transpose(0, 1).to(dtype) for x in (query, key, value))
@@ -79,9 +84,9 @@ def portable_attention(
     dropout: float = 0.0,
     softcap: float | None = None,
 ) -> Tensor:
-    """Attends on [tokens, heads, size], with any prefix's and stem's keys and values first.
+    """Attends on [tokens, heads, size]. The keys and values of any prefix come first.
 
-    It takes a segment at a time, because one block-diagonal mask pays for the whole square.
+    It runs one segment at a time, because one block-diagonal mask would cost the full square.
     """
     if query.device.type != "cpu" or softcap is not None:
         # Only the CPU's kernel takes grouped heads together with a mask or fp32.
@@ -111,7 +116,7 @@ def _attend(
     dropout: float,
     softcap: float | None,
 ) -> Tensor:
-    """Causal attention, where the queries belong to the last of the keys."""
+    """Causal attention, where the queries are aligned with the last keys."""
     length, past = len(query), len(key) - len(query)
     windowed = window is not None and window < len(key)
     mask = None
@@ -120,7 +125,7 @@ def _attend(
         if window is not None:
             mask = mask.triu(past - window + 1)
     elif past:
-        # A few idle queries make it square, and the causal kernel skips half of a square.
+        # Padding the queries to a square allows the causal kernel, which skips half the work.
         query = F.pad(query, (0, 0, 0, 0, past, 0))
 
     q, k, v = (x.transpose(0, 1).unsqueeze(0) for x in (query, key, value))
@@ -143,7 +148,7 @@ def softcapped_attention_weights(
 
 
 def why_not_varlen(device: torch.device, dtype: torch.dtype, head_size: int) -> str | None:
-    """Tries the variable-length kernel against the portable path. Returns what is wrong, if any."""
+    """Compares the variable-length kernel with the portable path. Returns the problem, if any."""
     if dtype == torch.float32:
         return "it needs bf16 or fp16"
     layout = Layout()

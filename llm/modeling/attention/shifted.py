@@ -1,4 +1,4 @@
-"""LongLoRA's shifted sparse attention: tokens attend within groups, which half the heads offset."""
+"""LongLoRA's shifted sparse attention: attention within groups, shifted for half the heads."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -15,7 +15,7 @@ def shifted_attention(
     attend: Attend, group: int, query: Tensor, key: Tensor, value: Tensor, layout: Layout
 ) -> Tensor:
     """Attends on [tokens, heads, size]. Each segment must be one whole example."""
-    if key.shape[1] % 2:  # the halves would part in the middle of one key head's queries
+    if key.shape[1] % 2:  # the two halves of the query heads would share a key head
         copies = query.shape[1] // key.shape[1]
         key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
     halves = [x.split([x.shape[1] // 2, -(-x.shape[1] // 2)], 1) for x in (query, key, value)]
@@ -28,7 +28,7 @@ def shifted_attention(
 
 
 def _grouped(layout: Layout, group: int, first: int) -> Layout:
-    """Each example in groups. They do not wrap around, which would show a token its future."""
+    """Cuts each example into groups. Wrapping around would let a token attend to its future."""
     if (key := ("groups", group, first)) not in layout.kernel_cache:
         layout.kernel_cache[key] = groups = Layout()
         for segment in layout.segments:

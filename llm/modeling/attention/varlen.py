@@ -13,18 +13,20 @@ from llm.data.batching.layout import Layout
 
 @dataclass(frozen=True)
 class VarlenPlan:
+    """FlashAttention's description of a layout. It is built once for all layers."""
+
     cu_seqlens_q: Tensor
     cu_seqlens_k: Tensor
     max_seqlen_q: int
     max_seqlen_k: int
-    # Each segment's keys, its ancestors' first. None where no segment has a parent.
+    # Gathers each segment's keys, with its ancestors' first. None if no segment has an ancestor.
     key_indices: Tensor | None
 
 
 def varlen_attention(
     query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, window: int | None
 ) -> Tensor:
-    """Attends on [tokens, heads, size], with any prefix's and stem's keys and values first.
+    """Attends on [tokens, heads, size], with the keys and values of any prefix first.
 
     Ancestors' keys are copied in front of each child's own, and the kernel aligns its causal mask
     to the last key. Merging two partial attentions would save the copy, but the kernel's backward

@@ -1,8 +1,8 @@
-"""One autograd node for a LoRA layer, for layers that read one input, and for an MLP's end."""
+"""Kernels for linear layers: fused LoRA, the gated MLP, and layers that read one input."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 import torch
 from peft.tuners import adalora, lora
@@ -10,13 +10,13 @@ from peft.tuners.lora.variants import DoraLinearVariant
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from llm.modeling.fusions.kernel import Forwards, Kernel
 from llm.modeling.ops.lora_matmul import Gate, LoraUpdate, Projection, project
 from llm.modeling.ops.portable import Activation, TorchOps
 from llm.modeling.precision import compute_dtype
 from llm.modeling.tuners.qlora import QuantizedLinear
+from quantization.experts import is_fused_experts
 from quantization.input_sites import weight_matrix
-
-Forwards = dict[nn.Module, Callable[..., Tensor]]
 
 _GATED = {"gate_proj", "up_proj", "down_proj", "act_fn"}
 _ACTIVATIONS: dict[str, Activation] = {
@@ -27,10 +27,10 @@ _ACTIVATIONS: dict[str, Activation] = {
 
 
 class _Linear:
-    """A linear layer with any adapter, and its parts looked up once.
+    """A linear layer with its adapter, if it has one. The submodules are looked up only once.
 
-    On a GPU, a small model's step lasts as long as its Python does, and `nn.Module`'s attributes
-    are slow. Weights are still read at each call, since sharding swaps them.
+    On a GPU, Python bounds the speed of a small model, and `nn.Module`'s attribute lookup is slow.
+    The weights are still read at each call, because sharding replaces them.
     """
 
     def __init__(self, layer: Any) -> None:
@@ -41,7 +41,7 @@ class _Linear:
             self.down, self.up = layer.lora_A[self.adapter], layer.lora_B[self.adapter]
 
     def is_ready(self) -> bool:
-        """An adapter may be switched off, or its base thawed, in the middle of a run."""
+        """Whether it can still be fused. A run may disable the adapter or unfreeze the base."""
         if self.adapter is None:
             return True
         layer = self.layer
@@ -73,72 +73,150 @@ class _Linear:
         return Projection(self.weight, self.base.bias, self.update(), self.trained())
 
 
-def fused_lora_forward(layer: Any, kernels: TorchOps) -> Callable[..., Tensor] | None:
-    """The forward to give this PEFT layer, or None where it is more than LoRA, AdaLoRA or DoRA."""
-    if not _is_plain_lora(layer, or_dora=True):
-        return None
-    if layer.lora_variant:
-        return functools.partial(_dora, _Linear(layer), kernels)
-    return functools.partial(_lora, _Linear(layer), kernels, _drops(layer))
+class FusedLora(Kernel):
+    """A LoRA, AdaLoRA or DoRA layer as one autograd node."""
+
+    switch = "use_quick_lora"
+    NOT_PLAIN = "some layers are not plain LoRA"
+
+    def handles(self, module: Any) -> bool:
+        return isinstance(module, lora.LoraLayer) and not isinstance(module, lora.ParamWrapper)
+
+    def why_not(self, module: Any) -> str | None:
+        if getattr(module, "is_simulated", False):
+            return "do_qat rounds the merged weights"
+        return None if _is_plain_lora(module, or_dora=True) else self.NOT_PLAIN
+
+    def build(self, module: Any) -> Forwards:
+        if module.lora_variant:
+            return {module: functools.partial(_dora, _Linear(module), self.ops)}
+        return {module: functools.partial(_lora, _Linear(module), self.ops, _has_dropout(module))}
 
 
-def gated_forward(mlp: Any, kernels: TorchOps) -> Callable[..., Tensor] | None:
-    """The forward to give a gated MLP, with which it keeps two wide tensors in place of four."""
-    if {name for name, _ in mlp.named_children()} != _GATED:
-        return None
-    last = mlp.down_proj
-    is_known = (_is_plain(last) or _is_plain_lora(last)) and not _drops(last)
-    activation = _ACTIVATIONS.get(type(mlp.act_fn).__name__)
-    is_stock = type(mlp).forward.__module__.startswith("transformers.")
-    if not (is_known and activation and is_stock):
-        return None
-    return functools.partial(_gated, mlp, _Linear(last), activation, kernels)
+class GatedMlp(Kernel):
+    """Fuses the gate into `down_proj`, so that an MLP saves two wide tensors instead of four."""
+
+    @staticmethod
+    def has_layout(module: Any) -> bool:
+        return {name for name, _ in module.named_children()} == _GATED
+
+    def handles(self, module: Any) -> bool:
+        return "gated_mlp" in self.spec.fusions and self.has_layout(module)
+
+    def why_not(self, module: Any) -> str | None:
+        is_stock = type(module).forward.__module__.startswith("transformers.")
+        if not is_stock or not _activation_of(module):
+            return "its forward function or its activation is not the usual one"
+        return super().why_not(module) or _why_not_one_node([module.down_proj])
+
+    def build(self, module: Any) -> Forwards:
+        down = _Linear(module.down_proj)
+        return {module: functools.partial(_gated, module, down, _activation_of(module), self.ops)}
 
 
-def why_not_joined(layers: Sequence[Any]) -> str | None:
-    """Why layers that read one input cannot be one autograd node, if they cannot."""
+class AutocastExperts(Kernel):
+    """Runs an MoE's experts in the compute dtype. Autocast would leave them in fp32."""
+
+    def handles(self, module: Any) -> bool:
+        return is_fused_experts(module)
+
+    def build(self, module: Any) -> Forwards:
+        return {module: functools.partial(_with_cast_weights, module)}
+
+
+class _JoinedLinears(Kernel):
+    """Linear layers that read one input, as one autograd node.
+
+    They always share the input's cast and LoRA's first matrix multiplication. If the user sets the
+    switch, their base weights are concatenated too.
+    """
+
+    switch: ClassVar[str]
+    names: ClassVar[tuple[str, ...]]
+    # The names of layers that a family has built as one matrix already.
+    joined_names: ClassVar[tuple[str, ...]]
+
+    def handles(self, module: Any) -> bool:
+        return len(self._layers(module)) > 1 or any(hasattr(module, n) for n in self.joined_names)
+
+    def why_not(self, module: Any) -> str | None:
+        return _why_not_one_node(self._layers(module))
+
+    def why_unfused(self, reasons: Mapping[Any, str | None]) -> str | None:
+        if any(map(self._layers, reasons)) and not getattr(self.args, self.switch):
+            return "it was not asked for"
+        return super().why_unfused(reasons)
+
+    def build(self, module: Any) -> Forwards:
+        """The first layer to be called computes all outputs, and the others fetch theirs."""
+        layers, joins_weights = self._layers(module), getattr(self.args, self.switch)
+        linears, ops = [_Linear(layer) for layer in layers], self.ops
+        if not (joins_weights or any(each.adapter or each.trained() for each in linears)):
+            return {}
+        compute = _as_one_matrix if joins_weights else _side_by_side
+        waiting: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+
+        def forward(layer: Any, x: Tensor) -> Tensor:
+            if layer not in waiting or waiting[layer][0] is not x:
+                if not all(each.is_ready() for each in linears):
+                    return type(layer).forward(layer, x)
+                outputs = compute(linears, ops, x)
+                waiting.update((each, (x, y)) for each, y in zip(layers, outputs, strict=True))
+            return waiting.pop(layer)[1]
+
+        return {layer: functools.partial(forward, layer) for layer in layers}
+
+    def _layers(self, module: Any) -> list[Any]:
+        return [layer for name in self.names if (layer := module._modules.get(name)) is not None]
+
+
+class JoinedQkv(_JoinedLinears):
+    switch, names = "fuse_attention_qkv", ("q_proj", "k_proj", "v_proj")
+    joined_names = ("qkv_proj", "c_attn", "query_key_value")
+
+
+class JoinedGateUp(_JoinedLinears):
+    switch, names = "fuse_attention_ffn", ("gate_proj", "up_proj")
+    joined_names = ("gate_up_proj",)
+
+
+def _why_not_one_node(layers: Sequence[Any]) -> str | None:
     if not all(_is_plain(layer) or _is_plain_lora(layer) for layer in layers):
-        return "the layers are more than linear layers with plain LoRA"
+        return "the layers are not plain linear layers, with or without plain LoRA"
     if len({_is_frozen(_base(layer)) for layer in layers}) > 1:
         return "only some of the layers are trained"
-    if any(map(_drops, layers)):
+    if any(map(_has_dropout, layers)):
         return "under lora_dropout, each layer has an input of its own"
     return None
 
 
-def joined_forwards(layers: Sequence[Any], kernels: TorchOps, joins_weights: bool) -> Forwards:
-    """The first of these layers to be called computes all outputs, and the rest fetch theirs.
-
-    They share the input's cast and LoRA's first product, and with `joins_weights` the base's too.
-    """
-    linears = [_Linear(layer) for layer in layers]
-    if not (joins_weights or any(each.adapter or each.trained() for each in linears)):
-        return {}
-    compute = _as_one_matrix if joins_weights else _side_by_side
-    waiting: dict[nn.Module, tuple[Tensor, Tensor]] = {}
-
-    def forward(layer: Any, x: Tensor) -> Tensor:
-        if layer not in waiting or waiting[layer][0] is not x:
-            if not all(each.is_ready() for each in linears):
-                return type(layer).forward(layer, x)
-            outputs = compute(linears, kernels, x)
-            waiting.update((each, (x, y)) for each, y in zip(layers, outputs, strict=True))
-        return waiting.pop(layer)[1]
-
-    return {layer: functools.partial(forward, layer) for layer in layers}
+def _activation_of(mlp: Any) -> Any:
+    return _ACTIVATIONS.get(type(mlp.act_fn).__name__)
 
 
-def _lora(linear: _Linear, kernels: TorchOps, drops: bool, x: Tensor) -> Tensor:
+def _with_cast_weights(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    weights = module.named_parameters(recurse=False)
+    # Only in training, because generation would copy all experts for each token.
+    cast = {name: weight.to(compute_dtype(weight)) for name, weight in weights if module.training}
+    vars(module).update(cast)
+    try:
+        return type(module).forward(module, *args, **kwargs)
+    finally:
+        for name in cast:
+            del vars(module)[name]
+
+
+def _lora(linear: _Linear, ops: TorchOps, drops: bool, x: Tensor) -> Tensor:
     layer, dropped = linear.layer, None
     if not linear.is_ready():
         return type(layer).forward(layer, x)
     if drops and layer.training:
         x = x.to(compute_dtype(x))
         dropped = layer.lora_dropout[linear.adapter](x)
-    return project(x, [linear.projection()], kernels, dropped=dropped)[0]
+    return project(x, [linear.projection()], ops, dropped=dropped)[0]
 
 
-def _dora(linear: _Linear, kernels: TorchOps, x: Tensor) -> Tensor:
+def _dora(linear: _Linear, ops: TorchOps, x: Tensor) -> Tensor:
     layer, update, bias = linear.layer, linear.update(), linear.base.bias
     if not (update and linear.is_ready()):
         return type(layer).forward(layer, x)
@@ -146,29 +224,29 @@ def _dora(linear: _Linear, kernels: TorchOps, x: Tensor) -> Tensor:
     with torch.no_grad():  # DoRA takes no gradient through the rows' norms
         weight = linear.weight(update.up.dtype)
         merged = torch.addmm(weight, update.up, update.down, alpha=update.scale)
-    (output,) = project(x, [Projection(linear.weight, None, update)], kernels)
+    (output,) = project(x, [Projection(linear.weight, None, update)], ops)
     ratio = lengths.weight / torch.linalg.vector_norm(merged, dim=1, dtype=torch.float32)
-    # As a sum, since 16 bits would round a ratio so near to 1.
+    # Written as a sum, because 16 bits would round away a ratio so close to 1.
     output = torch.addcmul(output, output, (ratio - 1).to(output.dtype))
     return output if bias is None else output.add_(bias)
 
 
-def _gated(mlp: Any, last: _Linear, activation: Activation, kernels: TorchOps, x: Tensor) -> Tensor:
+def _gated(mlp: Any, last: _Linear, activation: Activation, ops: TorchOps, x: Tensor) -> Tensor:
     is_hooked = _has_hooks(last.layer) or _has_hooks(mlp.act_fn)
     if is_hooked or not (torch.is_grad_enabled() and last.is_ready()):
         return type(mlp).forward(mlp, x)
     gate = Gate(activation, mlp.gate_proj(x))
-    return project(mlp.up_proj(x), [last.projection()], kernels, gate)[0]
+    return project(mlp.up_proj(x), [last.projection()], ops, gate)[0]
 
 
-def _side_by_side(linears: Sequence[_Linear], kernels: TorchOps, x: Tensor) -> Sequence[Tensor]:
+def _side_by_side(linears: Sequence[_Linear], ops: TorchOps, x: Tensor) -> Sequence[Tensor]:
     projections = [each.projection() for each in linears]
     if len({each.update.scale for each in projections if each.update}) > 1:
-        return [project(x, [each], kernels)[0] for each in projections]
-    return project(x, projections, kernels)
+        return [project(x, [each], ops)[0] for each in projections]
+    return project(x, projections, ops)
 
 
-def _as_one_matrix(linears: Sequence[_Linear], kernels: TorchOps, x: Tensor) -> Sequence[Tensor]:
+def _as_one_matrix(linears: Sequence[_Linear], ops: TorchOps, x: Tensor) -> Sequence[Tensor]:
     bases = [each.base for each in linears]
 
     def weight(dtype: torch.dtype) -> Tensor:
@@ -185,7 +263,7 @@ def _as_one_matrix(linears: Sequence[_Linear], kernels: TorchOps, x: Tensor) -> 
         ]
         update = LoraUpdate(torch.cat([each.down for each in adapted]), torch.block_diag(*ups), 1.0)
     trained = [base.weight for base in bases] if any(each.trained() for each in linears) else []
-    (output,) = project(x, [Projection(weight, bias, update, trained)], kernels)
+    (output,) = project(x, [Projection(weight, bias, update, trained)], ops)
     return output.split([base.out_features for base in bases], -1)
 
 
@@ -207,9 +285,9 @@ def _has_hooks(module: Any) -> bool:
 def _is_plain_lora(layer: Any, or_dora: bool = False) -> bool:
     if type(layer) not in (lora.Linear, adalora.SVDLinear) or "forward" in vars(layer):
         return False
-    # Under dropout, DoRA needs a second product with the base.
+    # With dropout, DoRA needs a second multiplication by the base weight.
     kinds = [type(variant) for variant in layer.lora_variant.values()]
-    is_dora = or_dora and kinds == [DoraLinearVariant] and not _drops(layer)
+    is_dora = or_dora and kinds == [DoraLinearVariant] and not _has_dropout(layer)
     if len(layer.lora_A) != 1 or (kinds and not is_dora):
         return False
     factors = [*layer.lora_A.children(), *layer.lora_B.children()]
@@ -217,7 +295,7 @@ def _is_plain_lora(layer: Any, or_dora: bool = False) -> bool:
     return are_plain and _is_plain(layer.base_layer) and _is_frozen(layer.base_layer)
 
 
-def _drops(layer: Any) -> bool:
+def _has_dropout(layer: Any) -> bool:
     return any(isinstance(part, nn.Dropout) for part in layer.modules())
 
 

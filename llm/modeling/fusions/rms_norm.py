@@ -1,23 +1,27 @@
 """RMS norm as one autograd node, which saves only its input for the backward pass."""
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from llm.modeling.fusions.kernel import Forwards, Kernel
 
-def fused_norm_forward(module: nn.Module, offset: float) -> Callable[..., Tensor] | None:
-    """The forward to give one of transformers' RMS norms, or None for any other module."""
-    kind = type(module)
-    if not (kind.__name__.endswith("RMSNorm") and kind.__module__.startswith("transformers.")):
-        return None
-    epsilon = getattr(module, "variance_epsilon", getattr(module, "eps", None))
-    if epsilon is None or type(module.weight) is not nn.Parameter:
-        return None
-    return functools.partial(_forward, module, offset, epsilon)
+
+class FusedRmsNorm(Kernel):
+    switch = "use_fused_rms_norm"
+
+    def handles(self, module: Any) -> bool:
+        kind = type(module)
+        is_norm = kind.__name__.endswith("RMSNorm") and kind.__module__.startswith("transformers.")
+        has_weight = type(getattr(module, "weight", None)) is nn.Parameter
+        return "rms_norm" in self.spec.fusions and is_norm and has_weight
+
+    def build(self, module: Any) -> Forwards:
+        epsilon = module.eps if hasattr(module, "eps") else module.variance_epsilon
+        return {module: functools.partial(_forward, module, self.spec.norm_offset, epsilon)}
 
 
 def _forward(module: Any, offset: float, epsilon: float, x: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """A repository on AI Studio, through its SDK.
 
-The SDK prints most failures and carries on, so each transfer is judged by what it left behind.
+The SDK prints most failures and carries on, so we check the result of each transfer ourselves.
 """
 
 import hashlib
@@ -41,7 +41,7 @@ class Repo:
         return status == HTTPStatus.OK
 
     def is_public(self) -> bool:
-        """Whether a stranger can read it. The SDK tells that only of one that it just created."""
+        """Whether it can be read without a token. The SDK reports this only on creation."""
         return self._status(None) == HTTPStatus.OK
 
     def files(self) -> dict[str, str]:
@@ -52,7 +52,7 @@ class Repo:
 
     @contextmanager
     def cached(self) -> Iterator[tuple[Path, dict[str, str]]]:
-        """Gives its folder in the SDK's cache and its files, to one process at a time."""
+        """Locks its folder in the SDK's cache, and yields that folder and the remote files."""
         if not self.exists():
             raise HubError(f"it is not there, or is private. Check the name, and {LOGIN}")
         # The SDK's own lock makes a second process skip the file, and report success.
@@ -60,7 +60,7 @@ class Repo:
         lock.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(lock):
             files, (_, cache) = self.files(), self._cache()
-            # What the repository has dropped would still be loaded from here.
+            # A file that was deleted from the repository would still be loaded from the cache.
             for name in {entry["Path"] for entry in cache.cached_files} - files.keys():
                 cache.remove_if_exists({"path": name})
             yield Path(cache.get_root_location()).absolute(), files
@@ -89,7 +89,7 @@ class Repo:
                 )
 
     def create(self, private: bool, license: str | None) -> None:
-        # This is the request of the SDK's `create_repo`, which fills in Apache's license unasked.
+        # This is the request of the SDK's `create_repo`, which would default to Apache's license.
         fields = {"repoType": int(not private), "repoName": self.name.partition("/")[2]}
         fields |= {"modelName": self.name, "desc": ""} | ({"license": license} if license else {})
         with _muted():
@@ -139,7 +139,7 @@ class Repo:
 
 
 def cached_name(folder: Path) -> str | None:
-    """The repository of which this folder is the SDK's copy, if it is one."""
+    """The repository's name, if this folder is in the SDK's cache."""
     root = Path(_import_sdk().file_download.get_model_cache_root())
     if folder.resolve().parent.parent != root.resolve():
         return None
@@ -157,7 +157,7 @@ def _import_sdk() -> Any:
 
 @contextmanager
 def _muted() -> Iterator[io.StringIO]:
-    """Keeps the SDK's prints and logs, which quote whole replies, out of sight."""
+    """Hides the SDK's prints and logs, which quote the server's full replies."""
     root, stand_in = logging.getLogger(), logging.NullHandler()
     disabled = root.manager.disable
     # Logging to a bare root, as the SDK does, gives it a handler that repeats all our lines.

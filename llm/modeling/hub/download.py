@@ -42,19 +42,19 @@ def _locate(name: str, args: HubArgument, weights: bool) -> str:
     if not args.from_aistudio or resolve_path(name).is_dir():
         return absolute_or_hub_name(name)
     if not is_repo_id(name):
-        raise InputError(f"{name!r} is no folder here, and a name on AI Studio is owner/name.")
+        raise InputError(f"{name!r} is neither a local folder nor an AI Studio name (owner/name).")
     repo = aistudio.Repo(name, args.aistudio_token)
     try:
         with redacting_token(repo.token), repo.cached() as (folder, files):
             entry = next((file for file in _WEIGHTS if file in files), None)
-            lends_tokenizer = not weights and name == getattr(args, "tokenizer_name_or_path", None)
-            if not (entry or lends_tokenizer) and any(".pdparams" in file for file in files):
+            is_tokenizer = not weights and name == getattr(args, "tokenizer_name_or_path", None)
+            if not (entry or is_tokenizer) and any(".pdparams" in file for file in files):
                 raise _paddle(name, ".pdparams files")
             for file in filter(_TEXT.fullmatch, files):
                 repo.download(file)
             for file in _weight_files(folder, entry, files) if weights else ():
                 repo.download(file)
-                if _format(folder / file) in _PADDLE_FORMATS:  # the first shard tells
+                if _format(folder / file) in _PADDLE_FORMATS:  # no need to download the rest
                     raise _paddle(name, "safetensors in Paddle's layout")
     except HubError as error:
         raise InputError(f"Cannot download {name} from AI Studio: {error}.") from None
@@ -68,7 +68,7 @@ def _weight_files(folder: Path, entry: str | None, files: Collection[str]) -> li
         return [entry]
     shards = sorted(set(json.loads((folder / entry).read_bytes())["weight_map"].values()))
     if missing := [shard for shard in shards if shard not in files or "/" in shard]:
-        raise HubError(f"it lacks {missing[0]}, which its index names. Choose a whole model")
+        raise HubError(f"it lacks {missing[0]}, which its index names. Choose another model")
     return shards
 
 

@@ -1,4 +1,4 @@
-"""Turns whatever a hub's client raises into one short cause that holds no token."""
+"""Turns any exception from a hub's client into a short message without the access token."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

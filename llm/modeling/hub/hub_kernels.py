@@ -49,9 +49,9 @@ def use_built_in_kernels(config: Any) -> None:
 
 @contextmanager
 def refusing_downloads() -> Iterator[None]:
-    """Inside, a hub kernel counts as missing, so its caller takes its own portable code.
+    """Makes hub kernels look missing, so that their callers use their own torch code.
 
-    It has to span the first import of bitsandbytes, which PEFT makes for any LoRA adapter.
+    It has to cover the first import of bitsandbytes, which PEFT makes for any LoRA adapter.
     """
     with ExitStack() as stack:
         if not are_allowed() and importlib.util.find_spec("kernels"):

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from llm.arguments import ModelArgument
-from llm.errors import InputError, first_line
+from llm.errors import InputError
+from llm.modeling.loading.records import read_record
 from llm.modeling.structure import max_positions
 from llm.modeling.tuners.qlora import BaseQuantization
 
@@ -17,34 +18,26 @@ NAME, VERSION = "base_changes.json", 1
 
 @dataclass(frozen=True)
 class BaseChanges:
+    # How QLoRA quantized the base model. The field's name is part of the file format.
     packing: BaseQuantization | None = None
     # Keys of the model's config, as `from_pretrained` takes them.
     config: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def read(cls, file: Path | None) -> Self:
-        if file is None:
-            return cls()
-        try:
-            saved = json.loads(file.read_bytes())
-            if saved["version"] <= VERSION:
-                packing = saved["packing"] and BaseQuantization.of(
-                    ModelArgument(**saved["packing"])
-                )
-                return cls(packing, dict(saved["config"]))
-        except (ValueError, KeyError, TypeError) as error:
-            raise InputError(
-                f"{file} is damaged: {first_line(error)}. Restore it from a checkpoint of that run."
-            ) from None
-        raise InputError(f"{file} was written by a newer Sculler. Upgrade to use it.")
+        def parse(saved: Any) -> Any:
+            packing = saved["packing"] and BaseQuantization.of(ModelArgument(**saved["packing"]))
+            return cls(packing, dict(saved["config"]))
+
+        return read_record(file, VERSION, parse) if file else cls()
 
     def write(self, folder: Path) -> None:
         if self != BaseChanges():
             content = {"version": VERSION, **dataclasses.asdict(self)}
             (folder / NAME).write_text(json.dumps(content, indent=2) + "\n", "utf-8")
 
-    def under(self, args: Any) -> Self:
-        """These changes, but with the packing that the arguments name, if they name one."""
+    def overridden_by(self, args: Any) -> Self:
+        """These changes, with the quantization that the arguments set, if they set one."""
         is_named = args.is_set("weight_quantize_algo")
         return dataclasses.replace(self, packing=BaseQuantization.of(args)) if is_named else self
 
@@ -70,6 +63,6 @@ def scaled_rope_config(config: Any, args: ModelArgument) -> dict[str, Any]:
         rope["original_max_position_embeddings"] = positions
     if kind == "llama3":
         rope |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
-    # Dynamic scaling sets in at the config's length, so that must stay.
+    # Dynamic scaling starts at the config's length, so that length must not change.
     limit = positions * (1 if kind == "dynamic" else factor)
     return {"rope_parameters": rope, "max_position_embeddings": limit}

@@ -1,7 +1,7 @@
 """Which weights an adapter was trained on, and whether a model still has them.
 
-A checksum would change with a cast or a quantization, and those leave a base the same. So the
-record is a few values of each weight. They are picked as the model loads, with no second read.
+A checksum would change with a cast or with quantization, although the base model is still the same
+one. So we record a few values of each weight, sampled while the model loads.
 """
 
 import json
@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llm.errors import InputError, first_line
+from llm.errors import InputError
+from llm.modeling.loading.records import read_record
 from llm.modeling.structure import embedding_and_head_names
 from llm.weight_formats.huggingface import find_file
 
@@ -20,30 +21,23 @@ NAME, VERSION = "base_weights.json", 1
 
 Samples = dict[str, list[float]]
 
-# Part of the format. They do not depend on a weight's length, so a padded vocabulary keeps them.
+# The sampled rows are part of the file format. They stay the same if the vocabulary grows.
 _ROWS = (0, 1, 2, 3, 5, 8, 13, 21, 34, 55, 89, 144, 233, 377, 610, 987, 1597, 2584, 4181, 6765)
 _COLUMN_STRIDE = 7919
-# Above what a cast to 16 bits does: bf16's step is at most 2**-7 of a value, fp16's least 2**-24.
+# More than a cast changes: bf16 rounds by up to 2**-7 of a value, and fp16 by at least 2**-24.
 _RELATIVE_TOLERANCE, _ABSOLUTE_TOLERANCE = 0.01, 1e-7
 
 
 def read_samples(file: Path | None) -> Samples:
-    if file is None:
-        return {}
-    try:
-        saved = json.loads(file.read_bytes())
-        if saved["version"] <= VERSION:
-            return {name: list(map(float, values)) for name, values in saved["samples"].items()}
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise InputError(
-            f"{file} is damaged: {first_line(error)}. Restore it from a checkpoint of that run, or "
-            "remove it to go without the check of the base."
-        ) from None
-    raise InputError(f"{file} was written by a newer Sculler. Upgrade to use it.")
+    def parse(saved: Any) -> Samples:
+        return {name: list(map(float, values)) for name, values in saved["samples"].items()}
+
+    or_else = ", or remove it to skip the check of the base model"
+    return read_record(file, VERSION, parse, or_else) if file else {}
 
 
 class BaseWeights:
-    """Is shown a model's weights as they load. It samples them, and compares them if told to."""
+    """Samples a model's weights as they load. After `expect`, it also compares them."""
 
     def __init__(self) -> None:
         self.samples: Samples = {}
@@ -65,10 +59,10 @@ class BaseWeights:
                 f"{mismatch}{evidence}. Set model_name_or_path to the model that it was trained "
                 "on, or set allow_other_base if you mean to use it on this one."
             )
-        self.warnings.append(f"{mismatch}, and goes onto it by allow_other_base.")
+        self.warnings.append(f"{mismatch}, which is permitted by allow_other_base.")
 
     def compare_as_quantized(self, model: Any, source: str | None = None, **hub: Any) -> None:
-        """Rounding and smoothing leave only the embedding as it was.
+        """Compares only the embedding, because quantization and smoothing change the rest.
 
         Our own exports also record the float weights that they were made from.
         """
@@ -78,7 +72,7 @@ class BaseWeights:
         for name, values in made_from.items():
             self._add(name, values)
 
-    def see(self, name: str, weight: Tensor) -> None:
+    def observe(self, name: str, weight: Tensor) -> None:
         is_float = weight.is_floating_point() and weight.element_size() > 1
         has_values = weight.ndim and weight.numel() and not weight.is_meta
         if is_float and has_values and self._only in (None, name):
@@ -89,12 +83,12 @@ class BaseWeights:
 
     def observing(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         for name, weight in weights:
-            self.see(name, weight)
+            self.observe(name, weight)
             yield name, weight
 
     def observe_all(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         for name, weight in weights:
-            self.see(name, weight)
+            self.observe(name, weight)
 
     def write(self, folder: Path) -> None:
         if self.samples:

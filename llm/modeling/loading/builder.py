@@ -1,4 +1,4 @@
-"""Makes the model that the arguments describe: loaded, packed or expanded, and adapted."""
+"""Builds the model that the arguments describe: loads it, and applies the tuning method."""
 
 import copy
 import json
@@ -49,13 +49,13 @@ class ModelOrigin:
     args: ModelArgument | None
     dtype: torch.dtype
     changes: BaseChanges = field(default_factory=BaseChanges)
-    # Those that a saved adapter was trained under.
+    # The changes that a saved adapter was trained with.
     saved_changes: BaseChanges | None = None
     # How its files are quantized, if they are.
     scheme: Scheme | None = None
-    # The rounding that its training simulates, if any.
+    # The quantization that quantization-aware training simulates, if any.
     simulated: dict[str, Any] | None = None
-    # Gives its weights, if they are still on `meta`.
+    # Yields its weights, if they are still on `meta`.
     weight_source: deferred.WeightSource | None = None
     warnings: tuple[str, ...] = ()
     # Samples of an adapter's base.
@@ -79,9 +79,8 @@ def load_tokenizer(args: ModelArgument) -> Any:
     if adapter and pretrained.file_of(adapter, args, "tokenizer_config.json"):
         name = adapter
     tokenizer = pretrained.read_tokenizer(name, args)
-    if settings := saved_prompt_settings(
-        tokenizer
-    ):  # version 0.1 saved them beside the template only
+    # Version 0.1 saved these settings beside the template, and not in it.
+    if settings := saved_prompt_settings(tokenizer):
         tokenizer.chat_template = with_defaults(tokenizer.chat_template, settings)
     vocabulary.add_tokens(tokenizer, args)
     return tokenizer
@@ -90,7 +89,8 @@ def load_tokenizer(args: ModelArgument) -> Any:
 def load_model(args: ModelArgument, training: TrainingArguments) -> Any:
     """Loads the model onto its device, in its precision, and ready for its tuning method.
 
-    A model that will be divided stays on `meta`, and the trainer loads each rank's part.
+    Under sharding, tensor or pipeline parallelism, the weights stay on the `meta` device, and the
+    trainer loads each rank's part.
     """
     Faults(conflicts(args, training)).raise_any()
     if training.do_train and not args.has_adapter:
@@ -115,22 +115,24 @@ def make_model(
     config: Any = None,
     defers: bool = False,
 ) -> Any:
-    """`config` takes the place of the model's own. With `defers`, only an adapter has values."""
-    config, saved = copy.deepcopy(config) or pretrained.load_config(args), None
-    if args.adapter_field:
-        saved = SavedAdapter(args.adapter_field, args)
-    changes = (saved.changes if saved else BaseChanges()).under(args)
+    """`is_random` initializes the weights instead of loading them. `config` replaces the model's.
+
+    With `defers`, the base model's weights stay on the `meta` device, to be loaded later.
+    """
+    config = copy.deepcopy(config) or pretrained.load_config(args)
+    saved = SavedAdapter(args.adapter_field, args) if args.adapter_field else None
+    changes = (saved.changes if saved else BaseChanges()).overridden_by(args)
     scheme = pop_scheme(config)
     check_not_quantized_twice(scheme, changes.packing)
-    is_packed = bool(changes.packing or (scheme and not args.dequantize))
-    if saved and is_packed:
-        saved.check_is_additive("weight_quantize_algo" if changes.packing else "a packed base")
+    is_quantized = bool(changes.packing or (scheme and not args.dequantize))
+    if saved and is_quantized:
+        saved.check_is_additive("weight_quantize_algo" if changes.packing else "a quantized base")
     config.update(changes.config)
     config.update(rope := scaled_rope_config(config, args))
     changes = BaseChanges(changes.packing, changes.config | rope)
     source_dtype = config.dtype or torch.float32
     # Weights that will be saved again must not be rounded on their way in.
-    is_exact = args.has_adapter or is_packed or source_dtype == precision.frozen
+    is_exact = args.has_adapter or is_quantized or source_dtype == precision.frozen
     is_frozen = bool(scheme) and not is_trainable(scheme, args)
     trains_all = args.trains_all and not is_frozen
     dtype = precision.frozen if is_exact and not trains_all else precision.trainable
@@ -146,7 +148,7 @@ def make_model(
             weight_source = deferred.from_files(args, config, dtype, base)
     elif is_random:
         model = pretrained.build_random(args, config, dtype, device, changes.packing)
-        if scheme and is_packed:
+        if scheme and is_quantized:
             quantize_like(model, scheme)
     elif scheme:
         model = pretrained.load_quantized(args, config, dtype, device, scheme)
@@ -178,17 +180,15 @@ def make_model(
     if is_frozen and not args.has_adapter:
         model.requires_grad_(False)
     precision.cast(model)
-    saved_changes = saved.changes if saved else None
     model.sculler_origin = ModelOrigin(
         args,
         source_dtype,
         changes,
-        saved_changes,
-        scheme,
-        None,
-        weight_source,
-        tuple(warnings),
-        base,
+        saved_changes=saved.changes if saved else None,
+        scheme=scheme,
+        weight_source=weight_source,
+        warnings=tuple(warnings),
+        base=base,
     )
     return model
 
@@ -210,7 +210,7 @@ def megatron_tokenizer(args: ModelArgument, files: TokenizerArgument) -> Any:
 
 
 def _prepare(model: Any, args: ModelArgument, tokenizer: Any) -> Any:
-    """Applies a method to a model that has no adapter yet."""
+    """Applies the tuning method to a model that has no adapter yet."""
     rows = _fit_vocabulary(model, args, tokenizer) if args.resize_vocab else []
     if args.has_adapter:
         model = (

@@ -26,7 +26,7 @@ def fix_decoder(tokenizer: Any) -> None:
     garbled = [
         token
         for token in added
-        # One that is in the vocabulary too does stand for those bytes.
+        # A token that is also in the base vocabulary really stands for those bytes.
         if is_garbled(tokenizer, token)
         and tokenizer.backend_tokenizer.model.token_to_id(token) is None
     ]
@@ -48,7 +48,7 @@ def fix_decoder(tokenizer: Any) -> None:
 
 
 def keeps_saved_decoder(config: Any) -> bool:
-    """Beside some models, such as Qwen2, transformers insists on the family's tokenizer class."""
+    """False for models such as Qwen2, where transformers always uses the family's tokenizer."""
     backend = Tokenizer(models.BPE({"a": 0}, []))
     backend.decoder = decoders.Fuse()
     with tempfile.TemporaryDirectory() as folder:

@@ -1,4 +1,4 @@
-"""A model whose weights are still to come, a layer at a time: from its files, or at random."""
+"""Deferred loading: a model starts on the `meta` device, and gets its weights layer by layer."""
 
 import itertools
 import math
@@ -17,7 +17,8 @@ from llm.modeling.loading import pretrained
 from llm.modeling.loading.base_weights import BaseWeights
 from llm.modeling.loading.weight_reader import check_complete, take_tensor
 
-# Gives whole weights by the base model's names: those of these layers, and all outside layers.
+# Given decoder layers' numbers, yields their full weights and all weights outside the layers, by
+# the base model's names.
 WeightSource = Callable[[Collection[int]], Iterator[tuple[str, Tensor]]]
 
 
@@ -40,7 +41,7 @@ def from_files(
 def at_random(
     args: ModelArgument, config: Any, dtype: torch.dtype, device: torch.device
 ) -> WeightSource:
-    """Each layer has a seed of its own, so a model starts the same however it is divided."""
+    """Each layer has its own seed, so a model starts the same in every parallel layout."""
     seed = torch.initial_seed()
 
     @torch.no_grad()
@@ -59,11 +60,15 @@ def at_random(
                 continue
             for weight in weights.values():
                 replace_weight(weight, torch.full_like(weight, math.nan, device=device))
-            with torch.random.fork_rng([device] * (device.type != "cpu"), device_type=device.type):
+            with torch.random.fork_rng(
+                [] if device.type == "cpu" else [device], device_type=device.type
+            ):
                 torch.manual_seed(hash((seed, number)) % 2**32)
                 unit.apply(donor._init_weights) if is_layer else donor._init_weights(unit)
             if unset := [name for name, weight in weights.items() if weight.isnan().any()]:
-                raise InputError(f"transformers cannot start {unset[0]}. Set continue_training.")
+                raise InputError(
+                    f"transformers cannot initialize {unset[0]}. Set continue_training."
+                )
             yield from ((name, take_tensor(donor, name)) for name in weights)
 
     return weight_source
@@ -72,7 +77,10 @@ def at_random(
 def incoming_weights(
     model: Any, held: dict[str, Tensor], layers: Collection[int], wanted: Collection[Tensor]
 ) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """Each wanted weight's name, the weight on `meta`, and its value: one `held`, or supplied."""
+    """Yields each wanted weight's name, its `meta` parameter, and its value.
+
+    The value comes from `held` if it is there, and otherwise from the model's weight source.
+    """
     waiting = {weight: name for name, weight in model.named_parameters() if weight in wanted}
     core = structure.unwrap_peft(model)
     places = itertools.chain(core.named_parameters(remove_duplicate=False), core.named_buffers())
@@ -116,7 +124,7 @@ def move_to_meta(model: Any) -> dict[str, Tensor]:
 
 @contextmanager
 def placeholder_weights(model: Any) -> Iterator[None]:
-    """Weights on `meta` seem to be on the CPU, in no memory. So PEFT gives an adapter values."""
+    """Makes `meta` weights look like CPU weights, using no memory, so PEFT initializes adapters."""
     absent = [weight for weight in model.parameters() if weight.is_meta]
     for weight in absent:
         replace_weight(weight, torch.full((), math.nan, dtype=weight.dtype).expand(weight.shape))

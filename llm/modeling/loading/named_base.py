@@ -1,4 +1,4 @@
-"""What can be told of a base from its name, for an adapter with no record of its weights."""
+"""Identifies an adapter's base model by name, when the adapter has no samples of its weights."""
 
 import re
 from contextlib import suppress
@@ -16,7 +16,7 @@ from llm.modeling.loading.quantized import scheme_of
 
 _SAMPLED_LAYERS = 4
 _SNAPSHOT = re.compile(r"models--.+--([^/]+)/snapshots/[^/]+/?$")
-# What the names of a model's casts and quantizations add to its own.
+# Suffixes that cast or quantized copies add to a model's name.
 _FORMS = re.compile(
     r"([-_.](awq|gptq|bnb|unsloth|hf|quantized|dynamic|int\d|\dbits?|nf4|[bf][fp]\d+|w\d+a\d+))+$"
 )
@@ -31,7 +31,7 @@ def is_same_name(named: str, base: str) -> bool:
 
 
 def sample(named: str) -> Samples:
-    """Of the named model's weights, if they are on this machine. Nothing is downloaded."""
+    """Samples the named model's weights, if they are on this machine. Nothing is downloaded."""
     weights = BaseWeights()
     with suppress(InputError):
         if folder := _folder(named):

@@ -22,8 +22,7 @@ from llm.arguments import ModelArgument
 from llm.arguments.paths import resolve_path
 from llm.data.tokenizer_files import from_tiktoken
 from llm.errors import InputError, ScullerError, first_line
-from llm.families.spec import ModelSpec
-from llm.families.table import spec_of
+from llm.families import ModelSpec, spec_of
 from llm.families.unavailable import why_unavailable
 from llm.modeling.hub import hub_kernels
 from llm.modeling.hub.download import fetch, hub_options
@@ -62,7 +61,7 @@ def load_config(args: ModelArgument) -> Any:
             config.update(dict.fromkeys(keys, getattr(args, field)))
     hub_kernels.use_built_in_kernels(config)
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
-        config._attn_implementation = "eager"  # some versions' SDPA drops the cap without a word
+        config._attn_implementation = "eager"  # some versions' SDPA silently ignores the cap
     return config
 
 
@@ -131,17 +130,17 @@ def load_and_quantize(
     packing: BaseQuantization,
     base: BaseWeights,
 ) -> Any:
-    """Packs each layer as it is read, from the file's own values whatever `dtype` is."""
+    """QLoRA: quantizes each layer as it is read, from the file's values before any cast."""
     model = build_empty(args, config, dtype)
     layers, name = quantizable_layers(model, packing), model_name(args)
     for layer in layers.values():
         layer.weight.data = layer.weight.data.float()
     with explaining_load_errors("model_name_or_path", name):
-        for filled in fill_with_progress(open_weights(args), model, "Packing weights"):
+        for filled in fill_with_progress(open_weights(args), model, "Quantizing weights"):
             for key in filled:
                 if layer := layers.pop(path := key.removesuffix(".weight"), None):
                     if args.has_adapter:
-                        base.see(key, layer.weight)
+                        base.observe(key, layer.weight)
                     model.set_submodule(path, packing.pack(layer.to(device), dtype))
     return _finished(model, args, device)
 
@@ -152,7 +151,7 @@ def load_quantized(
     model = build_empty(args, config, dtype)
     with explaining_load_errors("model_name_or_path", name := model_name(args)):
         reader = QuantizedReader(fetch(name, args), scheme, **hub_options(args))
-        reader.install_in(model, packs=not args.dequantize)
+        reader.install_in(model, stays_quantized=not args.dequantize)
         for _ in fill_with_progress(reader, model, "Loading weights"):
             pass
     return _finished(model, args, device)
@@ -166,13 +165,13 @@ def open_weights(args: ModelArgument, scheme: Scheme | None = None) -> WeightRea
 
 
 def build_empty(args: ModelArgument, config: Any, dtype: torch.dtype) -> Any:
-    """Its weights are on `meta`, and its buffers are real."""
+    """A model whose weights are on `meta`, and whose buffers have values."""
     with init_empty_weights(include_buffers=False):
         return _build(args, config, dtype)
 
 
 def build_deferred(args: ModelArgument, config: Any, dtype: torch.dtype, is_random: bool) -> Any:
-    """The same, and otherwise ready."""
+    """A model on `meta` that is complete but for its weights' values."""
     model = build_empty(args, config, dtype)
     model.tie_weights()
     if not is_random and (generation := read_generation_config("model_name_or_path", args)):
@@ -231,10 +230,12 @@ def explaining_load_errors(field: str, name: str) -> Iterator[None]:
         if "trust_remote_code" in str(error):
             cause = "it comes with its own Python code. If you trust that, set trust_remote_code"
         elif resolve_path(name).is_dir():
-            cause = f"{first_line(error)}. Check that the folder holds a whole Hugging Face model"
+            cause = (
+                f"{first_line(error)}. Check that the folder holds a complete Hugging Face model"
+            )
         else:
             cause = (
-                f"it is no folder here, and the hub says: {first_line(error)}. Check the name and "
-                "the network; a gated model needs `hf auth login`"
+                f"it is not a local folder, and the hub says: {first_line(error)}. Check the "
+                "name and the network; a gated model needs `hf auth login`"
             )
         raise InputError(f"Cannot load {field} = {name!r}: {cause}.") from None

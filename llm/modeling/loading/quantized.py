@@ -27,7 +27,7 @@ def scheme_of(config: Any) -> Scheme | None:
 
 
 def pop_scheme(config: Any) -> Scheme | None:
-    """Removes it too. Otherwise transformers and PEFT would look for their own quantized layers."""
+    """Removes the scheme from the config, or transformers and PEFT would use their own layers."""
     scheme = scheme_of(config)
     vars(config).pop("quantization_config", None)
     return scheme
@@ -35,12 +35,12 @@ def pop_scheme(config: Any) -> Scheme | None:
 
 def is_trainable(scheme: Scheme | None, args: ModelArgument) -> bool:
     """Whether it loads as an ordinary float model, which can be trained and saved whole."""
-    return not scheme or (args.dequantize and not _has_steps(scheme))
+    return not scheme or (args.dequantize and not _transforms_inputs(scheme))
 
 
 def check_trainable(scheme: Scheme | None, args: ModelArgument) -> None:
     if scheme and not is_trainable(scheme, args):
-        way_out = "train the float model" if _has_steps(scheme) else "set dequantize"
+        way_out = "train the float model" if _transforms_inputs(scheme) else "set dequantize"
         raise InputError(
             f"{args.model_name_or_path} is quantized, so only an adapter can be trained on it. "
             f"Set lora, or {way_out}."
@@ -55,13 +55,13 @@ def check_not_quantized_twice(scheme: Scheme | None, packing: BaseQuantization |
 def check_mergeable(scheme: Scheme | None, name: str) -> None:
     if scheme and scheme.format == sculler.NAME:
         raise InputError(
-            f"{name} has steps that a float model has no place for. Set model_name_or_path to the "
-            "model that it was made from."
+            f"{name} transforms its layers' inputs, so it cannot become a float model. Set "
+            "model_name_or_path to the model that it was made from."
         )
 
 
 def quantize_like(model: Any, scheme: Scheme) -> None:
-    """Gives a random model, or a skeleton, the layers that such a file would."""
+    """Gives a random model, or one without weights, the layers of a file in this scheme."""
     split_experts(model)
     experts = (each for each in model.modules() if isinstance(each, Experts))
     layers = {
@@ -76,18 +76,18 @@ def quantize_like(model: Any, scheme: Scheme) -> None:
 
 
 class QuantizedReader(WeightReader):
-    """By itself it gives the weights as floats, and leaves out what is done to their inputs."""
+    """Dequantizes weights to floats. Input transforms are ignored unless `install_in` is called."""
 
     def __init__(self, source: str, scheme: Scheme, **hub: Any) -> None:
         super().__init__(source, **hub)
-        self.scheme, self.packs = scheme, False
+        self.scheme, self.stays_quantized = scheme, False
         self._modules: dict[str, str] = {}
         self._installed: set[str] = set()
 
-    def install_in(self, model: Any, packs: bool) -> None:
-        """From now on `fill` makes layers that compute as the file means them to."""
-        self.packs, mark = packs, f".{formats.FORMATS[self.scheme.format].MARK}"
-        if packs or _has_steps(self.scheme):
+    def install_in(self, model: Any, stays_quantized: bool) -> None:
+        """Makes `fill` build layers that compute exactly what the file describes."""
+        self.stays_quantized, mark = stays_quantized, f".{formats.FORMATS[self.scheme.format].MARK}"
+        if stays_quantized or _transforms_inputs(self.scheme):
             keys = (key for layer in self.layers.values() for key in layer if key.endswith(mark))
             names = {self._module(model, key.removesuffix(mark)) for key in keys}
             split_experts(model, lambda experts: f"{experts}.0.0" in names)
@@ -95,13 +95,13 @@ class QuantizedReader(WeightReader):
             self._installed = names & linears
 
     def _tensors(self, model: Any, layer: str) -> dict[str, Tensor]:
-        tensors = super()._tensors(model, layer)
+        tensors, modules = super()._tensors(model, layer), dict(model.named_modules())
         for key, stored in formats.take_layers(tensors, self.scheme).items():
             name = self._module(model, key)
             if name in self._installed:
                 self._install(model, name, stored, tensors.pop(f"{key}.bias", None))
             else:
-                is_conv = isinstance(_find(model, name), Conv1D)
+                is_conv = isinstance(modules.get(name), Conv1D)
                 values = stored.weight.values()
                 tensors[f"{key}.weight"] = values.T.contiguous() if is_conv else values
         return tensors
@@ -113,7 +113,7 @@ class QuantizedReader(WeightReader):
         # auto-gptq writes a bias of zeros for a layer that has none.
         if bias is not None and (layer.bias is not None or bias.any()):
             layer.bias = nn.Parameter(bias.to(dtype))
-        if self.packs and layer is not model.get_output_embeddings():
+        if self.stays_quantized and layer is not model.get_output_embeddings():
             layer = GridLinear(stored.weight, self.scheme.grid, layer.bias, dtype)
             model.set_submodule(name, layer)
         else:
@@ -130,12 +130,5 @@ class QuantizedReader(WeightReader):
         return self._modules.get(key) or self._modules.get(f"{model.base_model_prefix}.{key}", key)
 
 
-def _has_steps(scheme: Scheme) -> bool:
+def _transforms_inputs(scheme: Scheme) -> bool:
     return bool(scheme.activations) or scheme.format == sculler.NAME
-
-
-def _find(model: Any, name: str) -> nn.Module | None:
-    try:
-        return model.get_submodule(name)
-    except AttributeError:
-        return None

@@ -19,6 +19,7 @@ from llm.modeling.tuners.prefix_tuning import check_prefix, prefix_shape
 from llm.weight_formats.huggingface import find_file
 
 _KINDS = {"lora_path": ("LORA", "LoRA"), "prefix_path": ("PREFIX_TUNING", "prefix tuning")}
+# Initializations that leave the base model's weights unchanged.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 _REWRITING = ("layer_replication", "alora_invocation_tokens")
 
@@ -52,7 +53,7 @@ class SavedAdapter:
             self.config.prefix_projection = False
 
     def base_check(self, base: str) -> BaseWeights:
-        """Refuses the weights of `base`, as it is shown them, if the adapter records others."""
+        """An observer that refuses the weights of `base` if the adapter was trained on others."""
         weights, named = BaseWeights(), self.config.base_model_name_or_path
         samples = self._samples
         if not samples and named and not named_base.is_same_place(named, base):
@@ -68,7 +69,7 @@ class SavedAdapter:
         named = self.config.base_model_name_or_path
         if weights.is_partial and named and not named_base.is_same_name(named, base):
             yield (
-                f"{self.subject} was tuned on {named}, and goes onto {base}. Their embeddings "
+                f"{self.subject} was tuned on {named}, and is loaded onto {base}. Their embeddings "
                 "agree, and the rest cannot be compared, since one of them is quantized."
             )
 
@@ -79,7 +80,7 @@ class SavedAdapter:
         keys += [f"init_lora_weights = {start}"] if start not in _PLAIN_STARTS else []
         if keys:
             raise InputError(
-                f"{self.subject} has {keys[0]}, so it is more than a sum with the base's weights, "
+                f"{self.subject} has {keys[0]}, so it does not simply add to the base's weights, "
                 f"as {purpose} needs. Load it in PEFT, and merge or convert it there."
             )
 
@@ -93,7 +94,7 @@ class SavedAdapter:
 
     @refusing_downloads()
     def attach(self, model: Any, trainable: bool = True) -> Any:
-        """On `meta` it gives the model the adapter's shape, and checks that."""
+        """Returns the PEFT model. On the `meta` device, only the shapes are applied and checked."""
         config, expected = copy.deepcopy(self.config), {}
         config.base_model_name_or_path = model.name_or_path
         if is_prefix := config.is_prompt_learning:
@@ -129,7 +130,7 @@ class SavedAdapter:
         ):
             raise InputError(
                 f"{self.subject} does not fit this model: {len(stray)} weights are missing or "
-                f"have no place, such as {stray[0]}. Use the model that it was trained on."
+                f"unexpected, such as {stray[0]}. Use the model that it was trained on."
             )
         adapted.saves_embeddings = bool(expected and saved - expected)
         return adapted

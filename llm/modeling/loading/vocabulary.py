@@ -57,14 +57,14 @@ def _pieces(tokenizer: Any, text: str) -> list[int]:
 
 
 def grow_embeddings(model: Any, rows: int) -> None:
-    """To exactly that many, which is what `AutoPeftModel` does for an adapter's tokenizer."""
+    """Grows to exactly `rows` rows, as `AutoPeftModel` does for an adapter's tokenizer."""
     if rows > len(model.get_input_embeddings().weight):
         model.resize_token_embeddings(rows, mean_resizing=False)
 
 
 @torch.no_grad()
 def init_new_rows(model: Any, known: int, rows: int) -> None:
-    """Rows from `known` to `rows` start near the mean of those before, spare ones included."""
+    """Initializes the rows from `known` to `rows` near the mean of the known rows."""
     grow_embeddings(model, rows)
     layers = (model.get_input_embeddings(), model.get_output_embeddings())
     for weight in dict.fromkeys(weight for layer in layers for weight in layer.parameters()):

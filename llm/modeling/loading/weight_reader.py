@@ -33,7 +33,7 @@ class WeightReader:
     def fill(self, model: Any, only: Collection[str] | None = None) -> Iterator[list[str]]:
         """Puts each layer into a model on `meta`, in the model's dtypes, and yields its names.
 
-        `only` are keys of `layers`.
+        `only` limits it to these keys of `layers`.
         """
         names, mapping = list(model.state_dict()), get_model_conversion_mapping(model)
         settings = LoadStateDictConfig(
@@ -48,7 +48,7 @@ class WeightReader:
             if unfit := [name for name, *_ in report.mismatched_keys] + [*report.conversion_errors]:
                 raise InputError(
                     f"{self.source}: {unfit[0]} does not have the shape that config.json gives it. "
-                    "Check that the folder holds one whole model."
+                    "Check that the folder holds the files of one model."
                 )
             filled = present - report.missing_keys
             yield [name for name in names if name in filled]
@@ -70,5 +70,5 @@ def check_complete(source: str, missing: list[str]) -> None:
     if missing:
         raise InputError(
             f"{source} lacks {len(missing)} of the model's weights, such as {missing[0]}, which "
-            "would start at random. Use a complete causal language model."
+            "would be left random. Use a complete causal language model."
         )

@@ -1,4 +1,4 @@
-"""Launches the Triton kernels. What they do not take goes to the portable code."""
+"""Launches the Triton kernels. Inputs that they do not support go to the plain torch code."""
 
 import functools
 from typing import Any
@@ -15,7 +15,7 @@ _GATE_COLUMNS = 512
 
 
 class TritonOps(TorchOps):
-    """Triton launches on the current device, and a spread model has layers on several."""
+    """Each launch selects its tensors' device, because a model may be spread over several."""
 
     name = "triton"
     upcasts_logits = False

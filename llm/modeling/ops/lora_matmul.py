@@ -1,7 +1,7 @@
 """Linear layers that read one input, with their low-rank updates, as one autograd node.
 
-It keeps no copy of a weight. Each comes from a function, once in each pass, so it may be
-unpacked, joined or cast on the way.
+The node saves no copy of a weight. It calls a function for each weight, in the forward pass and
+again in the backward pass, so the weight may be dequantized, concatenated or cast on the way.
 """
 
 from collections.abc import Callable, Sequence
@@ -29,7 +29,7 @@ class Projection(NamedTuple):
     weight: Callable[[torch.dtype], Tensor]
     bias: Tensor | None = None
     update: LoraUpdate | None = None
-    # W's blocks of rows, if it needs a gradient.
+    # If W is trained: the parameters that make up its rows, in order.
     trained: Sequence[Tensor] = ()
 
 
@@ -41,19 +41,19 @@ class Gate(NamedTuple):
 def project(
     x: Tensor,
     projections: Sequence[Projection],
-    kernels: TorchOps = TORCH_OPS,
+    ops: TorchOps = TORCH_OPS,
     gate: Gate | None = None,
     dropped: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """Each projection of `x`, from [..., inputs] to [..., outputs]. All updates have one scale.
 
-    A gate multiplies `x` first, and that product is made again for the backward pass, not kept.
-    The updates read `dropped`, which is `x` after dropout, if that is given.
+    With a `gate`, the input is `activation(gate.values) * x`, which the backward pass recomputes.
+    If `dropped` is given, it is `x` after dropout, and the LoRA updates read it instead.
     """
     updates = [each.update for each in projections if each.update]
     return _Projections.apply(
         projections,
-        kernels,
+        ops,
         gate and gate.activation,
         x,
         gate and gate.values,
@@ -68,26 +68,26 @@ def project(
 class _Projections(torch.autograd.Function):
     """The casts and reshapes are inside, since each would otherwise be a node of its own.
 
-    The updates' A's are stacked, so that one thin product serves them all.
+    The LoRA A matrices are stacked, so that one matrix multiplication serves them all.
     """
 
     @staticmethod
     def forward(
         ctx: Any,
         projections: Sequence[Projection],
-        kernels: TorchOps,
+        ops: TorchOps,
         activation: Activation | None,
         x: Tensor,
         gate: Tensor | None,
         dropped: Tensor | None,
         *_: Tensor | None,
     ) -> tuple[Tensor, ...]:
-        ctx.projections, ctx.kernels, ctx.activation = projections, kernels, activation
+        ctx.projections, ctx.ops, ctx.activation = projections, ops, activation
         ctx.shape, dtype = x.shape, compute_dtype(x)
         rows = x = _as_rows(x, dtype)
         if activation and gate is not None:
             gate = _as_rows(gate, dtype)
-            rows = kernels.gate(activation, gate, x)
+            rows = ops.gate(activation, gate, x)
         if dropped is not None:
             dropped = _as_rows(dropped, dtype)
 
@@ -121,7 +121,7 @@ class _Projections(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         rows, gate, dropped, low, down, *ups = ctx.saved_tensors
-        projections, kernels = ctx.projections, ctx.kernels
+        projections, ops = ctx.projections, ctx.ops
         grads = tuple(grad.reshape(-1, grad.shape[-1]) for grad in grads)
         pairs = list(zip(projections, grads, strict=True))
 
@@ -142,9 +142,9 @@ class _Projections(torch.autograd.Function):
                 grad_dropped = torch.mm(grad_low, down)
 
         if gate is not None and grad_x is not None:
-            rows, grad_gate, grad_x = kernels.gate_backward(ctx.activation, gate, rows, grad_x)
+            rows, grad_gate, grad_x = ops.gate_backward(ctx.activation, gate, rows, grad_x)
         elif gate is not None:
-            rows = kernels.gate(ctx.activation, gate, rows)
+            rows = ops.gate(ctx.activation, gate, rows)
 
         grad_inputs = [
             g if g is None else g.view(ctx.shape) for g in (grad_x, grad_gate, grad_dropped)
@@ -155,13 +155,13 @@ class _Projections(torch.autograd.Function):
         ]
         if adapted:
             read, dtype = rows if dropped is None else dropped, adapted[0][0].down.dtype
-            grad_down = kernels.weight_gradient(grad_low, read, dtype)
+            grad_down = ops.weight_gradient(grad_low, read, dtype)
             grad_weights += _by_rank(grad_down, ups, dim=0)
             for (update, grad), own in zip(adapted, _by_rank(low, ups), strict=True):
-                grad_weights.append(kernels.weight_gradient(grad, own, update.up.dtype))
+                grad_weights.append(ops.weight_gradient(grad, own, update.up.dtype))
         for each, grad in pairs:
             if each.trained:
-                whole = kernels.weight_gradient(grad, rows, each.trained[0].dtype)
+                whole = ops.weight_gradient(grad, rows, each.trained[0].dtype)
                 grad_weights += whole.split_with_sizes([block.shape[0] for block in each.trained])
         return None, None, None, *grad_inputs, *grad_weights
 

@@ -10,7 +10,7 @@ Activation = Literal["silu", "gelu_tanh"]
 
 
 class TorchOps:
-    """None of these records a gradient: the fused layers call them from their autograd nodes."""
+    """None of these records a gradient, because fused layers call them from autograd nodes."""
 
     name = "torch"
     # Whether the loss copies 16-bit logits to fp32, which triples their memory.
@@ -19,7 +19,7 @@ class TorchOps:
     def rotate(
         self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, sign: int
     ) -> tuple[Tensor, Tensor]:
-        """RoPE on [batch, heads, tokens, size]. A `sign` of -1 turns back, as its gradient does.
+        """RoPE on [batch, heads, tokens, size]. A `sign` of -1 rotates back, for the gradient.
 
         `cos` and `sin` are [batch, tokens, size], and their two halves are equal.
         """
@@ -53,7 +53,7 @@ class TorchOps:
     def cross_entropy(self, logits: Tensor, targets: Tensor, scale: float) -> tuple[Tensor, Tensor]:
         """The summed loss of [targets, vocabulary] logits, and its gradient times `scale`.
 
-        It may overwrite the logits, where autograd would fill three more such tensors.
+        It may overwrite the logits. Autograd would allocate three more tensors of their size.
         """
         logs, columns = logits.float(), targets[:, None]
         torch.log_softmax(logs, -1, out=logs)

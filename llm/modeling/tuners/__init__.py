@@ -1,0 +1,1 @@
+"""The tuning methods: LoRA and its variants, QLoRA, prefix tuning, freezing and LLaMA-Pro."""

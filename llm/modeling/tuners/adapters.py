@@ -14,7 +14,7 @@ def adapter_state(model: Any) -> dict[str, Tensor]:
 
 
 def saves_embeddings(model: Any) -> bool | str:
-    """We know it for the adapters that we build. For a user's, PEFT asks the hub at each save."""
+    """Known for the adapters that we build. With "auto", PEFT asks the hub at each save."""
     return getattr(model, "saves_embeddings", "auto")
 
 
@@ -30,7 +30,7 @@ def check_adapter(model: Any) -> None:
         raise InputError('The model must have one adapter, under PEFT\'s own name "default".')
     saved = {tensor.data_ptr() for tensor in adapter_state(model).values()}
     for name, weight in model.named_parameters():
-        # PEFT may save a copy of its own weights, so only the base's can be told this way.
+        # PEFT may save a copy of its own weights, so this test suits only the base's weights.
         if weight.requires_grad and ".default" not in name and weight.data_ptr() not in saved:
             raise InputError(
                 f"{name} is trainable, but PEFT would not save it with the adapter. Freeze it, "

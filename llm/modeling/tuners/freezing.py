@@ -31,7 +31,7 @@ def chosen_layers(model: Any, args: ModelArgument) -> list[int] | None:
 def whole_modules(model: Any, targets: Sequence[str]) -> list[str]:
     """The full names of the modules in `additional_target`. Tied ones come together.
 
-    `embed_tokens` and `lm_head` stand for the two ends of any family's model.
+    `embed_tokens` and `lm_head` mean the embedding and the output head, in any family.
     """
     ends = embedding_and_head_names(model)
     aliases = dict(zip(("embed_tokens", "lm_head"), ends, strict=True))
@@ -58,7 +58,7 @@ def norm_names(model: Any) -> list[str]:
 
 
 def train_only(model: Any, numbers: Sequence[int], args: ModelArgument, rows: bool) -> None:
-    """Freezes all but these layers, `additional_target` and, with `rows`, the model's two ends."""
+    """Trains only these layers, `additional_target` and, with `rows`, the embedding and head."""
     layers = decoder_layers(model, "freeze_trainable_layers")
     weights = [pair for number in numbers for pair in layers[number].named_parameters()]
     model.requires_grad_(False)

@@ -78,7 +78,7 @@ def why_not_experts(args: ModelArgument) -> str | None:
 
 
 def lora_targets(model: Any, asked: list[str] | None) -> tuple[list[str], list[str]]:
-    """PEFT's names for the layers and the experts. PEFT does not check that each matches."""
+    """Returns PEFT's `target_modules` and `target_parameters`. Refuses a target with no match."""
     layers = [name for name, layer in model.named_modules() if isinstance(layer, LINEAR)]
     inside = structure.decoder_linears(model)
     short = sorted({leaf_name(name) for name in inside})
@@ -92,7 +92,7 @@ def lora_targets(model: Any, asked: list[str] | None) -> tuple[list[str], list[s
     if unknown := [t for t in asked if t not in set(linear).union(*names.values())]:
         raise InputError(
             f"lora_target: the model has no linear layer {', '.join(unknown)}. "
-            f"It has {', '.join(short + ['experts'] * bool(kinds))}."
+            f"It has {', '.join([*short, 'experts'] if kinds else short)}."
         )
     return linear, [f"experts.{kind}" for kind in kinds if names[kind] & set(asked)]
 
@@ -102,7 +102,7 @@ def _within(names: Any, targets: list[str], starts: tuple[str, ...]) -> list[str
 
 
 def _trained_whole(model: Any, args: ModelArgument, rows: Sequence[int]) -> dict[str, Any]:
-    """PEFT's settings for what the adapter holds in full: modules, or rows of the model's ends."""
+    """PEFT's settings for what the adapter holds in full: modules, or embedding rows."""
     targets = list(args.additional_target or ())
     if args.longlora:
         targets += ["embed_tokens", *norm_names(model)]
@@ -112,7 +112,7 @@ def _trained_whole(model: Any, args: ModelArgument, rows: Sequence[int]) -> dict
     for name in whole:
         if any(isinstance(part, QuantizedLinear) for part in model.get_submodule(name).modules()):
             raise InputError(
-                f"additional_target: {name} is packed, so it cannot be "
+                f"additional_target: {name} is quantized, so it cannot be "
                 "trained in full. Leave it to LoRA."
             )
     (embedding, head), is_tied = structure.embedding_and_head_names(model), structure.is_tied(model)

@@ -1,4 +1,4 @@
-"""NEFTune: uniform noise on the embeddings, whose size follows each example's own length."""
+"""NEFTune: uniform noise on the embeddings, scaled by each example's own length."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

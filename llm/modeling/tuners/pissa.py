@@ -1,8 +1,8 @@
 """PiSSA, on a base that stays as it is.
 
 PiSSA trains each weight's largest components, and takes them out of the base. Here the adapter
-has twice the rank: its first half is those components, and its second is their negative, held
-still. That is the same function, and an ordinary LoRA adapter for the original model.
+has twice the rank: its first half is those components, and its second is their negative, which is
+frozen. That is the same function, and an ordinary LoRA adapter for the original model.
 """
 
 from collections.abc import Iterator

@@ -45,7 +45,7 @@ def check_prefix(model: Any, length: int) -> None:
 
 
 def prefix_shape(model: Any) -> tuple[int, int]:
-    """The model's layers, and the numbers in one token's keys."""
+    """The number of layers, and the size of one token's keys in a layer."""
     text = model.config.get_text_config()
     heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
     return text.num_hidden_layers, heads * head_size(text)
@@ -57,12 +57,12 @@ def prefix_length(model: Any) -> int:
 
 
 def cache_keyword(model: Any) -> str:
-    """transformers 5.24 renamed it."""
+    """The name of the forward function's KV cache argument, which transformers 5.24 changed."""
     return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 class PrefixCache(DynamicCache):
-    """Hands each layer its prefix, and unlike PEFT's cache never changes: a layer can run twice."""
+    """A KV cache that holds the prefix. Unlike PEFT's, it never grows, so a layer can run twice."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()

@@ -1,4 +1,7 @@
-"""Frozen linear layers, QLoRA's or an export's, which are unpacked for one product at a time."""
+"""Frozen, quantized linear layers, for QLoRA and for loading quantized models.
+
+A weight is dequantized for each matrix multiplication, and is never kept in floats.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +23,7 @@ from quantization.rounding import pack_nibbles, round_rows, unpack_nibbles
 
 @dataclass(frozen=True)
 class BaseQuantization:
-    """Its fields are the arguments of the same names."""
+    """How QLoRA quantizes the base model. The fields are the arguments of the same names."""
 
     weight_quantize_algo: str
     weight_blocksize: int = 64
@@ -35,7 +38,7 @@ class BaseQuantization:
     @refusing_downloads()
     def pack(self, layer: Any, dtype: torch.dtype) -> "QuantizedLinear":
         kind = _Blockwise if self.weight_quantize_algo in BLOCKWISE else _PerChannel
-        return kind(layer, self, dtype)
+        return kind(weight_matrix(layer).detach().float().contiguous(), layer.bias, self, dtype)
 
 
 class QuantizedLinear(nn.Linear):
@@ -84,35 +87,29 @@ class GridLinear(QuantizedLinear):
         return QuantizedWeight(levels, self.scales, self.zeros, groups).values().to(dtype)
 
 
-class _PackedOnLoading(QuantizedLinear):
-    def __init__(self, layer: Any, packing: BaseQuantization, dtype: torch.dtype) -> None:
-        weight = weight_matrix(layer).detach().float().contiguous()
-        super().__init__(weight.shape, layer.bias, dtype)
-        self.packing = packing
-        self.hold(self._pack(weight))
+class _PerChannel(QuantizedLinear):
+    """8-bit or 4-bit integers, with one step size for each output."""
 
-    def _pack(self, weight: Tensor) -> dict[str, Tensor]:
-        raise NotImplementedError
-
-
-class _PerChannel(_PackedOnLoading):
     levels: Tensor
     steps: Tensor
 
-    def _pack(self, weight: Tensor) -> dict[str, Tensor]:
-        self.bits = int(self.packing.weight_quantize_algo[-1])
+    def __init__(
+        self, weight: Tensor, bias: Any, how: BaseQuantization, dtype: torch.dtype
+    ) -> None:
+        super().__init__(weight.shape, bias, dtype)
+        self.bits = int(how.weight_quantize_algo[-1])
         levels, steps = round_rows(weight, self.bits)
-        return {"levels": pack_nibbles(levels) if self.bits == 4 else levels, "steps": steps}
+        self.hold({"levels": pack_nibbles(levels) if self.bits == 4 else levels, "steps": steps})
 
     def unpack(self, dtype: torch.dtype) -> Tensor:
         levels = unpack_nibbles(self.levels, self.in_features) if self.bits == 4 else self.levels
         return levels.float().mul_(self.steps).to(dtype)
 
 
-class _Blockwise(_PackedOnLoading):
+class _Blockwise(QuantizedLinear):
     """bitsandbytes' kernels, on a matrix whose rows are the blocks.
 
-    On the weight's own shape, its AVX-512 kernel unpacks wrong values, without a word, where a
+    On the weight's own shape, its AVX-512 kernel silently gives wrong values where a
     block spans two rows.
     """
 
@@ -121,10 +118,13 @@ class _Blockwise(_PackedOnLoading):
     scales_of_scales: Tensor
     offset: Tensor
 
-    def _pack(self, weight: Tensor) -> dict[str, Tensor]:
+    def __init__(
+        self, weight: Tensor, bias: Any, how: BaseQuantization, dtype: torch.dtype
+    ) -> None:
         from bitsandbytes.functional import quantize_4bit, quantize_blockwise
 
-        size = self.packing.weight_blocksize
+        super().__init__(weight.shape, bias, dtype)
+        self.packing, size = how, how.weight_blocksize
         if weight.is_meta:  # its first call caches a table on that device, for all later ones
             with torch.device("cpu"):
                 quantize_blockwise(torch.ones(1, 256))
@@ -134,11 +134,10 @@ class _Blockwise(_PackedOnLoading):
             compress_statistics=self.packing.weight_double_quant,
             quant_type=self.packing.weight_quantize_algo,
         )
-        tensors = {"levels": levels, "scales": state.absmax}
+        self.hold({"levels": levels, "scales": state.absmax})
         if state.nested:
-            tensors |= {"scales_of_scales": state.state2.absmax, "offset": state.offset}
+            self.hold({"scales_of_scales": state.state2.absmax, "offset": state.offset})
             self.register_buffer("scale_code", state.state2.code, persistent=False)
-        return tensors
 
     def unpack(self, dtype: torch.dtype) -> Tensor:
         from bitsandbytes.functional import QuantState, dequantize_4bit, dequantize_blockwise
@@ -161,7 +160,7 @@ class _Blockwise(_PackedOnLoading):
 
 
 def quantizable_layers(model: Any, packing: BaseQuantization) -> dict[str, Any]:
-    """The layers to pack. It refuses a model where that would save little."""
+    """The layers to quantize. Refuses a model for which that would save little memory."""
     subject = f"weight_quantize_algo = {packing.weight_quantize_algo!r}"
     if packing.weight_quantize_algo in BLOCKWISE and (fault := bitsandbytes_fault(subject)):
         raise InputError(fault)
@@ -170,15 +169,15 @@ def quantizable_layers(model: Any, packing: BaseQuantization) -> dict[str, Any]:
     experts = sum(weight.numel() for weight in expert_weights(model).values())
     if experts >= linear:
         raise InputError(
-            f"{subject} packs linear layers alone, and {experts / (experts + linear or 1):.0%} of "
-            "this model's layer weights are MoE experts, which would stay float. Remove the key; "
-            "bf16 and recompute still save memory."
+            f"{subject} quantizes linear layers only; {experts / (experts + linear or 1):.0%} "
+            "of this model's layer weights are MoE experts, which would stay float. Remove the "
+            "key; bf16 and recompute still save memory."
         )
     return layers
 
 
 def count_parameters(model: nn.Module) -> int:
-    """The weights of the float model, however they are stored."""
+    """The number of parameters that the model has when it is not quantized."""
     total = sum(weight.numel() for weight in model.parameters())
     for layer in model.modules():
         if isinstance(layer, QuantizedLinear):

@@ -50,7 +50,7 @@ class TokenRows:
         return [t for t, count in zip(tokens, alike.sum(0).tolist(), strict=True) if count != 1]
 
     def why_not_trainable(self) -> str | None:
-        """What keeps this model's adapter from holding rows, with the way out."""
+        """Why this model's adapter cannot train single rows, with the way out."""
         if not isinstance(self.model, PeftModel):
             return None
         if self.model.peft_type not in ("LORA", "ADALORA"):
@@ -60,7 +60,7 @@ class TokenRows:
         return None
 
     def train(self, tokens: Sequence[int]) -> None:
-        """An adapter gets these rows alone. A whole model trains its whole head."""
+        """An adapter trains only these rows. A model without one trains its entire output head."""
         if not isinstance(self.model, PeftModel):
             self._layer(self.head).requires_grad_(True)
             return

@@ -1,0 +1,45 @@
+"""`Kernel`: the interface of a fused kernel. To add one, subclass it and add it to `KERNELS`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import nn
+
+from llm.arguments import ModelArgument
+from llm.families import ModelSpec
+from llm.modeling.ops.portable import TorchOps
+
+# For each module, the function that replaces its `forward` while the fast path is active.
+Forwards = dict[nn.Module, Callable[..., Any]]
+
+
+@dataclass
+class Kernel:
+    """Replaces the forward function of one kind of module, on one model. It patches no class."""
+
+    # The model argument by which a user asks for it, if there is one.
+    switch: ClassVar[str | None] = None
+
+    spec: ModelSpec
+    args: ModelArgument
+    # The innermost operations, already chosen for the run's device and dtype.
+    ops: TorchOps
+
+    def handles(self, module: Any) -> bool:
+        """Whether the module is of the kind that this kernel is for."""
+        raise NotImplementedError
+
+    def why_not(self, module: Any) -> str | None:
+        """Why a module of that kind must run its own code, or None if it can be fused."""
+        return "a hook has replaced its forward function" if "forward" in vars(module) else None
+
+    def build(self, module: Any) -> Forwards:
+        """The new forward functions, for the module itself or for its children."""
+        raise NotImplementedError
+
+    def why_unfused(self, reasons: Mapping[Any, str | None]) -> str | None:
+        """What to tell a user who set `switch`, given `why_not` of each handled module."""
+        if not reasons:
+            return "the model has no module that this kernel fits"
+        return next(filter(None, reasons.values()), None)
