@@ -12,6 +12,7 @@ from llm.arguments.launch import LaunchArgument
 from llm.arguments.methods import bitsandbytes_fault
 from llm.arguments.parallel_dims import ParallelDims, parallel_faults, unused_parallel_keys
 from llm.arguments.parsing import values
+from llm.arguments.stages import STAGES
 from llm.arguments.tasks import TASK_SCORES, TaskArgument
 from llm.errors import InputError
 
@@ -40,6 +41,7 @@ GALORE_FIELDS = (
 _NEED_EVALUATION = ("eval_steps", "eval_on_start", "load_best_model_at_end")
 _USED_IN_EVALUATION = (
     *("output_dir", "do_train", "do_eval", "do_predict", "seed", "per_device_eval_batch_size"),
+    "stage",
     *("device", "bf16", "fp16", "pure_bf16", "fp16_opt_level", "fast_path"),
     *("dry_run", "disable_tqdm", "report_to", "logging_dir", "run_name", "run_group"),
     *("eval_tasks", "nproc_per_node", "hostfile", "master_port", "world_size", "sharding"),
@@ -76,6 +78,9 @@ class TrainingArguments(LaunchArgument):
 
     output_dir: str | None = option(
         None, "The folder for checkpoints and the final model. Required."
+    )
+    stage: str = option(
+        "sft", "What to train for. `sft` is next-token cross-entropy.", tuple(STAGES)
     )
     do_train: bool = option(False, "Train on the training data.")
     do_eval: bool = option(
@@ -421,7 +426,7 @@ class TrainingArguments(LaunchArgument):
         except InputError as error:
             yield from error.faults
             return
-        scores = ["loss", "ppl", "accuracy", *TEXT_METRICS]
+        scores = ["loss", *STAGES[self.stage].metrics, *TEXT_METRICS]
         if tasks and self.eval_tasks_strategy == "evaluation":
             scores += [f"{task}_{name}" for task in tasks.task or () for name in TASK_SCORES[task]]
             if not (self.evaluates_in_training or eval_is_off):

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 MANIFEST = "checkpoint.json"
 FORMAT, VERSION = "sculler-checkpoint", 1
-# Raise it in a release where the same keys and files can give other tokens or steps than before.
+# Raise this in any release in which the same keys and files can give other tokens or steps.
 DATA_RULES = 2
 
 _FIELDS = {"version": int, "step": int, "identity": dict, "progress": dict, "files": dict}
@@ -38,7 +38,7 @@ class Checkpoint:
 
     @classmethod
     def open(cls, path: Path) -> Self | None:
-        """The checkpoint in this folder, or None if it has no sound manifest of ours."""
+        """The checkpoint in this folder, or None if it has no valid manifest of ours."""
         try:
             manifest = json.loads((path / MANIFEST).read_bytes())
         except (OSError, ValueError, RecursionError):
@@ -48,8 +48,8 @@ class Checkpoint:
         if isinstance(version := manifest.get("version"), int) and version > VERSION:
             raise InputError(f"{path} was written by a newer Sculler. Upgrade to use it.")
         has_fields = all(isinstance(manifest.get(key), kind) for key, kind in _FIELDS.items())
-        is_sound = has_fields and manifest["files"] and "branch" in manifest
-        return cls(path, manifest) if is_sound else None
+        is_valid = has_fields and manifest["files"] and "branch" in manifest
+        return cls(path, manifest) if is_valid else None
 
     @property
     def step(self) -> int:
@@ -116,7 +116,7 @@ def folders_after(folder: Path, step: int) -> list[Path]:
 
 
 def set_aside(path: Path, state: str) -> None:
-    """Renames a folder that is in the way of a run's coming checkpoints."""
+    """Renames a folder whose name a run's coming checkpoint needs."""
     names = (path.with_name(f"superseded-{n}-{path.name}") for n in itertools.count(1))
     aside = path.rename(next(name for name in names if not name.exists()))
     logger.warning(f"The {state} {path.name} is set aside as {aside}.")
@@ -126,7 +126,8 @@ def rotate_checkpoints(folder: Path, limit: int | None, best_step: int | None) -
     """Keeps `limit` checkpoints, but always the newest, to resume from, and the best."""
     checkpoints = checkpoints_in(folder)
     spare = [checkpoint for checkpoint in checkpoints[:-1] if checkpoint.step != best_step]
-    for checkpoint in spare[: max(len(checkpoints) - limit, 0)] if limit else ():
+    excess = max(len(checkpoints) - limit, 0) if limit else 0
+    for checkpoint in spare[:excess]:
         checkpoint.remove()
 
 

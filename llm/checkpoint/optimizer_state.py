@@ -1,7 +1,7 @@
 """The optimizer's state by weight name, which any layout can save and any other can load.
 
-A whole model's is one torch file. A divided model's is torch's distributed checkpoint, in
-safetensors: each rank writes its own pieces, with their offsets in the whole.
+Without model parallelism it is one torch file. With it, it is a torch distributed checkpoint in
+safetensors: each rank writes its own shards, with their offsets in the full tensor.
 """
 
 import warnings
@@ -22,25 +22,27 @@ from torch.distributed.checkpoint.planner_helpers import create_read_items_for_c
 from llm.parallel.data_parallel import DataParallel
 from llm.parallel.weight_shard import WeightShard, local_tensor
 
-_WHOLE, _DIVIDED = "optimizer.pt", "optimizer"
+_SINGLE_FILE, _SHARDED_FOLDER = "optimizer.pt", "optimizer"
 _STEP = "step"
 
 # A tensor that this rank holds, with the whole one's shape and its offsets there.
 _Parts = dict[str, tuple[Tensor, torch.Size, tuple[int, ...]]]
 
 
-def save_optimizer_state(optimizer: Any, share: DataParallel, folder: Path) -> None:
+def save_optimizer_state(optimizer: Any, parallel: DataParallel, folder: Path) -> None:
     """Every rank calls it."""
-    pieces, states = _in_order(optimizer, share), optimizer.state_dict()["state"]
-    if not share.ranks.parallel_dims.splits_model:
-        if share.ranks.rank == 0:
-            torch.save({pieces[n].name: state for n, state in states.items()}, folder / _WHOLE)
+    shards, states = _in_order(optimizer, parallel), optimizer.state_dict()["state"]
+    if not parallel.ranks.parallel_dims.splits_model:
+        if parallel.ranks.rank == 0:
+            torch.save(
+                {shards[n].name: state for n, state in states.items()}, folder / _SINGLE_FILE
+            )
         return
     parts: _Parts = {}
     for number, state in states.items():
-        if (piece := pieces[number]).is_first and local_tensor(piece.weight).numel():
-            parts |= _parts(piece, state, counts=not any(piece.offsets))
-    writer = dcp.HuggingFaceStorageWriter(str(folder / _DIVIDED), save_distributed=True)
+        if (shard := shards[number]).is_first and local_tensor(shard.weight).numel():
+            parts |= _parts(shard, state, counts=not any(shard.offsets))
+    writer = dcp.HuggingFaceStorageWriter(str(folder / _SHARDED_FOLDER), save_distributed=True)
     writer.per_thread_copy_ahead = 0  # or it would pin a copy of all our state on the host
     try:
         dcp.save(_tensors(parts), storage_writer=writer, planner=_Saver(parts))
@@ -64,35 +66,36 @@ def load_optimizer_state(optimizer: Any, states: dict[int, dict[str, Any]]) -> N
 
 
 def read_optimizer_state(
-    optimizer: Any, share: DataParallel, folder: Path
+    optimizer: Any, parallel: DataParallel, folder: Path
 ) -> dict[int, dict[str, Any]]:
     """The `state` of this optimizer's state dict."""
-    pieces = dict(enumerate(_in_order(optimizer, share)))
-    if not (folder / _WHOLE).exists():
-        return _read_divided(pieces, folder / _DIVIDED)
-    splits_model = share.ranks.parallel_dims.splits_model
-    saved = torch.load(folder / _WHOLE, "cpu", weights_only=True, mmap=splits_model)
-    states = {number: saved[piece.name] for number, piece in pieces.items() if piece.name in saved}
-    for number, whole in states.items() if splits_model else ():
-        states[number] = _empty(pieces[number], whole)
-        for field, tensor in states[number].items():
-            local_tensor(tensor).copy_(
-                whole[field] if field == _STEP else pieces[number].cut(whole[field])
-            )
+    shards = dict(enumerate(_in_order(optimizer, parallel)))
+    if not (folder / _SINGLE_FILE).exists():
+        return _read_sharded(shards, folder / _SHARDED_FOLDER)
+    splits_model = parallel.ranks.parallel_dims.splits_model
+    saved = torch.load(folder / _SINGLE_FILE, "cpu", weights_only=True, mmap=splits_model)
+    states = {number: saved[shard.name] for number, shard in shards.items() if shard.name in saved}
+    if splits_model:
+        for number, whole in states.items():
+            states[number] = _empty(shards[number], whole)
+            for field, tensor in states[number].items():
+                local_tensor(tensor).copy_(
+                    whole[field] if field == _STEP else shards[number].cut(whole[field])
+                )
     return states
 
 
-def _read_divided(pieces: dict[int, WeightShard], folder: Path) -> dict[int, dict[str, Any]]:
+def _read_sharded(shards: dict[int, WeightShard], folder: Path) -> dict[int, dict[str, Any]]:
     if not folder.exists():  # plain SGD has no state
         return {}
     reader, fields = dcp.HuggingFaceStorageReader(str(folder)), dict[str, list[str]]()
     for key in reader.read_metadata().state_dict_metadata:
         name, _, field = key.rpartition("/")
         fields.setdefault(name, []).append(field)
-    states = {n: _empty(p, fields[p.name]) for n, p in pieces.items() if p.name in fields}
+    states = {n: _empty(p, fields[p.name]) for n, p in shards.items() if p.name in fields}
     parts: _Parts = {}
     for number, state in states.items():
-        parts |= _parts(pieces[number], state, counts=True)
+        parts |= _parts(shards[number], state, counts=True)
     try:
         with warnings.catch_warnings(action="ignore"):  # that ranks read without each other
             dcp.load(_tensors(parts), storage_reader=reader, planner=_Loader(parts), no_dist=True)
@@ -101,24 +104,24 @@ def _read_divided(pieces: dict[int, WeightShard], folder: Path) -> dict[int, dic
     return states
 
 
-def _in_order(optimizer: Any, share: DataParallel) -> list[WeightShard]:
+def _in_order(optimizer: Any, parallel: DataParallel) -> list[WeightShard]:
     """The optimizer's weights, in the order in which its state dict numbers them."""
-    pieces = {piece.weight: piece for piece in share.weight_shards}
-    return [pieces[weight] for group in optimizer.param_groups for weight in group["params"]]
+    shards = {shard.weight: shard for shard in parallel.weight_shards}
+    return [shards[weight] for group in optimizer.param_groups for weight in group["params"]]
 
 
-def _empty(piece: WeightShard, fields: Any) -> dict[str, Any]:
-    return {f: torch.zeros(()) if f == _STEP else torch.zeros_like(piece.weight) for f in fields}
+def _empty(shard: WeightShard, fields: Any) -> dict[str, Any]:
+    return {f: torch.zeros(()) if f == _STEP else torch.zeros_like(shard.weight) for f in fields}
 
 
-def _parts(piece: WeightShard, state: dict[str, Any], counts: bool) -> _Parts:
-    """`counts`: whether the step count is among them, which all pieces of a weight have alike."""
+def _parts(shard: WeightShard, state: dict[str, Any], counts: bool) -> _Parts:
+    """With `counts`, the step count is included. All shards of a weight have the same one."""
     parts: _Parts = {}
     for field, tensor in state.items():
         if field != _STEP and tensor is not None:
-            parts[f"{piece.name}/{field}"] = local_tensor(tensor), piece.shape, piece.offsets
+            parts[f"{shard.name}/{field}"] = local_tensor(tensor), shard.shape, shard.offsets
         elif field == _STEP and counts:
-            parts[f"{piece.name}/{field}"] = tensor.view(1), torch.Size([1]), (0,)
+            parts[f"{shard.name}/{field}"] = tensor.view(1), torch.Size([1]), (0,)
     return {key: part for key, part in parts.items() if part[0].numel()}
 
 
@@ -159,7 +162,7 @@ class _Loader(dcp.DefaultLoadPlanner):
         for key, (tensor, shape, offsets) in self.parts.items():
             stored = saved.state_dict_metadata[key]
             if sum(chunk.sizes.numel() for chunk in stored.chunks) != shape.numel():
-                raise ValueError(f"pieces of {key} are missing")
+                raise ValueError(f"shards of {key} are missing")
             items += create_read_items_for_chunk_list(key, stored, [_chunk(tensor, offsets)])
         return dcp.LoadPlan(items)
 

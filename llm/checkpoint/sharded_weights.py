@@ -1,4 +1,4 @@
-"""A divided model's weights, to and from an ordinary Hugging Face folder or PEFT adapter."""
+"""Saves and loads a model-parallel run's weights, as a plain Hugging Face folder or adapter."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,12 +15,12 @@ from llm.weight_formats.huggingface import TensorFiles
 from llm.weight_formats.shards import SHARD_SIZE, in_file_layout, name_shards, write_unnamed
 
 
-def save_sharded_weights(share: Any, folder: Path, dtype: torch.dtype | None) -> None:
-    """As `save_weights`. Every rank calls it, and the first of each stage writes that stage."""
-    ranks, whole = share.ranks, share.full_model
+def save_sharded_weights(parallel: Any, folder: Path, dtype: torch.dtype | None) -> None:
+    """Like `save_weights`. Every rank calls it, and one rank of each pipeline stage writes."""
+    ranks, whole = parallel.ranks, parallel.full_model
     writes = ranks.data_rank == ranks.tensor_rank == 0
     if isinstance(whole, PeftModel):
-        trained = share.full_weights(p for p in share.weight_shards if p.weight.requires_grad)
+        trained = parallel.full_weights(p for p in parallel.weight_shards if p.weight.requires_grad)
         own = {name: tensor.cpu() for name, tensor in trained if writes}
         for part in ranks.gather(own):
             whole.load_state_dict(part, strict=False)
@@ -29,15 +29,15 @@ def save_sharded_weights(share: Any, folder: Path, dtype: torch.dtype | None) ->
         return
 
     def tensors() -> Iterator[tuple[str, Tensor]]:
-        pieces = list(filter(share.is_saved_here, share.weight_shards))
-        for piece, (name, tensor) in zip(pieces, share.full_weights(pieces), strict=True):
+        pieces = list(filter(parallel.is_saved_here, parallel.weight_shards))
+        for piece, (name, tensor) in zip(pieces, parallel.full_weights(pieces), strict=True):
             if writes:
                 if dtype:
                     tensor = in_dtype(name, tensor, dtype, piece.weight.requires_grad)
                 tensor = tensor.to("cpu", copy=True)
                 yield from in_file_layout(whole, {name: tensor}) if dtype else [(name, tensor)]
         if ranks.rank == 0:
-            kept, buffers = whole.state_dict(), share.runner.model.named_buffers()
+            kept, buffers = whole.state_dict(), parallel.runner.model.named_buffers()
             yield from ((name, buffer.cpu()) for name, buffer in buffers if name in kept)
 
     size = sum(w.numel() * (dtype or w.dtype).itemsize for w in whole.parameters())
@@ -49,17 +49,17 @@ def save_sharded_weights(share: Any, folder: Path, dtype: torch.dtype | None) ->
         save_config(whole.config, dtype or whole.dtype, folder)
 
 
-def load_sharded_weights(share: Any, folder: Path) -> None:
-    """As `load_weights`. Files are mapped, so each rank reads little more than its pieces."""
-    if isinstance(share.full_model, PeftModel):
-        load_weights(share.full_model, folder)
-        for piece in (piece for piece in share.weight_shards if piece.weight.requires_grad):
+def load_sharded_weights(parallel: Any, folder: Path) -> None:
+    """Like `load_weights`. Files are memory-mapped, so each rank reads little but its shards."""
+    if isinstance(parallel.full_model, PeftModel):
+        load_weights(parallel.full_model, folder)
+        for piece in (piece for piece in parallel.weight_shards if piece.weight.requires_grad):
             local_tensor(piece.weight).copy_(
-                piece.cut(share.full_model.get_parameter(piece.name).detach())
+                piece.cut(parallel.full_model.get_parameter(piece.name).detach())
             )
         return
     files = TensorFiles(str(folder))
-    for piece in share.weight_shards:
+    for piece in parallel.weight_shards:
         if piece.name not in files.places or (saved := files.read(piece.name)).shape != piece.shape:
             raise InputError(
                 f"{folder} does not fit this model: {piece.name} differs. Use the model and the "

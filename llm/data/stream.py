@@ -205,6 +205,11 @@ class Stream:
         return part
 
 
+def first_examples(data: Examples | Stream) -> Examples:
+    """The examples that are known before training: all of a split, or the start of a stream."""
+    return data.head if isinstance(data, Stream) else data
+
+
 def changed_data_error(what: str) -> InputError:
     return InputError(
         f"Cannot resume: {what} have changed. Undo the change, choose another output_dir, or set "

@@ -1,57 +1,62 @@
-"""Loss, perplexity and token accuracy on held-out examples, without keeping any logits."""
+"""The objective's loss and metrics on held-out examples."""
 
-import math
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from llm.arguments import DataArgument
 from llm.data.batching.batches import Batch
+from llm.data.examples import Example
+from llm.objectives import Objective
 from llm.parallel.data_parallel import DataParallel
 
 
 class LossTotals(NamedTuple):
-    loss: float
-    hits: float
-    targets: float
+    """Sums over all batches and ranks."""
+
+    # The loss and the objective's metrics, by name.
+    sums: Counter[str]
+    # The objective's count, which they are divided by.
+    terms: float
     tokens: float
     examples: float
     seconds: float
 
-    def quality(self) -> dict[str, float]:
-        """Every supervised token weighs the same, wherever it lies."""
-        loss = self.loss / max(self.targets, 1)
-        accuracy = self.hits / max(self.targets, 1)
-        return {"loss": loss, "ppl": perplexity_of(loss), "accuracy": accuracy}
-
-
-def perplexity_of(loss: float) -> float:
-    return math.inf if loss > 700 else math.exp(loss)
-
 
 def score_batches(
-    share: DataParallel, batches: Iterable[Batch], is_stopped: Callable[[], Any] = bool
+    parallel: DataParallel, batches: Iterable[Batch], is_stopped: Callable[[], Any] = bool
 ) -> LossTotals:
-    """Scores each rank's batches, and sums over the ranks."""
-    model = share.runner.model
-    start, was_training, totals = time.perf_counter(), model.training, [0.0] * 5
-    model.eval()
-    try:
-        for batch, found in share.scores(batches, is_stopped):
-            counts = (*found, len(batch.targets), batch.tokens, batch.examples)
-            totals = [total + count for total, count in zip(totals, counts, strict=True)]
-    finally:
-        model.train(was_training)
-    return LossTotals._make([*share.ranks.total(totals), time.perf_counter() - start])
+    """Evaluates this rank's batches. Every rank must call it, and gets the same totals."""
+    criterion, start = parallel.criterion, time.perf_counter()
+    sums, sizes = Counter[str](), [0, 0, 0]
+    for batch, found in parallel.map_batches(criterion.evaluate, batches, is_stopped):
+        sums.update(found)
+        counts = (criterion.objective.count(batch), batch.tokens, batch.examples)
+        sizes = [size + count for size, count in zip(sizes, counts, strict=True)]
+    totals = [parallel.ranks.total_by_name(sums), *parallel.ranks.total(sizes)]
+    return LossTotals._make([*totals, time.perf_counter() - start])
 
 
-def loss_metrics(by_data_set: dict[str, LossTotals]) -> dict[str, float]:
+def mean_loss(parallel: DataParallel, examples: Iterable[Example]) -> float:
+    """The loss of a few examples, run one at a time. Every rank passes the same ones."""
+    collate = parallel.runner.collator(DataArgument(), training=False)
+    totals = score_batches(parallel, (b for each in examples for b in collate([[[each]]]).batches))
+    return totals.sums["loss"] / max(totals.terms, 1)
+
+
+def loss_metrics(objective: Objective, by_data_set: dict[str, LossTotals]) -> dict[str, float]:
     """The scores of all data sets together and, if there are several, of each."""
-    whole = LossTotals._make(map(sum, zip(*by_data_set.values(), strict=True)))
-    scores = whole.quality() | {
-        "samples": int(whole.examples),
-        "runtime": whole.seconds,
-        "tokens_per_second": whole.tokens / whole.seconds,
-    }
-    for name, totals in by_data_set.items() if len(by_data_set) > 1 else ():
-        scores |= {f"{name}_{key}": value for key, value in totals.quality().items()}
+    sums = Counter[str]()
+    for totals in by_data_set.values():
+        sums.update(totals.sums)
+    terms, tokens, examples, seconds = map(
+        sum, zip(*(t[1:] for t in by_data_set.values()), strict=True)
+    )
+    scores = objective.summarize(sums, terms)
+    scores |= {"samples": int(examples), "runtime": seconds, "tokens_per_second": tokens / seconds}
+    if len(by_data_set) > 1:
+        for name, totals in by_data_set.items():
+            own = objective.summarize(totals.sums, totals.terms)
+            scores |= {f"{name}_{key}": value for key, value in own.items()}
     return scores

@@ -2,10 +2,10 @@
 
 import dataclasses
 
-from llm.arguments import DataArgument, ModelArgument
+from llm.arguments import ModelArgument
 from llm.arguments.commands.quantize import SOURCE_FIELDS, qat_arguments
 from llm.errors import Faults
-from llm.evaluation.heldout_loss import score_batches
+from llm.evaluation.heldout_loss import mean_loss
 from llm.export.calibration_data import calibration_examples
 from llm.export.job import QuantJob
 from llm.export.source_model import SourceModel
@@ -22,10 +22,8 @@ def train_and_export(job: QuantJob) -> None:
         # Before any checkpoint is restored, so that a resumed run finds the same scales.
         examples = calibration_examples(job.run, job.splits["train"], outcome.note)
         outcome.count_calibration(examples)
-        collate = dataclasses.replace(trainer.runner.collator(DataArgument(), False), share=False)
         with simulation.observing():
-            batches = (batch for each in examples for batch in collate([[[each]]]).batches)
-            score_batches(trainer.share, batches)
+            mean_loss(trainer.parallel, examples)
     trainer.ranks.on_rank_zero(job.output.begin)
     trainer.train()
     trainer.save_model()

@@ -13,13 +13,13 @@ from llm.arguments import InferenceArgument, QuantArgument
 from llm.arguments.commands.finetune import FinetuneConfig
 from llm.data.examples import Example
 from llm.evaluation.benchmarks.suite import BenchmarkSuite
-from llm.evaluation.heldout_loss import LossTotals, perplexity_of
 from llm.evaluation.inference_runner import InferenceRunner
 from llm.evaluation.replies import GENERATED_FILE, score_replies
 from llm.evaluation.report import Report
 from llm.inference.engine import Engine
 from llm.inference.loading import InferenceLoader
 from llm.modeling.lm_head import LMHead, score
+from llm.objectives.sft import CrossEntropy, perplexity_of
 from quantization.driver import LayerwiseDriver
 
 METRIC_PREFIXES = {"dev": "eval", "test": "test"}
@@ -38,9 +38,9 @@ def perplexities(
     for start, is_quantized in (("float_", False), ("", True)):
         logits = driver.logits(is_quantized)
         for split, examples in scored.items():
-            totals = _totals(itertools.islice(logits, len(examples)), examples, replaced_end)
+            scores = _loss_metrics(itertools.islice(logits, len(examples)), examples, replaced_end)
             prefix = METRIC_PREFIXES.get(split, split)
-            results |= {f"{start}{prefix}_{k}": v for k, v in totals.quality().items()}
+            results |= {f"{start}{prefix}_{k}": v for k, v in scores.items()}
         logits.close()
     return results
 
@@ -109,19 +109,19 @@ def whole_model_scores(
     return results, report
 
 
-def _totals(
+def _loss_metrics(
     logits: Iterator[Tensor], examples: list[Example], replaced_end: tuple[int, int] | None
-) -> LossTotals:
+) -> dict[str, float]:
     sums, targets = torch.zeros(2, dtype=torch.float64), 0
     for each, example in zip(logits, examples, strict=True):
         learned = torch.from_numpy(example.supervised[1:]).to(each.device)
         tokens = torch.from_numpy(example.tokens[1:]).to(each.device)[learned].long()
         if replaced_end:
             tokens[tokens == replaced_end[0]] = replaced_end[1]
-        sums += score(LMHead(lambda x: x, each.shape[1]), each[:-1][learned], tokens).cpu()
+        sums += score(LMHead(each.shape[1]), each[:-1][learned], tokens).cpu()
         targets += len(tokens)
     loss, hits = sums.tolist()
-    return LossTotals(loss, hits, targets, tokens=0, examples=len(examples), seconds=0)
+    return CrossEntropy.summarize({"loss": loss, "accuracy": hits}, targets)
 
 
 def _advice(args: QuantArgument) -> str:

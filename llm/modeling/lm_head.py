@@ -1,4 +1,4 @@
-"""Cross-entropy from hidden states, with only a chunk of logits alive at a time."""
+"""Cross-entropy and log-probabilities from hidden states, with one chunk of logits at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -7,93 +7,137 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from llm.modeling.ops.portable import TORCH_OPS, TorchOps
 
-# Logits in a chunk. An accelerator needs larger products than a CPU does to stay busy.
+# The logits in a chunk. An accelerator needs larger matmuls than a CPU does to stay busy.
 CPU_CHUNK, DEVICE_CHUNK = 2**24, 2**27
+_IDENTITY = torch.nn.Identity()
 
 
 class VocabularyShard(NamedTuple):
-    """The run of tokens whose logits a tensor rank has."""
+    """Under tensor parallelism, the range of tokens whose logits this rank computes."""
 
     start: int
     ranks: int
-    # Stacks a tensor from every rank.
-    from_all: Callable[[Tensor], Tensor]
+    # Stacks a tensor from every tensor rank: [...] to [ranks, ...].
+    all_gather: Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class LMHead:
-    """What turns hidden states into logits, and those of its weights that are trained."""
+    """The output layer of a language model."""
 
-    logits: Callable[[Tensor], Tensor]
-    vocabulary: int
-    weights: Sequence[Tensor] = ()
-    part: VocabularyShard | None = None
+    vocab_size: int
+    # [rows, hidden size] to [rows, vocabulary]. The default is for inputs that are logits already.
+    logits: Callable[[Tensor], Tensor] = _IDENTITY
+    trained_weights: Sequence[Tensor] = ()
+    shard: VocabularyShard | None = None
     kernels: TorchOps = TORCH_OPS
 
+    @property
+    def is_identity(self) -> bool:
+        return self.logits is _IDENTITY
+
     def chunks(
-        self, hidden: Tensor, targets: Tensor, widened: bool = True
-    ) -> Iterator[tuple[Tensor, Tensor]]:
-        """A chunk has twice as many logits if they are not `widened` to fp32."""
-        width = self.vocabulary // (self.part.ranks if self.part else 1)
-        size = (CPU_CHUNK if hidden.is_cpu else DEVICE_CHUNK) * (1 if widened else 2)
-        rows = max(size // width, 1)
-        return zip(hidden.split(rows), targets.split(rows), strict=True)
+        self, hidden: Tensor, *per_row: Tensor, upcast: bool = True
+    ) -> Iterator[tuple[Tensor, ...]]:
+        """Splits these tensors by rows. A chunk is twice as large if its logits stay in 16 bits."""
+        width = self.vocab_size // (self.shard.ranks if self.shard else 1)
+        size = (CPU_CHUNK if hidden.is_cpu else DEVICE_CHUNK) * (1 if upcast else 2)
+        return zip(*(x.split(max(size // width, 1)) for x in (hidden, *per_row)), strict=True)
 
-    def cross_entropy(self, logits: Tensor, tokens: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-        """The summed loss, and the logits' gradient times `scale`. It may overwrite them."""
-        if self.part is None:
-            return self.kernels.cross_entropy(logits, tokens, scale)
-        softmax = _SplitSoftmax(logits.float(), tokens, self.part)
-        return softmax.loss, softmax.gradient(scale).to(logits.dtype)
+    def map_chunks(
+        self, function: Callable[..., Tensor], hidden: Tensor, *per_row: Tensor
+    ) -> Tensor:
+        """Applies `function` to each chunk's fp32 logits, which the backward pass recomputes."""
+
+        def run(states: Tensor, *rows: Tensor) -> Tensor:
+            return function(self.logits(states).float(), *rows)
+
+        chunks = self.chunks(hidden, *per_row)
+        return torch.cat([checkpoint(run, *chunk, use_reentrant=False) for chunk in chunks])
+
+    def cross_entropy(self, logits: Tensor, targets: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        """The summed loss, and the logits' gradient times `scale`. It may overwrite the logits."""
+        if self.shard is None:
+            return self.kernels.cross_entropy(logits, targets, scale)
+        softmax = _LogSoftmax(logits.float(), targets, self.shard)
+        return -softmax.logprobs.sum(), softmax.loss_gradient(scale).to(logits.dtype)
 
 
-def summed_loss(head: LMHead, hidden: Tensor, targets: Tensor, expected: Tensor | float) -> Tensor:
-    """The loss summed over `targets`, for one backward pass.
+def summed_loss(head: LMHead, hidden: Tensor, targets: Tensor, gradient_scale: float) -> Tensor:
+    """The cross-entropy of [rows, hidden size] and [rows], summed. It takes one backward pass.
 
-    `expected` is about what the sum's own gradient will be. It changes no result, but keeps fp16
-    gradients in the range that loss scaling chose for them.
+    `gradient_scale` is roughly the gradient that the sum will get. It changes no result, but keeps
+    fp16 gradients in the range that loss scaling chose for them.
     """
-    return _ChunkedLoss.apply(head, targets, expected, hidden, *head.weights)
+    return _ChunkedLoss.apply(head, targets, gradient_scale, hidden, *head.trained_weights)
+
+
+def token_logprobs(head: LMHead, hidden: Tensor, targets: Tensor) -> Tensor:
+    """[rows, hidden size] and [rows] to each target's log-probability: [rows], differentiable."""
+    return head.map_chunks(lambda *chunk: _LogProbs.apply(*chunk, head.shard), hidden, targets)
 
 
 @torch.no_grad()
 def score(head: LMHead, hidden: Tensor, targets: Tensor) -> Tensor:
-    """The summed loss, and the number of targets that are the likeliest token."""
+    """[2]: the summed loss, and the number of targets that are the likeliest token."""
     totals = torch.zeros(2, device=hidden.device)
     for states, tokens in head.chunks(hidden, targets):
         logits = head.logits(states).float()
         highest, best = logits.max(-1)
-        if part := head.part:
-            best = part.from_all(best + part.start)
-            best = best.gather(0, part.from_all(highest).argmax(0, keepdim=True))[0]
-            totals[0] += _SplitSoftmax(logits, tokens, part).loss
-        else:
-            logs = torch.log_softmax(logits, -1, out=logits)
-            totals[0] += F.nll_loss(logs, tokens, reduction="sum")
+        softmax = _LogSoftmax(logits, tokens, shard := head.shard)
+        if shard:
+            best = shard.all_gather(best + shard.start)
+            best = best.gather(0, shard.all_gather(highest).argmax(0, keepdim=True))[0]
+        totals[0] += (
+            -softmax.logprobs.sum() if shard else F.nll_loss(logits, tokens, reduction="sum")
+        )
         totals[1] += (best == tokens).sum()
     return totals
 
 
-class _SplitSoftmax:
-    """Over a vocabulary that tensor ranks have split. It works in the logits' own memory."""
+class _LogSoftmax:
+    """Overwrites [rows, vocabulary] fp32 logits with their log-softmax, and picks the targets'."""
 
-    def __init__(self, logits: Tensor, tokens: Tensor, part: VocabularyShard) -> None:
-        columns = tokens[:, None] - part.start
+    def __init__(self, logits: Tensor, targets: Tensor, shard: VocabularyShard | None) -> None:
+        columns = targets[:, None] - (shard.start if shard else 0)
         self.logs, self.columns = logits, columns.clamp(0, logits.shape[1] - 1)
-        self.ones = (columns == self.columns).to(logits.dtype)
+        # [rows, 1]: 1 where the target lies in this rank's shard.
+        self.is_local = (columns == self.columns).to(logits.dtype)
         picked = logits.gather(1, self.columns)
-        torch.log_softmax(logits, -1, out=logits)
-        own = picked - logits.gather(1, self.columns)  # the log of our part's sum
-        sums, targets = part.from_all(torch.stack([own, picked * self.ones])).unbind(1)
-        total = sums.logsumexp(0)
-        self.loss, self.share = (total - targets.sum(0)).sum(), (own - total).exp()
+        logprobs = torch.log_softmax(logits, -1, out=logits).gather(1, self.columns)
+        # The probability mass of this rank's shard.
+        self.mass: Tensor | float = 1.0
+        if shard:
+            local_sum = picked - logprobs  # the shard's log-sum-exp
+            gathered = shard.all_gather(torch.stack([local_sum, picked * self.is_local]))
+            total = gathered[:, 0].logsumexp(0)
+            logprobs, self.mass = gathered[:, 1].sum(0) - total, (local_sum - total).exp()
+        self.logprobs = logprobs.squeeze(1)
 
-    def gradient(self, scale: float) -> Tensor:
-        chances = self.logs.exp_().mul_(self.share * scale)
-        return chances.scatter_add_(1, self.columns, self.ones * -scale)
+    def loss_gradient(self, scale: Tensor | float) -> Tensor:
+        """The gradient of `-scale * logprobs` by the logits. A tensor `scale` is [rows, 1]."""
+        probabilities = self.logs.exp_().mul_(self.mass * scale)
+        return probabilities.scatter_add_(1, self.columns, self.is_local * -scale)
+
+
+class _LogProbs(torch.autograd.Function):
+    """`_LogSoftmax` for autograd. It saves only the logits, so that `checkpoint` can free them."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, shard: VocabularyShard | None) -> Tensor:
+        ctx.shard = shard
+        ctx.save_for_backward(logits, targets)
+        return _LogSoftmax(logits.clone(), targets, shard).logprobs
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        logits, targets = ctx.saved_tensors
+        softmax = _LogSoftmax(logits.clone(), targets, ctx.shard)
+        return softmax.loss_gradient(-grad[:, None]), None, None
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -104,27 +148,27 @@ class _ChunkedLoss(torch.autograd.Function):
         ctx: Any,
         head: LMHead,
         targets: Tensor,
-        expected: Tensor | float,
+        gradient_scale: float,
         hidden: Tensor,
         *weights: Tensor,
     ) -> Tensor:
         total = torch.zeros((), device=hidden.device)
         grad_hidden: list[Tensor] = []
         grad_weights: list[Tensor] = []
-        widened = head.kernels.upcasts_logits or head.part is not None
-        for states, tokens in head.chunks(hidden.detach(), targets, widened):
+        upcast = head.kernels.upcasts_logits or head.shard is not None
+        for states, tokens in head.chunks(hidden.detach(), targets, upcast=upcast):
             with torch.enable_grad():
                 # A view, since module hooks such as the FLOP counter's refuse a leaf here.
                 states = states.detach().requires_grad_().view_as(states)
                 logits = head.logits(states)
-            ctx.scale = float(expected) if logits.dtype == torch.float16 else 1.0
-            loss, slope = head.cross_entropy(logits.detach(), tokens, ctx.scale)
+            ctx.scale = gradient_scale if logits.dtype == torch.float16 else 1.0
+            loss, grad_logits = head.cross_entropy(logits.detach(), tokens, ctx.scale)
             total += loss
-            grad, *grads = torch.autograd.grad(logits, [states, *weights], slope)
+            grad, *grads = torch.autograd.grad(logits, [states, *weights], grad_logits)
             grad_hidden.append(grad)
             sums = zip(grad_weights, grads, strict=False)
             grad_weights = [kept.float().add_(new) for kept, new in sums] or grads
-            del logits, slope, sums, grads  # before the next chunk's are made
+            del logits, grad_logits, sums, grads  # before the next chunk's are allocated
         ctx.gradients = [torch.cat(grad_hidden), *grad_weights]
         return total
 

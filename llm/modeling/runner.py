@@ -21,7 +21,7 @@ from llm.modeling.attention import segments
 from llm.modeling.devices import avoid_cudnn_attention, input_device
 from llm.modeling.fusions.selection import Fusions
 from llm.modeling.gradient_checkpointing import GradientCheckpointing
-from llm.modeling.lm_head import LMHead, VocabularyShard, score, summed_loss
+from llm.modeling.lm_head import LMHead, VocabularyShard
 from llm.modeling.ops.portable import TORCH_OPS
 from llm.modeling.ops.selection import ModelSizes, choose_ops
 from llm.modeling.precision import Precision
@@ -34,7 +34,10 @@ _DROPOUT = re.compile(r"dropout|layerdrop|jitter")
 
 
 class Runner:
-    """Computes a model's loss. The model is changed only inside `active`, and only this one."""
+    """Runs a model's forward pass.
+
+    The fast path is installed only inside `active`, and only on this model: no class is patched.
+    """
 
     def __init__(
         self,
@@ -46,7 +49,7 @@ class Runner:
         borders: Sequence[int] = (),
         device: torch.device | None = None,
     ) -> None:
-        """`borders` are the layers at which a pipeline's chunks start."""
+        """`recompute` is gradient checkpointing. A pipeline's chunks start at layers `borders`."""
         args = args or ModelArgument()
         self.model, self.precision, self.core = model, precision, unwrap_peft(model)
         self.config = self.core.config.get_text_config()
@@ -65,15 +68,15 @@ class Runner:
                 f"shift_attn needs flat batches, and this {self.core.config.model_type} model "
                 "runs on padded ones. Set shift_attn to false."
             )
-        # What makes equal prefixes give unequal states in training, or cuts examples in groups.
+        # In training, these give equal prefixes different hidden states, so none can be shared.
         obstacles = {"Dropout": _has_dropout(model), "NEFTune": args.neftune}
         obstacles["Shifted attention"] = args.shift_attn
         self.sharing_blocked_by = next((name for name, is_on in obstacles.items() if is_on), None)
         self.use_varlen = False
-        # For the collator: an end of turn that the model cannot write, and what it writes instead.
+        # An end-of-turn token that the model cannot write, and the token that it learns instead.
         self.replaced_end: tuple[int, int] | None = None
-        # What a divided model changes: all passes go through `gathering`, so no stem is shared.
-        self.with_gathered_weights: Callable[[Callable[[], Tensor]], Tensor] = operator.call
+        # Model parallelism sets these three. Under FSDP, a forward pass must run inside the first.
+        self.with_gathered_weights: Callable[[Callable[[], Any]], Any] = operator.call
         self.allows_shared_prefix = True
         self.vocabulary_shard: VocabularyShard | None = None
         self.has_balancing_loss = getattr(self.config, "output_router_logits", False)
@@ -87,7 +90,7 @@ class Runner:
                     f"RoPE, the MLP's gate and the loss run as several torch operations: {reason}."
                 )
         fusions = Fusions(model, self.family, fast, args, self.kernels)
-        # Why each kernel switch cannot have its fused form, where it cannot.
+        # `unfused` maps each kernel switch that is not available to the reason.
         self.unfused, self._forwards = fusions.unfused, fusions.forwards
         self._choose_attention(fast)
         self.fallbacks += fusions.fallbacks
@@ -105,8 +108,8 @@ class Runner:
             )
             self._forwards = self._forwards | self.recompute.forwards
             self.fallbacks += self.recompute.fallbacks
-            # Such a layer keeps nothing anyway, and would repeat its last product too. With
-            # LoRA, it repeats that either way.
+            # A recomputed layer keeps no activations, so a fused gate saves it nothing, and would
+            # make it repeat its last matmul. With LoRA, it repeats that either way.
             for mlp in fusions.gated & self.recompute.modules_in_full_layers():
                 if mlp.down_proj not in fusions.forwards:
                     del self._forwards[mlp]
@@ -140,28 +143,28 @@ class Runner:
     def collator(self, args: DataArgument, training: bool) -> Collator:
         """A collator that shares all that this model can share and still give its stock result."""
         share = not (training and self.sharing_blocked_by)
-        # These depend on the whole micro-batch, and a stem belongs to none of them.
+        # These depend on the whole micro-batch, and a step's shared prefix is in none of them.
         batchwise = rope_rescaling_length(self.config) is not None or self.has_balancing_loss
-        # A reentrant checkpoint's first pass has no gradients, and a stem's keys come from that.
+        # A reentrant checkpoint's first pass has no gradients, and the prefix's keys come from it.
         reentrant = self.recompute is not None and self.recompute.reentrant
-        stem = share and self.allows_shared_prefix and not (batchwise or reentrant)
-        return Collator(args, self.flat, share, stem, self.prefix, self.replaced_end)
+        across_step = share and self.allows_shared_prefix and not (batchwise or reentrant)
+        return Collator(args, self.flat, share, across_step, self.prefix, self.replaced_end)
 
     @contextmanager
     def computing_shared_prefix(self, step: Step) -> Iterator[None]:
-        """Computes a step's stem before its micro-batches, and takes its gradient after them."""
+        """Runs a step's shared prefix: forward before the micro-batches, backward after them."""
         if step.shared_prefix is None:
             yield
             return
-        stem, batch = step.shared_prefix
+        shared, batch = step.shared_prefix
         kept: dict[nn.Module, tuple[Tensor, Tensor]] = {}
         with self.active(), self.precision.autocast(self.device):
             # A recomputed layer comes by again, and its first states must stay.
             self.forward(batch.to(self.device), keep_states=kept.setdefault)
-        states = [state[: self.prefix + stem.length] for pair in kept.values() for state in pair]
-        # The micro-batches' gradients gather on detached copies, and go on from there just once.
+        states = [state[: self.prefix + shared.length] for pair in kept.values() for state in pair]
+        # The micro-batches' gradients accumulate on detached copies, and are propagated once.
         copies = [state.detach().float().requires_grad_(state.requires_grad) for state in states]
-        stem.states.update(zip(kept, zip(copies[::2], copies[1::2], strict=True), strict=True))
+        shared.states.update(zip(kept, zip(copies[::2], copies[1::2], strict=True), strict=True))
         try:
             yield
             if reached := [i for i, copy in enumerate(copies) if copy.grad is not None]:
@@ -170,7 +173,7 @@ class Runner:
                         [states[i] for i in reached], [copies[i].grad for i in reached]
                     )
         finally:
-            stem.states.clear()
+            shared.states.clear()
             kept.clear()
 
     @contextmanager
@@ -190,77 +193,62 @@ class Runner:
             for module, forward in hooked.items():
                 vars(module)["forward"] = forward
 
-    def loss(self, batch: Batch, expected: Tensor | float = 1.0) -> Tensor:
-        """The loss summed over the targets. An MoE's balancing loss counts once for each."""
-        return self.with_gathered_weights(lambda: self._loss(batch, expected))
-
-    def _loss(self, batch: Batch, expected: Tensor | float) -> Tensor:
-        with self.precision.autocast(self.device):
-            features, outputs = self.forward(batch)
-            if self.family is None:
-                loss = F.cross_entropy(features.float(), batch.targets, reduction="sum")
-            else:
-                loss = summed_loss(self.head(), features, batch.targets, expected)
-            if (balance := self._balancing_loss(outputs, batch)) is not None:
-                loss = loss + balance * self.config.router_aux_loss_coef * len(batch.targets)
-        return loss
-
-    @torch.no_grad()
-    def score(self, batch: Batch) -> Tensor:
-        """The summed cross-entropy, and the number of targets that the model ranks first."""
-        with self.precision.autocast(self.device):
-            return self.with_gathered_weights(
-                lambda: score(self.head(), self.forward(batch)[0], batch.targets)
-            )
-
     def _noise(self, batch: Batch) -> AbstractContextManager[None]:
         if self.noise_alpha and self.model.training:
             return adding_noise(self.core.get_input_embeddings(), batch, self.noise_alpha)
         return nullcontext()
 
     def forward(self, batch: Batch, **extra: Any) -> tuple[Tensor, Any]:
-        """Returns what `head` reads, at the places that predict a target, and all outputs."""
+        """Returns the input of `head` at `batch.logit_indices`, and all of the model's outputs.
+
+        That input is [targets, hidden size]. If the model runs its stock code, it is the logits.
+        """
         outputs = self.outputs(batch, **extra)
         features = outputs.logits if self.family is None else outputs.last_hidden_state
-        return features.flatten(0, 1).index_select(
-            0, batch.logit_indices.to(features.device)
-        ), outputs
+        indices = batch.logit_indices.to(features.device)
+        return features.flatten(0, 1).index_select(0, indices), outputs
 
     def outputs(self, batch: Batch, **extra: Any) -> Any:
-        """The decoder's, or off the fast path the whole model's."""
+        """The decoder's outputs, or the whole model's if it runs its stock code."""
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False, **extra}
         if batch.layout is None:
             inputs["attention_mask"] = F.pad(batch.use_counts, (self.prefix, 0), value=1)
         else:
             inputs |= {"layout": batch.layout, "use_varlen": self.use_varlen}
             inputs["shift_group"] = self.shift_group if self.model.training else 0
-        if self.prefix and not (
-            batch.layout and batch.layout.shared_prefix
-        ):  # a stem has it already
+        # A step's shared prefix already holds prefix tuning's keys and values.
+        if self.prefix and not (batch.layout and batch.layout.shared_prefix):
             inputs[cache_keyword(self.core)] = PrefixCache(self.model)
-        if self._takes_positions:  # padding's are 0, so they never outrun a table of positions
+        if self._takes_positions:  # padding has position 0, which every model has an embedding for
             inputs["position_ids"] = batch.position_ids
         whole = self.core if self.prefix else self.model
         with self._noise(batch):
             return (whole if self.family is None else self.core.get_decoder())(**inputs)
 
     def head(self) -> LMHead:
+        """What turns the result of `forward` into logits."""
         if self.family is None:
-            return LMHead(lambda logits: logits, self.config.vocab_size)
-        layer, finish = self.core.get_output_embeddings(), self.family.transform_logits
-        trained = [weight for weight in layer.parameters() if weight.requires_grad]
-        size, part = self.config.vocab_size, self.vocabulary_shard
-        return LMHead(lambda x: finish(layer(x), self.config), size, trained, part, self.kernels)
+            return LMHead(self.config.vocab_size)
+        layer, transform = self.core.get_output_embeddings(), self.family.transform_logits
+        return LMHead(
+            self.config.vocab_size,
+            lambda hidden: transform(layer(hidden), self.config),
+            [weight for weight in layer.parameters() if weight.requires_grad],
+            self.vocabulary_shard,
+            self.kernels,
+        )
 
-    def _balancing_loss(self, outputs: Any, batch: Batch) -> Tensor | None:
+    def balancing_loss(self, outputs: Any, batch: Batch) -> Tensor | None:
+        """An MoE's load-balancing loss times its coefficient, if the config asks for one."""
         if not self.has_balancing_loss:
             return None
-        if self.family is None:
-            return getattr(outputs, "aux_loss", None)
-        # The family's own formula. Its mask is a weight, so a shared token counts for each use.
-        formula = sys.modules[type(self.core.get_decoder()).__module__].load_balancing_loss_func
-        experts, top = self.core.num_experts, self.core.num_experts_per_tok
-        return formula(outputs.router_logits, experts, top, batch.use_counts)
+        loss = getattr(outputs, "aux_loss", None)
+        if self.family is not None:
+            # The family's own formula. Its mask is a weight, so a shared token counts for each use.
+            formula = sys.modules[type(self.core.get_decoder()).__module__].load_balancing_loss_func
+            experts, top_k = self.core.num_experts, self.core.num_experts_per_tok
+            loss = formula(outputs.router_logits, experts, top_k, batch.use_counts)
+        return None if loss is None else loss * self.config.router_aux_loss_coef
 
     def _choose_attention(self, fast: bool) -> None:
         capped = getattr(self.config, "attn_logit_softcapping", None) is not None

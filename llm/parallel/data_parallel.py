@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from llm.arguments import TrainingArguments
 from llm.data.batching.batches import Batch
 from llm.modeling.fingerprint import fingerprint
 from llm.modeling.runner import Runner
 from llm.modeling.structure import all_weights
+from llm.objectives.criterion import Criterion
 from llm.parallel.ranks import Ranks, all_reduce_sum
 from llm.parallel.weight_shard import WeightShard
 
@@ -22,8 +24,8 @@ class DataParallel:
     that is split between ranks.
     """
 
-    def __init__(self, runner: Runner, ranks: Ranks) -> None:
-        self.runner, self.ranks = runner, ranks
+    def __init__(self, runner: Runner, ranks: Ranks, args: TrainingArguments) -> None:
+        self.runner, self.ranks, self.criterion = runner, ranks, Criterion(runner, args)
         # The unsplit model. Under `ModelParallel` it has the shapes, but no base weights.
         self.full_model: Any = runner.model
 
@@ -52,9 +54,13 @@ class DataParallel:
         return batches
 
     def accumulate(
-        self, batches: Sequence[Batch], run: Callable[[Batch], Tensor], targets: int, scale: float
+        self, batches: Sequence[Batch], run: Callable[[Batch], Tensor], count: int, scale: float
     ) -> Tensor:
-        """Takes each batch's gradient by `run`, and returns the loss: its sum over `targets`."""
+        """Accumulates the micro-batches' gradients. Returns this rank's part of the step's loss.
+
+        `run` does one micro-batch's forward and backward pass. A pipeline has its own schedule, so
+        it needs the objective's `count` for the whole step, and fp16's loss `scale`, instead.
+        """
         return sum(map(run, batches), torch.zeros((), device=self.runner.device))
 
     def all_reduce_gradients(self) -> None:
@@ -69,16 +75,34 @@ class DataParallel:
         """The norm of the whole model's gradient, given this rank's part of it."""
         return torch.nn.utils.get_total_norm(gradients)
 
-    def scores(
-        self, batches: Iterable[Batch], is_stopped: Callable[[], Any]
-    ) -> Iterator[tuple[Batch, list[float]]]:
-        """Each batch with its loss and its hits."""
-        for batch in batches:
-            if is_stopped():
-                return
+    def map_batches(
+        self,
+        function: Callable[[Batch], Any],
+        batches: Iterable[Batch],
+        is_stopped: Callable[[], Any] = bool,
+    ) -> Iterator[tuple[Batch, Any]]:
+        """Yields each batch with the result of `function`, which runs one forward pass on it.
+
+        The model is in eval mode, and takes no gradients. Every rank must exhaust the iterator.
+        It may yield filler batches, and on a pipeline's earlier stages each result is None.
+        """
+        model, was_training = self.runner.model, self.runner.model.training
+        model.eval()
+        try:
+            yield from self._map_batches(torch.no_grad()(function), batches, is_stopped)
+        finally:
+            model.train(was_training)
+
+    def _map_batches(
+        self,
+        function: Callable[[Batch], Any],
+        batches: Iterable[Batch],
+        is_stopped: Callable[[], Any],
+    ) -> Iterator[tuple[Batch, Any]]:
+        for batch in itertools.takewhile(lambda _: not is_stopped(), batches):
             with self.runner.active():
-                found = self.runner.score(batch.to(self.runner.device))
-            yield batch, found.tolist()
+                found = function(batch.to(self.runner.device))
+            yield batch, found
 
 
 def gradients_of(weights: Sequence[Tensor]) -> list[Tensor]:

@@ -49,7 +49,7 @@ class ModelParallel(DataParallel):
                 deferred.replace_weight(weight, held[name].cpu())  # an adapter is small
 
         vocabulary = apply_tensor_parallel(plan, self.mesh["tensor"]) if dims.tensor > 1 else None
-        super().__init__(plan.runner(precision, device), ranks)
+        super().__init__(plan.runner(precision, device), ranks, plan.args)
         self.full_model, self.runner.vocabulary_shard = full_model, vocabulary
         self.chunks = {
             n: ModelChunk(plan.modules_of(n)) for n in plan.chunks_on(ranks.pipeline_rank)
@@ -98,11 +98,13 @@ class ModelParallel(DataParallel):
         return [batch.filled(multiple) for batch in (*batches, *fillers)]
 
     def accumulate(
-        self, batches: Sequence[Batch], run: Callable[[Batch], Tensor], targets: int, scale: float
+        self, batches: Sequence[Batch], run: Callable[[Batch], Tensor], count: int, scale: float
     ) -> Tensor:
         total = torch.zeros((), device=self.runner.device)
         if self.pipeline:
-            return sum(self.pipeline.run(batches, scale / max(targets, 1)), total) / max(targets, 1)
+            weight = scale / max(count, 1)
+            losses = self.pipeline.run(batches, lambda b: self.criterion.loss(b, weight), weight)
+            return sum(losses, total) / max(count, 1)
         for batch in batches:
             if self.sharding:
                 self.sharding.before_batch(is_last=batch is batches[-1])
@@ -140,9 +142,12 @@ class ModelParallel(DataParallel):
         )
         return torch.tensor(math.hypot(*norms))
 
-    def scores(
-        self, batches: Iterable[Batch], is_stopped: Callable[[], Any]
-    ) -> Iterator[tuple[Batch, list[float]]]:
+    def _map_batches(
+        self,
+        function: Callable[[Batch], Any],
+        batches: Iterable[Batch],
+        is_stopped: Callable[[], Any],
+    ) -> Iterator[tuple[Batch, Any]]:
         stream = iter(batches)
         # Four rounds at a time keep a pipeline's stages busy for most of it.
         size = 4 * self.dims.pipeline if self.pipeline else 1
@@ -150,10 +155,9 @@ class ModelParallel(DataParallel):
             if any(self.ranks.gather(is_stopped())):
                 break
             if self.pipeline:
-                found = [each.tolist() for each in self.pipeline.run(group)]
-                yield from zip(group, found or [[0.0, 0.0]] * len(group), strict=True)
+                yield from itertools.zip_longest(group, self.pipeline.run(group, function))
             else:
-                yield from super().scores(group, lambda: False)
+                yield from super()._map_batches(function, group, lambda: False)
         if self.sharding:
             self.sharding.release()
 

@@ -13,7 +13,7 @@ def parallelize(
 ) -> DataParallel:
     """Applies the plan to its model, in place, and returns what runs this rank's batches."""
     if not plan.parallel_dims.splits_model:
-        return DataParallel(plan.runner(precision), ranks)
+        return DataParallel(plan.runner(precision), ranks, plan.args)
     # FSDP and pipelining take a second to import, which a single process should not pay.
     from llm.parallel.model_parallel import ModelParallel
 

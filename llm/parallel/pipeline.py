@@ -15,7 +15,7 @@ from llm.parallel.plan import ParallelPlan
 
 
 class ModelChunk(nn.Module):
-    """The modules that a rank runs in one go. Under sharding, calling it gathers their weights."""
+    """Consecutive layers that one rank runs. Under FSDP, calling it gathers their weights."""
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         super().__init__()
@@ -27,10 +27,10 @@ class ModelChunk(nn.Module):
 
 
 class Pipeline:
-    """Every stage has the step's batches, so only hidden states travel.
+    """Every stage has the step's batches, so only hidden states are sent between stages.
 
-    A schedule's buffers have one length. States are padded to it on the way, and none of that
-    padding is computed.
+    A schedule's buffers have a fixed length. States are padded to it for sending, and the padding
+    is removed before any computation.
     """
 
     def __init__(
@@ -43,36 +43,45 @@ class Pipeline:
     ) -> None:
         self.plan, self.runner, self.chunks, self.group = plan, runner, chunks, group
         self.dtype, self.last = dtype, len(plan.chunks) - 1
-        self.split = plan.parallel_dims.tensor if plan.sequence_parallel else 1
-        self.room, self.weight = 0, 1.0
+        self.sequence_shards = plan.parallel_dims.tensor if plan.sequence_parallel else 1
+        self.buffer_length, self.weight = 0, 1.0
         self.batches: Sequence[Batch] = ()
-        self.outputs: list[Tensor] = []
+        self.outputs: list[Any] = []
+        self.last_stage: Callable[[Batch], Any]
         self._schedule: tuple[Any, Any] = (None, None)
         for number, chunk in chunks.items():
             chunk.work = self._work(number)
 
-    def run(self, batches: Sequence[Batch], weight: float | None = None) -> list[Tensor]:
-        """Takes the gradient of `weight` times each loss; or without one, scores each batch.
+    def run(
+        self,
+        batches: Sequence[Batch],
+        last_stage: Callable[[Batch], Any],
+        weight: float | None = None,
+    ) -> list[Any]:
+        """Sends the batches through all stages. Their number must be a multiple of the stages'.
 
-        Only the last stage returns the losses or scores. There must be a multiple of the stages.
+        `last_stage` runs the last chunk's forward pass. That stage returns its results, and the
+        others an empty list. With a `weight`, each result is a loss, and `weight` times it is
+        backpropagated.
         """
         count, longest = len(batches), max(batch.input_ids.numel() for batch in batches)
-        if (needed := longest // self.split) > self.room:
-            self.room = needed + needed // 8 * bool(self.room)  # one that varies will grow again
-        self.batches, self.outputs, self.weight = batches, [], weight or 1.0
-        if self._schedule[0] != (key := (count, self.room, weight is not None)):
-            self._schedule = (None, None)  # its buffers go first
+        if (needed := longest // self.sequence_shards) > self.buffer_length:
+            self.buffer_length = needed + needed // 8 * bool(self.buffer_length)  # room to grow
+        self.batches, self.last_stage, self.weight = batches, last_stage, weight or 1.0
+        self.outputs = []
+        if self._schedule[0] != (key := (count, self.buffer_length, weight is not None)):
+            self._schedule = (None, None)  # frees the old buffers before new ones are allocated
             self._schedule = (key, self._build(count, weight is not None))
-        nothing = torch.zeros(count, device=self.runner.device)
+        placeholder = torch.zeros(count, device=self.runner.device)
         with self.runner.active(), torch.set_grad_enabled(weight is not None):
-            inputs = [nothing] if 0 in self.chunks else []
-            self._schedule[1].step(*inputs, target=nothing, number=torch.arange(count))
+            inputs = [placeholder] if 0 in self.chunks else []
+            self._schedule[1].step(*inputs, target=placeholder, number=torch.arange(count))
         return self.outputs
 
     def _build(self, count: int, trains: bool) -> Any:
-        device, shape = self.runner.device, (1, self.room, self.runner.config.hidden_size)
+        device, shape = self.runner.device, (1, self.buffer_length, self.runner.config.hidden_size)
         states = torch.empty(shape, dtype=self.dtype, device="meta", requires_grad=trains)
-        result = torch.empty(1 if trains else 2, device="meta", requires_grad=trains)
+        result = torch.empty(1, device="meta", requires_grad=trains)
         stages = [
             PipelineStage(
                 chunk,
@@ -94,22 +103,22 @@ class Pipeline:
         def work(received: Tensor, number: Tensor) -> Tensor:
             runner = self.runner
             batch = self.batches[int(number)].to(runner.device)
-            length = batch.input_ids.numel() // self.split
+            length = batch.input_ids.numel() // self.sequence_shards
             with self._only(chunk, received[:, :length] if chunk else None):
                 if chunk < self.last:
                     with runner.precision.autocast(runner.device):
                         states = runner.outputs(batch).last_hidden_state
-                    return F.pad(states.to(self.dtype), (0, 0, 0, self.room - length))
-                trains = torch.is_grad_enabled()
-                output = runner.loss(batch, self.weight) if trains else runner.score(batch)
-            self.outputs.append(output.detach())
-            return output.reshape(-1).clone()
+                    return F.pad(states.to(self.dtype), (0, 0, 0, self.buffer_length - length))
+                output = self.last_stage(batch)
+            trains = torch.is_grad_enabled()
+            self.outputs.append(output.detach() if trains else output)
+            return output.reshape(1).clone() if trains else torch.zeros(1, device=runner.device)
 
         return work
 
     @contextmanager
     def _only(self, chunk: int, received: Tensor | None) -> Iterator[None]:
-        """Has the decoder skip all but this chunk, so the family's own code still runs it."""
+        """Makes the decoder skip all other chunks, so that the model's own forward pass is used."""
         decoder, own = self.plan.core.get_decoder(), self.plan.chunks[chunk]
         parts = decoder._modules
         before = dict(parts)
@@ -128,7 +137,7 @@ class Pipeline:
 
 
 class _Skipped(nn.Module):
-    """Gives the states that the stage received, or else its input."""
+    """Replaces another chunk's module. Returns the states that were received, or its input."""
 
     def __init__(self, module: nn.Module, received: Tensor | None) -> None:
         super().__init__()

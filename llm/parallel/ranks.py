@@ -1,6 +1,7 @@
 """A process's position in the device mesh, and the small collective operations of a run."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
@@ -42,13 +43,19 @@ class Ranks:
             dist.all_gather_object(values, value)
         return values
 
+    def gather_data_ranks(self, value: T) -> list[T]:
+        """One value for each data-parallel rank: that of its last pipeline stage, with the loss."""
+        dims = self.parallel_dims
+        return self.gather(value)[-dims.data * dims.tensor :: dims.tensor]
+
     def total(self, numbers: Sequence[float]) -> list[float]:
-        """The sums over the data ranks. The last stage, which has the loss, speaks for each."""
-        parallel_dims = self.parallel_dims
-        rows = self.gather(numbers)[
-            -parallel_dims.data * parallel_dims.tensor :: parallel_dims.tensor
-        ]
-        return [sum(column) for column in zip(*rows, strict=True)]
+        """Sums each number over the data-parallel ranks."""
+        return [sum(column) for column in zip(*self.gather_data_ranks(numbers), strict=True)]
+
+    def total_by_name(self, numbers: Mapping[str, float]) -> Counter[str]:
+        """The same for named numbers, where a rank may lack some names."""
+        each = self.gather_data_ranks(Counter(numbers))
+        return Counter({name: sum(part[name] for part in each) for part in each for name in part})
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Runs `work` on rank 0 alone. Every rank waits, and gets its result or its error."""

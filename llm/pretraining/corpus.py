@@ -20,14 +20,15 @@ from llm.pretraining.sources import CorpusSource
 logger = logging.getLogger(__name__)
 
 _PROBED_BLOCKS, _BLOCK = 64, 1024
-# Unless the user says how many samples to score. A corpus's dev share may have billions of tokens.
+# How much is scored by default. A corpus's dev share may have billions of tokens.
 _FINAL_TOKENS, _PERIODIC_TOKENS, _LEAST_SAMPLES = 2**24, 2**17, 16
 
 
 class Corpus:
-    """`train` has no end. A split that is scored has its first `most` samples, and none twice.
+    """The samples of one split. `train` is endless, and repeats its sources as needed.
 
-    A `most` of -1 is all, and 0 as many as a final score usually takes.
+    A dev or test split has its first `max_samples` samples, and none twice. A `max_samples` of -1
+    means all, and 0 means the default for a final score.
     """
 
     day = None
@@ -38,9 +39,9 @@ class Corpus:
         inputs: Sequence[CorpusSource],
         split: str,
         seed: int,
-        most: int = -1,
+        max_samples: int = -1,
     ) -> None:
-        self.args, self.split, self._is_asked = args, split, bool(most)
+        self.args, self.split, self._is_asked = args, split, bool(max_samples)
         self.inputs: list[CorpusSource] = []
         self.windows: list[SampleWindows] = []
         self._repeated: list[int] = []
@@ -70,8 +71,8 @@ class Corpus:
             )
         self.weights = [each.weight for each in self.inputs]
         self.total = sum(map(len, self.windows))
-        most = most or self._samples_in(_FINAL_TOKENS)
-        self._scored = None if split == "train" else self._choose(most)
+        max_samples = max_samples or self._samples_in(_FINAL_TOKENS)
+        self._scored = None if split == "train" else self._choose(max_samples)
         if len(self) < self.total:
             logger.info(
                 f"The {split} score is of the first {len(self):,} of {self.total:,} samples, in a "
@@ -89,7 +90,7 @@ class Corpus:
         return max(tokens // self.args.max_seq_length, _LEAST_SAMPLES)
 
     def __len__(self) -> int:
-        """Of `train`, the samples in one pass over every source."""
+        """For `train`, the samples in one pass over every source."""
         return self.total if self._scored is None else len(self._scored)
 
     def samples(self, numbers: range) -> list[Sample]:
@@ -115,7 +116,7 @@ class Corpus:
         return [fallback for each in self.inputs for fallback in each.cache.fallbacks]
 
     def fingerprint(self) -> str:
-        """Of the weights, every document's length, and tokens from all over each file."""
+        """A hash of the blend's weights, the documents' lengths, and a sample of the tokens."""
         digest = hashlib.sha256(
             str([VERSION, [w / sum(self.weights) for w in self.weights]]).encode()
         )
@@ -150,14 +151,17 @@ class Corpus:
             "data_sets": sets,
         }
 
-    def _choose(self, most: int) -> list[tuple[int, int]]:
-        """In the blend's order and shares, for as long as each source lasts."""
+    def _choose(self, max_samples: int) -> list[tuple[int, int]]:
+        """The (source, sample) pairs to score: in the blend's shares, while each source lasts."""
         due = [
             ((number + 0.5) / weight, source, number)
             for source, (weight, windows) in enumerate(zip(self.weights, self.windows, strict=True))
-            for number in range(len(windows))[: most if most > 0 else None]
+            for number in range(len(windows))[: max_samples if max_samples > 0 else None]
         ]
-        return [(source, number) for _, source, number in sorted(due)[: most if most > 0 else None]]
+        return [
+            (source, number)
+            for _, source, number in sorted(due)[: max_samples if max_samples > 0 else None]
+        ]
 
 
 def _documents(
@@ -175,7 +179,7 @@ def _documents(
 def _unseen(
     held: CorpusSource, documents: range, trained: Sequence[tuple[CorpusSource, range]]
 ) -> range | NDArray[Any]:
-    """The documents that training has no copy of. Finding them is slow, so it is cached."""
+    """The documents that have no copy in the training data. The slow search is cached."""
     facts = [(each.scan, len(each.file), some) for each, some in [(held, documents), *trained]]
     others = [(each.file, some) for each, some in trained]
     repeated = held.cache.get(
@@ -187,7 +191,7 @@ def _unseen(
 
 
 def _ranges(count: int, shares: dict[str, float]) -> dict[str, range]:
-    """Runs of documents, in the file's order. A share that would round to none gets one."""
+    """Each split's range of documents. A share that would round to none gets one."""
     total = sum(shares.values())
     ends = [round(count * share / total) for share in itertools.accumulate(shares.values())]
     for later in (2, 1):

@@ -5,16 +5,21 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from llm.arguments.base import warn_unused
-from llm.arguments.methods import unused_in_run
 from llm.data.batching.batches import Step
+from llm.errors import Faults
 from llm.modeling.precision import choose_precision
 from llm.modeling.tuners.qlora import count_parameters
 from llm.parallel.plan import ParallelPlan
 from llm.pretraining.preflight import PreparedRun
 from llm.pretraining.steps import WindowCollator
 from llm.pretraining.throughput import flops_per_token
-from llm.training.dry_run import DONE, planned_device, print_memory, print_section, show_config
+from llm.training.dry_run import (
+    finish_dry_run,
+    planned_device,
+    print_memory,
+    print_section,
+    show_config,
+)
 
 
 def dry_run(prepared: PreparedRun) -> None:
@@ -39,11 +44,12 @@ def dry_run(prepared: PreparedRun) -> None:
     if prepared.splits:
         print_section("Data", _data(prepared, samples))
     if args.do_train:
-        rising = f"from {len(ramp.samples(0)):,} over {ramp.steps:,} steps to " * bool(ramp.steps)
+        rising = f"from {len(ramp.samples(0)):,} over {ramp.steps:,} steps to"
+        batch_size = f"{rising if ramp.steps else 'of'} {ramp.full:,}"
         print_section(
             "Steps",
             [
-                f"{args.max_steps:,} steps, with a batch {rising or 'of '}{ramp.full:,} samples",
+                f"{args.max_steps:,} steps, with a batch {batch_size} samples",
                 f"{samples:,} samples, {tokens:,} tokens, {tokens * flops:.3g} FLOP",
             ],
         )
@@ -51,11 +57,7 @@ def dry_run(prepared: PreparedRun) -> None:
         collate = WindowCollator(run.corpus, runner.flat, runner.prefix, None)
         batch = collate([[np.zeros(length + 1, np.int64)]] * args.per_device_train_batch_size)
         print_memory(plan, runner, [Step([batch])], device)
-    model_args = model.sculler_origin.args
-    warn_unused(
-        [*args.unused(), *model_args.unused(), *unused_in_run(model_args, args, args.do_train)]
-    )
-    print(DONE)
+    finish_dry_run(model.sculler_origin.args, args, Faults())
 
 
 def _data(prepared: PreparedRun, samples: int) -> Iterator[str]:
@@ -64,8 +66,8 @@ def _data(prepared: PreparedRun, samples: int) -> Iterator[str]:
         scored = f"of {corpus.total:,} are scored at the end"
         yield f"{split}: {len(corpus):,} samples {'in a pass' if is_train else scored}"
         for name, part in corpus.summary()["data_sets"].items():
-            passes = f", {samples * part['share'] / part['examples']:.3g} passes" * is_train
+            passes = f", {samples * part['share'] / part['examples']:.3g} passes"
             yield (
                 f"  {name}: {part['documents']:,} documents, {part['tokens']:,} tokens, "
-                f"{part['share']:.1%} of the samples{passes}"
+                f"{part['share']:.1%} of the samples{passes if is_train else ''}"
             )

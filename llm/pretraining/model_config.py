@@ -36,11 +36,11 @@ _WEIGHT_FILES = (
     "latest_checkpointed_iteration.txt",
     "mp_rank_*",
 )
-_CLOSING = ("o_proj.weight", "down_proj.weight")
+_OUTPUT_PROJECTIONS = ("o_proj.weight", "down_proj.weight")
 
 
 def check_continue_training(args: ModelArgument) -> None:
-    """Either guess could waste a whole run, so a model that has weights needs the user's word."""
+    """A model that has weights needs an explicit choice, since a wrong guess wastes the run."""
     if not args.model_name_or_path or args.is_set("continue_training"):
         return
     folder = resolve_path(args.model_name_or_path)
@@ -83,14 +83,14 @@ def choose_config(
 
 
 def unused_flags(run: PretrainConfig, config: Any) -> Iterator[tuple[str, str]]:
-    """Beside a model's config, those that are not checked against it."""
+    """The architecture flags that have no effect, because the model has its own config."""
     yield from run.architecture.unused()
     checked = {name for name, key in _KEYS.items() if hasattr(config.get_text_config(), key)}
     checked.add("untie_embeddings_and_output_weights")
     if _dropout_key(config.get_text_config()):
         checked.add("attention_dropout")
-    for name in run.architecture.given if run.model.model_name_or_path else ():
-        if name not in checked:
+    for name in run.architecture.given:
+        if run.model.model_name_or_path and name not in checked:
             yield name, "the model's own config stands"
 
 
@@ -99,11 +99,11 @@ def _dropout_key(config: Any) -> str | None:
 
 
 def with_megatron_init(weight_source: WeightSource, args: ArchitectureArgument) -> WeightSource:
-    """transformers draws every weight with one deviation, but for GPT-2's closing layers."""
+    """Megatron's initialization: output projections are scaled by 1 / sqrt(2 x layers)."""
 
     def adjusted(layers: Collection[int]) -> Iterator[tuple[str, Tensor]]:
         for name, weight in weight_source(layers):
-            if name.endswith(_CLOSING):
+            if name.endswith(_OUTPUT_PROJECTIONS):
                 weight /= math.sqrt(2 * (args.num_layers or 1))
             elif weight.ndim == 1 and name.endswith(".weight"):
                 weight.fill_(args.norm_init_weight)
@@ -153,7 +153,7 @@ def _from_flags(run: PretrainConfig, tokenizer: Any, resumed: int | None) -> Any
 
 
 def _padded(size: int, run: PretrainConfig, resumed: int | None) -> int:
-    """It follows the configured tensor degree, so the model is the same in a single process.
+    """Pads the vocabulary for the configured tensor degree, even in a single process.
 
     A run that resumes under another degree keeps the size that it had.
     """

@@ -1,4 +1,4 @@
-"""All that a pre-training run needs before its weights, with its faults together."""
+"""Prepares what a pre-training run needs but its weights. All errors are reported at once."""
 
 import logging
 from dataclasses import dataclass, field, replace
@@ -10,8 +10,7 @@ from transformers import set_seed
 from llm.arguments.commands.preprocess import NO_TOKENIZER
 from llm.arguments.commands.pretrain import PretrainConfig
 from llm.arguments.paths import resolve_path
-from llm.checkpoint.checkpoints import Checkpoint
-from llm.checkpoint.upload import check_system_prompt, check_upload
+from llm.checkpoint.upload import check_system_prompt
 from llm.data.tokenizer_files import set_eod_token
 from llm.errors import Faults, InputError
 from llm.modeling.devices import choose_device
@@ -22,7 +21,7 @@ from llm.parallel.plan import ParallelPlan
 from llm.pretraining import model_config, sources
 from llm.pretraining.corpus import Corpus
 from llm.training.checkpointing import resuming
-from llm.training.hf_arguments import check_schedule
+from llm.training.preflight import check_settings
 from llm.training.records.output import RunOutput
 from llm.weight_formats.detection import layout_of
 
@@ -38,11 +37,11 @@ class PreparedRun:
     fallbacks: list[str] = field(default_factory=list)
 
     def build(self, precision: Precision, device: torch.device) -> Any:
-        """On `meta`, it is a skeleton."""
+        """Builds or loads the model. On the `meta` device it has shapes, but no weights."""
         run, is_new = self.run, not self.run.model.continue_training
         set_seed(run.training.seed)
         is_random = is_new or device.type == "meta" or run.training.autotuner_benchmark
-        # The trainer would name `continue_training: false` as one that fine-tuning cannot do.
+        # These keys are handled here. The fine-tuning code would warn that they do not apply.
         model_args = run.model.without("continue_training", "resize_vocab") if is_new else run.model
         splits_model = run.training.parallel_dims.splits_model
         defers = device.type != "meta" and (splits_model or is_new)
@@ -60,7 +59,7 @@ class PreparedRun:
 
 
 def prepare(run: PretrainConfig, output: RunOutput | None = None) -> PreparedRun:
-    """A dry run may be planned away from its device, its data and its tokenizer's files."""
+    """A dry run only warns if the device, the data or the tokenizer's files are missing."""
     args, prepared, faults = run.training, PreparedRun(run), Faults()
     no_files, no_data = (
         list(run.tokenizer.missing_files()),
@@ -74,13 +73,12 @@ def prepare(run: PretrainConfig, output: RunOutput | None = None) -> PreparedRun
             logger.warning(f"The run itself would stop here: {fault}")
     else:
         faults += elsewhere
-    for check in (lambda: check_schedule(args), lambda: check_upload(run.model)):
-        with faults.gather():
-            check()
+    check_settings(run.model, args, faults)
     resumed, can_start = None, False
     with faults.gather():
-        resumed = _vocabulary_of(start := _find_start(run, output or RunOutput("pretrain", *run)))
-        if start is None:
+        if start := resuming.check_output_dir(output or RunOutput("pretrain", *run), args):
+            resumed = start.manifest["identity"].get("model's vocab_size")
+        else:
             model_config.check_continue_training(run.model)
         can_start = True
     with faults.gather():
@@ -91,7 +89,7 @@ def prepare(run: PretrainConfig, output: RunOutput | None = None) -> PreparedRun
             run, prepared.tokenizer, prepared.fallbacks.append, resumed
         )
         skeleton = prepared.build(Precision(), torch.device("meta"))
-        ParallelPlan(skeleton, args).runner(Precision())  # for its faults
+        ParallelPlan(skeleton, args).runner(Precision())  # raises if the layout does not suit it
         if can_start and not (no_data or no_files):  # a corpus may take hours to tokenize
             _open_splits(prepared, skeleton.config.get_text_config().vocab_size)
     faults.raise_any()
@@ -104,18 +102,6 @@ def prepare(run: PretrainConfig, output: RunOutput | None = None) -> PreparedRun
     return prepared
 
 
-def _find_start(run: PretrainConfig, output: RunOutput) -> Checkpoint | None:
-    if not (args := run.training).autotuner_benchmark:
-        output.check(resumes=args.do_train)
-        if args.do_train:  # a finished run is refused before the data is read
-            return resuming.find_start(output, {}, args.resume_from_checkpoint)
-    return None
-
-
-def _vocabulary_of(start: Checkpoint | None) -> int | None:
-    return start.manifest["identity"].get("model's vocab_size") if start else None
-
-
 def _tokenizer(prepared: PreparedRun) -> Any:
     """Indexed data needs none, and a model's config may come without one."""
     run = prepared.run
@@ -124,7 +110,7 @@ def _tokenizer(prepared: PreparedRun) -> Any:
         return tokenizer
     files = ("tokenizer_config.json", "tokenizer.json")
     if run.model.model_name_or_path:
-        pretrained.load_config(run.model)  # its faults are the better told
+        pretrained.load_config(run.model)  # its errors explain a bad model best
         if any(pretrained.file_of("model_name_or_path", run.model, file) for file in files):
             set_eod_token(tokenizer := load_tokenizer(run.model), run.tokenizer.eod_token)
             return tokenizer
@@ -142,7 +128,7 @@ def _open_splits(prepared: PreparedRun, vocabulary_size: int) -> None:
     if corpus.eod_mask_loss and tokenizer.eos_token_id is None:
         raise InputError("eod_mask_loss: the tokenizer has no end of document. Set eod_token.")
     inputs = sources.open_inputs(corpus, tokenizer, args.disable_tqdm, args.splits)
-    # Rows past the tokenizer's are padding, and no text has them.
+    # Embedding rows past the tokenizer's size are padding, which no text may use.
     known = vocabulary_size if tokenizer is None else min(len(tokenizer), vocabulary_size)
     for each in inputs:
         if tokenizer is not None and not each.rows:
@@ -151,13 +137,13 @@ def _open_splits(prepared: PreparedRun, vocabulary_size: int) -> None:
     asked = corpus.eval_samples or (corpus.eval_iters or 0) * args.global_batch
     for split in args.splits:
         prepared.splits[split] = Corpus(corpus, inputs, split, args.order_seed, asked)
-    idle = dict(model_config.unused_flags(run, prepared.config))
+    unused = dict(model_config.unused_flags(run, prepared.config))
     if not any(each.rows for each in inputs):
-        idle |= {
+        unused |= {
             name: "the data is indexed already"
             for name in corpus.READING
             if corpus.is_non_default(name)
         }
     if asked and args.splits == ["train"]:
-        idle["eval_samples" if corpus.eval_samples else "eval_iters"] = "nothing is scored"
-    args.add_unused(idle)
+        unused["eval_samples" if corpus.eval_samples else "eval_iters"] = "nothing is scored"
+    args.add_unused(unused)

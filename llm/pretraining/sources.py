@@ -64,10 +64,10 @@ class CorpusSource:
             )
 
     def check_tokenizer(self, tokenizer: Any) -> list[str]:
-        """Refuses another than the one that made it. If that is unknown, it returns its doubts."""
+        """Raises if another tokenizer made this file. If that is unknown, returns warnings."""
         made = read_provenance(self.file.prefix)
         if made is None or made.checksum != self.scan[2]:
-            return list(self._doubts(tokenizer))
+            return list(self._mismatch_warnings(tokenizer))
         if difference := made.difference(tokenizer):
             raise InputError(
                 f"{self.name} was made with another tokenizer ({made.tokenizer or 'unnamed'}): "
@@ -75,7 +75,7 @@ class CorpusSource:
             )
         return []
 
-    def _doubts(self, tokenizer: Any) -> Iterator[str]:
+    def _mismatch_warnings(self, tokenizer: Any) -> Iterator[str]:
         """Signs, in the first documents, that another tokenizer made them."""
         documents = (self.file[number] for number in range(min(len(self.file), _SAMPLED)))
         ends = [int(tokens[-1]) for tokens in documents if len(tokens)]
@@ -92,13 +92,13 @@ class CorpusSource:
 def missing_inputs(args: CorpusArgument) -> Iterator[str]:
     for name, _ in args.sources:
         if not prefix_of(resolve_path(name)) and data_fault(name):
-            yield f"input_dir: {name!r} is no file, folder, or prefix of a .bin and .idx. Check it."
+            yield f"input_dir: {name!r} is not a file, a folder, or the prefix of indexed files."
 
 
 def open_inputs(
     args: CorpusArgument, tokenizer: Any, quiet: bool, splits: Collection[str]
 ) -> list[CorpusSource]:
-    """A file weighs as its tokens do: within its folder, or among all if no weights are given.
+    """Opens each source. Files are weighted by their tokens, within any weight that is given.
 
     Dev and test files are opened only if they are to be scored, in place of a share of the rest.
     """
@@ -150,7 +150,7 @@ def _prefixes(path: Path) -> list[Path]:
 
 
 def _check_unread(folder: Path, prefixes: list[Path]) -> None:
-    """Text beside indexed files is usually what they were made from. Our own say if it is."""
+    """Text beside indexed files is usually their source. Our own indexed files record theirs."""
     known = [made for made in map(read_provenance, prefixes) if made]
     sources = {name for made in known for name in made.sources}
     texts = [file for file in text_files(folder) if file.name not in sources]
@@ -220,7 +220,7 @@ def _key(source: Source, args: CorpusArgument, tokenizer: Any) -> str:
         )
     reading = [getattr(args, name) for name in args.READING]
     content = [(file.name, file_digest(file)) for file in source.files]
-    # An entry is its user's alone, also in a data_cache that several share.
+    # Each user has their own entries, even in a shared data_cache.
     facts = [_VERSION, content, reading, tokenizer.eos_token_id, Path.home()]
     return hashlib.sha256(f"{facts}{tokenizer.backend_tokenizer.to_str()}".encode()).hexdigest()[
         :32

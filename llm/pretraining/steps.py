@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,12 +11,14 @@ from numpy.typing import NDArray
 from llm.arguments.batch_rampup import BatchRampup
 from llm.arguments.commands.pretrain import CorpusArgument
 from llm.data.batching.batches import Batch, Step
+from llm.data.batching.steps import StepSource
 from llm.data.indexed.samples import Sample
+from llm.parallel.ranks import Ranks
 from llm.pretraining.corpus import Corpus
 
 
-class _Run(NamedTuple):
-    """Tokens that see each other."""
+class _Sequence(NamedTuple):
+    """Tokens that attend to each other: a sample, or one document of it."""
 
     inputs: NDArray[np.int64]
     targets: NDArray[np.int64]
@@ -25,7 +27,7 @@ class _Run(NamedTuple):
 
 @dataclass(frozen=True)
 class WindowCollator:
-    """Unlike an example's, a sample's last token is never an input, so every place has a target."""
+    """Builds a micro-batch. A sample's last token is only a target, so every input has one."""
 
     args: CorpusArgument
     flat: bool
@@ -34,7 +36,7 @@ class WindowCollator:
     end: int | None
 
     def __call__(self, samples: Sequence[Sample]) -> Batch:
-        runs = [run for sample in samples for run in self._runs(sample)]
+        runs = [run for sample in samples for run in self._sequences(sample)]
         rows, targets, positions = zip(*runs, strict=True)
         batch, indices = Batch.from_rows(rows, self.flat, self.prefix, positions=positions)
         counted = np.concatenate(rows) != self.end if self.args.eod_mask_loss else slice(None)
@@ -43,7 +45,7 @@ class WindowCollator:
         batch.examples = len(samples)
         return batch
 
-    def _runs(self, sample: Sample) -> Iterator[_Run]:
+    def _sequences(self, sample: Sample) -> Iterator[_Sequence]:
         tokens = np.concatenate(sample).astype(np.int64)
         positions = np.arange(len(tokens))
         if self.args.reset_position_ids:
@@ -54,12 +56,12 @@ class WindowCollator:
         )
         start = 0
         for end in [*(border for border in borders if border < last), last]:
-            yield _Run(tokens[start:end], tokens[start + 1 : end + 1], positions[start:end])
+            yield _Sequence(tokens[start:end], tokens[start + 1 : end + 1], positions[start:end])
             start = end
 
 
 @dataclass
-class CorpusSteps:
+class CorpusSteps(StepSource):
     """A step's samples follow from its number alone. The whole run counts as one epoch."""
 
     corpus: Corpus
@@ -67,16 +69,12 @@ class CorpusSteps:
     ramp: BatchRampup
     count: int
     batch_size: int
-    ranks: Any
-    position = None
+    ranks: Ranks
 
     def __len__(self) -> int:
         return self.count
 
-    def __iter__(self) -> Iterator[Step]:
-        return map(self.step, range(self.count))
-
-    def join_up_to(self, tokens: int) -> None:
+    def set_token_budget(self, tokens: int) -> None:
         self.batch_size = max(self.batch_size, tokens // self.corpus.args.max_seq_length)
 
     def step(self, number: int) -> Step:
@@ -87,5 +85,5 @@ class CorpusSteps:
 
     def describe(self) -> str:
         first, length = len(self.ramp.samples(0)), self.corpus.args.max_seq_length
-        rising = f"{first:,} rising to " * (first < self.ramp.full)
+        rising = f"{first:,} rising to " if first < self.ramp.full else ""
         return f"{rising}{self.ramp.full:,} samples of {length:,} tokens"

@@ -1,4 +1,4 @@
-"""The arithmetic that a token needs, and what a device can do."""
+"""FLOPs per token and a device's peak TFLOP/s, for model FLOPs utilization (MFU)."""
 
 from typing import Any
 
@@ -22,7 +22,7 @@ _PEAKS = {
 
 
 def flops_per_token(model: Any, length: int) -> float:
-    """Of the products in a forward and a backward pass. Recomputing does not count, as in MFU."""
+    """The matmul FLOPs of a forward and a backward pass. As usual, recomputing is left out."""
     core = structure.unwrap_peft(model)
     config = core.config.get_text_config()
     layers = [*structure.decoder_linears(core).values(), core.get_output_embeddings()]

@@ -15,7 +15,7 @@ from llm.pretraining.throughput import flops_per_token, known_peak
 from llm.training import SFTTrainer
 from llm.training.checkpointing.identity import CORPUS_KEY, DECAY_KEYS, Identity
 
-_SHAPING = (
+_CORPUS_KEYS = (
     "max_seq_length",
     "split",
     "reset_attention_mask",
@@ -42,7 +42,7 @@ class Pretrainer(SFTTrainer):
             processing_class=tokenizer,
             callbacks=[_RampSaves(self.ramp.steps, interval)] if interval else None,
         )
-        self.flops = flops_per_token(self.whole, run.corpus.max_seq_length)
+        self.flops = flops_per_token(self.full_model, run.corpus.max_seq_length)
         compute = self.runner.precision.compute
         self.peak = run.schedule.peak_tflops or known_peak(self.args.device, compute)
 
@@ -91,7 +91,7 @@ class Pretrainer(SFTTrainer):
 
     def extra_identity(self) -> Identity:
         run = self.run
-        identity = {name: getattr(run.corpus, name) for name in _SHAPING}
+        identity = {name: getattr(run.corpus, name) for name in _CORPUS_KEYS}
         identity |= {
             name: getattr(run.schedule, name) for name in ("rampup_batch_size", *DECAY_KEYS)
         }
@@ -114,7 +114,7 @@ class Pretrainer(SFTTrainer):
         collator = WindowCollator(corpus.args, self.runner.flat, self.runner.prefix, end)
         return CorpusSteps(corpus, collator, ramp, count, size, self.ranks)
 
-    def _adopt(self, split: str | None, dataset: Any) -> Any:
+    def _add_dataset(self, split: str | None, dataset: Any) -> Any:
         if dataset is not None and split:
             self.splits[split] = dataset
             for fallback in dataset.fallbacks:
@@ -123,7 +123,7 @@ class Pretrainer(SFTTrainer):
 
 
 class _RampSaves(TrainerCallback):
-    """It comes after transformers' own callback, and overrules that while the batch grows."""
+    """Overrides transformers' saving interval while the batch size ramps up."""
 
     def __init__(self, steps: int, interval: int) -> None:
         self.steps, self.interval = steps, interval

@@ -25,10 +25,8 @@ from llm.modeling.runner import Runner
 from llm.parallel.plan import ParallelPlan
 from llm.training.memory.check import ways_to_save
 from llm.training.memory.estimate import estimate_memory
-from llm.training.optim.setup import galore_weights
 from llm.training.preflight import collect_faults
 
-DONE = "This was a dry run: no weights were loaded, and output_dir is untouched."
 _SAMPLED_STEPS, _LARGEST_STEPS = 200, 20
 _SEARCHED_STEPS, _SEARCHED_EPOCHS = 100_000, 20
 
@@ -64,12 +62,16 @@ def report(
     if "train" in splits:
         with faults.gather():
             _plan(model_args, args, splits["train"])
+    faults[:] = dict.fromkeys(faults)
+    finish_dry_run(model_args, args, faults)
+
+
+def finish_dry_run(model_args: ModelArgument, args: TrainingArguments, faults: Faults) -> None:
     warn_unused(
         [*args.unused(), *model_args.unused(), *unused_in_run(model_args, args, args.do_train)]
     )
-    faults[:] = dict.fromkeys(faults)
     faults.raise_any()
-    print(DONE)
+    print("This was a dry run: no weights were loaded, and output_dir is untouched.")
 
 
 def print_section(title: str, lines: Iterable[str]) -> None:
@@ -77,13 +79,13 @@ def print_section(title: str, lines: Iterable[str]) -> None:
 
 
 def show_config(*groups: Any) -> Iterator[str]:
-    """The keys that differ from their defaults, and then all that do not."""
+    """The keys that differ from their defaults, one to a line, and then the rest."""
     values = {key: (value, group) for group in groups for key, value in group.to_dict().items()}
     pairs = {key: f"{json.dumps(key)}: {json.dumps(v)}" for key, (v, _) in values.items()}
     changed = [key for key, (_, group) in values.items() if group.is_non_default(key)]
     yield from (pairs[key] for key in changed)
     line = "Defaults:"
-    for key in (key for key in values if key not in changed):
+    for key in [key for key in values if key not in changed]:
         if len(line) + len(pairs[key]) > 96:
             yield line
             line = " "
@@ -105,15 +107,15 @@ def _plan(model_args: ModelArgument, args: TrainingArguments, train: Examples) -
     total = args.total_steps(len(steps))
     epochs = "" if train.args.lazy else f": {total / len(steps):.3g} epochs of {len(steps):,}"
     count = f"{total:,} steps{epochs}. A step is {steps.describe()}, on {args.processes} device(s)."
-    print_section("Steps", [count, *_savings(steps, total), *runner.fallbacks])
+    print_section("Steps", [count, *_token_savings(steps, total), *runner.fallbacks])
 
-    print_memory(plan, runner, _largest(steps, total), device)
+    print_memory(plan, runner, _largest_steps(steps, total), device)
 
 
 def planned_device(args: TrainingArguments) -> torch.device:
     try:
         return choose_device(args.device)
-    except InputError:  # planned for an accelerator that is somewhere else
+    except InputError:  # the run is planned for an accelerator that this machine lacks
         return torch.device("meta")
 
 
@@ -123,8 +125,7 @@ def print_memory(
     args = plan.args
     if args.processes > 1:
         print_section("Mesh", plan.describe())
-    low_rank = galore_weights(runner.model, args) if args.use_galore else []
-    parts = estimate_memory(plan, runner, list(steps), device.type == "cpu", low_rank)
+    parts = estimate_memory(plan, runner, list(steps), device.type == "cpu")
     lines = [f"{size / 2**30:7.2f} GiB  {name}" for name, size in parts.items()]
     peak, has = sum(parts.values()), total_memory(device)
     lines.append(f"{peak / 2**30:7.2f} GiB  in all" + (f", of {has / 2**30:.1f}" if has else ""))
@@ -133,7 +134,7 @@ def print_memory(
     elif has and peak > has:
         lines.append(f"That will not fit. Try {' or '.join(_ways_to_fit(args, runner))}.")
     where = args.device if device.type == "meta" else str(device)
-    where += ", for each process at most" * (args.processes > 1)
+    where = f"{where}, for each process at most" if args.processes > 1 else where
     print_section(
         f"Estimated peak memory on {where}, in {dtype_name(runner.precision.compute)}", lines
     )
@@ -146,16 +147,16 @@ def _ways_to_fit(args: TrainingArguments, runner: Runner) -> Iterator[str]:
     yield "a lower max_length"
 
 
-def _savings(steps: EpochSteps, total: int) -> Iterator[str]:
+def _token_savings(steps: EpochSteps, total: int) -> Iterator[str]:
     numbers = range(0, total, -(-total // _SAMPLED_STEPS))
-    lengths, units = steps.dataset.lengths, steps.items
+    lengths, items = steps.dataset.lengths, steps.items
     tokens = padded = computed = shared = 0
     for number in numbers:
         for chosen in steps.chosen(number):
-            sizes = lengths[[member for unit in chosen for member in units.members(unit)]]
+            sizes = lengths[[member for item in chosen for member in items.members(item)]]
             tokens, padded = tokens + int(sizes.sum()), padded + int(sizes.max()) * len(sizes)
         step = steps.step(number)
-        computed += step.counts()[3]
+        computed += step.counts()[-1]
         shared += sum(b.tokens - int(b.use_counts.count_nonzero()) for b in step.batches)
         shared -= step.shared_prefix[0].length if step.shared_prefix else 0
     scope = "" if len(numbers) == total else f", in {len(numbers)} sampled steps"
@@ -168,7 +169,7 @@ def _savings(steps: EpochSteps, total: int) -> Iterator[str]:
     yield f"  this run computes: {computed:,} ({computed / padded:.0%})"
 
 
-def _largest(steps: EpochSteps, total: int) -> Iterator[Step]:
+def _largest_steps(steps: EpochSteps, total: int) -> Iterator[Step]:
     """The steps that have the largest micro-batches, by their tokens and by their longest row."""
     lengths = steps.dataset.lengths.tolist()
     members = [[lengths[m] for m in steps.items.members(u)] for u in range(len(steps.items))]

@@ -1,6 +1,6 @@
 """What a run scores besides its loss: the text that it generates, and benchmarks."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from llm.arguments import GenerateArgument
 from llm.data import Examples
@@ -12,11 +12,14 @@ from llm.evaluation.report import Report
 from llm.inference.engine import Engine, context_length
 from llm.modeling.fingerprint import fingerprint
 
+if TYPE_CHECKING:
+    from llm.training.trainer import SFTTrainer
+
 
 class GenerationEvaluator:
-    """Its methods raise AbandonedError on every rank if a signal reaches any."""
+    """Its methods raise EvaluationInterruptedError on every rank if a signal reaches any rank."""
 
-    def __init__(self, trainer: Any, sampling: GenerateArgument) -> None:
+    def __init__(self, trainer: "SFTTrainer", sampling: GenerateArgument) -> None:
         self.trainer, self.sampling = trainer, sampling
         tasks = trainer.settings.tasks
         self.benchmarks = BenchmarkSuite(tasks, self._tokenizer("eval_tasks")) if tasks else None
@@ -34,19 +37,19 @@ class GenerationEvaluator:
 
     @property
     def report(self) -> Report | None:
-        """The benchmarks' last report, if it is of the weights as they are now."""
+        """The last benchmark report, unless the weights have changed since."""
         return self._report if self._report and self._weights() == self._scored_weights else None
 
     def score_texts(self, examples: Examples) -> tuple[dict[str, float], str]:
-        answers = self._answers("eval_with_do_generation")
-        return score_replies(answers, examples, self.sampling, self.trainer.note)
+        inference = self._inference_runner("eval_with_do_generation")
+        return score_replies(inference, examples, self.sampling, self.trainer.note)
 
     def score_tasks(self) -> Report:
-        """The same weights are not scored twice."""
+        """Runs the benchmarks of `eval_tasks`, unless they have already run on these weights."""
         if self.benchmarks is None:
             raise InputError("There is no benchmark to score. Set eval_tasks.")
         if (report := self.report) is None:
-            report = self.benchmarks.run(self._answers("eval_tasks"))
+            report = self.benchmarks.run(self._inference_runner("eval_tasks"))
             self._report, self._scored_weights = report, self._weights()
             for fallback in report.fallbacks:
                 self.trainer.note(fallback)
@@ -60,14 +63,14 @@ class GenerationEvaluator:
             raise InputError(f"{purpose} needs the tokenizer. Pass it as processing_class.")
         return self.trainer.processing_class
 
-    def _answers(self, purpose: str) -> InferenceRunner:
+    def _inference_runner(self, purpose: str) -> InferenceRunner:
         trainer = self.trainer
 
-        def heed_signals() -> None:
+        def stop_on_signal() -> None:
             if trainer.stop.signal:
                 raise EvaluationInterruptedError
 
         engine = Engine(trainer.runner, trainer.settings.per_device_eval_batch_size)
-        engine.heartbeat = heed_signals
+        engine.heartbeat = stop_on_signal
         quiet = trainer.settings.disable_tqdm
         return InferenceRunner(engine, self._tokenizer(purpose), trainer.ranks, quiet=quiet)

@@ -1,7 +1,7 @@
 """Translates our arguments into those of `transformers.Trainer`.
 
-The parent gets what its optimizer, scheduler and callbacks read. Precision, recompute and the
-data are ours alone, and so are names that mean something else there.
+Only what its optimizer, scheduler and callbacks read is passed on. Precision, gradient
+checkpointing and the data are handled by Sculler, and so are keys that mean something else there.
 """
 
 import math
@@ -35,13 +35,13 @@ _SAME = (
 class HFArguments(transformers.TrainingArguments):
     chosen_device: str = "cpu"
     warmup_share: float = 0.0
-    is_divided: bool = False
+    splits_model: bool = False
     # All of our own arguments, for TensorBoard and W&B to show.
     resolved: dict[str, Any] = field(default_factory=dict)
 
     @cached_property
     def _setup_devices(self) -> torch.device:
-        """One device, the chosen one. The parent would take the first, and then all the rest."""
+        """Uses only the chosen device. transformers would spread batches over all of them."""
         device = torch.device(self.chosen_device)
         if device.type not in ("cpu", "mps"):
             getattr(torch, device.type).set_device(device)
@@ -52,7 +52,7 @@ class HFArguments(transformers.TrainingArguments):
 
     @property
     def place_model_on_device(self) -> bool | None:
-        return False if self.is_divided else None
+        return False if self.splits_model else None
 
     def get_warmup_steps(self, num_training_steps: int) -> int:
         return int(self.warmup_steps) or math.ceil(num_training_steps * self.warmup_share)
@@ -68,7 +68,7 @@ def to_hf_arguments(
     if "wandb" in args.reporters:  # it records the command line, also that of a user's script
         sys.argv[:], _ = split_token_flags(sys.argv)
     fused = "adamw_torch_fused" if device.type in ("cuda", "cpu") else "adamw_torch"
-    parent = HFArguments(
+    hf_args = HFArguments(
         **{name: getattr(args, name) for name in _SAME},
         output_dir=str(output),
         run_name=args.run_name or output.absolute().name,
@@ -82,17 +82,20 @@ def to_hf_arguments(
         report_to=args.reporters,
         use_cpu=device.type == "cpu",
         chosen_device=str(device),
-        is_divided=args.parallel_dims.splits_model,
+        splits_model=args.parallel_dims.splits_model,
         resolved=resolved,
     )
-    # Set late, past the parent's rule that saves line up with evaluations: we save every best.
-    parent.load_best_model_at_end = args.load_best_model_at_end and evaluates
-    return parent
+    # Set last, since transformers would require saves to line up with evaluations. Sculler saves
+    # whenever a score is the best so far.
+    hf_args.load_best_model_at_end = args.load_best_model_at_end and evaluates
+    return hf_args
 
 
-def check_unchanged(parent: HFArguments, built: dict[str, Any]) -> None:
-    """The parent's arguments are a translation, so a change to them would only half apply."""
-    if changed := [name for name, value in vars(parent).items() if built.get(name, value) != value]:
+def check_unchanged(hf_args: HFArguments, built: dict[str, Any]) -> None:
+    """`trainer.args` is only a translation, so a change to it would apply only in part."""
+    if changed := [
+        name for name, value in vars(hf_args).items() if built.get(name, value) != value
+    ]:
         raise InputError(
             f"trainer.args.{changed[0]} was changed. Set it in TrainingArguments, before the "
             "trainer is built."

@@ -1,7 +1,7 @@
 """The training loop.
 
-It takes the place of the parent's, because a step is the unit here: its loss is divided by the
-whole step's supervised tokens, and its number alone says where a resumed run goes on.
+It replaces transformers' loop, because the optimizer step is the unit here: the loss is divided by
+the whole step's count of tokens, and the step's number alone says where a resumed run continues.
 """
 
 import logging
@@ -9,15 +9,15 @@ import math
 import time
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from peft import PeftModel
 from torch import Tensor
 from transformers import TrainerControl, TrainerState, set_seed
 
-from llm.checkpoint.checkpoints import Checkpoint
+from llm.checkpoint.checkpoints import Checkpoint, rotate_checkpoints
 from llm.data.batching.batches import Batch, Step
-from llm.data.batching.steps import EpochSteps, StreamSteps
+from llm.data.batching.steps import StepSource, StreamSteps
 from llm.display import print_sanitized
 from llm.errors import DivergedError, InputError, StoppedError, first_line
 from llm.modeling.devices import is_out_of_memory, peak_memory
@@ -25,9 +25,8 @@ from llm.modeling.structure import all_modules, all_weights
 from llm.training.checkpointing.saving import (
     check_finite,
     read_model,
-    restore_checkpoint,
-    save_checkpoint,
 )
+from llm.training.checkpointing.state import TrainState
 from llm.training.final_rounding import FinalRounding
 from llm.training.memory.token_budget import may_retry
 from llm.training.optim.update_hooks import update_hooks_for
@@ -36,32 +35,45 @@ from llm.training.records.meter import Meter, Tally
 from llm.training.records.run_record import write_records
 from llm.training.records.tuning_method import count_trained
 
+if TYPE_CHECKING:
+    from llm.training.trainer import SFTTrainer
+
 logger = logging.getLogger(__name__)
 
 
 class TrainingLoop:
     """One call of `train`, from its first step or a checkpoint to its last."""
 
-    def __init__(
-        self, trainer: Any, steps: EpochSteps | StreamSteps, start: Checkpoint | None
-    ) -> None:
+    def __init__(self, trainer: "SFTTrainer", steps: StepSource, start: Checkpoint | None) -> None:
         self.trainer, self.steps, self.args = trainer, steps, trainer.args
-        self.state = self._fresh_state()
+        self.state, self.parallel = self._fresh_state(), trainer.parallel
         self.learning_rate = math.nan
-        # The places of the smallest micro-batch that ran out of memory.
+        # The size in tokens of the smallest micro-batch that ran out of memory.
         self.too_large = math.inf
         trainer.state, trainer.control, trainer.meter = self.state, TrainerControl(), Meter()
-        trainer.rule = update_hooks_for(trainer.model, trainer.origin.args, self.state.max_steps)
+        self.hooks = update_hooks_for(trainer.model, trainer.origin.args, self.state.max_steps)
         trainer.create_optimizer_and_scheduler(self.state.max_steps)
         handler = trainer.callback_handler
         handler.optimizer, handler.lr_scheduler = trainer.optimizer, trainer.lr_scheduler
         handler.train_dataloader = steps
-        trainer.share.broadcast_weights()
+        self.train_state = TrainState(
+            parallel=self.parallel,
+            tokenizer=trainer.processing_class,
+            optimizer=trainer.optimizer,
+            scheduler=trainer.lr_scheduler,
+            updater=trainer.updater,
+            hooks=self.hooks,
+            steps=steps,
+            progress=self.state,
+            meter=trainer.meter,
+            callbacks=handler.callbacks,
+        )
+        self.parallel.broadcast_weights()
         self.rounding, settings = None, trainer.settings
         is_timed = settings.benchmark or settings.autotuner_benchmark
         if not (isinstance(trainer.model, PeftModel) or is_timed):
             train, is_auto = trainer.train_dataset, settings.save_dtype == "auto"
-            self.rounding = FinalRounding(trainer.share, train, trainer.save_dtype, is_auto)
+            self.rounding = FinalRounding(self.parallel, train, trainer.save_dtype, is_auto)
         set_seed((self.args.seed + trainer.ranks.rng_rank) % 2**32)
         if start:
             if start.step > self.state.max_steps:
@@ -69,12 +81,12 @@ class TrainingLoop:
                     f"{start.path} is past this run's last step, {self.state.max_steps}. "
                     "Raise max_steps or num_train_epochs."
                 )
-            restore_checkpoint(trainer, start)
+            self.train_state.restore(start, trainer.note)
             if trainer.ranks.rank == 0:  # printed, so that it shows without logging set up
                 print_sanitized(f"Resuming from {start.path}, at step {start.step}.")
         self.earlier_logs = len(self.state.log_history)
         self.resumed = start.manifest["progress"] if start else {}
-        steps.join_up_to(trainer.choose_token_budget(self.resumed.get("micro_batch_tokens")))
+        steps.set_token_budget(trainer.choose_token_budget(self.resumed.get("micro_batch_tokens")))
         self.clock = time.perf_counter()
 
     def run(self, explicit_resume: bool) -> None:
@@ -114,7 +126,7 @@ class TrainingLoop:
         trainer.control = notify(self.args, self.state, trainer.control)
 
     def _begin(self) -> None:
-        trained = count_trained(self.trainer.whole)
+        trained = count_trained(self.trainer.full_model)
         ranks = self.trainer.ranks
         where = ranks.parallel_dims.describe() if ranks.size > 1 else self.args.device
         logger.info(
@@ -139,15 +151,19 @@ class TrainingLoop:
         began = time.perf_counter()
         step = self._fetch()
         self._call("on_step_begin")
-        step.batches = trainer.share.pad_micro_batches(step.batches)
-        targets, samples, tokens, computed = map(int, trainer.ranks.total(step.counts()))
+        step.batches, criterion = (
+            self.parallel.pad_micro_batches(step.batches),
+            self.parallel.criterion,
+        )
+        counts = [sum(map(criterion.objective.count, step.batches)), *step.counts()]
+        count, samples, tokens, computed = map(int, trainer.ranks.total(counts))
 
         if not all(module.training for module in all_modules(trainer.model)):
             trainer.model.train()
-        while True:
-            total = self._gradient(step, targets)
-            trainer.share.all_reduce_gradients()
-            trainer.rule.before_update(updater.scale)
+        while True:  # under fp16, a step that overflows is run again at a lower loss scale
+            total = self._gradient(step, count)
+            self.parallel.all_reduce_gradients()
+            self.hooks.before_update(updater.scale)
             loss, applied = updater.clip(trainer.optimizer, total)
             if applied or not updater.lower_scale(state.global_step + 1, loss):
                 break
@@ -155,11 +171,13 @@ class TrainingLoop:
         if applied:
             self._call("on_pre_optimizer_step")
             updater.step(trainer.optimizer, state.global_step + 1)
-            trainer.rule.after_update(state.global_step + 1)
+            self.hooks.after_update(state.global_step + 1)
             self._call("on_optimizer_step")
+            metrics = {name: float(total) for name, total in criterion.metrics.items()}
+            trainer.meter.add_metrics(trainer.ranks.total_by_name(metrics), count)
         self._clear_gradients()
         self.learning_rate = float(trainer.optimizer.param_groups[0]["lr"])
-        # A skipped step moves the schedule too, so the rate follows from the step's number.
+        # A skipped step moves the schedule too, so that the rate follows from the step's number.
         with warnings.catch_warnings(action="ignore"):
             trainer.lr_scheduler.step()
         state.global_step += 1
@@ -180,15 +198,19 @@ class TrainingLoop:
         if trainer.control.should_epoch_stop:
             raise InputError("A callback set should_epoch_stop, but epochs cannot end early here.")
 
-    def _gradient(self, step: Step, targets: int) -> Tensor:
-        """Returns the loss. A lone process that runs out of memory tries smaller micro-batches."""
+    def _gradient(self, step: Step, count: int) -> Tensor:
+        """Computes the step's gradient, and returns this rank's part of its loss.
+
+        A single process that runs out of memory tries again with smaller micro-batches.
+        """
         trainer = self.trainer
         while True:
             while step.split_smaller and step.largest >= self.too_large:
                 step = step.split_smaller()
             self._clear_gradients()
+            self.parallel.criterion.metrics.clear()
             try:
-                return self._accumulate(step, targets)
+                return self._accumulate(step, count)
             except (RuntimeError, MemoryError) as error:
                 if not (
                     may_retry(trainer.settings) and step.split_smaller and is_out_of_memory(error)
@@ -201,11 +223,11 @@ class TrainingLoop:
         for weight in all_weights(self.trainer.model):
             weight.grad = None
 
-    def _accumulate(self, step: Step, targets: int) -> Tensor:
+    def _accumulate(self, step: Step, count: int) -> Tensor:
         trainer, updater = self.trainer, self.trainer.updater
 
         def run(batch: Batch) -> Tensor:
-            loss = trainer.training_step(trainer.model, batch, num_items_in_batch=targets)
+            loss = trainer.training_step(trainer.model, batch, num_items_in_batch=count)
             if batch is not step.batches[-1]:
                 self._call("on_substep_end")
             return loss
@@ -214,24 +236,39 @@ class TrainingLoop:
             updater.taking_gradients(trainer.optimizer, step),
             trainer.runner.computing_shared_prefix(step),
         ):
-            return trainer.share.accumulate(step.batches, run, targets, updater.scale)
+            return self.parallel.accumulate(step.batches, run, count, updater.scale)
 
     def _fetch(self) -> Step:
-        """The next step's data. A stream may meet a bad row, which must not cost the run so far."""
+        """The next step's data. If a stream meets a bad row, the run so far is saved first."""
         try:
             return self.steps.step(self.state.global_step)
         except InputError as error:
             if not self.state.global_step or self.trainer.settings.autotuner_benchmark:
                 raise
             *first, last = error.faults
-            path = save_checkpoint(self.trainer, self.steps.position)
             raise InputError(
-                *first, f"{last}\nSaved {path}. Once mended, {self._rerun()}"
+                *first, f"{last}\nSaved {self._save()}. Fix the data, then {self._how_to_resume()}"
             ) from None
 
-    def _rerun(self) -> str:
-        again = " without overwrite_output_dir" * self.trainer.settings.overwrite_output_dir
-        return f"run the same command{again} to resume."
+    def _save(self) -> Path:
+        """Writes a checkpoint, and removes the ones that `save_total_limit` has no room for."""
+        trainer, state, control = self.trainer, self.state, self.trainer.control
+        check_finite(self.parallel, trainer.train_dataset, state.global_step)
+        path = trainer.output.path / f"checkpoint-{state.global_step}"
+        loop_state = {
+            "micro_batch_tokens": trainer.token_budget,
+            "owes_evaluation": control.should_evaluate,
+            "stopped_early": control.should_training_stop and state.global_step < state.max_steps,
+        }
+        self.train_state.save(path, loop_state, identity=trainer.identity, branch=trainer.branch)
+        limit, best = trainer.settings.save_total_limit, state.best_global_step
+        trainer.ranks.on_rank_zero(lambda: rotate_checkpoints(path.parent, limit, best))
+        return path
+
+    def _how_to_resume(self) -> str:
+        if self.trainer.settings.overwrite_output_dir:
+            return "run the same command without overwrite_output_dir to resume."
+        return "run the same command to resume."
 
     def _between_steps(self) -> None:
         """Logs, evaluates and saves, as the callbacks ask. Stops here if a signal came."""
@@ -241,10 +278,12 @@ class TrainingLoop:
                 "grad_norm": trainer.updater.gradient_norm,
                 "learning_rate": self.learning_rate,
             }
-            trainer.log(trainer.meter.take_log() | rates | trainer.rule.log())
-        # An evaluation that a signal cuts short gives no scores, and is owed after resuming.
+            trainer.log(
+                trainer.meter.take_log(self.parallel.criterion.objective) | rates | self.hooks.log()
+            )
+        # An evaluation that a signal cuts short gives no scores, and runs again on resuming.
         if trainer.control.should_evaluate and (scores := trainer.evaluate()):
-            self._rank(scores)
+            self._track_best(scores)
         now = time.perf_counter()
         trainer.meter.runtime += now - self.clock
         self.clock = now
@@ -253,13 +292,15 @@ class TrainingLoop:
         if signal and trainer.settings.autotuner_benchmark:
             raise StoppedError("Stopped by a signal.", signal)
         if signal or (trainer.control.should_save and not trainer.updater.bad_steps):
-            path = save_checkpoint(trainer, self.steps.position)
+            path = self._save()
             self._call("on_save")
             write_records(trainer, "running")
         if signal:
-            raise StoppedError(f"Stopped by a signal, and saved {path}; {self._rerun()}", signal)
+            raise StoppedError(
+                f"Stopped by a signal, and saved {path}; {self._how_to_resume()}", signal
+            )
 
-    def _rank(self, scores: dict[str, float]) -> None:
+    def _track_best(self, scores: dict[str, float]) -> None:
         trainer, state = self.trainer, self.state
         if (score := scores.get(f"eval_{self.args.metric_for_best_model}")) is None:
             raise InputError("metric_for_best_model needs eval_with_do_generation. Set that.")
@@ -284,9 +325,9 @@ class TrainingLoop:
         final = state.global_step
         if self.args.load_best_model_at_end and state.best_model_checkpoint:
             final = state.best_global_step
-            read_model(trainer, Path(state.best_model_checkpoint))
+            read_model(self.parallel, Path(state.best_model_checkpoint))
             logger.info(f"The result is the best checkpoint, that of step {final}.")
-        check_finite(trainer)
+        check_finite(self.parallel, trainer.train_dataset, state.global_step)
         if rounding := self.rounding:
             rounding.apply()
             trainer.save_dtype = rounding.dtype
@@ -294,13 +335,15 @@ class TrainingLoop:
                 trainer.note(rounding.fallback)
         results = trainer.meter.results()
         trainer.log(dict(results))
-        # Scores of the final weights, if an evaluation has already given them.
-        # An earlier launch's count only where it picked the best: then its dev data was checked.
+        # Reuse the scores of the final weights, if an evaluation has given them. Scores from before
+        # a resume count only under load_best_model_at_end, which checks that dev data is unchanged.
         history = state.log_history[0 if self.args.load_best_model_at_end else self.earlier_logs :]
         logs = [log for log in history if log["step"] == final and "eval_loss" in log]
         if final != state.global_step and trainer.eval_dataset.args.save_generation_output:
             logs = []  # the saved texts are those of later weights, so all must be scored again
         if rounding and rounding.changes_weights:
             logs = []
-        scores = {key: value for log in logs for key, value in log.items() if key[:5] == "eval_"}
+        scores = {
+            key: value for log in logs for key, value in log.items() if key.startswith("eval_")
+        }
         trainer.results = results | {"epoch": state.epoch} | scores

@@ -1,4 +1,4 @@
-"""The checks that need torch or a tokenizer, but no weights. Their faults come together."""
+"""The checks that need torch or a tokenizer, but no weights. All errors are reported at once."""
 
 import copy
 from collections.abc import Callable
@@ -32,10 +32,17 @@ def preflight(
     args: TrainingArguments,
     output: RunOutput | None = None,
 ) -> tuple[Any, dict[str, Any]]:
-    """Returns the tokenizer and the splits that the run needs, once nothing is in its way."""
+    """Returns the tokenizer and the splits that the run needs, if all checks pass."""
     tokenizer, splits, faults = collect_faults(model_args, data_args, args, output=output)
     faults.raise_any()
     return tokenizer, splits
+
+
+def check_settings(model_args: ModelArgument, args: TrainingArguments, faults: Faults) -> None:
+    with faults.gather():
+        check_schedule(args)
+    with faults.gather():
+        check_upload(model_args)
 
 
 def collect_faults(
@@ -45,21 +52,15 @@ def collect_faults(
     load: Callable[..., dict[str, Any]] = load_splits,
     output: RunOutput | None = None,
 ) -> tuple[Any, dict[str, Any], Faults]:
-    faults, writes = Faults(), not args.autotuner_benchmark
+    faults = Faults()
     output = output or RunOutput("finetune", model_args, data_args, args)
     config = skeleton = tokenizer = start = None
     splits: dict[str, Any] = {}
     with faults.gather():
         choose_device(args.device)
+    check_settings(model_args, args, faults)
     with faults.gather():
-        check_schedule(args)
-    with faults.gather():
-        check_upload(model_args)
-    with faults.gather():
-        if writes:
-            output.check(resumes=args.do_train)
-            if args.do_train:  # a finished run is refused before the data is read
-                start = resuming.find_start(output, {}, args.resume_from_checkpoint)
+        start = resuming.check_output_dir(output, args)
     if (
         start
         and not data_args.template_date
@@ -72,7 +73,7 @@ def collect_faults(
         if args.do_train and not model_args.has_adapter:
             check_trainable(scheme_of(config), model_args)
         skeleton = build_skeleton(model_args, Precision())
-        ParallelPlan(skeleton, args).runner(Precision())  # for its faults
+        ParallelPlan(skeleton, args).runner(Precision())  # raises if the layout does not suit it
         if args.use_galore and args.do_train:
             galore_weights(skeleton, args)
     if config is not None:
@@ -83,8 +84,9 @@ def collect_faults(
             check_system_prompt(model_args, tokenizer)
             if skeleton is not None:
                 check_examples_fit(skeleton, splits)
-            for split in splits.keys() - {"train"} if data_args.eval_with_do_generation else ():
-                prompts_and_references(splits[split])
+            if data_args.eval_with_do_generation:
+                for split in splits.keys() - {"train"}:
+                    prompts_and_references(splits[split])
     if tokenizer and skeleton is not None and args.tasks:
         with faults.gather():
             BenchmarkSuite(args.tasks, tokenizer).check_fit(context_length(skeleton))
@@ -92,7 +94,7 @@ def collect_faults(
     if "train" in splits and not (faults or args.dry_run):
         with faults.gather():
             check_before_loading(model_args, args, splits)
-    if writes and "train" in splits and not faults:
+    if not args.autotuner_benchmark and "train" in splits and not faults:
         with faults.gather():
             identity = run_identity(args, splits["train"], splits.get("dev"))
             resuming.find_start(output, identity, args.resume_from_checkpoint)

@@ -12,7 +12,7 @@ from llm.arguments.launch import is_first_process
 class StopRequest:
     def __init__(self) -> None:
         self.signal = 0
-        # A signal that came too late for the last listener to act on.
+        # A signal that came too late for the last `listening` block. The next one acts on it.
         self.missed = 0
 
     @contextmanager

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 from peft import PeftModel
 
@@ -11,21 +11,24 @@ from llm.arguments.methods import unused_in_run
 from llm.data.stream import Stream
 from llm.families import ModelSpec, spec_of
 from llm.modeling.devices import device_counts
-from llm.modeling.structure import expert_weights, unwrap_peft
+from llm.modeling.structure import expert_weights
 from llm.modeling.tuners.lora import why_not_experts
 from quantization.experts import Experts
+
+if TYPE_CHECKING:
+    from llm.training.trainer import SFTTrainer
 
 logger = logging.getLogger(__name__)
 
 
-def warn_at_startup(trainer: Any) -> None:
+def warn_at_startup(trainer: "SFTTrainer") -> None:
     unused = dict(_unused(trainer))
     warn_unused(unused.items())
     for fallback in _fallbacks(trainer):
         trainer.note(fallback)
     for switch, reason in trainer.runner.unfused.items():
         if getattr(trainer.origin.args, switch, False) and switch not in unused:
-            trainer.note(f"{switch} cannot be had: {reason}.")
+            trainer.note(f"{switch} is not available: {reason}.")
     device = trainer.args.device
     if (count := device_counts().get(device.type, 1)) > 1 and trainer.ranks.size == 1:
         logger.warning(
@@ -34,7 +37,7 @@ def warn_at_startup(trainer: Any) -> None:
         )
 
 
-def _unused(trainer: Any) -> Iterator[tuple[str, str]]:
+def _unused(trainer: "SFTTrainer") -> Iterator[tuple[str, str]]:
     args, trains = trainer.settings, trainer.train_dataset is not None
     if args.galore_optim_per_parameter and (reason := trainer.updater.why_gradients_are_kept):
         yield "galore_optim_per_parameter", reason
@@ -63,7 +66,7 @@ def _unused(trainer: Any) -> Iterator[tuple[str, str]]:
                 yield name, "only GPT-2 and OPT read it"
 
 
-def _fallbacks(trainer: Any) -> Iterator[str]:
+def _fallbacks(trainer: "SFTTrainer") -> Iterator[str]:
     runner, origin, args = trainer.runner, trainer.origin, trainer.settings
     yield from runner.fallbacks
     yield from origin.fallbacks()
@@ -74,15 +77,13 @@ def _fallbacks(trainer: Any) -> Iterator[str]:
     if isinstance(trainer.train_dataset, Stream) and "epoch" in strategies:
         yield "Under lazy the run is one epoch, so an `epoch` strategy acts only at its end."
     if runner.flat and runner.sharing_blocked_by:
-        yield f"{runner.sharing_blocked_by} is on, so each example computes a common prefix for itself."
+        cause = runner.sharing_blocked_by
+        yield f"{cause} is on, so each example computes a common prefix for itself."
     if (args.optim or "").startswith("paged") and runner.device.type == "cpu":
         yield f"A CPU has nowhere to page to, so {args.optim} is not paged."
-    obstacle = origin.args and not origin.args.lora_path and why_not_experts(origin.args)
-    if obstacle and origin.args.lora and expert_weights(unwrap_peft(trainer.model)):
-        yield f"PEFT cannot adapt MoE experts under {obstacle}, so they stay frozen."
-    if (
-        origin.args
-        and origin.args.lora
-        and any(isinstance(m, Experts) for m in runner.core.modules())
-    ):
-        yield "PEFT cannot adapt quantized MoE experts, so they stay frozen."
+    if origin.args and origin.args.lora:
+        obstacle = not origin.args.lora_path and why_not_experts(origin.args)
+        if obstacle and expert_weights(runner.core):
+            yield f"PEFT cannot adapt MoE experts under {obstacle}, so they stay frozen."
+        if any(isinstance(module, Experts) for module in runner.core.modules()):
+            yield "PEFT cannot adapt quantized MoE experts, so they stay frozen."

@@ -29,7 +29,7 @@ from llm.checkpoint.checkpoints import Checkpoint
 from llm.checkpoint.upload import upload
 from llm.data import Examples
 from llm.data.batching.batches import Batch, Collator
-from llm.data.batching.steps import EpochSteps, MicroBatcher, StreamSteps
+from llm.data.batching.steps import EpochSteps, MicroBatcher, StepSource, StreamSteps
 from llm.data.stream import Stream
 from llm.errors import InputError, StoppedError
 from llm.evaluation import Report
@@ -52,13 +52,13 @@ from llm.parallel.ranks import Ranks
 from llm.reporting import record
 from llm.training.checkpointing import resuming
 from llm.training.checkpointing.identity import Identity
-from llm.training.checkpointing.saving import STATE_FILE, check_finite, write_model
+from llm.training.checkpointing.saving import check_finite, write_model
+from llm.training.checkpointing.state import STATE_FILE
 from llm.training.generation_evaluator import GenerationEvaluator
 from llm.training.hf_arguments import check_schedule, check_unchanged, to_hf_arguments
 from llm.training.launch import launch
 from llm.training.memory import token_budget
 from llm.training.optim.setup import adapt_optimizer
-from llm.training.optim.update_hooks import UpdateHooks
 from llm.training.optim.updater import Updater
 from llm.training.records.meter import Meter
 from llm.training.records.output import RunOutput
@@ -76,15 +76,16 @@ Dataset = Examples | Stream | Iterable[Mapping[str, Any]]
 class SFTTrainer(transformers.Trainer):
     """Fine-tunes a causal language model or its adapter, on the fast path.
 
-    A data set is what `load_splits` returns, or any rows of `input_ids` and `labels`. As in the
-    parent, callbacks work, and `compute_loss`, `training_step`, `create_optimizer` and
-    `create_scheduler` may be overridden. `self.args` is the parent's; ours is `self.settings`.
+    A data set is what `load_splits` returns, or any rows of `input_ids` and `labels`. As in
+    `transformers.Trainer`, callbacks work, and `compute_loss`, `training_step`, `create_optimizer`
+    and `create_scheduler` may be overridden. `self.settings` holds Sculler's TrainingArguments, and
+    `self.args` their translation into transformers' class.
     """
 
     command = "finetune"
     control: transformers.TrainerControl
     optimizer: Any
-    # A subclass's own, for the run's record.
+    # A subclass's further argument groups, which run.json records too.
     extra_arguments: Sequence[Arguments] = ()
 
     def __init__(
@@ -123,19 +124,22 @@ class SFTTrainer(transformers.Trainer):
         self.fallbacks: list[str] = []
         self.results: dict[str, float] = {}
         self.identity: Identity = {}
-        self.meter, self.stop, self.rule = Meter(), StopRequest(), UpdateHooks()
+        self.meter, self.stop = Meter(), StopRequest()
         self.started, self.token_budget = record.now(), 0
         self.resumed_from: str | None = None
         self.branch: str | None = None
-        # Training may end by choosing a wider one than the source's.
+        # Under `auto`, the end of training may widen this: see FinalRounding.
         is_auto = args.save_dtype == "auto"
         self.save_dtype = self.origin.dtype if is_auto else getattr(torch, args.save_dtype)
 
         device = choose_device(args.device)
         use_cache = getattr(model.config, "use_cache", True)
-        self.model = self.whole = model
+        self.model = self.full_model = model
         plan = ParallelPlan(model, args)
-        train, dev = self._adopt("train", train_dataset), self._adopt("dev", eval_dataset)
+        train, dev = (
+            self._add_dataset("train", train_dataset),
+            self._add_dataset("dev", eval_dataset),
+        )
         data_args = (split.args for split in self.splits.values())
         groups = (self.origin.args, *data_args, *self.extra_arguments, gen_args, args)
         resolved = {k: v for group in groups if group for k, v in group.to_dict().items()}
@@ -143,7 +147,7 @@ class SFTTrainer(transformers.Trainer):
         # A model that the caller loaded is an input too.
         self.output.settings.setdefault("model_name_or_path", getattr(model, "name_or_path", None))
         self.output.check_writable()
-        self._check_division()
+        self._check_model_parallel()
         join_process_group(args.device)
         super().__init__(
             model=model,
@@ -154,7 +158,7 @@ class SFTTrainer(transformers.Trainer):
             callbacks=list(callbacks or ()),
             optimizers=optimizers,
         )
-        model.config.use_cache = use_cache  # the parent turns it off, and that would be saved
+        model.config.use_cache = use_cache  # transformers turns it off, and that would be saved
         self._set_up_callbacks()
 
         precision = choose_precision(args, device)
@@ -163,10 +167,11 @@ class SFTTrainer(transformers.Trainer):
             model, processing_class, train, args, bool(optimizers[0]), self._find_start
         )
         precision.cast(model)
-        self.share = parallelize(plan, precision, device, self.ranks)
-        self.runner, self.whole = self.share.runner, self.share.full_model
+        self.parallel = parallelize(plan, precision, device, self.ranks)
+        self.runner, self.full_model = self.parallel.runner, self.parallel.full_model
+        self.criterion = self.parallel.criterion
         self.runner.replaced_end = self.token_fix.replaced_end
-        self.updater = Updater(self.share, args)
+        self.updater = Updater(self.parallel, args)
         self.generation_evaluator = GenerationEvaluator(
             self, gen_args or GenerateArgument(seed=args.seed)
         )
@@ -175,7 +180,7 @@ class SFTTrainer(transformers.Trainer):
 
     def train(self, resume_from_checkpoint: str | PathLike[str] | bool | None = None) -> Any:
         """Trains, from the newest checkpoint in `output_dir` if there is one."""
-        if self.train_dataset is None or not self.updater.weights:
+        if self.train_dataset is None or not self.parallel.trained:
             raise InputError("Training needs a train_dataset, and weights that require gradients.")
         if self.identity:
             raise InputError("This trainer has trained already. Build a new one to resume.")
@@ -202,9 +207,9 @@ class SFTTrainer(transformers.Trainer):
     def compute_loss(
         self, model: Any, inputs: Batch, return_outputs: bool = False, num_items_in_batch: int = 0
     ) -> Any:
-        """The micro-batch's summed loss, over the supervised tokens of the whole step."""
-        count = num_items_in_batch or len(inputs.targets) or 1
-        loss = self.runner.loss(inputs, self.updater.scale / count) / count
+        """The micro-batch's summed loss, divided by the objective's count for the whole step."""
+        count = num_items_in_batch or self.criterion.objective.count(inputs) or 1
+        loss = self.criterion.loss(inputs, self.updater.scale / count) / count
         return (loss, None) if return_outputs else loss
 
     def evaluate(
@@ -232,7 +237,7 @@ class SFTTrainer(transformers.Trainer):
         ignore_keys: Sequence[str] | None = None,
         metric_key_prefix: str = "test",
     ) -> Any:
-        """Scores a test set. Only the result's `loss_metrics` is filled, since no logits are kept."""
+        """Scores a test set. Only the result's `metrics` is filled, since no logits are kept."""
         scores = self._score(test_dataset, metric_key_prefix)
         self.log(dict(scores))
         self.control = self.callback_handler.on_predict(self.args, self.state, self.control, scores)
@@ -254,9 +259,9 @@ class SFTTrainer(transformers.Trainer):
         path = self.output.path if output_dir is None else resolve_path(str(output_dir))
         # Inside `train`, as from a callback, a signal is the loop's to act on.
         with nullcontext() if self.is_in_train else self.stop.listening():
-            check_finite(self)
+            check_finite(self.parallel, self.train_dataset, self.state.global_step)
             with self.ranks.shared_staging(lambda: self._saving_model(path)) as staged:
-                write_model(self, staged, self.save_dtype)
+                write_model(self.parallel, self.processing_class, staged, self.save_dtype)
             if not self.is_in_train and (signal := self.stop_signal()):
                 raise StoppedError(f"Stopped by a signal, with the model in {path}.", signal)
 
@@ -281,11 +286,11 @@ class SFTTrainer(transformers.Trainer):
         self._check_output()
         write_json(self, STATE_FILE, dataclasses.asdict(self.state))
 
-    def get_train_dataloader(self) -> EpochSteps | StreamSteps:
+    def get_train_dataloader(self) -> StepSource:
         """The steps of an epoch, each with this process's micro-batches."""
         args, train = self.settings, self.train_dataset
         sizes = (args.per_device_train_batch_size, args.gradient_accumulation_steps)
-        batcher = self._dealer(self._collator(train, True), *sizes)
+        batcher = self._batcher(self._collator(train, True), *sizes)
         if isinstance(train, Stream):
             check = functools.partial(self._check, "train")
             return StreamSteps(train, batcher, args.order_seed, args.max_steps, check)
@@ -293,18 +298,20 @@ class SFTTrainer(transformers.Trainer):
 
     def get_eval_dataloader(self, eval_dataset: Dataset | None = None) -> EpochSteps:
         """The batches of an evaluation, one to a step."""
-        examples = self._adopt(None, self.eval_dataset if eval_dataset is None else eval_dataset)
+        examples = self._add_dataset(
+            None, self.eval_dataset if eval_dataset is None else eval_dataset
+        )
         collator = self._collator(examples, training=False)
         size = self.settings.per_device_eval_batch_size
-        return EpochSteps(examples, self._dealer(collator, size, 1))
+        return EpochSteps(examples, self._batcher(collator, size, 1))
 
     def get_total_train_batch_size(self, args: Any) -> int:
         return self.settings.global_batch
 
     def choose_token_budget(self, earlier: int | None) -> int:
-        """The tokens up to which micro-batches are joined. A resumed run had `earlier`."""
+        """The tokens up to which micro-batches are merged. `earlier` is the checkpoint's value."""
         asked = self.settings.micro_batch_tokens
-        pads = getattr(self.train_dataset.args, "pad_to_max_length", False)  # a corpus has no key
+        pads = getattr(self.train_dataset.args, "pad_to_max_length", False)  # not in a corpus
         pads |= self.settings.autotuner_benchmark
         if obstacle := token_budget.why_not_joined(self.runner, self.settings, pads):
             if asked:
@@ -316,7 +323,7 @@ class SFTTrainer(transformers.Trainer):
         return self.token_budget
 
     def extra_identity(self) -> Identity:
-        """What else a subclass needs to be the same for a run to resume."""
+        """Further values that must be unchanged for a subclass's run to resume."""
         return {}
 
     def note(self, fallback: str) -> None:
@@ -333,7 +340,7 @@ class SFTTrainer(transformers.Trainer):
         explicit = self.settings.resume_from_checkpoint
         return self.ranks.on_rank_zero(lambda: resuming.find_start(self.output, {}, explicit))
 
-    def _check_division(self) -> None:
+    def _check_model_parallel(self) -> None:
         parallel_dims = self.settings.parallel_dims
         if parallel_dims.splits_model and any(
             s.args.eval_with_do_generation for s in self.splits.values()
@@ -345,19 +352,19 @@ class SFTTrainer(transformers.Trainer):
             raise InputError(f"A pipeline would not call your {name}. Use sharding instead.")
 
     def _overridden(self) -> str | None:
-        """The first method that takes a micro-batch, and that is the user's own."""
+        """The name of a per-micro-batch method that the user has overridden, if any."""
         for name in ("training_step", "compute_loss"):
             if name in vars(self) or getattr(type(self), name) is not getattr(SFTTrainer, name):
                 return name
         return None
 
-    def _dealer(self, collator: Collator, size: int, accumulation: int) -> MicroBatcher:
+    def _batcher(self, collator: Collator, size: int, accumulation: int) -> MicroBatcher:
         return MicroBatcher(
             collator, size, accumulation, self.ranks.data_rank, self.ranks.parallel_dims.data
         )
 
     def _check_output(self) -> None:
-        """Only rank 0 writes, but all must hear if the folder is another job's."""
+        """Only rank 0 writes, but every rank must fail if the folder belongs to another job."""
         if not self.identity:
             self.ranks.on_rank_zero(self.output.check)
 
@@ -368,7 +375,7 @@ class SFTTrainer(transformers.Trainer):
         output.job, output.settings = self.output.job, self.output.settings
         return output.writing(finished=True, remove=output.inventory.files)
 
-    def _adopt(self, split: str | None, dataset: Dataset | None) -> Any:
+    def _add_dataset(self, split: str | None, dataset: Dataset | None) -> Any:
         if dataset is None:
             return None
         data = dataset if isinstance(dataset, Examples | Stream) else Examples.from_rows(dataset)
@@ -384,7 +391,7 @@ class SFTTrainer(transformers.Trainer):
         return data
 
     def _check(self, split: str, data: Examples | Stream) -> None:
-        check_examples_fit(self.whole, {split: data})
+        check_examples_fit(self.full_model, {split: data})
         for fallback in data.fallbacks:
             self.note(fallback)
 
@@ -395,8 +402,8 @@ class SFTTrainer(transformers.Trainer):
         return self.runner.collator(args, training)
 
     def _score(self, dataset: Dataset, prefix: str) -> dict[str, float]:
-        """Empty if a signal came first: there may be just enough time left to save."""
-        examples = self._adopt("dev" if prefix == "eval" else prefix, dataset)
+        """Returns no scores if a signal interrupts it, since there may be little time to save."""
+        examples = self._add_dataset("dev" if prefix == "eval" else prefix, dataset)
         loaders = {
             name: self.get_eval_dataloader(part) for name, part in examples.by_data_set().items()
         }
@@ -409,19 +416,20 @@ class SFTTrainer(transformers.Trainer):
         # Progress bars read its length, and nothing else.
         self.callback_handler.eval_dataloader = range(sum(map(len, loaders.values())))
         scores = loss_metrics(
+            self.criterion.objective,
             {
-                name: score_batches(self.share, batches(s), lambda: self.stop.signal)
+                name: score_batches(self.parallel, batches(s), lambda: self.stop.signal)
                 for name, s in loaders.items()
-            }
+            },
         )
         if scores["samples"] < len(examples):
             return {}
         try:
-            scores |= self._judged(examples, prefix)
+            scores |= self._generation_scores(examples, prefix)
         except EvaluationInterruptedError:
             return {}
         except NotFiniteError:  # as with the loss, one overflow need not end the run
-            self.note("An evaluation has only its loss, since the model's output was no number.")
+            self.note("An evaluation has only its loss, since the model's output was not finite.")
             scores.setdefault(self.settings.best_metric, math.nan)
         if isinstance(examples, Examples):  # a corpus has no rows
             scores |= examples.coverage()
@@ -429,7 +437,7 @@ class SFTTrainer(transformers.Trainer):
         self.results |= scores
         return scores
 
-    def _judged(self, examples: Examples, prefix: str) -> dict[str, float]:
+    def _generation_scores(self, examples: Examples, prefix: str) -> dict[str, float]:
         scores: dict[str, float] = {}
         if examples.args.eval_with_do_generation:
             scores, lines = self.generation_evaluator.score_texts(examples)

@@ -1,4 +1,4 @@
-"""Sees to it that a model with a frozen head can learn every token of its replies, and stop."""
+"""Lets a model with a frozen output head learn special tokens that it was never trained on."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,7 +11,7 @@ from llm.arguments import TrainingArguments
 from llm.checkpoint.checkpoints import Checkpoint
 from llm.data import Examples
 from llm.data.chat.templates import replaced_end, save_replaced_end, stop_tokens
-from llm.data.stream import Stream
+from llm.data.stream import Stream, first_examples
 from llm.errors import InputError
 from llm.modeling.structure import eos_token_ids
 from llm.modeling.tuners.token_rows import TokenRows
@@ -43,7 +43,7 @@ def fix_untrained_tokens(
     has_own_optimizer: bool,
     find_start: Callable[[], Checkpoint | None],
 ) -> UntrainedTokenFix:
-    """It may add trainable weights, so call it before the model is cast or divided."""
+    """It may add trainable weights, so call it before the model is cast or parallelized."""
     if tokenizer is None:
         return UntrainedTokenFix()
     token_fix = UntrainedTokenFix(replaced_end(tokenizer))
@@ -51,17 +51,19 @@ def fix_untrained_tokens(
     trains = any(weight.requires_grad for weight in model.parameters())
     if trains and isinstance(train, Examples | Stream):
         rows = TokenRows(model)
-        end, lacking = _diagnose(rows, tokenizer, train, token_fix.replaced_end)
-        if (lacking or end != token_fix.replaced_end) and _resumes_without_remedy(find_start):
+        end, unlearned = _diagnose(rows, tokenizer, train, token_fix.replaced_end)
+        if (unlearned or end != token_fix.replaced_end) and _resumes_without_fix(
+            find_start
+        ):
             note = (
                 "This run resumes as an earlier version began it, so the model may never learn to "
-                f"write {', '.join(names([*lacking, *(end or ())[:1]]))}. A new run would learn to."
+                f"write {', '.join(names([*unlearned, *(end or ())[:1]]))}. A new run would learn to."
             )
             return UntrainedTokenFix(token_fix.replaced_end, notes=[note], is_withheld=True)
-        if lacking:
-            _check_trainable(rows, names(lacking), args, has_own_optimizer)
-            rows.train(lacking)
-        token_fix.replaced_end, token_fix.rows = end, lacking
+        if unlearned:
+            _check_trainable(rows, names(unlearned), args, has_own_optimizer)
+            rows.train(unlearned)
+        token_fix.replaced_end, token_fix.rows = end, unlearned
         save_replaced_end(tokenizer, end)
     if token_fix.replaced_end:
         written, learned = names(list(token_fix.replaced_end))
@@ -82,19 +84,19 @@ def _diagnose(
 ) -> tuple[tuple[int, int] | None, list[int]]:
     """The replacement for the end of turn, if any, and the tokens that need their rows trained."""
     added = rows.frozen(sorted(tokenizer.added_tokens_decoder))
-    if not (supervised := _supervised(train.head if isinstance(train, Stream) else train, added)):
+    if not (supervised := _supervised(first_examples(train), added)):
         return end, []
     stops = stop_tokens(tokenizer) + eos_token_ids(rows.core.generation_config)
     untrained = rows.untrained(sorted({*supervised, *stops}))
     trained_stops = [token for token in stops[1:] if token not in untrained]
-    lacking = [token for token in supervised if token in untrained]
-    if not end and trained_stops and stops[0] in lacking:
+    unlearned = [token for token in supervised if token in untrained]
+    if not end and trained_stops and stops[0] in unlearned:
         end = stops[0], trained_stops[0]
-    return end, [token for token in lacking if not end or token != end[0]]
+    return end, [token for token in unlearned if not end or token != end[0]]
 
 
 def _supervised(examples: Examples, tokens: list[int]) -> list[int]:
-    """Those of the tokens that some example has a loss on."""
+    """Which of these tokens are a target in some example."""
     found: set[int] = set()
     for block in (part.block for part in examples.parts if tokens):
         for start in range(0, len(block.tokens), _TOKENS_AT_ONCE):
@@ -104,7 +106,7 @@ def _supervised(examples: Examples, tokens: list[int]) -> list[int]:
     return [token for token in tokens if token in found]
 
 
-def _resumes_without_remedy(find_start: Callable[[], Checkpoint | None]) -> bool:
+def _resumes_without_fix(find_start: Callable[[], Checkpoint | None]) -> bool:
     with suppress(InputError):  # `train` reports it
         start = find_start()
         return start is not None and not start.manifest["identity"].get(IDENTITY_KEY)

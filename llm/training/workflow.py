@@ -9,7 +9,7 @@ from llm.training.trainer import SFTTrainer
 
 
 def run_workflow(trainer: SFTTrainer, test: Any, output: RunOutput) -> None:
-    """`output` is the folder that the command has claimed."""
+    """`output` is the output folder, which the command has locked. `test` is the test split."""
     args, trainer.output = trainer.settings, output
     with explaining_memory_errors():
         if args.do_train:

@@ -71,17 +71,17 @@ def test_a_resume_at_any_step_tokenizes_one_window_at_most(write, tokenizer, pac
     positions, seen = [], []
     for _ in range(30):
         seen.append(take(whole, 1, tokenizer))
-        positions.append(json.loads(json.dumps(whole.position)))
+        positions.append(json.loads(json.dumps(whole.state_dict())))
     rows, block = [], token_blocks.RowTokenizer.block
     monkeypatch.setattr(
         token_blocks.RowTokenizer, "block", lambda s, f, r: rows.extend(r) or block(s, f, r)
     )
     for step in range(25):
         rows.clear()
-        resumed.seek(positions[step])
+        resumed.load_state_dict(positions[step])
         assert len(rows) <= 16
         assert [take(resumed, 1, tokenizer) for _ in range(5)] == seen[step + 1 : step + 6]
-        assert resumed.position == positions[step + 5]
+        assert resumed.state_dict() == positions[step + 5]
 
 
 def test_a_file_that_changes_after_its_first_pass_is_refused(write, tokenizer):
@@ -89,7 +89,7 @@ def test_a_file_that_changes_after_its_first_pass_is_refused(write, tokenizer):
     take(steps, 11, tokenizer)
     write("a", 39)
     with pytest.raises(InputError, match="were trained on have changed"):
-        steps_of(tokenizer, dataset_name_or_path=write("a", 39)).seek(steps.position)
+        steps_of(tokenizer, dataset_name_or_path=write("a", 39)).load_state_dict(steps.state_dict())
     write("a", 0)
     with pytest.raises(InputError, match="changed while it was read"):
         take(steps, 30, tokenizer)

@@ -77,7 +77,7 @@ def saved_bytes(trainer):
     (batch,) = trainer.get_train_dataloader().step(0).batches
     trainer.model.train()
     with trainer.runner.active(), torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
-        trainer.runner.loss(batch)
+        trainer.criterion.loss(batch)
     return sum(t.untyped_storage().nbytes() for place, t in kept.items() if place not in weights)
 
 
@@ -116,7 +116,7 @@ def operations(model, folder, keys, **arguments):
     trainer = trainer_with(model, folder, keys, **arguments)
     (batch,) = trainer.get_train_dataloader().step(0).batches
     with trainer.runner.active(), Operations() as counted, torch.no_grad():
-        trainer.runner.score(batch)
+        torch.no_grad()(trainer.criterion.evaluate)(batch)
     return counted.names
 
 
@@ -160,7 +160,7 @@ def test_the_fused_rotation_copies_no_half_and_leaves_other_models_alone(tmp_pat
 def test_a_switch_that_cannot_be_had_says_why(family, options, lacking, tmp_path):
     model = with_lora(tiny.model(family), **options)
     trainer = trainer_with(model, tmp_path, JOINED | {"use_fused_rope": True})
-    assert [note.split()[0] for note in trainer.fallbacks if "cannot be had" in note] == lacking
+    assert [note.split()[0] for note in trainer.fallbacks if "is not available" in note] == lacking
 
 
 def test_the_command_returns_freed_memory_only_where_it_saves_some(job, monkeypatch):

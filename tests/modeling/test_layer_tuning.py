@@ -108,7 +108,7 @@ def test_galore_per_parameter_frees_gradients_and_changes_nothing(model_dir, tmp
         held = []
         trainer.model.model.embed_tokens.weight.register_hook(
             lambda _: held.append(
-                sum(p.grad.numel() for p in trainer.updater.weights if p.grad is not None)
+                sum(p.grad.numel() for p in trainer.parallel.trained if p.grad is not None)
             )
         )
         trainer.train()

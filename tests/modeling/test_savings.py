@@ -118,8 +118,8 @@ def test_micro_batches_are_joined_up_to_a_token_budget(budget, expected, tmp_pat
     ]
     batching = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8}
     trainer = one_step_trainer(tiny.model(), rows, tmp_path, micro_batch_tokens=budget, **batching)
-    sizes, loss = [], trainer.runner.loss
-    trainer.runner.loss = lambda batch, scale: sizes.append(batch.tokens) or loss(batch, scale)
+    sizes, loss = [], trainer.criterion.loss
+    trainer.criterion.loss = lambda batch, scale: sizes.append(batch.tokens) or loss(batch, scale)
     assert_same_step(run_step(trainer), stock_step(tiny.model(), rows))
     assert sizes == expected
 
@@ -141,7 +141,7 @@ def test_a_step_that_runs_out_of_memory_starts_again_in_smaller_parts(tmp_path):
             return loss
 
         built = one_step_trainer(tiny.model(), ROWS, tmp_path)
-        real, built.runner.loss = built.runner.loss, loss_within
+        real, built.criterion.loss = built.criterion.loss, loss_within
         return built
 
     assert_same_step(run_step(small := trainer(2)), stock_step(tiny.model(), ROWS))

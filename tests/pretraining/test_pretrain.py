@@ -10,10 +10,12 @@ from safetensors.torch import load
 from transformers import AutoModelForCausalLM
 
 from llm import cli
+from llm.arguments import TrainingArguments
 from llm.arguments.commands.pretrain import CorpusArgument, parse_pretrain
 from llm.arguments.commands.reference import configs_of
 from llm.modeling.precision import Precision
 from llm.modeling.runner import Runner
+from llm.objectives.criterion import Criterion
 from llm.pretraining.preflight import prepare
 from llm.pretraining.steps import WindowCollator
 from tests.checkpoint.test_resume import stop_at
@@ -110,7 +112,9 @@ def test_documents_may_be_kept_apart(family):
     args = CorpusArgument(reset_attention_mask=True, reset_position_ids=True, eod_mask_loss=True)
     sample = [np.array([5, 6, 7, 0]), np.array([8, 9, 0]), np.array([10, 11])]
     with runner.active():
-        loss = runner.loss(WindowCollator(args, runner.flat, 0, end=0)([sample]))
+        loss = Criterion(runner, TrainingArguments()).loss(
+            WindowCollator(args, runner.flat, 0, end=0)([sample])
+        )
     each = [torch.tensor(piece)[None] for piece in sample]
     wanted = sum(model(x, labels=x).loss * (x.numel() - 1) for x in each)
     assert loss.item() == pytest.approx(wanted.item(), rel=1e-5)
@@ -124,7 +128,7 @@ def test_documents_may_be_kept_apart(family):
         ({"rampup_batch_size": "1,2,9"}, "never land on 4"),
         ({"split": "1", "do_eval": True}, "gives dev no share"),
         ({"num_attention_heads": 5}, "each of 5 heads"),
-        ({"input_dir": "nowhere"}, "is no file, folder, or prefix"),
+        ({"input_dir": "nowhere"}, "is not a file, a folder, or the prefix"),
         ({"lora": True}, "the weights are random"),
     ],
 )

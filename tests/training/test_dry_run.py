@@ -87,9 +87,9 @@ def test_the_estimate_counts_what_autograd_keeps(tmp_path, lora):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda t: t), trainer.runner.active():
-        trainer.runner.loss(step.batches[0])
+        trainer.criterion.loss(step.batches[0])
     parts = estimate_memory(
-        ParallelPlan(model, args), trainer.runner, [step], on_cpu=True, low_rank=[]
+        ParallelPlan(model, args), trainer.runner, [step], on_cpu=True
     )
     assert parts["weights"] == sum(weight.nbytes for weight in model.parameters())
     measured = sum(storage.nbytes() for storage in kept.values())

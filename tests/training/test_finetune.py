@@ -133,7 +133,7 @@ def test_fallbacks_are_logged_and_recorded(job, model_dir, tmp_path, monkeypatch
     printed = job.run(**keys, bf16=True, use_flash_attention=True)
     precise, padded, unfused = fallbacks = job.record()["fallbacks"]
     assert "computes in fp32" in precise and "padded batches" in padded
-    assert unfused.startswith("use_flash_attention cannot be had")
+    assert unfused.startswith("use_flash_attention is not available")
     assert all(printed.count(fallback) == 1 for fallback in fallbacks)
 
 

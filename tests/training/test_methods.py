@@ -75,7 +75,7 @@ def test_every_pair_gives_the_plain_gradient_or_is_refused(
     def step(**keys):
         keys = METHODS[method] | {"learning_rate": 0, "max_grad_norm": 0} | keys
         trainer = trainer_for(base, tmp_path, overwrite_output_dir=True, **keys)
-        for weight in trainer.updater.weights:  # a zero factor would hide the other's gradient
+        for weight in trainer.parallel.trained:  # a zero factor would hide the other's gradient
             weight.data += 0.02 * torch.randn(
                 weight.shape, generator=torch.Generator().manual_seed(1)
             )
@@ -145,7 +145,7 @@ def test_what_cannot_combine_is_refused_at_parse_time(keys, reason, job, monkeyp
         ("llama", QLORA["int8"] | {"additional_target": "mlp"}, "cannot be trained in full"),
         ("llama", {"pissa": True, "lora_rank": 20}, "only 16 components"),
         ("llama", {"use_galore": True}, "would save nothing"),
-        ("llama", GALORE | {"galore_target": "ffn"}, "no layer's name holds ffn"),
+        ("llama", GALORE | {"galore_target": "ffn"}, "no layer's name contains ffn"),
     ],
     ids=str,
 )

@@ -178,7 +178,7 @@ def test_what_would_only_half_apply_is_refused(model_dir, data_dir, tmp_path):
     with pytest.raises(InputError, match="per_device_train_batch_size was changed"):
         trainer.train()
     build(model_dir, data_dir, tmp_path).train()
-    with pytest.raises(InputError, match="is in the way"):
+    with pytest.raises(InputError, match="exists already"):
         build(model_dir, data_dir, tmp_path).train(resume_from_checkpoint=False)
 
     model = stock.with_lora(tiny.model())

@@ -132,9 +132,9 @@ class Step:
         return max((batch.input_ids.numel() for batch in self.batches), default=0)
 
     def counts(self) -> list[int]:
-        """Its supervised tokens, its examples, their tokens, and the tokens that it computes."""
-        each = [(len(b.targets), b.examples, b.tokens, b.input_ids.numel()) for b in self.batches]
-        prefix = (0, 0, 0, self.shared_prefix[1].input_ids.numel() if self.shared_prefix else 0)
+        """Its examples, their tokens, and the tokens that it computes."""
+        each = [(b.examples, b.tokens, b.input_ids.numel()) for b in self.batches]
+        prefix = (0, 0, self.shared_prefix[1].input_ids.numel() if self.shared_prefix else 0)
         return [sum(column) for column in zip(prefix, *each, strict=True)]
 
 

@@ -1,5 +1,6 @@
 """Divides a split into optimizer steps, and a step among ranks and micro-batches."""
 
+import abc
 import heapq
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -115,14 +116,45 @@ class BatchItems:
         return f"packs, {filled / (len(self.packs) * size):.1%} full"
 
 
-class EpochSteps:
+class StepSource(abc.ABC):
+    """Where the training loop gets the micro-batches of each optimizer step from."""
+
+    batcher: MicroBatcher
+
+    @abc.abstractmethod
+    def __len__(self) -> int:
+        """The number of steps in an epoch."""
+
+    @abc.abstractmethod
+    def step(self, number: int) -> Step:
+        """This rank's part of a step. Steps are asked for in order, from 0 across all epochs."""
+
+    @abc.abstractmethod
+    def describe(self) -> str:
+        """What one step holds, such as "8 examples"."""
+
+    def __iter__(self) -> Iterator[Step]:
+        self.load_state_dict(None)
+        return map(self.step, range(len(self)))
+
+    def set_token_budget(self, tokens: int) -> None:
+        """From now on, micro-batches are merged up to this many tokens. 0 merges none."""
+        self.batcher = replace(self.batcher, token_budget=tokens)
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """The position in the data, as JSON. None if the step's number alone says it."""
+        return None
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:  # noqa: B027
+        """Goes to a position that `state_dict` gave, or with None to the start."""
+
+
+class EpochSteps(StepSource):
     """A split as a sequence of steps.
 
     Which examples are in a step depends on the seed, the step's number and the global batch size
     alone. So a resume needs only that number, and may divide the step differently.
     """
-
-    position = None
 
     def __init__(self, examples: Examples, batcher: MicroBatcher, seed: int | None = None) -> None:
         self.dataset, self.batcher, self.items = examples, batcher, BatchItems(examples, seed)
@@ -130,12 +162,6 @@ class EpochSteps:
     def __len__(self) -> int:
         """The steps in an epoch. The last takes what is left."""
         return math.ceil(len(self.items) / self.batcher.global_batch)
-
-    def __iter__(self) -> Iterator[Step]:
-        return (self.step(number) for number in range(len(self)))
-
-    def join_up_to(self, tokens: int) -> None:
-        self.batcher = replace(self.batcher, token_budget=tokens)
 
     def chosen(self, number: int) -> list[Sequence[int]]:
         """This rank's units in a step, by micro-batch. Steps count from the first epoch's start."""
@@ -151,7 +177,7 @@ class EpochSteps:
         return f"{self.batcher.global_batch} {self.items.describe()}"
 
 
-class StreamSteps:
+class StreamSteps(StepSource):
     """A stream's steps, which can only be taken in order. The whole run counts as one epoch."""
 
     def __init__(
@@ -166,21 +192,17 @@ class StreamSteps:
         self._count = count
         # Called with each window's examples. They raise if the run cannot use them.
         self.checks = [check]
-        self.seek(None)
+        self.load_state_dict(None)
 
     def __len__(self) -> int:
         return self._count
 
-    def __iter__(self) -> Iterator[Step]:
-        self.seek(None)
-        return (self.step(number) for number in range(len(self)))
+    def state_dict(self) -> dict[str, Any] | None:
+        return self._position
 
-    def join_up_to(self, tokens: int) -> None:
-        self.batcher = replace(self.batcher, token_budget=tokens)
-
-    def seek(self, position: dict[str, Any] | None) -> None:
-        """Goes to an earlier `position`. Only the window that it lies in is tokenized again."""
-        self.position, self._used = position, 0
+    def load_state_dict(self, position: dict[str, Any] | None) -> None:
+        """Only the window that the position lies in is tokenized again."""
+        self._position, self._used = position, 0
         self.dataset.seek(position["cursors"] if position else ())
         self._items = BatchItems(Examples(self.dataset.args, []), self.seed)
         self._start: dict[str, Any] = {"window": position["window"] - 1 if position else -1}
@@ -201,7 +223,7 @@ class StreamSteps:
             items += map(self._items.load, chosen.tolist())
             self._used += len(chosen)
         # Set last, so that a bad row leaves the position at the last whole step.
-        self.position = self._start | {"used": self._used}
+        self._position = self._start | {"used": self._used}
         lengths = [sum(map(len, item)) for item in items]
         return Step.of(self.batcher.collator, self.batcher.micro_batches(items, lengths))
 

@@ -7,9 +7,9 @@ from llm.data.chat.encoder import Encoder, Tokens
 from llm.data.long_texts import encode_texts
 from llm.errors import InputError
 from llm.evaluation.benchmarks.loading import PerplexityText
-from llm.evaluation.heldout_loss import perplexity_of
 from llm.evaluation.inference_runner import InferenceRunner
 from llm.inference.scoring import ScoringRequest
+from llm.objectives.sft import perplexity_of
 from llm.outputs.journal import digest
 
 _DEFAULT_LENGTH = 2048

@@ -1,0 +1,1 @@
+"""Saving a run's state, and resuming from it. Not gradient checkpointing."""

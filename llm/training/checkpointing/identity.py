@@ -1,4 +1,8 @@
-"""What shapes a run's result. A run resumes only from a checkpoint where all of it is the same."""
+"""A run's identity: all that affects its result, and so must be unchanged for it to resume.
+
+Its keys are stored in checkpoints. A key that one side lacks is not compared, so rewording a key
+turns its check off.
+"""
 
 import hashlib
 import json
@@ -30,7 +34,7 @@ DECAY_KEYS = (
 # An explicit `resume_from_checkpoint` may change these, and nothing else.
 CHANGEABLE_KEYS = (*_SCHEDULE, *DECAY_KEYS, "evaluation_strategy", "eval_steps")
 _FIXED = (
-    *("seed", "data_seed", "optim", "weight_decay", "max_grad_norm"),
+    *("stage", "seed", "data_seed", "optim", "weight_decay", "max_grad_norm"),
     *("adam_beta1", "adam_beta2", "adam_epsilon"),
 )
 _STREAMED = ("max_length", "src_length", "val_size")
@@ -40,7 +44,7 @@ _TRAIN, _DEV, _SHARES = (
     "the data sets' shares",
 )
 CORPUS_KEY = "the corpus's checksums"
-# What may differ for no other reason than that an earlier release prepared the data.
+# These may differ only because an earlier release prepared the data.
 DATA_KEYS = (_TRAIN, _DEV, _SHARES, CORPUS_KEY, "max_length", "src_length")
 _INCIDENTAL = {
     *("_name_or_path", "architectures", "transformers_version", "dtype", "use_cache"),
@@ -65,7 +69,7 @@ def run_identity(
         "zero_padding": train.args.zero_padding,
         "load_best_model_at_end": args.load_best_model_at_end and args.evaluates_in_training,
     }
-    if isinstance(train, Stream):  # its rows are checked as it seeks
+    if isinstance(train, Stream):  # its rows are compared when its position is restored
         identity |= {
             _SHARES: train.shares(),
             **{name: getattr(train.args, name) for name in _STREAMED},
@@ -86,8 +90,12 @@ def run_identity(
     return identity
 
 
-def model_identity(share: DataParallel, args: TrainingArguments) -> Identity:
-    model, precision, fingerprint = share.full_model, share.runner.precision, share.fingerprint
+def model_identity(parallel: DataParallel, args: TrainingArguments) -> Identity:
+    model, precision, fingerprint = (
+        parallel.full_model,
+        parallel.runner.precision,
+        parallel.fingerprint,
+    )
     is_adapted, model_args = isinstance(model, PeftModel), origin_of(model).args
     # A new adapter starts at random, and a checkpoint replaces all of it anyway.
     start = [p for p in model.parameters() if not (is_adapted and p.requires_grad)]
@@ -112,7 +120,7 @@ def model_identity(share: DataParallel, args: TrainingArguments) -> Identity:
 
 
 def differences(saved: Identity, now: Identity) -> dict[str, str]:
-    """Each thing that changed, in words. What only one side knows of is no change."""
+    """Maps each key whose value changed to a description of the change."""
     now = json.loads(json.dumps(now))
     changed = [name for name in now if name in saved and saved[name] != now[name]]
     return {name: f"{name} was {saved[name]!r:.60}, and is {now[name]!r:.60}" for name in changed}

@@ -13,7 +13,7 @@ from peft import PeftModel
 from llm.arguments import DataArgument, ModelArgument, TrainingArguments
 from llm.data import Examples
 from llm.data.examples import Example
-from llm.data.stream import Stream
+from llm.data.stream import Stream, first_examples
 from llm.display import printable
 from llm.errors import InputError
 from llm.modeling.devices import choose_device, total_memory
@@ -22,9 +22,8 @@ from llm.modeling.precision import choose_precision
 from llm.modeling.runner import Runner
 from llm.parallel.plan import ParallelPlan
 from llm.training.memory.estimate import activation_bytes, estimate_memory, scoring_bytes
-from llm.training.optim.setup import galore_weights
 
-# The length that an error names is a multiple of this.
+# The max_length that the error suggests is a multiple of this.
 _UNIT = 256
 # The estimate is rough. A length that the user set gets the benefit of the doubt.
 _SAFE_SHARE, _DOUBTFUL_SHARE = 0.9, 1.15
@@ -32,7 +31,7 @@ _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 class MemoryCheck:
-    """Judges by the model's shapes, so it takes no memory itself."""
+    """Raises if the longest example would not fit. It only estimates, so it takes no memory."""
 
     def __init__(
         self, plan: ParallelPlan, runner: Runner, device: torch.device, is_loaded: bool
@@ -40,14 +39,13 @@ class MemoryCheck:
         self.plan, self.runner, self.on_cpu = plan, runner, device.type == "cpu"
         self.room = usable_memory(device)
         self._collate = runner.collator(DataArgument(), training=True)
-        low_rank = galore_weights(runner.model, plan.args) if plan.args.use_galore else []
-        parts = estimate_memory(plan, runner, [self._collate([])], self.on_cpu, low_rank)
-        if is_loaded and self.on_cpu:  # the process's own size includes them
+        parts = estimate_memory(plan, runner, [self._collate([])], self.on_cpu)
+        if is_loaded and self.on_cpu:  # the process's measured size includes the weights
             parts["weights"] -= sum(weight.nbytes for weight in runner.model.parameters())
         self.fixed = sum(parts.values())
 
     def __call__(self, data: Examples | Stream, is_trained: bool = True) -> None:
-        examples = _known(data)
+        examples = first_examples(data)
         if (length := int(examples.lengths.max(initial=0))) <= _UNIT:
             return
         learned = int(examples.column("supervised").max())
@@ -80,17 +78,13 @@ class MemoryCheck:
 def check_before_loading(
     model_args: ModelArgument, args: TrainingArguments, splits: Mapping[str, Examples | Stream]
 ) -> None:
-    if any(_known(data).lengths.max(initial=0) > _UNIT for data in splits.values()):
+    if any(first_examples(data).lengths.max(initial=0) > _UNIT for data in splits.values()):
         device = choose_device(args.device)
         precision = choose_precision(args, device)
         plan = ParallelPlan(build_skeleton(model_args, precision), args)
         check = MemoryCheck(plan, plan.runner(precision), device, is_loaded=False)
         for split, data in splits.items():
             check(data, is_trained=split == "train")
-
-
-def _known(data: Examples | Stream) -> Examples:
-    return data.head if isinstance(data, Stream) else data
 
 
 def ways_to_save(args: TrainingArguments, runner: Runner) -> Iterator[str]:

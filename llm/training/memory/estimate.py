@@ -13,29 +13,27 @@ from llm.modeling.lm_head import CPU_CHUNK, DEVICE_CHUNK
 from llm.modeling.runner import Runner
 from llm.modeling.structure import decoder_layers
 from llm.parallel.plan import ParallelPlan
+from llm.training.optim.setup import galore_weights
 
-# Numbers that an optimizer keeps for each trained one.
+# The values that an optimizer keeps for each trained parameter. Adam keeps 2.
 _STATES = {"sgd": 0, "adafactor": 0, "lion": 1}
 # Freed temporaries leave holes between the kept tensors. Measured under glibc.
 _CPU_SLACK = 0.38
-_WHOLE = "gathered weights"
+_GATHERED = "gathered weights"
 
 
 def estimate_memory(
-    plan: ParallelPlan,
-    runner: Runner,
-    steps: Sequence[Step],
-    on_cpu: bool,
-    low_rank: Sequence[Tensor],
+    plan: ParallelPlan, runner: Runner, steps: Sequence[Step], on_cpu: bool
 ) -> dict[str, int]:
-    """Bytes by purpose, for the fullest rank and the largest step. `low_rank` are GaLore's."""
+    """Peak bytes by purpose, on the fullest rank and for the largest of these steps."""
     args, each = plan.args, []
+    low_rank = galore_weights(runner.model, args) if args.use_galore else []
     for stage in range(plan.parallel_dims.pipeline):
         parts = static_bytes(plan, runner, stage, low_rank)
         if plan.parallel_dims.offload and not on_cpu:
             parts |= dict.fromkeys(("weights", "gradients", "optimizer"), 0)
-        parts["activations"] = max(map(_Shape(plan, runner, on_cpu, stage).step_bytes, steps))
-        each.append({name: size for name, size in parts.items() if size or name != _WHOLE})
+        parts["activations"] = max(map(_Activations(plan, runner, on_cpu, stage).step_bytes, steps))
+        each.append({name: size for name, size in parts.items() if size or name != _GATHERED})
     parts = max(each, key=lambda parts: sum(parts.values()))
     if args.galore_optim_per_parameter and args.gradient_accumulation_steps == args.processes == 1:
         parts["gradients"] -= sum(sorted(weight.nbytes for weight in low_rank)[:-1])
@@ -46,15 +44,15 @@ def estimate_memory(
 
 
 def activation_bytes(plan: ParallelPlan, runner: Runner, step: Step, on_cpu: bool) -> int:
-    """What a step takes on the fullest rank, beyond what that holds anyway."""
+    """The bytes of a training step's activations, on the fullest rank."""
     stages = range(plan.parallel_dims.pipeline)
-    size = max(_Shape(plan, runner, on_cpu, stage).step_bytes(step) for stage in stages)
+    size = max(_Activations(plan, runner, on_cpu, stage).step_bytes(step) for stage in stages)
     return round(size * (1 + _slack(plan))) if on_cpu else size
 
 
 def scoring_bytes(plan: ParallelPlan, runner: Runner, step: Step, on_cpu: bool) -> int:
     """The same without gradients, so that only one layer's activations are alive."""
-    shape = _Shape(plan, runner, on_cpu, plan.parallel_dims.pipeline - 1)
+    shape = _Activations(plan, runner, on_cpu, plan.parallel_dims.pipeline - 1)
     shape.own_layers, shape.runs = 0, []
     return shape.step_bytes(step)
 
@@ -64,8 +62,8 @@ def _slack(plan: ParallelPlan) -> float:
 
 
 def tokens_that_fit(plan: ParallelPlan, runner: Runner, free: int) -> int:
-    """The tokens of one flat micro-batch on a GPU that has `free` bytes beside the weights."""
-    held, shape = static_bytes(plan, runner), _Shape(plan, runner, on_cpu=False, stage=0)
+    """How many tokens a flat micro-batch can have on a GPU with `free` bytes left."""
+    held, shape = static_bytes(plan, runner), _Activations(plan, runner, on_cpu=False, stage=0)
     room = free - held["gradients"] - held["optimizer"] - shape.loss_bytes(DEVICE_CHUNK)
     # At worst, each token's keys and values are copied once more, as an ancestor's.
     return max(room, 0) // shape.kept_bytes(tokens=1, core=2 * shape.keys)
@@ -74,7 +72,7 @@ def tokens_that_fit(plan: ParallelPlan, runner: Runner, free: int) -> int:
 def static_bytes(
     plan: ParallelPlan, runner: Runner, stage: int = 0, low_rank: Sequence[Tensor] = ()
 ) -> dict[str, int]:
-    """What a rank of this stage holds, whatever the batch."""
+    """The weights, gradients and optimizer state on a rank of this pipeline stage."""
     parallel_dims, size = plan.parallel_dims, runner.precision.compute.itemsize
     names = {weight: name for name, weight in plan.model.named_parameters()}
     modules = [m for chunk in plan.chunks_on(stage) for m in plan.modules_of(chunk)] or [plan.model]
@@ -102,7 +100,7 @@ def static_bytes(
     layers = [set(layer.parameters()) for layer in decoder_layers(plan.core, "")]
     in_use = numbers.keys() - set().union(*layers[2:])
     stage = 1 if parallel_dims.pipeline > 1 else parallel_dims.zero_stage
-    parts[_WHOLE] = size * sum(numbers[w] for w in (in_use if stage == 3 else numbers))
+    parts[_GATHERED] = size * sum(numbers[w] for w in (in_use if stage == 3 else numbers))
     whole_gradients = 4 * sum(trained.get(w, 0) for w in (trained if stage == 1 else in_use))
     if stage == 1:  # each is sharded only as it is freed
         parts["gradients"] = 0
@@ -115,7 +113,7 @@ def _optimizer_bytes(
     optim, covered, total = args.optim or "", set(low_rank), 0
     states = next((count for name, count in _STATES.items() if name in optim), 2)
     for weight, numbers in trained.items():
-        if weight in covered:  # its basis, its stand-in, and that one's gradient
+        if weight in covered:  # GaLore's basis, its low-rank tensor, and that tensor's gradient
             short, long = sorted(weight.shape[-2:])
             numbers = numbers // short * args.galore_rank
             total += (numbers * short // long + 2 * numbers) * weight.itemsize
@@ -123,7 +121,7 @@ def _optimizer_bytes(
     return total
 
 
-class _Shape:
+class _Activations:
     """What a transformer keeps for its backward pass, counted as for a Llama-like layer."""
 
     def __init__(self, plan: ParallelPlan, runner: Runner, on_cpu: bool, stage: int) -> None:
@@ -137,18 +135,20 @@ class _Shape:
             layers = decoder_layers(plan.core, "")
             own = {layers[number] for chunk in plan.chunks_on(stage).values() for number in chunk}
             self.own_layers, self.runs = len(own), [run for run in self.runs if run[0] in own]
-        self.heads = _first(config, "num_attention_heads") or 1
-        head = _first(config, "head_dim") or self.width // self.heads
-        self.keys = (_first(config, "num_key_value_heads") or self.heads) * head // tensor
+        self.heads = _first_int(config, "num_attention_heads") or 1
+        head = _first_int(config, "head_dim") or self.width // self.heads
+        self.keys = (_first_int(config, "num_key_value_heads") or self.heads) * head // tensor
         self.heads //= tensor
-        # Of the states between blocks.
+        # The width of the hidden states between blocks, on this rank.
         self.kept_width = self.width // tensor if plan.sequence_parallel else self.width
-        inner = _first(config, "moe_intermediate_size", "intermediate_size", "ffn_dim", "n_inner")
-        inner = (inner or 4 * self.width) * (_first(config, "num_experts_per_tok") or 1)
+        inner = _first_int(
+            config, "moe_intermediate_size", "intermediate_size", "ffn_dim", "n_inner"
+        )
+        inner = (inner or 4 * self.width) * (_first_int(config, "num_experts_per_tok") or 1)
         adapters = [w for n, w in runner.model.named_parameters() if "lora_A" in n]
         ranks = sum(len(weight) for weight in adapters) // self.layers
-        has_dropout = runner.sharing_blocked_by == "Dropout"
-        dropped = sum(weight.shape[-1] for weight in adapters) // self.layers * has_dropout
+        with_dropout = adapters if runner.sharing_blocked_by == "Dropout" else []
+        dropped = sum(weight.shape[-1] for weight in with_dropout) // self.layers
         # Two norms' inputs and outputs; attention's inputs and output; the gated MLP's two or four.
         self.attention = 3 * self.heads * head + 2 * self.keys
         self.per_token = 2 * (self.kept_width + self.width) + self.attention + ranks + 2 * dropped
@@ -173,14 +173,14 @@ class _Shape:
         return self.kept_bytes(tokens, core)
 
     def kept_bytes(self, tokens: int, core: int) -> int:
-        """`core` counts the numbers that each layer's attention keeps beside its inputs."""
+        """The activations of so many tokens. Each layer's attention keeps `core` further values."""
         layer = tokens * self.per_token + core
-        kept, passing = layer * self.own_layers, layer  # one more for the backward pass's own
+        kept, transient = layer * self.own_layers, layer  # the backward pass needs one more layer's
         if (recompute := self.runner.recompute) and (runs := list(map(len, self.runs))):
             freed = {"full": layer, "full_attn": core + tokens * self.attention, "core_attn": core}
             kept -= freed[recompute.granularity] * sum(runs)
             kept += len(runs) * tokens * self.kept_width * (recompute.granularity == "full")
-            passing += freed[recompute.granularity] * max(runs)  # one run at a time is back
+            transient += freed[recompute.granularity] * max(runs)  # recomputed one run at a time
         if (stages := self.plan.parallel_dims.pipeline) > 1:
             # The chunks that 1F1B has run forward and not yet back, and its buffers for all.
             count, virtual = self.plan.args.gradient_accumulation_steps, self.plan.virtual
@@ -188,8 +188,8 @@ class _Shape:
             kept = kept * min(ahead, count * virtual) // virtual
             stored = self.runner.core.get_input_embeddings().weight.itemsize
             wider = 1 if self.plan.parallel_dims.zero_stage else stored // self.size
-            passing += 2 * count * virtual * tokens * self.kept_width * wider
-        return self.size * (kept + passing)
+            transient += 2 * count * virtual * tokens * self.kept_width * wider
+        return self.size * (kept + transient)
 
     def _loss_bytes(self, batch: Batch) -> int:
         parallel_dims = self.plan.parallel_dims
@@ -211,6 +211,6 @@ class _Shape:
         return 2 * 4 * chunk + 2 * head.nbytes // parallel_dims.tensor * head.requires_grad
 
 
-def _first(config: Any, *names: str) -> int:
+def _first_int(config: Any, *names: str) -> int:
     values = (getattr(config, name, None) for name in names)
     return next((value for value in values if isinstance(value, int)), 0)

@@ -1,4 +1,4 @@
-"""How many tokens a step's micro-batches are joined up to.
+"""The token budget: how large a step's micro-batches may get when they are merged.
 
 A GPU waits for the host unless a micro-batch has thousands of tokens, and the gradient does not
 depend on how a step is divided.
@@ -12,9 +12,9 @@ from llm.modeling.structure import rope_rescaling_length
 from llm.parallel.plan import ParallelPlan
 from llm.training.memory.estimate import tokens_that_fit
 
-# By estimate, so many tokens keep an H100 busy even with a model of 0.5B.
+# By estimate, this many tokens keep an H100 busy even with a 0.5B model.
 MAX_DEFAULT_BUDGET = 8192
-# Of the free memory that the gradients and the optimizer leave. The estimate is rough.
+# The share to use of the memory that gradients and optimizer leave free, since estimates are rough.
 _USED_SHARE = 0.5
 
 
@@ -37,7 +37,7 @@ def may_retry(args: TrainingArguments) -> bool:
 
 
 def default_budget(runner: Runner, args: TrainingArguments, earlier: int | None) -> int:
-    """From the GPU's free memory, unless the run had a budget `earlier`. 0 joins nothing."""
+    """Chosen from the GPU's free memory, unless a checkpoint has an `earlier` one. 0 is off."""
     device = runner.device
     if device.type != "cuda" or args.parallel_dims.splits_model or not may_retry(args):
         return 0

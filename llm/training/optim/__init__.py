@@ -1,0 +1,1 @@
+"""The optimizer step: loss scaling, clipping, GaLore, and updates of bf16 weights."""

@@ -14,32 +14,32 @@ from llm.modeling.stochastic_rounding import round_stochastically
 from llm.parallel.weight_shard import WeightShard, local_tensor
 
 _WEIGHTS_AT_ONCE = 2**25
-# Their optimizers treat each weight by itself. Another might count its calls, or sum over all.
+# These packages' optimizers treat each weight separately, so they can be stepped in buckets.
 _KNOWN_PACKAGES = ("torch", "transformers", "bitsandbytes")
 
-# A parameter group's list of weights, a place in it, and the piece that is there.
+# A parameter group's list of weights, an index into it, and the weight shard at that index.
 _Place = tuple[list[Tensor], int, WeightShard]
 
 
 @torch.no_grad()
-def step_in_fp32(optimizer: Any, pieces: Sequence[WeightShard], number: int) -> None:
-    """`number` is the step's, and seeds the rounding, so a resumed run rounds alike."""
+def step_in_fp32(optimizer: Any, shards: Sequence[WeightShard], number: int) -> None:
+    """The step's `number` seeds the rounding, so that a resumed run rounds in the same way."""
     if _package(optimizer) not in _KNOWN_PACKAGES:
         optimizer.step()
         return
-    narrow = {p.weight: p for p in pieces if p.weight.dtype == torch.bfloat16}
+    in_bf16 = {p.weight: p for p in shards if p.weight.dtype == torch.bfloat16}
     places = [
-        (group["params"], index, narrow[weight])
+        (group["params"], index, in_bf16[weight])
         for group in optimizer.param_groups
         for index, weight in enumerate(group["params"])
-        if weight in narrow and weight.grad is not None
+        if weight in in_bf16 and weight.grad is not None
     ]
     weights = [weight for group in optimizer.param_groups for weight in group["params"]]
     gradients = {weight: weight.grad for weight in weights}
     try:
         # An optimizer skips the weights that have no gradient.
-        for _, _, piece in places:
-            piece.weight.grad = None
+        for _, _, shard in places:
+            shard.weight.grad = None
         optimizer.step()
         for weight in weights:
             weight.grad = None
@@ -51,7 +51,7 @@ def step_in_fp32(optimizer: Any, pieces: Sequence[WeightShard], number: int) -> 
 
 
 def _buckets(places: Sequence[_Place]) -> Iterator[list[_Place]]:
-    """By the whole weights' sizes, so that all ranks cut alike."""
+    """Groups by the unsharded sizes, so that all ranks make the same buckets."""
     bucket: list[_Place] = []
     size = 0
     for place in places:
@@ -67,28 +67,28 @@ def _buckets(places: Sequence[_Place]) -> Iterator[list[_Place]]:
 def _step_widened(
     optimizer: Any, bucket: Sequence[_Place], gradients: dict[Tensor, Tensor], number: int
 ) -> None:
-    """An fp32 copy of each weight takes its place in the optimizer, and its state."""
-    for weights, index, piece in bucket:
-        weights[index] = wide = piece.weight.detach().float()
-        wide.grad = gradients[piece.weight].float()
-        optimizer.state[wide] = state = optimizer.state[piece.weight]
+    """Steps fp32 copies of these weights, which replace them in the optimizer meanwhile."""
+    for weights, index, shard in bucket:
+        weights[index] = wide = shard.weight.detach().float()
+        wide.grad = gradients[shard.weight].float()
+        optimizer.state[wide] = state = optimizer.state[shard.weight]
         for name, value in state.items():
             if torch.is_tensor(value) and value.dtype == torch.bfloat16:
                 state[name] = value.float()
     optimizer.step()
-    for weights, index, piece in bucket:
-        wide, weights[index] = weights[index], piece.weight
+    for weights, index, shard in bucket:
+        wide, weights[index] = weights[index], shard.weight
         wide.grad, state = None, optimizer.state.pop(wide)
-        _narrow(wide, piece.weight, piece, f"{piece.name} {number}")
+        _round_into(wide, shard.weight, shard, f"{shard.name} {number}")
         # torch keeps its moments in the weight's dtype. The other packages choose their own.
         for name, value in state.items():
             if _package(optimizer) == "torch" and torch.is_tensor(value) and value.ndim:
                 state[name] = torch.empty_like(value, dtype=torch.bfloat16)
-                _narrow(value, state[name], piece, f"{piece.name} {number} {name}")
+                _round_into(value, state[name], shard, f"{shard.name} {number} {name}")
 
 
-def _narrow(wide: Tensor, into: Tensor, piece: WeightShard, seed: str) -> None:
-    place = (piece.shape, piece.offsets) if wide.shape == piece.weight.shape else ()
+def _round_into(wide: Tensor, into: Tensor, shard: WeightShard, seed: str) -> None:
+    place = (shard.shape, shard.offsets) if wide.shape == shard.weight.shape else ()
     local_tensor(into).copy_(round_stochastically(local_tensor(wide), torch.bfloat16, seed, *place))
 
 

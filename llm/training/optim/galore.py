@@ -1,4 +1,4 @@
-"""GaLore around any optimizer: that sees each large gradient only in a subspace of low rank."""
+"""GaLore: wraps any optimizer, which then sees each large gradient projected to a low rank."""
 
 import math
 from collections.abc import Callable, Collection, Iterator
@@ -14,40 +14,42 @@ from llm.modeling.stochastic_rounding import round_stochastically
 
 
 class GaLore(torch.optim.Optimizer):
-    """The inner optimizer moves a small stand-in for each weight, and the move is mapped back."""
+    """The inner optimizer updates a low-rank tensor for each weight, which is projected back."""
 
     def __init__(self, inner: Any, weights: Collection[Tensor], args: TrainingArguments) -> None:
-        """`weights` must fill groups of `inner` by themselves."""
+        """`weights` must have parameter groups of their own in `inner`."""
         super().__init__([g | {"params": list(g["params"])} for g in inner.param_groups], {})
         self.inner, self.args = inner, args
-        self.stand_ins: dict[Tensor, Tensor] = {}
+        self.low_rank: dict[Tensor, Tensor] = {}
         for weight in weights:
             *batch, height, width = weight.shape
             shape = (args.galore_rank, width) if height < width else (height, args.galore_rank)
             zeros = weight.new_zeros(*batch, *shape, dtype=torch.float32)
-            self.stand_ins[weight] = zeros.requires_grad_()
-        self.numbers = {weight: number for number, weight in enumerate(_in_order(inner))}
+            self.low_rank[weight] = zeros.requires_grad_()
+        in_order = (weight for group in inner.param_groups for weight in group["params"])
+        self.numbers = {weight: number for number, weight in enumerate(in_order)}
         for group in inner.param_groups:
-            if any(weight in self.stand_ins for weight in group["params"]):
-                group.update(params=[self.stand_ins[w] for w in group["params"]], weight_decay=0.0)
-        # Of the gradients that this step has freed: their norms, and any new subspaces.
+            if any(weight in self.low_rank for weight in group["params"]):
+                group.update(params=[self.low_rank[w] for w in group["params"]], weight_decay=0.0)
+        # The norms of the gradients that this step has freed already, and its new subspaces.
         self.freed_norms: list[Tensor] = []
         self._new_bases: dict[Tensor, Tensor] = {}
 
     @contextmanager
     def taking_gradients(self, early: bool) -> Iterator[None]:
-        """Spans a step's backward passes. With `early` there is one, which frees as it goes."""
+        """Wraps a step's backward passes. With `early`, each gradient is freed once projected."""
         self.inner.zero_grad()
         self.freed_norms, self._new_bases = [], {}
         with ExitStack() as hooks:
-            for weight in self.stand_ins if early else ():
-                hooks.enter_context(weight.register_post_accumulate_grad_hook(self._free))
+            if early:
+                for weight in self.low_rank:
+                    hooks.enter_context(weight.register_post_accumulate_grad_hook(self._free))
             yield
 
     @torch.no_grad()
     def step(self, step_inner: Callable[[Any], None] | None = None) -> None:  # type: ignore[override]
         """`step_inner` takes the inner optimizer's step, in place of its own method."""
-        for weight in self.stand_ins:
+        for weight in self.low_rank:
             if weight.grad is not None:
                 self._project(weight)
         for group, inner_group in zip(self.param_groups, self.inner.param_groups, strict=True):
@@ -55,8 +57,8 @@ class GaLore(torch.optim.Optimizer):
         (step_inner or type(self.inner).step)(self.inner)
         for group in self.param_groups:
             for weight in group["params"]:
-                if (move := self.stand_ins.get(weight)) is not None and move.grad is not None:
-                    self._apply(weight, move, 1 - group["lr"] * group["weight_decay"])
+                if (delta := self.low_rank.get(weight)) is not None and delta.grad is not None:
+                    self._apply(weight, delta, 1 - group["lr"] * group["weight_decay"])
 
     def state_dict(self) -> dict[str, Any]:
         own, inner = super().state_dict(), self.inner.state_dict()["state"]
@@ -83,27 +85,23 @@ class GaLore(torch.optim.Optimizer):
                 return
             self._new_bases[weight] = _subspace(gradient, self.args.galore_rank)
         basis = self._new_bases[weight] if weight in self._new_bases else state["basis"]
-        self.stand_ins[weight].grad = _tall(gradient @ basis.mT, weight).float().contiguous()
+        self.low_rank[weight].grad = _tall(gradient @ basis.mT, weight).float().contiguous()
 
-    def _apply(self, weight: Tensor, move: Tensor, decay: float) -> None:
+    def _apply(self, weight: Tensor, delta: Tensor, decay: float) -> None:
         state = self.state[weight]
         if weight in self._new_bases:
             state["basis"] = self._new_bases.pop(weight)
         state["step"] = state.get("step", 0) + 1
-        update = _tall(_tall(move, weight) @ state["basis"].float(), weight)
+        update = _tall(_tall(delta, weight) @ state["basis"].float(), weight)
         moved = weight.float().mul_(decay).add_(update, alpha=self.args.galore_scale)
         if moved is not weight:
             seed = f"{self.numbers[weight]} {state['step']}"
             weight.copy_(round_stochastically(moved, weight.dtype, seed))
-        move.zero_().grad = None
-
-
-def _in_order(optimizer: Any) -> list[Tensor]:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
+        delta.zero_().grad = None
 
 
 def _tall(matrix: Tensor, weight: Tensor) -> Tensor:
-    """Turns it if the weight is wide, so that the subspace is always of the shorter side."""
+    """Transposes it if the weight is wide, so that the shorter side is always projected."""
     return matrix.mT if weight.shape[-2] < weight.shape[-1] else matrix
 
 

@@ -1,4 +1,4 @@
-"""Adapts the parent's optimizer to LoRA+ and GaLore."""
+"""Adapts the optimizer that transformers builds to LoRA+ and GaLore."""
 
 from collections.abc import Collection
 from typing import Any
@@ -16,12 +16,12 @@ def adapt_optimizer(
 ) -> Any:
     if model_args and model_args.is_non_default("lora_plus_scale"):
         names = ("lora_B", "lora_embedding_B")
-        ups = {
+        lora_b = {
             p
             for n, p in model.named_parameters()
             if any(structure.is_inside_module(n, b) for b in names)
         }
-        for group in _split_off(optimizer, ups):
+        for group in _split_off(optimizer, lora_b):
             group["lr"] *= model_args.lora_plus_scale
     if args.use_galore:
         _split_off(optimizer, set(weights := galore_weights(model, args)))
@@ -37,7 +37,8 @@ def galore_weights(model: Any, args: TrainingArguments) -> list[Tensor]:
     if (targets := args.galore_target) and targets != ["all"]:
         if unknown := [target for target in targets if not any(target in n for n in weights)]:
             raise InputError(
-                f"galore_target: no layer's name holds {unknown[0]}. The first is {min(weights)}."
+                f"galore_target: no layer's name contains {unknown[0]}. "
+ f"The first is {min(weights)}."
             )
         weights = {n: w for n, w in weights.items() if any(target in n for target in targets)}
     if args.galore_with_embedding:

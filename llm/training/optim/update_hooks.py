@@ -1,4 +1,4 @@
-"""What a tuning method does around each update: PiSSA holds half still, and AdaLoRA prunes."""
+"""Hooks around the optimizer step: PiSSA freezes half of its adapter, and AdaLoRA prunes."""
 
 import math
 from typing import Any
@@ -12,13 +12,13 @@ from llm.modeling.tuners import pissa
 
 
 class UpdateHooks:
-    """Most methods do nothing."""
+    """The default hooks, which do nothing."""
 
     def before_update(self, loss_scale: float) -> None:
-        """The step's gradients are summed, and neither unscaled nor clipped."""
+        """Called once the gradients are summed, before they are unscaled and clipped."""
 
     def after_update(self, step: int) -> None:
-        """Step number `step`, from 1, has moved the weights. They still have their gradients."""
+        """Called after step number `step`, from 1. The weights still have their gradients."""
 
     def log(self) -> dict[str, float]:
         return {}
@@ -27,7 +27,7 @@ class UpdateHooks:
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """The weights are the checkpoint's already."""
+        """Called on resuming, after the weights are loaded."""
 
 
 def update_hooks_for(model: Any, args: ModelArgument | None, steps: int) -> UpdateHooks:
@@ -49,7 +49,7 @@ class _Pissa(UpdateHooks):
 
     def after_update(self, step: int) -> None:
         for (weight, half), kept in zip(self.halves, self.kept, strict=True):
-            weight.detach()[half] = kept  # weight decay needs no gradient
+            weight.detach()[half] = kept  # undoes weight decay
 
 
 class _AdaLora(UpdateHooks):

@@ -20,28 +20,24 @@ logger = logging.getLogger(__name__)
 
 DIVERGED_ADVICE = "No bad weights were saved. Lower learning_rate, or use bf16 in place of fp16."
 # The loss scale doubles after so many steps without an overflow.
-_STEADY = 2000
+_GROWTH_INTERVAL = 2000
 
 
 class Updater:
-    """Owns loss scaling, clipping, and the count of bad steps in a row."""
+    """Does fp16's loss scaling and gradient clipping, and counts non-finite steps in a row."""
 
-    def __init__(self, share: DataParallel, args: TrainingArguments) -> None:
-        self.args, self.share = args, share
+    def __init__(self, parallel: DataParallel, args: TrainingArguments) -> None:
+        self.args, self.parallel = args, parallel
         # torch's GradScaler looks at one rank's gradients, and all ranks must keep one scale.
-        self.is_scaled = share.runner.precision.compute == torch.float16
+        self.is_scaled = parallel.runner.precision.compute == torch.float16
         self.scale = args.scale_loss if self.is_scaled else 1.0
         self.bad_steps = self.steady_steps = 0
         self.gradient_norm = math.nan
 
     @property
-    def weights(self) -> list[Tensor]:
-        return self.share.trained
-
-    @property
     def why_gradients_are_kept(self) -> str | None:
         """Why GaLore cannot free a gradient in the backward pass, if it cannot."""
-        if self.args.gradient_accumulation_steps > 1 or self.share.ranks.size > 1:
+        if self.args.gradient_accumulation_steps > 1 or self.parallel.ranks.size > 1:
             return "gradients must be summed first, over micro-batches or devices"
         return "fp16 must unscale all gradients first" if self.is_scaled else None
 
@@ -54,30 +50,30 @@ class Updater:
     def clip(self, optimizer: Any, own_loss: Tensor) -> tuple[float, bool]:
         """Unscales and clips the gradients. Returns the step's loss, and whether to apply them."""
         gradients = [
-            local_tensor(weight.grad) for weight in self.weights if weight.grad is not None
+            local_tensor(weight.grad) for weight in self.parallel.trained if weight.grad is not None
         ]
         if self.is_scaled:
             _multiply(gradients, 1 / self.scale)
-        freed, stand_ins = list[Tensor](), list[Tensor]()
-        if isinstance(optimizer, GaLore):  # a projection is linear, so it can be clipped instead
+        freed, low_rank = list[Tensor](), list[Tensor]()
+        if isinstance(optimizer, GaLore):  # projecting is linear, so clip the projections
             freed = optimizer.freed_norms
-            stand_ins = [w.grad for w in optimizer.stand_ins.values() if w.grad is not None]
-        norm = self.share.norm([*gradients, *freed]).to(own_loss)
-        # The step's one wait for the device.
+            low_rank = [w.grad for w in optimizer.low_rank.values() if w.grad is not None]
+        norm = self.parallel.norm([*gradients, *freed]).to(own_loss)
+        # The step's only synchronization with the device.
         loss, self.gradient_norm = torch.stack([own_loss, norm]).tolist()
-        (loss,) = self.share.ranks.total([loss])
+        (loss,) = self.parallel.ranks.total([loss])
         if 0 < (factor := self.args.max_grad_norm / (self.gradient_norm + 1e-6)) < 1:
-            _multiply([*gradients, *stand_ins], factor)
+            _multiply([*gradients, *low_rank], factor)
         return loss, math.isfinite(loss) and math.isfinite(self.gradient_norm)
 
     def step(self, optimizer: Any, number: int) -> None:
         """Applies the gradients of step `number`."""
-        if self.share.runner.precision.trainable != torch.bfloat16:
+        if self.parallel.runner.precision.trainable != torch.bfloat16:
             optimizer.step()
         elif isinstance(optimizer, GaLore):
-            optimizer.step(lambda inner: step_in_fp32(inner, self.share.weight_shards, number))
+            optimizer.step(lambda inner: step_in_fp32(inner, self.parallel.weight_shards, number))
         else:
-            step_in_fp32(optimizer, self.share.weight_shards, number)
+            step_in_fp32(optimizer, self.parallel.weight_shards, number)
 
     def lower_scale(self, step: int, loss: float) -> bool:
         """Halves fp16's loss scale if that may be why the gradient is not finite.
@@ -91,9 +87,9 @@ class Updater:
         return True
 
     def finish(self, step: int, applied: bool) -> None:
-        """Notes how a step went. Raises DivergedError after too many bad ones in a row."""
+        """Adjusts the loss scale. Raises DivergedError after too many skipped steps in a row."""
         self.steady_steps = self.steady_steps + 1 if applied else 0
-        if self.is_scaled and applied and not self.steady_steps % _STEADY:
+        if self.is_scaled and applied and not self.steady_steps % _GROWTH_INTERVAL:
             self.scale *= 2
         if applied:
             self.bad_steps = 0

@@ -1,0 +1,1 @@
+"""What a run reports: its logs, `run.json`, and its output folder."""

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from llm.objectives import Objective
+
 
 @dataclass
 class Tally:
@@ -33,21 +35,29 @@ class Meter:
     since_log: Tally = field(default_factory=Tally)
     runtime: float = 0.0  # the whole loop, with its evaluations and saves
     peak_memory: int = 0
+    # The sums of the objective's metrics since the last log, and the count that they are over.
+    metrics: dict[str, float] = field(default_factory=dict)
+    metrics_count: int = 0
 
-    @classmethod
-    def from_dict(cls, saved: dict[str, Any]) -> Self:
-        run, since_log = Tally(**saved["run"]), Tally(**saved["since_log"])
-        return cls(run, since_log, saved["runtime"], saved["peak_memory"])
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        vars(self).update(saved, run=Tally(**saved["run"]), since_log=Tally(**saved["since_log"]))
 
     def add(self, step: Tally, memory: int) -> None:
         self.run.add(step)
         self.since_log.add(step)
         self.peak_memory = max(self.peak_memory, memory)
 
-    def take_log(self) -> dict[str, float]:
-        window, self.since_log = self.since_log, Tally()
+    def add_metrics(self, sums: dict[str, float], count: int) -> None:
+        self.metrics |= {name: self.metrics.get(name, 0) + total for name, total in sums.items()}
+        self.metrics_count += count
+
+    def take_log(self, objective: Objective) -> dict[str, float]:
+        """The figures of the steps since the last call."""
+        window, metrics = self.since_log, objective.summarize(self.metrics, self.metrics_count)
+        self.since_log, self.metrics, self.metrics_count = Tally(), {}, 0
         return {
             "loss": window.mean_loss,
+            **metrics,
             "tokens": self.run.tokens,
             "tokens_per_second": window.per_second(window.tokens),
             "peak_memory_gib": self.peak_memory / 2**30,

@@ -1,4 +1,4 @@
-"""A trainer's output folder, in which an earlier result stands until the new model is saved."""
+"""A trainer's output folder. An earlier result stays there until the new model is saved."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -17,7 +17,7 @@ from llm.reporting import record
 
 
 class RunOutput(Output):
-    """A claim with `resumes` is for training, and `find_start` decides what that may replace."""
+    """When it is claimed with `resumes`, `find_start` decides what training may replace."""
 
     def __init__(self, command: str, *groups: Arguments | None) -> None:
         super().__init__(command, *groups)
@@ -30,7 +30,7 @@ class RunOutput(Output):
 
     @property
     def holds_result(self) -> bool:
-        """Whether it has more than a run leaves there as it trains."""
+        """Whether it holds more than the files that a run writes while it trains."""
         inventory = self.inventory
         return inventory.finished or bool(inventory.files - {record.NAME, GENERATED_FILE})
 
@@ -46,7 +46,7 @@ class RunOutput(Output):
         self.begin(remove=files - self._earlier - self._records)
 
     def write_record(self, name: str, text: str) -> None:
-        """While the job works towards a result, that must not mix with an earlier one."""
+        """Writes a record, or holds it back while an earlier result is still in the folder."""
         if self.is_locked and (self._earlier or not self._is_training):
             self._waiting[name] = text
             return
@@ -57,7 +57,7 @@ class RunOutput(Output):
 
     @contextmanager
     def saving_model(self) -> Iterator[Path]:
-        """The model comes with the waiting records, and any earlier model goes."""
+        """Gives a staging folder for the model, which replaces any earlier one."""
         self._records |= self._waiting.keys()
         remove = self.inventory.files - self._records
         with self._with_waiting(None if self._is_training else True, remove) as staged:
@@ -66,7 +66,7 @@ class RunOutput(Output):
 
     @contextmanager
     def finishing(self) -> Iterator[Path]:
-        """For the last records. A run that saved no model removes an earlier one only if told."""
+        """Stages the final records. An earlier model is removed only under overwrite_output_dir."""
         remove = self._earlier - self._records if self.overwrite else set()
         with self._with_waiting(True, frozenset(remove)) as staged:
             yield staged

@@ -55,9 +55,9 @@ class ProgressCallback(TrainerCallback):
             self.scoring = self.scoring.close()
         if not state.is_world_process_zero:
             return
-        # Scores come under a prefix, such as `eval_`; a step's own figures come bare.
+        # Scores have a prefix, such as `eval_`, and a training step's figures have none.
         prefix = next((key.removesuffix("loss") for key in logs if key.endswith("loss")), "")
-        prefix = prefix or "eval_" * any(key.startswith("eval_") for key in logs)
+        prefix = prefix or ("eval_" if any(key.startswith("eval_") for key in logs) else "")
         values = {key.removeprefix(prefix): value for key, value in logs.items()}
         shown = [form.format(values[key]) for key, form in _FORMATS.items() if key in values]
         names = [key.removesuffix("_loss") for key in values if key.endswith("_loss")]

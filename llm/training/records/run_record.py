@@ -1,7 +1,7 @@
 """Writes what a run was, and how it went: `run.json`, `all_results.json` and the state."""
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from peft import PeftModel
 
@@ -9,14 +9,17 @@ from llm.modeling.devices import describe_hardware
 from llm.modeling.precision import dtype_name
 from llm.reporting import record
 from llm.reporting.plots import plot_loss
-from llm.training.checkpointing.saving import STATE_FILE
+from llm.training.checkpointing.state import STATE_FILE
 from llm.training.records.tuning_method import describe_model
+
+if TYPE_CHECKING:
+    from llm.training.trainer import SFTTrainer
 
 RESULTS_FILE = "all_results.json"
 
 
-def write_records(trainer: Any, status: str) -> None:
-    """Writes `run.json`. A finished run's other records come in the same step."""
+def write_records(trainer: "SFTTrainer", status: str) -> None:
+    """Writes `run.json`. A finished run's other records are published together with it."""
     report = trainer.generation_evaluator.report
     content = _record(trainer, status) | {"tasks": report and report.tasks}
     if status != "finished":
@@ -33,16 +36,16 @@ def write_records(trainer: Any, status: str) -> None:
                 report.write(staged)
 
 
-def write_json(trainer: Any, name: str, content: Any) -> None:
+def write_json(trainer: "SFTTrainer", name: str, content: Any) -> None:
     write_text(trainer, name, record.to_json(content))
 
 
-def write_text(trainer: Any, name: str, text: str) -> None:
+def write_text(trainer: "SFTTrainer", name: str, text: str) -> None:
     if trainer.ranks.rank == 0 and not trainer.settings.autotuner_benchmark:
         trainer.output.write_record(name, text)
 
 
-def _record(trainer: Any, status: str) -> dict[str, Any]:
+def _record(trainer: "SFTTrainer", status: str) -> dict[str, Any]:
     is_adapter = isinstance(trainer.model, PeftModel)
     state, precision = trainer.state, trainer.runner.precision
     name, group = trainer.args.run_name, trainer.settings.run_group
@@ -51,7 +54,7 @@ def _record(trainer: Any, status: str) -> dict[str, Any]:
         "resumed_from": trainer.resumed_from,
         "arguments": trainer.args.resolved,
         "hardware": describe_hardware(trainer.args.device) | {"devices": trainer.ranks.size},
-        "model": describe_model(trainer.whole, trainer.settings)
+        "model": describe_model(trainer.full_model, trainer.settings)
         | {"fingerprint": trainer.identity.get("model (its weights)")},
         "data": {split: examples.summary() for split, examples in trainer.splits.items()},
         "execution": {

@@ -9,8 +9,8 @@ from llm.modeling.tuners import pissa
 from llm.modeling.tuners.prefix_tuning import prefix_length
 from llm.modeling.tuners.qlora import count_parameters
 
-# The fields that shape a result, and that neither the model's config nor the adapter's shows.
-_SHAPING = {
+# Switches that affect the result but are in no model or adapter config, each with its settings.
+_SWITCHES = {
     "neftune": ("neftune_noise_alpha",),
     "shift_attn": ("model_max_length",),
     "pissa": ("pissa_iter",),
@@ -27,7 +27,7 @@ def method_settings(model: Any, training: TrainingArguments) -> dict[str, Any]:
     settings["do_qat"] = origin.simulated
     settings |= vars(packing) if packing else {}
     settings |= {name: getattr(training, name) for name in GALORE_FIELDS if training.use_galore}
-    for switch, details in _SHAPING.items():
+    for switch, details in _SWITCHES.items():
         names = (switch, *details) if getattr(args, switch) else (switch,)
         settings |= {name: getattr(args, name) for name in names}
     return settings

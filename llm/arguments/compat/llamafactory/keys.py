@@ -15,6 +15,7 @@ from llm.arguments.compat.rules import (
     unsupported,
 )
 from llm.arguments.parsing import values
+from llm.arguments.stages import STAGES
 
 KEYS = {
     "cutoff_len": "max_length",
@@ -135,7 +136,7 @@ _EAGER = "attention is chosen to suit the model"
 
 _METHOD: dict[str, Rule] = {
     "stage": choice(
-        {"sft": {}},
+        {name: {"stage": name} for name in STAGES},
         unsupported_values={
             "pt": "stage pt, but a command for it, `sculler pretrain`",
             "rm": "reward modelling",

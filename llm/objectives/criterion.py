@@ -1,0 +1,57 @@
+"""Runs a model on a micro-batch and applies the objective to its outputs."""
+
+import pkgutil
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from llm.arguments import TrainingArguments
+from llm.arguments.stages import STAGES
+from llm.data.batching.batches import Batch
+from llm.modeling.runner import Runner
+from llm.objectives import Objective, Outputs
+
+
+class Criterion:
+    """The one place where a loss is computed. Call its methods inside `runner.active()`."""
+
+    def __init__(self, runner: Runner, args: TrainingArguments) -> None:
+        self.runner = runner
+        self.objective: Objective = pkgutil.resolve_name(STAGES[args.stage].objective)(args)
+        # The objective's metrics, summed over the calls of `loss` since the loop last cleared them.
+        self.metrics: Counter[str] = Counter()
+
+    def loss(self, batch: Batch, gradient_scale: float = 1.0) -> Tensor:
+        """The summed training loss. An MoE's balancing loss counts once for each of its terms."""
+
+        def compute(outputs: Outputs, batch: Batch) -> Tensor:
+            loss, metrics = self.objective.loss(outputs, batch)
+            self.metrics.update({name: value.detach() for name, value in metrics.items()})
+            if (balancing := self.runner.balancing_loss(outputs.model_outputs, batch)) is not None:
+                loss = loss + balancing * self.objective.count(batch)
+            return loss
+
+        return self.apply(compute, batch, gradient_scale)
+
+    def evaluate(self, batch: Batch) -> dict[str, float]:
+        """The sums of the loss and of the metrics, on held-out data."""
+        loss, metrics = self.apply(self.objective.evaluate, batch)
+        return {name: value.item() for name, value in ({"loss": loss} | metrics).items()}
+
+    def apply(
+        self, function: Callable[[Outputs, Batch], Any], batch: Batch, gradient_scale: float = 1.0
+    ) -> Any:
+        """Runs the forward pass, and calls `function` while the head's weights are gathered."""
+        runner = self.runner
+
+        def run() -> Any:
+            with runner.precision.autocast(runner.device):
+                hidden, model_outputs = runner.forward(batch)
+                outputs = Outputs(
+                    hidden, batch.targets, runner.head(), model_outputs, gradient_scale
+                )
+                return function(outputs, batch)
+
+        return runner.with_gathered_weights(run)

@@ -1,0 +1,57 @@
+"""A forward pass's result, as an objective sees it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from llm.errors import InputError
+from llm.modeling import lm_head
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """The model's outputs at the positions that predict a target token.
+
+    There is no `logits` attribute, because [targets, vocabulary] logits would take most of a run's
+    memory. Each method computes them from `hidden`, a chunk of rows at a time.
+    """
+
+    # [targets, hidden size]. If the model ran its stock code, these are logits: [targets, vocab].
+    hidden: Tensor
+    # [targets]: the token that each position should predict.
+    targets: Tensor
+    head: lm_head.LMHead
+    # All that the decoder returned, or the whole model if that ran its stock code.
+    model_outputs: Any
+    # Roughly the gradient that the loss will get. It only keeps fp16 gradients in range.
+    gradient_scale: float = 1.0
+
+    def cross_entropy(self) -> Tensor:
+        """The summed cross-entropy, a scalar. Faster than `-token_logprobs().sum()`."""
+        if self.head.is_identity:
+            return F.cross_entropy(self.hidden.float(), self.targets, reduction="sum")
+        return lm_head.summed_loss(self.head, self.hidden, self.targets, self.gradient_scale)
+
+    def cross_entropy_and_hits(self) -> Tensor:
+        """[2], without gradients: that sum, and how many targets the model ranks first."""
+        return lm_head.score(self.head, self.hidden, self.targets)
+
+    def token_logprobs(self) -> Tensor:
+        """[targets], in fp32 and differentiable: each target token's log-probability."""
+        return lm_head.token_logprobs(self.head, self.hidden, self.targets)
+
+    def chunked(self, function: Callable[..., Tensor], *per_token: Tensor) -> Tensor:
+        """Any other function of the logits, with one result per target. It is differentiable.
+
+        `function(logits, *rows)` gets a chunk's fp32 logits, [rows, vocabulary], and the same rows
+        of each `per_token` tensor, [targets, ...]. Its results, [rows, ...], are concatenated.
+        """
+        if self.head.shard:
+            raise InputError(
+                "This stage's loss needs the logits of the whole vocabulary, which "
+                "tensor_parallel_degree splits. Use sharding instead."
+            )
+        return self.head.map_chunks(function, self.hidden, *per_token)
