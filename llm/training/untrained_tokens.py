@@ -52,9 +52,7 @@ def fix_untrained_tokens(
     if trains and isinstance(train, Examples | Stream):
         rows = TokenRows(model)
         end, unlearned = _diagnose(rows, tokenizer, train, token_fix.replaced_end)
-        if (unlearned or end != token_fix.replaced_end) and _resumes_without_fix(
-            find_start
-        ):
+        if (unlearned or end != token_fix.replaced_end) and _resumes_without_fix(find_start):
             note = (
                 "This run resumes as an earlier version began it, so the model may never learn to "
                 f"write {', '.join(names([*unlearned, *(end or ())[:1]]))}. A new run would learn to."

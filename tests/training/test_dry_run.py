@@ -88,9 +88,7 @@ def test_the_estimate_counts_what_autograd_keeps(tmp_path, lora):
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda t: t), trainer.runner.active():
         trainer.criterion.loss(step.batches[0])
-    parts = estimate_memory(
-        ParallelPlan(model, args), trainer.runner, [step], on_cpu=True
-    )
+    parts = estimate_memory(ParallelPlan(model, args), trainer.runner, [step], on_cpu=True)
     assert parts["weights"] == sum(weight.nbytes for weight in model.parameters())
     measured = sum(storage.nbytes() for storage in kept.values())
     assert parts["weights"] + parts["activations"] == pytest.approx(measured, rel=0.25)

@@ -38,7 +38,7 @@ def galore_weights(model: Any, args: TrainingArguments) -> list[Tensor]:
         if unknown := [target for target in targets if not any(target in n for n in weights)]:
             raise InputError(
                 f"galore_target: no layer's name contains {unknown[0]}. "
- f"The first is {min(weights)}."
+                f"The first is {min(weights)}."
             )
         weights = {n: w for n, w in weights.items() if any(target in n for target in targets)}
     if args.galore_with_embedding:
