@@ -55,7 +55,7 @@ def fix_untrained_tokens(
         if (unlearned or end != token_fix.replaced_end) and _resumes_without_fix(find_start):
             note = (
                 "This run resumes as an earlier version began it, so the model may never learn to "
-                f"write {', '.join(names([*unlearned, *(end or ())[:1]]))}. A new run would learn to."
+                f"write {', '.join(names([*unlearned, *(end or ())[:1]]))}. A new run would."
             )
             return UntrainedTokenFix(token_fix.replaced_end, notes=[note], is_withheld=True)
         if unlearned:

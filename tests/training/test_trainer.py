@@ -125,7 +125,7 @@ def test_devices(monkeypatch, model_dir, data_dir, tmp_path, caplog):
     chosen = [str(devices.choose_device(name)) for name in ("auto", "gpu", "cuda:1", "cpu")]
     assert chosen == ["cuda:0", "cuda:0", "cuda:1", "cpu"]
     for absent in ("cuda:2", "mps"):
-        with pytest.raises(InputError, match="Present: cpu, cuda:0, cuda:1"):
+        with pytest.raises(InputError, match="It has cpu, cuda:0, cuda:1"):
             devices.choose_device(absent)
     monkeypatch.setattr("llm.training.startup_warnings.device_counts", lambda: {"cpu": 2})
     build(model_dir, data_dir, tmp_path)
