@@ -27,6 +27,7 @@ from llm.training.memory.check import ways_to_save
 from llm.training.memory.estimate import estimate_memory
 from llm.training.preflight import collect_faults
 
+DONE = "This was a dry run: no weights were loaded, and output_dir is untouched."
 _SAMPLED_STEPS, _LARGEST_STEPS = 200, 20
 _SEARCHED_STEPS, _SEARCHED_EPOCHS = 100_000, 20
 
@@ -71,7 +72,7 @@ def finish_dry_run(model_args: ModelArgument, args: TrainingArguments, faults: F
         [*args.unused(), *model_args.unused(), *unused_in_run(model_args, args, args.do_train)]
     )
     faults.raise_any()
-    print("This was a dry run: no weights were loaded, and output_dir is untouched.")
+    print(DONE)
 
 
 def print_section(title: str, lines: Iterable[str]) -> None:

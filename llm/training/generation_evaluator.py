@@ -29,7 +29,7 @@ class GenerationEvaluator:
         self._scored_weights = ""
         if self.generates and "dev" in trainer.splits:
             self._tokenizer("eval_with_do_generation")
-            prompts_and_references(trainer.splits["dev"])
+            prompts_and_references(trainer.eval_dataset)
 
     @property
     def generates(self) -> bool:

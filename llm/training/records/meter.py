@@ -1,5 +1,6 @@
 """Counts what a run has done. The counts are saved with each checkpoint."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -47,7 +48,7 @@ class Meter:
         self.since_log.add(step)
         self.peak_memory = max(self.peak_memory, memory)
 
-    def add_metrics(self, sums: dict[str, float], count: int) -> None:
+    def add_metrics(self, sums: Mapping[str, float], count: int) -> None:
         self.metrics |= {name: self.metrics.get(name, 0) + total for name, total in sums.items()}
         self.metrics_count += count
 
