@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from llm import atomic
-from llm.errors import InputError
+from llm.stored import read_versioned
 
 logger = logging.getLogger(__name__)
 
@@ -39,14 +39,7 @@ class Checkpoint:
     @classmethod
     def open(cls, path: Path) -> Self | None:
         """The checkpoint in this folder, or None if it has no valid manifest of ours."""
-        try:
-            manifest = json.loads((path / MANIFEST).read_bytes())
-        except (OSError, ValueError, RecursionError):
-            return None
-        if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-            return None
-        if isinstance(version := manifest.get("version"), int) and version > VERSION:
-            raise InputError(f"{path} was written by a newer Sculler. Upgrade to use it.")
+        manifest = read_versioned(path / MANIFEST, FORMAT, VERSION)
         has_fields = all(isinstance(manifest.get(key), kind) for key, kind in _FIELDS.items())
         is_valid = has_fields and manifest["files"] and "branch" in manifest
         return cls(path, manifest) if is_valid else None

@@ -31,6 +31,7 @@ from llm.data.token_blocks import (
 from llm.data.workers import source_blocks
 from llm.display import printable
 from llm.errors import InputError, ScullerError
+from llm.stored import digest
 
 logger = logging.getLogger(__name__)
 
@@ -110,7 +111,7 @@ def _key(row_tokenizer: RowTokenizer, source: Source) -> str:
         [file_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))],
         os.getuid() if hasattr(os, "getuid") else None,  # no other user can read the entry
     ]
-    return hashlib.sha256(json.dumps(inputs, default=repr).encode()).hexdigest()[:32]
+    return digest(json.dumps(inputs, default=repr), 32)
 
 
 def file_digest(path: Path) -> str:

@@ -12,8 +12,9 @@ from llm.inference.decoding import Request, Sampler
 from llm.inference.engine import Engine, NotFiniteError, Usage
 from llm.inference.generation import OnDone, generate
 from llm.inference.scoring import ScoringRequest, score_continuations
-from llm.outputs.journal import Journal, digest
+from llm.outputs.journal import Journal
 from llm.parallel.ranks import Ranks
+from llm.stored import digest
 
 
 class EvaluationInterruptedError(Exception):

@@ -1,6 +1,5 @@
 """Keeps an export that failed its perplexity check in a subfolder, until the user accepts it."""
 
-import hashlib
 import json
 import shutil
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from llm.errors import InputError, ScullerError
 from llm.outputs import Output, inventory
 from llm.outputs.inputs import data_paths, model_paths
 from llm.reporting import record
+from llm.stored import digest
 
 FOLDER, REJECTED_STATUS = "rejected-export", "rejected"
 
@@ -35,9 +35,7 @@ class RejectedExport:
         self.output, self.folder = output, Output("quant", path=output.path / FOLDER)
         self.path, self.folder.overwrite = self.folder.path, True
         self.folder.settings = output.settings  # so that it never replaces this run's input
-        self.signature = hashlib.sha256(
-            json.dumps([*self._origin()], default=str).encode()
-        ).hexdigest()
+        self.signature = digest(json.dumps([*self._origin()], default=str), 64)
 
     def check(self) -> None:
         """Refuses, before any work, a subfolder of that name that holds something else."""

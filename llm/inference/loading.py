@@ -23,7 +23,7 @@ from llm.modeling.loading.builder import build_skeleton, load_tokenizer, make_mo
 from llm.modeling.loading.quantized import scheme_of
 from llm.modeling.precision import Precision, dtype_name, has_native_bf16
 from llm.modeling.tuners.qlora import count_parameters
-from llm.outputs.journal import digest
+from llm.stored import digest
 
 logger = logging.getLogger(__name__)
 

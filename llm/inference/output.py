@@ -14,7 +14,8 @@ from llm.inference.decoding import Reply
 from llm.inference.loading import model_identity
 from llm.inference.predictor import Predictor
 from llm.outputs import FileOutput
-from llm.outputs.journal import Journal, digest
+from llm.outputs.journal import Journal
+from llm.stored import digest
 
 logger = logging.getLogger(__name__)
 

@@ -1,6 +1,5 @@
 """The local files and folders that a job's arguments name as its input."""
 
-import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -10,6 +9,7 @@ from llm.arguments.parsing.config_files import read_config
 from llm.arguments.paths import MODEL_PATH_FIELDS, resolve_path
 from llm.errors import InputError
 from llm.outputs.inventory import find_matches
+from llm.stored import read_json_object
 
 _MODELS = (
     *MODEL_PATH_FIELDS,
@@ -30,9 +30,9 @@ def model_paths(settings: Mapping[str, Any]) -> Iterator[tuple[str, Path]]:
     for key in _MODELS:
         if name := settings.get(key):
             yield key, resolve_path(name)
-            with suppress(OSError, ValueError, LookupError, TypeError, AttributeError):
-                config = json.loads((resolve_path(name) / "adapter_config.json").read_bytes())
-                yield "adapter's base model", resolve_path(config["base_model_name_or_path"])
+            config = read_json_object(resolve_path(name) / "adapter_config.json")
+            if isinstance(base := config.get("base_model_name_or_path"), str):
+                yield "adapter's base model", resolve_path(base)
 
 
 def data_paths(settings: Mapping[str, Any]) -> Iterator[tuple[str, Path]]:

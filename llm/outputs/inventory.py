@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from llm.errors import InputError
+from llm.stored import read_json_object, read_versioned
 
 # It is not hidden, so that `cp folder/*` and `rm folder/*` take it along with the files.
 NAME, VERSION = "sculler-files.json", 2
@@ -50,9 +50,7 @@ class Inventory:
 
 def read_inventory(folder: Path) -> Inventory:
     """Reads a folder's inventory. If none of the job's files is left, the folder has no owner."""
-    saved = _read(folder / NAME)
-    if isinstance(version := saved.get("version"), int) and version > VERSION:
-        raise InputError(f"{folder} was written by a newer Sculler. Upgrade to use it.")
+    saved = read_versioned(folder / NAME, None, VERSION)
     if isinstance(command := saved.get("command"), str) and command.isidentifier():
         inventory = Inventory(
             command, str(saved.get("job")), bool(saved.get("finished")), _listed(saved)
@@ -86,7 +84,7 @@ def find_matches(pattern: Path) -> list[Path]:
 
 
 def is_checkpoint(folder: Path) -> bool:
-    return _read(folder / "checkpoint.json").get("format") == "sculler-checkpoint"
+    return read_json_object(folder / "checkpoint.json").get("format") == "sculler-checkpoint"
 
 
 def checkpoint_folders(folder: Path) -> list[Path]:
@@ -101,21 +99,21 @@ def is_inside(name: object) -> bool:
 
 def _infer(folder: Path) -> Inventory:
     """Infers the owner from the run records, for a version 1 inventory or a missing one."""
-    listed = _listed(_read(folder / VERSION_1_NAME))
+    listed = _listed(read_json_object(folder / VERSION_1_NAME))
     files = listed - REPORT_FILES  # a report could join any folder
-    checkpoints, record = checkpoint_folders(folder), _read(folder / _RECORD)
+    checkpoints, record = checkpoint_folders(folder), read_json_object(folder / _RECORD)
     if record.get("format") == "sculler-run" and str(record.get("command")).isidentifier():
         status = record.get("status")
         if not listed and status in ("trained", "finished"):  # a result has a checkpoint's names
             names = {file.name for path in checkpoints[-1:] for file in path.iterdir()}
             files = _present(folder, [*names, *_FINAL_RECORDS]) if names else files
         if record["command"] == "quant":
-            status = _read(folder / _QAT_FOLDER / _RECORD).get("status", status)
+            status = read_json_object(folder / _QAT_FOLDER / _RECORD).get("status", status)
         return Inventory(record["command"], "", status == "finished", files | {_RECORD})
-    if _read(folder / _SWEEP_STATE).get("format") == "sculler-sweep":
+    if read_json_object(folder / _SWEEP_STATE).get("format") == "sculler-sweep":
         return Inventory("sweep", files=listed | {_SWEEP_STATE})
     if checkpoints:
-        identity = _read(checkpoints[-1] / "checkpoint.json").get("identity")
+        identity = read_json_object(checkpoints[-1] / "checkpoint.json").get("identity")
         command = "pretrain" if "max_seq_length" in str(identity) else "finetune"
         return Inventory(command, "", files >= _FINAL_RECORDS, files)
     if files:
@@ -130,11 +128,3 @@ def _listed(saved: dict[str, Any]) -> frozenset[str]:
 
 def _present(folder: Path, names: Iterable[str]) -> frozenset[str]:
     return frozenset(name for name in names if (folder / name).is_file())
-
-
-def _read(file: Path) -> dict[str, Any]:
-    try:
-        content = json.loads(file.read_bytes())
-    except (OSError, ValueError, RecursionError):
-        return {}
-    return content if isinstance(content, dict) else {}

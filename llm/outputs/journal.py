@@ -1,6 +1,5 @@
 """Saves each answer of an unfinished job under a hash of its question, so the job can resume."""
 
-import hashlib
 import json
 from contextlib import suppress
 from typing import Any
@@ -9,11 +8,6 @@ from llm.errors import InputError
 from llm.outputs.output import Output
 
 VERSION = 1
-
-
-def digest(text: str) -> str:
-    """A short hash, for the keys of a journal and the fingerprints in a record."""
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
 
 
 class Journal:

@@ -1,7 +1,6 @@
 """A job's output folder: the rules for taking it, and the one way to write in it."""
 
 import filecmp
-import hashlib
 import json
 import os
 import re
@@ -18,6 +17,7 @@ from llm.errors import InputError
 from llm.outputs import commit, inventory, lock
 from llm.outputs.inputs import data_paths, model_paths
 from llm.outputs.inventory import Inventory
+from llm.stored import digest
 
 # A folder in which another tool has such files is refused at once, not after the work.
 _MODEL = (
@@ -63,8 +63,7 @@ class Output:
         self.path = self.folder = path or resolve_path(self.settings[self.key])
         # Whether the same command was killed just as it put its result in place.
         self.is_rerun = False
-        words = json.dumps([command, self.settings], default=str)
-        self._signature = hashlib.sha256(words.encode()).hexdigest()
+        self._signature = digest(json.dumps([command, self.settings], default=str), 64)
         self.is_locked = False
         self._checked: Inventory | None = None
 

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from llm.data.batching.batches import Batch
 from llm.modeling import structure
-from llm.modeling.fingerprint import checksums, digest
+from llm.modeling.fingerprint import checksums
 from llm.modeling.loading import deferred
 from llm.modeling.precision import Precision
 from llm.parallel.data_parallel import DataParallel, gradients_of
@@ -25,6 +25,7 @@ from llm.parallel.plan import ParallelPlan, shard_range
 from llm.parallel.ranks import Ranks, all_reduce_sum
 from llm.parallel.tensor_parallel import apply_tensor_parallel
 from llm.parallel.weight_shard import WeightShard, local_tensor
+from llm.stored import digest
 
 
 class ModelParallel(DataParallel):
@@ -85,7 +86,7 @@ class ModelParallel(DataParallel):
 
     def fingerprint(self, weights: Iterable[Tensor]) -> str:
         names = {weight: name for name, weight in self.full_model.named_parameters()}
-        return digest([number for weight in weights for number in self._checksums[names[weight]]])
+        return digest(str([n for weight in weights for n in self._checksums[names[weight]]]))
 
     def broadcast_weights(self) -> None:
         """Does nothing, since all ranks cut their shards from the same weights."""

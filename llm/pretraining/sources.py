@@ -1,7 +1,6 @@
 """Opens what `input_dir` names. Text is preprocessed on the way, once."""
 
 import functools
-import hashlib
 import json
 import logging
 import shutil
@@ -28,6 +27,7 @@ from llm.data.sources.folders import INDEX_CACHE, text_files
 from llm.data.sources.source import Source
 from llm.data.sources.split_names import HELD_OUT, group_by_split
 from llm.errors import Faults, InputError
+from llm.stored import digest, read_json_object
 
 logger = logging.getLogger(__name__)
 
@@ -168,10 +168,8 @@ def _check_unread(folder: Path, prefixes: list[Path]) -> None:
 
 
 def _indexed(prefix: Path, args: CorpusArgument) -> CorpusSource:
-    file, folder = (
-        IndexedFile(prefix),
-        resolve_path(args.data_cache or str(prefix.parent / INDEX_CACHE)),
-    )
+    file = IndexedFile(prefix)
+    folder = resolve_path(args.data_cache or str(prefix.parent / INDEX_CACHE))
     return CorpusSource(str(prefix), file, IndexCache(folder, mode_like(file.files)))
 
 
@@ -202,9 +200,11 @@ def _tokenized(
 
 def _cached_account(folder: Path) -> RowAccount | None:
     """None unless the folder's files are whole."""
-    with suppress(OSError, ValueError, TypeError, AttributeError):
-        saved = json.loads((folder / _ACCOUNT).read_bytes())
-        if all(saved.pop(name, None) == digest for name, digest in _checksums(folder).items()):
+    saved = read_json_object(folder / _ACCOUNT)
+    with suppress(OSError, ValueError, TypeError):
+        if saved and all(
+            saved.pop(name, None) == each for name, each in _checksums(folder).items()
+        ):
             return RowAccount(**saved)
     return None
 
@@ -222,6 +222,4 @@ def _key(source: Source, args: CorpusArgument, tokenizer: Any) -> str:
     content = [(file.name, file_digest(file)) for file in source.files]
     # Each user has their own entries, even in a shared data_cache.
     facts = [_VERSION, content, reading, tokenizer.eos_token_id, Path.home()]
-    return hashlib.sha256(f"{facts}{tokenizer.backend_tokenizer.to_str()}".encode()).hexdigest()[
-        :32
-    ]
+    return digest(f"{facts}{tokenizer.backend_tokenizer.to_str()}", 32)

@@ -13,7 +13,7 @@ from typing import Any
 
 from llm import __version__
 from llm.arguments.paths import PACKAGE_DIR
-from llm.errors import InputError
+from llm.stored import read_versioned
 
 NAME = "run.json"
 FORMAT, VERSION = "sculler-run", 1
@@ -51,17 +51,9 @@ def record_header(
     }
 
 
-def read_record(folder: Path) -> dict[str, Any] | None:
-    """The folder's run record, or None if it has none of ours."""
-    try:
-        record = json.loads((folder / NAME).read_bytes())
-    except (OSError, ValueError):
-        return None
-    if not isinstance(record, dict) or record.get("format") != FORMAT:
-        return None
-    if record["version"] > VERSION:
-        raise InputError(f"{folder / NAME} was written by a newer Sculler. Upgrade to use it.")
-    return record
+def read_record(folder: Path) -> dict[str, Any]:
+    """The folder's run record. It is empty if the folder has none of ours."""
+    return read_versioned(folder / NAME, FORMAT, VERSION)
 
 
 def to_json(content: Any, indent: int | None = 2) -> str:

@@ -6,8 +6,8 @@ from typing import Any
 
 from llm.arguments.paths import looks_local
 from llm.arguments.tasks import TASK_SCORES
-from llm.outputs.journal import digest
 from llm.reporting.entries import EXPORT, GALORE_SETTINGS, TUNING, Entry, settings_text, work_text
+from llm.stored import digest
 
 Record = dict[str, Any]
 
@@ -118,7 +118,7 @@ def _data_protocol(record: Record, split: str) -> str:
 def _task_protocol(part: Record) -> str:
     """A short description, with a hash of the whole protocol to tell similar ones apart."""
     protocol, counts = part["protocol"], part["counts"]
-    tag = digest(json.dumps(protocol, sort_keys=True))[:6]
+    tag = digest(json.dumps(protocol, sort_keys=True), 6)
     if "windows" in counts:
         return f"{counts['windows']:,} windows of {protocol['window']:,} tokens (protocol {tag})"
     chat = ", in a chat template" if protocol["chat_template"] else ""

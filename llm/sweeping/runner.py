@@ -17,6 +17,7 @@ from llm.outputs import Output
 from llm.outputs.inventory import checkpoint_folders
 from llm.reporting import record
 from llm.reporting.discovery import SWEEP_FILE, SWEEP_FORMAT, SWEEP_VERSION
+from llm.stored import read_versioned
 from llm.sweeping.input_digests import InputDigests
 from llm.sweeping.jobs import Job, SweepPlan
 from llm.sweeping.ranking import measured_on, ranking_fault
@@ -93,15 +94,10 @@ class SweepRunner:
         return self.entries.get(self._key(job), {})
 
     def _read(self) -> dict[str, Any]:
-        if not self.file.exists():
-            return {}
-        try:
-            content = json.loads(self.file.read_bytes())
-            if content["format"] == SWEEP_FORMAT and content["version"] <= SWEEP_VERSION:
-                return content["jobs"]
-        except (ValueError, KeyError, TypeError):
-            pass
-        raise InputError(f"{self.file} is damaged or too new. Choose another output_dir.")
+        saved = read_versioned(self.file, SWEEP_FORMAT, SWEEP_VERSION)
+        if self.file.exists() and "jobs" not in saved:
+            raise InputError(f"{self.file} is damaged. Choose another output_dir.")
+        return saved.get("jobs", {})
 
     def _finish_time(self, job: Job | None) -> str | None:
         """When a job finished."""
@@ -172,7 +168,7 @@ class SweepRunner:
     def _scored(self) -> dict[str, dict[str, Any]]:
         """The record of each variant that has the score of `quant_best` so far."""
         done = (job for job in self._candidates() if job in self.done)
-        records = ((job.variant, record.read_record(job.folder) or {}) for job in done)
+        records = ((job.variant, record.read_record(job.folder)) for job in done)
         metric = self.plan.args.quant_best
         return {name: found for name, found in records if found["results"].get(metric) is not None}
 

@@ -1,6 +1,5 @@
 """Lets every command take a Megatron or Qwen-1 model: it is converted once, into a cache."""
 
-import hashlib
 import logging
 import re
 import shutil
@@ -9,6 +8,7 @@ from typing import Any
 
 from llm import atomic
 from llm.arguments.paths import cache_home
+from llm.stored import digest
 from llm.weight_formats.detection import layout_of, open_model
 from llm.weight_formats.huggingface import find_file
 from llm.weight_formats.megatron.reader import iteration_of
@@ -80,4 +80,4 @@ def _key(source: str, hub: dict[str, Any]) -> str:
         facts += [(str(file), stat.st_size, stat.st_mtime_ns) for file, stat in stats]
     else:
         facts.append(str(find_file(source, "config.json", **hub)))
-    return hashlib.sha256(str(facts).encode()).hexdigest()[:32]
+    return digest(str(facts), 32)

@@ -1,7 +1,6 @@
 """Detects a model's layout, and opens it under transformers' names."""
 
 import functools
-import json
 from pathlib import Path
 from typing import Any
 
@@ -9,20 +8,22 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from llm.errors import InputError
 from llm.weight_formats import qwen1
-from llm.weight_formats.huggingface import LazyModel, TensorFiles, find_file
+from llm.weight_formats.huggingface import LazyModel, TensorFiles, find_file, read_json
 from llm.weight_formats.megatron.config import config_differences
 from llm.weight_formats.megatron.layout import HF_FOLDER
 from llm.weight_formats.megatron.reader import iteration_of, open_megatron
 
 
 def layout_of(source: str, **hub: Any) -> str:
-    """`megatron`, `qwen1` or `huggingface`. Anything unknown is left for transformers to refuse."""
+    """`megatron`, `qwen` or `huggingface`. Anything unknown is left for transformers to refuse."""
     folder = Path(source)
     if folder.is_dir() and not (folder / "config.json").exists() and iteration_of(folder):
         return "megatron"
     try:
         return (
-            "qwen" if _config(source, hub).get("model_type") == qwen1.MODEL_TYPE else "huggingface"
+            "qwen"
+            if read_json(source, "config.json", **hub).get("model_type") == qwen1.MODEL_TYPE
+            else "huggingface"
         )
     except (OSError, ValueError, AttributeError):
         return "huggingface"
@@ -34,7 +35,7 @@ def open_model(
     """`template` is the Hugging Face model that a Megatron checkpoint was made from."""
     kind = layout_of(source, **hub)
     if kind == "qwen":
-        return qwen1.open_qwen(source, _config(source, hub), tokenizer, **hub)
+        return qwen1.open_qwen(source, read_json(source, "config.json", **hub), tokenizer, **hub)
     if kind == "huggingface":
         return _open_plain(source, tokenizer, hub)
     iteration = iteration_of(Path(source)) or Path(source)
@@ -56,11 +57,6 @@ def open_model(
     elif tokenizer is not None:
         model.config.eos_token_id = tokenizer.eos_token_id
     return model
-
-
-def _config(source: str, hub: dict[str, Any]) -> Any:
-    file = find_file(source, "config.json", **hub)
-    return json.loads(file.read_bytes()) if file else {}
 
 
 def _open_plain(source: str, tokenizer: Any, hub: dict[str, Any]) -> LazyModel:

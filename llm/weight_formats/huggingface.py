@@ -24,6 +24,12 @@ def find_file(source: str, name: str, **hub: Any) -> Path | None:
     return Path(path) if path else None
 
 
+def read_json(source: str, name: str, **hub: Any) -> Any:
+    """The content of such a JSON file, or an empty dict if there is none by that name."""
+    file = find_file(source, name, **hub)
+    return json.loads(file.read_bytes()) if file else {}
+
+
 class TensorFiles:
     def __init__(self, source: str, **hub: Any) -> None:
         self._unpickle = functools.lru_cache(1)(_unpickle)
@@ -51,8 +57,8 @@ def _find_files(source: str, hub: dict[str, Any]) -> list[Path]:
     for name in _WEIGHTS:
         if file := find_file(source, name, **hub):
             return [file]
-        if index := find_file(source, f"{name}.index.json", **hub):
-            shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        if index := read_json(source, f"{name}.index.json", **hub):
+            shards = sorted(set(index["weight_map"].values()))
             return [Path(cached_file(source, shard, **hub)) for shard in shards]
     raise FileNotFoundError(f"it has no {' or '.join(_WEIGHTS)}")
 

@@ -1,9 +1,7 @@
 """First-generation Qwen, whose own code no longer runs, as a Qwen2 model."""
 
 import functools
-import json
 import re
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,7 +11,14 @@ from transformers import GenerationConfig, Qwen2Config
 from llm.arguments.paths import PACKAGE_DIR
 from llm.data.tokenizer_files import from_tiktoken
 from llm.errors import InputError
-from llm.weight_formats.huggingface import EMBEDDING, HEAD, LazyModel, TensorFiles, find_file
+from llm.weight_formats.huggingface import (
+    EMBEDDING,
+    HEAD,
+    LazyModel,
+    TensorFiles,
+    find_file,
+    read_json,
+)
 
 MODEL_TYPE = "qwen"
 _OUTSIDE = {
@@ -54,7 +59,7 @@ def open_qwen(source: str, old: dict[str, Any], tokenizer: Any, **hub: Any) -> L
     )
     if tokenizer is None and (file := find_file(source, "qwen.tiktoken", **hub)):
         tokenizer = from_tiktoken(file)
-    generation = _generation(find_file(source, "generation_config.json", **hub), tokenizer)
+    generation = _generation(read_json(source, "generation_config.json", **hub), tokenizer)
     config.eos_token_id = generation.eos_token_id
     files = functools.cache(lambda: TensorFiles(source, **hub))
     origins = functools.cache(lambda: _origins(source, files()))
@@ -102,9 +107,8 @@ def _origins(source: str, files: TensorFiles) -> dict[str, tuple[str, int, int]]
     return origins
 
 
-def _generation(file: Path | None, tokenizer: Any) -> GenerationConfig:
+def _generation(old: dict[str, Any], tokenizer: Any) -> GenerationConfig:
     """A chat model says so only here. Its tokenizer gets the template that its code applied."""
-    old = json.loads(file.read_bytes()) if file else {}
     settings = {key: old[key] for key in _SAMPLING if key in old} if old.get("do_sample") else {}
     if tokenizer is None:
         return GenerationConfig(**settings)

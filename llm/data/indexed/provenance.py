@@ -2,11 +2,10 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from llm.errors import InputError
+from llm.stored import read_versioned
 
 META_SUFFIX = ".meta"
 FORMAT, VERSION = "sculler-corpus", 1
@@ -46,12 +45,5 @@ def provenance_of(
 
 def read_provenance(prefix: Path) -> Provenance | None:
     """None for another tool's corpus."""
-    file = Path(f"{prefix}{META_SUFFIX}")
-    content = None
-    with suppress(OSError, ValueError):
-        content = json.loads(file.read_bytes())
-    if not isinstance(content, dict) or content.get("format") != FORMAT:
-        return None
-    if content["version"] > VERSION:
-        raise InputError(f"{file} was written by a newer Sculler. Upgrade to use it.")
-    return Provenance(*(content[name] for name in Provenance._fields))
+    content = read_versioned(Path(f"{prefix}{META_SUFFIX}"), FORMAT, VERSION)
+    return Provenance(*(content[name] for name in Provenance._fields)) if content else None

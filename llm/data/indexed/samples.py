@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from llm import atomic
 from llm.data.indexed.files import IndexedFile
 from llm.errors import ScullerError
+from llm.stored import digest
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +41,7 @@ class IndexCache:
         self.fallbacks: list[str] = []
 
     def get(self, inputs: Sequence[Any], build: Callable[[], NDArray[Any]]) -> NDArray[Any]:
-        key = hashlib.sha256(str([VERSION, *inputs]).encode()).hexdigest()[:32]
+        key = digest(str([VERSION, *inputs]), 32)
         file = self.folder / f"{key}.index"
         with suppress(OSError, ValueError):
             saved = np.memmap(file, "<i8", "r")

@@ -25,7 +25,7 @@ from llm.evaluation.benchmarks.questions import (
     resolve_ambiguous_answers,
 )
 from llm.evaluation.benchmarks.tasks import Task
-from llm.outputs.journal import digest
+from llm.stored import digest
 
 logger = logging.getLogger(__name__)
 

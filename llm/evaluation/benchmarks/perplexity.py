@@ -10,7 +10,7 @@ from llm.evaluation.benchmarks.loading import PerplexityText
 from llm.evaluation.inference_runner import InferenceRunner
 from llm.inference.scoring import ScoringRequest
 from llm.objectives.sft import perplexity_of
-from llm.outputs.journal import digest
+from llm.stored import digest
 
 _DEFAULT_LENGTH = 2048
 _SCORING = {

@@ -24,7 +24,7 @@ from llm.evaluation.benchmarks.tasks import SCORING, TASKS
 from llm.evaluation.inference_runner import InferenceRunner
 from llm.evaluation.report import Report
 from llm.inference.engine import Engine
-from llm.outputs.journal import digest
+from llm.stored import digest
 
 logger = logging.getLogger(__name__)
 

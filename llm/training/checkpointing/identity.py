@@ -4,7 +4,6 @@ Its keys are stored in checkpoints. A key that one side lacks is not compared, s
 turns its check off.
 """
 
-import hashlib
 import json
 from typing import Any
 
@@ -16,6 +15,7 @@ from llm.data.stream import Stream
 from llm.modeling.loading.builder import origin_of
 from llm.modeling.precision import dtype_name
 from llm.parallel.data_parallel import DataParallel
+from llm.stored import digest
 from llm.training.records.tuning_method import method_settings
 
 Identity = dict[str, Any]
@@ -110,7 +110,7 @@ def model_identity(parallel: DataParallel, args: TrainingArguments) -> Identity:
         "lora_path": fingerprint(p for p in model.parameters() if p.requires_grad)
         if model_args and model_args.adapter_field
         else None,
-        "the set of trained weights": hashlib.sha256(str(trained).encode()).hexdigest()[:16],
+        "the set of trained weights": digest(str(trained)),
     }
     identity |= {f"model's {k}": v for k, v in _settings(model.config.to_dict()).items()}
     if is_adapted:

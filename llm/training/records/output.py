@@ -84,7 +84,7 @@ class RunOutput(Output):
     def _check_earlier(self, earlier: Inventory, resumes: bool) -> None:
         if resumes:
             return
-        if checkpoints_in(self.path) or (record.read_record(self.path) or {}).get("trained"):
+        if checkpoints_in(self.path) or record.read_record(self.path).get("trained"):
             raise InputError(
                 f"{self.path} holds a training run, whose results this would replace. "
                 "Choose another output_dir."

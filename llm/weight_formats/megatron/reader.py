@@ -13,7 +13,7 @@ from torch import Tensor
 
 from llm.errors import InputError, first_line
 from llm.weight_formats.huggingface import EMBEDDING, HEAD, LazyModel
-from llm.weight_formats.megatron import layout as layout
+from llm.weight_formats.megatron import layout
 from llm.weight_formats.megatron.config import hf_config_of
 from llm.weight_formats.megatron.layout import RANK_FILE, TRACKER_FILE, LayerModule, MegatronSplit
 

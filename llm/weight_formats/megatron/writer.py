@@ -11,7 +11,7 @@ from torch import Tensor
 
 from llm.errors import Faults, InputError
 from llm.weight_formats.huggingface import EMBEDDING, HEAD, LazyModel
-from llm.weight_formats.megatron import layout as layout
+from llm.weight_formats.megatron import layout
 from llm.weight_formats.megatron.config import megatron_args_of
 from llm.weight_formats.megatron.layout import NORM, MegatronSplit
 
