@@ -150,7 +150,7 @@ def test_a_run_whose_data_was_corrected_goes_on_from_its_weights_on_request(name
     assert "corrected data" in record(name)["fallbacks"][-1] and losses(name)[:2] == first_steps
     assert len(losses(name)) == 4 and logits(name) == close_to(EXPECTED[name]["logits"])
     Path("rows/train_part2.jsonl").write_text('{"src": "a", "tgt": "b"}\n')
-    assert "Undo that" in sculler(again(name) + " --resume_from_checkpoint true", status=2)
+    assert "Undo the change" in sculler(again(name) + " --resume_from_checkpoint true", status=2)
 
 
 @pytest.mark.parametrize("name", ["adapter", "adapter_changed_base"])
