@@ -25,18 +25,14 @@ def _ngrams(text: str, n: int) -> Counter[str]:
 
 def _rouge(pairs: Pairs, n: int) -> float:
     """The recall of distinct n-grams, with the counts of all rows pooled."""
-    found = expected = 0
-    for output, reference in pairs:
-        ngrams = _ngrams(reference, n).keys()
-        found, expected = found + len(ngrams & _ngrams(output, n).keys()), expected + len(ngrams)
-    return found / max(expected, 1)
+    found = sum(len(_ngrams(output, n) & _ngrams(reference, n)) for output, reference in pairs)
+    return found / max(sum(len(_ngrams(reference, n)) for _, reference in pairs), 1)
 
 
 def _rouge_l(output: str, reference: str) -> float:
-    if not (common := _longest_common_subsequence(output, reference)):
-        return 0.0
-    precision, recall = common / len(output), common / len(reference)
-    return (1 + _BETA**2) * precision * recall / (recall + _BETA**2 * precision)
+    """The F-score of the longest common subsequence."""
+    common = _longest_common_subsequence(output, reference)
+    return (1 + _BETA**2) * common / max(len(output) + _BETA**2 * len(reference), 1)
 
 
 def _longest_common_subsequence(first: str, second: str) -> int:

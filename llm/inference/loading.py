@@ -109,10 +109,9 @@ class InferenceLoader:
         return model
 
     def _dtype(self, fallbacks: list[str]) -> torch.dtype:
-        on_cpu = self.device.type == "cpu"
         if self.args.dtype != "auto":
             return getattr(torch, self.args.dtype)
-        dtype = torch.float32 if on_cpu else self.config.dtype or torch.float32
+        dtype = torch.float32 if self.device.type == "cpu" else self.config.dtype or torch.float32
         if dtype == torch.bfloat16 and not has_native_bf16(self.device):
             fallbacks.append(
                 f"This device has no {dtype_name(dtype)}, so the model runs in float16."

@@ -11,6 +11,7 @@ from llm.errors import InputError, ScullerError
 from llm.reporting import record
 from llm.reporting.discovery import MALFORMED_RECORD_ERRORS
 from llm.reporting.text import escaped, grid
+from llm.stored import read_versioned
 
 _NAME_KEYS = ("output_dir", "run_name", "logging_dir")
 # Arguments that do not change the losses, except by rounding. The data and the model are compared
@@ -41,17 +42,13 @@ class _Run:
         self.label, file = str(path), path / record.NAME if path.is_dir() else path
         if not file.exists() and (in_sweep := path / "finetune" / record.NAME).exists():
             file = in_sweep
+        self.record = content = read_versioned(file, record.FORMAT, record.VERSION)
+        if not content.get("trained", True):
+            raise InputError(f"{path} trained nothing. `sculler report FOLDER` shows scores.")
         try:
-            self.record = content = json.loads(file.read_bytes())
-            if content["format"] != record.FORMAT or content["version"] > record.VERSION:
-                raise ValueError
-            if not content["trained"]:
-                raise InputError(f"{path} trained nothing. `sculler report FOLDER` shows scores.")
             self.facts, self.windows = dict(_facts(content)), list(_windows(content["history"]))
             self.measures = _measures(content)
-        except InputError:
-            raise
-        except (OSError, *MALFORMED_RECORD_ERRORS):
+        except MALFORMED_RECORD_ERRORS:
             raise InputError(f"{file} is not a complete run record. Give a run's folder.") from None
 
 

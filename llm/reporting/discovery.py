@@ -109,9 +109,6 @@ class _EvaluationJoiner:
         self.producers = {
             path: run for path, run in runs.items() if run.content["command"] != "eval"
         }
-        self.by_name: dict[str, list[Path]] = {}
-        for path in self.producers:
-            self.by_name.setdefault(path.name, []).append(path)
 
     def entries(self) -> Iterator[Entry]:
         for run in self.runs:
@@ -188,7 +185,7 @@ class _EvaluationJoiner:
         """The only run whose `output_dir` was this path, which no longer exists."""
         near = (folder / path.name for folder in consumer.file.parents[1:3])
         beside = [location for location in near if location in self.producers]
-        for locations in (beside, self.by_name.get(path.name, [])):
+        for locations in (beside, (each for each in self.producers if each.name == path.name)):
             found = [each for each in locations if _wrote_to(self.producers[each], path)]
             if len(found) == 1:
                 return self.producers[found[0]]

@@ -47,11 +47,10 @@ class Entry:
 
 def settings_text(settings: dict[str, Any]) -> str:
     """Lists settings in one cell. True shows only the name, and False or None is left out."""
-    shown = {
-        key: value for key, value in settings.items() if value is not None and value is not False
-    }
     return ", ".join(
-        key if value is True else f"{key} {_text(value)}" for key, value in shown.items()
+        key if value is True else f"{key} {_text(value)}"
+        for key, value in settings.items()
+        if value is not None and value is not False
     )
 
 

@@ -51,8 +51,7 @@ def _section(table: Table) -> Iterator[str]:
         first = (
             f'<th scope="row"><button class="c{number % COLORS}">{escape(name.text)}</button></th>'
         )
-        rest = "".join(map(_cell, cells))
-        yield f'<tr data-run="{number}">{first}{rest}</tr>'
+        yield f'<tr data-run="{number}">{first}{"".join(map(_cell, cells))}</tr>'
     yield "</tbody></table></div>"
     yield f"<ul>{''.join(f'<li>{escape(note)}</li>' for note in table.notes)}</ul>"
     charts = list(charts_of(table))

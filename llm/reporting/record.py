@@ -97,9 +97,8 @@ def _commit() -> str | None:
         return None
     describe = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     try:
-        result = subprocess.run(
-            describe, cwd=PACKAGE_DIR, capture_output=True, text=True, check=False
-        )
-    except OSError:
+        return subprocess.check_output(
+            describe, cwd=PACKAGE_DIR, stderr=subprocess.DEVNULL, text=True
+        ).strip()
+    except (OSError, subprocess.CalledProcessError):
         return None
-    return result.stdout.strip() or None

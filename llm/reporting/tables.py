@@ -106,9 +106,10 @@ class Table:
         marks = {
             protocol: _letters(n) if len(counts) > 1 else "" for n, protocol in enumerate(counts)
         }
-        signed_values: dict[str, set[float]] = {protocol: set() for protocol in counts}
-        for value, protocol, _ in filter(None, found):
-            signed_values[protocol].add(column.better * value)
+        signed_values = {
+            protocol: {column.better * m.value for m in found if m and m.protocol == protocol}
+            for protocol in counts
+        }
         # If all values are equal, none is marked as best.
         best = {protocol: max(each) for protocol, each in signed_values.items() if len(each) > 1}
         if len(counts) > 1:

@@ -59,8 +59,7 @@ def find_files(path: Path, suffixes: Sequence[str] = SUFFIXES) -> Files:
     if (path / "data").is_dir() and not any(_walk(path, suffixes, depth=1)):
         path /= "data"
     found: Files = {}
-    files = sorted(_walk(path, suffixes, depth=2)) if path.is_dir() else [path]
-    for file in files:
+    for file in sorted(_walk(path, suffixes, depth=2)) if path.is_dir() else [path]:
         split, subject = _split_and_subject(file)
         found.setdefault(split, {}).setdefault(subject, []).append(file)
     return found

@@ -2,7 +2,7 @@
 
 import dataclasses
 import logging
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -66,14 +66,8 @@ class PerplexityText:
 
 
 def load_question_set(task: Task, args: TaskArgument) -> QuestionSet:
-    path = discovery.path_for(task.name, args)
+    path, split, scored = _scored_sources(task, args, SUFFIXES)
     count = task.shots if args.num_fewshot is None else args.num_fewshot
-    if path:
-        found = discovery.find_files(path)
-        split = discovery.choose_split(path, found, task)
-        scored = _file_sources(task, found[split])
-    else:
-        split, scored = task.splits[0], _hub_sources(task, task.splits[0], args)
     questions = _read(task, scored, args)
     question_set = QuestionSet(
         task, str(path.absolute()) if path else task.hub, split, questions, {}, count, []
@@ -102,17 +96,11 @@ def load_question_set(task: Task, args: TaskArgument) -> QuestionSet:
 
 def load_text(task: Task, args: TaskArgument) -> PerplexityText:
     """Rows of `text` are joined by blank lines, as quantization papers join WikiText's."""
-    path, split = discovery.path_for(task.name, args), "test"
-    if path:
-        found = discovery.find_files(path, discovery.TEXT_SUFFIXES)
-        if (split := discovery.choose_split(path, found, task)) and len(found[split]) > 1:
-            names = ", ".join(found[split])
-            raise InputError(
-                f"{path} has the {split} split of {names:.200}. Name the file of one of them."
-            )
-        sources = _file_sources(task, found[split])
-    else:
-        sources = _hub_sources(task, split, args)
+    path, split, sources = _scored_sources(task, args, discovery.TEXT_SUFFIXES)
+    if path and split and len(names := dict(sources)) > 1:
+        raise InputError(
+            f"{path} has the {split} split of {', '.join(names):.200}. Name one of their files."
+        )
     parts = []
     for _, source in sources:
         if source.table is None and suffix_of(source.files[0]) not in SUFFIXES:
@@ -120,6 +108,17 @@ def load_text(task: Task, args: TaskArgument) -> PerplexityText:
         else:
             parts += _parse_rows(source, source.rows(args.encoding), _text_of)
     return PerplexityText(str(path.absolute()) if path else task.hub, split, "\n\n".join(parts))
+
+
+def _scored_sources(
+    task: Task, args: TaskArgument, suffixes: Sequence[str]
+) -> tuple[Path | None, str, list[tuple[str, Source]]]:
+    """The task's local path, if any, the split to score, and its sources with their subjects."""
+    if not (path := discovery.path_for(task.name, args)):
+        return None, task.splits[0], _hub_sources(task, task.splits[0], args)
+    found = discovery.find_files(path, suffixes)
+    split = discovery.choose_split(path, found, task)
+    return path, split, _file_sources(task, found[split])
 
 
 def _matches(wanted: Iterable[str], names: set[str]) -> bool:

@@ -86,7 +86,13 @@ class FewShotPrompter:
         self, subject: str, shots: list[Question], questions: list[Question]
     ) -> list[Tokens]:
         header = self.task.header_for(subject)
-        examples = [(self._text(shot), self._solution(shot)) for shot in shots]
+        examples = [
+            (
+                self._text(q),
+                q.answer if isinstance(q.answer, str) else self.answer_texts(q)[q.answer],
+            )
+            for q in shots
+        ]
         if self.chat_builder is None:
             header += "".join(f"{question} {answer}\n\n" for question, answer in examples)
             texts = [header + self._text(question) for question in questions]
@@ -104,9 +110,6 @@ class FewShotPrompter:
         options = "\n".join(f"{a}. {b}" for a, b in zip(LETTERS, question.choices, strict=False))
         text = question.text.strip() if self.task.scoring == "letters" else question.text
         return self.task.question.format(question=text, options=options)
-
-    def _solution(self, shot: Question) -> str:
-        return shot.answer if isinstance(shot.answer, str) else self.answer_texts(shot)[shot.answer]
 
 
 def answer_prefix(tokenizer: Any) -> str:

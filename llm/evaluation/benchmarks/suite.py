@@ -2,7 +2,6 @@
 
 import difflib
 import logging
-from collections import defaultdict
 from typing import Any
 
 from llm.arguments import TaskArgument
@@ -129,9 +128,11 @@ class BenchmarkSuite:
             )
         if task.scoring == "number":
             counts["answers_cut"] = sum(each["finish_reason"] == "length" for each in predictions)
-        scores, categories = TASK_SCORES[task.name], defaultdict(list)
-        for subject in filter(question_set.category, by_subject):
-            categories[question_set.category(subject)].append(by_subject[subject])
+        scores = TASK_SCORES[task.name]
+        categories = {
+            category: [by_subject[s] for s in by_subject if question_set.category(s) == category]
+            for category in filter(None, map(question_set.category, by_subject))
+        }
         summary = {
             "source": question_set.source,
             "protocol": self._protocol(prompter, limit if is_cut else None),
