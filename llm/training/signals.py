@@ -32,10 +32,12 @@ class StopRequest:
 
     def _handle(self, number: int, frame: object) -> None:
         # Under torchrun, one Ctrl-C arrives twice: from the terminal, and from the launcher.
-        if self.signal and number == signal.SIGINT and "RANK" not in os.environ:
+        is_alone = "RANK" not in os.environ
+        if self.signal and number == signal.SIGINT and is_alone:
             raise KeyboardInterrupt
         self.signal = number
         # Not through logging or print, whose locks the interrupted code may hold.
         with suppress(OSError):
             if is_first_process():
-                os.write(2, b"\nSaving, then stopping. Ctrl-C again quits at once.\n")
+                advice = b" Ctrl-C again quits at once." if is_alone else b""
+                os.write(2, b"\nSaving, then stopping.%b\n" % advice)
