@@ -64,6 +64,14 @@ def run_command(recipe: Callable[[], None]) -> int:
     return 0
 
 
+def set_progress_bars(hidden: bool) -> None:
+    """Hides the bars of transformers and the hub. Call it once the arguments are checked."""
+    from transformers.utils.logging import disable_progress_bar
+
+    if hidden:
+        disable_progress_bar()
+
+
 def reuse_freed_memory() -> None:
     """Makes glibc keep freed memory, for speed.
 

@@ -12,7 +12,7 @@ if not __package__:  # run as a script, it uses the code beside it, installed or
 from llm.arguments import InferenceArgument, TaskArgument
 from llm.arguments.base import warn_unused
 from llm.arguments.commands.evaluate import EvalOutputArgument, parse_eval
-from llm.console import command_main, reuse_freed_memory
+from llm.console import command_main, reuse_freed_memory, set_progress_bars
 from llm.parallel.launch import run_on_all_ranks
 
 logger = logging.getLogger("llm.run_eval")  # not `__name__`, which a script loses
@@ -22,8 +22,6 @@ def evaluate(
     model_args: InferenceArgument, task_args: TaskArgument, args: EvalOutputArgument
 ) -> None:
     # These take seconds to import, so they wait until the arguments are known to be good.
-    from transformers.utils.logging import disable_progress_bar
-
     from llm.evaluation.benchmarks.suite import BenchmarkSuite
     from llm.evaluation.inference_runner import InferenceRunner
     from llm.evaluation.output import EvalOutput
@@ -32,8 +30,7 @@ def evaluate(
     from llm.modeling.devices import explaining_memory_errors
     from llm.parallel.ranks import Ranks
 
-    if model_args.disable_tqdm:
-        disable_progress_bar()
+    set_progress_bars(hidden=model_args.disable_tqdm)
     ranks, output = Ranks(), EvalOutput(args, model_args, task_args)
     with ranks.claim_output(output, resumes=True):
         loader = InferenceLoader(model_args)

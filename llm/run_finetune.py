@@ -11,7 +11,7 @@ from llm import run_quant
 from llm.arguments import DataArgument, GenerateArgument, ModelArgument, TrainingArguments
 from llm.arguments.commands.finetune import FinetuneConfig, parse_finetune
 from llm.arguments.methods import saves_memory
-from llm.console import command_main, return_freed_memory, reuse_freed_memory
+from llm.console import command_main, return_freed_memory, reuse_freed_memory, set_progress_bars
 from llm.parallel.launch import run_on_all_ranks
 
 
@@ -22,8 +22,6 @@ def finetune(
     gen_args: GenerateArgument,
 ) -> None:
     # These take seconds to import, so they wait until the arguments are known to be good.
-    from transformers.utils.logging import disable_progress_bar
-
     from llm.modeling import load_model
     from llm.modeling.devices import explaining_memory_errors
     from llm.training import SFTTrainer
@@ -33,8 +31,7 @@ def finetune(
     from llm.training.workflow import run_workflow
 
     (return_freed_memory if saves_memory(model_args, args) else reuse_freed_memory)()
-    if args.disable_tqdm:
-        disable_progress_bar()
+    set_progress_bars(hidden=args.disable_tqdm)
     if args.dry_run:
         dry_run(model_args, data_args, args)
         return

@@ -12,7 +12,7 @@ if not __package__:  # run as a script, it uses the code beside it, installed or
 from llm.arguments import GenerateArgument, InferenceArgument
 from llm.arguments.base import warn_unused
 from llm.arguments.commands.generate import PromptArgument, parse_generate
-from llm.console import command_main, reuse_freed_memory
+from llm.console import command_main, reuse_freed_memory, set_progress_bars
 
 logger = logging.getLogger("llm.run_generate")  # not `__name__`, which a script loses
 
@@ -20,7 +20,6 @@ logger = logging.getLogger("llm.run_generate")  # not `__name__`, which a script
 def generate(model_args: InferenceArgument, args: PromptArgument, gen: GenerateArgument) -> None:
     # These take seconds to import, so they wait until the arguments are known to be good.
     from tqdm import tqdm
-    from transformers.utils.logging import disable_progress_bar
 
     from llm.data.schemas.saved_columns import load_saved_columns
     from llm.inference import Predictor, terminal
@@ -30,8 +29,7 @@ def generate(model_args: InferenceArgument, args: PromptArgument, gen: GenerateA
     from llm.inference.prompt_file import PromptFile, reply_line
     from llm.modeling.devices import explaining_memory_errors
 
-    if model_args.disable_tqdm:
-        disable_progress_bar()
+    set_progress_bars(hidden=model_args.disable_tqdm)
     output = RepliesFile(model_args, args, gen) if args.output_file else None
     with (
         output.claimed() if output else nullcontext(),

@@ -10,7 +10,7 @@ if not __package__:  # run as a script, it uses the code beside it, installed or
 
 from llm.arguments.base import warn_unused
 from llm.arguments.commands.merge import MergeArgument, parse_merge
-from llm.console import command_main, return_freed_memory
+from llm.console import command_main, return_freed_memory, set_progress_bars
 from llm.outputs import Output
 from llm.reporting import record
 
@@ -26,16 +26,13 @@ def start(words: Sequence[str]) -> None:
 
 def merge(args: MergeArgument, output: Output) -> None:
     # These take seconds to import, so they wait until the arguments are known to be good.
-    from transformers.utils.logging import disable_progress_bar
-
     from llm.checkpoint.merging import Merger, saved_generation_config, write_merged
     from llm.checkpoint.upload import check_system_prompt, check_upload, upload
     from llm.checkpoint.weights import save_tokenizer_and_generation_config
     from llm.data.chat.templates import stop_tokens
     from llm.modeling import load_tokenizer
 
-    if args.disable_tqdm:
-        disable_progress_bar()
+    set_progress_bars(hidden=args.disable_tqdm)
     started, merger = record.now(), Merger(args)
     check_upload(args)
     unused = dict(args.unused())

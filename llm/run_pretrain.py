@@ -9,14 +9,12 @@ if not __package__:  # run as a script, it uses the code beside it, installed or
 
 from llm.arguments.commands.pretrain import PretrainConfig, parse_pretrain
 from llm.arguments.methods import saves_memory
-from llm.console import command_main, return_freed_memory, reuse_freed_memory
+from llm.console import command_main, return_freed_memory, reuse_freed_memory, set_progress_bars
 from llm.parallel.launch import run_on_all_ranks
 
 
 def pretrain(run: PretrainConfig) -> None:
     # These take seconds to import, so they wait until the arguments are known to be good.
-    from transformers.utils.logging import disable_progress_bar
-
     from llm.modeling.devices import explaining_memory_errors
     from llm.pretraining.dry_run import dry_run
     from llm.pretraining.preflight import prepare
@@ -25,8 +23,7 @@ def pretrain(run: PretrainConfig) -> None:
     from llm.training.workflow import run_workflow
 
     (return_freed_memory if saves_memory(run.model, run.training) else reuse_freed_memory)()
-    if run.training.disable_tqdm:
-        disable_progress_bar()
+    set_progress_bars(hidden=run.training.disable_tqdm)
     output = RunOutput("pretrain", *run)
     with claimed_for_command(output, run.training, resumes=run.training.do_train):
         prepared = prepare(run, output)

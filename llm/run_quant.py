@@ -10,7 +10,7 @@ if not __package__:  # run as a script, it uses the code beside it, installed or
 
 from llm.arguments.commands.finetune import FinetuneConfig, parse_quant
 from llm.arguments.launch import is_first_process
-from llm.console import command_main, reuse_freed_memory
+from llm.console import command_main, reuse_freed_memory, set_progress_bars
 from llm.outputs import Output
 from llm.parallel.launch import run_on_all_ranks
 
@@ -19,8 +19,6 @@ logger = logging.getLogger("llm.run_quant")  # not `__name__`, which a script lo
 
 def quantize(run: FinetuneConfig) -> None:
     # These take seconds to import, so they wait until the arguments are known to be good.
-    from transformers.utils.logging import disable_progress_bar
-
     from llm.checkpoint.upload import upload
     from llm.export import qat
     from llm.export.job import QuantJob, explaining_errors
@@ -30,8 +28,7 @@ def quantize(run: FinetuneConfig) -> None:
     from llm.training.records.output import claimed_for_command
 
     reuse_freed_memory()
-    if run.training.disable_tqdm:
-        disable_progress_bar()
+    set_progress_bars(hidden=run.training.disable_tqdm)
     output = Output("quant", *run)
     with claimed_for_command(output, run.training, resumes=run.quant.do_qat):
         job = QuantJob(run, output)

@@ -13,7 +13,7 @@ from llm.arguments import limits
 from llm.arguments.limits import LimitError
 from llm.arguments.parsing import values
 from llm.arguments.parsing.credentials import is_hub_token
-from llm.errors import InputError
+from llm.errors import Faults, InputError
 
 logger = logging.getLogger(__name__)
 
@@ -63,16 +63,16 @@ class Arguments:
         return self
 
     def __post_init__(self) -> None:
-        faults: list[str] = []
+        faults = Faults()
         for field in dataclasses.fields(self):
             try:
                 setattr(self, field.name, validate_value(field, getattr(self, field.name)))
             except InputError as error:
                 faults += error.faults
                 setattr(self, field.name, field.default)
-        faults += self._resolve()
-        if faults:
-            raise InputError(*faults)
+        with faults.gather():
+            faults += self._resolve()
+        faults.raise_any()
 
     def is_set(self, name: str) -> bool:
         """Whether the user gave this field, even at its default, or another field changed it."""
@@ -105,7 +105,10 @@ class Arguments:
         return iter(())
 
     def _resolve(self) -> Iterator[str]:
-        """Fills in the fields that others imply, and yields a message for each broken rule."""
+        """Fills in the fields that others imply, and yields a message for each broken rule.
+
+        Its last check may raise an InputError instead.
+        """
         return iter(())
 
 

@@ -183,10 +183,6 @@ class DataArgument(Arguments):
         if self.already_templated is None and (self.chat_template or "").lower() == "none":
             self.already_templated = True
         try:
-            self.columns = self.columns and read_columns(self.columns)
-        except InputError as error:
-            yield from error.faults
-        try:
             self.template_date = self.template_date and str(date.fromisoformat(self.template_date))
         except ValueError:
             yield f"template_date = {self.template_date!r}: must be a date such as 2027-01-31."
@@ -197,6 +193,7 @@ class DataArgument(Arguments):
         if self.lazy and self.max_samples:
             yield "max_samples cannot be combined with lazy. Remove it, and limit max_steps."
         yield from self._mixing_faults()
+        self.columns = self.columns and read_columns(self.columns)
 
     def _mixing_faults(self) -> Iterator[str]:
         count, weights = len(self.dataset) if self.dataset else 1, self.dataset_weights

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields
 
 from llm.arguments import limits
-from llm.arguments.base import Arguments, option
+from llm.arguments.base import Arguments, UnusedReasons, option
 
 
 @dataclass(kw_only=True)
@@ -56,13 +56,8 @@ class GenerateArgument(Arguments):
 
     def unused(self, generates: bool = True) -> Iterator[tuple[str, str]]:
         """`seed` is never named, because a training run has other uses for it."""
-        reasons = {}
-        if not generates:
-            reasons = {field.name: "nothing is generated" for field in fields(self)}
-        elif self.top_k == 1:
-            reasons = dict.fromkeys(("top_p", "temperature"), "top_k is 1")
-        elif self.temperature == 0:
-            reasons = dict.fromkeys(("top_p", "top_k"), "temperature is 0")
-        for name, reason in reasons.items():
-            if self.is_non_default(name) and self.was_given(name) and name != "seed":
-                yield name, reason
+        reasons = UnusedReasons()
+        reasons.unless(self.temperature, "temperature is 0", "top_p", "top_k")
+        reasons.unless(self.top_k != 1, "top_k is 1", "top_p", "temperature")
+        reasons.unless(generates, "nothing is generated", *(field.name for field in fields(self)))
+        return ((n, why) for n, why in reasons.of(self) if self.was_given(n) and n != "seed")

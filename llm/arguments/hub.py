@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from llm.arguments.base import Arguments, option
+from llm.arguments.base import Arguments, UnusedReasons, option
 from llm.arguments.paths import MODEL_PATH_FIELDS, resolve_path
 
 # Each switch that uploads, with the fields that describe its repository. The first is its name.
@@ -83,15 +83,19 @@ class HubArgument(Arguments):
         for switch, fields in UPLOAD_FIELDS.items():
             if switch not in self.uploads:
                 yield from ((name, f"{switch} is off") for name in fields if self.is_set(name))
-        if self.is_non_default("upload_system_prompt") and not self.uploads:
-            yield "upload_system_prompt", "nothing is uploaded"
         sources = filter(None, (getattr(self, field, None) for field in MODEL_PATH_FIELDS))
         downloads = any(not resolve_path(source).is_dir() for source in sources)
-        if self.from_aistudio and not downloads:
-            yield "from_aistudio", "the model is a folder here"
-        if self.hub_token and not (self.push_to_hub or (downloads and not self.from_aistudio)):
-            yield "hub_token", "no model comes from Hugging Face or goes to it"
-        if self.aistudio_token and not (
-            self.save_to_aistudio or (downloads and self.from_aistudio)
-        ):
-            yield "aistudio_token", "no model comes from AI Studio or goes to it"
+        reasons = UnusedReasons()
+        reasons.unless(self.uploads, "nothing is uploaded", "upload_system_prompt")
+        reasons.unless(downloads, "the model is a folder here", "from_aistudio")
+        reasons.unless(
+            self.push_to_hub or (downloads and not self.from_aistudio),
+            "no model comes from Hugging Face or goes to it",
+            "hub_token",
+        )
+        reasons.unless(
+            self.save_to_aistudio or (downloads and self.from_aistudio),
+            "no model comes from AI Studio or goes to it",
+            "aistudio_token",
+        )
+        yield from reasons.of(self)

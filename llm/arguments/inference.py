@@ -13,7 +13,6 @@ from llm.arguments.launch import LaunchArgument, world_size
 from llm.arguments.model import ModelArgument
 from llm.arguments.paths import missing_folders
 from llm.arguments.training import TrainingArguments
-from llm.errors import InputError
 
 BATCH_SIZE = 16
 TEMPLATE_FIELDS = (
@@ -101,10 +100,6 @@ class InferenceArgument(Arguments):
     disable_tqdm: bool = same_as(TrainingArguments, "disable_tqdm")
 
     def _resolve(self) -> Iterator[str]:
-        try:
-            self.to_model_args()
-        except InputError as error:
-            yield from error.faults
         if (self.device_map or self.max_memory) and ":" in self.device:
             yield f"device = {self.device!r} is one device, and device_map uses all. Keep one."
         for place, size in (self.max_memory or {}).items():
@@ -113,6 +108,7 @@ class InferenceArgument(Arguments):
                     f"max_memory has {place!r:.40}: {size!r:.40}. Map a device's number, or cpu, "
                     'to a size such as "20GiB".'
                 )
+        self.to_model_args()
 
     @property
     def room(self) -> dict[str | int, int | None]:

@@ -14,7 +14,6 @@ from llm.arguments.parallel_dims import ParallelDims, parallel_faults, unused_pa
 from llm.arguments.parsing import values
 from llm.arguments.stages import STAGES
 from llm.arguments.tasks import TASK_SCORES, TaskArgument
-from llm.errors import InputError
 
 _STRATEGIES = ("no", "steps", "epoch")
 TEXT_METRICS = ("rouge1", "rouge2", "rougel", "bleu4")
@@ -405,7 +404,6 @@ class TrainingArguments(LaunchArgument):
         eval_is_off = self.is_set("do_eval") and not self.do_eval
         if self.load_best_model_at_end and not self.evaluates_in_training and not eval_is_off:
             yield "load_best_model_at_end needs scores: set evaluation_strategy to steps or epoch."
-        yield from self._score_faults(eval_is_off)
         if self.optim in _BNB_OPTIMIZERS and (fault := bitsandbytes_fault(f"optim = {self.optim}")):
             yield fault
         if self.plot_loss and importlib.util.find_spec("matplotlib") is None:
@@ -419,13 +417,10 @@ class TrainingArguments(LaunchArgument):
                     f"report_to = {name!r}: that package is not installed. "
                     f"Run `pip install {name}`, or install Sculler's extra `[{name}]`."
                 )
+        yield from self._score_faults(eval_is_off)
 
     def _score_faults(self, eval_is_off: bool) -> Iterator[str]:
-        try:
-            tasks = self.tasks
-        except InputError as error:
-            yield from error.faults
-            return
+        tasks = self.tasks
         scores = ["loss", *STAGES[self.stage].metrics, *TEXT_METRICS]
         if tasks and self.eval_tasks_strategy == "evaluation":
             scores += [f"{task}_{name}" for task in tasks.task or () for name in TASK_SCORES[task]]

@@ -244,7 +244,7 @@ def test_its_generation_keys_are_ours(parse):
 def test_the_tables_hide_no_field_and_name_only_real_ones():
     fields = {field.name for cls in FINETUNE_CLASSES for field in dataclasses.fields(cls)}
     assert not KEYS.keys() & (fields | RULES.keys())
-    assert RULES.keys() & fields == {"warmup_steps", "pissa_iter", "master_port"}
+    assert RULES.keys() & fields == {"stage", "warmup_steps", "pissa_iter", "master_port"}
     assert set(KEYS.values()) <= fields | {"hub_token"}
 
 

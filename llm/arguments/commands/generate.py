@@ -10,7 +10,6 @@ from llm.arguments.generate import GenerateArgument
 from llm.arguments.inference import InferenceArgument
 from llm.arguments.parsing.parser import parsing
 from llm.arguments.paths import data_fault
-from llm.errors import InputError
 
 _READING = ("task_name", "columns", "encoding", "skip_bad_rows", "max_samples")
 
@@ -46,16 +45,13 @@ class PromptArgument(Arguments):
     )
 
     def _resolve(self) -> Iterator[str]:
-        try:
-            self.columns = self.columns and read_columns(self.columns)
-        except InputError as error:
-            yield from error.faults
         if self.prompt is not None and self.dataset_name_or_path:
             yield "prompt and dataset_name_or_path are both set. Keep one."
         if self.prompt is not None and not self.prompt.strip():
             yield "prompt is empty. Write one, or remove the key to chat."
         if self.output_file and self.is_chat:
             yield "output_file needs a prompt or dataset_name_or_path. Set one, or remove it."
+        self.columns = self.columns and read_columns(self.columns)
 
     @property
     def is_chat(self) -> bool:

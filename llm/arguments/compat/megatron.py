@@ -14,6 +14,7 @@ from llm.arguments.compat.rules import (
     for_keys,
     no_effect,
     reads_as,
+    switch,
     unsupported,
 )
 from llm.arguments.paths import resolve_path
@@ -39,10 +40,6 @@ def _as(name: str, **beside: Any) -> Rule:
 
 def _renamed(names: Mapping[str, str]) -> dict[str, Rule]:
     return {theirs: _as(ours) for theirs, ours in names.items()}
-
-
-def _means(**ours: Any) -> Rule:
-    return lambda given: ours if given.read(bool) else {}
 
 
 def _tokenizer_type(given: GivenKey) -> Meaning:
@@ -223,9 +220,9 @@ _PRETRAIN: dict[str, Rule] = {
         | {"constant": {"lr_scheduler_type": "constant_with_warmup"}}
     ),
     "optimizer": choice({"adam": {}}),
-    "disable_bias_linear": _means(add_bias_linear=False),
-    "use_rotary_position_embeddings": _means(position_embedding_type="rope"),
-    "apply_layernorm_rms": _means(normalization="RMSNorm"),
+    "disable_bias_linear": switch(add_bias_linear=False),
+    "use_rotary_position_embeddings": switch(position_embedding_type="rope"),
+    "apply_layernorm_rms": switch(normalization="RMSNorm"),
     "no_position_embedding": always_on,
     **for_keys(
         "attention_softmax_in_fp32 accumulate_allreduce_grads_in_fp32 log_throughput", always_on
@@ -299,7 +296,7 @@ _CONVERT: dict[str, Rule] = {
     "saver": _saver,
     "save_model_type": _save_model_type,
     "model_type": choice({"gpt": {}}),
-    "use_mcore_models": _means(legacy_names=False),
+    "use_mcore_models": switch(legacy_names=False),
     # The files tell all that these say.
     **for_keys("loader load_model_type add_qkv_bias add_dense_bias w_pack", always_on),
     **for_keys("megatron_path max_queue_size", no_effect("Megatron is not run")),

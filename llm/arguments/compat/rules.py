@@ -53,6 +53,11 @@ def for_keys(keys: str, rule: Rule) -> dict[str, Rule]:
     return dict.fromkeys(keys.split(), rule)
 
 
+def switch(**ours: Any) -> Rule:
+    """A key that, when true, stands for these keys of ours."""
+    return lambda given: ours if given.read(bool) else {}
+
+
 def always_on(given: GivenKey) -> Meaning:
     """A switch for what every run does anyway."""
     return {}

@@ -10,6 +10,7 @@ from llm.arguments.compat.rules import (
     for_keys,
     no_effect,
     reads_as,
+    switch,
     unsupported,
 )
 from llm.arguments.parsing.config_files import read_config
@@ -56,10 +57,6 @@ def our_value(key: str, value: Any) -> Any:
     if key == "resume_from_checkpoint" and str(value).lower() in ("true", "false"):
         return "true" if str(value).lower() == "true" else None
     return value
-
-
-def _recompute_activations(given: GivenKey) -> Meaning:
-    return {"recompute": True, "recompute_granularity": "core_attn"} if given.read(bool) else {}
 
 
 def _warmup_steps(given: GivenKey) -> Meaning:
@@ -110,10 +107,6 @@ def _distributed_optimizer(given: GivenKey) -> Meaning:
     return {"sharding": "stage1"} if given.read(bool) and "sharding" not in given.others else {}
 
 
-def _use_cpu(given: GivenKey) -> Meaning:
-    return {"device": "cpu"} if given.read(bool) else {}
-
-
 def _predict_with_generate(given: GivenKey) -> Meaning:
     return dict.fromkeys(("eval_with_do_generation", "save_generation_output"), given.read(bool))
 
@@ -136,13 +129,13 @@ _OWN_LOOP = "it configures transformers' own loop"
 
 RULES: dict[str, Rule] = {
     # Megatron
-    "recompute_activations": _recompute_activations,
+    "recompute_activations": switch(recompute=True, recompute_granularity="core_attn"),
     "use_distributed_optimizer": _distributed_optimizer,
     # transformers' TrainingArguments and Seq2SeqTrainingArguments
     "warmup_steps": _warmup_steps,
     "gradient_checkpointing_kwargs": _recompute_kwargs,
     "train_sampling_strategy": _sampling,
-    **for_keys("use_cpu no_cuda", _use_cpu),
+    **for_keys("use_cpu no_cuda", switch(device="cpu")),
     "deepspeed": _deepspeed,
     "fsdp": _fsdp,
     "fsdp_config": no_effect("sharding wraps each layer by itself"),
