@@ -22,13 +22,11 @@ class Calibration:
     def rows(self, batches: int) -> range:
         return range(min(batches * self.batch_size, len(self.states.rows)))
 
-    def inputs(self, row: int, sites: Sequence[InputSite]) -> dict[nn.Module, Tensor]:
-        return self.states.inputs(self.layer, row, [site.entry for site in sites])
-
     def observe(self, observers: dict[InputSite, Any], batches: int) -> None:
         """Gives each observer its site's inputs, and tells it where a batch ends."""
         for row in (rows := self.rows(batches)):
-            for site, x in self.transformed(self.inputs(row, list(observers)), list(observers)):
+            found = self.states.inputs(self.layer, row, [site.entry for site in observers])
+            for site, x in self.transformed(found, list(observers)):
                 observers[site].add(x)
             if row % self.batch_size == self.batch_size - 1 or row == rows[-1]:
                 for observer in observers.values():

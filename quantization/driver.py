@@ -55,7 +55,12 @@ class LayerwiseDriver:
         outer = _finite(self.read(None))
         with self._holding(outer):
             self._float_scored.start(scored)
-        self._outer = {name: self._stored_outer(name, tensor) for name, tensor in outer.items()}
+        self._outer = {
+            name: QuantizedLayer(recipe.embedding_grid.round(tensor))
+            if recipe.embedding_grid and tensor.ndim == 2
+            else _in_range(name, recipe.stored(name, tensor))
+            for name, tensor in outer.items()
+        }
         self._original_outer = {
             name: original
             for name, original in outer.items()
@@ -126,9 +131,6 @@ class LayerwiseDriver:
             tensor.copy_(stored)
         return weights
 
-    def _stored_outer(self, name: str, tensor: Tensor) -> Tensor | QuantizedLayer:
-        if self.recipe.embedding_grid and tensor.ndim == 2:
-            return QuantizedLayer(self.recipe.embedding_grid.round(tensor))
         return _in_range(name, self.recipe.stored(name, tensor))
 
     def _load(self, layer: nn.Module, prefix: str, tensors: dict[str, Tensor]) -> None:

@@ -32,10 +32,6 @@ class InputTransform(nn.Module):
         layer.input_step = self
         layer.register_forward_pre_hook(_transform_input)
 
-    @property
-    def is_idle(self) -> bool:
-        return not (self.dynamic or list(self.buffers()))
-
     def transformed(self, x: Tensor) -> Tensor:
         """The shift and the multiplier, without the rounding."""
         x = x if self.shift is None else x - self.shift

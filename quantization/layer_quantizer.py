@@ -86,7 +86,7 @@ class LayerQuantizer:
 
     def _observe(self, row: int, seen: dict[InputSite, _Observers]) -> None:
         data, sites = self.data, list(seen)
-        found = data.inputs(row, sites)
+        found = data.states.inputs(data.layer, row, [site.entry for site in sites])
         # In the float model, a router may send the row's tokens to other experts.
         float_entries = [self.float_modules[site.entry] for site in sites if not site.is_routed]
         float_inputs: dict[nn.Module, Tensor] = {}
@@ -97,9 +97,10 @@ class LayerQuantizer:
                 seen[site].peaks.add(x)
             if row in self.gram_rows:
                 seen[site].gram.add(x)
-            parts = (site.entry, site.block, site.behind)
             if site.block:
-                data.states.keep(row, found[site.entry], *parts, site.is_attention)
+                data.states.keep(
+                    row, found[site.entry], site.entry, site.block, site.behind, site.is_attention
+                )
             if (
                 self.float_states
                 and (float_entry := self.float_modules[site.entry]) in float_inputs

@@ -25,7 +25,7 @@ _UNPRUNED = "adalora.safetensors"
 
 def save_weights(model: Any, folder: Path, dtype: torch.dtype | None = None) -> None:
     """Saves a full model in `dtype`, or with None exactly as it is, for `load_weights`."""
-    if _is_adalora(model):
+    if getattr(model, "peft_type", None) == "ADALORA":
         save_as_lora(model, folder)
         if dtype is None:
             save_file({n: p.detach() for n, p in _trained(model).items()}, folder / _UNPRUNED)
@@ -61,7 +61,7 @@ def save_tokenizer_and_generation_config(
 
 def load_weights(model: Any, folder: Path) -> None:
     """Copies a checkpoint's weights into the model, and checks that none is left out."""
-    if _is_adalora(model):
+    if getattr(model, "peft_type", None) == "ADALORA":
         saved = load_file(folder / _UNPRUNED)
         if not (stray := saved.keys() ^ _trained(model).keys()):
             model.load_state_dict(saved, strict=False)
@@ -92,10 +92,6 @@ def in_dtype(name: str, weight: Tensor, dtype: torch.dtype, is_trained: bool) ->
     if is_trained and weight.dtype == torch.float32:
         return round_stochastically(weight.detach(), dtype, name)
     return weight.detach().to(dtype)
-
-
-def _is_adalora(model: Any) -> bool:
-    return isinstance(model, PeftModel) and model.peft_type == "ADALORA"
 
 
 def _trained(model: Any) -> dict[str, Tensor]:

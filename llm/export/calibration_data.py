@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from llm.arguments import DataArgument
 from llm.arguments.commands.finetune import FinetuneConfig
@@ -116,7 +115,3 @@ def _offered(data: DataArgument, scored: list[str]) -> set[str]:
     if all(training & each.splits.keys() for each in data_sets):
         offered.add("train")
     return offered
-
-
-def tokens_of(examples: list[Example]) -> list[Tensor]:
-    return [torch.from_numpy(example.tokens).long() for example in examples]

@@ -42,7 +42,6 @@ from llm.reporting import record
 from llm.training import preflight
 from quantization.driver import LayerwiseDriver, Weights
 from quantization.errors import QuantizationError
-from quantization.recipe import Recipe
 
 logger = logging.getLogger(__name__)
 
@@ -93,7 +92,15 @@ class QuantJob:
     def export(self, source: SourceModel, **settled: Any) -> None:
         """Quantizes `source` into the output. `settled` are recipe fields that QAT decided."""
         run, outcome, start = self.run, self.outcome, time.perf_counter()
-        recipe = dataclasses.replace(self._recipe(source), **settled)
+        merger = source.merger
+        # Weights that are finer than the file's round stochastically, to keep a small update.
+        is_finer = merger or run.quant.do_qat or source.dtype == torch.float32
+        recipe = dataclasses.replace(
+            self.plan.recipe,
+            cast=round_stochastically if is_finer else None,
+            keeps_update=bool(merger and (source.scheme or merger.changes.packing)),
+            **settled,
+        )
         driver = LayerwiseDriver(
             source.plan, recipe, source.read, self.device, self.precision.compute
         )
@@ -101,9 +108,9 @@ class QuantJob:
         calibration = self._calibration_examples(source) if recipe.batches else []
         scored = self._scored_examples(source)
         layers = driver.run(
-            calibration_data.tokens_of(calibration),
+            [torch.from_numpy(example.tokens).long() for example in calibration],
             run.training.per_device_train_batch_size,
-            calibration_data.tokens_of([example for split in scored.values() for example in split]),
+            [torch.from_numpy(each.tokens).long() for split in scored.values() for each in split],
         )
         with (
             # Under do_qat, it is finished once the training's own records are.
@@ -126,7 +133,7 @@ class QuantJob:
             outcome.ratio = ratio = scores.perplexity_ratio(outcome.results)
             passes = scores.is_within_limit(ratio, run.quant)
             rise = scores.large_rise_warning(outcome.results, run.quant) if passes else None
-            base_warnings = source.merger.base.warnings if source.merger else []
+            base_warnings = merger.base.warnings if merger else []
             for fallback in filter(None, [*base_warnings, *summary.describe_findings(found), rise]):
                 outcome.note(fallback)
             self._write_record(staged, "finished" if passes else REJECTED_STATUS)
@@ -189,16 +196,6 @@ class QuantJob:
             **outcome.to_dict(self.plan, self.rejected.signature),
         }
         (folder / record.NAME).write_text(record.to_json(content), "utf-8")
-
-    def _recipe(self, source: SourceModel) -> Recipe:
-        """Weights that are finer than the file's round stochastically, to keep a small update."""
-        merger, is_trained = source.merger, self.run.quant.do_qat
-        is_finer = bool(merger or is_trained or source.dtype == torch.float32)
-        return dataclasses.replace(
-            self.plan.recipe,
-            cast=round_stochastically if is_finer else None,
-            keeps_update=bool(merger and (source.scheme or merger.changes.packing)),
-        )
 
     def _calibration_examples(self, source: SourceModel) -> list[Example]:
         if "train" in self.splits:
@@ -267,8 +264,6 @@ class QuantJob:
         faults += found
 
     def _early_fallbacks(self) -> Iterator[str]:
-        if self.source.merger:
-            yield from self.source.merger.fallbacks
         yield from self.plan.fallbacks
         if self.source.scheme:
             yield "The model is quantized already, so its errors add up. The float one loses less."

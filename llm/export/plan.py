@@ -37,7 +37,7 @@ class ExportPlan:
     ) -> None:
         """`dtype` is that of the weights that stay float."""
         self.args, self.source, self.layers = args, source, source.plan
-        self.fallbacks: list[str] = []
+        self.fallbacks = list(source.merger.fallbacks) if source.merger else []
         Faults(self._skip_list_faults()).raise_any()
         recipe = replace(_recipe_without_grid(args), dtype=dtype, vector_dtype=dtype)
         if args.smooths_by_default and not self._applies(self.layers.smoothed, recipe):

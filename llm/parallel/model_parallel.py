@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from peft import PeftModel
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
@@ -202,7 +202,11 @@ class ModelParallel(DataParallel):
             start = self._offsets(name, whole.shape)
             part = WeightShard(name, weight, whole.shape, tuple(start)).cut(whole)
             deferred.replace_weight(weight, part.clone(memory_format=torch.contiguous_format))
-            while self.sharding and units and _is_loaded(units[0]):
+            while (
+                self.sharding
+                and units
+                and not any(w.is_meta for m in units[0] for w in m.parameters())
+            ):
                 self.sharding.shard(units.pop(0))
         deferred.move_buffers(model, device)
         if self.sharding:
@@ -234,10 +238,6 @@ class ModelParallel(DataParallel):
         is_copy = self.ranks.tensor_rank > 0 and self.plan.split_dim(name) is None
         is_copy |= replica > 0 or (self.ranks.pipeline_rank > 0 and self._is_tied_embedding(name))
         return WeightShard(name, weight, shape, tuple(offsets), not is_copy)
-
-
-def _is_loaded(modules: Iterable[nn.Module]) -> bool:
-    return not any(weight.is_meta for module in modules for weight in module.parameters())
 
 
 def _all_gather(part: Tensor, mesh: Any, dim: int, shape: torch.Size) -> Tensor:

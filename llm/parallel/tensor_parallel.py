@@ -45,10 +45,9 @@ def apply_tensor_parallel(plan: ParallelPlan, mesh: Any) -> VocabularyShard:
     padding = embedding.padding_idx
     embedding.padding_idx = rows.index(padding) if padding is not None and padding in rows else None
 
-    def all_gather(values: Tensor) -> Tensor:
-        return _redistribute(values[None], mesh, (Shard(0), Replicate()))
-
-    return VocabularyShard(rows.start, ranks, all_gather)
+    return VocabularyShard(
+        rows.start, ranks, lambda values: _redistribute(values[None], mesh, (Shard(0), Replicate()))
+    )
 
 
 class _Collectives:

@@ -31,17 +31,15 @@ class InputFolding:
 
     def shift(self, centre: Tensor) -> None:
         """The readers get `x - centre`, and their biases make up for it."""
-        readers = self.readers if self.site.folds_shift() else list(self.site.targets.values())
-        if self.site.folds_shift():
+        if folds := self.site.folds_shift():
             bias = self.source.bias
             shifted = self._stored(bias - self._by_row(centre, "mean", 0))
             centre = (bias - shifted)[self.rows]
             bias.copy_(shifted)
-        for reader in readers:
-            if not self.site.folds_shift():
+        for reader in self.readers if folds else self.site.targets.values():
+            if not folds:
                 InputTransform.of(reader).shift = centre
-            lost = weight_matrix(reader) @ centre
-            lost += 0 if reader.bias is None else reader.bias
+            lost = weight_matrix(reader) @ centre + (0 if reader.bias is None else reader.bias)
             reader.bias = nn.Parameter(lost, requires_grad=False)
 
     def scale(self, scales: Tensor) -> None:

@@ -31,13 +31,21 @@ FIELDS = (
 def describe(scheme: Scheme, coverage: Coverage) -> dict[str, Any]:
     grid, is_dynamic = scheme.grid, scheme.activations == "dynamic"
     layout = "int-quantized" if scheme.activations else "pack-quantized"
-    weights = {"num_bits": grid.bits, "type": "int", "symmetric": grid.symmetric, "dynamic": False}
-    weights |= {
+    weights = {
+        "num_bits": grid.bits,
+        "type": "int",
+        "symmetric": grid.symmetric,
+        "dynamic": False,
         "strategy": "group" if grid.group_size else "channel",
         "group_size": grid.group_size,
     }
-    inputs = {"num_bits": 8, "type": "int", "symmetric": True, "dynamic": is_dynamic}
-    inputs["strategy"] = "token" if is_dynamic else "tensor"
+    inputs = {
+        "num_bits": 8,
+        "type": "int",
+        "symmetric": True,
+        "dynamic": is_dynamic,
+        "strategy": "token" if is_dynamic else "tensor",
+    }
     group = {"targets": ["Linear"], "format": layout, "weights": weights}
     return {
         "quant_method": NAME,

@@ -119,9 +119,8 @@ class QuantizedReader(WeightReader):
         else:
             layer.weight = nn.Parameter(torch.empty(layer.weight.shape, dtype=dtype))
             weight_matrix(layer).detach().copy_(stored.weight.values())
-        step = InputTransform(self.scheme.activations == "dynamic", **stored.inputs)
-        if not step.is_idle:
-            step.attach(layer)
+        if self.scheme.activations or stored.inputs:
+            InputTransform(self.scheme.activations == "dynamic", **stored.inputs).attach(layer)
 
     def _module(self, model: Any, key: str) -> str:
         """The model's name for a layer of the file, which may lack the base model's prefix."""
