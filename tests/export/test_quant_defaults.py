@@ -21,7 +21,7 @@ STRICT = {"max_perplexity_ratio": 0.5}
 
 
 def perplexity(model, examples):
-    tokens = [each[None] for each in calibration_data.tokens_of(examples)]
+    tokens = [torch.from_numpy(each.tokens).long()[None] for each in examples]
     total = sum(model(t, labels=t).loss.item() * (t.numel() - 1) for t in tokens)
     return math.exp(total / sum(t.numel() - 1 for t in tokens))
 
