@@ -14,7 +14,7 @@ TRUNCATED, TOO_LONG = "shortened to fit", "too long"
 _COUNTS = ("read", "kept", "truncated", "examples", "tokens", "supervised")
 _MAX_PLACES, _MAX_KEYS = 5, 30
 # run.json lists the rows that are too long, because the user never asked to drop them.
-_MAX_LONG_PLACES = 10_000
+_MAX_PLACES_OF = {TOO_LONG: 10_000}
 
 
 @dataclass
@@ -42,7 +42,7 @@ class RowAccount:
     def count(self, tally: dict[str, int], what: str, place: str) -> None:
         """Adds one row to `tally`, which is `self.dropped` or `self.remarks`."""
         tally[what] = tally.get(what, 0) + 1
-        if len(places := self.places.setdefault(what, [])) < _max_places(what):
+        if len(places := self.places.setdefault(what, [])) < _MAX_PLACES_OF.get(what, _MAX_PLACES):
             places.append(place)
 
     def add(self, other: "RowAccount") -> None:
@@ -52,7 +52,9 @@ class RowAccount:
             ours, theirs = getattr(self, name), getattr(other, name)
             ours.update({what: ours.get(what, 0) + count for what, count in theirs.items()})
         for what, places in other.places.items():
-            self.places[what] = (self.places.get(what, []) + places)[: _max_places(what)]
+            self.places[what] = (self.places.get(what, []) + places)[
+                : _MAX_PLACES_OF.get(what, _MAX_PLACES)
+            ]
         self.unread_keys = sorted({*self.unread_keys, *other.unread_keys})[:_MAX_KEYS]
         self.columns |= {k: had or self.columns.get(k, False) for k, had in other.columns.items()}
         self.fallbacks = sorted({*self.fallbacks, *other.fallbacks})
@@ -94,6 +96,9 @@ class RowAccount:
             f"{label} ({shapes}): {self.balance()}; {self.tokens:,} tokens, "
             f"{self.supervised:,} supervised"
         )
+        self.warn(label)
+
+    def warn(self, label: str) -> None:
         for warning in self.warnings():
             logger.warning(printable(f"{label}: {warning.replace(f'{label}, ', '')}"))
 
@@ -102,7 +107,3 @@ def first_places(places: list[str], count: int) -> str:
     """The locations of the first few of `count` rows, for a message."""
     shown = places[:_MAX_PLACES]
     return "; ".join([*shown, "..."] if count > len(shown) else shown)
-
-
-def _max_places(what: str) -> int:
-    return _MAX_LONG_PLACES if what == TOO_LONG else _MAX_PLACES

@@ -1,6 +1,5 @@
 """The token cache: a source's tokens on disk, under a hash of everything they depend on."""
 
-import dataclasses
 import hashlib
 import importlib.metadata
 import json
@@ -133,8 +132,9 @@ def _write(row_tokenizer: RowTokenizer, source: Source, folder: Path) -> TokenBl
         with ExitStack() as stack:
             files = [stack.enter_context(_private(folder / name).open("wb")) for name in _FILES]
             title = printable(source.label[-40:])
-            bar = tqdm(desc=title, unit=" rows", delay=3, leave=False, disable=None)
-            stack.enter_context(bar)
+            bar = stack.enter_context(
+                tqdm(desc=title, unit=" rows", delay=3, leave=False, disable=None)
+            )
             for block in raising_row_errors(source_blocks(row_tokenizer, source), source.label):
                 block.index["start"] += account.tokens
                 arrays = (block.tokens, block.supervised, block.index)
@@ -159,10 +159,17 @@ def _memory_map(folder: Path, account: RowAccount) -> TokenBlock:
 
 def _write_manifest(folder: Path, account: RowAccount) -> None:
     """The manifest is written last. An entry without one, or with other digests, is rebuilt."""
-    digests = {name: file_digest(folder / name) for name in _FILES}
-    manifest = {"format": FORMAT, "version": VERSION, "files": digests}
-    text = json.dumps(manifest | {"account": dataclasses.asdict(account)})
-    _private(folder / _MANIFEST).write_text(text)
+    manifest = {
+        "format": FORMAT,
+        "version": VERSION,
+        "files": _digests(folder),
+        "account": vars(account),
+    }
+    _private(folder / _MANIFEST).write_text(json.dumps(manifest))
+
+
+def _digests(folder: Path) -> dict[str, str]:
+    return {name: file_digest(folder / name) for name in _FILES}
 
 
 def _private(path: Path) -> Path:
@@ -173,7 +180,7 @@ def _private(path: Path) -> Path:
 def _open(folder: Path) -> TokenBlock | None:
     with suppress(OSError, ValueError, KeyError, TypeError):
         manifest = json.loads((folder / _MANIFEST).read_bytes())
-        if manifest["files"] == {name: file_digest(folder / name) for name in _FILES}:
+        if manifest["files"] == _digests(folder):
             os.utime(folder)
             return _memory_map(folder, RowAccount(**manifest["account"]))
     return None

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from llm.data.account import first_places
 from llm.data.examples import DatasetPart, Examples
 from llm.data.sources.source import Source, first_rows
-from llm.data.token_blocks import row_key
+from llm.data.token_blocks import ParsedRow, parse_row
 
 IN_TRAIN, IN_HELD_OUT = "also in train", "also in dev or test"
 
@@ -43,9 +43,10 @@ def row_keys(parts: Iterable[DatasetPart]) -> NDArray[np.uint64]:
 
 def source_keys(source: Source, encoding: str | None) -> NDArray[np.uint64]:
     """Like `row_keys`, for a source that has not been tokenized."""
-    rows = source.rows(encoding)
-    keys = (row_key(source, row) for row in first_rows(rows, source.limit or -1))
-    return np.fromiter(filter(None, keys), np.uint64)
+    parsed = (
+        parse_row(source, row) for row in first_rows(source.rows(encoding), source.limit or -1)
+    )
+    return np.fromiter((row.key for row in parsed if isinstance(row, ParsedRow)), np.uint64)
 
 
 def drop_rows(part: DatasetPart, keys: NDArray[np.uint64], reason: str) -> DatasetPart:

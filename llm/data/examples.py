@@ -2,7 +2,6 @@
 
 import dataclasses
 import hashlib
-import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -16,8 +15,6 @@ from llm.data.chat.encoder import EncodedRow
 from llm.data.formats.rows import Row
 from llm.data.token_blocks import INDEX_DTYPE, NO_ROOM, BlockBuilder, TokenBlock
 from llm.errors import InputError
-
-logger = logging.getLogger(__name__)
 
 IGNORE_INDEX = -100
 
@@ -108,8 +105,7 @@ class Examples:
             )
             if not built.keep(encoded, Row(0, "", item=number, number=number)):
                 built.account.count(built.account.dropped, "without a label", f"row {number}")
-        for warning in built.account.warnings():
-            logger.warning(f"Rows {warning}")
+        built.account.warn("Rows")
         return cls(args, [DatasetPart("rows", built.build(), is_pretokenized=True)])
 
     def __len__(self) -> int:

@@ -41,10 +41,11 @@ def _spans(example: Example, tokenizer: Any) -> Iterator[str]:
 
 
 def _elided(spans: list[str]) -> list[str]:
-    if len(spans) <= 2 * _EDGE_SPANS + 1:
-        return spans
-    left_out = f"          [... {len(spans) - 2 * _EDGE_SPANS} spans ...]"
-    return [*spans[:_EDGE_SPANS], left_out, *spans[-_EDGE_SPANS:]]
+    if len(spans) > 2 * _EDGE_SPANS + 1:
+        spans[_EDGE_SPANS:-_EDGE_SPANS] = [
+            f"          [... {len(spans) - 2 * _EDGE_SPANS} spans ...]"
+        ]
+    return spans
 
 
 def show_lengths(splits: Mapping[str, Examples]) -> Iterator[str]:

@@ -119,8 +119,8 @@ class RowTokenizer:
     def block(self, source: Source, rows: Sequence[Row]) -> TokenBlock:
         built = BlockBuilder()
         account, unread = built.account, set[str]()
-        parsed_rows = [_read(source, row) for row in rows]
-        good = [parsed.conversation for parsed in parsed_rows if isinstance(parsed, _ParsedRow)]
+        parsed_rows = [parse_row(source, row) for row in rows]
+        good = [parsed.conversation for parsed in parsed_rows if isinstance(parsed, ParsedRow)]
         results = iter(self.encoder.encode(good))
         for row, parsed in zip(rows, parsed_rows, strict=True):
             place = source.place(row.file, row.line, row.item)
@@ -133,7 +133,7 @@ class RowTokenizer:
                 if not self.args.skip_bad_rows:
                     built.faults.append(printable(f"{place}: {encoded}."))
                 account.count(account.dropped, BAD, f"{place}: {str(encoded).split('. ')[0]}")
-            elif isinstance(parsed, _ParsedRow):
+            elif isinstance(parsed, ParsedRow):
                 unread |= parsed.conversation.unread_keys | encoded.unread_keys
                 self._keep_or_drop(built, row, place, parsed, encoded)
         for key in filter(None, source.schema.columns.values()):
@@ -142,7 +142,7 @@ class RowTokenizer:
         return built.build()
 
     def _keep_or_drop(
-        self, built: BlockBuilder, row: Row, place: str, parsed: "_ParsedRow", encoded: EncodedRow
+        self, built: BlockBuilder, row: Row, place: str, parsed: "ParsedRow", encoded: EncodedRow
     ) -> None:
         account, conversation = built.account, parsed.conversation
         account.shapes[conversation.shape] = account.shapes.get(conversation.shape, 0) + 1
@@ -216,18 +216,12 @@ def check_not_empty(account: RowAccount, label: str) -> None:
 
 
 @dataclass
-class _ParsedRow:
+class ParsedRow:
     conversation: Conversation
     key: int
 
 
-def row_key(source: Source, row: Row) -> int | None:
-    """A hash of the row's text, or None for a bad row."""
-    parsed = _read(source, row)
-    return parsed.key if isinstance(parsed, _ParsedRow) else None
-
-
-def _read(source: Source, row: Row) -> _ParsedRow | RowError | SkippedLine:
+def parse_row(source: Source, row: Row) -> ParsedRow | RowError | SkippedLine:
     if isinstance(row.content, SkippedLine):
         return row.content
     try:
@@ -235,7 +229,7 @@ def _read(source: Source, row: Row) -> _ParsedRow | RowError | SkippedLine:
         content = [conversation.text, conversation.messages, conversation.variables]
         text = json.dumps(content, ensure_ascii=False, sort_keys=True, default=str)
         check_whole_characters(text)
-        return _ParsedRow(conversation, _hash(text.encode()))
+        return ParsedRow(conversation, _hash(text.encode()))
     except RowError as error:
         return error
 

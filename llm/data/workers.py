@@ -24,7 +24,7 @@ _job: Callable[[list[Row]], Any]  # set in each worker
 
 def source_blocks(row_tokenizer: RowTokenizer, source: Source) -> Iterator[TokenBlock]:
     rows = source.rows(row_tokenizer.args.encoding)
-    used = first_rows(rows, source.limit) if source.limit else rows
+    used = first_rows(rows, source.limit or -1)
     work, field = functools.partial(row_tokenizer.block, source), "preprocessing_num_workers"
     yield from parallel_map(
         work, row_tokenizer.chunks(used), getattr(row_tokenizer.args, field), field

@@ -70,8 +70,7 @@ class PromptFile:
             if isinstance(entry.state, RowError):
                 self.account.count(self.account.dropped, BAD, entry.place)
         self.account.add(RowAccount(unread_keys=unread))
-        for warning in self.account.warnings():
-            logger.warning(printable(f"{self.source.label}: {warning}"))
+        self.account.warn(self.source.label)
         return [entry.state for entry in self.entries if isinstance(entry.state, Prompt)]
 
     def lines(self, replies: Sequence[Reply]) -> Iterator[str]:

@@ -13,6 +13,7 @@ from llm.arguments import DataArgument
 from llm.data import long_texts
 from llm.data.chat import chat_encoder, turns
 from llm.data.chat.chat_encoder import ChatEncoder
+from llm.data.chat.control_tokens import ControlTokens
 from llm.data.chat.prompts import PromptBuilder
 from llm.data.formats.rows import RowError
 from llm.data.indexed import preprocessing
@@ -217,7 +218,8 @@ def test_a_long_document_is_preprocessed_with_its_special_tokens(
     )
     documents = ["short", texts()["prose"], ""]
     with mock.patch.object(
-        long_texts, "encode_in_pieces", wraps=long_texts.encode_in_pieces
+        preprocessing, "encode_in_pieces", wraps=long_texts.encode_in_pieces
     ) as in_pieces:
-        assert preprocessing._encode(tokenizer, documents) == tokenizer(documents)["input_ids"]
+        found = preprocessing._documents(tokenizer, ControlTokens(tokenizer), documents)
+        assert found == tokenizer(documents)["input_ids"]
     assert in_pieces.call_count == 1

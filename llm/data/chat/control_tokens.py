@@ -48,7 +48,7 @@ class ControlTokens:
         if self.already_templated:
             return value
         if isinstance(value, str):
-            return (self._in_replies if is_reply else self._anywhere).sub(_with_break, value)
+            return (self._in_replies if is_reply else self._anywhere).sub(rf"\g<0>{BREAK}", value)
         if isinstance(value, dict):
             return {self.escape(k, is_reply): self.escape(v, is_reply) for k, v in value.items()}
         if isinstance(value, list):
@@ -116,7 +116,3 @@ def _pattern(spellings: Iterable[str]) -> re.Pattern[str]:
         if text.strip() and len(text) > 1 and (head := _FIRST_WORD.match(text)):
             branches.append(f"{re.escape(head[0])}(?={re.escape(text[head.end() :])})")
     return re.compile("|".join(branches))
-
-
-def _with_break(head: re.Match[str]) -> str:
-    return head[0] + BREAK

@@ -11,7 +11,6 @@ from llm.data.chat.control_tokens import ControlTokens, continuation, encode_esc
 from llm.data.formats.rows import RowError
 from llm.data.lengths import LengthLimits
 from llm.data.long_texts import (
-    PIECE_CHARACTERS,
     Encode,
     Tokens,
     encode_in_pieces,
@@ -84,9 +83,10 @@ class Encoder:
         """A control token's spelling becomes that token, unless the text was escaped."""
         if text in self._batch_encoded:
             return list(self._batch_encoded[text])
-        if self.controls.is_escaped(text):
-            return encode_escaped(self._tokens, text)
-        return self._tokens(text)
+        encode = functools.partial(
+            encode_in_pieces, self._cached_encode or plain_encoder(self.tokenizer)
+        )
+        return encode_escaped(encode, text) if self.controls.is_escaped(text) else encode(text)
 
     def text_tokens(self, text: str) -> Tokens:
         """The tokens of a user's text."""
@@ -94,14 +94,6 @@ class Encoder:
 
     def continuation(self, text: str) -> Tokens:
         return continuation(self.tokens, text)
-
-    def _tokens(self, text: str) -> Tokens:
-        encode = plain_encoder(self.tokenizer)
-        return (
-            encode(text)
-            if len(text) <= PIECE_CHARACTERS
-            else encode_in_pieces(self._cached_encode or encode, text)
-        )
 
     def _escaped(self, row: Conversation) -> Conversation:
         escape = self.controls.escape

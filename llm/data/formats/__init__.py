@@ -74,20 +74,14 @@ def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
 @contextmanager
 def _reading(path: Path) -> Iterator[Any]:
     try:
-        with _open(path) as file:
-            yield file
+        with path.open("rb") as file:
+            yield gzip.open(file) if file.peek(2).startswith(b"\x1f\x8b") else file  # noqa: SIM115
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is damaged: {first_line(error)}. Copy it again.") from None
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror or error}.") from None
     except UnicodeError:
         raise InputError(f"{path} does not decode as text. {SET_ENCODING}.") from None
-
-
-def _open(path: Path) -> Any:
-    with path.open("rb") as file:
-        is_gzip = file.read(2) == b"\x1f\x8b"
-    return gzip.open(path) if is_gzip else path.open("rb")
 
 
 def _as_text(path: Path, file: Any, encoding: str | None, errors: str) -> io.TextIOWrapper:

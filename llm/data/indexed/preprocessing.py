@@ -21,10 +21,11 @@ from llm.data.formats.json_text import record_of
 from llm.data.formats.rows import Row, RowError, SkippedLine, check_whole_characters, in_chunks
 from llm.data.indexed.documents import corpus_rows
 from llm.data.indexed.files import IndexedWriter, mode_like, token_type
-from llm.data.indexed.provenance import META_SUFFIX, provenance_of
+from llm.data.indexed.provenance import META_SUFFIX, write_provenance
 from llm.data.long_texts import (
     PIECE_CHARACTERS,
-    encode_texts,
+    encode_in_pieces,
+    plain_encoder,
     special_tokens_around,
 )
 from llm.data.schemas.messages import as_text, normalize_key, with_normalized_keys
@@ -75,17 +76,14 @@ def preprocess(
                 if every and (now := total.read + account.read) // every > before // every:
                     logger.info(f"{now:,} rows, {total.tokens + account.tokens:,} tokens")
             logger.info(f"{source.label}: {account.balance()}; {account.tokens:,} tokens")
-            for warning in account.warnings():
-                logger.warning(printable(f"{source.label}: {warning}"))
+            account.warn(source.label)
             total.add(account)
         if not total.kept:
             raise InputError(f"The input has no text: {total.balance()}. Check it, and json_keys.")
         for writer in writers:
             writer.finish()
             Path(f"{writer.prefix}{META_SUFFIX}").touch(mode)
-            provenance_of(writer.checksum, tokenizer, files, writer.ids.tolist()).write(
-                writer.prefix
-            )
+            write_provenance(writer.prefix, writer.checksum, tokenizer, files, writer.ids.tolist())
     return total
 
 
@@ -151,22 +149,23 @@ def _texts(record: Any, keys: Sequence[str]) -> list[str]:
 
 
 def _documents(tokenizer: Any, controls: ControlTokens, texts: list[str]) -> list[list[int]]:
-    """The texts are escaped. Those that spell no control token are tokenized together."""
-    plain = iter(_encode(tokenizer, [text for text in texts if not controls.is_escaped(text)]))
+    """The tokens of escaped texts, with what the tokenizer adds, such as BOS, as in Megatron."""
+    short = [t for t in texts if len(t) <= PIECE_CHARACTERS and not controls.is_escaped(t)]
+    known = dict(zip(short, _encode_together(tokenizer, short), strict=True))
     before, after = special_tokens_around(tokenizer)
 
-    def escaped(text: str) -> list[int]:
-        tokens = encode_escaped(lambda piece: encode_texts(tokenizer, [piece])[0], text)
-        return before + tokens + after
+    def alone(text: str) -> list[int]:
+        encode = functools.partial(encode_in_pieces, plain_encoder(tokenizer))
+        return (
+            before
+            + (encode_escaped(encode, text) if controls.is_escaped(text) else encode(text))
+            + after
+        )
 
-    return [escaped(text) if controls.is_escaped(text) else next(plain) for text in texts]
+    return [known[text] if text in known else alone(text) for text in texts]
 
 
-def _encode(tokenizer: Any, texts: list[str]) -> list[list[int]]:
-    """With what the tokenizer adds to a text, such as BOS, as in Megatron."""
-    if any(len(text) > PIECE_CHARACTERS for text in texts):
-        before, after = special_tokens_around(tokenizer)
-        return [before + tokens + after for tokens in encode_texts(tokenizer, texts)]
+def _encode_together(tokenizer: Any, texts: list[str]) -> list[list[int]]:
     if not type(tokenizer).__module__.startswith("transformers.") or not tokenizer.is_fast:
         return [tokenizer.encode(text, verbose=False) for text in texts]
     backend = tokenizer.backend_tokenizer  # its offsets would take a fifth of the time

@@ -1,7 +1,7 @@
 """The `.meta` file beside a `.bin` and `.idx`, which says what their token ids stand for."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,10 +21,6 @@ class Provenance(NamedTuple):
     ids: list[int]
     tokens: list[str]
 
-    def write(self, prefix: Path) -> None:
-        content = {"format": FORMAT, "version": VERSION, **self._asdict()}
-        Path(f"{prefix}{META_SUFFIX}").write_text(json.dumps(content), "utf-8")
-
     def difference(self, tokenizer: Any) -> str | None:
         """A token that this tokenizer reads otherwise. It may have any others besides."""
         vocabulary = tokenizer.get_vocab()
@@ -35,12 +31,13 @@ class Provenance(NamedTuple):
         return None
 
 
-def provenance_of(
-    checksum: int, tokenizer: Any, files: Iterable[Path], ids: Sequence[int]
-) -> Provenance:
-    name = Path(getattr(tokenizer, "name_or_path", "")).name
-    tokens = tokenizer.convert_ids_to_tokens(list(ids))
-    return Provenance(checksum, name, sorted({file.name for file in files}), list(ids), tokens)
+def write_provenance(
+    prefix: Path, checksum: int, tokenizer: Any, files: Iterable[Path], ids: list[int]
+) -> None:
+    name, sources = Path(getattr(tokenizer, "name_or_path", "")).name, {file.name for file in files}
+    made = Provenance(checksum, name, sorted(sources), ids, tokenizer.convert_ids_to_tokens(ids))
+    content = {"format": FORMAT, "version": VERSION, **made._asdict()}
+    Path(f"{prefix}{META_SUFFIX}").write_text(json.dumps(content), "utf-8")
 
 
 def read_provenance(prefix: Path) -> Provenance | None:
