@@ -4,24 +4,29 @@ GPU_TESTS := tests/gpu
 # pip compiles nothing below, which halves its time, so Python must keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-all simulated-gpu gpu demo docs
+.PHONY: test test-all types suite simulated-gpu simulated-h100 simulated-t4 gpu demo docs
 
+# The quick checks come first. The long ones overlap, since only the suite keeps two cores busy.
 test: .venv/ready
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 2 --dist worksteal $(TESTS)
-	$(MAKE) simulated-gpu
+	$(MAKE) -j2 simulated-h100 types suite simulated-t4 TESTS="$(TESTS)"
 
 test-all: TESTS := --thorough
 test-all: test
 
+types: .venv/ready
+	$(BIN)/mypy
+
+suite: .venv/ready
+	$(BIN)/pytest -n 2 --dist worksteal $(TESTS)
+
 # The `gpu` tests on a simulated card with flash attention, bf16 and Triton, and on one without.
-simulated-gpu: .venv/ready
-	for card in h100 t4; do \
-		$(BIN)/python -m pytest -p tests.support.simulated_gpu --card $$card -n 2 --dist worksteal $(GPU_TESTS) || exit; \
-	done
+simulated-gpu: simulated-h100 simulated-t4
+
+simulated-h100 simulated-t4: simulated-%: .venv/ready
+	$(BIN)/python -m pytest -q -p tests.support.simulated_gpu --card $* $(GPU_TESTS)
 
 # Uses the packages that $(PYTHON) has, and no network.
 gpu:

@@ -20,6 +20,8 @@ SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Tests run side by side, and exact comparisons across processes need one thread count.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+# No test can cut the power, so waiting for the disk would only cost time.
+os.fsync = lambda descriptor: None
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 

@@ -12,6 +12,7 @@ import re
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -151,6 +152,19 @@ def test_a_run_whose_data_was_corrected_goes_on_from_its_weights_on_request(name
     assert len(losses(name)) == 4 and logits(name) == close_to(EXPECTED[name]["logits"])
     Path("rows/train_part2.jsonl").write_text('{"src": "a", "tgt": "b"}\n')
     assert "Undo the change" in sculler(again(name) + " --resume_from_checkpoint true", status=2)
+
+
+def test_pretraining_goes_on_from_its_weights_on_a_corrected_corpus_on_request(sculler):
+    name = "stopped_pretrain"
+    tokens = np.fromfile(file := "corpus/animals_text_document.bin", np.uint16)
+    tokens[::-1].tofile(file)
+    assert "An earlier release wrote" in sculler(again(name), status=2)
+    first_steps = losses(name)
+    sculler(again(name) + " --resume_from_checkpoint true --learning_rate 0")
+    assert "corrected data" in record(name)["fallbacks"][-1] and losses(name)[:2] == first_steps
+    assert len(losses(name)) == 4 and logits(name) == close_to(EXPECTED[name]["logits"])
+    tokens.tofile(file)  # the newest checkpoint is now this version's, so a change is the user's
+    assert "Undo that" in sculler(again(name) + " --resume_from_checkpoint true", status=2)
 
 
 @pytest.mark.parametrize("name", ["adapter", "adapter_changed_base"])

@@ -87,7 +87,7 @@ def parse_odd_values(classes, keys):
             assert len(str(InputError(*faults))) < 2500, key
 
 
-def parse_every_key(stride):
+def parse_every_key():
     """Ours and other tools', each under the first command that takes it."""
     seen, count = set(), 0
     for verb, command in COMMANDS.items():
@@ -95,17 +95,13 @@ def parse_every_key(stride):
         theirs = (translation.RULES | megatron.rules(fields)).items()
         known = {each: key for key, each in (*theirs, *fields.items()) if each not in seen}
         seen |= known.keys()
-        is_text = {
-            key for key in fields if without_none(fields[key].type) not in (bool, int, float)
-        }
-        keys = [key for n, key in enumerate(known.values()) if key in is_text or n % stride == 0]
-        parse_odd_values(command.classes, keys)
-        count += len(keys)
+        parse_odd_values(command.classes, list(known.values()))
+        count += len(known)
     return count
 
 
-def test_no_value_of_any_key_crashes_the_parser(thorough):
-    assert run_with_limits(parse_every_key, 1 if thorough else 10)[0] > 100
+def test_no_value_of_any_key_crashes_the_parser():
+    assert run_with_limits(parse_every_key)[0] > 100
 
 
 STORED = RELEASE / "stored"

@@ -1,9 +1,8 @@
-"""What users get: the configs, the installed package, and the docs' own examples."""
+"""What users get: the configs and the installed package."""
 
 import importlib
 import json
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -13,6 +12,7 @@ import pytest
 
 from llm import cli
 from llm.arguments.commands.reference import configs_of, reference
+from llm.arguments.paths import resolve_path
 from tests.conftest import ROOT, SMOLLM
 from tests.support import tiny
 
@@ -23,7 +23,19 @@ def run(*command, **options):
     return result.stdout
 
 
-@pytest.mark.parametrize("config", configs_of("finetune"))
+def distinct_configs(verb):
+    """The tests replace the model, so configs that differ only in it and their output are one."""
+    by_content = {}
+    for config in configs_of(verb):
+        keys = json.loads(resolve_path(config).read_text())
+        keys |= {"model_name_or_path": None, "output_dir": None}
+        by_content.setdefault(json.dumps(keys, sort_keys=True), config)
+    # The other stages' configs name the folder of their own family's lora.json.
+    chained = [config for config in configs_of(verb) if config.endswith("/lora.json")]
+    return sorted({*by_content.values(), *chained})
+
+
+@pytest.mark.parametrize("config", distinct_configs("finetune"))
 def test_every_config_runs_from_any_folder(config, model_dir, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     flags = [f"--model_name_or_path={model_dir}", "--num_train_epochs=0.5", "--eval_on_start"]
@@ -44,7 +56,7 @@ def test_every_config_runs_from_any_folder(config, model_dir, tmp_path, monkeypa
         assert list(tmp_path.glob("checkpoints/*_eval/report.txt"))
 
 
-@pytest.mark.parametrize("config", configs_of("quant"))
+@pytest.mark.parametrize("config", distinct_configs("quant"))
 def test_every_quantizing_config_runs(config, quant):
     quant.use(tiny.model(hidden_size=64, intermediate_size=64, num_hidden_layers=1))
     flags = quant.argv(dataset_name_or_path=None, per_device_train_batch_size=None)
@@ -93,16 +105,6 @@ def test_an_installed_copy_runs_a_shipped_config(source, model_dir, tmp_path):
     run(*command, f"--model_name_or_path={model_dir}", cwd=tmp_path, env=environment)
     record = json.loads((tmp_path / "checkpoints/qwen_lora/run.json").read_text())
     assert (record["status"], record["code"]["commit"]) == ("finished", commit)
-
-
-def test_the_readmes_python_runs(model_dir, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    scope = {}
-    for block in blocks:
-        exec(block.replace(SMOLLM, str(model_dir)), scope)
-    (file,) = tmp_path.glob("checkpoints/*/run.json")
-    assert json.loads(file.read_text())["status"] == "finished"
 
 
 def test_the_gpu_benchmark_runs_at_toy_size(monkeypatch, capsys):

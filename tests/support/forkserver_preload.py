@@ -6,6 +6,7 @@ import importlib
 import torch
 from peft import LoraConfig, get_peft_model
 
+from llm.modeling.hub.hub_kernels import refusing_downloads
 from tests.support import tiny
 
 for module in (
@@ -18,5 +19,6 @@ for module in (
 for module in ("pytest", "hypothesis", "llm.arguments.commands.reference", "llm.run_finetune"):
     importlib.import_module(module)
 torch.set_num_threads(1)
-get_peft_model(tiny.model(), LoraConfig(target_modules=["q_proj"]))  # it imports much on first use
+with refusing_downloads():  # PEFT imports much on first use, bitsandbytes among it
+    get_peft_model(tiny.model(), LoraConfig(target_modules=["q_proj"]))
 gc.freeze()

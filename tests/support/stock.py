@@ -7,6 +7,7 @@ from transformers import TrainerCallback
 
 from llm.arguments import DataArgument, TrainingArguments
 from llm.data import Examples
+from llm.modeling.hub.hub_kernels import refusing_downloads
 from llm.modeling.tuners.lora import lora_targets
 from llm.training import SFTTrainer
 
@@ -14,7 +15,8 @@ from llm.training import SFTTrainer
 def with_lora(model, **options):
     options = {"target_modules": lora_targets(model, None)[0], "r": 4, "lora_alpha": 12} | options
     options["fan_in_fan_out"] = model.config.model_type == "gpt2"
-    adapted = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **options))
+    with refusing_downloads():
+        adapted = get_peft_model(model, LoraConfig(task_type="CAUSAL_LM", **options))
     with torch.no_grad():  # with B at zero, A would get no gradient to compare
         for name, weight in adapted.named_parameters():
             if "lora_B" in name:

@@ -1,5 +1,6 @@
 """Each method resumes exactly, reloads without Sculler, and combines or is refused."""
 
+import itertools
 import json
 
 import pytest
@@ -9,6 +10,7 @@ from llm.errors import InputError
 from llm.modeling import precision
 from tests.conftest import shared_file
 from tests.support import tiny
+from tests.support.pairwise import pairwise
 from tests.support.processes import on_ranks
 from tests.support.stock import assert_same_step, run_step
 from tests.support.tuning import (
@@ -67,7 +69,7 @@ def test_it_learns_resumes_exactly_and_reloads(method, base, tmp_path):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_every_pair_gives_the_plain_gradient_or_is_refused(
-    method, base, tmp_path, monkeypatch, subtests
+    method, base, tmp_path, monkeypatch, subtests, thorough
 ):
     # Noise that is the same for a token wherever it lies.
     monkeypatch.setattr(torch.Tensor, "uniform_", lambda x, low=0, high=1, **_: x.fill_(high / 2))
@@ -83,7 +85,9 @@ def test_every_pair_gives_the_plain_gradient_or_is_refused(
 
     packed = {"zero_padding": True, "max_length": 256, "per_device_train_batch_size": 2}
     packed["gradient_accumulation_steps"] = 4
-    for packing in ({}, QLORA_FORMATS["nf4"], QLORA_FORMATS["int4"]):
+    bases = ({}, QLORA_FORMATS["nf4"], QLORA_FORMATS["int4"])
+    cases = list((itertools.product if thorough else pairwise)(bases, ({}, packed), (False, True)))
+    for packing in bases:
         with subtests.test(str(packing)):
             if packing and method in ("full", "galore", "llamapro", "freeze", "adamw_8bit"):
                 with pytest.raises(InputError, match="weight_quantize_algo"):
@@ -92,8 +96,8 @@ def test_every_pair_gives_the_plain_gradient_or_is_refused(
             # Stock code has no shifted attention.
             plain = step(**packing, fast_path=method == "longlora")
             assert all(gradient.any() for gradient in plain[1].values())
-            for options in ({}, packed, {"recompute": True}, packed | {"recompute": True}):
-                assert_same_step(step(**packing, **options), plain, 2e-5)
+            for layout, recompute in (rest for first, *rest in cases if first == packing):
+                assert_same_step(step(**packing, **layout, recompute=recompute), plain, 2e-5)
 
 
 @pytest.mark.parametrize(
