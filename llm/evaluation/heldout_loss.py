@@ -2,13 +2,12 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from llm.arguments import DataArgument
 from llm.data.batching.batches import Batch
 from llm.data.examples import Example
-from llm.objectives import Objective
 from llm.parallel.data_parallel import DataParallel
 
 
@@ -17,46 +16,53 @@ class LossTotals(NamedTuple):
 
     # The loss and the objective's metrics, by name.
     sums: Counter[str]
-    # The objective's count, which they are divided by.
-    terms: float
-    tokens: float
-    examples: float
-    seconds: float
+    # `terms` (the objective's count, which the sums are divided by), `tokens` and `examples`.
+    sizes: Counter[str]
 
 
 def score_batches(
     parallel: DataParallel, batches: Iterable[Batch], is_stopped: Callable[[], Any] = bool
 ) -> LossTotals:
     """Evaluates this rank's batches. Every rank must call it, and gets the same totals."""
-    criterion, start = parallel.criterion, time.perf_counter()
-    sums, sizes = Counter[str](), [0, 0, 0]
+    criterion, sums, sizes = parallel.criterion, Counter[str](), Counter[str]()
     for batch, found in parallel.map_batches(criterion.evaluate, batches, is_stopped):
         sums.update(found)
-        counts = (criterion.objective.count(batch), batch.tokens, batch.examples)
-        sizes = [size + count for size, count in zip(sizes, counts, strict=True)]
-    totals = [parallel.ranks.total_by_name(sums), *parallel.ranks.total(sizes)]
-    return LossTotals._make([*totals, time.perf_counter() - start])
+        sizes.update(
+            terms=criterion.objective.count(batch), tokens=batch.tokens, examples=batch.examples
+        )
+    return LossTotals(parallel.ranks.total_by_name(sums), parallel.ranks.total_by_name(sizes))
 
 
 def mean_loss(parallel: DataParallel, examples: Iterable[Example]) -> float:
     """The loss of a few examples, run one at a time. Every rank passes the same ones."""
     collate = parallel.runner.collator(DataArgument(), training=False)
-    totals = score_batches(parallel, (b for each in examples for b in collate([[[each]]]).batches))
-    return totals.sums["loss"] / max(totals.terms, 1)
-
-
-def loss_metrics(objective: Objective, by_data_set: dict[str, LossTotals]) -> dict[str, float]:
-    """The scores of all data sets together and, if there are several, of each."""
-    sums = Counter[str]()
-    for totals in by_data_set.values():
-        sums.update(totals.sums)
-    terms, tokens, examples, seconds = map(
-        sum, zip(*(t[1:] for t in by_data_set.values()), strict=True)
+    sums, sizes = score_batches(
+        parallel, (b for each in examples for b in collate([[[each]]]).batches)
     )
-    scores = objective.summarize(sums, terms)
-    scores |= {"samples": int(examples), "runtime": seconds, "tokens_per_second": tokens / seconds}
-    if len(by_data_set) > 1:
-        for name, totals in by_data_set.items():
-            own = objective.summarize(totals.sums, totals.terms)
-            scores |= {f"{name}_{key}": value for key, value in own.items()}
-    return scores
+    return sums["loss"] / max(sizes["terms"], 1)
+
+
+def loss_metrics(
+    parallel: DataParallel,
+    by_data_set: Mapping[str, Iterable[Batch]],
+    is_stopped: Callable[[], Any],
+) -> dict[str, float]:
+    """The scores of all data sets together and, if there are several, of each."""
+    objective, start = parallel.criterion.objective, time.perf_counter()
+    whole, of_each = LossTotals(Counter(), Counter()), {}
+    for name, batches in by_data_set.items():
+        sums, sizes = score_batches(parallel, batches, is_stopped)
+        whole.sums.update(sums)
+        whole.sizes.update(sizes)
+        of_each |= {
+            f"{name}_{key}": value
+            for key, value in objective.summarize(sums, sizes["terms"]).items()
+        }
+    seconds = time.perf_counter() - start
+    return {
+        **objective.summarize(whole.sums, whole.sizes["terms"]),
+        "samples": whole.sizes["examples"],
+        "runtime": seconds,
+        "tokens_per_second": whole.sizes["tokens"] / seconds,
+        **(of_each if len(by_data_set) > 1 else {}),
+    }

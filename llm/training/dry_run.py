@@ -47,24 +47,19 @@ def report(
 ) -> None:
     if not splits:
         faults.raise_any()
-    sections = {"Config": show_config(model_args, data_args, args)}
+    print_section("Config", show_config(model_args, data_args, args))
     if isinstance(stream := splits.get("train"), Stream):
         splits["train"] = stream.window(repeats=False)
         check_not_empty(splits["train"].account, "the first window")
         rows = splits["train"].account.read
-        sections["Scope"] = iter([f"lazy: the figures for train are of its first {rows:,} rows."])
-    sections |= {
-        "Examples": preview.show_examples(next(iter(splits.values())), tokenizer),
-        "Tokens in an example": preview.show_lengths(splits),
-        "Rows": preview.show_rows(splits),
-    }
-    for title, lines in sections.items():
-        print_section(title, lines)
+        print_section("Scope", [f"lazy: the figures for train are of its first {rows:,} rows."])
+    print_section("Examples", preview.show_examples(next(iter(splits.values())), tokenizer))
+    print_section("Tokens in an example", preview.show_lengths(splits))
+    print_section("Rows", preview.show_rows(splits))
     if "train" in splits:
         with faults.gather():
             _plan(model_args, args, splits["train"])
-    faults[:] = dict.fromkeys(faults)
-    finish_dry_run(model_args, args, faults)
+    finish_dry_run(model_args, args, Faults(dict.fromkeys(faults)))
 
 
 def finish_dry_run(model_args: ModelArgument, args: TrainingArguments, faults: Faults) -> None:
@@ -133,19 +128,15 @@ def print_memory(
     if device.type == "cpu" and args.device == "auto" and args.world_size:
         lines.append("This machine has no accelerator. For a GPU's figures, set device to cuda.")
     elif has and peak > has:
-        lines.append(f"That will not fit. Try {' or '.join(_ways_to_fit(args, runner))}.")
+        ways = [*ways_to_save(args, runner), "a lower max_length"]
+        if args.per_device_train_batch_size > 1:
+            ways[:0] = ["a lower per_device_train_batch_size with more gradient_accumulation_steps"]
+        lines.append(f"That will not fit. Try {' or '.join(ways)}.")
     where = args.device if device.type == "meta" else str(device)
     where = f"{where}, for each process at most" if args.processes > 1 else where
     print_section(
         f"Estimated peak memory on {where}, in {dtype_name(runner.precision.compute)}", lines
     )
-
-
-def _ways_to_fit(args: TrainingArguments, runner: Runner) -> Iterator[str]:
-    if args.per_device_train_batch_size > 1:
-        yield "a lower per_device_train_batch_size with more gradient_accumulation_steps"
-    yield from ways_to_save(args, runner)
-    yield "a lower max_length"
 
 
 def _token_savings(steps: EpochSteps, total: int) -> Iterator[str]:

@@ -80,12 +80,11 @@ class FinalRounding:
     def _round(self, dtype: torch.dtype) -> None:
         for shard in self.parallel.weight_shards:
             weight = local_tensor(shard.weight)
-            if weight.dtype != torch.float32:
-                continue
-            if shard.weight.requires_grad:
-                place = shard.shape, shard.offsets
-                weight.copy_(round_stochastically(weight, dtype, shard.name, *place))
-            else:
+            if weight.dtype == torch.float32 and shard.weight.requires_grad:
+                weight.copy_(
+                    round_stochastically(weight, dtype, shard.name, shard.shape, shard.offsets)
+                )
+            elif weight.dtype == torch.float32:
                 weight.copy_(weight.to(dtype))
 
 

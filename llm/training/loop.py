@@ -87,7 +87,6 @@ class TrainingLoop:
         self.earlier_logs = len(self.state.log_history)
         self.resumed = start.manifest["progress"] if start else {}
         steps.set_token_budget(trainer.choose_token_budget(self.resumed.get("micro_batch_tokens")))
-        self.clock = time.perf_counter()
 
     def run(self, explicit_resume: bool) -> None:
         trainer, state = self.trainer, self.state
@@ -173,8 +172,6 @@ class TrainingLoop:
             updater.step(trainer.optimizer, state.global_step + 1)
             self.hooks.after_update(state.global_step + 1)
             self._call("on_optimizer_step")
-            metrics = {name: float(total) for name, total in criterion.metrics.items()}
-            trainer.meter.add_metrics(trainer.ranks.total_by_name(metrics), count)
         self._clear_gradients()
         self.learning_rate = float(trainer.optimizer.param_groups[0]["lr"])
         # A skipped step moves the schedule too, so that the rate follows from the step's number.
@@ -192,7 +189,11 @@ class TrainingLoop:
             computed_tokens=computed,
             seconds=time.perf_counter() - began,
         )
-        trainer.meter.add(tally, max(trainer.ranks.gather(peak_memory(self.args.device))))
+        memory = max(trainer.ranks.gather(peak_memory(self.args.device)))
+        metrics = {name: float(total) for name, total in criterion.metrics.items() if applied}
+        trainer.meter.add(
+            tally, memory, trainer.ranks.total_by_name(metrics), count if applied else 0
+        )
         updater.finish(state.global_step, applied)
         self._call("on_step_end")
         if trainer.control.should_epoch_stop:

@@ -33,7 +33,7 @@ from llm.data.batching.steps import EpochSteps, MicroBatcher, StepSource, Stream
 from llm.data.stream import Stream
 from llm.errors import InputError, StoppedError
 from llm.evaluation import Report
-from llm.evaluation.heldout_loss import loss_metrics, score_batches
+from llm.evaluation.heldout_loss import loss_metrics
 from llm.evaluation.inference_runner import EvaluationInterruptedError
 from llm.evaluation.replies import GENERATED_FILE
 from llm.inference.engine import NotFiniteError
@@ -415,13 +415,8 @@ class SFTTrainer(transformers.Trainer):
 
         # Progress bars read its length, and nothing else.
         self.callback_handler.eval_dataloader = range(sum(map(len, loaders.values())))
-        scores = loss_metrics(
-            self.criterion.objective,
-            {
-                name: score_batches(self.parallel, batches(s), lambda: self.stop.signal)
-                for name, s in loaders.items()
-            },
-        )
+        by_data_set = {name: batches(steps) for name, steps in loaders.items()}
+        scores = loss_metrics(self.parallel, by_data_set, lambda: self.stop.signal)
         if scores["samples"] < len(examples):
             return {}
         try:

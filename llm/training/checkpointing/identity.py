@@ -127,10 +127,6 @@ def differences(saved: Identity, now: Identity) -> dict[str, str]:
 
 
 def _settings(config: dict[Any, Any]) -> dict[str, Any]:
-    def plain(value: Any) -> Any:
-        if isinstance(value, dict):
-            return _settings(value)
-        return sorted(value) if isinstance(value, set) else value
-
-    settings = {str(key): plain(value) for key, value in config.items() if key not in _INCIDENTAL}
-    return json.loads(json.dumps(settings, default=str))
+    """A config as JSON reads it back, without the keys that do not affect the result."""
+    text = json.dumps(config, default=lambda v: sorted(v) if isinstance(v, set) else str(v))
+    return json.loads(text, object_hook=lambda d: {k: d[k] for k in d if k not in _INCIDENTAL})

@@ -1,5 +1,7 @@
 """Decides where a run starts, given the checkpoints in its output folder."""
 
+import operator
+
 from llm.arguments import TrainingArguments
 from llm.arguments.paths import resolve_path
 from llm.checkpoint.checkpoints import Checkpoint, checkpoints_in, folders_after, set_aside
@@ -26,10 +28,7 @@ def find_start(
     `explicit` is the value of `resume_from_checkpoint`. Without `reads_content`, only file sizes
     are checked and not checksums, which is quick.
     """
-
-    def is_usable(checkpoint: Checkpoint) -> bool:
-        return checkpoint.is_intact if reads_content else checkpoint.is_complete
-
+    is_usable = operator.attrgetter("is_intact" if reads_content else "is_complete")
     if folder.overwrite and not explicit:
         return None
     newest = next(filter(is_usable, reversed(checkpoints_in(folder.path))), None)
@@ -38,15 +37,13 @@ def find_start(
     is_over = earlier.finished and not folder.is_rerun if newest else folder.holds_result
     finished = is_over and earlier.job != folder.job
     if not explicit:
-        if not (newest or finished):
-            return None
-        if finished or not newest:
+        if finished:
             further = " To train it further, set resume_from_checkpoint." if newest else ""
             raise InputError(
                 f"{folder.path} holds a finished run of `sculler {folder.command}`: "
                 f"{_START_OVER}.{further}"
             )
-        return _check_identity(newest, identity, explicit=False)
+        return newest and _check_identity(newest, identity, explicit=False)
 
     if explicit == "true":
         if not newest:

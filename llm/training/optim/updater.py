@@ -91,10 +91,8 @@ class Updater:
         self.steady_steps = self.steady_steps + 1 if applied else 0
         if self.is_scaled and applied and not self.steady_steps % _GROWTH_INTERVAL:
             self.scale *= 2
-        if applied:
-            self.bad_steps = 0
-        else:
-            self.bad_steps += 1
+        self.bad_steps = 0 if applied else self.bad_steps + 1
+        if not applied:
             logger.warning(f"Step {step} was skipped: its loss or gradient is not finite.")
         if self.bad_steps >= self.args.max_nonfinite_steps:
             raise DivergedError(

@@ -43,13 +43,12 @@ class Meter:
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         vars(self).update(saved, run=Tally(**saved["run"]), since_log=Tally(**saved["since_log"]))
 
-    def add(self, step: Tally, memory: int) -> None:
+    def add(self, step: Tally, memory: int, metrics: Mapping[str, float], count: int) -> None:
+        """`metrics` are the objective's sums over `count` terms."""
         self.run.add(step)
         self.since_log.add(step)
         self.peak_memory = max(self.peak_memory, memory)
-
-    def add_metrics(self, sums: Mapping[str, float], count: int) -> None:
-        self.metrics |= {name: self.metrics.get(name, 0) + total for name, total in sums.items()}
+        self.metrics |= {name: self.metrics.get(name, 0) + total for name, total in metrics.items()}
         self.metrics_count += count
 
     def take_log(self, objective: Objective) -> dict[str, float]:
