@@ -21,7 +21,7 @@ from llm.modeling import structure
 from llm.modeling.devices import choose_device
 from llm.modeling.hub.download import fetch, hub_options
 from llm.modeling.loading import pretrained, vocabulary
-from llm.modeling.loading.quantized import check_mergeable, check_not_quantized_twice, pop_scheme
+from llm.modeling.loading.quantized import check_mergeable, pop_scheme
 from llm.modeling.loading.saved_adapter import SavedAdapter, base_name
 from llm.modeling.loading.weight_reader import WeightReader, check_complete, take_tensor
 from llm.modeling.precision import dtype_name
@@ -51,8 +51,7 @@ class Merger:
             raise InputError(f"{adapter.subject} names no base. Set model_name_or_path.")
         self.changes = adapter.changes.overridden_by(args)
         config = pretrained.load_config(args.to_model_args())
-        self.scheme = pop_scheme(config)
-        check_not_quantized_twice(self.scheme, self.changes.packing)
+        self.scheme = pop_scheme(config, self.changes.packing)
         check_mergeable(self.scheme, args.model_name_or_path)
         config.update(self.changes.config)
         auto = self.source_dtype = config.dtype or torch.float32

@@ -92,17 +92,15 @@ class GradientCheckpointing:
                 "recompute_use_reentrant is off, as it would cut the balancing loss's gradient."
             )
 
-        def inner(module: nn.Module) -> Forward:
-            return fused.get(module, module.forward)
-
         self.forwards: dict[nn.Module, Forward] = {}
         if self.granularity == "core_attn":
             self.forwards = {
-                m: functools.partial(inner(m), recompute=self.call) for m in attentions
+                m: functools.partial(fused.get(m, m.forward), recompute=self.call)
+                for m in attentions
             }
             return
         for run in self.runs if self.granularity == "full" else [[m] for m in attentions]:
-            self.forwards |= self._as_one(run, [inner(module) for module in run])
+            self.forwards |= self._as_one(run, [fused.get(m, m.forward) for m in run])
 
     def describe(self) -> dict[str, Any]:
         return {

@@ -1,5 +1,6 @@
 """`Kernel`: the interface of a fused kernel. To add one, subclass it and add it to `KERNELS`."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -15,7 +16,7 @@ Forwards = dict[nn.Module, Callable[..., Any]]
 
 
 @dataclass
-class Kernel:
+class Kernel(ABC):
     """Replaces the forward function of one kind of module, on one model. It patches no class."""
 
     # The model argument by which a user asks for it, if there is one.
@@ -26,17 +27,17 @@ class Kernel:
     # The innermost operations, already chosen for the run's device and dtype.
     ops: TorchOps
 
+    @abstractmethod
     def handles(self, module: Any) -> bool:
         """Whether the module is of the kind that this kernel is for."""
-        raise NotImplementedError
 
     def why_not(self, module: Any) -> str | None:
         """Why a module of that kind must run its own code, or None if it can be fused."""
         return "a hook has replaced its forward function" if "forward" in vars(module) else None
 
+    @abstractmethod
     def build(self, module: Any) -> Forwards:
         """The new forward functions, for the module itself or for its children."""
-        raise NotImplementedError
 
     def why_unfused(self, reasons: Mapping[Any, str | None]) -> str | None:
         """What to tell a user who set `switch`, given `why_not` of each handled module."""

@@ -96,12 +96,8 @@ class FusedLora(Kernel):
 class GatedMlp(Kernel):
     """Fuses the gate into `down_proj`, so that an MLP saves two wide tensors instead of four."""
 
-    @staticmethod
-    def has_layout(module: Any) -> bool:
-        return {name for name, _ in module.named_children()} == _GATED
-
     def handles(self, module: Any) -> bool:
-        return "gated_mlp" in self.spec.fusions and self.has_layout(module)
+        return "gated_mlp" in self.spec.fusions and module._modules.keys() == _GATED
 
     def why_not(self, module: Any) -> str | None:
         is_stock = type(module).forward.__module__.startswith("transformers.")

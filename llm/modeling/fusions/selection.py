@@ -42,7 +42,7 @@ class Fusions:
             for kind in KERNELS:
                 self._apply(kind(spec, args, ops), model.get_decoder())
         # The gated MLPs that are fused.
-        self.gated = {module for module in self.forwards if GatedMlp.has_layout(module)}
+        self.gated = {module for module in self.forwards if "down_proj" in module._modules}
 
     def _apply(self, kernel: Kernel, root: Any) -> list[str | None]:
         """Returns, for each module of the kernel's kind, why it is not fused."""

@@ -23,7 +23,6 @@ from llm.modeling.hub.errors import HubError
 LOGIN = "aistudio_token or AISTUDIO_ACCESS_TOKEN"
 _BRANCH = "master"
 _HIDDEN = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
-_DOT = "___"  # how the SDK's cache spells a dot in a name
 
 
 class Repo:
@@ -143,7 +142,7 @@ def cached_name(folder: Path) -> str | None:
     root = Path(_import_sdk().file_download.get_model_cache_root())
     if folder.resolve().parent.parent != root.resolve():
         return None
-    return "/".join(folder.resolve().parts[-2:]).replace(_DOT, ".")
+    return "/".join(folder.resolve().parts[-2:]).replace("___", ".")  # its spelling of a dot
 
 
 def _import_sdk() -> Any:

@@ -26,11 +26,6 @@ def are_allowed() -> bool:
     return os.environ.get(SWITCH, "").upper() in ("1", "ON", "TRUE", "YES")
 
 
-def loading_options() -> dict[str, bool]:
-    """The keyword arguments for a model's `from_pretrained`."""
-    return {} if are_allowed() else {"use_kernels": False}
-
-
 def use_built_in_kernels(config: Any) -> None:
     """A config can name a hub kernel, or one that transformers replaces with a hub kernel."""
     if are_allowed():

@@ -5,7 +5,7 @@ one. So we record a few values of each weight, sampled while the model loads.
 """
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -80,11 +80,6 @@ class BaseWeights:
             rows = torch.tensor([row for row in _ROWS if row < len(matrix)], device=matrix.device)
             values = matrix[rows, rows * _COLUMN_STRIDE % matrix.shape[1]].tolist()
             self._add(name, [float(f"{value:.5g}") for value in values])
-
-    def observing(self, weights: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        for name, weight in weights:
-            self.observe(name, weight)
-            yield name, weight
 
     def observe_all(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         for name, weight in weights:

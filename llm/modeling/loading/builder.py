@@ -25,7 +25,6 @@ from llm.modeling.loading import deferred, pretrained, vocabulary
 from llm.modeling.loading.base_changes import BaseChanges, scaled_rope_config
 from llm.modeling.loading.base_weights import BaseWeights
 from llm.modeling.loading.quantized import (
-    check_not_quantized_twice,
     check_trainable,
     is_trainable,
     pop_scheme,
@@ -122,8 +121,7 @@ def make_model(
     config = copy.deepcopy(config) or pretrained.load_config(args)
     saved = SavedAdapter(args.adapter_field, args) if args.adapter_field else None
     changes = (saved.changes if saved else BaseChanges()).overridden_by(args)
-    scheme = pop_scheme(config)
-    check_not_quantized_twice(scheme, changes.packing)
+    scheme = pop_scheme(config, changes.packing)
     is_quantized = bool(changes.packing or (scheme and not args.dequantize))
     if saved and is_quantized:
         saved.check_is_additive("weight_quantize_algo" if changes.packing else "a quantized base")

@@ -31,9 +31,11 @@ def from_files(
         numbers = {key: re.search(r"\.(\d+)\.$", key) for key in reader.layers}
         wanted = [key for key, n in numbers.items() if not (skips and n) or int(n[1]) in layers]
         with pretrained.explaining_load_errors("model_name_or_path", pretrained.model_name(args)):
-            for filled in reader.fill(donor, wanted):
-                weights = ((name, take_tensor(donor, name)) for name in filled)
-                yield from base.observing(weights) if args.has_adapter else weights
+            for name in itertools.chain.from_iterable(reader.fill(donor, wanted)):
+                weight = take_tensor(donor, name)
+                if args.has_adapter:
+                    base.observe(name, weight)
+                yield name, weight
 
     return weight_source
 

@@ -106,8 +106,7 @@ def build_random(
 
 
 def load_float(args: ModelArgument, config: Any, dtype: torch.dtype, device: torch.device) -> Any:
-    name = model_name(args)
-    with explaining_load_errors("model_name_or_path", name):
+    with explaining_load_errors("model_name_or_path", name := model_name(args)):
         model, report = AutoModelForCausalLM.from_pretrained(
             fetch(name, args),
             config=config,
@@ -115,7 +114,7 @@ def load_float(args: ModelArgument, config: Any, dtype: torch.dtype, device: tor
             device_map=None if device.type == "cpu" else {"": device},
             weights_only=True,
             output_loading_info=True,
-            **hub_kernels.loading_options(),
+            **({} if hub_kernels.are_allowed() else {"use_kernels": False}),
             **_options(args),
         )
     check_complete(name, sorted(report["missing_keys"]))
@@ -180,13 +179,14 @@ def build_deferred(args: ModelArgument, config: Any, dtype: torch.dtype, is_rand
 
 
 def _finished(model: Any, args: ModelArgument, device: torch.device) -> Any:
-    name = model_name(args)
     model.generation_config = (
         read_generation_config("model_name_or_path", args) or model.generation_config
     )
     missing = {key for key, tensor in model.state_dict().items() if tensor.is_meta}
     model.tie_weights(missing_keys=missing, recompute_mapping=False)
-    check_complete(name, [key for key, tensor in model.state_dict().items() if tensor.is_meta])
+    check_complete(
+        model_name(args), [key for key, tensor in model.state_dict().items() if tensor.is_meta]
+    )
     return model.to(device).eval()
 
 

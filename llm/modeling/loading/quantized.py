@@ -26,9 +26,13 @@ def scheme_of(config: Any) -> Scheme | None:
     return formats.parse(written) if written else None
 
 
-def pop_scheme(config: Any) -> Scheme | None:
-    """Removes the scheme from the config, or transformers and PEFT would use their own layers."""
-    scheme = scheme_of(config)
+def pop_scheme(config: Any, packing: BaseQuantization | None = None) -> Scheme | None:
+    """Removes the scheme from the config, or transformers and PEFT would use their own layers.
+
+    `packing` is what QLoRA would do to the model. That is refused if it is quantized already.
+    """
+    if (scheme := scheme_of(config)) and packing:
+        raise InputError("The model is quantized already. Set weight_quantize_algo to none.")
     vars(config).pop("quantization_config", None)
     return scheme
 
@@ -45,11 +49,6 @@ def check_trainable(scheme: Scheme | None, args: ModelArgument) -> None:
             f"{args.model_name_or_path} is quantized, so only an adapter can be trained on it. "
             f"Set lora, or {way_out}."
         )
-
-
-def check_not_quantized_twice(scheme: Scheme | None, packing: BaseQuantization | None) -> None:
-    if scheme and packing:
-        raise InputError("The model is quantized already. Set weight_quantize_algo to none.")
 
 
 def check_mergeable(scheme: Scheme | None, name: str) -> None:

@@ -27,8 +27,7 @@ def add_tokens(tokenizer: Any, args: ModelArgument) -> None:
             "`sculler merge`, and tune the merged model."
         )
     for tokens, special in ((args.new_tokens, False), (args.new_special_tokens, True)):
-        if added := [token for token in tokens or () if token in new]:
-            tokenizer.add_tokens(added, special_tokens=special)
+        tokenizer.add_tokens([t for t in tokens or () if t in new], special_tokens=special)
     byte_level.fix_decoder(tokenizer)
 
 

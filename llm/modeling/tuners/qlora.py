@@ -44,6 +44,9 @@ class BaseQuantization:
 class QuantizedLinear(nn.Linear):
     """To PEFT it is an ordinary linear layer, whose `weight` cannot be set."""
 
+    levels: Tensor
+    scales: Tensor
+
     def __init__(self, shape: Sequence[int], bias: Any, dtype: torch.dtype) -> None:
         nn.Module.__init__(self)
         (self.out_features, self.in_features), self.dtype = shape, dtype
@@ -67,8 +70,6 @@ class QuantizedLinear(nn.Linear):
 class GridLinear(QuantizedLinear):
     """A layer of a quantized file. Levels and zeros are signed, and 4-bit levels two to a byte."""
 
-    levels: Tensor
-    scales: Tensor
     zeros: Tensor
 
     def __init__(self, weight: QuantizedWeight, grid: Grid, bias: Any, dtype: torch.dtype) -> None:
@@ -90,20 +91,17 @@ class GridLinear(QuantizedLinear):
 class _PerChannel(QuantizedLinear):
     """8-bit or 4-bit integers, with one step size for each output."""
 
-    levels: Tensor
-    steps: Tensor
-
     def __init__(
         self, weight: Tensor, bias: Any, how: BaseQuantization, dtype: torch.dtype
     ) -> None:
         super().__init__(weight.shape, bias, dtype)
         self.bits = int(how.weight_quantize_algo[-1])
         levels, steps = round_rows(weight, self.bits)
-        self.hold({"levels": pack_nibbles(levels) if self.bits == 4 else levels, "steps": steps})
+        self.hold({"levels": pack_nibbles(levels) if self.bits == 4 else levels, "scales": steps})
 
     def unpack(self, dtype: torch.dtype) -> Tensor:
         levels = unpack_nibbles(self.levels, self.in_features) if self.bits == 4 else self.levels
-        return levels.float().mul_(self.steps).to(dtype)
+        return levels.float().mul_(self.scales).to(dtype)
 
 
 class _Blockwise(QuantizedLinear):
@@ -113,8 +111,6 @@ class _Blockwise(QuantizedLinear):
     block spans two rows.
     """
 
-    levels: Tensor
-    scales: Tensor
     scales_of_scales: Tensor
     offset: Tensor
 
