@@ -164,7 +164,7 @@ def test_pretraining_goes_on_from_its_weights_on_a_corrected_corpus_on_request(s
     assert "corrected data" in record(name)["fallbacks"][-1] and losses(name)[:2] == first_steps
     assert len(losses(name)) == 4 and logits(name) == close_to(EXPECTED[name]["logits"])
     tokens.tofile(file)  # the newest checkpoint is now this version's, so a change is the user's
-    assert "Undo that" in sculler(again(name) + " --resume_from_checkpoint true", status=2)
+    assert "Undo the change" in sculler(again(name) + " --resume_from_checkpoint true", status=2)
 
 
 @pytest.mark.parametrize("name", ["adapter", "adapter_changed_base"])

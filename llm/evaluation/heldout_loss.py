@@ -48,7 +48,7 @@ def loss_metrics(
     is_stopped: Callable[[], Any],
 ) -> dict[str, float]:
     """The scores of all data sets together and, if there are several, of each."""
-    objective, start = parallel.criterion.objective, time.perf_counter()
+    criterion, start = parallel.criterion, time.perf_counter()
     whole, of_each = LossTotals(Counter(), Counter()), {}
     for name, batches in by_data_set.items():
         sums, sizes = score_batches(parallel, batches, is_stopped)
@@ -56,11 +56,11 @@ def loss_metrics(
         whole.sizes.update(sizes)
         of_each |= {
             f"{name}_{key}": value
-            for key, value in objective.summarize(sums, sizes["terms"]).items()
+            for key, value in criterion.summarize(sums, sizes["terms"]).items()
         }
     seconds = time.perf_counter() - start
     return {
-        **objective.summarize(whole.sums, whole.sizes["terms"]),
+        **criterion.summarize(whole.sums, whole.sizes["terms"]),
         "samples": whole.sizes["examples"],
         "runtime": seconds,
         "tokens_per_second": whole.sizes["tokens"] / seconds,

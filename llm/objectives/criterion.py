@@ -2,7 +2,7 @@
 
 import pkgutil
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -22,6 +22,8 @@ class Criterion:
         self.objective: Objective = pkgutil.resolve_name(STAGES[args.stage].objective)(args)
         # The objective's metrics, summed over the calls of `loss` since the loop last cleared them.
         self.metrics: Counter[str] = Counter()
+        # Those that have been logged so far, which the console prints.
+        self.metric_names: set[str] = set()
 
     def loss(self, batch: Batch, gradient_scale: float = 1.0) -> Tensor:
         """The summed training loss. An MoE's balancing loss counts once for each of its terms."""
@@ -39,6 +41,10 @@ class Criterion:
         """The sums of the loss and of the metrics, on held-out data."""
         loss, metrics = self.apply(self.objective.evaluate, batch)
         return {name: value.item() for name, value in ({"loss": loss} | metrics).items()}
+
+    def summarize(self, sums: Mapping[str, float], count: float) -> dict[str, float]:
+        self.metric_names.update(figures := self.objective.summarize(sums, count))
+        return figures
 
     def apply(
         self, function: Callable[[Outputs, Batch], Any], batch: Batch, gradient_scale: float = 1.0

@@ -279,9 +279,7 @@ class TrainingLoop:
                 "grad_norm": trainer.updater.gradient_norm,
                 "learning_rate": self.learning_rate,
             }
-            trainer.log(
-                trainer.meter.take_log(self.parallel.criterion.objective) | rates | self.hooks.log()
-            )
+            trainer.log(trainer.meter.take_log(self.parallel.criterion) | rates | self.hooks.log())
         # An evaluation that a signal cuts short gives no scores, and runs again on resuming.
         if trainer.control.should_evaluate and (scores := trainer.evaluate()):
             self._track_best(scores)

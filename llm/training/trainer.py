@@ -159,7 +159,6 @@ class SFTTrainer(transformers.Trainer):
             optimizers=optimizers,
         )
         model.config.use_cache = use_cache  # transformers turns it off, and that would be saved
-        self._set_up_callbacks()
 
         precision = choose_precision(args, device)
         self.ranks = Ranks(args.parallel_dims)
@@ -175,6 +174,7 @@ class SFTTrainer(transformers.Trainer):
         self.generation_evaluator = GenerationEvaluator(
             self, gen_args or GenerateArgument(seed=args.seed)
         )
+        self._set_up_callbacks()
         self._built_with = dict(vars(self.args))
         warn_at_startup(self)
 
@@ -450,7 +450,7 @@ class SFTTrainer(transformers.Trainer):
     def _set_up_callbacks(self) -> None:
         self.pop_callback(DEFAULT_PROGRESS_CALLBACK)
         self.pop_callback(transformers.PrinterCallback)
-        self.add_callback(ProgressCallback())
+        self.add_callback(ProgressCallback(self.criterion.metric_names))
         for callback in self.callback_handler.callbacks:
             if isinstance(callback, TensorBoardCallback):
                 folder = self.settings.logging_dir

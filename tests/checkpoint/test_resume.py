@@ -13,7 +13,7 @@ from safetensors.torch import load, load_file
 
 from llm import atomic
 from llm.checkpoint.checkpoints import Checkpoint
-from llm.modeling.runner import Runner
+from llm.objectives.criterion import Criterion
 from llm.outputs import inventory
 from llm.training import SFTTrainer
 from llm.training.records.progress import ProgressCallback
@@ -342,9 +342,9 @@ def test_a_full_disk_is_a_short_error_and_loses_nothing(job, monkeypatch):
 
 def poison(monkeypatch, calls):
     """Makes the loss of these micro-batches NaN."""
-    real, count = Runner.loss, iter(range(1000))
+    real, count = Criterion.loss, iter(range(1000))
     monkeypatch.setattr(
-        Runner, "loss", lambda *args: real(*args) * (torch.nan if next(count) in calls else 1)
+        Criterion, "loss", lambda *args: real(*args) * (torch.nan if next(count) in calls else 1)
     )
 
 

@@ -24,11 +24,11 @@ class Focal(Objective):
     def loss(self, outputs, batch):
         logprobs = outputs.token_logprobs()
         penalty = outputs.chunked(lambda logits: logits.logsumexp(-1) ** 2).sum()
-        return -((1 - logprobs.exp()) ** 2 * logprobs).sum() + 0.1 * penalty, {"penalty": penalty}
+        return -((1 - logprobs.exp()) ** 2 * logprobs).sum() + 0.1 * penalty, {"z_loss": penalty}
 
 
 @pytest.mark.parametrize("keys", [{}, {"fast_path": False}, {"lora": True}], ids=str)
-def test_a_new_objective_equals_its_formula_on_the_stock_model(keys, tmp_path, monkeypatch):
+def test_a_new_objective_equals_its_formula_on_the_stock_model(keys, tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(STAGES, "sft", Stage(f"{__name__}:Focal"))
     monkeypatch.setattr(lm_head, "CPU_CHUNK", 7 * tiny.VOCABULARY)
     rows, model = tiny.token_rows(), tiny.model()
@@ -46,7 +46,8 @@ def test_a_new_objective_equals_its_formula_on_the_stock_model(keys, tmp_path, m
     fast = keys.get("fast_path", True)
     trainer = one_step_trainer(model, rows, tmp_path, logging_steps=1, fast_path=fast, **batching)
     assert_same_step(run_step(trainer), expected)
-    assert trainer.state.log_history[0]["penalty"] == pytest.approx(penalty.item(), rel=1e-5)
+    assert trainer.state.log_history[0]["z_loss"] == pytest.approx(penalty.item(), rel=1e-5)
     scores = trainer.evaluate(rows)
     assert scores["eval_loss"] == pytest.approx(loss.item(), rel=1e-5)
-    assert scores["eval_penalty"] == pytest.approx(penalty.item(), rel=1e-5)
+    assert scores["eval_z_loss"] == pytest.approx(penalty.item(), rel=1e-5)
+    assert capsys.readouterr().out.count(f"  z_loss {penalty.item():.4g}  ") == 2

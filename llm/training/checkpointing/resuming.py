@@ -101,7 +101,9 @@ def _check_identity(start: Checkpoint, identity: Identity, explicit: bool) -> Ch
         text for name, text in changes.items() if not explicit or name not in CHANGEABLE_KEYS
     ]:
         way_out = (
-            "Undo that" if changes.keys() - CHANGEABLE_KEYS else "Set resume_from_checkpoint to it"
+            "Undo the change"
+            if changes.keys() - CHANGEABLE_KEYS
+            else "Set resume_from_checkpoint to it"
         )
         more = f"; and {len(refused) - 5} more" if refused[5:] else ""
         raise InputError(

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from llm.objectives import Objective
+from llm.objectives.criterion import Criterion
 
 
 @dataclass
@@ -51,9 +51,9 @@ class Meter:
         self.metrics |= {name: self.metrics.get(name, 0) + total for name, total in metrics.items()}
         self.metrics_count += count
 
-    def take_log(self, objective: Objective) -> dict[str, float]:
+    def take_log(self, criterion: Criterion) -> dict[str, float]:
         """The figures of the steps since the last call."""
-        window, metrics = self.since_log, objective.summarize(self.metrics, self.metrics_count)
+        window, metrics = self.since_log, criterion.summarize(self.metrics, self.metrics_count)
         self.since_log, self.metrics, self.metrics_count = Tally(), {}, 0
         return {
             "loss": window.mean_loss,

@@ -1,5 +1,6 @@
 """The progress bar, and one line for each log."""
 
+from collections.abc import Collection
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -27,7 +28,9 @@ _FORMATS = {
 
 
 class ProgressCallback(TrainerCallback):
-    def __init__(self) -> None:
+    def __init__(self, metric_names: Collection[str] = ()) -> None:
+        """`metric_names` are the objective's. The collection may still grow."""
+        self.metric_names = metric_names
         self.bar: Any = None
         self.scoring: Any = None
 
@@ -59,8 +62,17 @@ class ProgressCallback(TrainerCallback):
         prefix = next((key.removesuffix("loss") for key in logs if key.endswith("loss")), "")
         prefix = prefix or ("eval_" if any(key.startswith("eval_") for key in logs) else "")
         values = {key.removeprefix(prefix): value for key, value in logs.items()}
+        own = {
+            name: value
+            for name, value in values.items()
+            if name in self.metric_names and name not in _FORMATS
+        }
         shown = [form.format(values[key]) for key, form in _FORMATS.items() if key in values]
-        names = [key.removesuffix("_loss") for key in values if key.endswith("_loss")]
+        shown[1:1] = [f"{name} {value:.4g}" for name, value in own.items()]
+        # Any other loss is that of one data set among several.
+        names = [
+            key.removesuffix("_loss") for key in values if key.endswith("_loss") and key not in own
+        ]
         shown += [f"{name}: loss {values[f'{name}_loss']:.4f}" for name in names]
         label = prefix.rstrip("_") or f"step {state.global_step}/{state.max_steps}"
         tqdm.write(f"{label}: {'  '.join(shown) or logs}")
