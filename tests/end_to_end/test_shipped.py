@@ -38,7 +38,7 @@ def distinct_configs(verb):
 @pytest.mark.parametrize("config", distinct_configs("finetune"))
 def test_every_config_runs_from_any_folder(config, model_dir, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    flags = [f"--model_name_or_path={model_dir}", "--num_train_epochs=0.5", "--eval_on_start"]
+    flags = [f"--model_name_or_path={model_dir}", "--max_steps=3", "--eval_on_start"]
     flags += ["--galore_rank=8"] * ("galore" in config)
     assert cli.main(["finetune", config, *flags]) == 0
     (file,) = tmp_path.glob("checkpoints/*/run.json")
