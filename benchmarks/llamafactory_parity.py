@@ -67,6 +67,7 @@ def prepare(folder: Path) -> None:
 
     common = {
         "stage": "sft",
+        "finetuning_type": "lora",
         "do_train": True,
         "max_steps": 1,
         "use_cpu": True,
@@ -87,32 +88,42 @@ def prepare(folder: Path) -> None:
         (folder / f"{case}.yaml").write_text(yaml.safe_dump(common | adapter | keys))
 
 
-def run_peer(folder: Path) -> None:
+def peer_results(keys: dict[str, Any], trains: bool) -> dict[str, Any]:
+    """LLaMA-Factory's rows for a config, and with `trains` its loss."""
     # It imports torchaudio, which text never needs, and whose build may not suit this torch.
     import transformers  # noqa: F401
-    import yaml
 
     if "torchaudio" not in sys.modules:
         sys.modules["torchaudio"] = stand_in = types.ModuleType("torchaudio")
         stand_in.__spec__ = importlib.machinery.ModuleSpec("torchaudio", None)
     from llamafactory.data import get_dataset, get_template_and_fix_tokenizer
-    from llamafactory.hparams import get_train_args, parser
+    from llamafactory.hparams import get_train_args
     from llamafactory.model import load_tokenizer
     from llamafactory.train.tuner import run_exp
 
-    fields = [field for cls in parser._TRAIN_ARGS for field in dataclasses.fields(cls)]
-    found: dict[str, Any] = {"keys": [field.name for field in fields if field.init]}
+    model_args, data_args, args, *_ = get_train_args(dict(keys))
+    loaded = load_tokenizer(model_args)
+    template = get_template_and_fix_tokenizer(loaded["tokenizer"], data_args)
+    data = get_dataset(template, model_args, data_args, args, "sft", **loaded)["train_dataset"]
+    found = {"rows": [{key: row[key] for key in ("input_ids", "labels")} for row in data]}
+    if trains:
+        run_exp(keys)
+        results = Path(keys["output_dir"], "train_results.json")
+        found["loss"] = json.loads(results.read_text())["train_loss"]
+    return found
+
+
+def run_peer(folder: Path) -> None:
+    import yaml
+
+    found: dict[str, Any] = {}
     for case in TOKENIZED | TRAINED:
         keys = yaml.safe_load((folder / f"{case}.yaml").read_text())
-        model_args, data_args, args, *_ = get_train_args(dict(keys))
-        loaded = load_tokenizer(model_args)
-        template = get_template_and_fix_tokenizer(loaded["tokenizer"], data_args)
-        data = get_dataset(template, model_args, data_args, args, "sft", **loaded)["train_dataset"]
-        found[case] = {"rows": [{k: row[k] for k in ("input_ids", "labels")} for row in data]}
-        if case in TRAINED:
-            run_exp(keys)
-            results = json.loads((folder / "out/train_results.json").read_text())
-            found[case]["loss"] = results["train_loss"]
+        found[case] = peer_results(keys, trains=case in TRAINED)
+    from llamafactory.hparams import parser
+
+    fields = [field for cls in parser._TRAIN_ARGS for field in dataclasses.fields(cls)]
+    found["keys"] = [field.name for field in fields if field.init]
     (folder / "peer.json").write_text(json.dumps(found))
 
 

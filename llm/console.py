@@ -8,10 +8,11 @@ import platform
 import sys
 from collections.abc import Callable, Sequence
 
-from llm.arguments.commands.reference import help_text, usage
+from llm.arguments.commands.reference import usage
 from llm.arguments.commands.table import COMMANDS
 from llm.arguments.launch import is_first_process
 from llm.arguments.parsing.credentials import split_token_flags
+from llm.arguments.parsing.help_text import help_text
 from llm.display import sanitized
 from llm.errors import ScullerError, first_line
 

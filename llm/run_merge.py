@@ -64,7 +64,8 @@ def merge(args: MergeArgument, output: Output) -> None:
         }
         (staged / record.NAME).write_text(record.to_json(content), "utf-8")
     base = f"the base as {packing.weight_quantize_algo} rounds it" if packing else "the base"
-    logger.info(f"Merged into {base}. The model is in {output.path}.")
+    done = f"Merged into {base}" if args.lora_path else "There is no lora_path to merge"
+    logger.info(f"{done}. The model is in {output.path}.")
     upload(output, args)
 
 

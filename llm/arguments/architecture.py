@@ -19,6 +19,7 @@ _ONLY_LLAMA = (
     "rotary_base",
     "hidden_dim_multiplier",
     "multiple_of",
+    "num_experts",
 )
 
 
@@ -64,6 +65,13 @@ class ArchitectureArgument(Arguments):
         at_least=1,
         at_most=limits.MAX_WIDTH,
     )
+    num_experts: int | None = option(
+        None,
+        "Make each MLP a mixture of this many experts, as in Mixtral.",
+        at_least=2,
+        at_most=2**12,
+    )
+    moe_router_topk: int = option(2, "The number of experts that each token uses.", at_least=1)
     swiglu: bool = option(
         True, "Use a gated MLP (SwiGLU), as Llama does. If false, the MLP uses GELU, as in GPT-2."
     )
@@ -158,6 +166,10 @@ class ArchitectureArgument(Arguments):
                 yield "A GPT-2-like model has biases. Set add_bias_linear."
         elif self.hidden_dropout:
             yield "A Llama-like model has no hidden dropout. Set hidden_dropout to 0."
+        if self.num_experts and (self.add_bias_linear or self.add_qkv_bias):
+            yield "A Mixtral-like model has no biases. Turn add_bias_linear and add_qkv_bias off."
+        if self.moe_router_topk > (self.num_experts or self.moe_router_topk):
+            yield f"moe_router_topk must be at most num_experts, which is {self.num_experts}."
         if width % heads or (not self.is_gpt2 and (self.kv_channels or width // heads) % 2):
             yield f"hidden_size = {width}: must give each of {heads} heads an even size."
         if heads % (self.num_query_groups or 1):
@@ -169,3 +181,5 @@ class ArchitectureArgument(Arguments):
         for name in ("hidden_dim_multiplier", "multiple_of"):
             if self.ffn_hidden_size and self.is_non_default(name):
                 yield name, "ffn_hidden_size is set"
+        if self.is_non_default("moe_router_topk") and not self.num_experts:
+            yield "moe_router_topk", "num_experts is not set"

@@ -1,8 +1,34 @@
 """Each step's batch size and first sample, with Megatron's batch size ramp-up."""
 
 import bisect
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Self
+
+from llm.arguments.limits import MAX_BATCH, LimitError
 
 MAX_RAMP_STEPS = 10**6
+_COUNT = r"(\d{1,15}(?:\.\d{1,15})?)([KMBT]?)"
+
+
+def read_batch_schedule(text: str) -> list[tuple[int, int]]:
+    """Reads Megatron's `0:16 2.4B:320` into (tokens so far, batch size) pairs."""
+    pairs = []
+    for entry in text.upper().replace(",", " ").split():
+        if not (found := re.fullmatch(f"{_COUNT}:{_COUNT}", entry)):
+            raise LimitError("must be pairs of TOKENS:BATCH_SIZE, such as 0:16 2.4B:320")
+        tokens, size = (
+            int(float(number) * 1000 ** " KMBT".index(unit or " "))
+            for number, unit in (found.group(1, 2), found.group(3, 4))
+        )
+        pairs.append((tokens, size))
+    starts = [tokens for tokens, _ in pairs]
+    if starts[:1] != [0] or starts != sorted(set(starts)):
+        raise LimitError("must start at 0 tokens, and go on with rising numbers of tokens")
+    if not all(1 <= size <= MAX_BATCH for _, size in pairs):
+        raise LimitError(f"must have batch sizes from 1 to {MAX_BATCH:,}")
+    return pairs
 
 
 class BatchRampup:
@@ -17,6 +43,15 @@ class BatchRampup:
             if self.steps > MAX_RAMP_STEPS:  # enough for the arguments' check to refuse it
                 break
             self._starts.append(consumed + start + consumed * rises // samples * step)
+
+    @classmethod
+    def stepwise(cls, schedule: Sequence[tuple[int, int]]) -> Self:
+        """From (samples so far, batch size) pairs. Each size holds until the next pair."""
+        self = cls(schedule[-1][1])
+        for (_, size), (end, _) in itertools.pairwise(schedule):
+            while self._starts[-1] < end and self.steps <= MAX_RAMP_STEPS:
+                self._starts.append(self._starts[-1] + size)
+        return self
 
     @property
     def steps(self) -> int:

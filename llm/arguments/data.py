@@ -8,6 +8,7 @@ from typing import Any
 
 from llm.arguments.base import Arguments, UnusedReasons, option
 from llm.arguments.parsing import values
+from llm.arguments.parsing.values import JsonObject
 from llm.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -34,7 +35,8 @@ class DataArgument(Arguments):
     )
     dataset: list[str] | None = option(
         None,
-        "One or more datasets to train on: paths, hub names, or names from `dataset_info.json`.",
+        "One or more datasets to train on: paths, hub names, or names from `dataset_info.json`. "
+        "`NAME#500` draws 500 rows of one.",
     )
     eval_dataset: list[str] | None = option(
         None, "One or more datasets to evaluate on, named as in `dataset`."
@@ -42,7 +44,7 @@ class DataArgument(Arguments):
     dataset_dir: str = option(
         "data", "The folder that holds a `dataset_info.json` in LLaMA-Factory's format."
     )
-    columns: dict[str, Any] | None = option(
+    columns: JsonObject | None = option(
         None,
         'Maps the parts of a row to your own column names, such as `{"prompt": "q", "response": '
         '"a"}`.',
@@ -221,7 +223,7 @@ class DataArgument(Arguments):
         reasons.unless(ratio, "train_dataset_mix_ratio is 0", "train_dataset_mix_ds")
         reasons.unless(self.long_rows == "truncate", "long_rows is not truncate", "src_length")
         reasons.unless(not self.chat_template, "chat_template is set", "base_template")
-        reasons.unless("dev" in splits, "do_eval is off", "eval_dataset")
+        reasons.unless({"dev", "test"} & set(splits), "do_eval is off", "eval_dataset")
         generating = ("eval_with_do_generation", "save_generation_output")
         reasons.unless({"dev", "test"} & set(splits), "do_eval and do_predict are off", *generating)
         reasons.unless(self.eval_with_do_generation, f"{generating[0]} is off", generating[1])

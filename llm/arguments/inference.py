@@ -11,6 +11,7 @@ from llm.arguments.data import DataArgument
 from llm.arguments.hub import HubArgument
 from llm.arguments.launch import LaunchArgument, world_size
 from llm.arguments.model import ModelArgument
+from llm.arguments.parsing.values import JsonObject
 from llm.arguments.paths import missing_folders
 from llm.arguments.training import TrainingArguments
 
@@ -77,7 +78,7 @@ class InferenceArgument(Arguments):
         "unset, `auto` when the model does not fit on one.",
         ("auto", "balanced", "balanced_low_0", "sequential"),
     )
-    max_memory: dict[str, Any] | None = option(
+    max_memory: JsonObject | None = option(
         None,
         'The memory that weights may use on each device, such as `{"0": "20GiB", "cpu": "60GiB"}`.',
     )

@@ -11,6 +11,9 @@ BLOCKWISE = ("nf4", "fp4")
 WEIGHT_QUANTIZE_ALGOS = (*BLOCKWISE, "weight_only_int8", "weight_only_int4", "none")
 _BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 
+# PEFT's adapters that, like LoRA, change linear layers and can be merged into them.
+PEFT_METHODS = ("oft", "boft", "vera", "loha", "lokr", "fourierft", "miss")
+
 _VARIANTS = ("rslora", "use_dora", "pissa", "adalora")
 _LORA_SHAPE = ("lora_rank", "lora_alpha", "lora_dropout", "lora_target", *_VARIANTS)
 _ADALORA = (
@@ -24,7 +27,7 @@ _VOCABULARY = ("new_special_tokens", "new_tokens", "resize_vocab")
 
 # A switch, the fields that turn it on, and whether setting it to false with them is an error.
 _IMPLIED = (
-    ("lora", ("lora_path", "adalora", "longlora"), True),
+    ("lora", ("lora_path", "adalora", "longlora", "peft_method"), True),
     ("lora", (*_VARIANTS, "lora_plus_scale"), False),
     ("prefix_tuning", ("prefix_path",), True),
     ("resize_vocab", ("new_special_tokens", "new_tokens"), True),
@@ -49,6 +52,11 @@ _CONFLICTS = (
         "adalora",
         ("use_dora", "pissa", "rslora"),
         "AdaLoRA has its own factors, initialization and scale",
+    ),
+    (
+        "peft_method",
+        (*_VARIANTS, "longlora", *_VOCABULARY),
+        "that is built for LoRA, and additional_target trains any module in full",
     ),
     ("adalora", ("lora_path",), "a saved adapter's ranks are fixed"),
 )
@@ -131,6 +139,9 @@ def conflicts(args: Any, training: Any) -> Iterator[str]:
 
 def unused(args: Any) -> Iterator[tuple[str, str]]:
     reasons = UnusedReasons()
+    reasons.unless(args.peft_method, "peft_method is not set", "peft_kwargs")
+    lora_only = ("lora_rank", "lora_alpha", "lora_dropout", "lora_plus_scale", "use_quick_lora")
+    reasons.unless(not args.peft_method, "peft_method takes peft_kwargs instead", *lora_only)
     reasons.unless(args.pissa, "pissa is off", "pissa_iter")
     reasons.unless(args.adalora, "adalora is off", *_ADALORA)
     reasons.unless(args.neftune, "neftune is off", "neftune_noise_alpha")
@@ -147,7 +158,7 @@ def unused(args: Any) -> Iterator[tuple[str, str]]:
     reasons.unless(args.adapter_field, "there is no lora_path or prefix_path", "allow_other_base")
     reasons.unless(args.prefix_tuning, "prefix_tuning is off", "num_prefix_tokens")
     own = (*_LORA_SHAPE, "pissa_iter", "additional_target", "freeze_trainable_layers", *_VOCABULARY)
-    reasons.unless(not args.lora_path, "the adapter in lora_path has its own", *own)
+    reasons.unless(not args.lora_path, "the adapter in lora_path has its own", *own, "peft_kwargs")
     reasons.unless(args.lora, "lora is off", *_LORA_SHAPE, "lora_plus_scale", "use_quick_lora")
     for name, reason in reasons.items():
         if args.is_set(name) and getattr(args, name) is not False:

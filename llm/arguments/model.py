@@ -7,6 +7,7 @@ from llm.arguments import limits, methods
 from llm.arguments.base import option
 from llm.arguments.hub import HubArgument
 from llm.arguments.parsing import values
+from llm.arguments.parsing.values import JsonObject
 
 
 @dataclass(kw_only=True)
@@ -38,6 +39,14 @@ class ModelArgument(HubArgument):
         "is kept.",
         at_least=0,
         below=1,
+    )
+
+    router_aux_loss_coef: float | None = option(
+        None,
+        "For an MoE model, add its load balancing loss with this weight. 0 turns it off. If unset, "
+        "the model's config decides.",
+        at_least=0,
+        at_most=limits.MAX_FACTOR,
     )
 
     lora: bool = option(
@@ -121,6 +130,14 @@ class ModelArgument(HubArgument):
         "The weight of the penalty that keeps AdaLoRA's factors orthogonal.",
         at_least=0,
         at_most=limits.MAX_FACTOR,
+    )
+    peft_method: str | None = option(
+        None,
+        "Train another of PEFT's adapters in place of LoRA, on the modules in `lora_target`.",
+        methods.PEFT_METHODS,
+    )
+    peft_kwargs: JsonObject | None = option(
+        None, 'The arguments of that method\'s config in PEFT, such as `{"oft_block_size": 32}`.'
     )
     longlora: bool = option(
         False,

@@ -12,7 +12,9 @@ _NEEDS_WEIGHTS = "it is initialized from the whole weights"
 _NEEDS_MATRICES = "it works on whole matrices"
 # The fields that need the whole model on each rank, and why.
 _NEED_WHOLE_MODEL = {
-    **dict.fromkeys(("use_dora", "adalora", "weight_quantize_algo"), _NEEDS_MATRICES),
+    **dict.fromkeys(
+        ("use_dora", "adalora", "peft_method", "weight_quantize_algo"), _NEEDS_MATRICES
+    ),
     **dict.fromkeys(("pissa", "prefix_tuning", "longlora"), _NEEDS_WEIGHTS),
     **dict.fromkeys(("llamapro_num_new_blocks", "resize_vocab"), _NEEDS_WEIGHTS),
 }
@@ -110,6 +112,8 @@ def parallel_faults(args: Any) -> Iterator[str]:
         yield dims.refusal("use_galore", _NEEDS_MATRICES)
     if args.optim not in _ELEMENTWISE_OPTIMIZERS:
         yield dims.refusal(f"optim = {args.optim}", "only AdamW and SGD work on parts of a weight")
+    if args.token_weighting == "eaft" and dims.tensor > 1:
+        yield "eaft needs the whole vocabulary's logits. Remove tensor_parallel_degree."
     if args.eval_tasks:
         yield dims.refusal("eval_tasks", GENERATION_NEEDS_WHOLE_MODEL)
     if not args.fast_path and dims.tensor * dims.pipeline > 1:

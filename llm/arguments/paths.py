@@ -52,6 +52,12 @@ def looks_like_hub(name: str) -> bool:
     return bool(is_pair and not is_file and not resolve_path(name).parent.is_dir())
 
 
+def split_sample_count(name: str) -> tuple[str, int | None]:
+    """Reads ms-swift's `NAME#500`, which draws 500 rows of a dataset for each epoch."""
+    found = re.fullmatch(r"(.+)#([1-9]\d{0,14})", name)
+    return (found[1], int(found[2])) if found and not resolve_path(name).exists() else (name, None)
+
+
 def data_fault(name: str) -> str | None:
     """Why a dataset cannot be found, if that is known without using the network."""
     path = resolve_path(name)

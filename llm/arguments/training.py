@@ -4,14 +4,14 @@ import importlib.util
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
-from typing import Any
 
 from llm.arguments import limits
 from llm.arguments.base import UnusedReasons, option
 from llm.arguments.launch import LaunchArgument
-from llm.arguments.methods import bitsandbytes_fault
+from llm.arguments.optimizers import MATRIX_OPTIMIZERS, OPTIMIZERS, optimizer_faults
 from llm.arguments.parallel_dims import ParallelDims, parallel_faults, unused_parallel_keys
 from llm.arguments.parsing import values
+from llm.arguments.parsing.values import JsonObject
 from llm.arguments.stages import STAGES
 from llm.arguments.tasks import TASK_SCORES, TaskArgument
 
@@ -28,10 +28,6 @@ _SCHEDULES = (
     "constant_with_warmup",
     "inverse_sqrt",
     "warmup_stable_decay",
-)
-_BNB_OPTIMIZERS = (
-    *("adamw_8bit", "adamw_bnb_8bit", "paged_adamw_8bit", "paged_adamw_32bit"),
-    *("lion_8bit", "paged_lion_8bit"),
 )
 GALORE_FIELDS = (
     *("galore_rank", "galore_target", "galore_with_embedding"),
@@ -139,7 +135,7 @@ class TrainingArguments(LaunchArgument):
 
     learning_rate: float = option(5e-5, "The peak learning rate.", at_least=0)
     lr_scheduler_type: str = option("linear", "The learning rate schedule.", _SCHEDULES)
-    lr_scheduler_kwargs: dict[str, Any] | None = option(
+    lr_scheduler_kwargs: JsonObject | None = option(
         None, 'Extra arguments for transformers\' scheduler, such as `{"min_lr": 1e-6}`.'
     )
     warmup_steps: int = option(
@@ -154,7 +150,15 @@ class TrainingArguments(LaunchArgument):
     optim: str | None = option(
         None,
         "The optimizer. If unset, AdamW, fused if the device supports it.",
-        ("adamw_torch", "adamw_torch_fused", "adafactor", "sgd", *_BNB_OPTIMIZERS),
+        tuple(OPTIMIZERS),
+    )
+    optim_args: str | None = option(
+        None, "Further settings of the optimizer, such as `momentum=0.9,nesterov=true` for `sgd`."
+    )
+    optim_target_modules: list[str] | None = option(
+        None,
+        "The modules that `muon` or `apollo_adamw` updates, such as `mlp`. The others get AdamW. "
+        "If unset or `all`, all except the embeddings and the output head.",
     )
     weight_decay: float = option(
         0.0,
@@ -173,6 +177,14 @@ class TrainingArguments(LaunchArgument):
         "Stop training after this many consecutive steps with a NaN or infinite loss or gradient.",
         at_least=1,
     )
+
+    token_weighting: str | None = option(
+        None,
+        "Weight each token's loss by the model's probability of it (`dft`), or by the entropy of "
+        "its prediction (`eaft`). Evaluation reports the plain loss.",
+        ("dft", "eaft"),
+    )
+    eaft_alpha: float = option(1.0, "The exponent of EAFT's weights.", at_least=0, at_most=100)
 
     use_galore: bool = option(
         False, "GaLore: train all weights, but keep the optimizer's state in a low-rank subspace."
@@ -250,7 +262,7 @@ class TrainingArguments(LaunchArgument):
         "Whether a higher `metric_for_best_model` is better. If unset, true except for losses and "
         "perplexities.",
     )
-    eval_tasks: dict[str, Any] | None = option(
+    eval_tasks: JsonObject | None = option(
         None,
         "Benchmarks to run on the model: their names, or the keys of `TaskArgument`, such as "
         '`{"task": "mmlu", "limit": 20}`.',
@@ -404,8 +416,7 @@ class TrainingArguments(LaunchArgument):
         eval_is_off = self.is_set("do_eval") and not self.do_eval
         if self.load_best_model_at_end and not self.evaluates_in_training and not eval_is_off:
             yield "load_best_model_at_end needs scores: set evaluation_strategy to steps or epoch."
-        if self.optim in _BNB_OPTIMIZERS and (fault := bitsandbytes_fault(f"optim = {self.optim}")):
-            yield fault
+        yield from optimizer_faults(self)
         if self.plot_loss and importlib.util.find_spec("matplotlib") is None:
             yield (
                 "plot_loss needs matplotlib, which is not installed. "
@@ -493,7 +504,11 @@ class TrainingArguments(LaunchArgument):
 
     def training_fields(self) -> list[str]:
         """The fields that are set, but have no effect in a run that only evaluates."""
-        names = [field.name for field in fields(self) if field.name not in _USED_IN_EVALUATION]
+        names = [
+            field.name
+            for field in fields(TrainingArguments)
+            if field.name not in _USED_IN_EVALUATION
+        ]
         implied = () if self._given_strategy else ("evaluation_strategy",)
         return [name for name in names if self.is_non_default(name) and name not in implied]
 
@@ -511,7 +526,12 @@ class TrainingArguments(LaunchArgument):
         reasons.unless(not self.warmup_steps, "warmup_steps is set", "warmup_ratio")
         warms_up = self.lr_scheduler_type != "constant"
         reasons.unless(warms_up, "the schedule is constant", "warmup_steps", "warmup_ratio")
-        is_adam = self.optim not in ("adafactor", "sgd")
+        is_adam = OPTIMIZERS[self.optim or "adamw_torch"].has_betas
+        reasons.unless(
+            self.optim in MATRIX_OPTIMIZERS, "optim is not Muon or APOLLO", "optim_target_modules"
+        )
+        reasons.unless(self.stage == "sft", "stage is not sft", "token_weighting")
+        reasons.unless(self.token_weighting == "eaft", "token_weighting is not eaft", "eaft_alpha")
         reasons.unless(
             is_adam, f"optim is {self.optim}", "adam_beta1", "adam_beta2", "adam_epsilon"
         )

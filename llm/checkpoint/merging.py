@@ -21,6 +21,8 @@ from llm.modeling import structure
 from llm.modeling.devices import choose_device
 from llm.modeling.hub.download import fetch, hub_options
 from llm.modeling.loading import pretrained, vocabulary
+from llm.modeling.loading.base_changes import BaseChanges
+from llm.modeling.loading.base_weights import BaseWeights
 from llm.modeling.loading.quantized import check_mergeable, pop_scheme
 from llm.modeling.loading.saved_adapter import SavedAdapter, base_name
 from llm.modeling.loading.weight_reader import WeightReader, check_complete, take_tensor
@@ -44,15 +46,11 @@ class Merger:
     def __init__(self, args: MergeArgument, dtype: torch.dtype | None = None) -> None:
         """`dtype` replaces the base's dtype if `save_dtype` is `auto`."""
         self.args, self.device = args, choose_device(args.device)
-        adapter = SavedAdapter("lora_path", args, also=("ADALORA",))
-        adapter.check_is_additive("a merge")
-        args.model_name_or_path = args.model_name_or_path or adapter.config.base_model_name_or_path
-        if not args.model_name_or_path:
-            raise InputError(f"{adapter.subject} names no base. Set model_name_or_path.")
-        self.changes = adapter.changes.overridden_by(args)
+        adapter = _open_adapter(args) if args.lora_path else None
+        self.changes = (adapter.changes if adapter else BaseChanges()).overridden_by(args)
         config = pretrained.load_config(args.to_model_args())
         self.scheme = pop_scheme(config, self.changes.packing)
-        check_mergeable(self.scheme, args.model_name_or_path)
+        check_mergeable(self.scheme, args.model_name_or_path or "")
         config.update(self.changes.config)
         auto = self.source_dtype = config.dtype or torch.float32
         self.dtype = (
@@ -69,22 +67,25 @@ class Merger:
         self.embedding_and_head = [
             f"{name}.weight" for name in structure.embedding_and_head_names(self.plain)
         ]
-        self.base = adapter.base_check(args.model_name_or_path)
+        name = args.model_name_or_path or ""
+        self.base = adapter.base_check(name) if adapter else BaseWeights()
         if self.scheme:
-            source = fetch(args.model_name_or_path, args, weights=False)
+            source = fetch(name, args, weights=False)
             self.base.compare_as_quantized(self.plain, source, **hub_options(args))
-        self.fallbacks = list(adapter.other_base_warnings(args.model_name_or_path, self.base))
+        self.fallbacks = list(adapter.other_base_warnings(name, self.base)) if adapter else []
         self.is_tied = structure.is_tied(self.plain)
         self.quantized_layers = (
             quantizable_layers(self.plain, self.changes.packing) if self.changes.packing else {}
         )
         with _META:
-            vocabulary.grow_embeddings(self.adapted, adapter.rows(self.adapted))
+            vocabulary.grow_embeddings(self.adapted, adapter.rows(self.adapted) if adapter else 0)
         self.modules = dict(self.adapted.named_modules())
-        self.adapter_tensors = {base_name(key): tensor for key, tensor in adapter.weights.items()}
+        weights = adapter.weights if adapter else {}
+        self.adapter_tensors = {base_name(key): tensor for key, tensor in weights.items()}
         self.shapes = {name: tensor.shape for name, tensor in self.adapted.state_dict().items()}
         self._fill_with_placeholders()
-        adapter.attach(self.adapted, trainable=False)
+        if adapter:
+            adapter.attach(self.adapted, trainable=False)
         self.tuners: dict[nn.Module, list[Any]] = defaultdict(list)
         for layer in self.adapted.modules():
             if isinstance(layer, BaseTunerLayer):
@@ -221,6 +222,16 @@ class Merger:
                 placeholders[weight] = nn.Parameter(placeholder, requires_grad=False)
             path, _, field = name.rpartition(".")
             setattr(self.modules[path], field, placeholders[weight])
+
+
+def _open_adapter(args: MergeArgument) -> SavedAdapter:
+    """Also fills in `model_name_or_path`, if that was left to the adapter."""
+    adapter = SavedAdapter("lora_path", args, also=("ADALORA",))
+    adapter.check_is_additive("a merge")
+    args.model_name_or_path = args.model_name_or_path or adapter.config.base_model_name_or_path
+    if not args.model_name_or_path:
+        raise InputError(f"{adapter.subject} names no base. Set model_name_or_path.")
+    return adapter
 
 
 def write_merged(merger: Merger, folder: Path) -> tuple[dict[str, float], list[str]]:

@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from transformers import AttentionInterface
 
 from llm.arguments import DataArgument, ModelArgument
+from llm.arguments.methods import PEFT_METHODS
 from llm.data.batching.batches import Batch, Collator, Step
 from llm.errors import InputError
 from llm.families.table import ATTENTION_DROPOUT_KEYS, spec_of
@@ -286,7 +287,8 @@ def _is_plain(model: Any) -> bool:
         return False
     if isinstance(model, PeftModel):
         config = model.active_peft_config
-        is_ours = config.peft_type in ("LORA", "ADALORA", "PREFIX_TUNING")
+        kinds = ("lora", "adalora", "prefix_tuning", *PEFT_METHODS)
+        is_ours = config.peft_type.value.lower() in kinds
         if not is_ours or getattr(config, "alora_invocation_tokens", None):
             return False
         return _is_plain(model.get_base_model())

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 from llm.data.batching.batches import Batch
@@ -10,10 +11,18 @@ from llm.objectives import Objective, Outputs
 
 
 class CrossEntropy(Objective):
-    """Every supervised token weighs the same, whichever example it is in."""
+    """Every supervised token weighs the same in any example, unless `token_weighting` is set."""
 
     def loss(self, outputs: Outputs, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
-        return outputs.cross_entropy(), {}
+        if not self.args.token_weighting:
+            return outputs.cross_entropy(), {}
+        logprobs = outputs.token_logprobs()
+        with torch.no_grad():
+            if self.args.token_weighting == "dft":
+                weights = logprobs.exp()
+            else:
+                weights = outputs.chunked(_scaled_entropy) ** self.args.eaft_alpha
+        return -(weights * logprobs).sum(), {}
 
     def evaluate(self, outputs: Outputs, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         loss, hits = outputs.cross_entropy_and_hits()
@@ -25,6 +34,12 @@ class CrossEntropy(Objective):
         if "loss" not in means:  # the metrics of training steps
             return means
         return {"loss": means["loss"], "ppl": perplexity_of(means["loss"])} | means
+
+
+def _scaled_entropy(logits: Tensor) -> Tensor:
+    """EAFT's measure of uncertainty: the entropy of the 20 likeliest tokens, from 0 to about 1."""
+    top = logits.topk(min(20, logits.shape[-1])).values
+    return torch.special.entr(top.softmax(-1)).sum(-1) / 3
 
 
 def perplexity_of(loss: float) -> float:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from llm.arguments.parsing.config_files import read_config
-from llm.arguments.paths import MODEL_PATH_FIELDS, resolve_path
+from llm.arguments.paths import MODEL_PATH_FIELDS, resolve_path, split_sample_count
 from llm.errors import InputError
 from llm.outputs.inventory import find_matches
 from llm.stored import read_json_object
@@ -40,6 +40,7 @@ def data_paths(settings: Mapping[str, Any]) -> Iterator[tuple[str, Path]]:
     for key in _DATA:
         value = settings.get(key) or []
         for name in [value] if isinstance(value, str) else value:
+            name = split_sample_count(name)[0]
             path = (key in _CATALOGUED and _catalog_entry(name, settings)) or resolve_path(name)
             yield from ((key, match) for match in dict.fromkeys([path, *find_matches(path)]))
 

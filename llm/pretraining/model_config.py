@@ -28,6 +28,8 @@ _KEYS = {
     "num_query_groups": "num_key_value_heads",
     "ffn_hidden_size": "intermediate_size",
     "norm_epsilon": "rms_norm_eps",
+    "num_experts": "num_local_experts",
+    "moe_router_topk": "num_experts_per_tok",
 }
 _LARGEST_DEGREE = 128
 _WEIGHT_FILES = (
@@ -36,7 +38,7 @@ _WEIGHT_FILES = (
     "latest_checkpointed_iteration.txt",
     "mp_rank_*",
 )
-_OUTPUT_PROJECTIONS = ("o_proj.weight", "down_proj.weight")
+_OUTPUT_PROJECTIONS = ("o_proj.weight", "down_proj.weight", "experts.down_proj")
 
 
 def check_continue_training(args: ModelArgument) -> None:
@@ -139,10 +141,17 @@ def _from_flags(run: PretrainConfig, tokenizer: Any, resumed: int | None) -> Any
             layer_norm_epsilon=args.norm_epsilon,
         )
     is_qwen = args.add_qkv_bias and not args.add_bias_linear
+    family = "mixtral" if args.num_experts else "qwen2" if is_qwen else "llama"
+    if family == "llama":
+        shared |= dict.fromkeys(("attention_bias", "mlp_bias"), args.add_bias_linear)
+    elif family == "mixtral":
+        weight = run.model.router_aux_loss_coef or 0.0
+        shared |= {"router_aux_loss_coef": weight, "output_router_logits": weight > 0}
+        shared |= {"num_local_experts": args.num_experts}
+        shared |= {"num_experts_per_tok": args.moe_router_topk}
     return AutoConfig.for_model(
-        "qwen2" if is_qwen else "llama",
+        family,
         **shared,
-        **dict.fromkeys(() if is_qwen else ("attention_bias", "mlp_bias"), args.add_bias_linear),
         **({"head_dim": args.kv_channels} if args.kv_channels else {}),
         intermediate_size=args.mlp_width,
         num_key_value_heads=args.num_query_groups or args.num_attention_heads,

@@ -7,8 +7,13 @@ from llm.arguments import TrainingArguments
 from llm.arguments.commands.pretrain import DECAYING_SCHEDULES, ScheduleArgument
 
 
-def lr_factor(args: TrainingArguments, schedule: ScheduleArgument) -> Callable[[int], float] | None:
-    """The share of the peak rate after so many steps. None for a schedule of transformers' own."""
+def lr_factor(
+    args: TrainingArguments, schedule: ScheduleArgument, decoupled: bool = False
+) -> Callable[[int], float] | None:
+    """The share of the peak rate after so many steps. None for a schedule of transformers' own.
+
+    With `decoupled`, it is the share of `decoupled_lr`.
+    """
     if args.lr_scheduler_type not in (*DECAYING_SCHEDULES, "constant_with_warmup"):
         return None
     # Under a ramp, steps and samples are not in proportion.
@@ -18,7 +23,11 @@ def lr_factor(args: TrainingArguments, schedule: ScheduleArgument) -> Callable[[
     end = end or length
     share = args.warmup_ratio * length or (schedule.lr_warmup_fraction or 0) * end
     warmup = schedule.warmup_samples or clock(args.warmup_steps) or math.ceil(share)
-    floor = schedule.min_learning_rate / args.learning_rate if args.learning_rate else 0.0
+    peak, least = args.learning_rate, schedule.min_learning_rate
+    if decoupled and schedule.decoupled_lr:
+        peak = schedule.decoupled_lr
+        least = least if schedule.decoupled_min_lr is None else schedule.decoupled_min_lr
+    floor = min(least / peak, 1.0) if peak else 0.0
 
     def factor(steps: int) -> float:
         if (now := clock(steps)) < warmup:

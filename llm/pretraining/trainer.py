@@ -1,6 +1,8 @@
 """The fine-tuning trainer, on a corpus's steps and under pre-training's schedule."""
 
 import math
+import signal
+import time
 from typing import Any
 
 import torch
@@ -8,12 +10,14 @@ from transformers import TrainerCallback
 
 from llm.arguments.batch_rampup import BatchRampup
 from llm.arguments.commands.pretrain import PretrainConfig
+from llm.modeling import structure
 from llm.pretraining.corpus import Corpus
 from llm.pretraining.schedule import lr_factor
 from llm.pretraining.steps import CorpusSteps, WindowCollator
 from llm.pretraining.throughput import flops_per_token, known_peak
 from llm.training import SFTTrainer
 from llm.training.checkpointing.identity import CORPUS_KEY, DECAY_KEYS, Identity
+from llm.training.optim.setup import split_off
 
 _CORPUS_KEYS = (
     "max_seq_length",
@@ -21,6 +25,12 @@ _CORPUS_KEYS = (
     "reset_attention_mask",
     "reset_position_ids",
     "eod_mask_loss",
+)
+_SCHEDULE_KEYS = (
+    "rampup_batch_size",
+    "step_batch_size_schedule",
+    "decoupled_lr",
+    "decoupled_min_lr",
 )
 
 
@@ -34,13 +44,16 @@ class Pretrainer(SFTTrainer):
         self.run, self.ramp = run, run.schedule.ramp(run.training)
         self.extra_arguments = (run.architecture, run.tokenizer, run.schedule)
         interval = run.training.save_strategy == "steps" and run.schedule.rampup_save_interval
+        callbacks: list[Any] = [_RampSaves(self.ramp.steps, interval)] if interval else []
+        if minutes := run.schedule.exit_duration_in_mins:
+            callbacks.append(_TimedExit(minutes))
         super().__init__(
             model,
             run.training,
             train_dataset=splits.get("train"),
             eval_dataset=splits.get("dev"),
             processing_class=tokenizer,
-            callbacks=[_RampSaves(self.ramp.steps, interval)] if interval else None,
+            callbacks=callbacks,
         )
         self.flops = flops_per_token(self.full_model, run.corpus.max_seq_length)
         compute = self.runner.precision.compute
@@ -66,11 +79,25 @@ class Pretrainer(SFTTrainer):
             scores[name] = self.results[name] = corpus.total
         return scores
 
+    def create_optimizer(self, model: Any = None) -> Any:
+        is_new, optimizer = self.optimizer is None, super().create_optimizer()
+        if is_new and (rate := self.run.schedule.decoupled_lr):
+            names = structure.embedding_and_head_names(structure.unwrap_peft(self.full_model))
+            ends = {
+                shard.weight
+                for shard in self.parallel.weight_shards
+                if any(structure.is_inside_module(shard.name, name) for name in names)
+            }
+            for group in split_off(optimizer, ends):
+                group.update(lr=rate, decoupled=True)
+        return optimizer
+
     def create_scheduler(self, num_training_steps: int, optimizer: Any = None) -> Any:
-        if factor := lr_factor(self.settings, self.run.schedule):
-            self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(
-                optimizer or self.optimizer, factor
-            )
+        optimizer, schedule = optimizer or self.optimizer, self.run.schedule
+        kinds = (group.get("decoupled", False) for group in optimizer.param_groups)
+        factors: list[Any] = [lr_factor(self.settings, schedule, kind) for kind in kinds]
+        if all(factors):
+            self.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, factors)
         return super().create_scheduler(num_training_steps, optimizer)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
@@ -92,9 +119,7 @@ class Pretrainer(SFTTrainer):
     def extra_identity(self) -> Identity:
         run = self.run
         identity = {name: getattr(run.corpus, name) for name in _CORPUS_KEYS}
-        identity |= {
-            name: getattr(run.schedule, name) for name in ("rampup_batch_size", *DECAY_KEYS)
-        }
+        identity |= {name: getattr(run.schedule, name) for name in (*_SCHEDULE_KEYS, *DECAY_KEYS)}
         # The corpus's fingerprint has only a sample of its tokens.
         identity[CORPUS_KEY] = [each.scan[2] for each in self.train_dataset.inputs]
         if not run.model.continue_training:  # another device or version draws other numbers
@@ -120,6 +145,18 @@ class Pretrainer(SFTTrainer):
             for fallback in dataset.fallbacks:
                 self.note(fallback)
         return dataset
+
+
+class _TimedExit(TrainerCallback):
+    """Sends this process a SIGTERM when the time is up, so that the loop saves and stops."""
+
+    def __init__(self, minutes: float) -> None:
+        self.deadline = time.monotonic() + 60 * minutes
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        if time.monotonic() > self.deadline and state.global_step + 1 < state.max_steps:
+            self.deadline = math.inf
+            signal.raise_signal(signal.SIGTERM)
 
 
 class _RampSaves(TrainerCallback):

@@ -16,6 +16,7 @@ from accelerate import PartialState
 from accelerate.state import AcceleratorState
 
 from llm.arguments import TrainingArguments
+from llm.arguments.optimizers import MATRIX_OPTIMIZERS
 from llm.arguments.parsing.credentials import split_token_flags
 from llm.arguments.paths import resolve_path
 from llm.errors import InputError, first_line
@@ -72,7 +73,7 @@ def to_hf_arguments(
         **{name: getattr(args, name) for name in _SAME},
         output_dir=str(output),
         run_name=args.run_name or output.absolute().name,
-        optim=args.optim or fused,
+        optim="adamw_torch" if args.optim in MATRIX_OPTIMIZERS else args.optim or fused,
         warmup_steps=args.warmup_steps,
         warmup_share=args.warmup_ratio,
         lr_scheduler_kwargs=args.lr_scheduler_kwargs or {},

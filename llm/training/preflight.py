@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from llm.arguments import DataArgument, ModelArgument, TrainingArguments
+from llm.arguments.optimizers import MATRIX_OPTIMIZERS
 from llm.checkpoint.upload import check_system_prompt, check_upload
 from llm.data import load_splits
 from llm.errors import Faults
@@ -22,7 +23,7 @@ from llm.training.checkpointing import resuming
 from llm.training.checkpointing.identity import run_identity
 from llm.training.hf_arguments import check_schedule
 from llm.training.memory.check import check_before_loading
-from llm.training.optim.setup import galore_weights
+from llm.training.optim.setup import galore_weights, hidden_matrices
 from llm.training.records.output import RunOutput
 
 
@@ -76,6 +77,8 @@ def collect_faults(
         ParallelPlan(skeleton, args).runner(Precision())  # raises if the layout does not suit it
         if args.use_galore and args.do_train:
             galore_weights(skeleton, args)
+        if args.optim in MATRIX_OPTIMIZERS and args.do_train:
+            hidden_matrices(skeleton, args)
     if config is not None:
         with faults.gather():
             tokenizer = load_tokenizer(model_args)

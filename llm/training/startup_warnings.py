@@ -60,6 +60,9 @@ def _unused(trainer: "SFTTrainer") -> Iterator[tuple[str, str]]:
             yield "rope_scaling", f"{model_args.model_max_length} positions need none"
         if model_args.dequantize and not trainer.origin.scheme:
             yield "dequantize", "the model is not quantized"
+        has_router = hasattr(trainer.model.config.get_text_config(), "router_aux_loss_coef")
+        if model_args.router_aux_loss_coef and not has_router:
+            yield "router_aux_loss_coef", "the model has no load balancing loss"
         read = (spec_of(trainer.model.config) or ModelSpec()).dropouts
         for name in ("hidden_dropout_prob", "attention_probs_dropout_prob"):
             if model_args.is_set(name) and name not in read:

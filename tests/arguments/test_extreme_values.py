@@ -10,7 +10,7 @@ import pytest
 
 from llm import cli
 from llm.arguments import QuantArgument, limits
-from llm.arguments.base import validate_value
+from llm.arguments.base import rules_of, validate_value
 from llm.arguments.commands.table import COMMANDS
 from llm.arguments.compat import megatron, translation
 from llm.arguments.parsing.parser import build, read
@@ -50,7 +50,7 @@ def numeric_fields():
 
 def extremes(field):
     """The least and the greatest value that the field takes."""
-    bounds, is_whole = field.metadata["bounds"], number_type(field) is int
+    bounds, is_whole = rules_of(field).bounds, number_type(field) is int
     most = limits.MAX_INTEGER if is_whole else limits.MAX_FLOAT
     least = bounds.get("at_least", -most)
     if "above" in bounds:

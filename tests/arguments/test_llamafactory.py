@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import yaml
+from safetensors.torch import load_file
 
 from llm import cli
 from llm.arguments.base import Arguments, option
@@ -20,6 +21,8 @@ from tests.support.processes import Process
 
 DATA = "sculler:samples/tickets"
 BASE = {"model_name_or_path": "a/b", "dataset": DATA, "output_dir": "out", "do_train": True}
+# `stage` is our key too, so it takes another to mark a config as LLaMA-Factory's.
+ITS_OWN = {"stage": "sft", "mix_strategy": "concat"}
 EXAMPLE = """
 ### method
 stage: sft
@@ -127,6 +130,17 @@ def test_a_yaml_file_gets_its_defaults_and_says_so_once(parse, caplog):
         ({"eval_strategy": "epoch", "compute_accuracy": True}, {"do_eval": True}),
         ({"warmup_steps": 0.1}, {"warmup_steps": 0, "warmup_ratio": 0.1}),
         ({"use_cpu": True}, {"device": "cpu"}),
+        ({"stage": "pt"}, {"train_on_prompt": True, "zero_padding": True, "lora": True}),
+        (
+            {"finetuning_type": "oft", "oft_block_size": 8, "oft_target": "q_proj"},
+            {"peft_method": "oft", "peft_kwargs": {"oft_block_size": 8}, "lora_target": ["q_proj"]},
+        ),
+        ({"use_muon": True, "use_dft_loss": True}, {"optim": "muon", "token_weighting": "dft"}),
+        ({"tokenized_path": "saved", "moe_aux_loss_coef": 0.1}, {"router_aux_loss_coef": 0.1}),
+        (
+            {"optim": "galore_adafactor", "optim_args": "rank=4", "optim_target_modules": "mlp"},
+            {"use_galore": True, "optim": "adafactor", "galore_rank": 4, "galore_target": ["mlp"]},
+        ),
         # Its defaults give way to our keys.
         ({"prefix_tuning": True}, {"lora": False}),
         ({"llamapro_num_new_blocks": 2}, {"lora": False}),
@@ -141,7 +155,7 @@ def test_a_yaml_file_gets_its_defaults_and_says_so_once(parse, caplog):
 )
 def test_keys_and_defaults_take_effect_and_none_is_called_unused(parse, keys, wanted, monkeypatch):
     monkeypatch.setattr("llm.arguments.methods.bitsandbytes_fault", lambda subject: None)
-    assert parse(stage="sft", **keys).has(**wanted).unused == {}
+    assert parse(**ITS_OWN | keys).has(**wanted).unused == {}
 
 
 def test_later_flags_win_in_either_spelling(parse):
@@ -158,6 +172,7 @@ def test_a_borrowed_key_leaves_our_config_its_meaning(parse):
     parse(neftune_noise_alpha=3, use_galore=True).has(neftune=False, galore_rank=128, **ours)
     parse("--pissa_init").has(lora_alpha=16, pissa_iter=16, recompute=False)
     parse(pissa=True).has(lora_alpha=None, pissa_iter=0)
+    parse(stage="sft").has(**ours)
     parse(cutoff_len=64).has(lora=True, recompute=True)
 
 
@@ -180,12 +195,10 @@ def test_megatrons_way_to_recompute_turns_it_on(parse):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        *(
-            ({"stage": s}, f"stage = '{s}': this version has no")
-            for s in ("pt", "rm", "dpo", "ppo")
-        ),
+        ({"stage": "ppo"}, "stage = 'ppo': this version has no PPO"),
         ({"stage": "stf"}, "stage = 'stf': must be one of sft"),
-        ({"finetuning_type": "oft"}, "has no OFT"),
+        ({"use_asft_loss": True}, "has no ASFT loss"),
+        ({"nproc_per_node": 2, "context_parallel_size": 2}, "has no context parallelism"),
         ({"use_badam": True}, "use_badam = 'true': this version has no BAdam"),
         ({"num_beams": 4}, "no beam search"),
         ({"model_revision": "v2"}, "Download it"),
@@ -208,13 +221,13 @@ def test_megatrons_way_to_recompute_turns_it_on(parse):
 )
 def test_refusals(parse, keys, message):
     with pytest.raises(InputError, match=message):
-        parse(**{"stage": "sft"} | keys)
+        parse(**ITS_OWN | keys)
 
 
 def test_harmless_keys_are_named_unless_off(parse, monkeypatch):
     on = {"use_unsloth": True, "save_only_model": True, "use_fast_tokenizer": False}
     off = {key: not value for key, value in on.items()} | {"use_badam": False, "fsdp": ""}
-    assert parse(stage="sft", **off).unused == {}
+    assert parse(**ITS_OWN, **off).unused == {}
     on |= {
         "deepspeed": "z3.json",
         "pref_beta": 0.1,
@@ -227,7 +240,7 @@ def test_harmless_keys_are_named_unless_off(parse, monkeypatch):
         "freeze_trainable_layers": 2,
         "freeze_extra_modules": "a",
     }
-    found = parse(stage="sft", cutoff_len=64, **on)
+    found = parse(**ITS_OWN, cutoff_len=64, **on)
     found.has(output_dir="out", max_length=64, freeze_trainable_layers=None)
     assert found.unused.keys() == on.keys()
     monkeypatch.setenv("WORLD_SIZE", "2")
@@ -237,14 +250,15 @@ def test_harmless_keys_are_named_unless_off(parse, monkeypatch):
 
 
 def test_its_generation_keys_are_ours(parse):
-    found = parse(stage="sft", predict_with_generate=True, do_sample=True, top_p=0.7, num_beams=1)
+    found = parse(**ITS_OWN, predict_with_generate=True, do_sample=True, top_p=0.7, num_beams=1)
     found.has(eval_with_do_generation=True, save_generation_output=True, top_k=50, top_p=0.7)
 
 
 def test_the_tables_hide_no_field_and_name_only_real_ones():
     fields = {field.name for cls in FINETUNE_CLASSES for field in dataclasses.fields(cls)}
     assert not KEYS.keys() & (fields | RULES.keys())
-    assert RULES.keys() & fields == {"stage", "warmup_steps", "pissa_iter", "master_port"}
+    shared = "stage warmup_steps pissa_iter master_port quant_type optim optim_args"
+    assert RULES.keys() & fields == {*shared.split(), "optim_target_modules"}
     assert set(KEYS.values()) <= fields | {"hub_token"}
 
 
@@ -256,7 +270,10 @@ def test_no_secret_is_shown(job):
 
 def test_a_file_of_flags(tmp_path):
     lines = ["# it's a run", *(f"--{key} {value} \\" for key, value in BASE.items())]
-    lines += ["--stage sft --packing  # packs", "--default_system 'Be #1.' --run_name a#b"]
+    lines += [
+        "--finetuning_type lora --packing  # packs",
+        "--default_system 'Be #1.' --run_name a#b",
+    ]
     (file := tmp_path / "run.args").write_bytes("\r\n".join(lines).encode())
     found = Parsed([str(file), "--seed", "3"])
     found.has(lora=True, zero_padding=True, default_system="Be #1.", run_name="a#b", seed=3)
@@ -284,6 +301,24 @@ def test_a_gptq_export_file_quantizes(quant):
     assert cli.main(["quant", str(file), "export_quantization_nsamples=3"]) == 0
     found = quant.record()["quantization"]
     assert (found["format"], found["bits"], found["calibration"]["examples"]) == ("gptq", 8, 3)
+
+
+def test_a_full_model_is_exported_without_an_adapter(model_dir, tmp_path):
+    keys = {"model_name_or_path": str(model_dir), "template": "qwen", "infer_dtype": "bfloat16"}
+    (file := tmp_path / "export.yaml").write_text(yaml.safe_dump(keys))
+    assert cli.main(["merge", str(file), f"export_dir={tmp_path}/out"]) == 0
+    before, after = (load_file(f / "model.safetensors") for f in (model_dir, tmp_path / "out"))
+    assert before.keys() == after.keys()
+    assert all(after[name].equal(weight.bfloat16()) for name, weight in before.items())
+
+
+def test_do_predict_scores_eval_dataset(job, data_dir, tmp_path):
+    job.keys |= {"dataset_name_or_path": None, "eval_dataset": data_dir / "dev.json"}
+    job.run(do_train=False, do_eval=True, output_dir=tmp_path / "scored")
+    assert "eval_dataset (" not in job.run(do_train=False, do_predict=True)
+    assert job.record()["results"]["test_loss"] == pytest.approx(
+        job.record(tmp_path / "scored")["results"]["eval_loss"]
+    )
 
 
 def test_an_export_file_translates_for_a_command_that_merges(tmp_path, caplog):

@@ -34,7 +34,7 @@ class FinetuneConfig(NamedTuple):
 def parse_finetune(argv: Sequence[str], must_quantize: bool = False) -> FinetuneConfig:
     """Parses a command line. Raises one InputError with every fault that needs no torch."""
     faults = Faults()
-    given = read(FINETUNE_CLASSES, argv, faults)
+    given = read(FINETUNE_CLASSES, argv, faults, command="quant" if must_quantize else None)
     if given.values.get("do_qat"):
         given.values["do_train"] = True
     model, data, training, quant, sampling = build(FINETUNE_CLASSES, given, faults)

@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from llm.arguments.base import Arguments, option, same_as
 from llm.arguments.data import DataArgument, read_columns
 from llm.arguments.generate import GenerateArgument
 from llm.arguments.inference import InferenceArgument
 from llm.arguments.parsing.parser import parsing
+from llm.arguments.parsing.values import JsonObject
 from llm.arguments.paths import data_fault
 
 _READING = ("task_name", "columns", "encoding", "skip_bad_rows", "max_samples")
@@ -31,7 +31,7 @@ class PromptArgument(Arguments):
         False, "Replace an earlier `output_file`. It is kept until the new one is complete."
     )
     task_name: str | None = same_as(DataArgument, "task_name")
-    columns: dict[str, Any] | None = same_as(DataArgument, "columns")
+    columns: JsonObject | None = same_as(DataArgument, "columns")
     encoding: str | None = same_as(DataArgument, "encoding")
     skip_bad_rows: bool = option(
         False, "Write an `error` in place of the reply for a row that cannot be read, and continue."

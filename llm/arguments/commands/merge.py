@@ -18,7 +18,9 @@ class MergeArgument(HubArgument):
     """The adapter, its base, and the merged model."""
 
     lora_path: str | None = option(
-        None, "The LoRA adapter to merge, as a folder or a hub name. Required."
+        None,
+        "The LoRA adapter to merge, as a folder or a hub name. Without one, the model is only "
+        "saved again.",
     )
     output_dir: str | None = option(None, "The folder for the merged model. Required.")
     model_name_or_path: str | None = option(
@@ -69,6 +71,9 @@ class MergeArgument(HubArgument):
 
 def parse_merge(argv: Sequence[str]) -> MergeArgument:
     with parsing([MergeArgument], argv) as ((args,), faults, rejected):
-        faults += required(rejected, args, "lora_path", "output_dir")
+        source = "model_name_or_path" if args and args.model_name_or_path else "lora_path"
+        faults += required(rejected, args, source, "output_dir")
+        if args and args.weight_quantize_algo and not args.lora_path:
+            faults.append("weight_quantize_algo is for merging a QLoRA adapter. Set lora_path.")
         faults += missing_folders(args) if args else []
     return args

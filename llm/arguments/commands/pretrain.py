@@ -1,5 +1,6 @@
 """The pretrain command's arguments: its corpus, its schedule, and the rules that span them."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 from llm.arguments import limits
 from llm.arguments.architecture import ArchitectureArgument
 from llm.arguments.base import Arguments, UnusedReasons, option, same_as
-from llm.arguments.batch_rampup import MAX_RAMP_STEPS, BatchRampup
+from llm.arguments.batch_rampup import MAX_RAMP_STEPS, BatchRampup, read_batch_schedule
 from llm.arguments.commands.preprocess import PreprocessArgument, TokenizerArgument
 from llm.arguments.data import DataArgument
 from llm.arguments.methods import conflicts
@@ -143,6 +144,12 @@ class ScheduleArgument(Arguments):
         "`START STEP SAMPLES`: grow the global batch from START in increments of STEP, evenly over "
         "the first SAMPLES samples.",
     )
+    step_batch_size_schedule: str | None = option(
+        None,
+        "The global batch size from each number of tokens on, such as `0:16 2.4B:320`. An "
+        "alternative to `rampup_batch_size`.",
+        check=read_batch_schedule,
+    )
     rampup_save_interval: int | None = option(
         None,
         "Save a checkpoint every N steps while the batch size grows, instead of every "
@@ -170,6 +177,15 @@ class ScheduleArgument(Arguments):
         at_least=0,
         at_most=1,
     )
+    decoupled_lr: float | None = option(
+        None, "A separate peak learning rate for the embeddings and the output head.", above=0
+    )
+    decoupled_min_lr: float | None = option(
+        None, "Their learning rate at the end. If unset, `min_learning_rate`.", at_least=0
+    )
+    exit_duration_in_mins: float | None = option(
+        None, "Save a checkpoint and stop after this many minutes, as on SIGTERM.", above=0
+    )
     peak_tflops: float | None = option(
         None,
         "The peak TFLOPS of one device, used to report MFU. If unset, the 16-bit peak of a known "
@@ -178,6 +194,10 @@ class ScheduleArgument(Arguments):
     )
 
     def _resolve(self) -> Iterator[str]:
+        # `step_batch_size_schedule` in samples. It is filled in once their length is known.
+        self.batch_sizes: list[tuple[int, int]] = []
+        if self.rampup_batch_size and self.step_batch_size_schedule:
+            yield "rampup_batch_size and step_batch_size_schedule set the same thing. Keep one."
         if (ramp := self.rampup_batch_size) and (len(ramp) != 3 or min(ramp) < 1):
             yield f"rampup_batch_size = {ramp}: must be three positive numbers: START STEP SAMPLES."
         if self.decay_steps and self.decay_samples:
@@ -188,14 +208,18 @@ class ScheduleArgument(Arguments):
         return any(getattr(self, name) is not None for name in _IN_SAMPLES)
 
     def ramp(self, args: TrainingArguments) -> BatchRampup:
+        if self.batch_sizes:
+            return BatchRampup.stepwise(self.batch_sizes)
         return BatchRampup(args.global_batch, *self.rampup_batch_size or ())
 
     def unused(self, args: Any = None) -> Iterator[tuple[str, str]]:
         reasons, saving = UnusedReasons(), "rampup_save_interval"
         reasons.unless(args.save_strategy == "steps", "save_strategy is not steps", saving)
-        reasons.unless(self.rampup_batch_size, "rampup_batch_size is not set", saving)
+        grows = self.rampup_batch_size or self.step_batch_size_schedule
+        reasons.unless(grows, "rampup_batch_size is not set", saving)
+        reasons.unless(self.decoupled_lr, "decoupled_lr is not set", "decoupled_min_lr")
         decays = args.lr_scheduler_type in DECAYING_SCHEDULES
-        decaying = ("min_learning_rate", "decay_steps", "decay_samples")
+        decaying = ("min_learning_rate", "decay_steps", "decay_samples", "decoupled_min_lr")
         reasons.unless(decays, "the schedule is not linear or cosine", *decaying)
         yield from reasons.of(self)
 
@@ -253,6 +277,14 @@ def _resolve_length(run: PretrainConfig) -> Iterator[str]:
     """Turns `global_batch_size` and `train_samples` into accumulation steps and `max_steps`."""
     args, schedule = run.training, run.schedule
     unit = args.per_device_train_batch_size * args.parallel_dims.data
+    if text := schedule.step_batch_size_schedule:
+        pairs, length = read_batch_schedule(text), run.corpus.max_seq_length
+        schedule.batch_sizes = [(tokens // length, size) for tokens, size in pairs]
+        if schedule.global_batch_size not in (None, pairs[-1][1]):
+            yield "global_batch_size is not the last size of step_batch_size_schedule. Remove it."
+        if schedule.ramp(args).steps > MAX_RAMP_STEPS:
+            yield f"step_batch_size_schedule takes over {MAX_RAMP_STEPS:,} steps. Shorten it."
+        schedule.global_batch_size = pairs[-1][1]
     if size := schedule.global_batch_size:
         if size % unit or (
             args.is_set("gradient_accumulation_steps")
@@ -288,6 +320,10 @@ def _rate_faults(run: PretrainConfig) -> Iterator[str]:
         if schedule.is_set("min_learning_rate"):
             yield "min_learning_rate is above learning_rate. Lower it."
         schedule.min_learning_rate = args.learning_rate
+    if schedule.decoupled_lr and (args.use_galore or not args.learning_rate):
+        yield "decoupled_lr needs a learning_rate above 0, and no use_galore. Remove it."
+    if (schedule.decoupled_min_lr or 0) > (schedule.decoupled_lr or math.inf):
+        yield "decoupled_min_lr is above decoupled_lr. Lower it."
     own = [key for key in _WARMUPS if getattr(schedule, key) is not None]
     every = [*own, *(key for key in ("warmup_steps", "warmup_ratio") if getattr(args, key))]
     if own and len(every) > 1:

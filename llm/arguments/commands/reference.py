@@ -2,13 +2,11 @@
 
 import dataclasses
 import json
-import textwrap
-from dataclasses import Field
 from pathlib import Path
-from typing import Any
 
+from llm.arguments.base import rules_of
 from llm.arguments.commands.table import COMMANDS
-from llm.arguments.parsing.parser import Classes
+from llm.arguments.parsing.help_text import description
 from llm.arguments.paths import shipped_configs
 
 _INTRODUCTION = """\
@@ -37,21 +35,13 @@ def usage(name: str) -> str:
         f"usage: sculler {name} CONFIG [--key value ...]",
         f"       python run_{name}.py CONFIG [--key value ...]",
         "",
-        "CONFIG is a JSON, YAML or .args file, and flags override it. --help lists every key.",
-        "",
-        "shipped configs:",
-        *(f"  {config}" for config in configs_of(name)),
+        f"{COMMANDS[name].summary}.",
+        "CONFIG is a JSON, YAML or .args file, and flags override it.",
     ]
-    return "\n".join(lines)
-
-
-def help_text(heading: str, classes: Classes) -> str:
-    lines = [heading]
-    for cls in classes:
-        lines += ["", f"{cls.__name__}: {cls.__doc__}"]
-        for field in dataclasses.fields(cls):
-            lines.append(f"  --{field.name} (default: {json.dumps(field.default)})")
-            lines.append(textwrap.indent(textwrap.fill(_description(field), 90), " " * 6))
+    if COMMANDS[name].classes:
+        lines[-1] += " --help lists every key."
+    if configs := configs_of(name):
+        lines += ["", "shipped configs:", *(f"  {config}" for config in configs)]
     return "\n".join(lines)
 
 
@@ -66,21 +56,12 @@ def reference() -> str:
         shared = []
         for field in dataclasses.fields(cls):
             default = "" if field.default is None else f"`{json.dumps(field.default)}`"
-            description = _description(field).replace("|", r"\|")
-            if "same_as" in field.metadata:
+            meaning = description(field).replace("|", r"\|")
+            if rules_of(field).is_copy:
                 shared.append(f"`{field.name}`")
             else:
-                lines.append(f"| `{field.name}` | {default} | {description} |")
+                lines.append(f"| `{field.name}` | {default} | {meaning} |")
         if shared:
             lines.append(f"| {', '.join(shared)} | | The same as in fine-tuning. |")
         lines.append("")
     return "\n".join(lines)
-
-
-def _description(field: Field[Any]) -> str:
-    sentences = [field.metadata["help"]]
-    if choices := ", ".join(f"`{choice}`" for choice in field.metadata["choices"]):
-        sentences.append(f"Choices: {choices}.")
-    if (most := field.metadata["bounds"].get("at_most")) is not None:
-        sentences.append(f"At most {most:,}.")
-    return " ".join(sentences)

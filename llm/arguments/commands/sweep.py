@@ -11,6 +11,7 @@ from typing import Any
 from llm.arguments.base import Arguments, option
 from llm.arguments.parsing.credentials import TOKEN_KEY
 from llm.arguments.parsing.parser import parsing, required
+from llm.arguments.parsing.values import JsonObject
 
 Keys = dict[str, Any]
 
@@ -39,13 +40,13 @@ class SweepArgument(Arguments):
         None, "The group that the runs have in reports. If unset, the name of `output_dir`."
     )
     base_config: str | None = option(None, "A fine-tuning config file that every run starts from.")
-    base: dict[str, Any] | None = option(
+    base: JsonObject | None = option(
         None, "Fine-tuning keys for every run. They override `base_config`."
     )
-    variants: dict[str, Any] | None = option(
+    variants: JsonObject | None = option(
         None, "Maps the name of each run to its own fine-tuning keys."
     )
-    grid: dict[str, Any] | None = option(
+    grid: JsonObject | None = option(
         None, "Maps keys to lists of values. Every variant runs with every combination."
     )
     stages: list[str] | None = option(
@@ -54,11 +55,11 @@ class SweepArgument(Arguments):
         "are given below.",
         STAGES,
     )
-    merge: dict[str, Any] | None = option(None, "The keys of `sculler merge`, for each adapter.")
-    quant: dict[str, Any] | None = option(
+    merge: JsonObject | None = option(None, "The keys of `sculler merge`, for each adapter.")
+    quant: JsonObject | None = option(
         None, "The keys of `sculler quant`. The model and the calibration data come from each run."
     )
-    quant_variants: dict[str, Any] | None = option(
+    quant_variants: JsonObject | None = option(
         None, "Maps the name of each quantized export to its own keys."
     )
     quant_best: str | None = option(
@@ -66,7 +67,7 @@ class SweepArgument(Arguments):
         "Quantize only the run with the best value of this metric, such as `eval_loss` or "
         "`arc_acc`.",
     )
-    eval: dict[str, Any] | None = option(
+    eval: JsonObject | None = option(
         None, "The keys of `sculler eval`, for each run and each export."
     )
     devices: list[str] | None = option(

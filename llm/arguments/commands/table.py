@@ -13,6 +13,7 @@ from llm.arguments.commands import (
     pretrain,
     report,
     sweep,
+    translate,
 )
 from llm.arguments.parsing.parser import Classes
 
@@ -77,5 +78,12 @@ COMMANDS = {
         "Show runs side by side in tables and charts, or compare a few in detail",
         (report.ReportArgument,),
         report.parse_report,
+    ),
+    "translate": Command(
+        "Print another tool's config or flags as a Sculler config, with what differs",
+        (),
+        lambda words: translate.translate_config(
+            words, {name: row.classes for name, row in COMMANDS.items() if row.classes}
+        ),
     ),
 }

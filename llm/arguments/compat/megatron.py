@@ -6,22 +6,30 @@ from pathlib import Path
 from typing import Any
 
 from llm.arguments.compat.rules import (
+    Config,
     GivenKey,
     Meaning,
     Rule,
+    Tool,
     always_on,
     choice,
     for_keys,
     no_effect,
     reads_as,
+    renamed,
+    renamed_keys,
     switch,
     unsupported,
+    unsupported_parallelism,
 )
+from llm.arguments.compat.spellings import attention
 from llm.arguments.paths import resolve_path
 
 # Only a Megatron command line has these.
-_SIGNS = {"micro_batch_size", "seq_length", "data_path", "train_iters", "lr"}
-_PREPROCESS_SIGNS = {"tokenizer_type", "handler_name", "dataset_impl", "partitions", "chunk_size"}
+_SIGNS = {
+    "pretrain": {"micro_batch_size", "seq_length", "data_path", "train_iters", "lr"},
+    "preprocess": {"tokenizer_type", "handler_name", "dataset_impl", "partitions", "chunk_size"},
+}
 _TRACKER = "latest_checkpointed_iteration.txt"
 _DEFAULTS = {"do_train": True, "weight_decay": 0.01, "seed": 1234, "min_learning_rate": 0.0}
 _DEFAULTS |= {"logging_steps": 100}
@@ -30,16 +38,11 @@ _SHAPE = {
     "swiglu": False,
     "normalization": "LayerNorm",
     "position_embedding_type": "learned_absolute",
+    "add_bias_linear": True,
+    "attention_dropout": 0.1,
+    "hidden_dropout": 0.1,
 }
 _SPLIT = "969,30,1"
-
-
-def _as(name: str, **beside: Any) -> Rule:
-    return lambda given: {name: given.value, **beside}
-
-
-def _renamed(names: Mapping[str, str]) -> dict[str, Rule]:
-    return {theirs: _as(ours) for theirs, ours in names.items()}
 
 
 def _tokenizer_type(given: GivenKey) -> Meaning:
@@ -127,15 +130,6 @@ def _tensorboard(given: GivenKey) -> Meaning:
     )
 
 
-def _on_one_process(given: GivenKey) -> Meaning:
-    rule = (
-        unsupported("such parallelism", off=1)
-        if given.is_distributed
-        else no_effect("a single process", 1)
-    )
-    return rule(given)
-
-
 def _virtual_stages(given: GivenKey) -> Meaning:
     keys = ("pipeline_model_parallel_size", "pipeline_parallel_degree")
     stages = next(filter(None, map(given.others.get, keys)), 1)
@@ -148,6 +142,16 @@ def _virtual_stages(given: GivenKey) -> Meaning:
     if rest:
         raise given.fault(f"such chunks on {stages} stages do not make {layers} layers.")
     return {"virtual_pp_degree": chunks}
+
+
+def _aux_loss(given: GivenKey) -> Meaning:
+    """Megatron adds up the layers' losses, each divided by top-k. transformers takes their mean."""
+    if given.others.get("moe_router_load_balancing_type") == "none":
+        return "moe_router_load_balancing_type is none"
+    if not (layers := given.other("num_layers", int)):
+        raise given.fault("it needs num_layers. Set that, or router_aux_loss_coef instead.")
+    top_k = max(given.other("moe_router_topk", int, 2), 1)
+    return {"router_aux_loss_coef": given.read(float) * layers / top_k}
 
 
 def _saver(given: GivenKey) -> Meaning:
@@ -174,41 +178,59 @@ def _save_dir(given: GivenKey) -> Meaning:
     return {"output_dir": given.value}
 
 
+# Other tools that wrap Megatron have these keys too, so every command knows them.
+PARALLEL_RULES: dict[str, Rule] = {
+    **renamed_keys(
+        tensor_model_parallel_size="tensor_parallel_degree",
+        pipeline_model_parallel_size="pipeline_parallel_degree",
+        virtual_pipeline_model_parallel_size="virtual_pp_degree",
+    ),
+    "context_parallel_size": unsupported_parallelism("context parallelism"),
+    "expert_model_parallel_size": unsupported_parallelism("expert parallelism"),
+    "calculate_per_token_loss": always_on,
+    **for_keys(
+        "*_fusion moe_grouped_gemm moe_token_dispatcher_type",
+        no_effect("the fast path has its own kernels"),
+    ),
+    **for_keys(
+        "overlap_* account_for_*_in_pipeline_split grad_reduce_in_bf16",
+        no_effect("Sculler schedules its own communication"),
+    ),
+    **for_keys(
+        "fp8 fp8_*", no_effect("this version has no FP8 training, and computes in 16 or 32 bits")
+    ),
+}
 _TOKENIZER: dict[str, Rule] = {
     "tokenizer_type": _tokenizer_type,
     "tokenizer_not_use_fast": no_effect("the fast tokenizer gives the same tokens"),
 }
 _PRETRAIN: dict[str, Rule] = {
-    **_renamed(
-        {
-            "data_path": "input_dir",
-            "data_cache_path": "data_cache",
-            "seq_length": "max_seq_length",
-            "max_length": "max_seq_length",  # as the other commands call it
-            "micro_batch_size": "per_device_train_batch_size",
-            "train_iters": "max_steps",
-            "lr": "learning_rate",
-            "min_lr": "min_learning_rate",
-            "lr_decay_iters": "decay_steps",
-            "lr_decay_samples": "decay_samples",
-            "lr_warmup_iters": "warmup_steps",
-            "lr_warmup_samples": "warmup_samples",
-            "clip_grad": "max_grad_norm",
-            "adam_eps": "adam_epsilon",
-            "initial_loss_scale": "scale_loss",
-            "save": "output_dir",
-            "save_interval": "save_steps",
-            "eval_interval": "eval_steps",
-            "log_interval": "logging_steps",
-            "layernorm_epsilon": "norm_epsilon",
-            "rope_theta": "rotary_base",
-            "use_flash_attn": "use_flash_attention",
-            "use_fused_rmsnorm": "use_fused_rms_norm",
-            "use_fused_rotary_pos_emb": "use_fused_rope",
-            "tensor_model_parallel_size": "tensor_parallel_degree",
-            "pipeline_model_parallel_size": "pipeline_parallel_degree",
-            "wandb_exp_name": "run_name",
-        }
+    **renamed_keys(
+        data_path="input_dir",
+        data_cache_path="data_cache",
+        seq_length="max_seq_length",
+        max_length="max_seq_length",  # as the other commands call it
+        micro_batch_size="per_device_train_batch_size",
+        train_iters="max_steps",
+        lr="learning_rate",
+        min_lr="min_learning_rate",
+        lr_decay_iters="decay_steps",
+        lr_decay_samples="decay_samples",
+        lr_warmup_iters="warmup_steps",
+        lr_warmup_samples="warmup_samples",
+        clip_grad="max_grad_norm",
+        adam_eps="adam_epsilon",
+        initial_loss_scale="scale_loss",
+        save="output_dir",
+        save_interval="save_steps",
+        eval_interval="eval_steps",
+        log_interval="logging_steps",
+        layernorm_epsilon="norm_epsilon",
+        rope_theta="rotary_base",
+        use_flash_attn="use_flash_attention",
+        use_fused_rmsnorm="use_fused_rms_norm",
+        use_fused_rotary_pos_emb="use_fused_rope",
+        wandb_exp_name="run_name",
     ),
     "load": _load,
     "eval_iters": _eval_iters,
@@ -230,15 +252,21 @@ _PRETRAIN: dict[str, Rule] = {
     **for_keys("finetune no_load_optim no_load_rng", _without_state),
     **for_keys("use_mcore_models use_legacy_models", always_on),
     "num_layers_per_virtual_pipeline_stage": _virtual_stages,
-    **for_keys("context_parallel_size expert_model_parallel_size", _on_one_process),
+    "attention_backend": attention,
+    "apply_layernorm_1p": no_effect("the norms compute the same, with a weight that starts at 1"),
+    **for_keys(
+        "manual_gc* empty_unused_memory_level profile profile_*",
+        no_effect("it configures Megatron's runtime"),
+    ),
     **for_keys("no_save_optim no_save_rng ckpt_format", no_effect("checkpoints are Sculler's own")),
     **for_keys(
-        "no_*_fusion use_fused_swiglu use_mc2 transformer_impl",
+        "use_fused_swiglu use_mc2 transformer_impl",
         no_effect("the fast path has its own kernels"),
     ),
-    **for_keys("distributed_* overlap_* local_rank", no_effect("torchrun sets up the processes")),
+    **for_keys("distributed_* local_rank", no_effect("torchrun sets up the processes")),
     **for_keys(
-        "data_impl num_workers skip_warmup share_folder no_shared_storage",
+        "data_impl num_workers skip_warmup share_folder no_shared_storage no_mmap_bin_files "
+        "no_create_attention_mask_in_dataloader",
         no_effect("the data is memory-mapped"),
     ),
     "dataloader_type": unsupported("order but a single shuffled one", off="single"),
@@ -249,31 +277,36 @@ _PRETRAIN: dict[str, Rule] = {
     "wandb_*": no_effect("set report_to, and W&B's own variables such as WANDB_PROJECT"),
     **for_keys("min_loss_scale loss_scale_window hysteresis", no_effect("torch scales the loss")),
     **for_keys("loss_scale", unsupported("fixed loss scale", "scale_loss sets the first one")),
-    **for_keys(
-        "num_experts moe_*",
-        unsupported("flags for MoE models", "Give a config in model_name_or_path"),
+    "moe_router_load_balancing_type": choice(
+        {"aux_loss": {}, "none": {"router_aux_loss_coef": 0.0}},
+        {
+            kind: f"{kind} load balancing"
+            for kind in ("seq_aux_loss", "global_aux_loss", "sinkhorn")
+        },
     ),
+    "moe_*": unsupported("flag for that MoE design", "Give a config in model_name_or_path"),
+    "moe_aux_loss_coeff": _aux_loss,
+    "exit_interval": unsupported("exit by steps", "Set exit_duration_in_mins"),
+    "mock_data": unsupported("mock data", "Give data_path"),
+    "tiktoken_pattern": no_effect("the tokenizer's files have their own pattern"),
     "rotary_percent": unsupported("partial rotary embedding", off=1.0),
     **for_keys(
-        "apply_layernorm_1p qk_layernorm rotary_interleaved squared_relu",
+        "qk_layernorm rotary_interleaved squared_relu",
         unsupported("flag for that design", "Give a config in model_name_or_path"),
     ),
     **for_keys(
         "is_instruction_dataset",
         unsupported("indexed conversations", "`sculler finetune` reads them as they are"),
     ),
-    **for_keys(
-        "exit_interval exit_duration_in_mins", unsupported("timed exit", "SIGTERM saves and stops")
-    ),
 }
 _PREPROCESS: dict[str, Rule] = {
     "seq_length": no_effect("samples are cut when training"),
-    "append_eos": _as("append_eod"),
-    "json_key": _as("json_keys"),
+    "append_eos": renamed("append_eod"),
+    "json_key": renamed("json_keys"),
     # As the other commands call them.
-    "dataset_name_or_path": _as("input"),
-    "preprocessing_num_workers": _as("workers"),
-    "overwrite_output_dir": _as("overwrite_output"),
+    "dataset_name_or_path": renamed("input"),
+    "preprocessing_num_workers": renamed("workers"),
+    "overwrite_output_dir": renamed("overwrite_output"),
     "handler_name": choice({"generalpretrainhandler": {}}),
     "dataset_impl": choice({"mmap": {}}),
     **for_keys(
@@ -285,12 +318,10 @@ _PREPROCESS: dict[str, Rule] = {
     "keep_newlines": always_on,
 }
 _CONVERT: dict[str, Rule] = {
-    **_renamed(
-        {
-            "load_dir": "model_name_or_path",
-            "target_tensor_parallel_size": "tensor_parallel_degree",
-            "target_pipeline_parallel_size": "pipeline_parallel_degree",
-        }
+    **renamed_keys(
+        load_dir="model_name_or_path",
+        target_tensor_parallel_size="tensor_parallel_degree",
+        target_pipeline_parallel_size="pipeline_parallel_degree",
     ),
     "save_dir": _save_dir,
     "saver": _saver,
@@ -302,43 +333,48 @@ _CONVERT: dict[str, Rule] = {
     **for_keys("megatron_path max_queue_size", no_effect("Megatron is not run")),
     "params_dtype": no_effect("weights keep their type"),
 }
-# By a field that only that command has.
-_TABLES = {"max_seq_length": _PRETRAIN, "output_prefix": _PREPROCESS, "saver": _CONVERT}
+_TABLES = {
+    "pretrain": _PRETRAIN | _TOKENIZER,
+    "preprocess": _PREPROCESS | _TOKENIZER,
+    "convert": _CONVERT | _TOKENIZER,
+}
 
 
-def rules(fields: Collection[str]) -> dict[str, Rule]:
-    return next((table | _TOKENIZER for sign, table in _TABLES.items() if sign in fields), {})
+def rules(command: str | None) -> Mapping[str, Rule]:
+    """These hold in every config of the command, since its own keys follow Megatron's."""
+    return _TABLES.get(command or "", {})
 
 
-def defaults(
-    said: Mapping[str, Any], ours: Mapping[str, Any], fields: Collection[str], base: Collection[str]
-) -> Iterator[tuple[str, Any]]:
-    """`said` has the keys as they were typed, and `ours` what they became.
+def _recognizes(config: Collection[str], flags: Collection[str], command: str | None) -> bool:
+    return not _SIGNS.get(command or "", set()).isdisjoint(config)
 
-    `base` are the config's, or without one the flags'. One of its flags over a config of ours
-    must not change what the rest means.
-    """
-    is_run = "max_seq_length" in fields and not _SIGNS.isdisjoint(base)
-    # It has no switch for recompute: to say how is what turns it on.
-    says_how = said.get("recompute_method") or said.get("recompute_granularity") == "selective"
-    if says_how and ours.get("do_train", is_run):
+
+def implied_defaults(config: Config) -> Iterator[tuple[str, Any]]:
+    """The defaults that come with one of Megatron's keys, in anyone's config."""
+    typed, ours = config.typed, config.ours
+    if _says_how_to_recompute(typed) and ours.get("do_train"):
         yield "recompute", True
-    if "saver" in fields and "loader" in said and ours.get("saver") == "megatron":
-        yield "legacy_names", said.get("saver") in ("megatron", "legacy")
-    if "append_eod" in fields and not _PREPROCESS_SIGNS.isdisjoint(base):
+    if config.command == "convert" and "loader" in typed and ours.get("saver") == "megatron":
+        yield "legacy_names", typed.get("saver") in ("megatron", "legacy")
+
+
+def _says_how_to_recompute(typed: Mapping[str, Any]) -> bool:
+    """Megatron has no switch for gradient checkpointing. Choosing a method turns it on."""
+    return bool(typed.get("recompute_method")) or typed.get("recompute_granularity") == "selective"
+
+
+def _defaults(config: Config) -> Iterator[tuple[str, Any]]:
+    ours = config.ours
+    if config.command == "preprocess":
         yield "append_eod", False
-    if not is_run:
         return
+    if _says_how_to_recompute(config.typed) and ours.get("do_train", True):
+        yield "recompute", True
     yield from _DEFAULTS.items()
     yield "split", _SPLIT
     yield from _scoring_defaults(ours)
     if not ours.get("model_name_or_path"):
         yield from _SHAPE.items()
-        yield from {
-            "add_bias_linear": True,
-            "attention_dropout": 0.1,
-            "hidden_dropout": 0.1,
-        }.items()
 
 
 def _scoring_defaults(ours: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
@@ -356,3 +392,15 @@ def _scoring_defaults(ours: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     by_steps = ours.get("do_train", True) and ours.get("evaluation_strategy", "steps") == "steps"
     if "do_eval" in switches and by_steps:
         yield "eval_steps", 1000
+
+
+TOOL = Tool(
+    "Megatron",
+    _recognizes,
+    defaults=_defaults,
+    differences={
+        "input_dir": "Samples are drawn by the same scheme, but in another order.",
+        "router_aux_loss_coef": "The balancing loss pools all layers, with a weight to match.",
+        "output_dir": "The result is a Hugging Face model. `sculler convert` writes Megatron's.",
+    },
+)

@@ -1,5 +1,7 @@
-"""Other tools' spellings, but for LLaMA-Factory's own. They become ours before any is checked."""
+"""The spellings that several tools share. Most are those of transformers' TrainingArguments."""
 
+import math
+import re
 from typing import Any
 
 from llm.arguments.compat.rules import (
@@ -9,6 +11,7 @@ from llm.arguments.compat.rules import (
     always_on,
     for_keys,
     no_effect,
+    processes,
     reads_as,
     switch,
     unsupported,
@@ -59,8 +62,86 @@ def our_value(key: str, value: Any) -> Any:
     return value
 
 
+def attention(given: GivenKey) -> Meaning:
+    """Any tool's choice of attention kernel. We choose it, and can confirm that it is fused."""
+    name = str(given.value).lower()
+    if name in ("eager", "disabled", "flex_attention", "unfused", "local"):
+        return "attention is chosen to suit the model"
+    is_flash = name in ("fa2", "fa3", "true", "fused") or "flash" in name
+    if not (is_flash or name in ("auto", "sdpa", "false")):
+        raise given.fault("must be auto, sdpa, eager, or a kind of flash attention.")
+    return {"use_flash_attention": True} if is_flash else {}
+
+
+def _stage(given: GivenKey) -> Meaning:
+    """`pt` in `finetune` learns every token. `sculler pretrain` is for a corpus in `input_dir`."""
+    stage = str(given.value).lower()
+    if stage.startswith("vl-") or stage in _MISSING_STAGES:
+        raise given.fault(f"this version has no {_MISSING_STAGES.get(stage, 'image training')}.")
+    if given.command == "pretrain" and not {"input_dir", "data_path"} & given.others.keys():
+        raise given.fault("without input_dir, run `sculler finetune` with these arguments.")
+    if stage == "pt":
+        return {} if given.command == "pretrain" else {"train_on_prompt": True}
+    return {} if stage == "sft" and "stage" not in given.fields else {"stage": stage}
+
+
+def _global_batch_size(given: GivenKey) -> Meaning:
+    """It is a key of `pretrain`. For `finetune` it becomes a number of accumulation steps."""
+    if given.key in given.fields:
+        return {given.key: given.value}
+    if (size := given.read(int)) < 1:
+        return {}
+    if given.others.get("hostfile"):
+        raise given.fault("with hostfile, set gradient_accumulation_steps instead.")
+    per_device = given.other("micro_batch_size", int, 1 if "train_dataset" in given.others else 8)
+    per_device = given.other("per_device_train_batch_size", int, per_device)
+    model_ranks = math.prod(max(given.other(key, int, 1), 1) for key in _MODEL_PARALLEL_KEYS)
+    unit = max(per_device * max(processes(given.others) // model_ranks, 1), 1)
+    if size % unit:
+        raise given.fault(f"must be a multiple of the batch size x the data ranks, {unit}.")
+    return {"gradient_accumulation_steps": size // unit}
+
+
+def _optim(given: GivenKey) -> Meaning:
+    """transformers names GaLore as a kind of optimizer. Here it goes around any optimizer."""
+    name = str(given.value).lower()
+    for start, feature in _MISSING_OPTIMIZERS.items():
+        if name.startswith(start):
+            raise given.fault(f"this version has no {feature}. --help lists the optimizers.")
+    if not name.startswith("galore_"):
+        return {"optim": "adamw_torch" if name == "adamw" else given.value}
+    inner = name.removeprefix("galore_").removesuffix("_layerwise")
+    return {
+        "optim": "adamw_torch" if inner == "adamw" else inner,
+        "use_galore": True,
+        "galore_optim_per_parameter": name.endswith("_layerwise"),
+        "galore_scale": _optim_settings(given).get("scale", 0.25),
+    }
+
+
+def _optim_settings(given: GivenKey) -> dict[str, str]:
+    pairs = (pair.partition("=") for pair in given.other("optim_args", list[str], []))
+    return {name.strip(): value for name, _, value in pairs}
+
+
+def _optim_args(given: GivenKey) -> Meaning:
+    if not str(given.others.get("optim")).startswith("galore_"):
+        return {"optim_args": given.value}
+    names = {"rank": "galore_rank", "update_proj_gap": "galore_update_interval"}
+    settings = _optim_settings(given)
+    if unknown := settings.keys() - {*names, "scale"}:
+        raise given.fault(f"this version has no {min(unknown)} for GaLore. Remove it.")
+    return {ours: settings[name] for name, ours in names.items() if name in settings}
+
+
+def _optim_target_modules(given: GivenKey) -> Meaning:
+    is_galore = str(given.others.get("optim")).startswith("galore_")
+    modules = "all" if given.value in ("all-linear", ["all-linear"]) else given.value
+    return {"galore_target" if is_galore else "optim_target_modules": modules}
+
+
 def _warmup_steps(given: GivenKey) -> Meaning:
-    """transformers 5 reads a value below 1 as a share."""
+    """transformers 5 reads a value below 1 as a fraction."""
     return {"warmup_ratio" if 0 < given.read(float) < 1 else "warmup_steps": given.value}
 
 
@@ -75,6 +156,8 @@ def _deepspeed(given: GivenKey) -> Meaning:
     """Only its ZeRO stage and offloading carry over."""
     if not (given.is_distributed and given.value):
         return no_effect("a single process")(given)
+    if preset := re.fullmatch(r"zero([0-3])(_offload)?", str(given.value)):  # ms-swift's
+        return _zero_sharding(preset[1], bool(preset[2]))
     is_file = isinstance(given.value, str) and "{" not in given.value
     config = dict(read_config(given.value)) if is_file else given.read(dict)
     zero = config.get("zero_optimization") or {}
@@ -82,8 +165,12 @@ def _deepspeed(given: GivenKey) -> Meaning:
     own = ("optimizer", "scheduler")
     if any(v != "auto" for key in own for v in config.get(key, {}).get("params", {}).values()):
         raise given.fault("it has an optimizer or a schedule of its own. Use our keys for those.")
-    stage = zero.get("stage")
-    return {"sharding": f"stage{stage}{' offload' * offloads}"} if stage else {}
+    return _zero_sharding(zero.get("stage", 0), offloads)
+
+
+def _zero_sharding(stage: object, offloads: bool) -> Meaning:
+    sharding = f"stage{stage} offload" if offloads else f"stage{stage}"
+    return {} if str(stage) == "0" else {"sharding": sharding}
 
 
 def _fsdp(given: GivenKey) -> Meaning:
@@ -92,8 +179,10 @@ def _fsdp(given: GivenKey) -> Meaning:
         return {}
     if not given.is_distributed:
         return "a single process"
+    if words.endswith(".json"):  # ms-swift's file holds the options
+        words = str(dict(read_config(given.value)).get("fsdp"))
     is_second = "shard_grad_op" in words or "zero2" in words
-    return {"sharding": f"stage{2 if is_second else 3}{' offload' * ('offload' in words)}"}
+    return _zero_sharding(2 if is_second else 3, "offload" in words)
 
 
 def _parallelism(given: GivenKey) -> Meaning:
@@ -124,10 +213,22 @@ def _sampling(given: GivenKey) -> Meaning:
     return unsupported("order but a shuffled one", off="random")(given)
 
 
+_MISSING_STAGES = {"ppo": "PPO", "grpo": "GRPO", "gkd": "distillation"}
+_MISSING_OPTIMIZERS = {
+    "apollo_adamw_layerwise": "layer-wise APOLLO",
+    "schedule_free": "schedule-free optimizers",
+    **dict.fromkeys(("lomo", "adalomo"), "LOMO optimizer"),
+}
+_MODEL_PARALLEL_KEYS = (
+    *("tensor_parallel_degree", "tensor_model_parallel_size"),
+    *("pipeline_parallel_degree", "pipeline_model_parallel_size"),
+)
 _NO_PADDING = "batches have no padding"
 _OWN_LOOP = "it configures transformers' own loop"
 
 RULES: dict[str, Rule] = {
+    "stage": _stage,
+    "global_batch_size": _global_batch_size,
     # Megatron
     "recompute_activations": switch(recompute=True, recompute_granularity="core_attn"),
     "use_distributed_optimizer": _distributed_optimizer,
@@ -138,7 +239,7 @@ RULES: dict[str, Rule] = {
     **for_keys("use_cpu no_cuda", switch(device="cpu")),
     "deepspeed": _deepspeed,
     "fsdp": _fsdp,
-    "fsdp_config": no_effect("sharding wraps each layer by itself"),
+    "fsdp_*": no_effect("sharding wraps each layer by itself"),
     "parallelism_config": _parallelism,
     **for_keys("include_num_input_tokens_seen include_tokens_per_second", always_on),
     "label_smoothing_factor": unsupported("label smoothing"),
@@ -147,8 +248,10 @@ RULES: dict[str, Rule] = {
     "auto_find_batch_size": unsupported(
         "search for a batch size", "--dry_run estimates the memory"
     ),
-    "optim_args": unsupported("optim_args", "Set the optimizer's own keys, such as adam_beta1"),
-    "optim_target_modules": unsupported("optim_target_modules", "Set use_galore and galore_target"),
+    "optim": _optim,
+    "optim_args": _optim_args,
+    "optim_target_modules": _optim_target_modules,
+    "attn_implementation": attention,
     "predict_with_generate": _predict_with_generate,
     "do_sample": _do_sample,
     **for_keys("num_beams generation_num_beams", unsupported("beam search", off=1)),

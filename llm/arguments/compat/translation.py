@@ -6,15 +6,16 @@ import fnmatch
 import json
 import logging
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import Field, dataclass
 from typing import Any, NamedTuple
 
-from llm.arguments.base import validate_value
-from llm.arguments.compat import megatron, spellings
+from llm.arguments.base import is_option, validate_value
+from llm.arguments.compat import megatron, paddle, spellings, swift
 from llm.arguments.compat.llamafactory import defaults as llamafactory
 from llm.arguments.compat.llamafactory import keys as llamafactory_keys
-from llm.arguments.compat.rules import GivenKey, Meaning, Rule, reads_as
+from llm.arguments.compat.llamafactory import v1 as llamafactory_v1
+from llm.arguments.compat.rules import Config, GivenKey, Meaning, Rule, Tool, reads_as
 from llm.arguments.parsing.credentials import TOKEN_KEY
 from llm.errors import Faults, InputError
 
@@ -22,12 +23,21 @@ logger = logging.getLogger(__name__)
 
 Fields = Mapping[str, Field[Any]]
 
+# A config belongs to the first of these that recognizes it.
+TOOLS = (llamafactory_v1.TOOL, swift.TOOL, paddle.PADDLEFORMERS, megatron.TOOL, llamafactory.TOOL)
+# Spellings that mean the same in every config: plain other names, and rules.
 KEYS = spellings.KEYS | llamafactory_keys.KEYS
-RULES = spellings.RULES | llamafactory_keys.RULES
+RULES = paddle.RULES | megatron.PARALLEL_RULES | spellings.RULES | llamafactory_keys.RULES
 # Keys that say the same thing in different ways. A flag for one overrides them all in a config.
 _RIVALS = (
-    {"dataset_name_or_path", "task_name_or_path", "dataset"},
-    {"val_size", "eval_dataset"},
+    {
+        *("dataset_name_or_path", "task_name_or_path", "dataset"),
+        *("train_dataset", "train_dataset_path", "cached_dataset"),
+    },
+    {
+        *("val_size", "split_dataset_ratio", "eval_dataset"),
+        *("val_dataset", "eval_dataset_path", "cached_val_dataset"),
+    },
     {"max_steps", "train_iters", "train_samples"},
     {"gradient_accumulation_steps", "global_batch_size"},
     {
@@ -41,9 +51,17 @@ _RIVALS = (
     {"eval_samples", "eval_iters"},
     {"tokenizer_name_or_path", "tokenizer_model"},
 )
+# A field that only one command has, for the commands whose rules differ.
+_COMMAND_FIELDS = {
+    "max_seq_length": "pretrain",
+    "output_prefix": "preprocess",
+    "saver": "convert",
+    "max_shard_size": "merge",
+    "do_train": "finetune",
+}
 
 
-class _Said(NamedTuple):
+class _Entry(NamedTuple):
     key: str
     value: Any
     in_config: bool
@@ -51,6 +69,8 @@ class _Said(NamedTuple):
 
 @dataclass
 class Translation:
+    # The tool whose config this is, unless it is ours.
+    tool: Tool | None = None
     # Our keys, with checked values.
     values: dict[str, Any] = dataclasses.field(default_factory=dict)
     # Those of them that were typed as another key, with that key.
@@ -67,28 +87,43 @@ class Translation:
         return text
 
 
-def rule_for(key: str, fields: Fields) -> Rule | None:
-    rules = RULES | megatron.rules(fields)
-    if key in rules or key in fields:
-        return rules.get(key)
-    return next((rules[p] for p in rules if "*" in p and fnmatch.fnmatchcase(key, p)), None)
+def our_name(key: str, fields: Fields) -> str:
+    return key if key in fields else KEYS.get(key, key)
+
+
+def rule_for(key: str, fields: Fields, tool: Tool | None = None) -> Rule | None:
+    """The rule for a key in a config of `tool`. A field that a user added never has one."""
+    tables = [tool.rules if tool else {}, megatron.rules(_command_of(fields)), RULES]
+    if key in fields:
+        found = (table[key] for table in tables if key in table and is_option(fields[key]))
+        return next(found, None)
+    tables += [other.rules for other in TOOLS]
+    exact = [table[key] for table in tables if key in table]
+    patterns = (pair for table in tables for pair in table.items() if "*" in pair[0])
+    matching = (rule for pattern, rule in patterns if fnmatch.fnmatchcase(key, pattern))
+    return exact[0] if exact else next(matching, None)
 
 
 def translate(
-    config: Mapping[str, Any], flags: Mapping[str, Any], fields: Fields, faults: Faults
+    config: Mapping[str, Any],
+    flags: Mapping[str, Any],
+    fields: Fields,
+    faults: Faults,
+    command: str | None = None,
 ) -> Translation:
     """Flags override the config, in whichever spelling, and both override a tool's defaults."""
-    result, config, flags = Translation(), dict(config), dict(flags)
+    config, flags, command = dict(config), dict(flags), command or _command_of(fields)
     base = config or flags
-    is_llamafactorys = llamafactory.is_its_config(base, flags)
-    for key, reason in llamafactory.false_friends(base, flags) if is_llamafactorys else ():
-        del base[key]
-        if reason and key not in flags:
-            result.ignored[key] = reason
+    own = {name for name, field in fields.items() if not is_option(field)}
+    signs = base.keys() - own, flags.keys() - own
+    tool = next((tool for tool in TOOLS if tool.recognizes(*signs, command)), None)
+    result = Translation(tool)
+    with faults.gather():
+        result.ignored |= tool.prepare(base, flags) if tool else {}
 
-    said = _merged(config, flags, faults)
-    for name, (key, value, _) in _in_our_keys(said, fields, result, faults).items():
-        if (value := spellings.our_value(name, value)) is not None:
+    entries = _merged(config, flags, fields, faults)
+    for name, (key, value, _) in _in_our_keys(entries, fields, command, result, faults).items():
+        if (value := value if name in own else spellings.our_value(name, value)) is not None:
             if key != name:
                 result.typed[name] = key
             try:
@@ -99,37 +134,50 @@ def translate(
     if renamed := [f"{key} as {name}" for name, key in result.typed.items()]:
         logger.info(f"Reading {', '.join(renamed)}.")  # later messages know only our names
 
-    typed = {key: value for key, value, _ in said.values() if value is not None}
-    _fill(result, "Megatron", megatron.defaults(typed, result.values, fields, base), fields)
-    theirs = llamafactory.defaults(typed, result.values, fields, is_llamafactorys)
-    _fill(result, "LLaMA-Factory", theirs, fields)
+    typed = {key: value for key, value, _ in entries.values() if value is not None}
+    known = Config(typed, result.values, fields.keys() - own, command)
+    defaults = [*(tool.defaults(known) if tool else ())]
+    defaults += [*megatron.implied_defaults(known), *llamafactory.implied_defaults(known)]
+    _fill(result, defaults, known.fields)
     return result
 
 
-def _merged(config: dict[str, Any], flags: dict[str, Any], faults: Faults) -> dict[str, _Said]:
-    """Every key that stands, under our name if it has one, in the order in which they came."""
-    said: dict[str, _Said] = {}
+def _command_of(fields: Fields) -> str | None:
+    signs = (name for name in _COMMAND_FIELDS if name in fields and is_option(fields[name]))
+    return _COMMAND_FIELDS.get(next(signs, ""))
+
+
+def _merged(
+    config: dict[str, Any], flags: dict[str, Any], fields: Fields, faults: Faults
+) -> dict[str, _Entry]:
+    """Every key that counts, under our name if it has one, in the order in which they came."""
+    entries: dict[str, _Entry] = {}
     for key, value in config.items():
-        if (name := KEYS.get(key, key)) in said:
-            faults.append(f"{said[name].key} is given twice, once as {key}. Keep one.")
-        said[name] = _Said(key, value, True)
+        if (name := our_name(key, fields)) in entries:
+            faults.append(f"{entries[name].key} is given twice, once as {key}. Keep one.")
+        entries[name] = _Entry(key, value, True)
     for rivals in _RIVALS:
         if any(flags.get(key) for key in rivals):
-            said = {name: entry for name, entry in said.items() if name not in rivals}
+            entries = {name: entry for name, entry in entries.items() if name not in rivals}
     for key, value in flags.items():
-        said.pop(name := KEYS.get(key, key), None)
-        said[name] = _Said(key, value, False)
-    return said
+        entries.pop(name := our_name(key, fields), None)
+        entries[name] = _Entry(key, value, False)
+    return entries
 
 
 def _in_our_keys(
-    said: dict[str, _Said], fields: Fields, result: Translation, faults: Faults
-) -> dict[str, _Said]:
-    ours: dict[str, _Said] = {}
-    others = {name: entry.value for name, entry in said.items()}
-    for name, (key, value, in_config) in said.items():
+    entries: dict[str, _Entry],
+    fields: Fields,
+    command: str | None,
+    result: Translation,
+    faults: Faults,
+) -> dict[str, _Entry]:
+    ours: dict[str, _Entry] = {}
+    others = {name: entry.value for name, entry in entries.items()}
+    for name, (key, value, in_config) in entries.items():
         try:
-            meaning = _meaning(name, GivenKey(key, value, others, fields), fields)
+            given = GivenKey(key, value, others, fields, command)
+            meaning = _meaning(name, given, fields, result.tool)
         except InputError as error:
             faults += error.faults
             result.rejected.add(name)
@@ -144,14 +192,14 @@ def _in_our_keys(
                     continue
                 if not (reads_as(before.value, meant) or reads_as(meant, before.value)):
                     faults.append(f"{before.key} and {key} contradict each other. Keep one.")
-            ours[field] = _Said(key, meant, in_config)
+            ours[field] = _Entry(key, meant, in_config)
     return ours
 
 
-def _meaning(name: str, given: GivenKey, fields: Fields) -> Meaning:
-    rule = rule_for(name, fields)
+def _meaning(name: str, given: GivenKey, fields: Fields, tool: Tool | None) -> Meaning:
+    rule = rule_for(name, fields, tool)
     if not rule and name == given.key and name not in fields:
-        raise InputError(_unknown(name, fields))
+        raise InputError(_unknown(name, fields, tool))
     if given.value is None:
         return {name: None} if name in fields else {}
     meaning = rule(given) if rule else {name: given.value}
@@ -161,22 +209,45 @@ def _meaning(name: str, given: GivenKey, fields: Fields) -> Meaning:
 
 
 def _fill(
-    result: Translation, tool: str, defaults: Iterable[tuple[str, Any]], fields: Fields
+    result: Translation, defaults: Iterable[tuple[str, Any]], fields: Collection[str]
 ) -> None:
-    taken = result.values.keys() | result.rejected
-    filled = {name: value for name, value in defaults if name in fields and name not in taken}
+    """Sets the defaults of the keys that were not given. The first default for a key counts."""
+    filled: dict[str, Any] = {}
+    for name, value in defaults:
+        if name in fields and name not in result.values and name not in result.rejected:
+            filled.setdefault(name, value)
     if filled:
         shown = ", ".join(f"{name} = {json.dumps(value)}" for name, value in filled.items())
-        logger.info(f"These are {tool}'s arguments, so its defaults apply: {shown}.")
+        whose = result.tool.name if result.tool else "another tool"
+        logger.info(f"These are {whose}'s arguments, so its defaults apply: {shown}.")
     result.values |= filled
 
 
-def _unknown(key: str, fields: Fields) -> str:
-    names = [*fields, *(name for name in KEYS | RULES | megatron.rules(fields) if "*" not in name)]
+def _unknown(key: str, fields: Fields, tool: Tool | None) -> str:
+    """Suggests a key only for a likely typo or abbreviation. A wrong guess would mislead."""
+    from llm.arguments.commands.table import COMMANDS  # that module imports this one
+
     # One quoted word may hold both a flag and its token.
     key = key[: found.end() if (found := TOKEN_KEY.search(key)) else 80]
-    near = difflib.get_close_matches(key, names, n=1, cutoff=0.7)
-    near = near or [name for name in fields if key and name.startswith(key)]
-    near = near or difflib.get_close_matches(key, fields, n=1, cutoff=0.5)
+    owners = [
+        f"`sculler {name}`"
+        for name, command in COMMANDS.items()
+        if any(key in vars(cls)["__dataclass_fields__"] for cls in command.classes)
+    ]
+    spelled = [*KEYS, *RULES, *megatron.rules(_command_of(fields)), *(tool.rules if tool else ())]
+    near = difflib.get_close_matches(key, [*fields, *spelled], cutoff=0.75)
+    near = [name for name in near if _is_typo(key, name)]
+    near += [name for name in fields if key and name.startswith(key)]
+    if owners:
+        return f"Unknown key {key!r:.80} for this command. It is a key of {' and '.join(owners)}."
     way_out = f"Did you mean {near[0]}?" if near else "--help lists the keys."
     return f"Unknown key {key!r:.80}. {way_out}"
+
+
+def _is_typo(key: str, name: str) -> bool:
+    """Whether the two differ by a few letters, and not by a whole word such as min for max."""
+    typed, meant = set(key.split("_")), set(name.split("_"))
+    wrong, missing = "".join(sorted(typed - meant)), "".join(sorted(meant - typed))
+    if "*" in name or (wrong and not missing):
+        return False
+    return not wrong or difflib.SequenceMatcher(None, wrong, missing).ratio() >= 0.7

@@ -1,17 +1,26 @@
 """Reads a value, as JSON, YAML or a command line gives it, into a field's type."""
 
 import codecs
+import contextlib
+import enum
 import math
 import os
 import re
 import types
 import typing
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from llm.arguments import limits
 from llm.arguments.limits import LimitError, load_json
 from llm.arguments.parsing.credentials import TOKEN_KEY
 from llm.display import sanitized
+
+if TYPE_CHECKING:
+    JsonObject = dict[str, Any]
+else:
+    # HfArgumentParser calls a field's type on the flag's text. This one returns the text as it is.
+    JsonObject = typing.NewType("JsonObject", dict[str, Any])
 
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 _NAMES = {
@@ -19,14 +28,22 @@ _NAMES = {
     int: "a whole number",
     float: "a number",
     str: "text",
+    Path: "a path",
     dict: "a JSON object",
 }
 
 
+def alternatives(annotation: Any) -> list[Any]:
+    """The types in a union, without None. Any other type is its own only alternative."""
+    is_union = typing.get_origin(annotation) in (types.UnionType, typing.Union)
+    kinds = typing.get_args(annotation) if is_union else (annotation,)
+    return [getattr(kind, "__supertype__", kind) for kind in kinds if kind is not type(None)]
+
+
 def without_none(annotation: Any) -> Any:
-    if isinstance(annotation, types.UnionType):
-        return next(kind for kind in typing.get_args(annotation) if kind is not type(None))
-    return annotation
+    """The type of an optional field. For a wider union it is Any."""
+    kind, *others = alternatives(annotation)
+    return Any if others else kind
 
 
 def broken_rule(error: ValueError, annotation: Any) -> str:
@@ -72,18 +89,34 @@ def quoted(key: str, value: Any) -> str:
 
 
 def describe(annotation: Any) -> str:
-    kind = without_none(annotation)
-    if typing.get_origin(kind) is list:
-        return f"a list, each item {describe(typing.get_args(kind)[0])}"
-    return _NAMES[typing.get_origin(kind) or kind]
+    return " or ".join(map(_describe_one, alternatives(annotation)))
+
+
+def _describe_one(kind: Any) -> str:
+    origin = typing.get_origin(kind) or kind
+    if origin in (list, tuple):
+        return f"a list, each item {describe(_item_type(kind))}"
+    if choices := _choices(kind):
+        return f"one of {', '.join(choices)}"
+    return _NAMES.get(origin, "a value")
 
 
 def convert(value: Any, annotation: Any) -> Any:
-    """Returns `value` as the annotated type. Raises ValueError where that would take a guess."""
-    kind = without_none(annotation)
+    """Returns `value` as the annotated type. Raises ValueError where that would take a guess.
+
+    A union's types are tried in order. A type that text cannot spell takes the value as it is.
+    """
+    *first, last = alternatives(annotation)
+    for kind in first:
+        with contextlib.suppress(ValueError):
+            return _convert_one(value, kind)
+    return _convert_one(value, last)
+
+
+def _convert_one(value: Any, kind: Any) -> Any:
     origin = typing.get_origin(kind) or kind
-    if origin is list:
-        return [convert(item, typing.get_args(kind)[0]) for item in _items(value)]
+    if origin in (list, tuple):
+        return origin(convert(item, _item_type(kind)) for item in _items(value))
     if origin is dict:
         value = load_json(value) if isinstance(value, str) else value
         if isinstance(value, dict):
@@ -91,12 +124,30 @@ def convert(value: Any, annotation: Any) -> Any:
     elif origin is bool:
         if (word := str(value).strip().lower()) in _BOOLEANS:
             return _BOOLEANS[word]
-    elif origin is str:
+    elif origin in (str, Path):
         if isinstance(value, str | os.PathLike) or type(value) in (int, float):
-            return _text(str(value))
-    elif not isinstance(value, bool):
-        return _number(value, origin)
+            return origin(_text(str(value)))
+    elif origin in (int, float):
+        if not isinstance(value, bool):
+            return _number(value, origin)
+    elif choices := _choices(kind):
+        if (word := str(getattr(value, "value", value))) in choices:
+            return choices[word]
+    else:
+        return _guess(value)
     raise ValueError(value)
+
+
+def _item_type(kind: Any) -> Any:
+    return next(iter(typing.get_args(kind)), Any)
+
+
+def _choices(kind: Any) -> dict[str, Any]:
+    """The values of a Literal or an Enum, by the text that spells each."""
+    if isinstance(kind, enum.EnumType):
+        return {str(member.value): member for member in kind}  # type: ignore[var-annotated]
+    is_literal = typing.get_origin(kind) is typing.Literal
+    return {str(choice): choice for choice in typing.get_args(kind)} if is_literal else {}
 
 
 def is_array(text: str) -> bool:

@@ -12,7 +12,7 @@ from typing import Any
 from llm.arguments import DataArgument
 from llm.arguments.data import read_columns
 from llm.arguments.parsing.config_files import read_config
-from llm.arguments.paths import data_fault, resolve_path
+from llm.arguments.paths import data_fault, resolve_path, split_sample_count
 from llm.data.schemas.messages import ROLE_TAGS
 from llm.data.schemas.row_schema import RowSchema
 from llm.data.sources.folders import CATALOG, data_files
@@ -55,19 +55,20 @@ class Catalog:
     def find(self, key: str, general: bool = False) -> list[NamedDataset]:
         """The data sets that an argument names. `columns` and `task_name` skip general data."""
         value = getattr(self.args, key) or []
-        names = [value] if isinstance(value, str) else value
+        named = [(value, None)] if isinstance(value, str) else list(map(split_sample_count, value))
         found, faults = [], Faults()
-        for name, short in zip(names, _short_names(names), strict=True):
+        for (name, count), short in zip(named, _short_names([n for n, _ in named]), strict=True):
             with faults.gather():
                 if name in self.entries and not isinstance(value, str):
-                    found.append(self._entry(name))
+                    entry = self._entry(name)
+                    found.append(dataclasses.replace(entry, samples=count or entry.samples))
                 elif fault := data_fault(name):
                     near = difflib.get_close_matches(name, self.entries, n=1)
                     hint = f" Did you mean {near[0]}?" if near else ""
                     listed = f" {self.path} has no such entry.{hint}" if self.entries else ""
                     faults.append(f"{key} = {name!r}: {fault}{listed}")
                 else:
-                    found.append(NamedDataset(short, self._path(name, general)))
+                    found.append(NamedDataset(short, self._path(name, general), count))
         faults.raise_any()
         return [self._limited(data) for data in found]
 

@@ -17,7 +17,7 @@ SPLITS = ("train", "dev", "test")
 _ADVICE = {
     "train": "Name its files in dataset, or pick a hub's split in a dataset_info.json",
     "dev": "Set val_size or eval_dataset, or pass --do_eval false",
-    "test": "Give a folder with a test.json, or pass --do_predict false",
+    "test": "Give a folder with a test.json, or set eval_dataset, or pass --do_predict false",
 }
 
 
@@ -47,9 +47,7 @@ def select_sources(
     picks: dict[str, list[SelectedSource]] = {role: [] for role in (*SPLITS, "general", "seen")}
     for data in data_sets:
         # Rows without a split are the training data or, in a run that only scores, what it scores.
-        default = (
-            "train" if args.val_size or (args.eval_dataset and wanted[0] == "dev") else wanted[0]
-        )
+        default = "train" if args.val_size or args.eval_dataset else wanted[0]
         sources = {
             default if split == UNSPLIT else split: rows for split, rows in data.splits.items()
         }
@@ -69,6 +67,8 @@ def select_sources(
                 picks[split].append(SelectedSource(data.name, sources[split], data.samples))
     if "dev" in wanted:
         picks["dev"] += [_only("dev", data) for data in catalog.find("eval_dataset")]
+    if splits and "test" in splits and not picks["test"]:  # as in LLaMA-Factory
+        picks["test"] = [_only("dev", data) for data in catalog.find("eval_dataset")]
     if "train" in wanted and args.train_dataset_mix_ratio:
         general = catalog.find("train_dataset_mix_ds", general=True)
         picks["general"] = [_only("train", data) for data in general]

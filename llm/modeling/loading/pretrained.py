@@ -59,6 +59,9 @@ def load_config(args: ModelArgument) -> Any:
     for field, keys in (spec_of(config) or ModelSpec()).dropouts.items():
         if args.is_set(field):
             config.update(dict.fromkeys(keys, getattr(args, field)))
+    weight = args.router_aux_loss_coef
+    if weight is not None and hasattr(text := config.get_text_config(), "router_aux_loss_coef"):
+        text.update({"router_aux_loss_coef": weight, "output_router_logits": weight > 0})
     hub_kernels.use_built_in_kernels(config)
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         config._attn_implementation = "eager"  # some versions' SDPA silently ignores the cap

@@ -8,6 +8,7 @@ from peft import PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dic
 
 from llm.arguments import ModelArgument
 from llm.arguments.commands.merge import MergeArgument
+from llm.arguments.methods import PEFT_METHODS
 from llm.errors import InputError, first_line
 from llm.modeling.hub.download import fetch, hub_options
 from llm.modeling.hub.hub_kernels import refusing_downloads
@@ -41,7 +42,8 @@ class SavedAdapter:
                 f"Cannot load {self.subject}: {first_line(error)}. Give a PEFT adapter's folder."
             ) from None
         kind, label = _KINDS[field]
-        if self.config.peft_type not in (kind, *also):
+        like_lora = [name.upper() for name in PEFT_METHODS] if field == "lora_path" else []
+        if self.config.peft_type not in (kind, *like_lora, *also):
             found = self.config.peft_type.value
             raise InputError(f"{self.subject} is a {found} adapter, not {label}.")
         self.changes = BaseChanges.read(changes)

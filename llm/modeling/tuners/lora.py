@@ -13,10 +13,11 @@ from llm.modeling import structure
 from llm.modeling.structure import LINEAR, leaf_name, matches_target
 from llm.modeling.tuners import pissa
 from llm.modeling.tuners.freezing import chosen_layers, norm_names, whole_modules
+from llm.modeling.tuners.peft_methods import add_peft_method
 from llm.modeling.tuners.qlora import QuantizedLinear
 
 # PEFT adapts an MoE's experts by plain LoRA alone.
-_NOT_FOR_EXPERTS = ("lora_dropout", "use_dora", "pissa", "adalora")
+_NOT_FOR_EXPERTS = ("lora_dropout", "use_dora", "pissa", "adalora", "peft_method")
 _EXPERT_NAMES = {
     "gate_up_proj": {"experts", "gate_up_proj", "gate_proj", "up_proj", "w1", "w3"},
     "down_proj": {"experts", "down_proj", "w2"},
@@ -49,6 +50,8 @@ def add_lora(model: Any, args: ModelArgument, rows: Sequence[int] = ()) -> Any:
         "target_modules": layers,
         "fan_in_fan_out": any(isinstance(module, Conv1D) for module in model.modules()),
     }
+    if args.peft_method:
+        return add_peft_method(model, args, settings)
     if args.adalora:
         start = args.adalora_init_r or math.ceil(1.5 * args.lora_rank)
         config = AdaLoraConfig(

@@ -35,7 +35,8 @@ DECAY_KEYS = (
 CHANGEABLE_KEYS = (*_SCHEDULE, *DECAY_KEYS, "evaluation_strategy", "eval_steps")
 _FIXED = (
     *("stage", "seed", "data_seed", "optim", "weight_decay", "max_grad_norm"),
-    *("adam_beta1", "adam_beta2", "adam_epsilon"),
+    *("adam_beta1", "adam_beta2", "adam_epsilon", "optim_args", "optim_target_modules"),
+    *("token_weighting", "eaft_alpha"),
 )
 _STREAMED = ("max_length", "src_length", "val_size")
 _TRAIN, _DEV, _SHARES = (

@@ -16,7 +16,8 @@ from llm.parallel.plan import ParallelPlan
 from llm.training.optim.setup import galore_weights
 
 # The values that an optimizer keeps for each trained parameter. Adam keeps 2.
-_STATES = {"sgd": 0, "adafactor": 0, "lion": 1}
+_STATES = {"sgd": 0, "adafactor": 0, "lion": 1, "ademamix": 3}
+_STATES |= dict.fromkeys(("rmsprop", "adagrad", "muon", "apollo"), 1)
 # Freed temporaries leave holes between the kept tensors. Measured under glibc.
 _CPU_SLACK = 0.38
 _GATHERED = "gathered weights"

@@ -15,7 +15,8 @@ from llm.parallel.weight_shard import WeightShard, local_tensor
 
 _WEIGHTS_AT_ONCE = 2**25
 # These packages' optimizers treat each weight separately, so they can be stepped in buckets.
-_KNOWN_PACKAGES = ("torch", "transformers", "bitsandbytes")
+_KNOWN_PACKAGES = ("torch", "transformers", "bitsandbytes", "apollo_torch")
+_NARROW_STATE = ("torch", "apollo_torch")
 
 # A parameter group's list of weights, an index into it, and the weight shard at that index.
 _Place = tuple[list[Tensor], int, WeightShard]
@@ -82,7 +83,7 @@ def _step_widened(
         _round_into(wide, shard.weight, shard, f"{shard.name} {number}")
         # torch keeps its moments in the weight's dtype. The other packages choose their own.
         for name, value in state.items():
-            if _package(optimizer) == "torch" and torch.is_tensor(value) and value.ndim:
+            if _package(optimizer) in _NARROW_STATE and torch.is_tensor(value) and value.ndim:
                 state[name] = torch.empty_like(value, dtype=torch.bfloat16)
                 _round_into(value, state[name], shard, f"{shard.name} {number} {name}")
 
@@ -93,4 +94,6 @@ def _round_into(wide: Tensor, into: Tensor, shard: WeightShard, seed: str) -> No
 
 
 def _package(optimizer: Any) -> str:
-    return type(optimizer).__module__.partition(".")[0]
+    """The package of its class. For a subclass of ours, it is that of the parent."""
+    packages = (cls.__module__.partition(".")[0] for cls in type(optimizer).__mro__)
+    return next(package for package in packages if package != "llm")

@@ -1,16 +1,12 @@
-"""Tells a config that is LLaMA-Factory's, and gives the defaults in which it differs from us."""
+"""Recognizes LLaMA-Factory's configs, and gives the defaults in which it differs from us."""
 
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
-from llm.arguments.compat.llamafactory.keys import is_export
-from llm.arguments.compat.rules import reads_as
+from llm.arguments.compat.rules import Config, Keys, Tool, reads_as
 from llm.arguments.methods import BLOCKWISE
 from llm.arguments.model import ModelArgument
 
-Keys = Mapping[str, Any]
-
-_SURE_SIGNS = {"stage", "finetuning_type"}
 _SIGNS = {
     *("template", "cutoff_len", "adapter_name_or_path", "export_dir", "flash_attn"),
     *("pissa_init", "loraplus_lr_ratio", "quantization_bit", "disable_gradient_checkpointing"),
@@ -20,15 +16,15 @@ _OUR_METHODS = ("prefix_tuning", "prefix_path", "llamapro_num_new_blocks")
 _NEW_ROWS = ("resize_vocab", "new_special_tokens", "new_tokens")
 
 
-def is_its_config(config: Collection[str], flags: Collection[str]) -> bool:
-    """One borrowed key, in a config of ours or over it, must not change what the rest means."""
-    if not _SURE_SIGNS.isdisjoint([*config, *flags]):
+def _recognizes(config: Collection[str], flags: Collection[str], command: str | None) -> bool:
+    if "finetuning_type" in config or "finetuning_type" in flags:
         return True
-    return not _SIGNS.isdisjoint(config) and "dataset_name_or_path" not in config
+    is_ours = "dataset_name_or_path" in config and "stage" not in config
+    return not (_SIGNS.isdisjoint(config) or is_ours)
 
 
-def false_friends(config: Keys, flags: Keys) -> Iterator[tuple[str, str | None]]:
-    """The keys of its config that do nothing there, and would here; with a reason, unless off."""
+def _remove_inactive_keys(config: dict[str, Any], flags: dict[str, Any]) -> Mapping[str, str]:
+    """Removes the keys that do nothing in LLaMA-Factory, but would do something here."""
     both = {**config, **flags}
     reasons: dict[str, str | None] = {}
     if "cutoff_len" in config:
@@ -43,27 +39,36 @@ def false_friends(config: Keys, flags: Keys) -> Iterator[tuple[str, str | None]]
             reasons["gradient_checkpointing"] = None
     if reads_as(config.get("neftune_noise_alpha"), 0.0):
         reasons["neftune_noise_alpha"] = None
-    return ((key, reason) for key, reason in reasons.items() if config.get(key) is not None)
+    removed = [key for key in reasons if config.pop(key, None) is not None]
+    return {key: reason for key in removed if (reason := reasons[key]) and key not in flags}
 
 
-def defaults(
-    said: Keys, ours: Keys, fields: Collection[str], is_its: bool
-) -> Iterator[tuple[str, Any]]:
-    """Its defaults, each only where it takes effect. Those of a key of its own go with the key.
+def _defaults(config: Config) -> Iterator[tuple[str, Any]]:
+    """Each default is given only where it takes effect."""
+    ours = config.ours
+    if config.command == "merge":
+        yield from {"max_shard_size": 5.0, "device": "cpu"}.items()
+        return
+    yield from _of_a_run(ours)
+    if ours.get("weight_quantize_algo") in BLOCKWISE:
+        yield "weight_double_quant", True
+    if str(config.typed.get("stage")).lower() == "pt":
+        yield "zero_padding", True
+    if ours.get("do_train") and not any(map(ours.get, ("lora_path", *_OUR_METHODS))):
+        yield from _of_a_method(config.typed, ours)
 
-    `said` has the keys as they were typed, and `ours` what they became.
-    """
-    if is_export(fields):
-        yield from {"max_shard_size": 5.0, "device": "cpu"}.items() if is_its else ()
-    elif is_its:
-        yield from _of_a_run(ours)
-    if "export_quantization_bit" in said:  # it counts examples
+
+def implied_defaults(config: Config) -> Iterator[tuple[str, Any]]:
+    """The defaults that come with one of LLaMA-Factory's keys, in anyone's config."""
+    typed, ours = config.typed, config.ours
+    if "export_quantization_bit" in typed:  # it counts examples
         yield from {"per_device_train_batch_size": 1, "gptq_step": 128, "max_length": 1024}.items()
         yield "long_rows", "truncate"
-    if (is_its or "quantization_bit" in said) and ours.get("weight_quantize_algo") in BLOCKWISE:
+    if "quantization_bit" in typed and ours.get("weight_quantize_algo") in BLOCKWISE:
         yield "weight_double_quant", True
-    if ours.get("do_train") and not any(map(ours.get, ("lora_path", *_OUR_METHODS))):
-        yield from _of_a_method(said, ours, is_its)
+    starts_adapter = ours.get("do_train") and ours.get("lora", True) and not ours.get("lora_path")
+    if "pissa_init" in typed and ours.get("pissa") and starts_adapter:
+        yield from _of_pissa(ours)
 
 
 def _of_a_run(ours: Keys) -> Iterator[tuple[str, Any]]:
@@ -84,19 +89,38 @@ def _of_a_run(ours: Keys) -> Iterator[tuple[str, Any]]:
         yield from {"galore_rank": 16, "galore_scale": 2.0}.items()
 
 
-def _of_a_method(said: Keys, ours: Keys, is_its: bool) -> Iterator[tuple[str, Any]]:
-    adapts = ours.get("lora", not ours.get("use_galore"))
-    has_layers = ours.get("use_llama_pro") if adapts else said.get("finetuning_type") == "freeze"
-    if is_its and has_layers:
+def _of_a_method(typed: Keys, ours: Keys) -> Iterator[tuple[str, Any]]:
+    adapts = ours.get("lora", not (ours.get("use_galore") or typed.get("use_apollo")))
+    has_layers = ours.get("use_llama_pro") if adapts else typed.get("finetuning_type") == "freeze"
+    if has_layers:
         yield "freeze_trainable_layers", 2
     if not adapts:
         return
-    if is_its:
-        yield "lora", True
-    if is_its and any(map(ours.get, _NEW_ROWS)):
+    yield "lora", True
+    if any(map(ours.get, _NEW_ROWS)):
         yield "additional_target", ["embed_tokens", "lm_head"]
-    pissa = ours.get("pissa") and (is_its or "pissa_init" in said)
-    if pissa:
-        yield "pissa_iter", 16
-    if pissa or (is_its and ours.get("rslora")):
+    if ours.get("pissa"):
+        yield from _of_pissa(ours)
+    if ours.get("rslora"):
         yield "lora_alpha", 2.0 * ours.get("lora_rank", ModelArgument.lora_rank)
+
+
+def _of_pissa(ours: Keys) -> Iterator[tuple[str, Any]]:
+    yield "pissa_iter", 16
+    yield "lora_alpha", 2.0 * ours.get("lora_rank", ModelArgument.lora_rank)
+
+
+TOOL = Tool(
+    "LLaMA-Factory",
+    _recognizes,
+    defaults=_defaults,
+    prepare=_remove_inactive_keys,
+    differences={
+        "base_template": "The tokenizer's own chat template is used, if it has one.",
+        "do_train": "The loss ends at each reply's end token, so it reads a little higher.",
+        "zero_padding": "Examples in a pack never attend to each other.",
+        "val_size": "The held-out rows are chosen by their text, not by the seed.",
+        "eval_with_do_generation": "ROUGE and BLEU count characters, not words.",
+        "recompute": "One device is used, unless you set nproc_per_node.",
+    },
+)

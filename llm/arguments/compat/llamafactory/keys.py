@@ -1,6 +1,5 @@
 """What each key means here. A key that is in neither table is ours too, or transformers'."""
 
-from collections.abc import Collection
 from typing import Any
 
 from llm.arguments.compat.rules import (
@@ -12,10 +11,14 @@ from llm.arguments.compat.rules import (
     for_keys,
     no_effect,
     reads_as,
+    renamed,
+    switch,
     unsupported,
+    unsupported_parallelism,
 )
+from llm.arguments.compat.spellings import attention
 from llm.arguments.parsing import values
-from llm.arguments.stages import STAGES
+from llm.arguments.paths import resolve_path
 
 KEYS = {
     "cutoff_len": "max_length",
@@ -28,6 +31,7 @@ KEYS = {
     "double_quantization": "weight_double_quant",
     "use_reentrant_gc": "recompute_use_reentrant",
     "galore_layerwise": "galore_optim_per_parameter",
+    "moe_aux_loss_coef": "router_aux_loss_coef",
     "hf_hub_token": "hub_token",
 }
 
@@ -97,15 +101,41 @@ def _quantization_method(given: GivenKey) -> Meaning:
     raise given.fault("this version quantizes as it loads with bitsandbytes alone. Use bnb.")
 
 
-def is_export(fields: Collection[str]) -> bool:
-    return {"max_shard_size", "lora_path"} <= set(fields)
+def _tokenized_path(given: GivenKey) -> Meaning:
+    """LLaMA-Factory saves its tokens there, and reads them instead of the data if they exist."""
+    if (resolve_path(given.read(str)) / "dataset_dict.json").exists():
+        raise given.fault("this version has no reader of its saved tokens. Remove the key.")
+    return {"data_cache": given.value}
+
+
+def _oft_setting(given: GivenKey) -> Meaning:
+    """All of OFT's keys become one `peft_kwargs`."""
+    if given.others.get("finetuning_type") != "oft":
+        return "finetuning_type is not oft"
+    if given.key == "oft_target":
+        return {"lora_target": given.value}
+    return {"peft_kwargs": {n: given.others[k] for k, n in _OFT.items() if k in given.others}}
+
+
+def _apollo(given: GivenKey) -> Meaning:
+    """All of APOLLO's keys become one `optim_args`."""
+    if not given.other("use_apollo", bool):
+        return no_effect("use_apollo is off")(given)
+    pairs = (f"{name}={given.others.get(key) or usual}" for key, (name, usual) in _APOLLO.items())
+    return {"optim": "apollo_adamw", "optim_args": ",".join(pairs)}
+
+
+def _kt_config(given: GivenKey) -> Meaning:
+    if reads_as(given.other("kt_config", dict, {}).get("kt_use_lora_experts"), True):
+        raise given.fault("this version has no LoRA experts. Remove kt_use_lora_experts.")
+    return _OWN_BACKEND
 
 
 def _export(name: str, **beside: Any) -> Rule:
     """LLaMA-Factory parses these for every command, and only `export` reads them."""
 
     def rule(given: GivenKey) -> Meaning:
-        exports = is_export(given.fields) or _exports_gptq(given)
+        exports = given.command == "merge" or _exports_gptq(given)
         return {name: given.value, **beside} if exports else _MERGE
 
     return rule
@@ -131,21 +161,20 @@ def _infer_dtype(given: GivenKey) -> Meaning:
 
 
 _MERGE = "it is for `sculler merge`"
-_FLASH = {"use_flash_attention": True}
-_EAGER = "attention is chosen to suit the model"
+_OWN_BACKEND = "Sculler trains on its own backend, from the model's own weights"
+# Its keys, each with the optimizer's own name for it and LLaMA-Factory's default.
+_APOLLO = {
+    "apollo_rank": ("rank", 16),
+    "apollo_update_interval": ("update_proj_gap", 200),
+    "apollo_scale": ("scale", 32.0),
+    "apollo_scale_type": ("scale_type", "channel"),
+}
+_OFT = {"oft_rank": "r", "oft_block_size": "oft_block_size", "module_dropout": "module_dropout"}
 
 _METHOD: dict[str, Rule] = {
-    "stage": choice(
-        {name: {"stage": name} for name in STAGES},
-        unsupported_values={
-            "pt": "stage pt, but a command for it, `sculler pretrain`",
-            "rm": "reward modelling",
-            **{stage: f"{stage.upper()} stage" for stage in ("ppo", "dpo", "kto")},
-        },
-    ),
     "finetuning_type": choice(
-        {"lora": {"lora": True}, "freeze": {"lora": False}, "full": {"lora": False}},
-        unsupported_values={"oft": "OFT"},
+        {"lora": {"lora": True}, "freeze": {"lora": False}, "full": {"lora": False}}
+        | {"oft": {"peft_method": "oft"}}
     ),
     "adapter_name_or_path": _adapter,
     "freeze_extra_modules": _extra_modules,
@@ -153,26 +182,30 @@ _METHOD: dict[str, Rule] = {
     **for_keys("compute_accuracy include_effective_tokens_per_second", always_on),
     "create_new_adapter": unsupported("new adapter over an old one", "Run `sculler merge` first"),
     "galore_proj_type": unsupported("GaLore projection but std", off="std"),
-    "use_apollo": unsupported("APOLLO optimizer", "use_galore is the nearest"),
+    **for_keys(" ".join(["use_apollo", *_APOLLO]), _apollo),
+    "apollo_target": renamed("optim_target_modules"),
+    "apollo_layerwise": no_effect("gradients are kept until the optimizer's step"),
+    "apollo_proj": unsupported("APOLLO projection but a random one", off="random"),
+    "apollo_proj_type": unsupported("APOLLO projection but std", off="std"),
+    "apollo_scale_front": unsupported("scaling before APOLLO's limiter"),
     "use_badam": unsupported("BAdam optimizer", "use_galore or LoRA saves memory too"),
     "use_adam_mini": unsupported("Adam-mini optimizer", "Choose one in optim"),
-    "use_muon": unsupported("Muon optimizer", "Choose one in optim"),
-    **for_keys("use_dft_loss use_asft_loss use_eaft_loss", unsupported("loss but cross-entropy")),
+    "use_muon": switch(optim="muon"),
+    "use_dft_loss": switch(token_weighting="dft"),
+    "use_eaft_loss": switch(token_weighting="eaft"),
+    "use_asft_loss": unsupported("ASFT loss", "use_dft_loss is ASFT without its KL term"),
     "early_stopping_steps": unsupported("early stopping", "load_best_model_at_end keeps the best"),
     "disable_shuffling": unsupported("order but a shuffled one"),
     "freeze_language_model": unsupported("training of anything but the language model"),
     "pissa_convert": always_on,
     "loraplus_lr_embedding": no_effect("LoRA+ speeds up B alone", off=1e-6),
-    **for_keys("oft_* module_dropout", no_effect("there is no OFT")),
-    **for_keys("apollo_* badam_* asft_alpha eaft_alpha", no_effect("their method is off")),
+    **for_keys("oft_rank oft_block_size oft_target module_dropout", _oft_setting),
+    **for_keys("badam_* asft_alpha", no_effect("their method is off")),
     **for_keys("pref_* dpo_* kto_* ppo_* simpo_gamma ld_alpha", no_effect("stage is sft")),
     **for_keys("ref_model* reward_model*", no_effect("stage is sft")),
 }
 _MODEL: dict[str, Rule] = {
-    "flash_attn": choice(
-        {"auto": {}, "sdpa": {}, "fa2": _FLASH, "fa3": _FLASH, "true": _FLASH}
-        | {"disabled": _EAGER, "false": {}}
-    ),
+    "flash_attn": attention,
     "disable_gradient_checkpointing": _no_recompute,
     "quantization_bit": _quantization_bit,
     "quantization_type": _quantization_type,
@@ -189,11 +222,7 @@ _MODEL: dict[str, Rule] = {
     ),
     "init_special_tokens": unsupported("token descriptions", off="noise_init"),
     "mixture_of_depths": unsupported("mixture of depths"),
-    "moe_aux_loss_coef": unsupported(
-        "such override", "Set output_router_logits and router_aux_loss_coef in config.json"
-    ),
     "train_from_scratch": unsupported("such key here", "Use `sculler pretrain`"),
-    "fp8": unsupported("FP8 training", "Use bf16"),
     "cache_dir": no_effect("HF_HOME says where downloads go"),
     "use_fast_tokenizer": no_effect("transformers chooses the tokenizer", off=True),
     "low_cpu_mem_usage": no_effect("weights always load that way", off=True),
@@ -205,7 +234,6 @@ _MODEL: dict[str, Rule] = {
         "use_unsloth use_unsloth_gc enable_liger_kernel use_v1_kernels",
         no_effect("the fast path has its own kernels"),
     ),
-    "fp8_*": no_effect("fp8 is off"),
     "print_param_status": no_effect("run.json counts the trainable weights"),
     **for_keys("ms_hub_token om_hub_token", no_effect("that hub is not used")),
 }
@@ -214,7 +242,7 @@ _DATA: dict[str, Rule] = {
     "mix_strategy": _mix_strategy,
     **for_keys("packing neat_packing", _packing),
     "eval_on_each_dataset": always_on,
-    "tokenized_path": unsupported("reader of its saved tokens", "Name the data; tokens are cached"),
+    "tokenized_path": _tokenized_path,
     "tool_format": unsupported("tool format but the chat template's", "Set chat_template"),
     "preserve_thinking": unsupported("way to overrule the chat template", "Set chat_template"),
     "ignore_pad_token_for_loss": unsupported("loss on padding", off=True),
@@ -242,8 +270,18 @@ _EXPORT: dict[str, Rule] = {
     "export_quantization_maxlen": _calibration("max_length"),
 }
 _SERVICES: dict[str, Rule] = {
-    **for_keys("use_kt use_mca use_hyper_parallel", unsupported("backend but torch's own")),
-    **for_keys("kt_* hyper_parallel_args", no_effect("their backend is off")),
+    **for_keys(
+        "use_kt kt_* use_mca use_megatron_bridge use_hyper_parallel hyper_parallel_args",
+        no_effect(_OWN_BACKEND),
+    ),
+    "kt_config": _kt_config,
+    "kt_use_lora_experts": unsupported("LoRA experts"),
+    "hyper_parallel_cp_size": unsupported_parallelism("context parallelism"),
+    "mixed_precision": choice({"bf16_mixed": {"bf16": True}, "fp16_mixed": {"fp16": True}}),
+    "use_packed_sequences": switch(zero_padding=True),
+    "export_hf_on_finish": always_on,
+    "megatron_pretrained_checkpoint": no_effect("the weights come from model_name_or_path"),
+    "extra_config": unsupported("overrides of Megatron Bridge's config"),
     "master_port": lambda given: {"master_port": given.value},
     **for_keys("ray_* master_addr", no_effect("torchrun sets up the processes")),
     **for_keys("use_swanlab swanlab_*", no_effect("logs go to report_to")),
