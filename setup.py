@@ -42,6 +42,8 @@ setup(
             "templates/*.jinja",
             "samples/README.md",
             "samples/*.csv",
+            "samples/*.txt",
+            "samples/*/*.md",
             "samples/*/*.json",
             "samples/*/*.txt",
         ]
@@ -54,6 +56,7 @@ setup(
         "peft>=0.20,<1",
         "datasets>=4",
         "numpy>=1.26",
+        "openpyxl>=3.1",
         # The packages above already bring these; they are listed because we import them.
         "filelock",
         "huggingface_hub",

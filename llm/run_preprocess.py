@@ -50,7 +50,7 @@ def start(words: Sequence[str]) -> None:
         from llm.data.indexed.preprocessing import preprocess
         from llm.modeling.loading.builder import megatron_tokenizer
 
-        sources = training_sources(args.input or (), args.task_name)
+        sources = training_sources(args.input or (), args.task_name, args.keys)
         tokenizer = megatron_tokenizer(args.to_model_args(), files)
         if not args.append_eod:
             logger.warning("Without append_eod, a model does not see where a document ends.")

@@ -16,7 +16,10 @@ logger = logging.getLogger(__name__)
 LAZY_NEEDS_STEPS = "lazy does not count the rows, so it has no epochs. Set max_steps."
 
 _DEPRECATED = {"task_name_or_path": "dataset_name_or_path", "intokens": "zero_padding"}
-_EXTRAS = ("query", "context", "passage", "choices", "history", "system", "tools")
+_EXTRAS = (
+    *("query", "context", "passage", "choices", "history", "system", "tools"),
+    *("reasoning", "label"),
+)
 _PARTS = ("prompt", "response", "messages", "text", *_EXTRAS)
 _SYNONYMS = {"src": "prompt", "tgt": "response"}
 
@@ -31,7 +34,9 @@ class DataArgument(Arguments):
         "`owner/name`. Either this or `dataset` is required.",
     )
     task_name: str | None = option(
-        None, "The configuration of a hub dataset, or the subfolder of a data folder."
+        None,
+        "The configuration of a hub dataset, the subfolder of a data folder, or the sheet of a "
+        "workbook.",
     )
     dataset: list[str] | None = option(
         None,
@@ -47,7 +52,7 @@ class DataArgument(Arguments):
     columns: JsonObject | None = option(
         None,
         'Maps the parts of a row to your own column names, such as `{"prompt": "q", "response": '
-        '"a"}`.',
+        '"a"}`. A format string, such as `"{subject}: {body}"`, joins several columns.',
     )
     encoding: str | None = option(
         None,

@@ -52,7 +52,8 @@ def load_tokens(row_tokenizer: RowTokenizer, source: Source) -> TokenBlock:
     if reason := _why_uncached(row_tokenizer, source, root):
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
             block = _write(row_tokenizer, source, Path(scratch))  # a mapped file outlives its name
-        block.account.fallbacks.append(f"Tokens are not cached: {reason}.")
+        if not isinstance(source.table, list):  # nobody expects a list in memory to be cached
+            block.account.fallbacks.append(f"Tokens are not cached: {reason}.")
         return block
 
     folder = root / _key(row_tokenizer, source)
@@ -95,7 +96,7 @@ def _key(row_tokenizer: RowTokenizer, source: Source) -> str:
     tokenizer = row_tokenizer.tokenizer
     switches = ("split_special_tokens", "sanitize_control_tokens")
     inputs = [
-        [source.label, source.schema, source.limit],
+        [source.label, source.schema, source.limit, source.sheets, source.reads_documents],
         [(path, file_digest(path)) for path in source.files],
         # Slices of one data set have the same files.
         [getattr(source.table, name, None) for name in ("num_rows", "_fingerprint")],

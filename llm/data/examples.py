@@ -13,10 +13,10 @@ from llm.arguments import DataArgument
 from llm.data.account import TOO_LONG, RowAccount
 from llm.data.chat.encoder import EncodedRow
 from llm.data.formats.rows import Row
+from llm.data.schemas.tokenized import IGNORE_INDEX
+from llm.data.sources.source import Source
 from llm.data.token_blocks import INDEX_DTYPE, NO_ROOM, BlockBuilder, TokenBlock
 from llm.errors import InputError
-
-IGNORE_INDEX = -100
 
 
 @dataclass(frozen=True)
@@ -42,6 +42,8 @@ class DatasetPart:
     place: Callable[[int, int, int], str] = lambda file, line, item: f"row {item}"
     # Whether the caller tokenized the rows, and so chose their lengths.
     is_pretokenized: bool = False
+    # Where the rows can be read again, by the index's `row`.
+    source: Source | None = None
 
     def first_of_each_row(self) -> NDArray[Any]:
         return self.block.index[np.unique(self.block.index["row"], return_index=True)[1]]

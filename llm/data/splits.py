@@ -25,15 +25,19 @@ def load_splits(
     tokenizer: Any,
     splits: Sequence[str] | None = None,
     *,
+    data: Any = None,
     positions: int | None = None,
 ) -> dict[str, Any]:
     """`Examples` for the named splits of `train`, `dev` and `test`; by default, those that exist.
+
+    `data` gives the rows in memory, in place of `dataset_name_or_path`: a DataFrame, a
+    `datasets.Dataset` or a list, or a dict of those by split.
 
     The tokenizer is given the template that the arguments choose. With `args.lazy`, the train
     split is a stream, which only the trainer reads. `positions` is the model's context length. It
     limits a row unless `max_length` is set. By default it is the tokenizer's `model_max_length`.
     """
-    return read_splits(args, tokenizer, splits, positions=positions)
+    return read_splits(args, tokenizer, splits, data=data, positions=positions)
 
 
 def read_splits(
@@ -41,6 +45,7 @@ def read_splits(
     tokenizer: Any,
     splits: Sequence[str] | None,
     *,
+    data: Any = None,
     positions: int | None = None,
     calibrates: bool = False,
     allow_running_text: bool = False,
@@ -53,7 +58,7 @@ def read_splits(
     args, faults = with_saved_prompt_settings(args, tokenizer), Faults()
     picks = row_tokenizer = None
     with faults.gather():
-        picks = select_sources(args, splits, faults, calibrates)
+        picks = select_sources(args, splits, faults, calibrates, data)
     with faults.gather():
         choose_template(args, tokenizer)
         row_tokenizer = RowTokenizer(tokenizer, args, positions)
@@ -123,7 +128,7 @@ def _load(
                 )
             else:
                 block = load_tokens(row_tokenizer, pick.source)
-                parts.append(DatasetPart(pick.name, block, pick.source.place))
+                parts.append(DatasetPart(pick.name, block, pick.source.place, source=pick.source))
             parts[-1].block.account.report(pick.source.label)
     return parts
 

@@ -179,7 +179,10 @@ class Stream:
         source, row_tokenizer = pick.source, self.row_tokenizer
         blocks = (row_tokenizer.block(source, run) for run in row_tokenizer.chunks(rows))
         return DatasetPart(
-            pick.name, concatenate_blocks(raising_row_errors(blocks, source.label)), source.place
+            pick.name,
+            concatenate_blocks(raising_row_errors(blocks, source.label)),
+            source.place,
+            source=source,
         )
 
     def _held_out(self, reader: _SourceReader) -> DatasetPart:

@@ -1,5 +1,7 @@
 """A file of running text, such as WikiText, as consecutive windows of tokens."""
 
+import dataclasses
+
 from llm.arguments import DataArgument
 from llm.data.chat.encoder import EncodedRow
 from llm.data.formats import read_text, suffix_of
@@ -17,7 +19,7 @@ def is_running_text(source: Source, args: DataArgument) -> bool:
     if source.table is not None or args.columns or set(map(suffix_of, source.files)) != {".txt"}:
         return False
     try:
-        next(source.rows(args.encoding), None)
+        next(dataclasses.replace(source, reads_documents=False).rows(args.encoding), None)
     except NoHeaderError:
         return True
     return False

@@ -16,8 +16,9 @@ from llm.data.chat.chat_encoder import make_encoder
 from llm.data.chat.encoder import LOOKS_TEMPLATED, EncodedRow
 from llm.data.formats.json_text import record_of
 from llm.data.formats.rows import Row, RowError, SkippedLine, check_whole_characters, in_chunks
-from llm.data.schemas.messages import is_supervised, normalize_key
-from llm.data.schemas.row_schema import Conversation
+from llm.data.schemas.conversation import Conversation
+from llm.data.schemas.messages import is_supervised
+from llm.data.schemas.values import normalize_key
 from llm.data.sources.source import Source
 from llm.display import printable
 from llm.errors import InputError
@@ -169,7 +170,11 @@ class RowTokenizer:
             content = message["content"]
             if not content.strip() and message["role"] == "user":
                 yield "a prompt is empty"
-            elif not content.strip() and is_supervised(message) and "tool_calls" not in message:
+            elif (
+                not content.strip()
+                and is_supervised(message)
+                and not message.keys() & {"tool_calls", "reasoning_content"}
+            ):
                 yield "a reply is empty"
 
 
@@ -226,7 +231,8 @@ def parse_row(source: Source, row: Row) -> ParsedRow | RowError | SkippedLine:
         return row.content
     try:
         conversation = source.schema.read(record_of(row.content))
-        content = [conversation.text, conversation.messages, conversation.variables]
+        content: list[Any] = [conversation.text, conversation.messages, conversation.variables]
+        content += conversation.tokenized
         text = json.dumps(content, ensure_ascii=False, sort_keys=True, default=str)
         check_whole_characters(text)
         return ParsedRow(conversation, _hash(text.encode()))

@@ -11,7 +11,8 @@ from llm.arguments.commands.generate import PromptArgument
 from llm.arguments.inference import BATCH_SIZE
 from llm.data.chat.prompts import Prompt, PromptBuilder
 from llm.data.formats.rows import MAX_CHARACTERS, RowError, check_depth, is_decoded
-from llm.data.schemas.row_schema import Conversation, RowSchema
+from llm.data.schemas.conversation import Conversation
+from llm.data.schemas.row_schema import RowSchema
 from llm.errors import Faults
 from llm.inference.decoding import Reply, Request, Sampler
 from llm.inference.engine import Engine

@@ -17,7 +17,8 @@ from llm.data.formats import read_text, suffix_of
 from llm.data.formats.json_text import record_of
 from llm.data.formats.rows import Row, RowError, SkippedLine, check_decoded
 from llm.data.formats.tables import NoHeaderError
-from llm.data.schemas.row_schema import Conversation, RowSchema
+from llm.data.schemas.conversation import Conversation
+from llm.data.schemas.row_schema import RowSchema
 from llm.data.sources.source import Source, find_sources, first_rows
 from llm.data.sources.split_names import UNSPLIT
 from llm.data.token_blocks import BAD, MAX_ERRORS_SHOWN

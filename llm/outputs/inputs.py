@@ -21,6 +21,7 @@ _MODELS = (
 _CATALOGUED = ("dataset", "eval_dataset", "train_dataset_mix_ds")
 _DATA = (
     *("dataset_name_or_path", *_CATALOGUED, "input", "input_dir", "data_path"),
+    *("train_data_path", "valid_data_path", "test_data_path"),
     *("vocab_file", "merge_file", "special_tokens_file"),
 )
 

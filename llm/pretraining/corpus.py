@@ -1,6 +1,7 @@
 """A split of a blended corpus, as the trainer reads it."""
 
 import copy
+import dataclasses
 import hashlib
 import itertools
 import logging
@@ -173,7 +174,28 @@ def _documents(
         return [(each, range(len(each.file))) for each in inputs if each.split == split]
     shares = {name: 0 if name in own else share for name, share in args.shares.items()}
     training = (each for each in inputs if each.split == "train")
-    return [(each, _ranges(len(each.file), shares)[split]) for each in training]
+    divided = (_divide(each, shares, args.max_seq_length) for each in training)
+    return [(each, ranges[split]) for each, ranges in divided]
+
+
+def _divide(
+    source: CorpusSource, shares: dict[str, float], length: int
+) -> tuple[CorpusSource, dict[str, range]]:
+    """Splits by documents, as Megatron does, or by tokens where that would starve a split.
+
+    A book's documents may be a title, the whole text, and "The End".
+    """
+    ranges = _ranges(len(source.file), shares)
+    if not source.is_prose:
+        return source, ranges
+    due = _ranges(len(source.file.tokens), shares, least=2)
+    sizes = {name: source.file.lengths[r.start : r.stop].sum() for name, r in ranges.items()}
+    if all(sizes[name] >= min(len(due[name]) / 2, length) for name in SPLITS):
+        return source, ranges
+    file = source.file.cut_at([tokens.stop for tokens in due.values()])
+    starts = file.offsets // file.tokens.itemsize
+    ranges = {name: range(*starts.searchsorted([r.start, r.stop])) for name, r in due.items()}
+    return dataclasses.replace(source, file=file), ranges
 
 
 def _unseen(
@@ -190,12 +212,13 @@ def _unseen(
     return np.setdiff1d(np.arange(documents.start, documents.stop), repeated)
 
 
-def _ranges(count: int, shares: dict[str, float]) -> dict[str, range]:
-    """Each split's range of documents. A share that would round to none gets one."""
+def _ranges(count: int, shares: dict[str, float], least: int = 1) -> dict[str, range]:
+    """Each split's range of documents. A share that would round to fewer gets `least`."""
     total = sum(shares.values())
     ends = [round(count * share / total) for share in itertools.accumulate(shares.values())]
     for later in (2, 1):
-        ends[later - 1] = max(min(ends[later - 1], ends[later] - bool(shares[SPLITS[later]])), 0)
+        reserved = least if shares[SPLITS[later]] else 0
+        ends[later - 1] = max(min(ends[later - 1], ends[later] - reserved), 0)
     return {
         split: range(*pair)
         for split, pair in zip(SPLITS, itertools.pairwise([0, *ends]), strict=True)

@@ -14,7 +14,7 @@ import numpy as np
 
 from llm import atomic
 from llm.arguments.commands.preprocess import NO_TOKENIZER
-from llm.arguments.commands.pretrain import CorpusArgument
+from llm.arguments.commands.pretrain import SPLITS, CorpusArgument
 from llm.arguments.paths import cache_home, data_fault, resolve_path
 from llm.data.account import RowAccount
 from llm.data.cache import file_digest
@@ -23,7 +23,7 @@ from llm.data.indexed.files import IndexedFile, mode_like, prefix_of
 from llm.data.indexed.preprocessing import preprocess
 from llm.data.indexed.provenance import read_provenance
 from llm.data.indexed.samples import IndexCache
-from llm.data.sources.folders import INDEX_CACHE, text_files
+from llm.data.sources.folders import INDEX_CACHE, is_document_file, text_files
 from llm.data.sources.source import Source
 from llm.data.sources.split_names import HELD_OUT, group_by_split
 from llm.errors import Faults, InputError
@@ -46,6 +46,8 @@ class CorpusSource:
     weight: float = 1.0
     # `dev` or `test` if all of it is held out, by its name.
     split: str = "train"
+    # Whether it is running text, whose documents may be few and of any length.
+    is_prose: bool = False
 
     @functools.cached_property
     def scan(self) -> list[int]:
@@ -90,9 +92,13 @@ class CorpusSource:
 
 
 def missing_inputs(args: CorpusArgument) -> Iterator[str]:
-    for name, _ in args.sources:
-        if not prefix_of(resolve_path(name)) and data_fault(name):
-            yield f"input_dir: {name!r} is not a file, a folder, or the prefix of indexed files."
+    for split in SPLITS:
+        for name, _ in args.sources_of(split):
+            if not prefix_of(resolve_path(name)) and data_fault(name):
+                yield (
+                    f"{args.path_key(split)}: {name!r} is not a file, a folder, or the prefix of "
+                    "indexed files."
+                )
 
 
 def open_inputs(
@@ -102,13 +108,18 @@ def open_inputs(
 
     Dev and test files are opened only if they are to be scored, in place of a share of the rest.
     """
-    wanted = ["train", *(() if args.is_set("split") else splits)]
+    own = [split for split in HELD_OUT if args.sources_of(split)]
+    wanted = {"train", *(() if args.is_set("split") else splits)} - {*own}
+    roles = ["train", *(split for split in own if split in splits)]
     found, faults = [], Faults()
-    for name, weight in args.sources:
+    for role, name, weight in ((r, *source) for r in roles for source in args.sources_of(r)):
         with faults.gather():
-            files = []
-            for split, each in _contents(name):
-                if split not in wanted:
+            files, contents = [], _contents(name, args.json_keys or ["text"])
+            if role != "train":  # its files of that split if it has any, or else all of it
+                named = [each for split, each in contents if split == role]
+                contents = [(role, each) for each in named or [each for _, each in contents]]
+            for split, each in contents:
+                if role == "train" and split not in wanted:
                     label = each.label if isinstance(each, Source) else each
                     logger.info(f"{label} is {split} data, so it is not trained on.")
                     continue
@@ -127,10 +138,10 @@ def open_inputs(
     return found
 
 
-def _contents(name: str) -> list[tuple[str, Path | Source]]:
+def _contents(name: str, keys: list[str]) -> list[tuple[str, Path | Source]]:
     """The indexed prefixes or else the text, each with its split."""
     if not (prefixes := _prefixes(resolve_path(name))):
-        return list(find_corpus(name).items())
+        return list(find_corpus(name, keys=keys).items())
     splits = group_by_split([Path(f"{prefix}.idx") for prefix in prefixes])
     held_out = {file: split for split in HELD_OUT for file in splits.get(split, ())}
     return [(held_out.get(Path(f"{prefix}.idx"), "train"), prefix) for prefix in prefixes]
@@ -195,7 +206,13 @@ def _tokenized(
                 atomic.publish(staged, folder, last=[_ACCOUNT])
     rows = {key: value for key, value in account.summary().items() if key.startswith("rows_")}
     cache = IndexCache(folder, mode_like(source.files))
-    return CorpusSource(name, IndexedFile(folder / "text"), cache, rows)
+    return CorpusSource(
+        name,
+        IndexedFile(folder / "text"),
+        cache,
+        rows,
+        is_prose=all(map(is_document_file, source.files)),
+    )
 
 
 def _cached_account(folder: Path) -> RowAccount | None:

@@ -94,6 +94,8 @@ def test_training_tokens_are_the_tokenizers_own(name, kind, tmp_path):
     elif kind == "system" and name in ("gemma", "mistral_v3"):
         with pytest.raises(InputError, match="line 1: the chat template refuses it"):
             check(ROWS[kind], tokenizer, tmp_path)
+    elif kind == "multi" and name in ("gemma4", "mistral_medium_3_5"):  # <think> is not their tag
+        check(chat("q1", "one", "q2", "two"), tokenizer, tmp_path)
     else:
         check(ROWS[kind], tokenizer, tmp_path)
 

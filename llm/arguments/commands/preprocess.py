@@ -83,11 +83,12 @@ class PreprocessArgument(Arguments):
     append_eod: bool = option(
         True, "End each document with `eod_token`. With Megatron's own flags the default is false."
     )
-    text_documents: str = option(
-        "paragraph",
-        "How a `.txt` file is split into documents: at blank lines (`paragraph`) or at every line "
-        "(`line`).",
-        ("paragraph", "line"),
+    text_documents: str | None = option(
+        None,
+        "What a document of a `.txt` file is: the `file`, the text between blank lines "
+        "(`paragraph`), or a `line`. If unset, a paragraph, but the file if there are several of "
+        "up to 1 MiB.",
+        ("file", "paragraph", "line"),
     )
     workers: int | None = option(
         None, "The number of processes that tokenize. If unset, one per CPU core.", at_least=1

@@ -24,6 +24,7 @@ DECAYING_SCHEDULES = ("linear", "cosine")
 _SHARE = r"\d{1,20}(\.\d*)?|\.\d+"
 _WARMUPS = ("warmup_samples", "lr_warmup_fraction")
 _IN_SAMPLES = ("train_samples", "warmup_samples", "decay_samples")
+_PATH_KEYS = {"train": "train_data_path", "dev": "valid_data_path", "test": "test_data_path"}
 
 
 @dataclass(kw_only=True)
@@ -33,8 +34,19 @@ class CorpusArgument(Arguments):
     input_dir: list[str] | None = option(
         None,
         "The corpus: prefixes of Megatron indexed files, text files, or folders. Give `WEIGHT "
-        "PATH` pairs to blend them. Required.",
+        "PATH` pairs to blend them. This or `train_data_path` is required.",
         verbatim=True,
+    )
+    train_data_path: list[str] | None = option(
+        None,
+        "Like `input_dir`, but all of it is trained on, and `split` does not apply.",
+        verbatim=True,
+    )
+    valid_data_path: list[str] | None = option(
+        None, "A corpus of its own to evaluate on, written like `input_dir`.", verbatim=True
+    )
+    test_data_path: list[str] | None = option(
+        None, "A corpus of its own for `do_predict`, written like `input_dir`.", verbatim=True
     )
     split: str = option(
         "949,50,1",
@@ -67,12 +79,7 @@ class CorpusArgument(Arguments):
     json_keys: list[str] | None = option(
         None, "The key or column that holds the text. If unset, `text`."
     )
-    text_documents: str = option(
-        "paragraph",
-        "How a `.txt` file is split into documents: at blank lines (`paragraph`) or at every line "
-        "(`line`).",
-        ("paragraph", "line"),
-    )
+    text_documents: str | None = same_as(PreprocessArgument, "text_documents")
     encoding: str | None = same_as(DataArgument, "encoding")
     skip_bad_rows: bool = same_as(DataArgument, "skip_bad_rows")
     already_templated: bool = same_as(PreprocessArgument, "already_templated")
@@ -96,7 +103,13 @@ class CorpusArgument(Arguments):
         self.shares = dict(zip(SPLITS, [*shares, 0, 0, 0], strict=False))
         if not any(shares):
             yield f"split = {self.split!r}: must be up to three shares, such as 949,50,1."
-        weights = [weight for _, weight in self.sources if weight is not None]
+        if self.train_data_path:
+            self.shares = {"train": 1.0, "dev": 0.0, "test": 0.0}
+            if self.input_dir or self.is_non_default("split"):
+                yield "train_data_path is all trained on, so it takes no input_dir or split."
+        self.shares |= {split: 0.0 for split in SPLITS[1:] if self.sources_of(split)}
+        sources = [source for split in SPLITS for source in self.sources_of(split)]
+        weights = [weight for _, weight in sources if weight is not None]
         if any(weight <= 0 for weight in weights):
             yield "input_dir: each weight must be positive. Remove a source that has none."
         elif not all(limits.MIN_FLOAT <= weight <= limits.MAX_FLOAT for weight in weights):
@@ -108,10 +121,13 @@ class CorpusArgument(Arguments):
         if len(self.json_keys or ()) > 1:
             yield "json_keys: a run reads one key. Preprocess several, and blend their files."
 
-    @property
-    def sources(self) -> list[tuple[str, float | None]]:
-        """Each path with its weight, if weights are given."""
-        words = self.input_dir or []
+    def path_key(self, split: str) -> str:
+        """The key that names this split's own corpus."""
+        return "input_dir" if split == "train" and not self.train_data_path else _PATH_KEYS[split]
+
+    def sources_of(self, split: str) -> list[tuple[str, float | None]]:
+        """Each path that is named for the split, with its weight if weights are given."""
+        words = getattr(self, self.path_key(split)) or []
         if len(words) == 1 and not resolve_path(words[0]).exists():
             words = words[0].split() if _is_number(words[0].split(maxsplit=1)[:1]) else words
         if len(words) % 2 == 0 and _is_number(words[::2]):
@@ -251,7 +267,7 @@ def parse_pretrain(argv: Sequence[str]) -> PretrainConfig:
 
 def _faults(run: PretrainConfig) -> Iterator[str]:
     model, corpus, args = run.model, run.corpus, run.training
-    yield from required((), corpus, "input_dir")
+    yield from required((), corpus, corpus.path_key("train"))
     yield from required((), args, "output_dir")
     yield from [*missing_folders(model), *conflicts(model, args)]
     yield from run.tokenizer.faults(model.tokenizer_name_or_path)
@@ -264,9 +280,19 @@ def _faults(run: PretrainConfig) -> Iterator[str]:
         yield "Without continue_training the weights are random, so all must be trained. Set it."
     if not args.splits:
         yield "There is nothing to do. Set do_train, do_eval or do_predict."
-    for split in (split for split in args.splits if not corpus.shares[split]):
-        switch = {"train": "do_train", "dev": "do_eval", "test": "do_predict"}[split]
-        yield f"split = {corpus.split!r} gives {split} no share. Give it one, or turn {switch} off."
+    for split, switch in zip(SPLITS, ("do_train", "do_eval", "do_predict"), strict=True):
+        has_own = split != "train" and bool(corpus.sources_of(split))
+        if has_own and split not in args.splits:
+            args.add_unused({corpus.path_key(split): f"{switch} is off"})
+        if split not in args.splits or has_own or corpus.shares[split]:
+            continue
+        if corpus.train_data_path:
+            yield f"{switch} needs data. Set {corpus.path_key(split)}, or turn {switch} off."
+        else:
+            yield (
+                f"split = {corpus.split!r} gives {split} no share. Give it one, or turn {switch} "
+                "off."
+            )
     if args.best_metric in TEXT_METRICS:
         yield f"metric_for_best_model = {args.best_metric!r}: there are no replies. Use loss."
     if model.uploads and (not args.do_train or args.benchmark or args.autotuner_benchmark):

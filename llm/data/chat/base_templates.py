@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from llm.arguments import DataArgument
 from llm.arguments.paths import SHIPPED_PREFIX, resolve_path
 from llm.data.chat.template_defaults import with_defaults, without_defaults
-from llm.data.chat.templates import set_chat_template
+from llm.data.chat.template_files import set_chat_template
 from llm.data.chat.tokenizer_records import saved_record
 from llm.errors import InputError
 

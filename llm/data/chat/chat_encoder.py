@@ -3,20 +3,21 @@
 import bisect
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import Any
 
 from llm.arguments import DataArgument
 from llm.data.chat.encoder import EncodedRow, Encoder, prompt_share
+from llm.data.chat.reasoning import split_reasoning
+from llm.data.chat.replies import ReplyWriter
 from llm.data.chat.templates import PLACEHOLDER, ChatTemplate
-from llm.data.chat.turns import Turn, all_turns, excerpt, join_turns, reply_indices
+from llm.data.chat.turns import Turn, all_turns, join_turns, reply_indices
 from llm.data.formats.rows import RowError
+from llm.data.schemas.conversation import Conversation
 from llm.data.schemas.messages import Message, is_supervised
-from llm.data.schemas.row_schema import Conversation
 from llm.data.schemas.transforms import THINKING_SWITCH, supervise_last_reply_only
 
 _TOOL_KEYS = {"tools", "tool_calls"}
-_OUR_KEYS = {"role", "content", "weight", "tool_call_id"}
+_OUR_KEYS = {"role", "content", "weight", "tool_call_id", "reasoning_content"}
 # A short row renders each reply with all that came before it, and is tokenized with other rows.
 _MAX_PLANNED_CHARACTERS = 200_000
 _MAX_TURNS_WITHOUT_ROOM = 8
@@ -28,7 +29,10 @@ class ChatEncoder(Encoder):
     def __init__(self, tokenizer: Any, args: DataArgument, positions: int | None = None) -> None:
         super().__init__(tokenizer, args, positions)
         self.template = ChatTemplate(tokenizer, args.template_date)
-        self.frame, self.day = self.template.reply_frame(), self.template.day
+        self.day = self.template.day
+        source = args.chat_template or tokenizer.name_or_path
+        name = f"the chat template of {source}" if source else "the chat template"
+        self.replies = ReplyWriter(self.template, name, self.controls.already_templated)
         self.has_thinking_switch = THINKING_SWITCH in self.template.names
 
     def _plan(self, row: Conversation) -> list[str]:
@@ -38,21 +42,19 @@ class ChatEncoder(Encoder):
         for part in (row.variables, *row.messages):
             if any(part.get(key) for key in _TOOL_KEYS - self.template.names):
                 raise RowError(
-                    "it has tools or tool calls, which the chat template leaves out. Set "
+                    f"it has tools or tool calls, which {self.replies.name} leaves out. Set "
                     "chat_template to one that writes them"
                 )
-        messages = self._messages(row)
-        size = sum(len(message["content"]) + 20 for message in messages)
+        messages, variables = self._messages(row), self._variables(row)
+        size = sum(len(m["content"]) + len(m.get("reasoning_content", "")) + 20 for m in messages)
         if size * sum(map(is_supervised, messages)) > _MAX_PLANNED_CHARACTERS:
             return []
-        return [
-            text for part in _up_to_replies(messages) for text in self._render(part, row.variables)
-        ]
+        return [text for part in _up_to_replies(messages) for text in self._render(part, variables)]
 
     def _encode(self, row: Conversation, texts: list[str]) -> EncodedRow:
         if row.text is not None:
             return super()._encode(row, texts)
-        messages, variables = self._messages(row), row.variables
+        messages, variables = self._messages(row), self._variables(row)
         if texts:
             rendered = zip(_up_to_replies(messages), texts[::2], texts[1::2], strict=True)
             turns = [self._turn(part, variables, both) for part, *both in rendered]
@@ -68,21 +70,21 @@ class ChatEncoder(Encoder):
         encoded = EncodedRow(join_turns(turns, self.lengths.example), not fits, unread)
         if len(messages) < len(row.messages):
             encoded.remarks.add("messages after the last reply are not used")
-        if "tool_calls" in keys and self._drops_text_of_calls(messages, variables):
-            encoded.remarks.add("the chat template leaves out the text beside a tool call")
         return encoded
 
-    def _drops_text_of_calls(self, messages: list[Message], variables: dict[str, Any]) -> bool:
-        def is_written(index: int) -> bool:
-            with suppress(RowError):  # an excerpt is quicker, if the template takes it
-                if self._renders_content(
-                    short := excerpt(messages, index, index), len(short) - 1, variables
-                ):
-                    return True
-            return self._renders_content(messages[: index + 1], index, variables)
-
-        calls = (index for index in reply_indices(messages) if messages[index].get("tool_calls"))
-        return not all(map(is_written, calls))
+    def _variables(self, row: Conversation) -> dict[str, Any]:
+        """A reply that reasons follows the prompt with which the model is asked to reason."""
+        is_decided = row.variables.keys() & {THINKING_SWITCH, "thinking"}
+        if is_decided or not self.template.thinks_only_if_asked:
+            return row.variables
+        replies = filter(is_supervised, row.messages)
+        if not any(split_reasoning(reply, self.template.own_tags).reasoning for reply in replies):
+            return row.variables
+        self.fallbacks.add(
+            f"Rows with reasoning are learned with {THINKING_SWITCH} on, which this chat template "
+            "has off by default. Set it to true to have the model reason when it generates."
+        )
+        return row.variables | {THINKING_SWITCH: True}
 
     def _messages(self, row: Conversation) -> list[Message]:
         last_reply = max(i for i, message in enumerate(row.messages) if is_supervised(message))
@@ -151,11 +153,13 @@ class ChatEncoder(Encoder):
                     f"the chat template leaves its {role} message out. Move that text, or set "
                     "chat_template"
                 )
-        text = self.template.render(messages, variables, ask=False)
-        return [
-            prompt,
-            text if text.startswith(prompt) else prompt + self._reply_text(messages[-1]),
-        ]
+        if (reply := self.replies.from_template(prompt, messages, variables)) is None:
+            reply = self.replies.assembled(prompt, messages[-1], variables)
+            self.fallbacks.add(
+                "The chat template rewrites the prompt or the reply once the reply is finished. "
+                "Such replies are learned as the model writes them, after the inference prompt."
+            )
+        return [prompt, prompt + reply]
 
     def _renders_content(
         self, messages: list[Message], index: int, variables: dict[str, Any]
@@ -179,29 +183,14 @@ class ChatEncoder(Encoder):
         # Inference can never produce a token that spans the end of the prompt.
         seamless = whole[: len(prompt)] == prompt
         reply = whole[len(prompt) :] if seamless else self.continuation(text[len(prompt_text) :])
-        if self.frame.end_token is None:
+        usual, after_calls = self.template.end_of_reply, self.template.end_of_call
+        if usual is None or after_calls is None:
             self.fallbacks.add("The chat template has no end token, so replies end with EOS.")
             return Turn(prompt, [*reply, self.eos], [])
-        end = len(reply)
-        if self.frame.end_token in reply:
-            end -= reply[::-1].index(self.frame.end_token)
-        return Turn(prompt, reply[:end], reply[end:])
-
-    def _reply_text(self, reply: Message) -> str:
-        """The reply's text, where the template rewrites the prompt once a reply follows it."""
-        if reply.get("tool_calls") or reply.get("reasoning_content"):
-            raise RowError(
-                "the chat template writes its last prompt differently once the reply follows, so "
-                "the reply's tool calls or reasoning cannot be placed. Set chat_template"
-            )
-        self.fallbacks.add(
-            "The chat template rewrites the prompt once a reply follows. Such replies are "
-            "appended, as they are, to the prompt that inference builds."
-        )
-        content, opened = reply["content"], self.frame.opened
-        if opened and content.startswith(opened):
-            content = content.removeprefix(opened).lstrip("\n")
-        return self.frame.before + content + self.frame.after
+        for end in range(len(reply), 0, -1):
+            if reply[end - 1] in (usual, after_calls):
+                return Turn(prompt, reply[:end], reply[end:])
+        return Turn(prompt, [*reply, after_calls if "tool_calls" in messages[-1] else usual], [])
 
     def _truncate_exchange(self, messages: list[Message], variables: dict[str, Any]) -> list[Turn]:
         """Shortens one exchange: the user's text to its share, then replies on the right."""

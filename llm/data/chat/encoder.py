@@ -8,6 +8,7 @@ from typing import Any
 
 from llm.arguments import DataArgument
 from llm.data.chat.control_tokens import ControlTokens, continuation, encode_escaped
+from llm.data.chat.reasoning import THINK
 from llm.data.formats.rows import RowError
 from llm.data.lengths import LengthLimits
 from llm.data.long_texts import (
@@ -18,7 +19,8 @@ from llm.data.long_texts import (
     plain_encoder,
     special_tokens_around,
 )
-from llm.data.schemas.row_schema import Conversation
+from llm.data.schemas.conversation import Conversation
+from llm.data.schemas.messages import is_supervised
 from llm.data.schemas.transforms import apply_prompt_settings
 from llm.errors import InputError
 
@@ -62,7 +64,9 @@ class Encoder:
             self._escaped(apply_prompt_settings(row, self.args, self.has_thinking_switch))
             for row in rows
         ]
-        plans = [self._result_or_error(self._plan, row) for row in rows]
+        plans: list[list[str] | RowError] = [
+            [] if row.tokenized else self._result_or_error(self._plan, row) for row in rows
+        ]
         texts = list(
             dict.fromkeys(text for plan in plans if isinstance(plan, list) for text in plan)
         )
@@ -131,24 +135,41 @@ class Encoder:
         """The texts that `_encode` starts from."""
         if row.text is not None:
             return [row.text]
-        if row.from_messages or row.variables or row.messages[0]["role"] != "user":
+        has_calls = any("tool_calls" in message for message in row.messages)
+        if row.from_messages or row.variables or has_calls or row.messages[0]["role"] != "user":
             raise RowError(
                 "messages, `system`, `tools` and template variables need a chat_template, and "
                 "there is none. Set it to a Jinja file or an instruct model's name"
             )
-        return [message["content"] for message in row.messages]
+        return [
+            (reasoning.join(THINK) if (reasoning := m.get("reasoning_content")) else "")
+            + m["content"]
+            for m in row.messages
+        ]
 
     def _finish(self, row: Conversation, texts: list[str]) -> EncodedRow:
+        if row.tokenized:
+            return self._already_tokenized(row)
         encoded = self._encode(row, texts)
         encoded.remarks |= row.remarks
         if self.args.train_on_prompt and row.text is None:
             encoded.sequences = [(tokens, [True] * len(tokens)) for tokens, _ in encoded.sequences]
         return encoded
 
+    def _already_tokenized(self, row: Conversation) -> EncodedRow:
+        if self.args.train_on_prompt or self.args.mask_history:
+            raise RowError(
+                "it has its own labels, so train_on_prompt and mask_history cannot apply"
+            )
+        size = self.lengths.example
+        is_long = any(len(tokens) > size for tokens, _ in row.tokenized)
+        cut = [(tokens[:size], learned[:size]) for tokens, learned in row.tokenized]
+        return EncodedRow(cut if self.lengths.cuts or not is_long else [], is_long)
+
     def _encode(self, row: Conversation, texts: list[str]) -> EncodedRow:
         pieces = [self.tokens(text) for text in texts]
         if row.text is None:
-            return self._exchanges(pieces)
+            return self._exchanges(pieces, list(map(is_supervised, row.messages[1::2])))
         # Text that was rendered beforehand may spell out its own first and last token.
         (text,) = pieces
         tokens = (
@@ -172,29 +193,28 @@ class Encoder:
             windows.append((window, [False] * given + [True] * (len(window) - given)))
         return windows
 
-    def _exchanges(self, pieces: list[Tokens]) -> EncodedRow:
-        pairs = list(zip(pieces[::2], pieces[1::2], strict=True))
-        has_balancing_loss = self.lengths.long_rows == "balance"
-        from_the_start = has_balancing_loss and not self.args.mask_history
+    def _exchanges(self, pieces: list[Tokens], are_learned: list[bool]) -> EncodedRow:
+        pairs = list(zip(pieces[::2], pieces[1::2], are_learned, strict=True))
+        shares_room = self.lengths.long_rows == "balance"
+        from_the_start = shares_room and not self.args.mask_history
         truncated = False
-        turns: list[tuple[Tokens, Tokens]] = []
+        turns: list[tuple[Tokens, Tokens, bool]] = []
         room = self.lengths.example - len(self.start_tokens)
-        for source, reply in pairs if from_the_start else reversed(pairs):
+        for source, reply, learned in pairs if from_the_start else reversed(pairs):
             target = [*reply, self.eos]
             if truncated := len(source) + len(target) > room:
                 most = self.lengths.prompt_room(len(target)) - len(self.start_tokens)
-                most = prompt_share(len(source), len(target), room) if has_balancing_loss else most
+                most = prompt_share(len(source), len(target), room) if shares_room else most
                 # A source loses its start: its end is what the reply follows from.
                 source = source[max(len(source) - most, 0) :]
                 if self.lengths.cuts and (not turns or (from_the_start and source)):
-                    turns.append((source, target[: max(room - len(source), 0)]))
+                    turns.append((source, target[: max(room - len(source), 0)], learned))
                 break
-            turns.append((source, target))
+            turns.append((source, target, learned))
             room -= len(source) + len(target)
 
         tokens, supervised = list(self.start_tokens), [False] * len(self.start_tokens)
-        for number, (source, target) in enumerate(turns if from_the_start else turns[::-1], 1):
-            learned = number == len(turns) or not self.args.mask_history
+        for source, target, learned in turns if from_the_start else reversed(turns):
             tokens += source + target
             supervised += [False] * len(source) + [learned] * len(target)
         return EncodedRow([(tokens, supervised)] if turns else [], truncated)

@@ -11,7 +11,7 @@ from llm.data.chat.chat_encoder import make_encoder
 from llm.data.chat.encoder import EncodedRow, Tokens
 from llm.data.formats.rows import RowError
 from llm.data.lengths import NO_LIMIT, LengthLimits
-from llm.data.schemas.row_schema import Conversation
+from llm.data.schemas.conversation import Conversation
 
 _DUMMY_REPLY = {"role": "assistant", "content": "x"}
 

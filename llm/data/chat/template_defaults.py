@@ -4,11 +4,19 @@ Other tools read only the template, so this is how they come to prompt the model
 """
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
 # Starts the one line that holds the defaults.
 _HEADING = "{#- The defaults that the model was tuned with #}"
+
+
+def thinking_switch_of(template: str) -> str | None:
+    """The variable that turns a template's reasoning on. DeepSeek's is `thinking`."""
+    if "enable_thinking" in template:
+        return "enable_thinking"
+    return "thinking" if re.search(r"(?<![.\w])thinking is (not )?defined", template) else None
 
 
 def with_defaults(template: Any, settings: Mapping[str, Any]) -> Any:
@@ -26,10 +34,11 @@ def with_defaults(template: Any, settings: Mapping[str, Any]) -> Any:
             '{%- if messages and messages[0]["role"] not in ["system", "developer"] %}'
             f"{{%- set messages = [{message}] + messages %}}{{%- endif %}}"
         )
-    if (thinks := settings.get("enable_thinking")) is not None and "enable_thinking" in template:
+    thinks, switch = settings.get("enable_thinking"), thinking_switch_of(template)
+    if thinks is not None and switch:
         line += (
-            "{%- if enable_thinking is not defined %}"
-            f"{{%- set enable_thinking = {json.dumps(thinks)} %}}{{%- endif %}}"
+            f"{{%- if {switch} is not defined %}}"
+            f"{{%- set {switch} = {json.dumps(thinks)} %}}{{%- endif %}}"
         )
     return f"{_HEADING}{line}\n{template}" if line else template
 

@@ -10,18 +10,19 @@ from pathlib import Path
 from typing import Any
 
 from llm.data.formats.arrow import parquet_rows
+from llm.data.formats.excel import EXCEL_SUFFIXES, excel_rows
 from llm.data.formats.json_text import json_rows
 from llm.data.formats.rows import BOM, SET_ENCODING, Row
 from llm.data.formats.tables import HeaderTest, table_rows
 from llm.errors import InputError, first_line
 
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".parquet")
+SUFFIXES = (*JSON_SUFFIXES, ".csv", ".tsv", ".parquet", *EXCEL_SUFFIXES)
 
 _HEAD, _MAGIC_BYTES = 2**20, 32
 _UNREADABLE = {
-    b"PK\x03\x04": "a zip archive or a workbook. Unpack it, or save the sheet as CSV",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
+    b"PK\x03\x04": "a zip archive. Unpack it, or, if it is a workbook, end its name in .xlsx",
+    b"\xd0\xcf\x11\xe0": "an old or encrypted Excel workbook. Save it as .xlsx, or as CSV",
     b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip",
     b"\xfd7zXZ": "compressed with xz. Unpack it, or use gzip",
     b"BZh9": "compressed with bzip2. Unpack it, or use gzip",
@@ -41,6 +42,9 @@ def read_rows(
 
     Its cells keep their carriage returns, as they do for other tools' published scores.
     """
+    if path.suffix.lower() in EXCEL_SUFFIXES:
+        yield from excel_rows(path, is_header)
+        return
     with _reading(path) as file:
         if file.peek(4).startswith(b"PAR1"):
             yield from parquet_rows(path, file)

@@ -1,6 +1,6 @@
-"""Rows of typed tables: Parquet files, and data sets of the `datasets` library."""
+"""Rows of typed tables: Parquet files, `datasets` data sets, and lists of Python objects."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,8 @@ def parquet_rows(path: Path, file: Any) -> Iterator[Row]:
 
 def dataset_rows(name: str, table: Any) -> Iterator[Row]:
     """A class label is read as its name, and not as its number."""
+    if isinstance(table, list):
+        return _typed_rows(name, table, drops_nulls=False)
     labels = {key: f.names for key, f in (table.features or {}).items() if hasattr(f, "int2str")}
 
     def records() -> Iterator[dict[str, Any]]:
@@ -36,17 +38,19 @@ def dataset_rows(name: str, table: Any) -> Iterator[Row]:
     return _typed_rows(name, records())
 
 
-def _typed_rows(name: str, records: Iterable[dict[str, Any]]) -> Iterator[Row]:
+def _typed_rows(
+    name: str, records: Iterable[dict[str, Any]], drops_nulls: bool = True
+) -> Iterator[Row]:
     try:
         for item, record in enumerate(records, 1):
-            yield Row(0, _checked(record), item)
+            yield Row(0, _checked(record, drops_nulls), item)
     except ImportError as error:
         raise InputError(f"Reading {name} needs {error.name}. Install it with pip.") from None
     except Exception as error:  # Arrow, the file systems and the hub share no base class
         raise InputError(f"Cannot read {name}: {first_line(error)}. Fetch it again.") from None
 
 
-def _checked(record: dict[str, Any]) -> dict[str, Any] | RowError:
+def _checked(record: dict[str, Any], drops_nulls: bool) -> dict[str, Any] | RowError:
     try:
         rows.check_depth(record)
     except RowError as error:
@@ -55,15 +59,18 @@ def _checked(record: dict[str, Any]) -> dict[str, Any] | RowError:
 
     def plain(value: Any) -> Any:
         nonlocal size
-        # A table gives each row every other row's keys, as nulls.
-        if isinstance(value, dict):
-            return {key: plain(item) for key, item in value.items() if item is not None}
+        if hasattr(value, "tolist") and not isinstance(value, str):  # numpy's and torch's values
+            value = value.tolist()
+        if isinstance(value, Mapping):
+            # Arrow gives each object every other row's keys, as nulls.
+            kept = (pair for pair in value.items() if pair[1] is not None or not drops_nulls)
+            return {str(key): plain(item) for key, item in kept}
         if isinstance(value, list | tuple):
             return [plain(item) for item in value]
         size += len(value) if isinstance(value, str) else 1
         return _number(value) if isinstance(value, float) else value
 
-    record = plain(record)
+    record = {str(key): plain(value) for key, value in record.items()}
     return record if size <= rows.MAX_CHARACTERS else RowTooLargeError()
 
 

@@ -1,6 +1,9 @@
 """What every reader yields, and the limits on a row."""
 
-from collections.abc import Iterable, Iterator
+import json
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TextIO
 
 from llm.arguments.limits import MAX_DEPTH, is_too_deep
@@ -11,6 +14,10 @@ BOM = "\ufeff"
 
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep. Flatten it"
 SET_ENCODING = "Set `encoding` to the file's own, such as gbk or cp1252, or save it as UTF-8"
+
+_METADATA = re.compile(
+    r"(.*[_ ])?(id|idx|index|uuid|no|url|date|time|source|split)|", re.IGNORECASE
+)
 
 
 class RowError(ValueError):
@@ -70,6 +77,14 @@ def check_whole_characters(text: str) -> None:
 def check_depth(value: Any) -> None:
     if is_too_deep(value):
         raise RowError(TOO_DEEP)
+
+
+def suggest_columns(names: Sequence[str]) -> str:
+    """A `columns` flag to copy, which takes the first column as prompt and the last as reply."""
+    names = [name[:60] for name in names if not _METADATA.fullmatch(name)] or ["NAME", "NAME"]
+    columns = {"prompt": names[0], "response": names[-1]} if names[1:] else {"text": names[0]}
+    flag = shlex.quote(json.dumps(columns, ensure_ascii=False))
+    return f"Name the columns to learn from, for example: --columns {flag}"
 
 
 def in_chunks(

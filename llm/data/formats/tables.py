@@ -13,7 +13,7 @@ from llm.errors import InputError
 HeaderTest = Callable[[Sequence[str]], bool]
 
 _DELIMITERS = ",;\t|"
-_HEADER_LINES = 50
+HEADER_LINES = 50
 _MAX_HEADER_CHARACTERS = 2**16
 
 
@@ -34,7 +34,7 @@ def table_rows(
 ) -> Iterator[Row]:
     lines = rows.bounded_lines(text, mark="")  # inside a cell, a mark is text
     top: list[str] = []
-    for line in itertools.islice(lines, _HEADER_LINES):
+    for line in itertools.islice(lines, HEADER_LINES):
         if isinstance(line, RowTooLargeError):
             raise InputError(f"{path}, line {len(top) + 1}: {line}.")
         top.append(line)
@@ -81,17 +81,23 @@ def _find_header(
         first = next((line.strip() for line in top if line.strip()), "")
         if not all(map(rows.is_decoded, top)):
             raise InputError(f"{path} does not decode as text. {rows.SET_ENCODING}.")
+        splits = (next(csv.reader([first[:2000]], delimiter=each), []) for each in _DELIMITERS)
+        names = [name.strip() for name in max(splits, key=len)]
         raise NoHeaderError(
             f"{path} is not JSON, and has no header with known columns, such as "
-            f"`prompt,completion` or `text`. It starts with {first!r:.120}. Add a header, or "
-            'name your own columns: --columns \'{"prompt": "NAME", "response": "NAME"}\'.'
+            f"`prompt,completion` or `text`. It starts with {first!r:.120}. If that is not a "
+            f"header, add one. {rows.suggest_columns(names)}."
         )
     # A lone word such as "Messages" may be a title above the real header.
     header = next((h for h in found if sum(map(bool, h.names)) > 1), found[0])
-    if twice := [name for name in header.names if name and header.names.count(name) > 1]:
-        raise InputError(f"{path} has two columns named {twice[0]!r:.40}. Rename one.")
+    check_unique_names(path, header.names)
     # In a single column, a comma can only be part of the text.
     return header if header.names[1:] else header._replace(delimiter="\x1f", spaced=False)
+
+
+def check_unique_names(path: Path, names: list[str]) -> None:
+    if twice := [name for name in names if name and names.count(name) > 1]:
+        raise InputError(f"{path} has two columns named {twice[0]!r:.40}. Rename one.")
 
 
 def _records(

@@ -8,27 +8,33 @@ from pathlib import Path
 from llm.arguments.paths import data_fault, resolve_path
 from llm.data.formats import read_lines, read_rows, suffix_of
 from llm.data.formats.arrow import dataset_rows
-from llm.data.formats.rows import Row, RowError, check_decoded
+from llm.data.formats.documents import (
+    MARKUP_SUFFIXES,
+    MAX_DOCUMENT_CHARACTERS,
+    PLAIN_SUFFIXES,
+    document_rows,
+)
+from llm.data.formats.excel import excel_rows
+from llm.data.formats.rows import Row
 from llm.data.formats.tables import NoHeaderError
-from llm.data.schemas.messages import normalize_key
-from llm.data.sources.folders import MARKUP_SUFFIXES, PLAIN_SUFFIXES, corpus_splits
+from llm.data.schemas.values import normalize_key
+from llm.data.sources.folders import corpus_splits
 from llm.data.sources.source import Source, find_sources, is_saved_dataset, split_sources
 from llm.data.sources.split_names import HELD_OUT, group_by_split
 from llm.errors import InputError
 
 logger = logging.getLogger(__name__)
 
-# A longer document is ended at its next line, so that no file is ever held whole.
-_MAX_DOCUMENT_CHARACTERS = 2**20
 
-
-def find_corpus(name: str, subset: str | None = None) -> dict[str, Source]:
+def find_corpus(
+    name: str, subset: str | None = None, keys: Sequence[str] = ("text",)
+) -> dict[str, Source]:
     """Its `train` text, which is all that is not named as `dev` or `test`, and those two."""
     if fault := data_fault(name):
         raise InputError(f"{name!r}: {fault}")
     path = resolve_path(name) / (subset or "")
     if path.is_dir() and not is_saved_dataset(path):
-        splits = split_sources(str(path), corpus_splits(path))
+        splits = split_sources(str(path), corpus_splits(path, keys))
     else:
         splits = find_sources(name, subset)
     if len(splits) == 1:
@@ -38,13 +44,15 @@ def find_corpus(name: str, subset: str | None = None) -> dict[str, Source]:
     return {split: splits[split] for split in ("train", *HELD_OUT) if split in splits}
 
 
-def training_sources(names: Sequence[str], subset: str | None) -> list[Source]:
+def training_sources(names: Sequence[str], subset: str | None, keys: Sequence[str]) -> list[Source]:
     """Without the dev and test files, also where a shell has expanded `data/*` to them."""
     files = [resolve_path(name) for name in names if resolve_path(name).is_file()]
     held_out = [
         f for split, some in group_by_split(files).items() if split in HELD_OUT for f in some
     ]
-    corpora = [find_corpus(name, subset) for name in names if resolve_path(name) not in held_out]
+    corpora = [
+        find_corpus(name, subset, keys) for name in names if resolve_path(name) not in held_out
+    ]
     labels = [
         source.label for each in corpora for split, source in each.items() if split != "train"
     ]
@@ -57,11 +65,12 @@ def training_sources(names: Sequence[str], subset: str | None) -> list[Source]:
 
 
 def corpus_rows(
-    source: Source, keys: Sequence[str], encoding: str | None, unit: str
+    source: Source, keys: Sequence[str], encoding: str | None, unit: str | None
 ) -> Iterator[Row]:
-    """`unit` is what a document of running text is: a `paragraph` or a `line`.
+    """`unit` is what a document of running text is: a `file`, a `paragraph` or a `line`.
 
-    A file of markup, whose blank lines only separate headings from text, is one paragraph.
+    By default it is a paragraph, except that one of several small text files is one document. So
+    is a file of markup, whose blank lines only separate headings from text.
     """
     if source.table is not None:
         yield from dataset_rows(source.label, source.table)
@@ -69,9 +78,13 @@ def corpus_rows(
     is_header = functools.partial(_has_keys, keys)
     for number, path in enumerate(source.files):
         if suffix_of(path) in MARKUP_SUFFIXES:
-            rows = _documents(path, keys[0], encoding, "line" if unit == "line" else "file")
+            rows = document_rows(path, keys[0], encoding, "line" if unit == "line" else "file")
         elif suffix_of(path) in PLAIN_SUFFIXES and _lacks_header(path, keys, encoding):
-            rows = _documents(path, keys[0], encoding, unit)
+            is_article = len(source.files) > 1 and path.stat().st_size <= MAX_DOCUMENT_CHARACTERS
+            own_unit = unit or ("file" if is_article else "paragraph")
+            rows = document_rows(path, keys[0], encoding, own_unit)
+        elif source.sheets:
+            rows = excel_rows(path, is_header, source.sheets)
         else:
             rows = read_rows(path, encoding, is_header)
         try:
@@ -92,28 +105,3 @@ def _lacks_header(path: Path, keys: Sequence[str], encoding: str | None) -> bool
     first = next((line.strip() for line in read_lines(path, encoding) if line.strip()), "")
     is_table = "\t" in first and _has_keys(keys, first.split("\t"))
     return not (first.startswith(('{"', "[{")) or is_table)
-
-
-def _documents(path: Path, key: str, encoding: str | None, unit: str) -> Iterator[Row]:
-    lines: list[str] = []
-    first = size = 0
-    for number, line in enumerate(read_lines(path, encoding), 1):
-        if line.strip() or (lines and unit == "file"):
-            first = first if lines else number
-            lines.append(line)
-            size += len(line)
-        is_end = unit == "line" or (unit == "paragraph" and not line.strip())
-        if lines and (is_end or size > _MAX_DOCUMENT_CHARACTERS):
-            yield _document(first, key, lines)
-            lines, size = [], 0
-    if lines:
-        yield _document(first, key, lines)
-
-
-def _document(line: int, key: str, lines: list[str]) -> Row:
-    text = "".join(lines).removesuffix("\n")
-    try:
-        check_decoded(text)
-    except RowError as error:
-        return Row(line, error)
-    return Row(line, {key: text})

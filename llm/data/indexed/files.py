@@ -1,12 +1,13 @@
 """Megatron's `.bin` and `.idx`: all tokens in a row, and where each sequence lies."""
 
+import copy
 import stat
 import struct
 import tempfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -64,6 +65,13 @@ class IndexedFile:
     def __getitem__(self, number: int) -> NDArray[Any]:
         start = int(self.offsets[number]) // self.tokens.itemsize
         return self.tokens[start : start + int(self.lengths[number])]
+
+    def cut_at(self, positions: Sequence[int]) -> Self:
+        """The same tokens, with further document boundaries at these token positions."""
+        ends = np.union1d(self.lengths.cumsum(dtype=np.int64), [0, *positions])
+        cut = copy.copy(self)
+        cut.lengths, cut.offsets = np.diff(ends), ends[:-1] * self.tokens.itemsize
+        return cut
 
     def scan(self) -> tuple[int, int, int]:
         """The least and the largest token, and the CRC-32 of all. It reads the whole file."""

@@ -28,7 +28,7 @@ from llm.data.long_texts import (
     plain_encoder,
     special_tokens_around,
 )
-from llm.data.schemas.messages import as_text, normalize_key, with_normalized_keys
+from llm.data.schemas.values import as_text, normalize_key, with_normalized_keys
 from llm.data.sources.source import Source
 from llm.data.token_blocks import raising_row_errors
 from llm.data.workers import parallel_map

@@ -1,32 +1,33 @@
-"""Brings messages, tools and tool calls into the form that chat templates read."""
+"""Brings a list of messages into the form that chat templates read."""
 
-import ast
-import datetime
-import decimal
-import functools
-import json
 import re
-import unicodedata
-import warnings
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from llm.data.formats.json_text import Number, parse_json
-from llm.data.formats.rows import RowError, check_depth
+from llm.data.formats.rows import RowError
+from llm.data.schemas.message_content import read_content
+from llm.data.schemas.tool_calls import read_calls
+from llm.data.schemas.values import as_structure, normalize_key, with_normalized_keys
 
+# `role` and `content`. A reply may have `reasoning_content`, `tool_calls`, and a `weight` of 0.
 Message = dict[str, Any]
 
-_STRING = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
-_ARGUMENTS = ("arguments", "parameters", "args", "input")
+PRETRAIN = "pretrain"
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_REASONING_BEFORE_CALL = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
+# OpenAI's, ms-swift's, Axolotl's and LLaMA-Factory's names for whether a turn is learned.
+_WEIGHT_KEYS = ("weight", "loss", "loss_scale", "train", "training", "loss_weight", "loss_mask")
+_WEIGHTS = {"0": 0, "0.0": 0, "false": 0, "1": 1, "1.0": 1, "true": 1}
+# XTuner's and Firefly's conversations have an object for each exchange.
+_EXCHANGE_KEYS = (("input", "output"), ("human", "assistant"), ("user", "assistant"))
 _CALL = "function_call"
-_ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
+ROLES = {
+    **{role: role for role in ("system", "developer", "user", "assistant", "tool", PRETRAIN)},
     "human": "user",
     "tool_call": _CALL,
     _CALL: _CALL,
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant"),
-    **dict.fromkeys(("observation", "function", "ipython", "tool_response"), "tool"),
+    **dict.fromkeys(("observation", "function", "ipython", "tool_response", "environment"), "tool"),
 }
 # LLaMA-Factory's names for a data set's own spellings of the roles.
 ROLE_TAGS = {
@@ -42,85 +43,59 @@ def is_supervised(message: Message) -> bool:
     return message["role"] == "assistant" and message.get("weight") != 0
 
 
-@functools.lru_cache(4096)
-def normalize_key(key: str) -> str:
-    """A key or a column's name, whatever its case and spacing."""
-    key = unicodedata.normalize("NFKC", key).strip(" \t\r\n\ufeff\u200b")
-    return re.sub(r"[\s-]+", "_", key.lower())
-
-
-def with_normalized_keys(record: Mapping[str, Any]) -> dict[str, Any]:
-    """The record without its missing values."""
-    given = {key: value for key, value in record.items() if value is not None}
-    plain = {normalize_key(key): value for key, value in given.items()}
-    if len(plain) < len(given):
-        ((twice, _),) = Counter(map(normalize_key, given)).most_common(1)
-        raise RowError(f"it has two keys that read as {twice!r:.40}. Rename one")
-    return plain
-
-
-def as_text(value: Any, name: str) -> str:
-    if isinstance(value, str):
-        return value
-    if isinstance(value, Number):
-        return value.text
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, int | float | decimal.Decimal | datetime.date | datetime.time):
-        return str(value)
-    shown = "missing" if value is None else f"{json.dumps(value, default=str):.40}"
-    raise RowError(f"{name} must be text, and is {shown}. Write it as one string")
-
-
-def as_structure(value: Any, name: str) -> Any:
-    """A list or an object, which a table's cell holds as JSON or as Python prints it."""
-    if not isinstance(value, str):
-        return value
-    try:
-        return parse_json(value.strip())
-    except RowError as error:
-        # pandas prints an array without commas, and Python would join its strings silently.
-        if not re.search(r"'\s*'", _STRING.sub("'", value)):
-            try:
-                with warnings.catch_warnings(action="ignore"):
-                    literal = ast.literal_eval(value.strip())
-                check_depth(literal)
-                return json.loads(json.dumps(literal))
-            except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-                pass
-        raise RowError(f"{name} is text, and {str(error).removeprefix('it ')}") from None
-
-
 def read_messages(value: Any, name: str, tags: Mapping[str, str]) -> list[Message]:
     items = as_structure(value, name)
     if not isinstance(items, list):
         raise RowError(f"{name} must be a list of objects with `role` and `content`")
     messages: list[Message] = []
-    for number, item in enumerate(items, 1):
+    for number, item in enumerate(_with_roles(items, tags), 1):
         message = _message(item, f"message {number}", tags)
-        if message["role"] != _CALL:
-            messages.append(message)
-            continue
-        # Calls that follow a reply's text, or each other, are one turn.
-        calls = _calls(message["content"], f"message {number}")
-        last: Message = messages[-1] if messages else {"role": None}
-        if last["role"] == "assistant" and last.get("weight") == message.get("weight"):
-            last["tool_calls"] = [*last.get("tool_calls", ()), *calls]
+        if results := message.pop("tool_results", None):
+            messages += [*results, message] if message["content"].strip() else results
+        elif message["role"] == _CALL:
+            _append_calls(messages, message, f"message {number}")
         else:
-            messages.append(message | {"role": "assistant", "content": "", "tool_calls": calls})
+            messages.append(message)
     return messages
 
 
-def read_tools(value: Any, wrap: bool) -> list[Any]:
-    """With `wrap`, a bare function's schema is wrapped as the tool that serving would send."""
-    tools = as_structure(value, "`tools`")
-    tools = [as_structure(t, "a tool") for t in (tools if isinstance(tools, list) else [tools])]
-    if not all(isinstance(tool, dict) for tool in tools):
-        raise RowError("`tools` must be a list of JSON schemas")
-    return [
-        {"type": "function", "function": tool} if wrap and "function" not in tool else tool
-        for tool in tools
-    ]
+def _with_roles(items: list[Any], tags: Mapping[str, str]) -> Iterator[Any]:
+    """Gives roles to turns that have none: bare texts, and objects with a whole exchange."""
+    are_texts = all(isinstance(item, str) for item in items) and not "".join(items[:1]).startswith(
+        "{"
+    )
+    for number, item in enumerate(items):
+        if are_texts:
+            yield {"role": "assistant" if number % 2 else "user", "content": item}
+            continue
+        keys = item.keys() if isinstance(item, dict) and "role_tag" not in tags else set()
+        pair = next((pair for pair in _EXCHANGE_KEYS if keys >= set(pair)), None)
+        if pair is None or keys & {"role", "from"}:
+            yield item
+            continue
+        rest = {key: value for key, value in item.items() if key not in (*pair, "system")}
+        if len(items) == 1 and not (item[pair[0]] or item.get("system")):  # XTuner's plain text
+            yield {"role": PRETRAIN, "content": item[pair[1]]}
+            continue
+        if item.get("system"):
+            yield {"role": "system", "content": item["system"]}
+        yield {"role": "user", "content": item[pair[0]]}
+        yield {"role": "assistant", "content": item[pair[1]], **rest}
+
+
+def _append_calls(messages: list[Message], message: Message, name: str) -> None:
+    """Calls that follow a reply's text, or each other, are one turn."""
+    content = message["content"]
+    if isinstance(content, str) and (block := _REASONING_BEFORE_CALL.match(content)):
+        message["reasoning_content"], content = block[1].strip("\n"), content[block.end() :]
+    calls = read_calls(content, name)
+    last: Message = messages[-1] if messages else {"role": None}
+    if last["role"] != "assistant" or last.get("weight") != message.get("weight"):
+        messages.append(message | {"role": "assistant", "content": "", "tool_calls": calls})
+        return
+    last["tool_calls"] = [*last.get("tool_calls", ()), *calls]
+    if thoughts := [m["reasoning_content"] for m in (last, message) if "reasoning_content" in m]:
+        last["reasoning_content"] = "\n".join(thoughts)
 
 
 def _message(item: Any, name: str, tags: Mapping[str, str]) -> Message:
@@ -134,54 +109,49 @@ def _message(item: Any, name: str, tags: Mapping[str, str]) -> Message:
         keys = [normalize_key(tags[tag])] if tag in tags else usual
         return next((rest.pop(key) for key in keys if key in rest), None)
 
-    given_role, content = take("role_tag", "role", "from"), take("content_tag", "content", "value")
+    given_role = take("role_tag", "role", "from")
+    content = take("content_tag", "content", "value", "parts", "text")
     tagged = (role for tag, role in ROLE_TAGS.items() if tag in tags and tags[tag] == given_role)
-    role = next(tagged, None) or _ROLES.get(normalize_key(str(given_role)[:40]))
+    role = next(tagged, None) or ROLES.get(normalize_key(str(given_role)[:40]))
     if role is None:
         raise RowError(
             f"{name} has the role {given_role!r:.40}. Use system, user, assistant or tool"
         )
-    if "loss" in rest and "weight" not in rest:  # ms-swift's name for it
-        rest["weight"] = rest.pop("loss")
-    if (weight := rest.pop("weight", 1)) in (0, "0"):
-        rest["weight"] = 0
-    elif weight not in (1, "1"):
-        raise RowError(f"{name}: `weight` must be 0 or 1")
-    calls = [rest.pop(key, None) for key in ("tool_calls", _CALL)]
-    if calls := [call for given in calls if given for call in _calls(given, name)]:
-        rest["tool_calls"] = calls
-    if role != _CALL:
-        content = "" if calls and content is None else _content(content, role, name)
-    return {"role": role, "content": content, **rest}
+    _read_weight(rest, role, name)
+    if role in ("assistant", _CALL):
+        given = [rest.pop(key) for key in _REASONING_KEYS if isinstance(rest.get(key), str | list)]
+        texts = (read_content(each, "assistant", name)["content"] for each in given)
+        if reasoning := "\n".join(dict.fromkeys(text for text in texts if text.strip())):
+            rest["reasoning_content"] = reasoning
+    if role == _CALL:
+        return {"role": role, "content": content, **rest}
+
+    given_calls = [rest.pop(key, None) for key in ("tool_calls", _CALL)]
+    calls = [call for given in given_calls if given for call in read_calls(given, name)]
+    has_other_parts = calls or "reasoning_content" in rest
+    fields = read_content("" if content is None and has_other_parts else content, role, name)
+    if calls := [*fields.get("tool_calls", ()), *calls]:
+        fields["tool_calls"] = calls
+    return {"role": role, **rest, **fields}
 
 
-def _content(content: Any, role: str, name: str) -> str:
-    if isinstance(content, list) and all(isinstance(p, dict) and "type" in p for p in content):
-        if all(part["type"] == "text" for part in content):
-            return "".join(as_text(part.get("text"), f"a part of {name}") for part in content)
-        if role != "tool":
-            raise RowError(f"{name} has a part that is not text. Only text can be trained on")
-    if role == "tool" and isinstance(content, dict | list):
-        return json.dumps(content, ensure_ascii=False, default=str)
-    return as_text(content, f"the content of {name}")
-
-
-def _calls(value: Any, name: str) -> list[dict[str, Any]]:
-    name = f"the tool call of {name}"
-    given = as_structure(value, name)
-    calls = []
-    for call in given if isinstance(given, list) else [given]:
-        call = as_structure(call, name)
-        if isinstance(call, dict) and "function" not in call:
-            call = {key: call.pop(key) for key in ["id"] if key in call} | {"function": call}
-        function = call["function"] if isinstance(call, dict) else None
-        if not isinstance(function, dict) or "name" not in function:
-            raise RowError(f"{name} needs a `name` and `arguments`")
-        key = next((key for key in _ARGUMENTS if key in function), "arguments")
-        if stray := function.keys() - {"name", "type", key} if key not in function else ():
-            raise RowError(f"{name} has `{min(stray):.40}`, but no `arguments`. Rename that key")
-        # OpenAI's are JSON text, which templates would quote a second time.
-        arguments = as_structure(function.get(key) or {}, f"`{key}` in {name}")
-        function = {k: v for k, v in function.items() if k != key} | {"arguments": arguments}
-        calls.append({"type": "function", **call, "function": function})
-    return calls
+def _read_weight(message: Message, role: str, name: str) -> None:
+    """Replaces each trainer's flag by `weight`, which is left out where it is 1."""
+    if message.get("train_detail") or message.get("training_detail"):
+        raise RowError(f"{name} learns only some spans of its text. Split it, or remove that key")
+    weights = {
+        key: _WEIGHTS.get(str(message[key]).lower()) for key in _WEIGHT_KEYS if key in message
+    }
+    if isinstance(message.get("masked"), bool):  # torchtune's
+        weights["masked"] = int(not message["masked"])
+    for key, weight in weights.items():
+        if weight is None:
+            raise RowError(
+                f"{name}: `{key}` must be 0 or 1, and is {message[key]!r:.20}. A turn is learned "
+                "in full or not at all. To give some rows more weight, use dataset_weights"
+            )
+        # A flag that asks to learn a prompt stays, and is reported as a key that is not read.
+        if not weight or role in ("assistant", _CALL, PRETRAIN) or key == "weight":
+            del message[key]
+    if 0 in weights.values():
+        message["weight"] = 0

@@ -1,6 +1,7 @@
 """Reads what a row holds of its question besides the prompt: passages and choices."""
 
 import json
+import math
 import string
 from collections.abc import Mapping
 from contextlib import suppress
@@ -8,7 +9,7 @@ from typing import Any
 
 from llm.data.formats.json_text import Number
 from llm.data.formats.rows import RowError
-from llm.data.schemas.messages import as_structure, as_text
+from llm.data.schemas.values import as_structure, as_text
 
 PASSAGE_KEYS = (
     *("passage", "passages", "contexts", "paragraph", "article", "document", "documents"),
@@ -102,6 +103,8 @@ def _as_json(value: Any) -> str:
     if isinstance(value, dict):
         pairs = (f"{_as_json(str(key))}: {_as_json(item)}" for key, item in value.items())
         return f"{{{', '.join(pairs)}}}"
+    if isinstance(value, float) and math.isinf(value):
+        raise RowError("it has an infinite number, which JSON cannot hold. Write it as text")
     if isinstance(value, Number):
         return value.text
     return json.dumps(value, ensure_ascii=False, default=str)

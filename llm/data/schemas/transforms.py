@@ -4,8 +4,8 @@ import dataclasses
 import re
 
 from llm.arguments import DataArgument
+from llm.data.schemas.conversation import Conversation
 from llm.data.schemas.messages import Message, is_supervised
-from llm.data.schemas.row_schema import Conversation
 
 THINKING_SWITCH = "enable_thinking"
 _REASONING = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
@@ -15,7 +15,7 @@ def apply_prompt_settings(
     row: Conversation, args: DataArgument, has_thinking_switch: bool
 ) -> Conversation:
     """`can_think` is whether the template has the switch. A row's own setting of it stands."""
-    if row.text is not None:
+    if not row.messages:
         return row
     messages, variables, remarks = row.messages, row.variables, row.remarks
     if args.default_system and messages[0]["role"] not in ("system", "developer"):

@@ -16,6 +16,7 @@ from llm.arguments.paths import data_fault, resolve_path, split_sample_count
 from llm.data.schemas.messages import ROLE_TAGS
 from llm.data.schemas.row_schema import RowSchema
 from llm.data.sources.folders import CATALOG, data_files
+from llm.data.sources.memory import memory_splits
 from llm.data.sources.source import Source, find_sources, hub_sources, split_sources
 from llm.data.sources.split_names import group_by_split
 from llm.errors import Faults, InputError
@@ -72,6 +73,15 @@ class Catalog:
         faults.raise_any()
         return [self._limited(data) for data in found]
 
+    def in_memory(self, data: Any) -> list[NamedDataset]:
+        if self.args.dataset or self.args.dataset_name_or_path or self.args.task_name:
+            raise InputError(
+                "data is given, so dataset_name_or_path, dataset and task_name cannot be. Keep one."
+            )
+        self.read_a_path = True
+        splits = memory_splits(data, RowSchema(self.args.columns or {}))
+        return [self._limited(NamedDataset("data", splits))]
+
     def _limited(self, data: NamedDataset) -> NamedDataset:
         if not (limit := self.args.max_samples):
             return data
@@ -88,9 +98,10 @@ class Catalog:
             if not resolve_path(name).resolve().is_relative_to(path.resolve())
         ]
         if general:
-            return find_sources(name, lazy=self.args.lazy, named=named)
+            splits = find_sources(name, None, self.args.lazy, named, self.args.encoding)
+            return _with_schema(splits, RowSchema())
         self.read_a_path = True
-        splits = find_sources(name, self.args.task_name, self.args.lazy, named)
+        splits = find_sources(name, self.args.task_name, self.args.lazy, named, self.args.encoding)
         return _with_schema(splits, RowSchema(self.args.columns or {}))
 
     def _entry(self, name: str) -> NamedDataset:
@@ -142,7 +153,10 @@ def _entry_schema(entry: Any) -> RowSchema:
 
 
 def _with_schema(splits: dict[str, Source], schema: RowSchema) -> dict[str, Source]:
-    return {key: dataclasses.replace(source, schema=schema) for key, source in splits.items()}
+    return {
+        key: dataclasses.replace(source, schema=schema, reads_documents=True)
+        for key, source in splits.items()
+    }
 
 
 def _short_names(names: Sequence[str]) -> list[str]:

@@ -8,11 +8,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from llm.data.formats import SUFFIXES, read_rows, suffix_of
+from llm.data.formats.documents import MARKUP_SUFFIXES, PLAIN_SUFFIXES, is_prose
+from llm.data.formats.excel import EXCEL_SUFFIXES
 from llm.data.formats.json_text import record_of
 from llm.data.formats.rows import RowError, SkippedLine
 from llm.data.formats.tables import HeaderTest, NoHeaderError
-from llm.data.schemas.messages import normalize_key
 from llm.data.schemas.row_schema import RowSchema
+from llm.data.schemas.values import normalize_key
 from llm.data.sources.split_names import (
     HELD_OUT,
     UNSPLIT,
@@ -29,10 +31,8 @@ logger = logging.getLogger(__name__)
 
 CATALOG = "dataset_info.json"
 INDEX_CACHE = "index-cache"
-# In a corpus, each file of markup is one document. Plain text is cut at its blank lines.
-MARKUP_SUFFIXES = (".md", ".markdown", ".rst", ".tex")
-PLAIN_SUFFIXES = (".txt", ".text", ".raw", ".tokens")
-_UNREADABLE_ROWS = (".zst", ".xz", ".bz2", ".xlsx", ".xls", ".arrow")
+
+_UNREADABLE_ROWS = (".zst", ".xz", ".bz2", ".xls", ".arrow")
 _UNREADABLE_TEXT = (".pdf", ".doc", ".docx", ".odt", ".rtf", ".epub", ".htm", ".html", ".xml")
 # Files that commonly sit next to data, and need no warning.
 _NO_DATA = re.compile(
@@ -82,11 +82,14 @@ def data_files(folder: Path, named: Collection[Path] = ()) -> list[Path]:
     return files
 
 
-def corpus_splits(folder: Path) -> dict[str, list[Path]]:
-    """Its files of rows and of text, and those of its subfolders."""
+def corpus_splits(folder: Path, keys: Sequence[str] = ("text",)) -> dict[str, list[Path]]:
+    """Its files of text and of rows, and those of its subfolders. Rows have the `keys`."""
     files = list(_files_in(folder))
-    read = [file for file in files if is_corpus_file(file)]
-    unread = [file for file in files if not is_corpus_file(file)]
+    if any(suffix_of(file) in MARKUP_SUFFIXES for file in files):  # then a README is a page too
+        files = list(_files_in(folder, with_readmes=True))
+    has_documents = any(map(is_document_file, files))
+    read = [f for f in files if is_corpus_file(f) and not (has_documents and _is_config(f, keys))]
+    unread = sorted({*files} - {*read})
     lost = _without_readable_copy(unread, read, (*_UNREADABLE_ROWS, *_UNREADABLE_TEXT))
     if read and lost:
         raise InputError(
@@ -96,6 +99,34 @@ def corpus_splits(folder: Path) -> dict[str, list[Path]]:
     if unread:
         logger.warning(f"{_listed(unread, folder)}: not read, since they are not text or rows.")
     return group_by_split(read)
+
+
+def is_document_folder(folder: Path, encoding: str | None) -> bool:
+    """Whether it holds running text, a document to a file, and no rows."""
+    has_documents = False
+    for file in _files_in(folder):
+        if is_document_file(file) and is_prose(file, encoding, RowSchema().is_header):
+            has_documents = True
+        elif is_corpus_file(file) and not _is_config(file, ["text"]):
+            return False
+    return has_documents
+
+
+def is_document_file(path: Path) -> bool:
+    return suffix_of(path) in (*PLAIN_SUFFIXES, *MARKUP_SUFFIXES)
+
+
+def _is_config(file: Path, keys: Sequence[str]) -> bool:
+    """A JSON file with one object and no text, as a documentation site has beside its pages."""
+    if file.suffix != ".json":
+        return False
+    try:
+        found = list(_first_keys(file, bool))
+    except InputError:
+        return False
+    names = {normalize_key(name) for each in found for name in each}
+    has_text = names.intersection(map(normalize_key, keys)) or RowSchema().is_header([*names])
+    return len(found) == 1 and not has_text
 
 
 def text_files(folder: Path) -> list[Path]:
@@ -109,17 +140,28 @@ def is_corpus_file(path: Path) -> bool:
     return _is_data(path, *PLAIN_SUFFIXES, *MARKUP_SUFFIXES)
 
 
-def _entries(folder: Path) -> list[Path]:
-    paths = without_results(folder.iterdir())  # a run's output_dir may be its data's folder
-    return sorted(path for path in paths if not _NO_DATA.fullmatch(path.name.lower()))
+def _entries(folder: Path, with_readmes: bool = False) -> list[Path]:
+    paths = sorted(without_results(folder.iterdir()))  # output_dir may be the data's folder
+    names = {path.name.lower() for path in paths}
+    readmes = {"readme.md", "readme.rst"} if with_readmes else set()
+    # `train.xlsx` beside `train.csv` is what that was exported from.
+    exported = {
+        Path(name).stem for name in names if name.endswith((".csv", ".tsv", ".jsonl", ".json"))
+    }
+    return [
+        path
+        for path in paths
+        if path.name.lower() in readmes or not _NO_DATA.fullmatch(path.name.lower())
+        if not (suffix_of(path) in EXCEL_SUFFIXES and stem_of(path) in exported)
+    ]
 
 
-def _files_in(path: Path, depth: int = 32) -> Iterator[Path]:
+def _files_in(path: Path, depth: int = 32, with_readmes: bool = False) -> Iterator[Path]:
     if not path.is_dir():
         yield path
     elif depth:
-        for entry in _entries(path):
-            yield from _files_in(entry, depth - 1)
+        for entry in _entries(path, with_readmes):
+            yield from _files_in(entry, depth - 1, with_readmes)
 
 
 def _is_data(path: Path, *more_suffixes: str) -> bool:

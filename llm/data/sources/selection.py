@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from llm.arguments import DataArgument
 from llm.arguments.base import warn_unused
@@ -33,17 +34,24 @@ class SelectedSource:
 
 
 def select_sources(
-    args: DataArgument, splits: Sequence[str] | None, faults: Faults, calibrates: bool = False
+    args: DataArgument,
+    splits: Sequence[str] | None,
+    faults: Faults,
+    calibrates: bool = False,
+    in_memory: Any = None,
 ) -> dict[str, list[SelectedSource]]:
     """The sources of each split, and under `general` those that are blended into `train`.
 
     In a run that only scores, `seen` has the training data, whose rows must stay out of the score.
     In a run that calibrates, a `quant` split takes the place of `train`.
     """
-    if not (args.dataset_name_or_path or args.dataset or args.eval_dataset):
+    if in_memory is None and not (args.dataset_name_or_path or args.dataset or args.eval_dataset):
         raise InputError("dataset_name_or_path or dataset is required.")
     wanted, catalog = splits or SPLITS, Catalog(args)
-    data_sets = catalog.find("dataset" if args.dataset else "dataset_name_or_path")
+    if in_memory is None:
+        data_sets = catalog.find("dataset" if args.dataset else "dataset_name_or_path")
+    else:
+        data_sets = catalog.in_memory(in_memory)
     picks: dict[str, list[SelectedSource]] = {role: [] for role in (*SPLITS, "general", "seen")}
     for data in data_sets:
         # Rows without a split are the training data or, in a run that only scores, what it scores.

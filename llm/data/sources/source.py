@@ -8,12 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from llm.arguments.paths import looks_like_hub, resolve_path
-from llm.data.formats import SUFFIXES, read_rows
+from llm.data.formats import SUFFIXES, read_rows, suffix_of
 from llm.data.formats.arrow import dataset_rows
+from llm.data.formats.documents import document_rows, is_prose
+from llm.data.formats.excel import EXCEL_SUFFIXES, excel_rows, sheet_names
 from llm.data.formats.rows import Row, SkippedLine
 from llm.data.schemas.row_schema import RowSchema
-from llm.data.sources.folders import data_files, split_paths
-from llm.data.sources.split_names import SPLIT_NAMES, UNSPLIT, group_by_split
+from llm.data.sources.folders import corpus_splits, data_files, is_document_folder, split_paths
+from llm.data.sources.split_names import (
+    HELD_OUT,
+    SPLIT_NAMES,
+    UNSPLIT,
+    group_by_split,
+    mentioned_split,
+)
 from llm.errors import InputError, first_line
 from llm.outputs.inventory import find_matches
 
@@ -26,15 +34,19 @@ class Source:
 
     label: str
     files: tuple[Path, ...]
-    # A data set of the `datasets` library. Its files, if it has any, are its Arrow files.
+    # A list of rows, or a `datasets` data set, whose files are then its Arrow files, if any.
     table: Any = None
     schema: RowSchema = field(default_factory=RowSchema)
     # The first rows that are used, if not all.
     limit: int | None = None
+    # The sheets of a workbook that are read, if not all.
+    sheets: tuple[str, ...] = ()
+    # Whether a file of running text is read as documents. Otherwise it is an error.
+    reads_documents: bool = False
 
     def rows(self, encoding: str | None) -> Iterator[Row]:
         readers = (
-            (read_rows(path, encoding, self.schema.is_header) for path in self.files)
+            (self._file_rows(path, encoding) for path in self.files)
             if self.table is None
             else [dataset_rows(self.label, self.table)]
         )
@@ -44,7 +56,20 @@ class Source:
 
     def place(self, file: int, line: int, item: int) -> str:
         name = self.files[file] if self.table is None else self.label
+        if self.table is None and suffix_of(self.files[file]) in EXCEL_SUFFIXES:
+            return str(name) + (f", sheet {item}" if item else "") + f", row {line}"
         return str(name) + (f", line {line}" if line else "") + (f", row {item}" if item else "")
+
+    def _file_rows(self, path: Path, encoding: str | None) -> Iterator[Row]:
+        is_header = self.schema.is_header
+        if self.sheets:
+            return excel_rows(path, is_header, self.sheets)
+        if suffix_of(path) in EXCEL_SUFFIXES and len(_sheets_by_split(path)) > 1:
+            raise InputError(f"{path} has sheets for several splits. Name that file alone.")
+        if self.reads_documents and is_header(["text"]) and is_prose(path, encoding, is_header):
+            # A lone book is read in sections, so that val_size can hold some of it out.
+            return document_rows(path, "text", encoding, "file" if self.files[1:] else "section")
+        return read_rows(path, encoding, is_header)
 
 
 def first_rows(rows: Iterator[Row], count: int) -> Iterator[Row]:
@@ -55,15 +80,22 @@ def first_rows(rows: Iterator[Row], count: int) -> Iterator[Row]:
 
 
 def find_sources(
-    name: str, subset: str | None = None, lazy: bool = False, named: Collection[Path] = ()
+    name: str,
+    subset: str | None = None,
+    lazy: bool = False,
+    named: Collection[Path] = (),
+    encoding: str | None = None,
 ) -> dict[str, Source]:
     """Each split that `name` has.
 
-    `subset` is a hub data set's configuration, and `named` the paths that other arguments read.
+    `subset` is a hub data set's configuration, a subfolder or a workbook's sheet. `named` are the
+    paths that other arguments read.
     """
     path = resolve_path(name)
     if looks_like_hub(name):
         return hub_sources(name, lazy, name=subset)
+    if suffix_of(path) in EXCEL_SUFFIXES and path.is_file():
+        return _workbook_sources(path, subset)
     if subset:
         if not (path / subset).is_dir():
             raise InputError(
@@ -73,6 +105,8 @@ def find_sources(
         path /= subset
     if is_saved_dataset(path):
         return _saved(path)
+    if path.is_dir() and is_document_folder(path, encoding):
+        return split_sources(str(path), corpus_splits(path))
     if path.is_dir():
         splits = split_paths(path, named)
         return {split: _split_source(path, split, paths) for split, paths in splits.items()}
@@ -112,6 +146,31 @@ def files_source(label: str, files: Sequence[Path]) -> Source:
 def hub_sources(path: str, lazy: bool, /, **options: Any) -> dict[str, Source]:
     loaded = _with_datasets(path, "load_dataset", path, streaming=lazy, **options)
     return _from_tables(f"{path} ({options['split']})" if "split" in options else path, loaded)
+
+
+def _workbook_sources(path: Path, sheet: str | None) -> dict[str, Source]:
+    """The sheet that the user names, or else all. Sheets named like dev or test are held out."""
+    if sheet and sheet not in (names := sheet_names(path)):
+        raise InputError(
+            f"task_name = {sheet!r}: {path} has no such sheet. Choose from {', '.join(names):.200}."
+        )
+    splits = {UNSPLIT: [sheet]} if sheet else _sheets_by_split(path)
+    return {
+        split if len(splits) > 1 else UNSPLIT: Source(
+            f"{path} ({', '.join(sheets)})" if sheet or len(splits) > 1 else str(path),
+            (path,),
+            sheets=tuple(sheets),
+        )
+        for split, sheets in splits.items()
+    }
+
+
+def _sheets_by_split(path: Path) -> dict[str, list[str]]:
+    splits: dict[str, list[str]] = {}
+    for name in sheet_names(path):
+        split = mentioned_split(Path(re.sub(r"\W+", "_", name)))
+        splits.setdefault(split if split in HELD_OUT else "train", []).append(name)
+    return splits
 
 
 def _saved(path: Path) -> dict[str, Source]:

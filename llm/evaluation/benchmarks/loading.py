@@ -11,7 +11,7 @@ from llm.arguments import TaskArgument
 from llm.data.formats import SUFFIXES, read_rows, read_text, suffix_of
 from llm.data.formats.json_text import record_of
 from llm.data.formats.rows import RowError, SkippedLine
-from llm.data.schemas.messages import as_text, normalize_key
+from llm.data.schemas.values import as_text, normalize_key
 from llm.data.sources.source import Source, hub_sources
 from llm.data.token_blocks import MAX_ERRORS_SHOWN
 from llm.display import printable

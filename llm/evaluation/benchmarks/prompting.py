@@ -12,7 +12,7 @@ from llm.data.chat.prompts import PromptBuilder
 from llm.data.chat.templates import ChatTemplate
 from llm.data.formats.rows import RowError
 from llm.data.long_texts import encode_texts
-from llm.data.schemas.row_schema import Conversation
+from llm.data.schemas.conversation import Conversation
 from llm.errors import InputError
 from llm.evaluation.benchmarks.loading import QuestionSet
 from llm.evaluation.benchmarks.questions import LETTERS, Question
@@ -114,8 +114,7 @@ class FewShotPrompter:
 
 def answer_prefix(tokenizer: Any) -> str:
     """The text that the template puts between a prompt and its answer, such as empty reasoning."""
-    frame = ChatTemplate(tokenizer).reply_frame(**saved_prompt_settings(tokenizer))
-    return "\n</think>\n\n" if frame.opened == "<think>" else frame.before
+    return ChatTemplate(tokenizer).reply_frame(**saved_prompt_settings(tokenizer)).before
 
 
 def _chat(header: str, turns: list[str]) -> Conversation:

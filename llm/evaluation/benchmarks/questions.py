@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from llm.data.formats.rows import RowError, check_decoded
-from llm.data.schemas.messages import as_structure, as_text, normalize_key, with_normalized_keys
+from llm.data.schemas.values import as_structure, as_text, normalize_key, with_normalized_keys
 
 LETTERS = string.ascii_uppercase
 # MMLU's files have no header.
