@@ -99,7 +99,7 @@ def test_each_method_takes_the_step_that_it_takes_on_a_cpu(name, recompute, mode
     on_cpu = trainer_for(model_dir, tmp_path / "cpu", **keys)
     on_cuda = trainer_for(model_dir, tmp_path / "cuda", **keys, device="cuda", bf16=True)
     with torch.no_grad():  # one start for both, at which every factor has a gradient
-        for ours, theirs in zip(on_cuda.updater.weights, on_cpu.updater.weights, strict=True):
+        for ours, theirs in zip(on_cuda.parallel.trained, on_cpu.parallel.trained, strict=True):
             ours.copy_(theirs.add_(0.02 * torch.randn_like(theirs)))
     (loss, found), (exact_loss, expected) = run_step(on_cuda), run_step(on_cpu)
     assert loss == pytest.approx(exact_loss, rel=5e-3)

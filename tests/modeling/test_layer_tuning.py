@@ -89,7 +89,7 @@ def test_galore_moves_in_its_subspaces_and_keeps_less(interval, rank, tmp_path):
         m.model.layers[0].mlp.experts.down_proj for m in (trainer.model, tiny.model("mixtral"))
     )
     assert torch.linalg.matrix_rank(new - old, rtol=1e-4).tolist() == [rank] * 4
-    moments = trainer.optimizer.inner.state[trainer.optimizer.stand_ins[new]]["exp_avg"]
+    moments = trainer.optimizer.inner.state[trainer.optimizer.low_rank[new]]["exp_avg"]
     assert moments.shape == (4, 4, 48)
 
 

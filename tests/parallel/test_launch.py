@@ -12,7 +12,7 @@ from llm import cli
 from llm.arguments import TrainingArguments
 from llm.errors import InputError
 from llm.parallel import launch
-from llm.training.checkpointing import saving
+from llm.training.checkpointing import state
 from llm.training.records.progress import ProgressCallback
 from tests.parallel.test_layouts import PIPELINE, STAGE3, STEPS, assert_same_run, on
 from tests.support.processes import Process, free_port, ranks, run_on_ranks
@@ -78,7 +78,9 @@ def test_a_hostfile_as_people_write_it(tmp_path):
 def failing(words, where, how):
     """Rank 1 fails in its third step, or while it writes its second checkpoint."""
     owner, name, fatal = (
-        (ProgressCallback, "on_step_begin", 3) if where == "step" else (saving, "save_moments", 2)
+        (ProgressCallback, "on_step_begin", 3)
+        if where == "step"
+        else (state, "save_optimizer_state", 2)
     )
     real, calls = getattr(owner, name), []
 

@@ -62,7 +62,7 @@ def test_it_reports_before_it_refuses(job):
     printed = job.run(
         2, dry_run=True, device="npu", bf16=True, lora_path=job.out, lazy=True, max_steps=3
     )
-    assert "memory on npu, in bfloat16" in printed and "there is no npu" in printed
+    assert "memory on npu, in bfloat16" in printed and "this machine has no npu" in printed
 
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen3"])

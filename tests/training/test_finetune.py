@@ -82,7 +82,7 @@ def test_faults_that_need_torch_come_together_before_weights_load(job, tmp_path,
     keys = {"device": "npu:7", "lr_scheduler_type": "cosine_with_min_lr", "do_eval": True}
     keys |= {"lora": True, "lora_target": "q_proj,c_attn", "output_dir": tmp_path / "bad.json/x"}
     printed = job.run(2, dataset_name_or_path=tmp_path / "bad.json", **keys)
-    expected = ["Present: cpu", "min_lr", "no linear layer c_attn", "line 1", "no dev split"]
+    expected = ["It has cpu", "min_lr", "no linear layer c_attn", "line 1", "no dev split"]
     assert [text for text in [*expected, "write to"] if text not in printed] == []
 
 

@@ -256,7 +256,7 @@ def test_bf16_keeps_fp32_updates_and_stays_close(method, device, base, tmp_path,
     exact = trained(base, tmp_path / "fp32", **keys)
     fused = {"fuse_attention_qkv": True, "fuse_attention_ffn": True, "recompute": True}
     half = trained(base, tmp_path / "bf16", bf16=True, **keys, **fused)
-    assert {weight.dtype for weight in half.updater.weights} == {torch.float32}
+    assert {weight.dtype for weight in half.parallel.trained} == {torch.float32}
     assert half.results["train_loss"] == pytest.approx(exact.results["train_loss"], rel=2e-3)
     assert half.updater.gradient_norm == pytest.approx(exact.updater.gradient_norm, rel=0.1)
 
