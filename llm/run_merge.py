@@ -13,6 +13,7 @@ from llm.arguments.commands.merge import MergeArgument, parse_merge
 from llm.console import command_main, return_freed_memory, set_progress_bars
 from llm.outputs import Output
 from llm.reporting import record
+from llm.reporting.model_card import write_card
 
 logger = logging.getLogger("llm.run_merge")  # not `__name__`, which a script loses
 
@@ -31,6 +32,7 @@ def merge(args: MergeArgument, output: Output) -> None:
     from llm.checkpoint.weights import save_tokenizer_and_generation_config
     from llm.data.chat.templates import stop_tokens
     from llm.modeling import load_tokenizer
+    from llm.modeling.multimodal import stock_class_name
 
     set_progress_bars(hidden=args.disable_tqdm)
     started, merger = record.now(), Merger(args)
@@ -53,16 +55,20 @@ def merge(args: MergeArgument, output: Output) -> None:
             fallbacks.append(warning)
             logger.warning(warning)
         save_tokenizer_and_generation_config(generation, tokenizer, stop_tokens(tokenizer), staged)
+        merger.extras.write_files(staged)
         packing = merger.changes.packing
         content = record.record_header(
             "merge", output.path.absolute().name, None, "finished", started
         ) | {
             "trained": False,
             "arguments": args.to_dict() | (vars(packing) if packing else {}),
+            "given": output.given,
+            "model": {"name": args.model_name_or_path, "type": merger.plain.config.model_type},
             "fallbacks": fallbacks,
             "results": results,
         }
         (staged / record.NAME).write_text(record.to_json(content), "utf-8")
+        write_card(content, stock_class_name(merger.plain), staged, output.path)
     base = f"the base as {packing.weight_quantize_algo} rounds it" if packing else "the base"
     done = f"Merged into {base}" if args.lora_path else "There is no lora_path to merge"
     logger.info(f"{done}. The model is in {output.path}.")

@@ -7,6 +7,9 @@ from typing import Any
 
 from llm.errors import InputError
 
+# The format of `run.json`, which is written by `llm.reporting` and also read as a config.
+RUN_FORMAT, RUN_VERSION = "sculler-run", 1
+
 
 def read_json_object(file: Path) -> dict[str, Any]:
     """The file's JSON object. It is empty if the file is missing or holds anything else."""

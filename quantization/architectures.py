@@ -140,5 +140,13 @@ def has_window(config: Any) -> bool:
     return bool(window and window < config.max_position_embeddings)
 
 
+def largest_size(config: Any, name: str) -> Any:
+    """A config's size, or None. If it differs between layers, as in Gemma 4, the largest."""
+    if getattr(config, "is_heterogeneous", False):
+        sizes = (getattr(layer, name, None) for layer in config.per_layer_config)
+        return max(filter(None, sizes), default=None)
+    return getattr(config, name, None)
+
+
 def head_size(config: Any) -> int:
-    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return largest_size(config, "head_dim") or config.hidden_size // config.num_attention_heads

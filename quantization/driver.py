@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from quantization.algorithms.smoothing import shift_and_smooth
 from quantization.calibration import Calibration
 from quantization.errors import require_finite
-from quantization.experts import DOWN, GATE, UP, Experts
+from quantization.experts import STACKS, Experts, matrices
 from quantization.formats.scheme import QuantizedLayer
 from quantization.grid import QuantizedWeight
 from quantization.hidden_states import HiddenStates
@@ -137,13 +137,11 @@ class LayerwiseDriver:
         own = {key.removeprefix(prefix): tensors.pop(key).to(self.device) for key in list(tensors)}
         for name, module in layer.named_modules():
             if isinstance(module, Experts):
-                gates, ups = own.pop(f"{name}.gate_up_proj").chunk(2, 1)
-                for kind, stack in {
-                    GATE: gates,
-                    UP: ups,
-                    DOWN: own.pop(f"{name}.down_proj"),
-                }.items():
-                    own |= {f"{name}.{e}.{kind}.weight": each for e, each in enumerate(stack)}
+                stacked = {
+                    key: own.pop(f"{name}.{key}") for key in STACKS if f"{name}.{key}" in own
+                }
+                for number, expert in enumerate(matrices(stacked)):
+                    own |= {f"{name}.{number}.{kind}.weight": each for kind, each in expert.items()}
         layer.load_state_dict(own, assign=True)
 
     @contextmanager
@@ -151,6 +149,8 @@ class LayerwiseDriver:
         """Loads the weights outside the decoder layers for the block. A tied head may be absent."""
         embedding, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
         tensors = {name: _floats(weight).to(self.device) for name, weight in outer.items()}
+        ties = self.model.all_tied_weights_keys.items()
+        tensors = {name: tensors[other] for name, other in ties if other in tensors} | tensors
         self.model.load_state_dict(tensors, strict=False, assign=True)
         del tensors
         if head.weight.is_meta:

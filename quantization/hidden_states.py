@@ -3,8 +3,8 @@
 Between layers they are kept in host memory, so the device holds one example at a time.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, Self
@@ -13,12 +13,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from quantization.layer_calls import (
+    Carried,
+    StopError,
+    count_outputs,
+    layer_output,
+    record_calls,
+    replaced_forwards,
+)
+
 # How much of a layer's inner activations is cached, on a CPU. A GPU recomputes them faster.
 _KEPT_BYTES = 2**31
-
-
-class _StopError(Exception):
-    """Ends a forward pass early, once it has given what it was run for."""
+_CPU = torch.device("cpu")
 
 
 @dataclass
@@ -32,33 +38,39 @@ class HiddenStates:
     states: list[Tensor] = field(default_factory=list)
     # For each row and layer, the layer's other arguments: masks, positions and the like.
     calls: list[list[Any]] = field(default_factory=list)
+    # For each row, what the layers so far hand on besides the hidden states. See `Carried`.
+    carried: list[dict[int | str, Any]] = field(default_factory=list)
+    # The length of the tuple that a layer returns, or 0 for a tensor.
+    outputs: int = 0
     depth: int = 0
-    _returns_tuple: bool = False
     _kept: dict[int, dict[nn.Module, Callable[..., Any]]] = field(default_factory=dict)
     _kept_bytes: int = 0
 
     def start(self, rows: Sequence[Tensor]) -> Self:
         """Takes rows of tokens to the first layer. The model's embeddings must be loaded."""
+        if rows:
+            self.outputs = count_outputs(self.model, self.layers, rows[0].to(self.device))
         for row in rows:
-            seen: list[Any] = []
-
-            def record(hidden: Tensor, *args: Any, seen: list[Any] = seen, **kwargs: Any) -> Tensor:
-                seen.append((hidden, (args, kwargs)))
-                if len(seen) == len(self.layers):
-                    raise _StopError
-                return hidden
-
-            with _forwards(dict.fromkeys(self.layers, record)), suppress(_StopError):
-                self.model(input_ids=row[None].to(self.device), use_cache=False)
+            calls = record_calls(self.model, self.layers, row.to(self.device), self.outputs)
             self.rows.append(row)
-            self.states.append(seen[0][0].cpu())
-            self.calls.append(_moved([call for _, call in seen], torch.device("cpu")))
+            self.states.append(calls[0].hidden.cpu())
+            self.calls.append(_moved([(call.args, call.kwargs) for call in calls], _CPU))
+            self.carried.append({})
         return self
 
     def fork(self, count: int) -> "HiddenStates":
         """A copy of the first `count` rows, which advances independently."""
-        rows, states, calls = self.rows[:count], self.states[:count], self.calls[:count]
-        return HiddenStates(self.model, self.layers, self.device, self.dtype, rows, states, calls)
+        return HiddenStates(
+            self.model,
+            self.layers,
+            self.device,
+            self.dtype,
+            self.rows[:count],
+            self.states[:count],
+            self.calls[:count],
+            self.carried[:count],
+            self.outputs,
+        )
 
     def inputs(
         self, layer: nn.Module, row: int, modules: Collection[nn.Module]
@@ -69,9 +81,9 @@ class HiddenStates:
         def catch(module: nn.Module, args: tuple[Tensor, ...]) -> None:
             found[module] = args[0]
             if len(found) == len(modules):
-                raise _StopError
+                raise StopError
 
-        with ExitStack() as hooks, suppress(_StopError):
+        with ExitStack() as hooks, suppress(StopError):
             for module in modules:
                 hooks.enter_context(module.register_forward_pre_hook(catch, prepend=True))
             self.output(layer, row)
@@ -81,6 +93,9 @@ class HiddenStates:
         self, row: int, x: Tensor, last: nn.Module, block: nn.Module, norm: Any, is_pair: bool
     ) -> None:
         """Caches `x`, the input of a block's last layer, so that later passes skip the rest."""
+        args, kwargs = self.calls[row][self.depth]
+        if any(isinstance(each, Carried) for each in (*args, *kwargs.values())):
+            return  # the skipped part of the block may be what hands something on
         if self.device.type != "cpu" or self._kept_bytes + x.nbytes > _KEPT_BYTES:
             return
         self._kept_bytes += x.nbytes
@@ -95,27 +110,31 @@ class HiddenStates:
         self._kept[row] |= {norm: lambda hidden: hidden} if norm else {}
 
     def output(self, layer: nn.Module, row: int) -> Tensor:
-        args, kwargs = _moved(self.calls[row][self.depth], self.device)
-        with _forwards(self._kept.get(row, {})), self._autocast():
-            output = layer(self.states[row].to(self.device), *args, **kwargs)
-        self._returns_tuple = isinstance(output, tuple)
-        return (output[0] if self._returns_tuple else output).float()
+        return self._run(layer, row)[0]
 
     def advance(self, layer: nn.Module) -> None:
         """Replaces each row's state [1, tokens, hidden] by this layer's output."""
         for row in range(len(self.states)):
-            self.states[row] = self.output(layer, row).cpu()
+            self.states[row], self.carried[row] = _moved(self._run(layer, row), _CPU)
             self._kept.pop(row, None)
         self.depth, self._kept_bytes = self.depth + 1, 0
 
     def logits(self) -> Iterator[Tensor]:
         """Each row's logits [tokens, vocabulary]. The final norm and the head must be loaded."""
         for row, state in zip(self.rows, self.states, strict=True):
-            state = state.to(self.device)
-            skip = partial(_constant, (state, None) if self._returns_tuple else state)
-            with _forwards(dict.fromkeys(self.layers, skip)), self._autocast():
+            skip = partial(_constant, layer_output(state.to(self.device), self.outputs))
+            with replaced_forwards(dict.fromkeys(self.layers, skip)), self._autocast():
                 logits = self.model(input_ids=row[None].to(self.device), use_cache=False).logits
             yield logits[0]
+
+    def _run(self, layer: nn.Module, row: int) -> tuple[Tensor, dict[int | str, Any]]:
+        """The layer's hidden states, and what it hands on. The row's own state is not changed."""
+        call, carried = _moved((self.calls[row][self.depth], self.carried[row]), self.device)
+        args, kwargs = tree_map_only(Carried, lambda each: carried.setdefault(each.key, {}), call)
+        with replaced_forwards(self._kept.get(row, {})), self._autocast():
+            output = layer(self.states[row].to(self.device), *args, **kwargs)
+        hidden, *others = output if isinstance(output, tuple | list) else [output]
+        return hidden.float(), carried | dict(enumerate(others, 1))
 
     def _autocast(self) -> torch.autocast:
         is_on = self.dtype != torch.float32
@@ -124,17 +143,6 @@ class HiddenStates:
 
 def _constant(value: Any, /, *args: Any, **kwargs: Any) -> Any:
     return value
-
-
-@contextmanager
-def _forwards(forwards: Mapping[nn.Module, Callable[..., Any]]) -> Iterator[None]:
-    for module, forward in forwards.items():
-        vars(module)["forward"] = forward
-    try:
-        yield
-    finally:
-        for module in forwards:
-            del vars(module)["forward"]
 
 
 def _moved(tree: Any, device: torch.device) -> Any:

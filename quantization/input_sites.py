@@ -81,8 +81,9 @@ def quantization_order(
     for name, module in modules.items():
         if isinstance(module, Experts):
             experts = [f"{name}.{number}" for number in range(len(module))]
-            phases.append([LayerInput((f"{e}.{GATE}", f"{e}.{UP}"), "norm") for e in experts])
-            phases.append([_expert_down(expert) for expert in experts])
+            kinds = (GATE, UP) if module.is_gated else (UP,)
+            phases.append([LayerInput(tuple(f"{e}.{k}" for k in kinds), "norm") for e in experts])
+            phases.append([_expert_down(expert, module.is_gated) for expert in experts])
     listed = {name for phase in known + phases for mapping in phase for name in mapping.readers}
     phases = [
         *known,
@@ -105,8 +106,9 @@ def smoothing_sites(layer: nn.Module, known: Phases, targets: Collection[str]) -
     return [site for site in (shared, *sites) if site and site not in expert_inputs]
 
 
-def _expert_down(expert: str) -> LayerInput:
-    return LayerInput((f"{expert}.{DOWN}",), "gated", f"{expert}.{UP}")
+def _expert_down(expert: str, is_gated: bool) -> LayerInput:
+    """Without a gate, the activation stands between the two matrices, and blocks any scale."""
+    return LayerInput((f"{expert}.{DOWN}",), "gated", f"{expert}.{UP}" if is_gated else None)
 
 
 def _site(

@@ -24,7 +24,10 @@ def file_names(model: Any) -> dict[str, str]:
     for name, module in model.named_modules():
         if is_fused_experts(module):
             experts = [f"{name}.{number}" for number in range(len(module.down_proj))]
-            fused[f"{name}.gate_up_proj"] = [tags(f"{e}.{GATE}", f"{e}.{UP}") for e in experts]
+            if hasattr(module, "up_proj"):
+                fused[f"{name}.up_proj"] = [tags(f"{e}.{UP}") for e in experts]
+            else:
+                fused[f"{name}.gate_up_proj"] = [tags(f"{e}.{GATE}", f"{e}.{UP}") for e in experts]
             fused[f"{name}.down_proj"] = [tags(f"{e}.{DOWN}") for e in experts]
         elif getattr(module._parameters.get("weight"), "ndim", 0) == 2:
             plain[f"{name}.weight"] = tags(name)

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
+from torch.func import functional_call
 from transformers.pytorch_utils import Conv1D
 
 from quantization.architectures import Phases
@@ -27,6 +29,20 @@ class Dimension(NamedTuple):
 
     name: str
     width: int
+
+
+def is_plain_linear(module: Any) -> bool:
+    """Whether it multiplies by its weight. Some subclasses of `nn.Linear` do something else."""
+    if not isinstance(module, nn.Linear) or "weight" not in module._parameters:
+        return isinstance(module, nn.Linear | Conv1D)
+    if type(module).forward is nn.Linear.forward:
+        return True
+    weights = {name: weight.to("meta") for name, weight in module.named_parameters()}
+    x = weights["weight"].new_empty(1, 1, module.in_features)
+    with suppress(RuntimeError, TypeError):
+        output = functional_call(module, weights, x)
+        return isinstance(output, Tensor) and output.shape == (1, 1, module.out_features)
+    return False
 
 
 class LayerPlan:
@@ -52,7 +68,7 @@ class LayerPlan:
         for number, layer in enumerate(layers):
             prefix = f"{self.stack}.{number}."
             split_experts(layer, lambda name, at=prefix: self._takes_experts(at + name, skip))  # type: ignore[misc]
-            linears = (n for n, m in layer.named_modules() if isinstance(m, nn.Linear | Conv1D))
+            linears = (n for n, m in layer.named_modules() if is_plain_linear(m))
             inner = (name for name in linears if name.rpartition(".")[2] not in ROUTERS)
             self.targets.append([name for name in inner if not self._skips(prefix + name, skip)])
         self.rounded: dict[str, Any] = {
@@ -68,11 +84,10 @@ class LayerPlan:
     def file_name(self, name: str) -> str:
         return self._names.get(name, name)
 
-    def layer_names(self, number: int) -> set[str]:
-        """The prefixes of a decoder layer's weight names, in the model and in its files."""
-        own, mark = f"{self.stack}.{number}.", f".{number}."
-        files = (file for name, file in self._names.items() if name.startswith(own))
-        return {own, *(file.partition(mark)[0] + mark for file in files)}
+    def use_names_of(self, model: Any) -> None:
+        """Takes the names in files from a copy of the model whose experts are not split."""
+        self._names = file_names(model)
+        self.model._weight_conversions = model._weight_conversions
 
     @property
     def has_experts(self) -> bool:
@@ -82,8 +97,11 @@ class LayerPlan:
     def has_conv1d(self) -> bool:
         return any(isinstance(layer, Conv1D) for layer in self.rounded.values())
 
-    def coverage(self) -> Coverage:
-        """Lists each layer under its name in the model and in the file, as readers use either."""
+    def coverage(self, float_matrices: Sequence[str] = ()) -> Coverage:
+        """Lists each layer under its name in the model and in the file, as readers use either.
+
+        `float_matrices` are further layers of the file, which are not linear layers of the model.
+        """
         linears = [
             name for name, m in self.model.named_modules() if isinstance(m, nn.Linear | Conv1D)
         ]
@@ -95,7 +113,11 @@ class LayerPlan:
             list(dict.fromkeys([*names, *map(self.file_name, names)]))
             for names in (list(self.rounded), skipped, outside)
         )
-        return Coverage(self.stack, *both)
+        rounded, skipped, outside = both
+        listed = {*skipped, *outside}
+        return Coverage(
+            self.stack, rounded, skipped, outside + [n for n in float_matrices if n not in listed]
+        )
 
     def find_indivisible(
         self, size: int, dimensions: Sequence[int] = (INPUTS,)

@@ -1,6 +1,6 @@
 """`Recipe`: the methods and number formats to apply to a model, independent of the arguments."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -63,6 +63,8 @@ class Recipe:
     dtype: torch.dtype = torch.float32
     vector_dtype: torch.dtype = torch.float32
     embedding_grid: Grid | None = None
+    # The vectors that stay fp32 whatever those dtypes are, because the source has them so.
+    kept_in_fp32: Container[str] = ()
     # Takes a named fp32 weight to those dtypes. None rounds to the nearest.
     cast: Callable[[Tensor, torch.dtype, str], Tensor] | None = None
     # Whether the weights are quantized ones plus a small update, which rounding could undo.
@@ -75,7 +77,7 @@ class Recipe:
         return max(self.clip_batches, self.scale_batches, *steps)
 
     def stored(self, name: str, tensor: Tensor) -> Tensor:
-        if not tensor.is_floating_point():
+        if not tensor.is_floating_point() or name in self.kept_in_fp32:
             return tensor
         dtype = self.dtype if tensor.ndim > 1 else self.vector_dtype
         return self.cast(tensor.float(), dtype, name) if self.cast else tensor.to(dtype)

@@ -14,6 +14,14 @@ UPLOAD_FIELDS = {
 }
 
 
+def hub_name_of(model: str) -> str | None:
+    """A model's name on the Hugging Face hub, from that name or from its folder in the cache."""
+    if snapshot := re.search(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/[^/]+/?$", model):
+        return "/".join(snapshot.groups())
+    is_name = re.fullmatch(r"[\w-][\w.-]*(/[\w.-]+)?", model)
+    return model if is_name and not resolve_path(model).exists() else None
+
+
 def is_repo_id(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII))
 

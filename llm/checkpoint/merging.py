@@ -23,8 +23,9 @@ from llm.modeling.hub.download import fetch, hub_options
 from llm.modeling.loading import pretrained, vocabulary
 from llm.modeling.loading.base_changes import BaseChanges
 from llm.modeling.loading.base_weights import BaseWeights
-from llm.modeling.loading.quantized import check_mergeable, pop_scheme
+from llm.modeling.loading.quantized import check_mergeable, pop_scheme, without_second_quantization
 from llm.modeling.loading.saved_adapter import SavedAdapter, base_name
+from llm.modeling.loading.source_extras import SourceExtras
 from llm.modeling.loading.weight_reader import WeightReader, check_complete, take_tensor
 from llm.modeling.precision import dtype_name
 from llm.modeling.stochastic_rounding import (
@@ -33,6 +34,7 @@ from llm.modeling.stochastic_rounding import (
     wider_dtype_warning,
 )
 from llm.modeling.tuners.qlora import quantizable_layers
+from llm.outputs.inputs import locate_base
 from llm.weight_formats.shards import SHARD_SIZE, in_file_layout, write_shards
 
 _META = torch.device("meta")
@@ -49,7 +51,8 @@ class Merger:
         adapter = _open_adapter(args) if args.lora_path else None
         self.changes = (adapter.changes if adapter else BaseChanges()).overridden_by(args)
         config = pretrained.load_config(args.to_model_args())
-        self.scheme = pop_scheme(config, self.changes.packing)
+        self.scheme = pop_scheme(config)
+        self.changes = without_second_quantization(self.changes, self.scheme)
         check_mergeable(self.scheme, args.model_name_or_path or "")
         config.update(self.changes.config)
         auto = self.source_dtype = config.dtype or torch.float32
@@ -77,6 +80,8 @@ class Merger:
         self.quantized_layers = (
             quantizable_layers(self.plain, self.changes.packing) if self.changes.packing else {}
         )
+        if adapter:
+            adapter.adopt_names(self.adapted)
         with _META:
             vocabulary.grow_embeddings(self.adapted, adapter.rows(self.adapted) if adapter else 0)
         self.modules = dict(self.adapted.named_modules())
@@ -90,6 +95,16 @@ class Merger:
         for layer in self.adapted.modules():
             if isinstance(layer, BaseTunerLayer):
                 self.tuners[layer.get_base_layer()].append(layer)
+        # Files hold a tied weight once. It stays tied unless the adapter changes one of its uses.
+        self.optional = {self.embedding_and_head[1]} if self.is_tied else set()
+        for name in self.plain.all_tied_weights_keys.keys() - self.optional:
+            if self.modules[name.rpartition(".")[0]] in self.tuners:
+                raise InputError(
+                    "The adapter cannot be merged, because this model's layers share "
+                    f"{name}, and it changes each use differently. Use it unmerged."
+                )
+            self.optional.add(name)
+        self.extras = SourceExtras()
         # Sums over all weights: the squared norms of the adapter's update and of the rounding
         # error, and their dot product, which is how much of the update the rounding undoes.
         self.update = self.rounding = self.lost = 0.0
@@ -100,6 +115,7 @@ class Merger:
         reader = pretrained.open_weights(self.args.to_model_args(), self.scheme)
         limit = min(max(file.stat().st_size for file in reader.files), SHARD_SIZE)
         limit = round(self.args.max_shard_size * 1e9) if self.args.max_shard_size else limit
+        self.extras = SourceExtras.find(self.args.to_model_args(), reader, self.plain)
         shards = write_shards(self._tensors(reader, name), folder, limit)
         self.adapted.config.architectures = [type(self.plain).__name__]
         save_config(self.adapted.config, self.dtype, folder)
@@ -131,11 +147,12 @@ class Merger:
             yield tied_weights
 
     def _tensors(self, reader: WeightReader, source: str) -> Iterator[tuple[str, Tensor]]:
-        missing = set(self.shapes) - ({self.embedding_and_head[1]} if self.is_tied else set())
+        missing = set(self.shapes) - self.optional
         with pretrained.explaining_load_errors("model_name_or_path", source):
             for layer in self.merged(pretrained.fill_with_progress(reader, self.plain, "Merging")):
                 missing -= layer.keys()
                 yield from in_file_layout(self.plain, layer)
+            yield from self.extras.tensors()
         check_complete(source, sorted(missing))
 
     def _take(self, names: list[str]) -> dict[str, Tensor]:
@@ -163,13 +180,17 @@ class Merger:
             module = self.modules[path]
             for field, exact in self._merge_module(module, before).items():
                 name, is_weight = f"{path}.{field}", field in module._parameters
-                merged[name] = exact.to(self.dtype if is_weight else exact.dtype, copy=True)
-                if not merged[name].isfinite().all():
+                is_changed = exact is not before[field] or name in self.adapter_tensors
+                is_wide = not is_changed and is_stored_wider(exact, self.source_dtype)
+                merged[name] = exact.to(
+                    self.dtype if is_weight and not is_wide else exact.dtype, copy=True
+                )
+                if is_weight and not merged[name].isfinite().all():  # a buffer may be a limit
                     raise InputError(
                         f"{name} is not finite in {dtype_name(self.dtype)}. Set save_dtype "
                         "to float32; if that fails too, the adapter or the base is damaged."
                     )
-                if is_weight and (exact is not before[field] or name in self.adapter_tensors):
+                if is_weight and is_changed:
                     merged[name] = self._rounded(name, exact, merged[name], layer[name])
         return merged
 
@@ -228,7 +249,8 @@ def _open_adapter(args: MergeArgument) -> SavedAdapter:
     """Also fills in `model_name_or_path`, if that was left to the adapter."""
     adapter = SavedAdapter("lora_path", args, also=("ADALORA",))
     adapter.check_is_additive("a merge")
-    args.model_name_or_path = args.model_name_or_path or adapter.config.base_model_name_or_path
+    named = adapter.config.base_model_name_or_path or ""
+    args.model_name_or_path = args.model_name_or_path or locate_base(adapter.source, named)
     if not args.model_name_or_path:
         raise InputError(f"{adapter.subject} names no base. Set model_name_or_path.")
     return adapter
@@ -251,6 +273,11 @@ def write_merged(merger: Merger, folder: Path) -> tuple[dict[str, float], list[s
     weights = sum(weight.numel() for weight in merger.plain.parameters())
     warnings.append(wider_dtype_warning(merger.dtype, torch.float32, weights, "adapter's update"))
     return Merger(merger.args, torch.float32).write(folder), warnings
+
+
+def is_stored_wider(tensor: Tensor, dtype: torch.dtype) -> bool:
+    """Whether a model in `dtype` has this vector in fp32, as some have their decay rates."""
+    return tensor.ndim < 2 and not torch.equal(tensor.to(dtype).to(tensor.dtype), tensor)
 
 
 def saved_generation_config(args: ModelArgument) -> Any:

@@ -129,7 +129,6 @@ def _inspect(repo: Destination) -> bool | None:
 
 
 def _send(repo: Destination, folder: Path, names: Sequence[str]) -> None:
-    logger.info(f"Uploading to {repo}: {', '.join(names)}.")
     if (public := _inspect(repo)) is None:
         repo.create()
         public = _inspect(repo)  # an account's policy may overrule what was asked
@@ -138,11 +137,17 @@ def _send(repo: Destination, folder: Path, names: Sequence[str]) -> None:
         warn_unused((name, f"{repo} exists") for name in settings if repo.args.is_set(name))
     if not (public or repo.private):
         logger.warning(f"{repo} is private and stays so. Publish it on the website.")
-    if stale := sorted(_MISLEADING.intersection(repo.files()) - set(names)):
+    present = repo.files()
+    # Someone may have edited the card that is there.
+    if "README.md" in names and ("README.md" in present or not repo.takes_card):
+        logger.info(f"The model card is not uploaded, and {repo} keeps its own.")
+        names = [name for name in names if name != "README.md"]
+    if stale := sorted(_MISLEADING.intersection(present) - set(names)):
         raise HubError(
             f"it holds another model's {', '.join(stale)}, which would be loaded with this one. "
             "Delete that there, or choose another repository"
         )
+    logger.info(f"Uploading to {repo}: {', '.join(names)}.")
     with tempfile.TemporaryDirectory() as scratch:
         repo.commit(copies_for(repo, folder, names, Path(scratch)))
     logger.info(f"Uploaded to {repo}, which is {'public' if public else 'private'}.")
@@ -152,9 +157,9 @@ def _result(folder: Output) -> list[str]:
     names = sorted(filter(is_model_file, folder.inventory.files))
     if not (names and folder.inventory.holds_model):
         raise InputError(f"{folder.path} holds no result of Sculler's. Give a run's output_dir.")
-    if gone := sorted(filter(is_model_file, folder.inventory.missing)):
+    if gone := sorted(filter(is_model_file, set(folder.inventory.missing) - {"README.md"})):
         raise InputError(f"{folder.path} has lost {gone[0]}. Put it back to upload the result.")
-    return names
+    return [name for name in names if name not in folder.inventory.missing]
 
 
 def _retry_command(folder: Output, args: HubArgument, switches: Sequence[str]) -> str:

@@ -9,7 +9,7 @@ from huggingface_hub import CommitOperationAdd, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 
 from llm import __version__
-from llm.arguments.hub import UPLOAD_FIELDS, HubArgument
+from llm.arguments.hub import UPLOAD_FIELDS, HubArgument, hub_name_of
 from llm.modeling.hub import aistudio
 from llm.modeling.hub.errors import HubError
 
@@ -21,6 +21,8 @@ class Destination(ABC):
     switch: str
     login: str  # the ways to give a token
     token: str | None
+    # Our model card has Hugging Face's metadata, which other hubs check against their own rules.
+    takes_card = False
 
     def __init__(self, args: HubArgument) -> None:
         self.args = args
@@ -47,13 +49,12 @@ class Destination(ABC):
 
     def name_of(self, folder: Path) -> str | None:
         """What users of this hub would call the model in a local folder, if that is known."""
-        cached = folder.parent.parent.name.split("--")
-        is_snapshot = folder.parent.name == "snapshots" and cached[0] == "models"
-        return "/".join(cached[1:]) if is_snapshot else None
+        return hub_name_of(folder.absolute().as_posix())
 
 
 class HuggingFace(Destination):
     hub, switch, login = "Hugging Face", "push_to_hub", "hub_token or HF_TOKEN"
+    takes_card = True
 
     def __init__(self, args: HubArgument) -> None:
         super().__init__(args)

@@ -17,15 +17,16 @@ logger = logging.getLogger(__name__)
 
 _WEIGHTS = r"(adapter_)?model(-[\w-]+)?\.(safetensors|gguf)"
 _CONFIGS = (
-    r"(adapter_|generation_|tokenizer_|quantize_|(pre)?processor_)?config\.json"
+    r"(adapter_|generation_|tokenizer_|quantize_|(video_)?(pre)?processor_|audio_tokenizer_)?"
+    r"config\.json"
     r"|base_(changes|weights)\.json"
 )
-_TEMPLATES = r"chat_template\.jinja|additional_chat_templates/[^/]+\.jinja"
+_TEMPLATES = r"chat_template\.(jinja|json)|additional_chat_templates/[^/]+\.jinja"
 _OTHERS = (
     r"model\.safetensors\.index\.json|(weight|act)_scales\.json"
     r"|(tokenizer|special_tokens_map|added_tokens|tekken|emoji)\.json|merges\.txt|bpe\.codes"
     r"|vocab\.(json|txt|bpe)|[^/]+\.(model|spm|tiktoken)"
-    r"|[^/]+\.py"  # a model's own code
+    r"|README\.md|[^/]+\.py"  # its card, and a model's own code
 )
 _MODEL_FILE = re.compile("|".join([_WEIGHTS, _CONFIGS, _TEMPLATES, _OTHERS]))
 _PATH_KEY = re.compile(r"(^|_)(path|file|dir)$")

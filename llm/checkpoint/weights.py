@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,15 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from llm.checkpoint.adalora import save_as_lora
-from llm.errors import InputError
+from llm.errors import InputError, first_line
+from llm.modeling.loading.builder import origin_of
 from llm.modeling.precision import dtype_name
 from llm.modeling.stochastic_rounding import round_stochastically
 from llm.modeling.structure import eos_token_ids
 from llm.modeling.tuners.adapters import adapter_state, saves_embeddings
+from llm.weight_formats.shards import add_tensors
+
+logger = logging.getLogger(__name__)
 
 _SHARD_SIZE = "5GB"
 # All of AdaLoRA's factors, since a pruned rank may come back.
@@ -39,10 +44,24 @@ def save_weights(model: Any, folder: Path, dtype: torch.dtype | None = None) -> 
         save_config(model.config, dtype, folder)
 
 
+def save_extras(model: Any, folder: Path) -> None:
+    """Completes a saved model with what its source had besides: `mtp.*`, a processor's files."""
+    extras = origin_of(model).extras
+    try:
+        add_tensors(extras.tensors(), folder)
+    except FileNotFoundError as error:  # that is no reason to lose the trained weights
+        logger.warning(
+            f"The base model's files are gone ({first_line(error)}), so the saved model lacks "
+            f"{len(extras.keys):,} tensors that training does not use, such as {extras.keys[0]}."
+        )
+    extras.write_files(folder)
+
+
 def save_config(config: Any, dtype: torch.dtype, folder: Path) -> None:
     config = copy.deepcopy(config)
     for part in (config, *(getattr(config, name) for name in config.sub_configs)):
-        part.dtype = dtype_name(dtype)
+        if part is not None:  # a wrapper may lack one of its towers
+            part.dtype = dtype_name(dtype)
     config.save_pretrained(folder)
 
 
@@ -72,11 +91,12 @@ def load_weights(model: Any, folder: Path) -> None:
             set_peft_model_state_dict(model, saved)
     else:
         state, stray, filled = model.state_dict(), set(), set()
+        extras = set(origin_of(model).extras.keys)
         for shard in sorted(folder.glob("model*.safetensors")):
             for name, tensor in load_file(shard).items():
                 if name in state and state[name].shape == tensor.shape:
                     filled.add(state[name].copy_(tensor).data_ptr())
-                else:
+                elif name not in extras:
                     stray.add(name)
         # Tied weights are saved once, so it is each storage that must be filled, not each name.
         stray |= {name for name, p in model.named_parameters() if p.data_ptr() not in filled}

@@ -86,16 +86,27 @@ class HuggingFaceExporter(Exporter):
 
     def write(self, layers: Iterable[Weights], folder: Path) -> int:
         source, tokenizer = self.source, self.tokenizer
-        write_shards((pair for layer in layers for pair in self.encode(layer)), folder, SHARD_SIZE)
+        float_matrices = self.source.float_experts()
+
+        def tensors() -> Iterator[tuple[str, Tensor]]:
+            for layer in layers:
+                yield from self.encode(layer)
+            for name, tensor in source.untouched_tensors(self.recipe.dtype):
+                if tensor.ndim == 2 and name.endswith(".weight"):
+                    float_matrices.append(name.removesuffix(".weight"))
+                yield name, tensor
+
+        write_shards(tensors(), folder, SHARD_SIZE)
         config = copy.deepcopy(source.config)
         config.quantization_config = FORMATS[self.name].describe(
-            self.scheme, source.plan.coverage()
+            self.scheme, source.plan.coverage(float_matrices)
         )
         save_config(config, self.recipe.dtype, folder)
         save_tokenizer_and_generation_config(
             source.generation_config(), tokenizer, stop_tokens(tokenizer), folder
         )
         source.weights.write(folder)
+        source.extras.write_files(folder)
         for name, content in self.extra_files.items():
             (folder / name).write_text(json.dumps(content), "utf-8")
         return sum(file.stat().st_size for file in folder.glob("*.safetensors"))

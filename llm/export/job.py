@@ -35,10 +35,12 @@ from llm.export.source_model import SourceModel
 from llm.inference.engine import OUT_OF_MEMORY_ADVICE, context_length
 from llm.modeling import devices, load_tokenizer
 from llm.modeling.data_checks import check_examples_fit
+from llm.modeling.multimodal import stock_class_name
 from llm.modeling.precision import choose_precision, dtype_name
 from llm.modeling.stochastic_rounding import round_stochastically
 from llm.outputs import Output
 from llm.reporting import record
+from llm.reporting.model_card import write_card
 from llm.training import preflight
 from quantization.driver import LayerwiseDriver, Weights
 from quantization.errors import QuantizationError
@@ -98,6 +100,7 @@ class QuantJob:
         recipe = dataclasses.replace(
             self.plan.recipe,
             cast=round_stochastically if is_finer else None,
+            kept_in_fp32=source.wide_vectors,
             keeps_update=bool(merger and (source.scheme or merger.changes.packing)),
             **settled,
         )
@@ -184,6 +187,7 @@ class QuantJob:
         content = header | {
             "trained": False,
             "arguments": {key: value for group in run for key, value in group.to_dict().items()},
+            "given": self.output.given,
             "hardware": devices.describe_hardware(self.device) | {"devices": 1},
             "model": {
                 "name": run.model.model_name_or_path,
@@ -196,6 +200,7 @@ class QuantJob:
             **outcome.to_dict(self.plan, self.rejected.signature),
         }
         (folder / record.NAME).write_text(record.to_json(content), "utf-8")
+        write_card(content, stock_class_name(self.source.plan.model), folder, self.output.path)
 
     def _calibration_examples(self, source: SourceModel) -> list[Example]:
         if "train" in self.splits:

@@ -46,6 +46,7 @@ def _trainer(job: QuantJob) -> tuple[SFTTrainer, FakeQuantization]:
     run, recipe = job.run, job.plan.recipe
     model_args, args = qat_arguments(run.model, run.training)
     model = load_model(model_args, args)
+    job.source.open()  # static scales are listed by their layers' names in the files
     simulation = FakeQuantization(
         unwrap_peft(model), job.source.plan, recipe, job.plan.exporter.scheme.grid
     )

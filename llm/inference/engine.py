@@ -1,5 +1,6 @@
 """Forward passes for inference, with prefix caching: a prefix that prompts share runs once."""
 
+import functools
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -17,6 +18,7 @@ from llm.data.batching.layout import SharedPrefix, common_prefix_length
 from llm.data.lengths import NO_LIMIT
 from llm.errors import InputError, ScullerError
 from llm.modeling.precision import Precision
+from llm.modeling.probes import ignores_left_padding
 from llm.modeling.runner import Runner
 from llm.modeling.structure import max_positions, rope_rescaling_length
 from llm.modeling.tuners.prefix_tuning import prefix_length
@@ -103,6 +105,14 @@ class Engine:
         finally:
             runner.model.train(was_training)
             self.usage.seconds += time.perf_counter() - start
+
+    @functools.cached_property
+    def allows_padding(self) -> bool:
+        """Whether prompts of different lengths can share a batch in the model's own `generate`."""
+        if self.runner.family or self.runner.prefix or self.batch_size == 1:
+            return True
+        with self.running(stock=True):
+            return ignores_left_padding(self.runner.model)
 
     def token_ids(self, tokens: Sequence[int]) -> TokenIds:
         """The tokens as an array, after checking that the model has them."""

@@ -103,11 +103,14 @@ def _stock_batches(engine: Engine, requests: list[Request]) -> list[list[Request
     Padding must not separate a prompt from a learned prefix, or push it past the context length.
     """
     limit = 0 if engine.runner.prefix else min(engine.positions, engine.rope_stable_length)
+    has_padding = len({len(request.prompt) for request in requests}) > 1
+    can_pad = not has_padding or engine.allows_padding
     batches: list[list[Request]] = []
     for request in requests:
         joined = [*batches[-1], request] if batches else [request]
         length = len(joined[0].prompt) + max(each.max_new_tokens for each in joined)
-        if batches and len(joined) <= engine.batch_size and length <= limit:
+        fits = length <= limit and (can_pad or len(joined[0].prompt) == len(request.prompt))
+        if batches and len(joined) <= engine.batch_size and fits:
             batches[-1] = joined
         else:
             batches.append([request])

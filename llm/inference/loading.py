@@ -23,6 +23,7 @@ from llm.modeling.loading.builder import build_skeleton, load_tokenizer, make_mo
 from llm.modeling.loading.quantized import scheme_of
 from llm.modeling.precision import Precision, dtype_name, has_native_bf16
 from llm.modeling.tuners.qlora import count_parameters
+from llm.outputs.inputs import locate_base
 from llm.stored import digest
 
 logger = logging.getLogger(__name__)
@@ -87,7 +88,11 @@ class InferenceLoader:
         precision = Precision(dtype, dtype, dtype)
         is_spread = should_spread(args, self.device, lambda: build_skeleton(sources, precision))
         model = make_model(
-            sources, precision, torch.device("cpu") if is_spread else self.device, False
+            sources,
+            precision,
+            torch.device("cpu") if is_spread else self.device,
+            False,
+            for_inference=True,
         )
         model.requires_grad_(False).eval()
         adapter, origin = sources.adapter_field, model.sculler_origin
@@ -133,7 +138,7 @@ def _resolve_adapter_base(args: InferenceArgument) -> ModelArgument:
     with pretrained.explaining_load_errors(named, name):
         config = json.loads(file.read_bytes()) if file else {}
     adapter = "prefix_path" if config.get("peft_type") == "PREFIX_TUNING" else "lora_path"
-    base = config.get("base_model_name_or_path")
+    base = locate_base(name, config.get("base_model_name_or_path") or "")
     if not base or (looks_local(base) and not resolve_path(base).is_dir()):
         state = f"names the base {base}, which is not here" if base else "names no base model"
         raise InputError(

@@ -8,7 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from llm.errors import InputError
 from quantization.experts import Experts
-from quantization.plan import ROUTERS
+from quantization.plan import ROUTERS, is_plain_linear
 
 LINEAR = (nn.Linear, Conv1D)
 
@@ -34,10 +34,18 @@ def all_weights(model: nn.Module) -> list[Tensor]:
     return [weight for weight in found.values() if weight is not None]
 
 
+def decoder_of(model: Any) -> Any:
+    """The module that has the decoder layers. In a few families, `get_decoder()` is another."""
+    decoder, head = model.get_decoder(), model.get_output_embeddings()
+    if decoder is head:
+        return model.base_model
+    return getattr(decoder, "model", decoder) if head in decoder.children() else decoder
+
+
 def decoder_layers(model: Any, purpose: str) -> nn.ModuleList:
     """`purpose` is the argument that needs the layers, for the error message."""
     count = getattr(model.config.get_text_config(), "num_hidden_layers", None)
-    for module in model.get_decoder().modules():
+    for module in decoder_of(model).modules():
         if isinstance(module, nn.ModuleList) and len(module) == count:
             return module
     raise InputError(
@@ -52,12 +60,12 @@ def attention_of(layer: nn.Module) -> nn.Module | None:
 
 def decoder_linears(model: Any) -> dict[str, Any]:
     """The decoder's linear layers by name, except the output head, MoE routers and experts."""
-    inside = set(model.get_decoder().modules()) - {model.get_output_embeddings()}
+    inside = set(decoder_of(model).modules()) - {model.get_output_embeddings()}
     inside -= {part for each in inside if isinstance(each, Experts) for part in each.modules()}
     return {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, LINEAR) and module in inside and leaf_name(name) not in ROUTERS
+        if module in inside and is_plain_linear(module) and leaf_name(name) not in ROUTERS
     }
 
 
@@ -70,10 +78,10 @@ def max_positions(config: Any) -> int | None:
     """The longest text that the model is made for, if it has a limit."""
     text = config.get_text_config()
     positions = getattr(text, "max_position_embeddings", None)
+    if not positions or positions < 0:
+        return None
     rope = getattr(text, "rope_parameters", None) or {}
-    return positions and int(
-        positions * (rope["factor"] if rope.get("rope_type") == "dynamic" else 1)
-    )
+    return int(positions * (rope["factor"] if rope.get("rope_type") == "dynamic" else 1))
 
 
 def rope_rescaling_length(config: Any) -> int | None:

@@ -1,5 +1,6 @@
 """The local files and folders that a job's arguments name as its input."""
 
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -33,7 +34,29 @@ def model_paths(settings: Mapping[str, Any]) -> Iterator[tuple[str, Path]]:
             yield key, resolve_path(name)
             config = read_json_object(resolve_path(name) / "adapter_config.json")
             if isinstance(base := config.get("base_model_name_or_path"), str):
-                yield "adapter's base model", resolve_path(base)
+                yield "adapter's base model", resolve_path(locate_base(name, base))
+
+
+def locate_base(adapter: str, named: str) -> str:
+    """The base that an adapter names, or its new place if the two were moved together.
+
+    It looks for the end of the old path in the folders above the adapter. It does so only for an
+    adapter with samples of its base's weights, since those refuse a wrong guess.
+    """
+    folder, old = resolve_path(adapter).absolute(), Path(named)
+    if (
+        not old.is_absolute()
+        or os.path.lexists(old)
+        or not (folder / "base_weights.json").is_file()
+    ):
+        return named
+    endings = [Path(*old.parts[start:]) for start in range(1, len(old.parts))]
+    places = (parent / ending for ending in endings for parent in folder.parents)
+    return next((str(place) for place in places if _is_model(place)), named)
+
+
+def _is_model(folder: Path) -> bool:
+    return bool(read_json_object(folder / "config.json"))
 
 
 def data_paths(settings: Mapping[str, Any]) -> Iterator[tuple[str, Path]]:

@@ -57,6 +57,8 @@ class Output:
     def __init__(self, command: str, *groups: Arguments | None, path: Path | None = None) -> None:
         self.command, self.job = command, uuid.uuid4().hex
         self.settings = {k: v for group in groups if group for k, v in group.to_dict().items()}
+        # The keys that the user set, which `run.json` needs for the run to be repeated.
+        self.given = sorted({k for g in groups if g for k in g.to_dict() if g.was_given(k)})
         self.overwrite = bool(self.settings.pop(self.overwrite_key, False))
         if not (path or self.settings.get(self.key)):
             raise InputError(f"{self.key} is required.")

@@ -13,10 +13,10 @@ from typing import Any
 
 from llm import __version__
 from llm.arguments.paths import PACKAGE_DIR
-from llm.stored import read_versioned
+from llm.stored import RUN_FORMAT, RUN_VERSION, read_versioned
 
 NAME = "run.json"
-FORMAT, VERSION = "sculler-run", 1
+FORMAT, VERSION = RUN_FORMAT, RUN_VERSION
 
 _PACKAGES = (
     "torch",

@@ -63,7 +63,13 @@ from llm.training.optim.updater import Updater
 from llm.training.records.meter import Meter
 from llm.training.records.output import RunOutput
 from llm.training.records.progress import ProgressCallback
-from llm.training.records.run_record import RESULTS_FILE, write_json, write_records, write_text
+from llm.training.records.run_record import (
+    RESULTS_FILE,
+    write_json,
+    write_model_card,
+    write_records,
+    write_text,
+)
 from llm.training.signals import StopRequest
 from llm.training.startup_warnings import warn_at_startup
 from llm.training.untrained_tokens import fix_untrained_tokens
@@ -262,6 +268,8 @@ class SFTTrainer(transformers.Trainer):
             check_finite(self.parallel, self.train_dataset, self.state.global_step)
             with self.ranks.shared_staging(lambda: self._saving_model(path)) as staged:
                 write_model(self.parallel, self.processing_class, staged, self.save_dtype)
+                if self.ranks.rank == 0:
+                    write_model_card(self, staged, path)
             if not self.is_in_train and (signal := self.stop_signal()):
                 raise StoppedError(f"Stopped by a signal, with the model in {path}.", signal)
 

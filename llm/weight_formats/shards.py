@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
@@ -29,6 +30,19 @@ def write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path, limit: int
     """Returns the number of shards. Only a single tensor can make one exceed `limit` bytes."""
     name_shards(shards := write_unnamed(tensors, folder, limit), folder)
     return len(shards)
+
+
+def add_tensors(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+    """Adds shards to a model that is saved already, and renumbers them all."""
+    if not (added := write_unnamed(tensors, folder, SHARD_SIZE)):
+        return
+    saved = []
+    for file in sorted(folder.glob("model*.safetensors")):
+        with safe_open(file, "pt") as shard:
+            keys = list(shard.keys())
+            size = sum(shard.get_tensor(key).nbytes for key in keys)
+        saved.append(ShardFile(file.name, keys, size))
+    name_shards([*saved, *added], folder)
 
 
 def write_unnamed(

@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 from quantization.algorithms.observers import PeakObserver
 from quantization.errors import QuantizationError
-from quantization.experts import is_fused_experts, matrices, route
+from quantization.experts import DOWN, GATE, STACKS, is_fused_experts, matrices, route
 from quantization.grid import Grid
 from quantization.input_sites import weight_matrix
 from quantization.input_transform import round_activations, static_scale, straight_through
@@ -39,7 +39,7 @@ class FakeQuantization:
             if name in plan.rounded and _is_mergeable(module):
                 vars(module).update(forward=partial(self._linear, name, module), is_simulated=True)
                 left.remove(name)
-            elif f"{stack}.0.0" in plan.rounded and is_fused_experts(module):
+            elif f"{stack}.0.{DOWN}" in plan.rounded and is_fused_experts(module):
                 vars(module)["forward"] = partial(self._experts, stack, module)
                 left = {each for each in left if not each.startswith(f"{stack}.")}
         if left:
@@ -75,12 +75,13 @@ class FakeQuantization:
         return self._product(name, x, weight, base.bias)
 
     def _experts(self, name: str, module: Any, hidden: Tensor, *routing: Tensor) -> Tensor:
-        weights = matrices(module)
+        # Under LoRA, PEFT replaces the attributes by the merged weights.
+        weights = matrices({key: getattr(module, key) for key in STACKS if hasattr(module, key)})
 
         def product(expert: int, kind: int, x: Tensor) -> Tensor:
             return self._product(f"{name}.{expert}.{kind}", x, weights[expert][kind].float(), None)
 
-        return route(hidden, routing[0], routing[1], module.act_fn, product)
+        return route(hidden, routing[0], routing[1], module.act_fn, product, GATE in weights[0])
 
     def _product(self, name: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         dtype = x.dtype

@@ -27,7 +27,8 @@ def parse(config: Mapping[str, Any]) -> Scheme:
     method = sculler.NAME if sculler.KEY in config else config.get("quant_method")
     if method not in FORMATS:
         raise QuantizationError(
-            f"this version reads GPTQ, AWQ and {compressed_tensors.NAME}, not {method}"
+            f"this version reads GPTQ, AWQ, {compressed_tensors.NAME}, MXFP4 and "
+            f"bitsandbytes' 4 bits, not {method}"
         )
     try:
         return FORMATS[method].parse(config)

@@ -74,8 +74,8 @@ def test_a_model_goes_to_both_hubs_and_comes_back(studio, face, job):
         *("config.json", "generation_config.json", "model.safetensors"),
         *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"),
     }
-    for hub in (studio, face):
-        assert hub.repos[NAME].files == {name: (job.out / name).read_bytes() for name in wanted}
+    for hub, names in ((studio, wanted), (face, {*wanted, "README.md"})):
+        assert hub.repos[NAME].files == {name: (job.out / name).read_bytes() for name in names}
         assert hub.repos[NAME].private
     local = str(job.out.parents[1]).encode()
     assert not any(local in content for content in face.repos[NAME].files.values())
@@ -94,13 +94,21 @@ def test_an_upload_holds_only_model_files_without_rows_or_paths(face, job, tmp_p
     assert face.repos[NAME].files.keys() == {
         *("adapter_config.json", "adapter_model.safetensors", "base_weights.json"),
         *("generation_config.json", "tokenizer.json", "tokenizer_config.json"),
-        "chat_template.jinja",
+        *("chat_template.jinja", "README.md"),
     }
     job.verb, job.keys = "quant", {"lora_path": job.out, "output_dir": tmp_path / "export"}
     job.run(do_ptq=True, **keys(face, "me/export"))
     assert {"model.safetensors", "base_weights.json"} <= face.repos["me/export"].files.keys()
     for repo in face.repos.values():
         assert not [n for n, text in repo.files.items() if bytes(tmp_path.parent) in text]
+
+
+def test_a_card_that_is_on_the_hub_stays(face, job):
+    face.add(NAME, private=True)
+    face.repos[NAME].files["README.md"] = b"edited there"
+    job.run(max_steps=1, **keys(face))
+    assert face.repos[NAME].files["README.md"] == b"edited there"
+    assert "model.safetensors" in face.repos[NAME].files
 
 
 def test_paths_are_taken_out_of_every_config(face, tmp_path):

@@ -247,12 +247,16 @@ class HuggingFace(Hub):
     routes = {  # noqa: RUF012
         "GET /api/whoami-v2": "whoami",
         "POST /api/repos/create": "create",
+        "POST /api/validate-yaml": "validate_card",
         f"GET /api/models/{REPO}(?:/revision/main)?": "describe",
         f"GET /api/models/{REPO}/tree/main": "tree",
         f"POST /api/models/{REPO}/preupload/main": "preupload",
         f"POST /api/models/{REPO}/commit/main": "commit",
         rf"(?:GET|HEAD) /{REPO}/resolve/\w+/(?P<name>.+)": "resolve",
     }
+
+    def validate_card(self, request):
+        return {"errors": [], "warnings": []}
 
     def whoami(self, request):
         if request.token != self.token:

@@ -11,6 +11,7 @@ from llm.arguments.base import Arguments, declared_fields, default_of, warn_unus
 from llm.arguments.compat.translation import Fields, Translation, our_name, rule_for, translate
 from llm.arguments.limits import MAX_KEYS
 from llm.arguments.parsing.config_files import read_config, read_words
+from llm.arguments.parsing.run_records import recorded_config
 from llm.arguments.parsing.values import without_none
 from llm.errors import Faults, InputError
 
@@ -61,6 +62,8 @@ def read_keys(
     config: dict[str, Any] = {}
     if name and name.lower().endswith(".args"):
         config = _flags(read_words(name), fields, faults)
+    elif name and (recorded := recorded_config(name, fields)) is not None:
+        config = recorded
     elif name:
         for key, value in read_config(name):
             if _normalized(key, fields) in config:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from llm.errors import InputError
 from llm.modeling.loading.records import read_record
+from llm.modeling.multimodal import text_only_name
 from llm.modeling.structure import embedding_and_head_names
 from llm.weight_formats.huggingface import find_file
 
@@ -49,7 +50,8 @@ class BaseWeights:
         self._mismatch, self._allows_other = "", False
 
     def expect(self, samples: Samples, adapter: str, base: str, allows_other: bool) -> None:
-        self._expected, self._allows_other = samples, allows_other
+        self._expected = {text_only_name(name): values for name, values in samples.items()}
+        self._allows_other = allows_other
         self._mismatch = f"{adapter} was trained on other weights than those of {base}"
         self.is_partial = len(samples) == 1
 
@@ -92,7 +94,7 @@ class BaseWeights:
 
     def _add(self, name: str, values: list[float]) -> None:
         self.samples[name] = values
-        pairs = zip(self._expected.get(name, ()), values, strict=False)
+        pairs = zip(self._expected.get(text_only_name(name), ()), values, strict=False)
         if not self.warnings and any(_differ(*pair) for pair in pairs):
             self.refuse(self._mismatch, self._allows_other, f": {name} differs")
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from transformers import set_seed
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from llm.arguments import ModelArgument, TrainingArguments
 from llm.arguments.commands.preprocess import TokenizerArgument
@@ -18,6 +19,7 @@ from llm.data import tokenizer_files
 from llm.data.chat.base_templates import saved_prompt_settings
 from llm.data.chat.template_defaults import with_defaults
 from llm.errors import Faults, InputError
+from llm.families import spec_of
 from llm.modeling.devices import choose_device
 from llm.modeling.hub import hub_kernels
 from llm.modeling.hub.download import hub_options
@@ -26,17 +28,25 @@ from llm.modeling.loading.base_changes import BaseChanges, scaled_rope_config
 from llm.modeling.loading.base_weights import BaseWeights
 from llm.modeling.loading.quantized import (
     check_trainable,
+    is_dequantized,
     is_trainable,
     pop_scheme,
     quantize_like,
     scheme_of,
+    without_second_quantization,
 )
 from llm.modeling.loading.saved_adapter import SavedAdapter
+from llm.modeling.loading.source_extras import SourceExtras
+from llm.modeling.multimodal import is_wrapper, tower_tensors
 from llm.modeling.precision import Precision, choose_precision
+from llm.modeling.probes import check_causal, connect_gradients
+from llm.modeling.structure import unwrap_peft
 from llm.modeling.tuners.freezing import chosen_layers, train_only
 from llm.modeling.tuners.llama_pro import add_blocks
 from llm.modeling.tuners.lora import add_lora
 from llm.modeling.tuners.prefix_tuning import add_prefix
+from llm.modeling.tuners.qlora import BaseQuantization
+from llm.stored import read_json_object
 from llm.weight_formats.conversion_cache import is_converted
 from quantization.formats.scheme import Scheme
 
@@ -59,12 +69,18 @@ class ModelOrigin:
     warnings: tuple[str, ...] = ()
     # Samples of an adapter's base.
     base: BaseWeights = field(default_factory=BaseWeights)
+    # What its checkpoint holds besides the model, to be saved with it.
+    extras: SourceExtras = field(default_factory=SourceExtras)
 
     def fallbacks(self) -> Iterator[str]:
         yield from self.base.warnings or self.warnings
-        if self.saved_changes and self.saved_changes.packing not in (None, self.changes.packing):
+        if self.saved_changes and not self._has_quantization(self.saved_changes.packing):
             packing = json.dumps(vars(self.saved_changes.packing))
             yield f"The adapter was trained on another base than this run's: {packing}."
+
+    def _has_quantization(self, packing: BaseQuantization | None) -> bool:
+        in_files = self.scheme and packing and self.scheme.format == packing.weight_quantize_algo
+        return bool(in_files) or packing in (None, self.changes.packing)
 
 
 def origin_of(model: Any) -> ModelOrigin:
@@ -97,7 +113,26 @@ def load_model(args: ModelArgument, training: TrainingArguments) -> Any:
     device = choose_device(training.device)
     set_seed(training.seed)
     precision, defers = choose_precision(training, device), training.parallel_dims.splits_model
-    return make_model(args, precision, device, training.autotuner_benchmark, defers=defers)
+    config = _config_to_resume(args, training)
+    return make_model(args, precision, device, training.autotuner_benchmark, config, defers)
+
+
+def _config_to_resume(args: ModelArgument, training: TrainingArguments) -> Any:
+    """Version 0.1 trained some wrappers as their text-only class. Such a run resumes as that."""
+    config, named = pretrained.load_config(args), training.resume_from_checkpoint
+    if not is_wrapper(config):
+        return config
+    if named and resolve_path(named).is_dir():
+        folders = [resolve_path(named)]
+    else:
+        earlier = resolve_path(training.output_dir or "").glob("checkpoint-*")
+        folders = [] if training.overwrite_output_dir else list(earlier)
+    identities = (
+        read_json_object(each / "checkpoint.json").get("identity", {}) for each in folders
+    )
+    if config.text_config.model_type in (each.get("model's model_type") for each in identities):
+        config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)]
+    return config
 
 
 def build_skeleton(args: ModelArgument, precision: Precision) -> Any:
@@ -113,6 +148,7 @@ def make_model(
     is_random: bool,
     config: Any = None,
     defers: bool = False,
+    for_inference: bool = False,
 ) -> Any:
     """`is_random` initializes the weights instead of loading them. `config` replaces the model's.
 
@@ -121,8 +157,9 @@ def make_model(
     config = copy.deepcopy(config) or pretrained.load_config(args)
     saved = SavedAdapter(args.adapter_field, args) if args.adapter_field else None
     changes = (saved.changes if saved else BaseChanges()).overridden_by(args)
-    scheme = pop_scheme(config, changes.packing)
-    is_quantized = bool(changes.packing or (scheme and not args.dequantize))
+    scheme = pop_scheme(config)
+    changes = without_second_quantization(changes, scheme)
+    is_quantized = bool(changes.packing or (scheme and not is_dequantized(scheme, args)))
     if saved and is_quantized:
         saved.check_is_additive("weight_quantize_algo" if changes.packing else "a quantized base")
     config.update(changes.config)
@@ -156,6 +193,8 @@ def make_model(
         model = pretrained.load_and_quantize(args, config, dtype, device, changes.packing, base)
     else:
         model = pretrained.load_float(args, config, dtype, device)
+    if needs_probes := not (is_random or weight_source or for_inference or spec_of(config)):
+        check_causal(model)
     if args.has_adapter and not is_random:
         base.observe_all(model.named_parameters())
 
@@ -169,6 +208,7 @@ def make_model(
     warnings = list(saved.other_base_warnings(pretrained.model_name(args), base)) if saved else []
     with stand_ins, torch.device("meta" if device.type == "meta" else "cpu"):
         if saved:
+            saved.adopt_names(model)
             vocabulary.grow_embeddings(model, saved.rows(model))
             model = saved.attach(model)
         else:
@@ -177,6 +217,14 @@ def make_model(
             model = _prepare(model, args, tokenizer)
     if is_frozen and not args.has_adapter:
         model.requires_grad_(False)
+    extras = SourceExtras()
+    if not (args.has_adapter or is_quantized or is_random or for_inference):
+        reader = pretrained.open_weights(args, scheme)
+        extras = SourceExtras.find(args, reader, model)
+        if weight_source and is_wrapper(model.config):
+            reader.restore_names_on_saving(model)
+    if needs_probes and args.lora:
+        connect_gradients(unwrap_peft(model))
     precision.cast(model)
     model.sculler_origin = ModelOrigin(
         args,
@@ -187,6 +235,7 @@ def make_model(
         weight_source=weight_source,
         warnings=tuple(warnings),
         base=base,
+        extras=extras,
     )
     return model
 
@@ -219,6 +268,9 @@ def _prepare(model: Any, args: ModelArgument, tokenizer: Any) -> Any:
         train_only(model, add_blocks(model, args.llamapro_num_new_blocks), args, bool(rows))
     elif layers := chosen_layers(model, args):
         train_only(model, layers, args, bool(rows))
+    else:
+        for tensor in tower_tensors(model).values():  # weight decay would still shrink them
+            tensor.requires_grad_(False)
     if args.weight_quantize_algo and not args.has_adapter:
         model.requires_grad_(False)
     return model

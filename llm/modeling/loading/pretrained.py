@@ -11,7 +11,6 @@ from tqdm import tqdm
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
-    AutoModelForCausalLM,
     AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
@@ -19,6 +18,7 @@ from transformers import (
 from transformers.utils.logging import is_progress_bar_enabled
 
 from llm.arguments import ModelArgument
+from llm.arguments.methods import BLOCKWISE
 from llm.arguments.paths import resolve_path
 from llm.data.tokenizer_files import from_tiktoken
 from llm.errors import InputError, ScullerError, first_line
@@ -27,8 +27,10 @@ from llm.families.unavailable import why_unavailable
 from llm.modeling.hub import hub_kernels
 from llm.modeling.hub.download import fetch, hub_options
 from llm.modeling.loading.base_weights import BaseWeights
-from llm.modeling.loading.quantized import QuantizedReader, scheme_of
+from llm.modeling.loading.foreign_quantized import BitsAndBytesReader, Mxfp4Reader
+from llm.modeling.loading.quantized import MXFP4, QuantizedReader, scheme_of
 from llm.modeling.loading.weight_reader import WeightReader, check_complete
+from llm.modeling.multimodal import auto_class, is_wrapper
 from llm.modeling.tuners.qlora import BaseQuantization, quantizable_layers
 from llm.weight_formats.huggingface import find_file
 from quantization.errors import QuantizationError
@@ -50,8 +52,10 @@ def load_config(args: ModelArgument) -> Any:
             written, _ = PreTrainedConfig.get_config_dict(source, **hub_options(args))
             _refuse_lacking(name, model_type=written.get("model_type", ""))
         config = AutoConfig.from_pretrained(source, **_options(args))
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
+    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
+    if not (is_causal or is_wrapper(config)):
         raise InputError(f"{name} is a {config.model_type} model. Choose a causal language model.")
+    config.dtype = config.dtype or config.get_text_config().dtype  # some wrappers name none
     try:
         scheme_of(config)
     except QuantizationError as error:
@@ -109,8 +113,9 @@ def build_random(
 
 
 def load_float(args: ModelArgument, config: Any, dtype: torch.dtype, device: torch.device) -> Any:
-    with explaining_load_errors("model_name_or_path", name := model_name(args)):
-        model, report = AutoModelForCausalLM.from_pretrained(
+    name = model_name(args)
+    with explaining_load_errors("model_name_or_path", name):
+        model, report = auto_class(config).from_pretrained(
             fetch(name, args),
             config=config,
             dtype=dtype,
@@ -152,7 +157,7 @@ def load_quantized(
 ) -> Any:
     model = build_empty(args, config, dtype)
     with explaining_load_errors("model_name_or_path", name := model_name(args)):
-        reader = QuantizedReader(fetch(name, args), scheme, **hub_options(args))
+        reader = _quantized_reader(scheme)(fetch(name, args), scheme, **hub_options(args))
         reader.install_in(model, stays_quantized=not args.dequantize)
         for _ in fill_with_progress(reader, model, "Loading weights"):
             pass
@@ -163,7 +168,17 @@ def open_weights(args: ModelArgument, scheme: Scheme | None = None) -> WeightRea
     """A reader that gives floats, whatever the files hold."""
     with explaining_load_errors("model_name_or_path", name := model_name(args)):
         source, hub = fetch(name, args), hub_options(args)
-        return QuantizedReader(source, scheme, **hub) if scheme else WeightReader(source, **hub)
+        return (
+            _quantized_reader(scheme)(source, scheme, **hub)
+            if scheme
+            else WeightReader(source, **hub)
+        )
+
+
+def _quantized_reader(scheme: Scheme) -> type[QuantizedReader]:
+    if scheme.format in BLOCKWISE:
+        return BitsAndBytesReader
+    return Mxfp4Reader if scheme.format == MXFP4 else QuantizedReader
 
 
 def build_empty(args: ModelArgument, config: Any, dtype: torch.dtype) -> Any:
@@ -211,7 +226,7 @@ def _options(args: ModelArgument) -> dict[str, Any]:
 @hub_kernels.refusing_downloads()
 def _build(args: ModelArgument, config: Any, dtype: torch.dtype) -> Any:
     with explaining_load_errors("model_name_or_path", args.model_name_or_path or ""):
-        return AutoModelForCausalLM.from_config(
+        return auto_class(config).from_config(
             config, dtype=dtype, trust_remote_code=args.trust_remote_code
         )
 

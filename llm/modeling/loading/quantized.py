@@ -1,5 +1,7 @@
 """Reads quantized models: GPTQ, AWQ, compressed-tensors and our own format."""
 
+import dataclasses
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -8,38 +10,49 @@ from transformers.pytorch_utils import Conv1D
 
 from llm.arguments import ModelArgument
 from llm.errors import InputError
+from llm.modeling.loading.base_changes import BaseChanges
 from llm.modeling.loading.weight_reader import WeightReader
+from llm.modeling.multimodal import is_wrapper
 from llm.modeling.structure import LINEAR, decoder_linears
-from llm.modeling.tuners.qlora import BaseQuantization, GridLinear
+from llm.modeling.tuners.qlora import GridLinear
 from quantization import formats
 from quantization.errors import QuantizationError
-from quantization.experts import Experts, split_experts
+from quantization.experts import DOWN, Experts, split_experts
 from quantization.formats import sculler
-from quantization.formats.scheme import QuantizedLayer, Scheme
+from quantization.formats.scheme import QuantizedLayer, Scheme, require
+from quantization.grid import Grid
 from quantization.input_sites import weight_matrix
 from quantization.input_transform import InputTransform
 from quantization.naming import file_names
 
+MXFP4 = "mxfp4"
+
 
 def scheme_of(config: Any) -> Scheme | None:
     written = getattr(config, "quantization_config", None)
-    return formats.parse(written) if written else None
+    if not written:
+        return None
+    if written.get("quant_method") == MXFP4:
+        return Scheme(MXFP4, Grid(4, 32))
+    if written.get("load_in_4bit"):  # bitsandbytes. Each layer names its own block size
+        return Scheme(require(written, "bnb_4bit_quant_type", "fp4", "nf4"), Grid(4, 64))
+    return formats.parse(written)
 
 
-def pop_scheme(config: Any, packing: BaseQuantization | None = None) -> Scheme | None:
-    """Removes the scheme from the config, or transformers and PEFT would use their own layers.
-
-    `packing` is what QLoRA would do to the model. That is refused if it is quantized already.
-    """
-    if (scheme := scheme_of(config)) and packing:
-        raise InputError("The model is quantized already. Set weight_quantize_algo to none.")
+def pop_scheme(config: Any) -> Scheme | None:
+    """Removes the scheme from the config, or transformers and PEFT would use their own layers."""
+    scheme = scheme_of(config)
     vars(config).pop("quantization_config", None)
     return scheme
 
 
+def is_dequantized(scheme: Scheme, args: ModelArgument) -> bool:
+    return args.dequantize or scheme.format == MXFP4
+
+
 def is_trainable(scheme: Scheme | None, args: ModelArgument) -> bool:
     """Whether it loads as an ordinary float model, which can be trained and saved whole."""
-    return not scheme or (args.dequantize and not _transforms_inputs(scheme))
+    return not scheme or (is_dequantized(scheme, args) and not _transforms_inputs(scheme))
 
 
 def check_trainable(scheme: Scheme | None, args: ModelArgument) -> None:
@@ -49,6 +62,15 @@ def check_trainable(scheme: Scheme | None, args: ModelArgument) -> None:
             f"{args.model_name_or_path} is quantized, so only an adapter can be trained on it. "
             f"Set lora, or {way_out}."
         )
+
+
+def without_second_quantization(changes: BaseChanges, scheme: Scheme | None) -> BaseChanges:
+    """Refuses to quantize a quantized model, unless its files hold the format that is asked for."""
+    if not (scheme and changes.packing):
+        return changes
+    if changes.packing.weight_quantize_algo != scheme.format:
+        raise InputError("The model is quantized already. Set weight_quantize_algo to none.")
+    return dataclasses.replace(changes, packing=None)
 
 
 def check_mergeable(scheme: Scheme | None, name: str) -> None:
@@ -78,25 +100,40 @@ class QuantizedReader(WeightReader):
     """Dequantizes weights to floats. Input transforms are ignored unless `install_in` is called."""
 
     def __init__(self, source: str, scheme: Scheme, **hub: Any) -> None:
-        super().__init__(source, **hub)
         self.scheme, self.stays_quantized = scheme, False
+        super().__init__(source, **hub)
         self._modules: dict[str, str] = {}
         self._installed: set[str] = set()
 
     def install_in(self, model: Any, stays_quantized: bool) -> None:
         """Makes `fill` build layers that compute exactly what the file describes."""
-        self.stays_quantized, mark = stays_quantized, f".{formats.FORMATS[self.scheme.format].MARK}"
+        self.stays_quantized = stays_quantized
         if stays_quantized or _transforms_inputs(self.scheme):
-            keys = (key for layer in self.layers.values() for key in layer if key.endswith(mark))
-            names = {self._module(model, key.removesuffix(mark)) for key in keys}
-            split_experts(model, lambda experts: f"{experts}.0.0" in names)
+            layers = self._quantized_layers(self._tensor_files.places)
+            names = {self._module(model, key) for key in layers}
+            split_experts(model, lambda experts: f"{experts}.0.{DOWN}" in names)
             linears = {name for name, layer in model.named_modules() if isinstance(layer, LINEAR)}
             self._installed = names & linears
 
-    def _tensors(self, model: Any, layer: str) -> dict[str, Tensor]:
-        tensors, modules = super()._tensors(model, layer), dict(model.named_modules())
+    def _quantized_layers(self, keys: Iterable[str]) -> list[str]:
+        mark = f".{formats.FORMATS[self.scheme.format].MARK}"
+        return [key.removesuffix(mark) for key in keys if key.endswith(mark)]
+
+    def _check_shape(self, name: str, layer: Any, shape: Sequence[int]) -> None:
+        if tuple(shape) != weight_matrix(layer).shape:
+            raise QuantizationError(f"{name} does not have the shape that config.json gives it")
+
+    def _float_key(self, key: str) -> str:
+        layer, _, field = key.rpartition(".")
+        codec = formats.FORMATS[self.scheme.format]
+        is_part = field in codec.FIELDS and f"{layer}.{codec.MARK}" in self._tensor_files.places
+        return f"{layer}.weight" if is_part else key
+
+    def _tensors(self, model: Any, keys: Iterable[str]) -> dict[str, Tensor]:
+        tensors = super()._tensors(model, keys)
+        modules = dict(model.named_modules()) if model else {}
         for key, stored in formats.take_layers(tensors, self.scheme).items():
-            name = self._module(model, key)
+            name = self._module(model, key) if model else key
             if name in self._installed:
                 self._install(model, name, stored, tensors.pop(f"{key}.bias", None))
             else:
@@ -107,8 +144,7 @@ class QuantizedReader(WeightReader):
 
     def _install(self, model: Any, name: str, stored: QuantizedLayer, bias: Tensor | None) -> None:
         layer, dtype = model.get_submodule(name), model.dtype
-        if stored.weight.levels.shape != weight_matrix(layer).shape:
-            raise QuantizationError(f"{name} does not have the shape that config.json gives it")
+        self._check_shape(name, layer, stored.weight.levels.shape)
         # auto-gptq writes a bias of zeros for a layer that has none.
         if bias is not None and (layer.bias is not None or bias.any()):
             layer.bias = nn.Parameter(bias.to(dtype))
@@ -124,6 +160,8 @@ class QuantizedReader(WeightReader):
     def _module(self, model: Any, key: str) -> str:
         """The model's name for a layer of the file, which may lack the base model's prefix."""
         if not self._modules:
+            if is_wrapper(model.config):
+                self.restore_names_on_saving(model, split_experts=True)
             self._modules = {file: name for name, file in file_names(model).items()}
         return self._modules.get(key) or self._modules.get(f"{model.base_model_prefix}.{key}", key)
 

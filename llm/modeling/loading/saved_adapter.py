@@ -1,10 +1,21 @@
 """Opens a saved PEFT adapter, and puts it on a model only if all of it fits."""
 
 import copy
+import functools
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from peft import PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict, load_peft_weights
+from peft import (
+    PeftConfig,
+    PeftModel,
+    get_peft_model,
+    get_peft_model_state_dict,
+    load_peft_weights,
+    set_peft_model_state_dict,
+)
+from peft.tuners.tuners_utils import check_target_module_exists
+from torch import nn
 
 from llm.arguments import ModelArgument
 from llm.arguments.commands.merge import MergeArgument
@@ -15,13 +26,24 @@ from llm.modeling.hub.hub_kernels import refusing_downloads
 from llm.modeling.loading import base_changes, base_weights, named_base
 from llm.modeling.loading.base_changes import BaseChanges
 from llm.modeling.loading.base_weights import BaseWeights
-from llm.modeling.structure import embedding_and_head_names
+from llm.modeling.multimodal import name_in, tower_tensors
+from llm.modeling.structure import LINEAR, embedding_and_head_names
 from llm.modeling.tuners.prefix_tuning import check_prefix, prefix_shape
 from llm.weight_formats.huggingface import find_file
 
-_KINDS = {"lora_path": ("LORA", "LoRA"), "prefix_path": ("PREFIX_TUNING", "prefix tuning")}
+# The PEFT types that each field takes, and what to call them.
+_KINDS = {
+    "lora_path": (("LORA", "IA3", *map(str.upper, PEFT_METHODS)), "LoRA"),
+    "prefix_path": (("PREFIX_TUNING",), "prefix tuning"),
+}
 # Initializations that leave the base model's weights unchanged.
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_PREFIX = "base_model.model."
+# The settings that may hold a module's full name.
+_NAMING_KEYS = (
+    *("target_parameters", "exclude_modules", "modules_to_save", "trainable_token_indices"),
+    *("rank_pattern", "alpha_pattern", "target_modules"),
+)
 _REWRITING = ("layer_replication", "alora_invocation_tokens")
 
 
@@ -41,9 +63,8 @@ class SavedAdapter:
             raise InputError(
                 f"Cannot load {self.subject}: {first_line(error)}. Give a PEFT adapter's folder."
             ) from None
-        kind, label = _KINDS[field]
-        like_lora = [name.upper() for name in PEFT_METHODS] if field == "lora_path" else []
-        if self.config.peft_type not in (kind, *like_lora, *also):
+        kinds, label = _KINDS[field]
+        if self.config.peft_type not in (*kinds, *also):
             found = self.config.peft_type.value
             raise InputError(f"{self.subject} is a {found} adapter, not {label}.")
         self.changes = BaseChanges.read(changes)
@@ -86,6 +107,36 @@ class SavedAdapter:
                 f"as {purpose} needs. Load it in PEFT, and merge or convert it there."
             )
 
+    def adopt_names(self, model: Any) -> None:
+        """Renames an adapter of a wrapper for its text-only model, or the other way round."""
+        config = self.config
+        if config.is_prompt_learning:
+            return
+        rename = functools.partial(name_in, model)
+        weights = {
+            _PREFIX + rename(key.removeprefix(_PREFIX)): tensor
+            for key, tensor in self.weights.items()
+        }
+        if is_renamed := weights.keys() != self.weights.keys():
+            self.weights = weights
+            for key in _NAMING_KEYS:
+                if isinstance(names := getattr(config, key, None), dict):
+                    setattr(config, key, {rename(name): value for name, value in names.items()})
+                elif names and not isinstance(names, int | str):
+                    setattr(config, key, [rename(n) if isinstance(n, str) else n for n in names])
+        towers = {name.rpartition(".")[0] for name in tower_tensors(model)}
+        text_side = tuple(
+            f"{_PREFIX}{name_in(model, part)}" for part in ("model.layers", "lm_head")
+        )
+        is_text_only = all(key.startswith(text_side) for key in weights if ".lora_" in key)
+        if is_renamed or (
+            is_text_only and any(check_target_module_exists(config, n) for n in towers)
+        ):
+            # Its targets were written for other names, or would match layers of a tower too.
+            adapted = {base_name(key).partition(".lora_")[0] for key in weights if ".lora_" in key}
+            layers = (n for n, m in model.named_modules() if isinstance(m, (*LINEAR, nn.Embedding)))
+            config.target_modules = adapted.intersection(layers) or config.target_modules
+
     def rows(self, model: Any) -> int:
         """The size of vocabulary that the adapter needs, or 0 if it has no rows of its own."""
         indices = getattr(self.config, "trainable_token_indices", None) or []
@@ -97,45 +148,41 @@ class SavedAdapter:
     @refusing_downloads()
     def attach(self, model: Any, trainable: bool = True) -> Any:
         """Returns the PEFT model. On the `meta` device, only the shapes are applied and checked."""
-        config, expected = copy.deepcopy(self.config), {}
+        config = copy.deepcopy(self.config)
         config.base_model_name_or_path = model.name_or_path
-        if is_prefix := config.is_prompt_learning:
+        if config.is_prompt_learning:
             check_prefix(model, config.num_virtual_tokens)
             if (config.num_layers, config.token_dim) != prefix_shape(model):
                 raise self._unfit("its shapes are not the model's")
+        if is_meta := model.device.type == "meta":
+            config.init_lora_weights = False
         try:
-            if model.device.type == "meta":
-                config.inference_mode, config.init_lora_weights = False, False
-                adapted = get_peft_model(model, config)
-            else:
-                adapted = PeftModel.from_pretrained(
-                    model,
-                    self.source,
-                    config=config,
-                    is_trainable=trainable and not is_prefix,
-                    **self.hub,
-                )
-            if is_prefix:  # PEFT loads one only for inference
+            if config.is_prompt_learning and not is_meta:  # PEFT loads one only for inference
+                adapted = PeftModel.from_pretrained(model, self.source, config=config, **self.hub)
                 config.inference_mode = not trainable
                 adapted.prompt_encoder.requires_grad_(trainable)
             else:
-                expected = get_peft_model_state_dict(adapted, save_embedding_layers=False)
+                config.inference_mode = not trainable
+                adapted = get_peft_model(model, config)
+            if config.is_prompt_learning:
+                adapted.saves_embeddings = False
+                return adapted
+            with warnings.catch_warnings(action="ignore"):  # that `meta` takes no values
+                # It also converts the names and the experts of an adapter from transformers 4.
+                report = set_peft_model_state_dict(adapted, self.weights)
+            expected = get_peft_model_state_dict(adapted, save_embedding_layers=False)
         except Exception as error:
             cause = "its shapes are not the model's" if "size mismatch" in str(error) else None
             raise self._unfit(cause or first_line(error)) from None
-        saved = self.weights.keys()
-        if any(expected[key].shape != self.weights[key].shape for key in expected.keys() & saved):
-            raise self._unfit("its shapes are not the model's")
         # PEFT only warns about weights that it cannot place, and leaves the adapter untrained.
-        if stray := sorted(
-            (expected - saved) | {key for key in saved - expected if "lora_" in key}
-        ):
+        prefix = adapted.base_model.prefix
+        if stray := sorted(k for k in report.missing_keys + report.unexpected_keys if prefix in k):
             raise InputError(
                 f"{self.subject} does not fit this model: {len(stray)} weights are missing or "
                 f"unexpected, such as {stray[0]}. Use the model that it was trained on."
             )
-        adapted.saves_embeddings = bool(expected and saved - expected)
-        return adapted
+        adapted.saves_embeddings = any(prefix not in key for key in self.weights.keys() - expected)
+        return adapted if trainable else adapted.eval()
 
     def _unfit(self, cause: str) -> InputError:
         return InputError(
@@ -157,4 +204,4 @@ def sample_frozen_weights(model: Any, is_quantized: bool) -> BaseWeights:
 
 def base_name(key: str) -> str:
     """What the base model calls a weight that an adapter holds in full."""
-    return key.removeprefix("base_model.model.").replace(".base_layer", "")
+    return key.removeprefix(_PREFIX).replace(".base_layer", "")

@@ -3,19 +3,26 @@
 import io
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import redirect_stderr
 from typing import Any
 
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import convert_and_load_state_dict_in_model
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    convert_and_load_state_dict_in_model,
+    rename_source_key,
+)
 from transformers.modeling_utils import LoadStateDictConfig
 
 from llm.errors import InputError
 from llm.weight_formats.huggingface import TensorFiles
 
 _LAYER = re.compile(r".*?\.\d+\.")
+# Constants that older versions of transformers saved, and that every reader now computes.
+_OBSOLETE = re.compile(r"\.(inv_freq|position_ids|masked_bias|(attn|attention)\.bias)$")
 
 
 class WeightReader:
@@ -25,10 +32,7 @@ class WeightReader:
         self.source = source
         self._tensor_files = TensorFiles(source, **hub)
         self.files = self._tensor_files.files
-        self.layers: dict[str, list[str]] = defaultdict(list)
-        for key in self._tensor_files.places:
-            layer = _LAYER.match(key)
-            self.layers[layer[0] if layer else key.rpartition(".")[0]].append(key)
+        self.layers = self._by_layer(self._tensor_files.places)
 
     def fill(self, model: Any, only: Collection[str] | None = None) -> Iterator[list[str]]:
         """Puts each layer into a model on `meta`, in the model's dtypes, and yields its names.
@@ -40,7 +44,7 @@ class WeightReader:
             weight_mapping=mapping, dtype=model.dtype, dtype_plan=model._get_dtype_plan(model.dtype)
         )
         for layer in sorted(self.layers if only is None else only, key=lambda n: (len(n), n)):
-            tensors = self._tensors(model, layer)
+            tensors = self._tensors(model, self.layers[layer])
             present = model.state_dict().keys()
             with redirect_stderr(io.StringIO()):  # it would draw a progress bar for each layer
                 report, _ = convert_and_load_state_dict_in_model(model, tensors, settings)
@@ -53,8 +57,58 @@ class WeightReader:
             filled = present - report.missing_keys
             yield [name for name in names if name in filled]
 
-    def _tensors(self, model: Any, layer: str) -> dict[str, Tensor]:
-        return {key: self._tensor_files.read(key) for key in self.layers[layer]}
+    def model_names(self, model: Any) -> dict[str, str | None]:
+        """For each tensor in the files, the model's tensor that it is loaded into, or None."""
+        return self._match(model)[0]
+
+    def unused_keys(self, model: Any) -> list[str]:
+        """The tensors in the files that the model has no place for."""
+        names = self.model_names(model)
+        return [key for key, name in names.items() if name is None and not _OBSOLETE.search(key)]
+
+    def read_unused(self, keys: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+        for layer in self._by_layer(keys).values():
+            yield from self._tensors(None, layer).items()
+
+    def restore_names_on_saving(self, model: Any, split_experts: bool = False) -> None:
+        """Makes a model that was built empty save its tensors under these files' names.
+
+        With `split_experts`, an MoE's experts are saved one by one even if the files fuse them.
+        """
+        model._weight_conversions = [
+            conversion
+            for conversion in self._match(model)[1]
+            if conversion.was_used() or (split_experts and isinstance(conversion, WeightConverter))
+        ]
+
+    def _match(self, model: Any) -> tuple[dict[str, str | None], list[Any]]:
+        """Renames each key as transformers' loader does. Also returns the conversions it tried."""
+        state, conversions = model.state_dict(), get_model_conversion_mapping(model)
+        renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+        converters = [each for each in conversions if isinstance(each, WeightConverter)]
+        names = {}
+        for key in self._tensor_files.places:
+            plain = self._float_key(key)
+            name, _ = rename_source_key(
+                plain, renamings, converters, model.base_model_prefix, state
+            )
+            names[key] = next((each for each in (name, plain) if each in state), None)
+        return names, conversions
+
+    def _float_key(self, key: str) -> str:
+        """The name of the float tensor that this one is, or is a part of."""
+        return key
+
+    def _tensors(self, model: Any, keys: Iterable[str]) -> dict[str, Tensor]:
+        """`model` is None for tensors that it has no place for."""
+        return {key: self._tensor_files.read(key) for key in keys}
+
+    def _by_layer(self, keys: Iterable[str]) -> dict[str, list[str]]:
+        layers = defaultdict(list)
+        for key in keys:
+            layer = _LAYER.match(key)
+            layers[layer[0] if layer else self._float_key(key).rpartition(".")[0]].append(key)
+        return layers
 
 
 def take_tensor(model: Any, name: str) -> Tensor:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from llm.errors import first_line
 from llm.modeling.ops.portable import TORCH_OPS, Activation, TorchOps
-from quantization.architectures import head_size
+from quantization.architectures import head_size, largest_size
 
 # Relative to a result's norm. It allows a few roundings in each dtype.
 _TOLERANCE = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}
@@ -33,7 +33,7 @@ class ModelSizes(NamedTuple):
         activation = getattr(config, "hidden_activation", None) or getattr(config, "hidden_act", "")
         return cls(
             heads,
-            getattr(config, "num_key_value_heads", None) or heads,
+            largest_size(config, "num_key_value_heads") or heads,
             head_size(config) // 2 * 2,
             getattr(config, "intermediate_size", None) or config.hidden_size,
             config.vocab_size,

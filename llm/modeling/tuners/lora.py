@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from peft import AdaLoraConfig, LoraConfig, get_peft_model
+from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
 from transformers.pytorch_utils import Conv1D
 
 from llm.arguments import ModelArgument
-from llm.errors import InputError
+from llm.errors import InputError, first_line
 from llm.modeling import structure
+from llm.modeling.multimodal import tower_tensors
 from llm.modeling.structure import LINEAR, leaf_name, matches_target
 from llm.modeling.tuners import pissa
 from llm.modeling.tuners.freezing import chosen_layers, norm_names, whole_modules
@@ -70,7 +72,13 @@ def add_lora(model: Any, args: ModelArgument, rows: Sequence[int] = ()) -> Any:
             use_dora=args.use_dora,
             target_parameters=experts or None,
         )
-    adapted = get_peft_model(model, config)
+    try:
+        adapted = get_peft_model(model, config)
+    except ValueError as error:
+        raise InputError(
+            f"PEFT cannot adapt this model's layers: {first_line(error)}. "
+            "Name others in lora_target."
+        ) from None
     if args.pissa:
         pissa.init_factors(adapted, args.pissa_iter)
     return adapted
@@ -82,14 +90,16 @@ def why_not_experts(args: ModelArgument) -> str | None:
 
 def lora_targets(model: Any, asked: list[str] | None) -> tuple[list[str], list[str]]:
     """Returns PEFT's `target_modules` and `target_parameters`. Refuses a target with no match."""
-    layers = [name for name, layer in model.named_modules() if isinstance(layer, LINEAR)]
-    inside = structure.decoder_linears(model)
+    modules = dict(model.named_modules())
+    layers = [name for name, layer in modules.items() if isinstance(layer, LINEAR)]
+    inside = [name for name in structure.decoder_linears(model) if _is_adaptable(model, name)]
     short = sorted({leaf_name(name) for name in inside})
     kinds = sorted({leaf_name(name) for name in structure.expert_weights(model)})
     if asked is None or asked == ["all"]:
-        # Where a vision tower has layers of the same names, only full names tell them apart.
-        ambiguous = any(leaf_name(name) in short for name in layers if name not in inside)
-        return list(inside) if ambiguous else short, [f"experts.{kind}" for kind in kinds]
+        # Where other modules, such as a vision tower's, have the same names, full names are needed.
+        others = modules.keys() - set(inside)
+        ambiguous = any(leaf_name(name) in short for name in others)
+        return inside if ambiguous else short, [f"experts.{kind}" for kind in kinds]
     names = {kind: _EXPERT_NAMES.get(kind, {"experts", kind}) for kind in kinds}
     linear = [target for target in asked if any(matches_target(name, target) for name in layers)]
     if unknown := [t for t in asked if t not in set(linear).union(*names.values())]:
@@ -97,7 +107,20 @@ def lora_targets(model: Any, asked: list[str] | None) -> tuple[list[str], list[s
             f"lora_target: the model has no linear layer {', '.join(unknown)}. "
             f"It has {', '.join([*short, 'experts'] if kinds else short)}."
         )
+    towers = {name.rpartition(".")[0] for name in tower_tensors(model)}
+    if any(leaf_name(name) in linear for name in modules.keys() - set(layers)):
+        # PEFT would stop at a tower's own kind of layer that has one of these names.
+        linear = [n for n in _within(layers, linear, ("",)) if n not in towers]
     return linear, [f"experts.{kind}" for kind in kinds if names[kind] & set(asked)]
+
+
+def _is_adaptable(model: Any, name: str) -> bool:
+    """Mamba's fused kernel reads `out_proj`'s weight directly, so PEFT refuses that layer."""
+    try:
+        _check_lora_target_modules_mamba(LoraConfig(), model, leaf_name(name))
+    except ValueError:
+        return False
+    return True
 
 
 def _within(names: Any, targets: list[str], starts: tuple[str, ...]) -> list[str]:

@@ -3,7 +3,7 @@
 A weight is dequantized for each matrix multiplication, and is never kept in floats.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,8 +37,10 @@ class BaseQuantization:
 
     @refusing_downloads()
     def pack(self, layer: Any, dtype: torch.dtype) -> "QuantizedLinear":
-        kind = _Blockwise if self.weight_quantize_algo in BLOCKWISE else _PerChannel
-        return kind(weight_matrix(layer).detach().float().contiguous(), layer.bias, self, dtype)
+        weight = weight_matrix(layer).detach().float().contiguous()
+        if self.weight_quantize_algo in BLOCKWISE:
+            return BlockwiseLinear(weight.shape, layer.bias, self, dtype, *_blockwise(weight, self))
+        return _PerChannel(weight, layer.bias, self, dtype)
 
 
 class QuantizedLinear(nn.Linear):
@@ -104,7 +106,7 @@ class _PerChannel(QuantizedLinear):
         return levels.float().mul_(self.scales).to(dtype)
 
 
-class _Blockwise(QuantizedLinear):
+class BlockwiseLinear(QuantizedLinear):
     """bitsandbytes' kernels, on a matrix whose rows are the blocks.
 
     On the weight's own shape, its AVX-512 kernel silently gives wrong values where a
@@ -115,25 +117,20 @@ class _Blockwise(QuantizedLinear):
     offset: Tensor
 
     def __init__(
-        self, weight: Tensor, bias: Any, how: BaseQuantization, dtype: torch.dtype
+        self,
+        shape: Sequence[int],
+        bias: Any,
+        how: BaseQuantization,
+        dtype: torch.dtype,
+        tensors: Mapping[str, Tensor],
+        scale_code: Tensor | None,
     ) -> None:
-        from bitsandbytes.functional import quantize_4bit, quantize_blockwise
-
-        super().__init__(weight.shape, bias, dtype)
-        self.packing, size = how, how.weight_blocksize
-        if weight.is_meta:  # its first call caches a table on that device, for all later ones
-            with torch.device("cpu"):
-                quantize_blockwise(torch.ones(1, 256))
-        levels, state = quantize_4bit(
-            F.pad(weight.flatten(), (0, -weight.numel() % size)).view(-1, size),
-            blocksize=size,
-            compress_statistics=self.packing.weight_double_quant,
-            quant_type=self.packing.weight_quantize_algo,
-        )
-        self.hold({"levels": levels, "scales": state.absmax})
-        if state.nested:
-            self.hold({"scales_of_scales": state.state2.absmax, "offset": state.offset})
-            self.register_buffer("scale_code", state.state2.code, persistent=False)
+        """`scale_code` is the table of the scales' own 8-bit values, under double quantization."""
+        super().__init__(shape, bias, dtype)
+        self.packing, levels = how, tensors["levels"].flatten()
+        missing = len(tensors["scales"]) * how.weight_blocksize // 2 - len(levels)
+        self.hold({**tensors, "levels": F.pad(levels, (0, missing))[:, None]})  # whole blocks
+        self.register_buffer("scale_code", scale_code, persistent=False)
 
     def unpack(self, dtype: torch.dtype) -> Tensor:
         from bitsandbytes.functional import QuantState, dequantize_4bit, dequantize_blockwise
@@ -153,6 +150,27 @@ class _Blockwise(QuantizedLinear):
         )
         flat = dequantize_4bit(self.levels, state).flatten()
         return flat[: self.out_features * self.in_features].view(self.out_features, -1)
+
+
+def _blockwise(weight: Tensor, how: BaseQuantization) -> tuple[dict[str, Tensor], Tensor | None]:
+    """The tensors and the `scale_code` of a `BlockwiseLinear` with this weight."""
+    from bitsandbytes.functional import quantize_4bit, quantize_blockwise
+
+    size = how.weight_blocksize
+    if weight.is_meta:  # its first call caches a table on that device, for all later ones
+        with torch.device("cpu"):
+            quantize_blockwise(torch.ones(1, 256))
+    levels, state = quantize_4bit(
+        F.pad(weight.flatten(), (0, -weight.numel() % size)).view(-1, size),
+        blocksize=size,
+        compress_statistics=how.weight_double_quant,
+        quant_type=how.weight_quantize_algo,
+    )
+    tensors = {"levels": levels, "scales": state.absmax}
+    if not state.nested:
+        return tensors, None
+    tensors |= {"scales_of_scales": state.state2.absmax, "offset": state.offset}
+    return tensors, state.state2.code
 
 
 def quantizable_layers(model: Any, packing: BaseQuantization) -> dict[str, Any]:

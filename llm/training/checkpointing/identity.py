@@ -13,6 +13,7 @@ from llm.arguments import TrainingArguments
 from llm.data import Examples
 from llm.data.stream import Stream
 from llm.modeling.loading.builder import origin_of
+from llm.modeling.multimodal import tower_tensors
 from llm.modeling.precision import dtype_name
 from llm.parallel.data_parallel import DataParallel
 from llm.stored import digest
@@ -100,7 +101,9 @@ def model_identity(parallel: DataParallel, args: TrainingArguments) -> Identity:
     is_adapted, model_args = isinstance(model, PeftModel), origin_of(model).args
     # A new adapter starts at random, and a checkpoint replaces all of it anyway.
     start = [p for p in model.parameters() if not (is_adapted and p.requires_grad)]
-    trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
+    # Version 0.1 listed a wrapper's towers under full tuning, though they never had a gradient.
+    towers = tower_tensors(model) if model_args and model_args.trains_all else {}
+    trained = [n for n, weight in model.named_parameters() if weight.requires_grad or n in towers]
     dtypes = (precision.compute, precision.trainable, precision.frozen)
     identity: Identity = {
         "lora": is_adapted and not model.active_peft_config.is_prompt_learning,

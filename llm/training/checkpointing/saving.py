@@ -10,7 +10,12 @@ from peft import PeftModel
 
 from llm.checkpoint.checkpoints import Checkpoint
 from llm.checkpoint.sharded_weights import load_sharded_weights, save_sharded_weights
-from llm.checkpoint.weights import load_weights, save_tokenizer_and_generation_config, save_weights
+from llm.checkpoint.weights import (
+    load_weights,
+    save_extras,
+    save_tokenizer_and_generation_config,
+    save_weights,
+)
 from llm.data.chat.templates import stop_tokens
 from llm.data.examples import Example
 from llm.data.stream import first_examples
@@ -46,6 +51,8 @@ def write_model(
         save_tokenizer_and_generation_config(
             model.generation_config, tokenizer, stop_tokens(tokenizer), folder
         )
+    if ranks.rank == 0:
+        save_extras(model, folder)
 
 
 def read_model(parallel: DataParallel, folder: Path) -> None:

@@ -14,6 +14,7 @@ from llm.modeling.runner import Runner
 from llm.modeling.structure import decoder_layers
 from llm.parallel.plan import ParallelPlan
 from llm.training.optim.setup import galore_weights
+from quantization.architectures import largest_size
 
 # The values that an optimizer keeps for each trained parameter. Adam keeps 2.
 _STATES = {"sgd": 0, "adafactor": 0, "lion": 1, "ademamix": 3}
@@ -213,5 +214,5 @@ class _Activations:
 
 
 def _first_int(config: Any, *names: str) -> int:
-    values = (getattr(config, name, None) for name in names)
+    values = (largest_size(config, name) for name in names)
     return next((value for value in values if isinstance(value, int)), 0)

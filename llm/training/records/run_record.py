@@ -1,13 +1,18 @@
 """Writes what a run was, and how it went: `run.json`, `all_results.json` and the state."""
 
 import dataclasses
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from peft import PeftModel
 
 from llm.modeling.devices import describe_hardware
+from llm.modeling.loading.builder import origin_of
+from llm.modeling.multimodal import stock_class_name
 from llm.modeling.precision import dtype_name
+from llm.modeling.structure import unwrap_peft
 from llm.reporting import record
+from llm.reporting.model_card import write_card
 from llm.reporting.plots import plot_loss
 from llm.training.checkpointing.state import STATE_FILE
 from llm.training.records.tuning_method import describe_model
@@ -30,10 +35,24 @@ def write_records(trainer: "SFTTrainer", status: str) -> None:
         with trainer.output.finishing() as staged:
             for name, values in files.items():
                 (staged / name).write_text(record.to_json(values), "utf-8")
+            if content["trained"] and trainer.output.inventory.holds_model:
+                write_model_card(trainer, staged, trainer.output.path)
             if trainer.settings.plot_loss:
                 plot_loss(trainer.state.log_history, staged)
             if report:
                 report.write(staged)
+
+
+def write_model_card(trainer: "SFTTrainer", staged: Path, destination: Path) -> None:
+    model, origin = trainer.full_model, origin_of(trainer.full_model)
+    config = getattr(model, "active_peft_config", None)
+    # PEFT knows nothing of a change to the base's config, or of rows that were added to it.
+    adds_rows = getattr(config, "trainable_token_indices", None) or (
+        origin.args and origin.args.resize_vocab
+    )
+    needs_sculler = config and (origin.changes.config or adds_rows or origin.scheme)
+    model_class = None if needs_sculler else stock_class_name(unwrap_peft(model))
+    write_card(_record(trainer, "finished"), model_class, staged, destination)
 
 
 def write_json(trainer: "SFTTrainer", name: str, content: Any) -> None:
@@ -53,6 +72,7 @@ def _record(trainer: "SFTTrainer", status: str) -> dict[str, Any]:
         "trained": bool(trainer.identity),
         "resumed_from": trainer.resumed_from,
         "arguments": trainer.args.resolved,
+        "given": trainer.output.given,
         "hardware": describe_hardware(trainer.args.device) | {"devices": trainer.ranks.size},
         "model": describe_model(trainer.full_model, trainer.settings)
         | {"fingerprint": trainer.identity.get("model (its weights)")},
