@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from quantization.architectures import Phases
 
-Mixer = Literal["attention"]
+Mixer = Literal["attention", "convolution", "gated_deltanet", "mamba2"]
 Fusion = Literal["rms_norm", "rope", "gated_mlp"]
 
 
@@ -19,7 +19,9 @@ class ModelSpec:
     """
 
     # The ways in which its layers mix tokens. Naming all of them turns on flat batches and shared
-    # prefixes. "attention" must go through transformers' `AttentionInterface`.
+    # prefixes. "attention" must go through transformers' `AttentionInterface`, and may have
+    # windows, sinks, shared keys or MLA. The others must call the functions that
+    # `modeling/recurrent/layers.py` replaces.
     mixers: tuple[Mixer, ...] = ()
     # The fused kernels that compute the same as its modules:
     #   rms_norm   x / rms(x) * (weight + norm_offset)
@@ -40,11 +42,13 @@ class ModelSpec:
     tp_plan: Mapping[str, int] = field(default_factory=dict)
     # Pipeline parallelism: whether its decoder is `embed_tokens`, `layers` and `norm`, in turn.
     pipeline: bool = False
+    # LLaMA-Pro: whether a copy of a layer, with its output projections at zero, is the identity.
+    llama_pro: bool = False
     # AWQ and smoothing: from the config to the inputs of a decoder layer's linear layers.
     quant_mappings: Callable[[Any], Phases] = lambda config: []
     # For "gguf" and "megatron", the name of the architecture that it is written as.
     exports: Mapping[str, str] = field(default_factory=dict)
 
     @property
-    def flat(self) -> bool:
-        return bool(self.mixers)
+    def is_recurrent(self) -> bool:
+        return any(mixer != "attention" for mixer in self.mixers)

@@ -20,11 +20,16 @@ def _softcap(logits: Any, config: Any) -> Any:
     return logits if cap is None else (logits / cap).tanh() * cap
 
 
+def _granite_scale(logits: Any, config: Any) -> Any:
+    return logits / config.logits_scaling
+
+
 # Attention, RMS norms, RoPE and a gated MLP, under Llama's module names.
 _LLAMA_LIKE = ModelSpec(
     mixers=("attention",),
     fusions=("rms_norm", "rope", "gated_mlp"),
     pipeline=True,
+    llama_pro=True,
     quant_mappings=architectures.llama,
 )
 # The same with a dense MLP, and with no norm across heads, so that tensor ranks can split it.
@@ -39,14 +44,41 @@ _LLAMA = replace(
 _GEMMA2 = replace(
     _LLAMA, norm_offset=1.0, transform_logits=_softcap, quant_mappings=architectures.gemma2
 )
+_GEMMA4 = ModelSpec(
+    mixers=("attention",), fusions=("rms_norm", "gated_mlp"), transform_logits=_softcap
+)
+# Multi-head latent attention, which rotates only a part of each head.
+_DEEPSEEK = ModelSpec(mixers=("attention",), fusions=("rms_norm", "gated_mlp"))
+_LFM2 = ModelSpec(mixers=("attention", "convolution"), fusions=("rms_norm", "rope"))
+_MAMBA2_HYBRID = ModelSpec(
+    mixers=("attention", "convolution", "mamba2"), fusions=("rms_norm", "rope")
+)
+_QWEN3_NEXT = ModelSpec(
+    mixers=("attention", "convolution", "gated_deltanet"),
+    fusions=("rms_norm", "rope", "gated_mlp"),
+    norm_offset=1.0,
+)
+_QWEN3_5 = replace(_QWEN3_NEXT, quant_mappings=architectures.llama)
+
+# What training tries on a model that has no row, if the start-up check agrees.
+UNLISTED = ModelSpec(mixers=("attention",))
 
 MODEL_SPECS = {
-    "bloom": ModelSpec(layers_return_tuples=True, quant_mappings=architectures.bloom),
+    "bloom": ModelSpec(
+        layers_return_tuples=True, llama_pro=True, quant_mappings=architectures.bloom
+    ),
     "cohere": replace(
         _LLAMA_LIKE,
         fusions=("gated_mlp",),
         transform_logits=lambda logits, config: logits * config.logit_scale,
         quant_mappings=architectures.cohere,
+    ),
+    "deepseek_v3": _DEEPSEEK,
+    "ernie4_5": replace(_LLAMA_LIKE, fusions=("rms_norm", "gated_mlp"), pipeline=False),
+    "falcon_h1": replace(
+        _MAMBA2_HYBRID,
+        transform_logits=lambda logits, config: logits * config.lm_head_multiplier,
+        layers_return_tuples=True,
     ),
     "gemma": replace(_LLAMA, norm_offset=1.0),
     "gemma2": _GEMMA2,
@@ -55,6 +87,10 @@ MODEL_SPECS = {
         _LLAMA_LIKE, norm_offset=1.0, pipeline=False, quant_mappings=architectures.gemma2
     ),
     "gemma3_text": _GEMMA2,
+    "gemma4": _GEMMA4,
+    "gemma4_text": _GEMMA4,
+    "glm4_moe": ModelSpec(mixers=("attention",), fusions=("rms_norm", "rope", "gated_mlp")),
+    "glm4_moe_lite": _DEEPSEEK,
     "gpt2": ModelSpec(
         mixers=("attention",),
         learned_positions=True,
@@ -62,18 +98,27 @@ MODEL_SPECS = {
             "hidden_dropout_prob": ("resid_pdrop", "embd_pdrop"),
             "attention_probs_dropout_prob": ("attn_pdrop",),
         },
+        llama_pro=True,
         quant_mappings=architectures.gpt2,
     ),
     "gpt_neox": ModelSpec(
-        mixers=("attention",), fusions=("rope",), quant_mappings=architectures.gpt_neox
+        mixers=("attention",),
+        fusions=("rope",),
+        llama_pro=True,
+        quant_mappings=architectures.gpt_neox,
     ),
-    "granite": replace(
-        _LLAMA, transform_logits=lambda logits, config: logits / config.logits_scaling
-    ),
+    "gpt_oss": ModelSpec(mixers=("attention",), fusions=("rms_norm",)),
+    "granite": replace(_LLAMA, transform_logits=_granite_scale),
+    "granitemoehybrid": replace(_MAMBA2_HYBRID, transform_logits=_granite_scale),
+    "lfm2": _LFM2,
+    "lfm2_moe": _LFM2,
     "llama": replace(_LLAMA, exports={"gguf": "llama", "megatron": "llama"}),
+    "ministral3": replace(_LLAMA_LIKE, pipeline=False),
     "mistral": replace(_LLAMA, exports={"gguf": "llama", "megatron": "llama"}),
     "mixtral": _LLAMA_LIKE,
+    "nemotron_h": replace(_MAMBA2_HYBRID, fusions=("rms_norm",)),
     "olmo2": replace(_LLAMA_LIKE, quant_mappings=architectures.olmo2),
+    "olmo3": replace(_LLAMA_LIKE, pipeline=False, quant_mappings=architectures.olmo2),
     "opt": ModelSpec(
         mixers=("attention",),
         learned_positions=True,
@@ -81,24 +126,35 @@ MODEL_SPECS = {
             "hidden_dropout_prob": ("dropout",),
             "attention_probs_dropout_prob": ("attention_dropout",),
         },
+        llama_pro=True,
         quant_mappings=architectures.opt,
     ),
     "phi3": replace(_LLAMA_LIKE, quant_mappings=architectures.phi3),
     "qwen2": replace(_LLAMA, exports={"gguf": "qwen2", "megatron": "qwen2"}),
     "qwen3": replace(_LLAMA, exports={"gguf": "qwen3"}),
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": _QWEN3_NEXT,
+    "qwen3_5_moe_text": _QWEN3_NEXT,
+    "qwen3_5_text": _QWEN3_5,
     "qwen3_moe": _LLAMA_LIKE,
+    "qwen3_next": _QWEN3_NEXT,
     "smollm3": _LLAMA,
 }
 
 
 def spec_of(config: Any) -> ModelSpec | None:
     """The model's row. None if it has none, if it runs remote code, or if it is not causal."""
-    is_stock = type(config).__module__.startswith("transformers.models.")
+    return MODEL_SPECS.get(config.model_type) if is_stock_causal(config) else None
+
+
+def is_stock_causal(config: Any) -> bool:
+    """Whether the model's code is transformers' own, and its text attends only to the past."""
     text = config.get_text_config()
-    is_causal = getattr(text, "is_causal", True) and not getattr(
-        text, "use_bidirectional_attention", False
+    return (
+        type(config).__module__.startswith("transformers.models.")
+        and getattr(text, "is_causal", True)
+        and getattr(text, "use_bidirectional_attention", None) in (None, False, "vision")
     )
-    return MODEL_SPECS.get(config.model_type) if is_stock and is_causal else None
 
 
 def model_types(supports: Callable[[ModelSpec], object]) -> list[str]:

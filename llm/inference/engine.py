@@ -3,7 +3,7 @@
 import functools
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,12 +11,13 @@ from typing import Any, Self
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from llm.data.batching.batches import Batch
 from llm.data.batching.layout import SharedPrefix, common_prefix_length
 from llm.data.lengths import NO_LIMIT
 from llm.errors import InputError, ScullerError
+from llm.modeling.forward_context import LayerState
 from llm.modeling.precision import Precision
 from llm.modeling.probes import ignores_left_padding
 from llm.modeling.runner import Runner
@@ -78,7 +79,7 @@ class Engine:
         # Called before each pass. It may raise an error to stop the work.
         self.heartbeat: Callable[[], None] = lambda: None
         self._cached_tokens: TokenIds = np.empty(0, np.int32)
-        self._cached_states: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+        self._cached_states: dict[Hashable, LayerState] = {}
 
     @classmethod
     def of(cls, model: Any, batch_size: int, fast: bool = True) -> Self:
@@ -137,6 +138,8 @@ class Engine:
         if self.runner.prefix and not self._cached_states:
             self._prefill(np.zeros(1, np.int32), 0)  # any pass gives the learned prefix's keys
         cached = common_prefix_length(common, self._cached_tokens)
+        if self.runner.is_recurrent and cached < len(self._cached_tokens):
+            cached = 0  # a recurrent state cannot be cut back to an earlier token
         missing = len(common) - cached
         pays_off = (
             len(common) >= _MIN_PREFIX_TOKENS and missing * (len(prompts) - 1) >= _MIN_TOKENS_SAVED
@@ -171,13 +174,12 @@ class Engine:
 
     def _cached_prefix(self, length: int) -> SharedPrefix | None:
         end = self.runner.prefix + length
-        states = {module: (k[:end], v[:end]) for module, (k, v) in self._cached_states.items()}
+        states = self._cached_states
+        if length < len(self._cached_tokens):
+            states = {key: tuple(x[:end] for x in state) for key, state in states.items()}
         return SharedPrefix(length, states) if end and states else None
 
     def _prefill(self, tokens: TokenIds, cached: int) -> None:
-        shared_prefix, new = self._cached_prefix(cached), dict[nn.Module, Any]()
+        shared_prefix, new = self._cached_prefix(cached), dict[Hashable, LayerState]()
         self.features(self.build_batch([tokens], shared_prefix)[0], keep_states=new.__setitem__)
-        if shared_prefix:
-            for module, old in shared_prefix.states.items():
-                new[module] = tuple(map(torch.cat, zip(old, new[module], strict=True)))
         self._cached_tokens, self._cached_states = tokens, new

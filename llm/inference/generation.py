@@ -18,6 +18,10 @@ OnDone = Callable[[int, Any], None]
 
 logger = logging.getLogger(__name__)
 
+_MLA_FALLBACK = (
+    "This model generates through its own `generate`, whose KV cache stays compressed under MLA: "
+    "the same result, without continuous batching."
+)
 _ROPE_FALLBACK = (
     "Rows long enough to change the model's rotary scaling go through its own `generate`: the same "
     "result, more slowly."
@@ -48,9 +52,10 @@ def generate(
     requests = sorted(requests, key=lambda request: -len(request.prompt))
     fast = [request for request in requests if _can_use_our_cache(engine, request)]
     stock = [request for request in requests if not _can_use_our_cache(engine, request)]
-    if stock and engine.runner.flat and _ROPE_FALLBACK not in engine.runner.fallbacks:
-        logger.warning(_ROPE_FALLBACK)
-        engine.runner.fallbacks.append(_ROPE_FALLBACK)
+    fallback = _MLA_FALLBACK if _has_latent_cache(engine) else _ROPE_FALLBACK
+    if stock and engine.runner.flat and fallback not in engine.runner.fallbacks:
+        logger.warning(fallback)
+        engine.runner.fallbacks.append(fallback)
     if fast:
         with engine.running():
             _continuous_batching(engine, deque(fast), step, keep_prefix)
@@ -61,9 +66,15 @@ def generate(
             engine.reset_rope_scaling()
 
 
+def _has_latent_cache(engine: Engine) -> bool:
+    """Our cache would hold MLA's expanded keys and values, which are many times larger."""
+    return bool(getattr(engine.runner.config, "kv_lora_rank", None))
+
+
 def _can_use_our_cache(engine: Engine, request: Request) -> bool:
     return (
         engine.runner.flat
+        and not _has_latent_cache(engine)
         and len(request.prompt) + request.max_new_tokens - 1 <= engine.rope_stable_length
     )
 
@@ -92,7 +103,7 @@ def _continuous_batching(
         batch.logit_indices = torch.tensor([*range(len(decoding)), *ends])
         cache.plan_step(indices)
         decoding += prefilling
-        step(decoding, head.logits(engine.features(batch, slots=cache.attend)))
+        step(decoding, head.logits(engine.features(batch, cache=cache)))
         unfinished = [slot for slot, request in enumerate(decoding) if not request.reply]
         decoding = [decoding[slot] for slot in cache.keep(unfinished)]
 

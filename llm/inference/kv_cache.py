@@ -2,9 +2,11 @@
 
 A forward pass is one flat run of tokens: first one token of each request that is decoding, and
 then the whole prompts of the requests that are being prefilled.
+
+A recurrent layer has no keys and values. Its slot holds its state, which has a fixed size.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,9 +14,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from llm.data.batching.layout import SharedPrefix
+from llm.data.batching.layout import Layout, SharedPrefix
 from llm.inference.engine import TokenIndices
-from llm.modeling.attention.segments import softcapped_attention_weights
+from llm.modeling.attention.portable import attention_weights
+from llm.modeling.recurrent.recurrences import Recurrence
 
 _GROWTH_TOKENS = 256
 
@@ -30,6 +33,8 @@ class KVCache:
         self.lengths: list[int] = []
         # For each attention module: [2 (keys, values), slots, KV heads, positions, head size].
         self._states: dict[nn.Module, Tensor] = {}
+        # For each convolution or scan of a recurrent layer: [slots, ...].
+        self._recurrent_states: dict[Hashable, Tensor] = {}
 
     def plan_step(self, prefill_indices: TokenIndices) -> None:
         """Gives each new prompt a slot, and works out where the next pass writes its keys.
@@ -46,6 +51,7 @@ class KVCache:
         self.lengths = [n + 1 for n in self.lengths] + [
             self.prefix_length + len(p) for p in prefill_indices
         ]
+        self._prompt_ends = [int(indices[-1]) + 1 for indices in prefill_indices]
         self._step_cache: dict[Any, Any] = {}
 
     def keep(self, slots: Sequence[int]) -> list[int]:
@@ -60,6 +66,8 @@ class KVCache:
             if new != old:
                 for states in self._states.values():
                     states[:, new, :, span] = states[:, old, :, span]
+                for states in self._recurrent_states.values():
+                    states[new] = states[old]
         self.lengths = [self.lengths[old] for old in order]
         return order
 
@@ -73,6 +81,7 @@ class KVCache:
         scale: float,
         window: int | None,
         softcap: float | None,
+        sinks: Tensor | None,
     ) -> Tensor:
         """Writes one layer's keys and values to the cache, and returns its attention output.
 
@@ -94,14 +103,37 @@ class KVCache:
             k, v = keys[:decoding, :, span], values[:decoding, :, span]
             # Grouped-query attention: the heads of a group take the place of query positions.
             q = query[:decoding].unflatten(1, (k.shape[1], -1))
-            if softcap is None:
+            if softcap is None and sinks is None:
                 output = F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
             else:
-                output = softcapped_attention_weights(q, k, mask, scale, softcap) @ v
+                by_head = None if sinks is None else sinks.view(k.shape[1], -1, 1)
+                output = attention_weights(q, k, mask, scale, softcap, by_head) @ v
             outputs.append(output.flatten(1, 2))
         if has_prefill:
             outputs.append(prefill_attention(query[decoding:], key[decoding:], value[decoding:]))
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+    def recur(self, recurrence: Recurrence, inputs: Sequence[Tensor], layout: Layout) -> Tensor:
+        """Advances one recurrent state of every request, and returns the outputs.
+
+        The inputs and the result are [1, tokens, ...]. `layout` is that of the new prompts.
+        """
+        decoding, outputs = self._num_decoding, []
+        if decoding:
+            slots = self._recurrent_states[recurrence.key][:decoding]
+            output, states = recurrence.advance([x[0, :decoding, None] for x in inputs], slots)
+            slots.copy_(states)
+            outputs.append(output.transpose(0, 1))
+        if self._prompt_ends:
+            output, finals = recurrence.over_layout([x[:, decoding:] for x in inputs], layout)
+            by_end = {s.start + s.length: x for s, x in zip(layout.segments, finals, strict=True)}
+            states = torch.cat([by_end[end] for end in self._prompt_ends])
+            if recurrence.key not in self._recurrent_states:
+                shape = (self.num_slots, *states.shape[1:])
+                self._recurrent_states[recurrence.key] = states.new_empty(shape)
+            self._recurrent_states[recurrence.key][decoding : decoding + len(states)] = states
+            outputs.append(output)
+        return torch.cat(outputs, 1)
 
     def _allocate(self, module: nn.Module, key: Tensor) -> Tensor:
         old, needed = self._states.get(module), max(self.lengths)

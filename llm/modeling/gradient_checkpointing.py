@@ -18,6 +18,9 @@ from llm.modeling.structure import attention_of, decoder_layers
 
 Forward = Callable[..., Any]
 
+# Config keys under which a layer reads tensors besides the previous layer's output.
+_LAYERS_SHARE_TENSORS = ("num_kv_shared_layers", "hidden_size_per_layer_input")
+
 
 def _runs(model: Any, args: ModelArgument, borders: Sequence[int]) -> list[list[nn.Module]]:
     """Groups the checkpointed layers into runs, each of which saves only its first input.
@@ -90,6 +93,14 @@ class GradientCheckpointing:
             self.reentrant = False
             self.fallbacks.append(
                 "recompute_use_reentrant is off, as it would cut the balancing loss's gradient."
+            )
+
+        text = model.config.get_text_config()
+        if self.reentrant and any(getattr(text, key, None) for key in _LAYERS_SHARE_TENSORS):
+            self.reentrant = False
+            self.fallbacks.append(
+                "recompute_use_reentrant is off, as it would cut the gradient of the tensors that "
+                "this model's layers share."
             )
 
         self.forwards: dict[nn.Module, Forward] = {}

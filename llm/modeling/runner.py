@@ -1,37 +1,39 @@
 """Runs a model on our batches, by the fastest path that gives its stock result."""
 
 import operator
-import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from peft import PeftModel
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 from transformers import AttentionInterface
 
 from llm.arguments import DataArgument, ModelArgument
-from llm.arguments.methods import PEFT_METHODS
+from llm.checks import CheckResult
 from llm.data.batching.batches import Batch, Collator, Step
 from llm.errors import InputError
+from llm.families import ModelSpec
 from llm.families.table import ATTENTION_DROPOUT_KEYS, spec_of
 from llm.modeling.attention import segments
+from llm.modeling.attention.selection import head_sizes, why_not_varlen
+from llm.modeling.attention.varlen import MAX_HEAD_SIZE
 from llm.modeling.devices import avoid_cudnn_attention, input_device
+from llm.modeling.eligibility import choose_spec, has_dropout
+from llm.modeling.forward_context import ForwardContext, LayerState
 from llm.modeling.fusions.selection import Fusions
 from llm.modeling.gradient_checkpointing import GradientCheckpointing
 from llm.modeling.lm_head import LMHead, VocabularyShard
 from llm.modeling.ops.portable import TORCH_OPS
 from llm.modeling.ops.selection import ModelSizes, choose_ops
 from llm.modeling.precision import Precision
+from llm.modeling.recurrent.layers import recurrent_forwards
 from llm.modeling.structure import LINEAR, rope_rescaling_length, unwrap_peft
 from llm.modeling.tuners.neftune import adding_noise
 from llm.modeling.tuners.prefix_tuning import PrefixCache, cache_keyword, prefix_length
 from quantization.architectures import head_size
-
-_DROPOUT = re.compile(r"dropout|layerdrop|jitter")
 
 
 class Runner:
@@ -49,31 +51,24 @@ class Runner:
         recompute: bool = False,
         borders: Sequence[int] = (),
         device: torch.device | None = None,
+        tries_unlisted: bool = False,
     ) -> None:
-        """`recompute` is gradient checkpointing. A pipeline's chunks start at layers `borders`."""
-        args = args or ModelArgument()
+        """`recompute` is gradient checkpointing. A pipeline's chunks start at layers `borders`.
+
+        With `tries_unlisted`, the caller must run `check_fast_path`, and hand it to `accept`.
+        """
+        self.args = args = args or ModelArgument()
         self.model, self.precision, self.core = model, precision, unwrap_peft(model)
         self.config = self.core.config.get_text_config()
         self.device = device or input_device(model)
         avoid_cudnn_attention(self.device)
-        self.fallbacks = [precision.fallback] if precision.fallback else []
-        known = spec_of(self.core.config)
-        self.family = known if fast and _is_plain(model) else None
-        self._takes_positions = known is not None and known.flat
-        self.flat = self.family is not None and self.family.flat
         self.prefix = prefix_length(model)
         self.noise_alpha = args.neftune_noise_alpha if args.neftune else 0.0
         self.shift_group = (args.model_max_length or 0) // 4 if args.shift_attn else 0
-        if self.shift_group and not self.flat:
-            raise InputError(
-                f"shift_attn needs flat batches, and this {self.core.config.model_type} model "
-                "runs on padded ones. Set shift_attn to false."
-            )
         # In training, these give equal prefixes different hidden states, so none can be shared.
-        obstacles = {"Dropout": _has_dropout(model), "NEFTune": args.neftune}
+        obstacles = {"Dropout": has_dropout(model), "NEFTune": args.neftune}
         obstacles["Shifted attention"] = args.shift_attn
         self.sharing_blocked_by = next((name for name, is_on in obstacles.items() if is_on), None)
-        self.use_varlen = False
         # An end-of-turn token that the model cannot write, and the token that it learns instead.
         self.replaced_end: tuple[int, int] | None = None
         # Model parallelism sets these three. Under FSDP, a forward pass must run inside the first.
@@ -81,9 +76,35 @@ class Runner:
         self.allows_shared_prefix = True
         self.vocabulary_shard: VocabularyShard | None = None
         self.has_balancing_loss = getattr(self.config, "output_router_logits", False)
+        self.checks: list[CheckResult] = []
+        self._recomputes, self._borders = recompute, borders
+        self._build_path(choose_spec(model, tries_unlisted) if fast else None, fast)
 
+    def accept(self, check: CheckResult) -> None:
+        """Records the start-up check, and changes to the model's stock code if it failed."""
+        self.checks.append(check)
+        if check.status == "failed":
+            self._build_path(None, fast=False)
+            self.fallbacks.append(
+                f"The fast path failed its check on this {self.core.config.model_type} model: "
+                f"{check.detail}. The run uses the model's own code on padded batches, which is "
+                "slower."
+            )
+
+    def _build_path(self, spec: ModelSpec | None, fast: bool) -> None:
+        """Without a `spec` the model runs its stock code, where `fast` still fuses LoRA layers."""
+        model, args, precision = self.model, self.args, self.precision
+        self.family, self.flat = spec, bool(spec and spec.mixers)
+        self.is_recurrent = bool(spec and spec.is_recurrent)
+        self._takes_positions = self.flat or bool((spec_of(self.core.config) or ModelSpec()).mixers)
+        self.fallbacks = [precision.fallback] if precision.fallback else []
+        if self.shift_group and not self.flat:
+            raise InputError(
+                f"shift_attn needs flat batches, and this {self.core.config.model_type} model "
+                "runs on padded ones. Set shift_attn to false."
+            )
         self.kernels = TORCH_OPS
-        if self.family is not None:
+        if spec is not None and self.device.type == "cuda":
             sizes = ModelSizes.of(self.config)
             self.kernels, reason = choose_ops(self.device, precision.compute, sizes)
             if reason:
@@ -93,10 +114,12 @@ class Runner:
         fusions = Fusions(model, self.family, fast, args, self.kernels)
         # `unfused` maps each kernel switch that is not available to the reason.
         self.unfused, self._forwards = fusions.unfused, fusions.forwards
+        if self.is_recurrent:
+            self._forwards |= recurrent_forwards(self.core.get_decoder())
         self._choose_attention(fast)
         self.fallbacks += fusions.fallbacks
-        self.recompute = None
-        if recompute:
+        self.recompute: GradientCheckpointing | None = None
+        if self._recomputes:
             self.recompute = GradientCheckpointing(
                 self.core,
                 args,
@@ -105,7 +128,7 @@ class Runner:
                 keeps_scores="use_flash_attention" in self.unfused or _drops_scores(self.config),
                 has_prefix=bool(self.prefix),
                 has_balancing_loss=self.has_balancing_loss,
-                borders=borders,
+                borders=self._borders,
             )
             self._forwards = self._forwards | self.recompute.forwards
             self.fallbacks += self.recompute.fallbacks
@@ -158,14 +181,15 @@ class Runner:
             yield
             return
         shared, batch = step.shared_prefix
-        kept: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+        kept: dict[Hashable, LayerState] = {}
         with self.active(), self.precision.autocast(self.device):
             # A recomputed layer comes by again, and its first states must stay.
             self.forward(batch.to(self.device), keep_states=kept.setdefault)
-        states = [state[: self.prefix + shared.length] for pair in kept.values() for state in pair]
         # The micro-batches' gradients accumulate on detached copies, and are propagated once.
-        copies = [state.detach().float().requires_grad_(state.requires_grad) for state in states]
-        shared.states.update(zip(kept, zip(copies[::2], copies[1::2], strict=True), strict=True))
+        for key, state in kept.items():
+            shared.states[key] = [x.detach().float().requires_grad_(x.requires_grad) for x in state]
+        states = [x for state in kept.values() for x in state]
+        copies = [x for key in kept for x in shared.states[key]]
         try:
             yield
             if reached := [i for i, copy in enumerate(copies) if copy.grad is not None]:
@@ -210,13 +234,19 @@ class Runner:
         return features.flatten(0, 1).index_select(0, indices), outputs
 
     def outputs(self, batch: Batch, **extra: Any) -> Any:
-        """The decoder's outputs, or the whole model's if it runs its stock code."""
-        inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False, **extra}
+        """The decoder's outputs, or the whole model's if it runs its stock code.
+
+        `extra` are further fields of a flat batch's `ForwardContext`.
+        """
+        inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
         if batch.layout is None:
             inputs["attention_mask"] = F.pad(batch.use_counts, (self.prefix, 0), value=1)
         else:
-            inputs |= {"layout": batch.layout, "use_varlen": self.use_varlen}
-            inputs["shift_group"] = self.shift_group if self.model.training else 0
+            shift_group = self.shift_group if self.model.training else 0
+            context = ForwardContext(batch.layout, self.use_varlen, shift_group, **extra)
+            inputs["forward_context"] = context
+            if self.is_recurrent:
+                inputs["seq_idx"] = context
         # A step's shared prefix already holds prefix tuning's keys and values.
         if self.prefix and not (batch.layout and batch.layout.shared_prefix):
             inputs[cache_keyword(self.core)] = PrefixCache(self.model)
@@ -244,14 +274,18 @@ class Runner:
         if not self.has_balancing_loss:
             return None
         loss = getattr(outputs, "aux_loss", None)
-        if self.family is not None:
-            # The family's own formula. Its mask is a weight, so a shared token counts for each use.
-            formula = sys.modules[type(self.core.get_decoder()).__module__].load_balancing_loss_func
-            experts, top_k = self.core.num_experts, self.core.num_experts_per_tok
-            loss = formula(outputs.router_logits, experts, top_k, batch.use_counts)
+        # The family's own formula, if it has one. Its mask is a weight, so a shared token counts
+        # once for each use.
+        source = sys.modules[type(self.core.get_decoder()).__module__]
+        if self.family is not None and hasattr(source, "load_balancing_loss_func"):
+            scores, top_k = outputs.router_logits, self.config.num_experts_per_tok
+            loss = source.load_balancing_loss_func(
+                scores, scores[0].shape[-1], top_k, batch.use_counts
+            )
         return None if loss is None else loss * self.config.router_aux_loss_coef
 
     def _choose_attention(self, fast: bool) -> None:
+        self.use_varlen = False
         capped = getattr(self.config, "attn_logit_softcapping", None) is not None
         if not self.flat:
             # transformers' SDPA cannot soft-cap, and some versions drop the cap without a word.
@@ -270,9 +304,16 @@ class Runner:
         self._attention = segments.NAME
         reason = "the kernel cannot soft-cap attention" if capped else None
         if self.device.type == "cuda":
-            size = head_size(self.config)
-            reason = reason or segments.why_not_varlen(self.device, self.precision.compute, size)
+            decoder = self.core.get_decoder()
+            sizes = head_sizes(decoder) or {head_size(self.config)}
+            has_sinks = any(hasattr(module, "sinks") for module in decoder.modules())
+            for size in sorted(size for size in sizes if size <= MAX_HEAD_SIZE):
+                reason = reason or why_not_varlen(
+                    self.device, self.precision.compute, size, has_sinks
+                )
             self.use_varlen = reason is None
+            if max(sizes) > MAX_HEAD_SIZE:
+                reason = reason or f"the kernel skips layers with heads of over {MAX_HEAD_SIZE}"
             if _drops_scores(self.config):
                 reason = reason or "the kernel has no dropout"
             if reason:
@@ -281,28 +322,5 @@ class Runner:
             self.unfused["use_flash_attention"] = reason
 
 
-def _is_plain(model: Any) -> bool:
-    """Whether calling the decoder and the head is all that calling the model would do."""
-    if model._forward_hooks or model._forward_pre_hooks:
-        return False
-    if isinstance(model, PeftModel):
-        config = model.active_peft_config
-        kinds = ("lora", "adalora", "prefix_tuning", *PEFT_METHODS)
-        is_ours = config.peft_type.value.lower() in kinds
-        if not is_ours or getattr(config, "alora_invocation_tokens", None):
-            return False
-        return _is_plain(model.get_base_model())
-    return type(model).forward.__module__.startswith("transformers.")
-
-
 def _drops_scores(config: Any) -> bool:
     return any(getattr(config, key, 0) for key in ATTENTION_DROPOUT_KEYS)
-
-
-def _has_dropout(model: nn.Module) -> bool:
-    for module in model.modules():
-        rates = [value for name, value in vars(module).items() if _DROPOUT.search(name)]
-        rates.append(module.p if isinstance(module, nn.Dropout) else 0)
-        if any(isinstance(rate, float) and rate > 0 for rate in rates):
-            return True
-    return False

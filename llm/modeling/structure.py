@@ -55,7 +55,9 @@ def decoder_layers(model: Any, purpose: str) -> nn.ModuleList:
 
 
 def attention_of(layer: nn.Module) -> nn.Module | None:
-    return next((module for name, module in layer.named_children() if name in _ATTENTION), None)
+    """A decoder layer's attention module. In a hybrid model, many layers have none."""
+    children = layer.named_children()
+    return next((m for name, m in children if name in _ATTENTION or hasattr(m, "is_causal")), None)
 
 
 def decoder_linears(model: Any) -> dict[str, Any]:

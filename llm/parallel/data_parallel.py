@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from llm.arguments import TrainingArguments
+from llm.checks import CheckResult
 from llm.data.batching.batches import Batch
+from llm.modeling import startup_check
 from llm.modeling.fingerprint import fingerprint
 from llm.modeling.runner import Runner
 from llm.modeling.structure import all_weights
@@ -28,6 +30,9 @@ class DataParallel:
         self.runner, self.ranks, self.criterion = runner, ranks, Criterion(runner, args)
         # The unsplit model. Under `ModelParallel` it has the shapes, but no base weights.
         self.full_model: Any = runner.model
+
+    def check_fast_path(self) -> CheckResult:
+        return startup_check.check_fast_path(self.runner)
 
     @property
     def weight_shards(self) -> list[WeightShard]:

@@ -50,3 +50,9 @@ class Fsdp:
         """Reshards the weights. Without a backward pass they would stay gathered, and go stale."""
         for unit in self.units:
             unit.reshard()
+
+    def reset(self) -> None:
+        """Like `release`, but also after a pass that an exception has cut short."""
+        if reset_iteration := getattr(self.units[-1], "reset_iter_state", None):  # a recent method
+            reset_iteration()
+        self.release()

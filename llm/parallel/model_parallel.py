@@ -13,8 +13,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
+from llm.checks import CheckResult
 from llm.data.batching.batches import Batch
-from llm.modeling import structure
+from llm.modeling import startup_check, structure
 from llm.modeling.fingerprint import checksums
 from llm.modeling.loading import deferred
 from llm.modeling.precision import Precision
@@ -75,6 +76,15 @@ class ModelParallel(DataParallel):
         if self._is_tied and embedding.requires_grad:
             pairs = self.mesh.mesh.flatten(1)[[0, -1]].T.tolist()
             self._tied_group, _ = dist.new_subgroups_by_enumeration(pairs)
+
+    def check_fast_path(self) -> CheckResult:
+        if self.dims.tensor > 1 or self.dims.pipeline > 1:
+            reason = "the model's own code cannot run under tensor or pipeline parallelism"
+            return CheckResult(startup_check.NAME, "skipped", reason)
+        result = super().check_fast_path()
+        if self.sharding:
+            self.sharding.reset()
+        return result
 
     @property
     def weight_shards(self) -> list[WeightShard]:

@@ -12,9 +12,14 @@ def parallelize(
     plan: ParallelPlan, precision: Precision, device: torch.device, ranks: Ranks
 ) -> DataParallel:
     """Applies the plan to its model, in place, and returns what runs this rank's batches."""
-    if not plan.parallel_dims.splits_model:
-        return DataParallel(plan.runner(precision), ranks, plan.args)
-    # FSDP and pipelining take a second to import, which a single process should not pay.
-    from llm.parallel.model_parallel import ModelParallel
+    if plan.parallel_dims.splits_model:
+        # FSDP and pipelining take a second to import, which a single process should not pay.
+        from llm.parallel.model_parallel import ModelParallel
 
-    return ModelParallel(plan, precision, device, ranks)
+        parallel: DataParallel = ModelParallel(plan, precision, device, ranks)
+    else:
+        parallel = DataParallel(plan.runner(precision), ranks, plan.args)
+    # All ranks must take the same path, so one failure counts for all.
+    results = ranks.gather(parallel.check_fast_path())
+    parallel.runner.accept(next((each for each in results if each.status == "failed"), results[0]))
+    return parallel

@@ -47,7 +47,14 @@ class ParallelPlan:
             args.recompute_num_layers = args.pp_recompute_interval
         borders = [chunk.start for chunk in self.chunks]
         runner = Runner(
-            self.model, precision, self.args.fast_path, args, recompute, borders, device
+            self.model,
+            precision,
+            self.args.fast_path,
+            args,
+            recompute,
+            borders,
+            device,
+            tries_unlisted=True,
         )
         runner.allows_shared_prefix = not self.parallel_dims.splits_model
         return runner

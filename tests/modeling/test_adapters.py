@@ -11,7 +11,6 @@ from safetensors.torch import load_file
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 from llm.errors import InputError
-from llm.families.table import MODEL_SPECS
 from tests.support import tiny
 from tests.support.stock import assert_same_step, one_step_trainer, padded, run_step, stock_step
 from tests.support.tuning import (
@@ -42,7 +41,7 @@ def train_stock(model, steps, after_step=lambda step: None, **options):
     return model
 
 
-@pytest.mark.parametrize("family", MODEL_SPECS)
+@pytest.mark.parametrize("family", [name for name in tiny.CONFIGS if name != "lfm2"])
 def test_a_prefix_equals_pefts_with_packing_and_recompute(family, tmp_path, subtests):
     config = PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=5)
     window = {"sliding_window": 50} if "sliding_window" in tiny.CONFIGS[family] else {}

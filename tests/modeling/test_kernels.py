@@ -11,7 +11,7 @@ from llm.data.chat.prompts import Prompt
 from llm.families import ModelSpec
 from llm.inference import Predictor
 from llm.modeling import precision
-from llm.modeling.attention import segments, varlen
+from llm.modeling.attention import segments, selection, varlen
 from llm.modeling.fusions.linear import FusedLora
 from llm.modeling.ops.portable import TORCH_OPS
 from llm.modeling.precision import Precision
@@ -46,26 +46,29 @@ def stand_in(query, key, value, plan, scale, window):
     return torch.cat(outputs)
 
 
+def use_stand_in(runner, monkeypatch):
+    assert runner.flat
+    runner.use_varlen = True
+    monkeypatch.setattr(varlen, "flash_attention", stand_in)
+    monkeypatch.setattr(segments, "portable_attention", None)
+
+
 @pytest.mark.parametrize("family", ["qwen2", "mistral", "gpt2"])
 @pytest.mark.parametrize("size", [1, 8])
 def test_gathered_keys_give_the_stock_step(family, size, tmp_path, monkeypatch):
-    monkeypatch.setattr(varlen, "flash_attention", stand_in)
-    monkeypatch.setattr(segments, "portable_attention", None)
     model = tiny.model(family)
     batching = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 8 // size}
     trainer = one_step_trainer(model, ROWS, tmp_path, {"pad_to_multiple_of": 16}, **batching)
-    trainer.runner.use_varlen = True
+    use_stand_in(trainer.runner, monkeypatch)
     assert_same_step(run_step(trainer), stock_step(model, ROWS))
 
 
 @pytest.mark.parametrize("name", ["qwen2", "prefix"])
 def test_prompts_take_the_kernel_beside_rows_that_are_running(name, monkeypatch):
-    monkeypatch.setattr(varlen, "flash_attention", stand_in)
-    monkeypatch.setattr(segments, "portable_attention", None)
     model = MODELS[name]()
     model.generation_config.eos_token_id = ENDS
     predictor = Predictor(model, PLAIN, GenerateArgument(max_new_tokens=20), batch_size=3)
-    predictor.engine.runner.use_varlen = True
+    use_stand_in(predictor.engine.runner, monkeypatch)
     found = [reply.tokens for reply in predictor.complete([Prompt(row) for row in PROMPTS])]
     assert found == [stock_reply(model, row, eos_token_id=ENDS) for row in PROMPTS]
 
@@ -75,18 +78,17 @@ def test_prefixes_and_shifted_groups_take_the_kernel_too(method, model_dir, tmp_
     def step(use_varlen):
         keys = METHODS[method] | {"recompute": True, "recompute_granularity": "core_attn"}
         trainer = trainer_for(model_dir, tmp_path / str(use_varlen), **keys)
-        trainer.runner.use_varlen = use_varlen
+        if use_varlen:
+            use_stand_in(trainer.runner, monkeypatch)
         return run_step(trainer)
 
     portable = step(False)
-    monkeypatch.setattr(varlen, "flash_attention", stand_in)
-    monkeypatch.setattr(segments, "portable_attention", None)
     assert_same_step(step(True), portable)
 
 
 def test_a_kernel_must_prove_itself(monkeypatch):
     def verdict():
-        return segments.why_not_varlen(torch.device("cpu"), torch.bfloat16, 16)
+        return selection.why_not_varlen(torch.device("cpu"), torch.bfloat16, 16)
 
     def without_window(*args):
         return stand_in(*args[:-1], None)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from llm.families.table import MODEL_SPECS
+from llm.families.table import model_types
 from tests.support import tiny
 from tests.support.stock import padded
 from tests.support.tuning import GALORE, TOKENS, logits, save_base, trained, trainer_for
@@ -19,7 +19,7 @@ def trained_parts(model, depth):
     return {".".join(name.removeprefix("model.").split(".")[:depth]) for name in names}
 
 
-@pytest.mark.parametrize("family", MODEL_SPECS)
+@pytest.mark.parametrize("family", model_types(lambda spec: spec.llama_pro))
 def test_added_blocks_start_as_the_identity_learn_and_reload(family, tmp_path):
     base = save_base(tmp_path / "base", family)
     trainer = trainer_for(

@@ -43,7 +43,7 @@ def small_chunks(monkeypatch):
 
 
 def test_every_family_on_the_fast_path_is_compared():
-    assert MODEL_SPECS.keys() <= tiny.CONFIGS.keys()
+    assert MODEL_SPECS.keys() <= tiny.CONFIGS.keys() | tiny.MORE_CONFIGS.keys()
 
 
 @pytest.mark.parametrize("way", WAYS)

@@ -123,6 +123,15 @@ def test_data_tensor_and_pipeline_at_once(job, model, tmp_path):
     compare(job, 8, [({"lora": lora}, layouts) for lora in (False, True)])
 
 
+def test_the_start_up_check_runs_under_sharding(job, tmp_path):
+    job.keys |= STEPS | {"max_steps": 2, "save_strategy": "no"}
+    families = ("nemotron_h", "gemma4_text", "stablelm")
+    cases = [({"model_name_or_path": saved(tmp_path / f, f)}, [STAGE3]) for f in families]
+    compare(job, 2, cases)
+    records = [json.loads((job.out / f"{n}-{n}" / "run.json").read_text()) for n in range(3)]
+    assert [each["checks"][0]["status"] for each in records] == ["passed", "passed", "failed"]
+
+
 @pytest.mark.thorough
 def test_every_family_that_is_listed(job, tmp_path):
     job.keys |= STEPS | {"max_steps": 2, "save_strategy": "no"}

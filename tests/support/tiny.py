@@ -6,7 +6,12 @@ import random
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 from llm.arguments.paths import PACKAGE_DIR
 
@@ -55,20 +60,95 @@ CONFIGS = {
     "qwen3": _DENSE | _MIXED | {"use_sliding_window": True, "head_dim": 16},
     "qwen3_moe": _DENSE | _MOE | {"num_experts": 4, "moe_intermediate_size": 16, "head_dim": 8},
     "smollm3": _DENSE | _MIXED | {"use_sliding_window": True, "no_rope_layers": [1, 0]},
-    # Not on the fast path: it mixes tokens by convolution.
     "lfm2": _DENSE | {"layer_types": ["conv", "full_attention"]},
+}
+
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+_DELTANET = (
+    _DENSE | _HYBRID | {"head_dim": 16, "linear_key_head_dim": 8, "linear_value_head_dim": 4}
+)
+_DELTANET |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_SHARED_EXPERT = {
+    "num_experts": 4,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+}
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 16}
+_ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_ROUTED |= {"n_group": 1, "topk_group": 1}
+_MLA = _DENSE | _ROUTED | {"num_key_value_heads": 4, "kv_lora_rank": 16, "v_head_dim": 8}
+_MLA |= {"qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "first_k_dense_replace": 1}
+_GEMMA4 = _DENSE | {"head_dim": 8, "global_head_dim": 16, "final_logit_softcapping": 30.0}
+_GEMMA4 |= {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "sliding_window": 11}
+_GEMMA4 |= {"layer_types": _MIXED["layer_types"] * 2, "hidden_size_per_layer_input": 8}
+_GEMMA4 |= {"vocab_size_per_layer_input": VOCABULARY}
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+# Only the tests of the fast path itself go through these, which keeps the other sweeps short.
+MORE_CONFIGS = {
+    "deepseek_v3": _MLA | {"q_lora_rank": None},
+    "ernie4_5": _DENSE | {"head_dim": 8},
+    "falcon_h1": _DENSE
+    | _MAMBA
+    | {"mamba_d_ssm": 64, "lm_head_multiplier": 0.5, "mlp_multipliers": [0.5, 2.0]},
+    "gemma4": {"text_config": _GEMMA4},
+    "gemma4_text": _GEMMA4,
+    "glm4_moe": _DENSE | _ROUTED | {"head_dim": 16, "use_qk_norm": True},
+    "glm4_moe_lite": _MLA | {"q_lora_rank": 16, "v_head_dim": 24},
+    "gpt_oss": _DENSE | _MIXED | _MOE | {"num_local_experts": 4, "head_dim": 8},
+    "granitemoehybrid": _DENSE
+    | _HYBRID
+    | _MAMBA
+    | _MOE
+    | {"num_local_experts": 4, "shared_intermediate_size": 16, "logits_scaling": 2.0},
+    "lfm2_moe": CONFIGS["lfm2"]
+    | {
+        "num_dense_layers": 1,
+        "num_experts": 4,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": 16,
+    },
+    "ministral3": _DENSE | {"head_dim": 8},
+    "nemotron_h": {key: value for key, value in _DENSE.items() if key != "num_hidden_layers"}
+    | _ROUTED
+    | {"hybrid_override_pattern": "M*-E", "head_dim": 8, "moe_shared_expert_intermediate_size": 16}
+    | {
+        "mamba_num_heads": 4,
+        "mamba_head_dim": 8,
+        "ssm_state_size": 8,
+        "n_groups": 2,
+        "chunk_size": 16,
+    },
+    "olmo3": _DENSE | _MIXED,
+    "qwen3_5": {"text_config": _DELTANET, "vision_config": _QWEN_VISION},
+    "qwen3_5_moe": {
+        "text_config": _DELTANET | _MOE | _SHARED_EXPERT,
+        "vision_config": _QWEN_VISION,
+    },
+    "qwen3_5_moe_text": _DELTANET | _MOE | _SHARED_EXPERT,
+    "qwen3_5_text": _DELTANET,
+    "qwen3_next": _DELTANET | _MOE | _SHARED_EXPERT,
+    # These have no row. The first passes the start-up check, the second fails it, and the third is
+    # never tried.
+    "starcoder2": _DENSE | {"sliding_window": 11},
+    "stablelm": _DENSE,
+    "mpt": _SIZES,
 }
 
 
 def model(family="llama", **changes):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **CONFIGS[family] | changes)
-    attention = "eager" if family in ("gemma2", "bloom") else "sdpa"
-    built = AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+    config = AutoConfig.for_model(family, **(CONFIGS | MORE_CONFIGS)[family] | changes)
+    attention = "eager" if family in ("gemma2", "bloom", "gpt_oss", "mpt") else "sdpa"
+    is_wrapper = family in ("qwen3_5", "qwen3_5_moe")  # as causal LMs, they lose their vision side
+    auto = AutoModelForImageTextToText if is_wrapper else AutoModelForCausalLM
+    built = auto.from_config(config, attn_implementation=attention)
     with torch.no_grad():  # norms and biases start too regular to show a mistake
         for weight in built.parameters():
             if weight.ndim == 1:
                 weight += 0.1 * torch.randn_like(weight)
+        for name, weight in built.named_parameters():
+            if name.endswith("A_log"):  # or a recurrent state would fade within a token or two
+                weight.uniform_(-4, -2)
         # A padding row starts at zero, which in a tied head would make EOS an untrained token.
         if not (eos := built.get_output_embeddings().weight[0]).any():
             eos += 1e-3 * torch.randn_like(eos)

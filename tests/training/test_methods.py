@@ -140,7 +140,7 @@ def test_what_cannot_combine_is_refused_at_parse_time(keys, reason, job, monkeyp
         ("gpt2", {"rope_scaling": "yarn"}, "not one rotary embedding"),
         ("lfm2", {"prefix_tuning": True}, "plain attention in every layer"),
         ("lfm2", {"llamapro_num_new_blocks": 1}, "cannot start as the identity"),
-        ("lfm2", {"recompute": True, "recompute_num_layers": 2}, "between its layers"),
+        ("mpt", {"recompute": True, "recompute_num_layers": 2}, "between its layers"),
         ("llama", {"llamapro_num_new_blocks": 3}, "at most the model's 2 layers"),
         ("llama", {"recompute": True, "no_recompute_layers": 2}, "layers are 0 to 1"),
         ("llama", {"freeze_trainable_layers": -3}, "within the model's 2 layers"),

@@ -32,7 +32,7 @@ class SharedPrefix:
     """Tokens that several batches continue from, computed in a forward pass of their own."""
 
     length: int
-    # Each attention module's keys and values up to the last of these tokens.
+    # Each layer's state after the last of these tokens: keys and values, or a recurrent state.
     states: dict[Any, Any] = field(default_factory=dict, repr=False)
 
 

@@ -1,8 +1,4 @@
-"""Attention over a flat batch: a token attends to its segment's ancestors, and to its own past.
-
-The layout arrives as a forward argument, so under gradient checkpointing a recomputed layer gets
-the same layout as the first time.
-"""
+"""Attention over a flat batch: a token attends to its segment's ancestors, and to its own past."""
 
 import functools
 from collections.abc import Callable
@@ -12,13 +8,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from llm.data.batching.layout import Layout
-from llm.errors import first_line
+from llm.errors import ScullerError
+from llm.modeling.attention.portable import portable_attention
 from llm.modeling.attention.shifted import Attend, shifted_attention
-from llm.modeling.attention.varlen import varlen_attention
+from llm.modeling.attention.varlen import MAX_HEAD_SIZE, varlen_attention
+from llm.modeling.forward_context import ForwardContext
 from llm.modeling.precision import compute_dtype
 
 NAME = "sculler_segments"
+
+# Arguments that models pass on to their attention function, and that do not change its result.
+_HARMLESS = {
+    *("position_ids", "position_embeddings", "cache_position", "use_cache", "logits_to_keep"),
+    *("output_attentions", "output_hidden_states", "output_router_logits", "return_dict"),
+    *("seq_idx", "cache", "past_key_values"),
+}
 
 
 def segment_attention(
@@ -28,152 +32,80 @@ def segment_attention(
     value: Tensor,
     attention_mask: Tensor | None,
     *,
-    layout: Layout,
-    use_varlen: bool = False,
-    keep_states: Callable[[nn.Module, tuple[Tensor, Tensor]], object] | None = None,
-    slots: Callable[..., Tensor] | None = None,
-    shift_group: int = 0,
+    forward_context: ForwardContext | None = None,
     recompute: Callable[..., Tensor] | None = None,
     scaling: float | None = None,
     dropout: float = 0.0,
     sliding_window: int | None = None,
     softcap: float | None = None,
-    **_: Any,
+    s_aux: Tensor | None = None,
+    is_causal: bool | None = None,
+    **others: Any,
 ) -> tuple[Tensor, None]:
     """Implements transformers' attention interface, from [1, heads, tokens, head size].
 
-    Returns [1, tokens, heads, head size]. The keyword arguments up to `recompute` are ours, and
-    the model passes them through from its own forward call. The rest are the model's.
+    Returns [1, tokens, heads, value size]. `forward_context` and `recompute` are ours, and the
+    model passes them through from its own forward call. `s_aux` holds the attention sinks.
     """
+    if forward_context is None:
+        raise ScullerError("The model does not pass our arguments on to its attention function.")
+    is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    _refuse_unknown(attention_mask, is_causal, s_aux is not None and softcap is not None, others)
+    context, layout = forward_context, forward_context.layout
+    context.windows.append(sliding_window)
     # Under autocast, the rotary embedding may have left queries and keys in fp32.
     dtype = compute_dtype(value)
     query, key, value = (x.squeeze(0).transpose(0, 1).to(dtype) for x in (query, key, value))
-    if keep_states is not None:
-        keep_states(module, (key, value))
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    # Fused kernels need one head size, but in MLA the values may be narrower than the keys.
+    value_size, size = value.shape[-1], max(key.shape[-1], value.shape[-1])
+    if key.shape[-1] != value_size:
+        query, key, value = (F.pad(x, (0, size - x.shape[-1])) for x in (query, key, value))
+
     attend: Attend
-    if use_varlen and not dropout and softcap is None:
+    if context.use_varlen and size <= MAX_HEAD_SIZE and not dropout and softcap is None:
         attend = functools.partial(varlen_attention, scale=scale, window=sliding_window)
     else:
         attend = functools.partial(
             portable_attention, scale=scale, window=sliding_window, dropout=dropout, softcap=softcap
         )
-    if shift_group:
-        attend = functools.partial(shifted_attention, attend, shift_group)
+    if context.shift_group:
+        attend = functools.partial(shifted_attention, attend, context.shift_group)
+
+    def after_prefix(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        if not layout.shared_prefix:
+            return k, v
+        past_key, past_value = layout.shared_prefix.states[module]
+        return torch.cat([past_key.to(dtype), k]), torch.cat([past_value.to(dtype), v])
 
     def core(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if layout.shared_prefix:
-            stem_key, stem_value = layout.shared_prefix.states[module]
-            k, v = torch.cat([stem_key.to(dtype), k]), torch.cat([stem_value.to(dtype), v])
-        return attend(q, k, v, layout)
+        return attend(q, *after_prefix(k, v), layout, sinks=s_aux)
 
-    if slots:
-        output = slots(module, core, query, key, value, scale, sliding_window, softcap)
+    if context.keep_states:
+        end = layout.past + layout.segments[0].length
+        context.keep_states(module, tuple(x[:end] for x in after_prefix(key, value)))
+    if context.cache:
+        output = context.cache.attend(
+            module, core, query, key, value, scale, sliding_window, softcap, s_aux
+        )
     else:
         output = recompute(core, query, key, value) if recompute else core(query, key, value)
-    return output.unsqueeze(0), None
+    return (output if size == value_size else output[..., :value_size]).unsqueeze(0), None
 
 
-def portable_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    layout: Layout,
-    scale: float,
-    window: int | None = None,
-    dropout: float = 0.0,
-    softcap: float | None = None,
-) -> Tensor:
-    """Attends on [tokens, heads, size]. The keys and values of any prefix come first.
-
-    It runs one segment at a time, because one block-diagonal mask would cost the full square.
-    """
-    if query.device.type != "cpu" or softcap is not None:
-        # Only the CPU's kernel takes grouped heads together with a mask or fp32.
-        groups = query.shape[1] // key.shape[1]
-        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-    # One split, not many slices: each slice's gradient would be a tensor of the full length.
-    lengths = [segment.length for segment in layout.segments]
-    queries = query.split(lengths)
-    stem_key, *keys = key.split([layout.past, *lengths])
-    stem_value, *values = value.split([layout.past, *lengths])
-    outputs = []
-    for index, segment in enumerate(layout.segments):
-        q, k, v = queries[index], keys[index], values[index]
-        if segment.ancestors or layout.past:
-            k = torch.cat([stem_key, *(keys[ancestor] for ancestor in segment.ancestors), k])
-            v = torch.cat([stem_value, *(values[ancestor] for ancestor in segment.ancestors), v])
-        outputs.append(_attend(q, k, v, scale, window, dropout, softcap))
-    return torch.cat(outputs)
-
-
-def _attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    scale: float,
-    window: int | None,
-    dropout: float,
-    softcap: float | None,
-) -> Tensor:
-    """Causal attention, where the queries are aligned with the last keys."""
-    length, past = len(query), len(key) - len(query)
-    windowed = window is not None and window < len(key)
-    mask = None
-    if windowed or softcap is not None or past * 4 > length:
-        mask = torch.ones(length, len(key), dtype=torch.bool, device=query.device).tril(past)
-        if window is not None:
-            mask = mask.triu(past - window + 1)
-    elif past:
-        # Padding the queries to a square allows the causal kernel, which skips half the work.
-        query = F.pad(query, (0, 0, 0, 0, past, 0))
-
-    q, k, v = (x.transpose(0, 1).unsqueeze(0) for x in (query, key, value))
-    if mask is not None and softcap is not None:
-        output = F.dropout(softcapped_attention_weights(q, k, mask, scale, softcap), dropout) @ v
-    else:
-        output = F.scaled_dot_product_attention(
-            q, k, v, mask, dropout, mask is None, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+def _refuse_unknown(
+    mask: Tensor | None, is_causal: bool | None, has_capped_sinks: bool, others: dict[str, Any]
+) -> None:
+    """Ignoring any of these would silently compute something else than the model does."""
+    unknown = [name for name in others.keys() - _HARMLESS if others[name] is not None]
+    if mask is not None:
+        unknown.append("a mask of its own")
+    if is_causal is False:
+        unknown.append("is_causal=False")
+    if has_capped_sinks:
+        unknown.append("both sinks and a soft cap")
+    if unknown:
+        raise ScullerError(
+            f"The model's attention takes {', '.join(sorted(unknown))}, which flat batches do not "
+            "support. Set fast_path to false."
         )
-    output = output.squeeze(0).transpose(0, 1)
-    return output if len(output) == length else output[-length:]
-
-
-def softcapped_attention_weights(
-    query: Tensor, key: Tensor, seen: Tensor, scale: float, cap: float
-) -> Tensor:
-    """Attention weights under a soft cap, which no fused kernel has."""
-    scores = (query @ key.mT * (scale / cap)).tanh() * cap
-    return scores.masked_fill(~seen, -torch.inf).softmax(-1, dtype=torch.float32).to(key.dtype)
-
-
-def why_not_varlen(device: torch.device, dtype: torch.dtype, head_size: int) -> str | None:
-    """Compares the variable-length kernel with the portable path. Returns the problem, if any."""
-    if dtype == torch.float32:
-        return "it needs bf16 or fp16"
-    layout = Layout()
-    parent = layout.add(21)
-    for length, ancestors in ((9, parent), (40, parent), (17, ())):
-        layout.add(length, ancestors)
-    generator = torch.Generator().manual_seed(0)
-    query, key, value, slope = (
-        torch.randn(layout.length, heads, head_size, generator=generator).to(device, dtype)
-        for heads in (4, 2, 2, 4)
-    )
-
-    def outcome(attend: Any, window: int | None, as_type: torch.dtype) -> Tensor:
-        inputs = [x.to(as_type).detach().requires_grad_() for x in (query, key, value)]
-        output = attend(*inputs, layout, 0.7 * head_size**-0.5, window)
-        gradients = torch.autograd.grad(output, inputs, slope.to(as_type))
-        return torch.cat([x.detach().float().flatten() for x in (output, *gradients)])
-
-    for window in (None, 12):
-        try:
-            with torch.enable_grad():
-                fast = outcome(varlen_attention, window, dtype)
-                exact = outcome(portable_attention, window, torch.float32)
-        except (RuntimeError, TypeError, ValueError, ImportError) as error:
-            return f"it fails here with {type(error).__name__}: {first_line(error):.120}"
-        if not (fast - exact).norm() < 0.02 * exact.norm():
-            return "its result differs from the portable path's"
-    return None

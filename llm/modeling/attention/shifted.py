@@ -8,20 +8,28 @@ from torch import Tensor
 
 from llm.data.batching.layout import Layout
 
-Attend = Callable[[Tensor, Tensor, Tensor, Layout], Tensor]
+# (query, key, value, layout, sinks=...) to the output.
+Attend = Callable[..., Tensor]
 
 
 def shifted_attention(
-    attend: Attend, group: int, query: Tensor, key: Tensor, value: Tensor, layout: Layout
+    attend: Attend,
+    group: int,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: Layout,
+    sinks: Tensor | None,
 ) -> Tensor:
     """Attends on [tokens, heads, size]. Each segment must be one whole example."""
     if key.shape[1] % 2:  # the two halves of the query heads would share a key head
         copies = query.shape[1] // key.shape[1]
         key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
     halves = [x.split([x.shape[1] // 2, -(-x.shape[1] // 2)], 1) for x in (query, key, value)]
+    sink_halves = [None, None] if sinks is None else sinks.tensor_split([len(sinks) // 2])
     outputs = [
-        attend(q, k, v, _grouped(layout, group, first))
-        for q, k, v, first in zip(*halves, (group, group // 2), strict=True)
+        attend(q, k, v, _grouped(layout, group, first), sinks=own_sinks)
+        for q, k, v, own_sinks, first in zip(*halves, sink_halves, (group, group // 2), strict=True)
         if q.shape[1]
     ]
     return torch.cat(outputs, 1)

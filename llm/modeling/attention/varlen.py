@@ -10,6 +10,8 @@ from torch import Tensor
 
 from llm.data.batching.layout import Layout
 
+MAX_HEAD_SIZE = 256
+
 
 @dataclass(frozen=True)
 class VarlenPlan:
@@ -24,7 +26,13 @@ class VarlenPlan:
 
 
 def varlen_attention(
-    query: Tensor, key: Tensor, value: Tensor, layout: Layout, scale: float, window: int | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: Layout,
+    scale: float,
+    window: int | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Attends on [tokens, heads, size], with the keys and values of any prefix first.
 
@@ -37,13 +45,21 @@ def varlen_attention(
     plan = layout.kernel_cache[query.device]
     if plan.key_indices is not None:
         key, value = key.index_select(0, plan.key_indices), value.index_select(0, plan.key_indices)
+    if sinks is not None:
+        return _FlashWithSinks.apply(query, key, value, sinks, plan, scale, window)
     return flash_attention(query, key, value, plan, scale, window)
 
 
 def flash_attention(
     query: Tensor, key: Tensor, value: Tensor, plan: VarlenPlan, scale: float, window: int | None
 ) -> Tensor:
-    """The operator behind torch's `varlen_attn`.
+    return _flash_forward(query, key, value, plan, scale, window)[0]
+
+
+def _flash_forward(
+    query: Tensor, key: Tensor, value: Tensor, plan: VarlenPlan, scale: float, window: int | None
+) -> tuple[Tensor, ...]:
+    """The operator behind torch's `varlen_attn`. Its first two results are the output and the LSE.
 
     That function adds a layer of Python to each call, and in torch 2.11 it does not take grouped
     heads, which the operator does.
@@ -52,17 +68,59 @@ def flash_attention(
         query.contiguous(),
         key.contiguous(),
         value.contiguous(),
-        plan.cu_seqlens_q,
-        plan.cu_seqlens_k,
-        plan.max_seqlen_q,
-        plan.max_seqlen_k,
-        0.0,  # dropout
-        window is None,  # is_causal, which a window that ends at the query implies
+        *_arguments(plan, window),
         False,  # return_debug_mask
-        scale=scale,
-        window_size_left=-1 if window is None else window - 1,
-        window_size_right=0,
-    )[0]
+        **_options(scale, window),
+    )
+
+
+def _arguments(plan: VarlenPlan, window: int | None) -> tuple[Any, ...]:
+    dropout, is_causal = 0.0, window is None  # a window that ends at the query is causal anyway
+    lengths = (plan.cu_seqlens_q, plan.cu_seqlens_k, plan.max_seqlen_q, plan.max_seqlen_k)
+    return *lengths, dropout, is_causal
+
+
+def _options(scale: float, window: int | None) -> dict[str, Any]:
+    left = -1 if window is None else window - 1
+    return {"scale": scale, "window_size_left": left, "window_size_right": 0}
+
+
+class _FlashWithSinks(torch.autograd.Function):
+    """Flash attention with one more score in each head's softmax.
+
+    A sink only adds to the log-sum-exp (LSE), and scales the output down to match. The backward
+    kernel rebuilds the attention weights from the LSE and the output that it is given. So with the
+    corrected ones it returns the exact gradients, and needs no gradient of the LSE.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor,
+        plan: VarlenPlan,
+        scale: float,
+        window: int | None,
+    ) -> Tensor:
+        query, key, value = query.contiguous(), key.contiguous(), value.contiguous()
+        output, lse, rng_state, unused, _ = _flash_forward(query, key, value, plan, scale, window)
+        total = torch.logaddexp(lse, sinks.float()[:, None])  # [heads, tokens]
+        output = (output * (lse - total).exp().T[..., None]).to(query.dtype).contiguous()
+        ctx.save_for_backward(query, key, value, output, total, sinks, rng_state, unused)
+        ctx.arguments, ctx.options = _arguments(plan, window), _options(scale, window)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, output, total, sinks, *rng = ctx.saved_tensors
+        grads = torch.ops.aten._flash_attention_backward.default(
+            grad.contiguous(), query, key, value, output, total, *ctx.arguments, *rng, **ctx.options
+        )
+        sink_weights = (sinks.float()[:, None] - total).exp()
+        grad_sinks = -(sink_weights * (grad.float() * output).sum(-1).T).sum(1)
+        return *grads, grad_sinks.to(sinks.dtype), None, None, None
 
 
 def _plan(layout: Layout, device: torch.device) -> VarlenPlan:

@@ -1,5 +1,7 @@
 """`Kernel`: the interface of a fused kernel. To add one, subclass it and add it to `KERNELS`."""
 
+import inspect
+import types
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -44,3 +46,22 @@ class Kernel(ABC):
         if not reasons:
             return "the model has no module that this kernel fits"
         return next(filter(None, reasons.values()), None)
+
+
+def globals_used_by(module: nn.Module) -> set[str]:
+    """The global names, and attribute names, in the code of the module's forward function."""
+    code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    return set(code.co_names) if code else set()
+
+
+def forward_with_globals(module: nn.Module, replacements: Mapping[str, Any]) -> Callable[..., Any]:
+    """The module's own forward function, but with other values for some of its globals.
+
+    It gets a copy of its globals, so no other model is affected. Its decorators are left out: they
+    only rename old keywords, or serve modules that accelerate has hooked.
+    """
+    stock = inspect.unwrap(type(module).forward)
+    names = {**stock.__globals__, **replacements}
+    own = types.FunctionType(stock.__code__, names, None, stock.__defaults__, stock.__closure__)
+    own.__kwdefaults__ = stock.__kwdefaults__
+    return types.MethodType(own, module)

@@ -1,14 +1,12 @@
 """RoPE, the rotary embedding, as one autograd node for the queries and the keys together."""
 
 import functools
-import inspect
-import types
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from llm.modeling.fusions.kernel import Forwards, Kernel
+from llm.modeling.fusions.kernel import Forwards, Kernel, forward_with_globals, globals_used_by
 from llm.modeling.ops.portable import TorchOps
 
 _STOCK = "apply_rotary_pos_emb"
@@ -20,16 +18,11 @@ class FusedRope(Kernel):
     switch = "use_fused_rope"
 
     def handles(self, module: Any) -> bool:
-        code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
-        return "rope" in self.spec.fusions and code is not None and _STOCK in code.co_names
+        return "rope" in self.spec.fusions and _STOCK in globals_used_by(module)
 
     def build(self, module: Any) -> Forwards:
-        stock = inspect.unwrap(type(module).forward)  # its wrapper only renames old keywords
-        # The rotation is among the globals of its module. Copying them leaves other models alone.
-        names = stock.__globals__ | {_STOCK: functools.partial(_rotate, self.ops)}
-        own = types.FunctionType(stock.__code__, names, None, stock.__defaults__, stock.__closure__)
-        own.__kwdefaults__ = stock.__kwdefaults__
-        return {module: types.MethodType(own, module)}
+        rotate = functools.partial(_rotate, self.ops)
+        return {module: forward_with_globals(module, {_STOCK: rotate})}
 
 
 def _rotate(

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from llm.errors import InputError
-from llm.families import spec_of
+from llm.families import ModelSpec, spec_of
 from llm.modeling.structure import decoder_layers
 
 # What writes to the residual stream: a norm after the block, else its last linear layer.
@@ -26,9 +26,9 @@ _OBSTACLES = {
 
 def add_blocks(model: Any, count: int) -> list[int]:
     """Spreads the new layers evenly, each after the one that it copies. Returns their numbers."""
-    config, spec = model.config.get_text_config(), spec_of(model.config)
+    config, spec = model.config.get_text_config(), spec_of(model.config) or ModelSpec()
     obstacles = [key for key, fine in _OBSTACLES.items() if getattr(config, key, fine) != fine]
-    if spec is None or obstacles:
+    if not spec.llama_pro or obstacles:
         cause = f"its config has {obstacles[0]}" if obstacles else "its family is not supported"
         raise InputError(
             f"llamapro_num_new_blocks: a layer of this {config.model_type} model cannot start as "

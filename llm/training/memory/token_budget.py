@@ -43,6 +43,8 @@ def default_budget(runner: Runner, args: TrainingArguments, earlier: int | None)
         return 0
     if earlier:
         return earlier
+    if runner.is_recurrent:  # the estimate does not know what a scan keeps for its backward pass
+        return 0
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     free = torch.cuda.mem_get_info(device)[0] + cached
     fitting = tokens_that_fit(ParallelPlan(runner.model, args), runner, free)

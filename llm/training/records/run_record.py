@@ -87,6 +87,7 @@ def _record(trainer: "SFTTrainer", status: str) -> dict[str, Any]:
             "layout": trainer.ranks.parallel_dims.to_dict(),
             **trainer.runner.describe(),
         },
+        "checks": [dataclasses.asdict(check) for check in trainer.runner.checks],
         "fallbacks": trainer.fallbacks,
         "progress": {
             "step": state.global_step,

@@ -5,6 +5,7 @@ from itertools import pairwise
 from types import SimpleNamespace
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from llm.modeling.hub.hub_kernels import refusing_downloads
 
@@ -83,6 +84,8 @@ def _add_operations(capability):
         "_fused_rms_norm": _norm_forward,
         "_fused_rms_norm_backward": _norm_backward,
         "_softmax": softmax,
+        "convolution": _through_host(torch.ops.aten.convolution),
+        "convolution_backward": _through_host(torch.ops.aten.convolution_backward),
         "mm.dtype": multiply,
         "histc": lambda x, *args: x.cpu().float().histc(*args).to(x),  # CUDA's takes integers
     }
@@ -96,6 +99,17 @@ def _add_operations(capability):
 
 def _on_host(*tensors):
     return (tensor.detach().cpu().float() for tensor in tensors)
+
+
+def _through_host(operation):
+    """For an operation that torch would hand to cuDNN."""
+
+    def run(*args):
+        (kind,) = {(x.device, x.dtype) for x in tree_leaves(args) if isinstance(x, torch.Tensor)}
+        results = operation(*tree_map_only(torch.Tensor, lambda x: x.cpu().float(), args))
+        return tree_map_only(torch.Tensor, lambda x: x.to(*kind), results)
+
+    return run
 
 
 def _norm_forward(x, shape, gain, epsilon):
@@ -112,15 +126,15 @@ def _norm_backward(grad, x, shape, inverse, gain, wanted):
     return grad_x.to(x), (grad * unit).flatten(0, -2).sum(0).to(x)
 
 
-def _weights(query, key, cu_q, cu_k, scale, window):
-    """Each sequence's queries, its keys, and their weights as [heads, queries, keys]."""
+def _scores(query, key, cu_q, cu_k, scale, window):
+    """Each sequence's queries, its keys, and their masked scores as [heads, queries, keys]."""
     for (a, b), (c, d) in zip(pairwise(cu_q.tolist()), pairwise(cu_k.tolist()), strict=True):
         past = (d - c) - (b - a)  # flash attention aligns the causal mask to the last key
         seen = torch.ones(b - a, d - c, dtype=torch.bool).tril(past)
         if window is not None and window >= 0:
             seen = seen.triu(past - window)
         scores = torch.einsum("qhd,khd->hqk", query[a:b], key[c:d]) * scale
-        yield slice(a, b), slice(c, d), scores.masked_fill(~seen, -torch.inf).softmax(-1)
+        yield slice(a, b), slice(c, d), scores.masked_fill(~seen, -torch.inf)
 
 
 def _flash_forward(query, key, value, cu_q, cu_k, max_q, max_k, dropout, causal, _, **options):
@@ -133,21 +147,23 @@ def _flash_forward(query, key, value, cu_q, cu_k, max_q, max_k, dropout, causal,
     assert max_q >= cu_q.diff().max() and max_k >= cu_k.diff().max()
     q, k, v = _on_host(query, key, value)
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    parts = _weights(q, k, cu_q, cu_k, options["scale"], options.get("window_size_left"))
-    output = torch.cat([torch.einsum("hqk,khd->qhd", w, v[keys]) for _, keys, w in parts])
-    sums = query.new_zeros(query.shape[1], len(query), dtype=torch.float32)
+    parts = list(_scores(q, k, cu_q, cu_k, options["scale"], options.get("window_size_left")))
+    output = torch.cat([torch.einsum("hqk,khd->qhd", s.softmax(-1), v[at]) for _, at, s in parts])
+    sums = torch.cat([scores.logsumexp(-1) for *_, scores in parts], 1).to(query.device)
     return output.to(query), sums, *(query.new_empty(0) for _ in range(3))
 
 
 def _flash_backward(grad, query, key, value, output, sums, cu_q, cu_k, *_, scale, **options):
-    assert grad.dtype == query.dtype
-    grad, q, k, v = _on_host(grad, query, key, value)
+    """Like the real kernel, it trusts the output and the log-sum-exp that it is given."""
+    assert grad.dtype == query.dtype == output.dtype and sums.dtype == torch.float32
+    grad, q, k, v, output, sums = _on_host(grad, query, key, value, output, sums)
     groups = q.shape[1] // k.shape[1]
     k, v = k.repeat_interleave(groups, 1), v.repeat_interleave(groups, 1)
     grad_q, grad_k, grad_v = map(torch.zeros_like, (q, k, v))
-    for rows, keys, w in _weights(q, k, cu_q, cu_k, scale, options.get("window_size_left")):
+    for rows, keys, scores in _scores(q, k, cu_q, cu_k, scale, options.get("window_size_left")):
+        w = (scores - sums[:, rows, None]).exp()
         grad_w = torch.einsum("qhd,khd->hqk", grad[rows], v[keys])
-        grad_scores = w * (grad_w - (grad_w * w).sum(-1, keepdim=True)) * scale
+        grad_scores = w * (grad_w - (grad[rows] * output[rows]).sum(-1).T[..., None]) * scale
         grad_q[rows] = torch.einsum("hqk,khd->qhd", grad_scores, k[keys])
         grad_k[keys] = torch.einsum("hqk,qhd->khd", grad_scores, q[rows])
         grad_v[keys] = torch.einsum("hqk,qhd->khd", w, grad[rows])
