@@ -38,7 +38,8 @@ def save_sharded_weights(parallel: Any, folder: Path, dtype: torch.dtype | None)
                 yield from in_file_layout(whole, {name: tensor}) if dtype else [(name, tensor)]
         if ranks.rank == 0:
             kept, buffers = whole.state_dict(), parallel.runner.model.named_buffers()
-            yield from ((name, buffer.cpu()) for name, buffer in buffers if name in kept)
+            saved = {name: buffer.cpu() for name, buffer in buffers if name in kept}
+            yield from in_file_layout(whole, saved) if dtype else saved.items()
 
     size = sum(w.numel() * (dtype or w.dtype).itemsize for w in whole.parameters())
     written = write_unnamed(tensors(), folder, min(size // ranks.size, SHARD_SIZE), ranks.rank)
