@@ -46,6 +46,7 @@ setup(
             "samples/*/*.md",
             "samples/*/*.json",
             "samples/*/*.txt",
+            "samples/*/*.xlsx",
         ]
     },
     include_package_data=False,
@@ -57,6 +58,9 @@ setup(
         "datasets>=4",
         "numpy>=1.26",
         "openpyxl>=3.1",
+        "jsonschema>=4.18",
+        "llguidance>=1.9,<2",
+        "scikit-learn>=1.4",
         # The packages above already bring these; they are listed because we import them.
         "filelock",
         "huggingface_hub",
@@ -64,7 +68,9 @@ setup(
         "psutil",
         "pyarrow",
         "pyyaml",
+        "referencing",
         "safetensors",
+        "scipy",
         "tokenizers",
         "tqdm",
     ],

@@ -36,7 +36,7 @@ def evaluate(
         loader = InferenceLoader(model_args)
         benchmarks = BenchmarkSuite(task_args, loader.tokenizer)
         warn_unused(
-            [*loader.unused(task_args.apply_chat_template), *task_args.unused(), *args.unused()]
+            [*loader.unused(task_args.uses_chat_template), *task_args.unused(), *args.unused()]
         )
         with explaining_memory_errors(OUT_OF_MEMORY_ADVICE), ExitStack() as stack:
             engine = Engine.of(loader.load(), model_args.batch_size, model_args.fast_path)

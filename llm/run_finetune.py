@@ -37,7 +37,7 @@ def finetune(
         return
     output = RunOutput("finetune", model_args, data_args, args)
     with claimed_for_command(output, args, resumes=args.do_train):
-        tokenizer, splits = preflight(model_args, data_args, args, output)
+        tokenizer, splits = preflight(model_args, data_args, args, output, gen_args)
         with explaining_memory_errors():
             trainer = SFTTrainer(
                 load_model(model_args, args),

@@ -24,12 +24,17 @@ def generate(model_args: InferenceArgument, args: PromptArgument, gen: GenerateA
     from llm.data.schemas.saved_columns import load_saved_columns
     from llm.inference import Predictor, terminal
     from llm.inference.engine import OUT_OF_MEMORY_ADVICE
+    from llm.inference.json_schema import schema_grammar
     from llm.inference.loading import InferenceLoader
     from llm.inference.output import RepliesFile
-    from llm.inference.prompt_file import PromptFile, reply_line
+    from llm.inference.prompt_file import PromptFile
+    from llm.inference.reply_rows import reply_rows
     from llm.modeling.devices import explaining_memory_errors
+    from llm.outputs.row_files import json_lines
 
     set_progress_bars(hidden=model_args.disable_tqdm)
+    if gen.json_schema is not None:
+        schema_grammar(gen.json_schema)  # refuses a schema before the model loads
     output = RepliesFile(model_args, args, gen) if args.output_file else None
     with (
         output.claimed() if output else nullcontext(),
@@ -56,7 +61,10 @@ def generate(model_args: InferenceArgument, args: PromptArgument, gen: GenerateA
             fast_path=model_args.fast_path,
             long_rows=args.long_rows,
         )
-        prompts, lines = file.prompts(predictor.prompt_builder) if file else [], []
+        prompts = predictor.repeated(file.prompts(predictor.prompt_builder)) if file else []
+        rows = []
+        # Plain text has no place for these, so they are printed as JSON Lines.
+        has_details = gen.logprobs or gen.num_return_sequences > 1
         if output:
             output.open_journal(predictor, prompts)
         if file:
@@ -65,19 +73,20 @@ def generate(model_args: InferenceArgument, args: PromptArgument, gen: GenerateA
                     replies = output.answer(predictor, prompts, bar.update)
                 else:
                     replies = predictor.complete(prompts, lambda *_: bar.update())
-            lines = list(file.lines(replies))
+            rows = list(file.rows(replies, gen.num_return_sequences))
+        elif args.prompt and has_details:
+            rows = reply_rows({"prompt": args.prompt}, predictor.generate([args.prompt]))
         elif args.prompt:
-            lines = [
-                reply_line({"prompt": args.prompt}, terminal.stream_reply(predictor, args.prompt))
-            ]
+            reply = terminal.stream_reply(predictor, args.prompt)
+            rows = reply_rows({"prompt": args.prompt}, [reply])
         else:
             terminal.chat(predictor)
 
         if output:
-            output.write(lines)
-        elif file:
-            sys.stdout.writelines(lines)
-    if (usage := predictor.engine.usage).seconds:
+            output.write(rows)
+        elif file or has_details:
+            sys.stdout.write(json_lines(rows))
+    if (usage := predictor.engine.usage).generated_tokens:
         logger.info(
             f"{usage.generated_tokens:,} tokens in {usage.seconds:.1f} s: "
             f"{usage.generated_tokens / usage.seconds:,.1f} tokens/s."

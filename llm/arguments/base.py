@@ -37,6 +37,7 @@ class FieldRules:
     secret: bool = False
     verbatim: bool = False
     check: Callable[[Any], object] | None = None
+    parse: Callable[[Any], Any] | None = None
     # Whether `same_as` copied it from another class.
     is_copy: bool = False
 
@@ -53,6 +54,7 @@ def option(
     secret: bool = False,
     verbatim: bool = False,
     check: Callable[[Any], object] | None = None,
+    parse: Callable[[Any], Any] | None = None,
     **bounds: float,
 ) -> Any:
     """Declares a field, with its default, its text for `--help`, and the values that it takes.
@@ -60,10 +62,11 @@ def option(
     `bounds` may be at_least, above, at_most and below. For a list they apply to each item.
     A `secret` value is never shown. The text of a `verbatim` list is never split at commas.
     `check` is any further rule for a value. It raises a LimitError that states the rule.
+    `parse` reads a value in place of the conversion to the field's type, and may raise the same.
     """
     metadata = {"help": help, "choices": choices} if choices else {"help": help}
     field = dataclasses.field(default=default, metadata=metadata, repr=not secret)
-    _RULES[field] = FieldRules(bounds, secret, verbatim, check)
+    _RULES[field] = FieldRules(bounds, secret, verbatim, check, parse)
     return field
 
 
@@ -203,7 +206,8 @@ def validate_value(field: Field[Any], value: Any) -> Any:
         value = [value]
     try:
         limits.check_depth(value)
-        value = values.convert(value, field.type)
+        parse = rules_of(field).parse
+        value = parse(value) if parse else values.convert(value, field.type)
         for item in value if isinstance(value, list) else [value]:
             _check_item(field, item)
     except ValueError as error:

@@ -8,12 +8,24 @@ from dataclasses import dataclass, fields
 from llm.arguments import limits
 from llm.arguments.base import UnusedReasons, option
 from llm.arguments.launch import LaunchArgument
+from llm.arguments.metrics import (
+    METRIC_SCORES,
+    METRICS_HELP,
+    metric_faults,
+    read_metrics,
+    score_names,
+)
 from llm.arguments.optimizers import MATRIX_OPTIMIZERS, OPTIMIZERS, optimizer_faults
-from llm.arguments.parallel_dims import ParallelDims, parallel_faults, unused_parallel_keys
+from llm.arguments.parallel_dims import (
+    GENERATION_NEEDS_WHOLE_MODEL,
+    ParallelDims,
+    parallel_faults,
+    unused_parallel_keys,
+)
 from llm.arguments.parsing import values
 from llm.arguments.parsing.values import JsonObject
 from llm.arguments.stages import STAGES
-from llm.arguments.tasks import TASK_SCORES, TaskArgument
+from llm.arguments.tasks import TaskArgument
 
 _STRATEGIES = ("no", "steps", "epoch")
 TEXT_METRICS = ("rouge1", "rouge2", "rougel", "bleu4")
@@ -33,10 +45,15 @@ GALORE_FIELDS = (
     *("galore_rank", "galore_target", "galore_with_embedding"),
     *("galore_update_interval", "galore_scale"),
 )
-_NEED_EVALUATION = ("eval_steps", "eval_on_start", "load_best_model_at_end")
+_NEED_EVALUATION = (
+    "eval_steps",
+    "eval_on_start",
+    "load_best_model_at_end",
+    "early_stopping_patience",
+)
 _USED_IN_EVALUATION = (
     *("output_dir", "do_train", "do_eval", "do_predict", "seed", "per_device_eval_batch_size"),
-    "stage",
+    *("stage", "metrics"),
     *("device", "bf16", "fp16", "pure_bf16", "fp16_opt_level", "fast_path"),
     *("dry_run", "disable_tqdm", "report_to", "logging_dir", "run_name", "run_group"),
     *("eval_tasks", "nproc_per_node", "hostfile", "master_port", "world_size", "sharding"),
@@ -249,12 +266,27 @@ class TrainingArguments(LaunchArgument):
         check=values.check_count_or_fraction,
     )
     eval_on_start: bool = option(False, "Also evaluate before the first step.")
+    eval_base_model: bool = option(
+        True,
+        "Score the model on at most 500 dev rows before the first step, and report the scores "
+        "before and after tuning.",
+    )
+    metrics: list[str] | None = option(None, METRICS_HELP, parse=read_metrics)
+    early_stopping_patience: int | None = option(
+        None,
+        "Stop after this many evaluations in a row without a better `metric_for_best_model`. It "
+        "implies `load_best_model_at_end`.",
+        at_least=1,
+    )
+    early_stopping_threshold: float = option(
+        0.0, "For early stopping, a score is better only if it improves by more.", at_least=0
+    )
     load_best_model_at_end: bool = option(
         False, "Save the weights with the best evaluation score as the final model."
     )
     metric_for_best_model: str | None = option(
         None,
-        "The metric that picks the best model, such as `accuracy`, `rougel` or `mmlu_acc`. If "
+        "The metric that picks the best model, such as `macro_f1`, `rougel` or `mmlu_acc`. If "
         "unset, `loss`.",
     )
     greater_is_better: bool | None = option(
@@ -414,8 +446,16 @@ class TrainingArguments(LaunchArgument):
         if self.max_steps == 0:
             yield "max_steps = 0: must be positive, or -1 to train for num_train_epochs."
         eval_is_off = self.is_set("do_eval") and not self.do_eval
-        if self.load_best_model_at_end and not self.evaluates_in_training and not eval_is_off:
-            yield "load_best_model_at_end needs scores: set evaluation_strategy to steps or epoch."
+        for name in ("load_best_model_at_end", "early_stopping_patience"):
+            if getattr(self, name) and not self.evaluates_in_training and not eval_is_off:
+                yield f"{name} needs scores: set evaluation_strategy to steps or epoch."
+        if self.early_stopping_patience and not self.is_set("load_best_model_at_end"):
+            self.load_best_model_at_end = self.evaluates_in_training
+        yield from metric_faults(self.metrics)
+        if self.metrics and self.stage != "sft":
+            yield "metrics needs stage sft. To score the result of this run, use `sculler eval`."
+        if self.metrics and self.parallel_dims.splits_model:
+            yield self.parallel_dims.refusal("metrics", GENERATION_NEEDS_WHOLE_MODEL)
         yield from optimizer_faults(self)
         if self.plot_loss and importlib.util.find_spec("matplotlib") is None:
             yield (
@@ -433,14 +473,18 @@ class TrainingArguments(LaunchArgument):
     def _score_faults(self, eval_is_off: bool) -> Iterator[str]:
         tasks = self.tasks
         scores = ["loss", *STAGES[self.stage].metrics, *TEXT_METRICS]
+        scores += score_names(self.metrics or ())
         if tasks and self.eval_tasks_strategy == "evaluation":
-            scores += [f"{task}_{name}" for task in tasks.task or () for name in TASK_SCORES[task]]
+            scores += tasks.score_names
             if not (self.evaluates_in_training or eval_is_off):
                 yield "eval_tasks_strategy = 'evaluation' needs evaluation_strategy. Set it."
-        if self.best_metric not in scores:
+        # Only running a user's function shows which scores it gives.
+        has_function = not METRIC_SCORES.keys() >= set(self.metrics or ())
+        if self.best_metric not in scores and not has_function:
             yield (
                 f"metric_for_best_model = {self.metric_for_best_model!r}: must be one of "
-                f"{', '.join(scores)}. A benchmark's score needs eval_tasks_strategy: evaluation."
+                f"{', '.join(scores)}. A task score needs its metric in metrics, and a "
+                "benchmark's score needs eval_tasks_strategy: evaluation."
             )
 
     def micro_batch_faults(self, key: str, length: int) -> Iterator[str]:
@@ -550,6 +594,9 @@ class TrainingArguments(LaunchArgument):
         ranking = ("metric_for_best_model", "greater_is_better")
         reasons.unless(self.evaluates_in_training, "nothing is evaluated while training", *ranking)
         reasons.unless(self.do_eval, "do_eval is off", *_NEED_EVALUATION, "eval_tasks_strategy")
+        reasons.unless(self.do_eval or self.do_predict, "do_eval and do_predict are off", "metrics")
+        patience = self.early_stopping_patience
+        reasons.unless(patience, "early_stopping_patience is not set", "early_stopping_threshold")
         reasons.unless(self.eval_tasks, "eval_tasks is not set", "eval_tasks_strategy")
         if tasks := self.tasks:
             yield from ((f"{name} in eval_tasks", reason) for name, reason in tasks.unused())

@@ -8,9 +8,11 @@ from tqdm import tqdm
 
 from llm.arguments import GenerateArgument
 from llm.data.chat.encoder import Tokens
+from llm.data.chat.prompts import Prompt
 from llm.inference.decoding import Request, Sampler
 from llm.inference.engine import Engine, NotFiniteError, Usage
 from llm.inference.generation import OnDone, generate
+from llm.inference.responder import Responder
 from llm.inference.scoring import ScoringRequest, score_continuations
 from llm.outputs.journal import Journal
 from llm.parallel.ranks import Ranks
@@ -35,7 +37,7 @@ class InferenceRunner:
     _bar: Any = field(default=None, init=False)
 
     def progress(self, title: str, total: int) -> Any:
-        """A progress bar, as a context manager. `score` and `generate` must run inside one."""
+        """A progress bar, as a context manager. The methods below must run inside one."""
         is_off = self.quiet or bool(self.ranks and self.ranks.rank)
         self._bar = tqdm(desc=title, total=total, leave=False, disable=is_off)
         return self._bar
@@ -59,6 +61,24 @@ class InferenceRunner:
             generate(engine, sampler, ours, lambda n, r: on_done(n, [r.text, r.finish_reason]))
 
         return self._run(prompts, compute)
+
+    def respond(
+        self, prompts: Sequence[Prompt], limits: Sequence[int], args: GenerateArgument
+    ) -> list[dict[str, Any]]:
+        """Replies as the generate command does. `limits` has each prompt's max_new_tokens.
+
+        Returns each reply's `text`, `finish_reason` and `label_probabilities`.
+        """
+
+        def compute(numbers: list[int], on_done: OnDone) -> None:
+            responder = Responder(self.engine, self.tokenizer, args)
+            requests = [responder.request(n, prompts[n], limits[n]) for n in numbers]
+            keys = ("text", "finish_reason", "label_probabilities")
+            responder.respond(requests, lambda n, r: on_done(n, {k: getattr(r, k) for k in keys}))
+
+        settings = digest(repr(args))
+        requests = [(p.tokens, limit, settings) for p, limit in zip(prompts, limits, strict=True)]
+        return self._run(requests, compute)
 
     def usage(self) -> dict[str, float]:
         """The tokens of all ranks together, over the time that the slowest one took."""
@@ -97,7 +117,7 @@ class InferenceRunner:
         return [results[number] for number in range(len(requests))]
 
 
-def _journal_key(request: ScoringRequest | tuple[Tokens, int]) -> str:
+def _journal_key(request: ScoringRequest | tuple[Any, ...]) -> str:
     """Stored journals hold these hashes, so the hashed text must never change."""
     if isinstance(request, ScoringRequest):
         return digest(f"Choices(prompt={request.prompt}, continuations={request.continuations})")

@@ -1,64 +1,68 @@
-"""Generates each example's last reply, and compares it with the data's own."""
+"""Generates the last reply of each example in a dev or test split, and scores it."""
 
-import json
-from collections.abc import Callable
-
-import numpy as np
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from llm.arguments import GenerateArgument
-from llm.data import Examples, text_windows
-from llm.data.chat.encoder import Tokens
-from llm.data.chat.templates import ChatTemplate
-from llm.errors import InputError
+from llm.arguments.generate import DETAIL_FIELDS
+from llm.data import Examples
 from llm.evaluation.inference_runner import InferenceRunner
+from llm.evaluation.metrics.scorer import Scorer
 from llm.evaluation.rouge_bleu import rouge_and_bleu
-from llm.inference.decoding import decode
+from llm.evaluation.task_rows import check_has_prompts, rows_of_examples
+from llm.evaluation.task_scores import TaskResult, default_max_new_tokens, score_rows
+from llm.inference.json_schema import schema_grammar
+from llm.outputs.row_files import json_lines
 
 GENERATED_FILE = "generated_output.json"
 
 
-def score_replies(
-    inference: InferenceRunner,
-    examples: Examples,
-    sampling: GenerateArgument,
-    note: Callable[[str], None],
-) -> tuple[dict[str, float], str]:
-    """ROUGE and BLEU, and the lines of `generated_output.json`."""
-    pairs = prompts_and_references(examples)
-    if skipped := len(examples) - len(pairs):
-        note(f"{skipped:,} examples have no prompt, so ROUGE and BLEU leave them out.")
-    max_new_tokens, positions = sampling.max_new_tokens, inference.engine.positions
-    size, is_limit = examples.args.max_length, examples.args.is_set("max_length")
-    limits = [
-        max_new_tokens or (size - len(prompt) if is_limit else max(size, len(reply)))
-        for prompt, reply in pairs
-    ]
-    requests = [
-        (prompt, max(min(limit, positions - len(prompt)), 1))
-        for (prompt, _), limit in zip(pairs, limits, strict=True)
-    ]
-    with inference.progress("generating", len(requests)):
-        outputs = [text for text, _ in inference.generate(requests, sampling)]
-    references = [decode(inference.tokenizer, reply) for _, reply in pairs]
-    # Text that the template starts every reply with, such as empty reasoning, would raise scores.
-    tokenizer = inference.tokenizer
-    frame = ChatTemplate(tokenizer).reply_frame().before if tokenizer.chat_template else ""
-    texts = [
-        (output.removeprefix(frame), reference.removeprefix(frame))
-        for output, reference in zip(outputs, references, strict=True)
-    ]
-    lines = (json.dumps({"output": a, "tgt": b}, ensure_ascii=False) + "\n" for a, b in texts)
-    return rouge_and_bleu(texts), "".join(lines)
+class ReplyEvaluation:
+    """One split, with its metrics. Building it checks the split's rows, and needs no model."""
+
+    def __init__(
+        self,
+        examples: Examples,
+        tokenizer: Any,
+        sampling: GenerateArgument,
+        metrics: Sequence[str] | None = None,
+    ) -> None:
+        self.examples, self.sampling = examples, sampling.without(*DETAIL_FIELDS)
+        self.scorer = Scorer(metrics or (), sampling.labels, sampling.json_schema)
+        if sampling.json_schema is not None:
+            schema_grammar(sampling.json_schema)
+        check_has_prompts(examples)
+        self.rows = rows_of_examples(examples, tokenizer)
+        if metrics:
+            self.scorer.check_references(self.rows)
+
+    def run(self, inference: InferenceRunner, note: Callable[[str], None]) -> TaskResult:
+        """With `eval_with_do_generation`, the scores include ROUGE and BLEU."""
+        if skipped := len(self.examples) - len(self.rows):
+            note(f"{skipped:,} examples have no prompt, so no reply is generated for them.")
+        result = score_rows(inference, self.rows, self._limits(), self.sampling, self.scorer)
+        if self.examples.args.eval_with_do_generation:
+            texts = [(each["prediction"], each["reference"]) for each in result.predictions]
+            result.summary["scores"] |= rouge_and_bleu(texts)
+        if self.scorer.metrics and result.warning:
+            note(result.warning)
+        return result
+
+    def _limits(self) -> list[int]:
+        args, limit = self.examples.args, self.sampling.max_new_tokens
+        if limit or not args.eval_with_do_generation:
+            return [limit or default_max_new_tokens(self.rows)] * len(self.rows)
+        if args.is_set("max_length"):
+            return [args.max_length - len(row.prompt.tokens) for row in self.rows]
+        return [max(args.max_length, row.reference_length) for row in self.rows]
 
 
-def prompts_and_references(examples: Examples) -> list[tuple[Tokens, Tokens]]:
-    """Splits each example before its last run of supervised tokens. Skips plain text."""
-    found, has_text = [], bool({"text", text_windows.SHAPE} & examples.account.shapes.keys())
-    for example in map(examples.example, range(len(examples))):
-        edges = np.flatnonzero(np.diff(example.supervised, append=False)) + 1
-        start, end = edges[-2:]
-        if start > 1 or not has_text:
-            found.append((example.tokens[:start].tolist(), example.tokens[start:end].tolist()))
-    if not found:
-        raise InputError("eval_with_do_generation needs prompts with replies, not plain text.")
-    return found
+def generated_lines(result: TaskResult) -> str:
+    """The content of `generated_output.json`. PaddleNLP's two keys come first."""
+    return json_lines(
+        [
+            {"output": each["prediction"], "tgt": each["reference"]}
+            | {key: each[key] for key in ("prompt", "id", "source", "line", "finish_reason")}
+            for each in result.predictions
+        ]
+    )

@@ -6,9 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from llm.arguments.metrics import CUSTOM_TASK
 from llm.arguments.tasks import TASK_SCORES
 from llm.display import format_table, printable
+from llm.reporting.predictions import EVAL_FILE
 from llm.reporting.record import to_json
+from llm.reporting.task_tables import markdown_tables, score_tables
 
 
 @dataclass
@@ -32,16 +35,22 @@ class Report:
         }
 
     def __str__(self) -> str:
-        parts = (
-            _perplexity_lines(p) if n == "ppl" else _question_lines(n, p)
-            for n, p in self.tasks.items()
-        )
-        return "\n\n".join("\n".join(lines) for lines in parts)
+        return "\n\n".join("\n".join(_lines(*task)) for task in self.tasks.items())
 
     def write(self, folder: Path) -> None:
         (folder / "report.txt").write_text(f"{self}\n", "utf-8")
-        with (folder / "predictions.jsonl").open("w", encoding="utf-8") as file:
+        with (folder / EVAL_FILE).open("w", encoding="utf-8") as file:
             file.writelines(to_json(each, indent=None) for each in self.predictions)
+
+
+def _lines(task: str, summary: dict[str, Any]) -> Iterator[str]:
+    if task == CUSTOM_TASK:
+        yield printable(f"{task}: {summary['source']}") + "\n"
+        yield markdown_tables(score_tables(summary))
+    elif task == "ppl":
+        yield from _perplexity_lines(summary)
+    else:
+        yield from _question_lines(task, summary)
 
 
 def _title(task: str, summary: dict[str, Any]) -> str:

@@ -26,7 +26,7 @@ from llm.data.examples import Example
 from llm.data.splits import read_splits
 from llm.errors import Faults, InputError, ScullerError, first_line
 from llm.evaluation.benchmarks.suite import BenchmarkSuite
-from llm.evaluation.replies import prompts_and_references
+from llm.evaluation.task_rows import check_has_prompts
 from llm.export import calibration_data, scores, summary
 from llm.export.plan import ExportPlan
 from llm.export.record import ExportRecord
@@ -253,7 +253,7 @@ class QuantJob:
         check_examples_fit(self.source.plan.model, self.splits)
         if self.run.data.eval_with_do_generation:
             for split in self.splits.keys() - {"train"}:
-                prompts_and_references(self.splits[split])  # raises if a row has no reference
+                check_has_prompts(self.splits[split])
 
     def _check_training(self, faults: Faults) -> None:
         if self.source.scheme:

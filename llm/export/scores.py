@@ -14,7 +14,7 @@ from llm.arguments.commands.finetune import FinetuneConfig
 from llm.data.examples import Example
 from llm.evaluation.benchmarks.suite import BenchmarkSuite
 from llm.evaluation.inference_runner import InferenceRunner
-from llm.evaluation.replies import GENERATED_FILE, score_replies
+from llm.evaluation.replies import GENERATED_FILE, ReplyEvaluation, generated_lines
 from llm.evaluation.report import Report
 from llm.inference.engine import Engine
 from llm.inference.loading import InferenceLoader
@@ -97,10 +97,11 @@ def whole_model_scores(
     answers = InferenceRunner(engine, loader.tokenizer, quiet=args.disable_tqdm)
     results: dict[str, float] = {}
     for split in [s for s in METRIC_PREFIXES if s in splits and run.data.eval_with_do_generation]:
-        scores, lines = score_replies(answers, splits[split], run.sampling, note)
+        result = ReplyEvaluation(splits[split], loader.tokenizer, run.sampling).run(answers, note)
+        scores = result.summary["scores"]
         results |= {f"{METRIC_PREFIXES[split]}_{name}": value for name, value in scores.items()}
         if run.data.save_generation_output:
-            (staged / GENERATED_FILE).write_text(lines, "utf-8")
+            (staged / GENERATED_FILE).write_text(generated_lines(result), "utf-8")
     if report := benchmarks.run(answers) if benchmarks else None:
         report.write(staged)
         results |= {f"eval_{name}": value for name, value in report.results.items()}

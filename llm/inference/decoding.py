@@ -12,6 +12,7 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 from llm.arguments import GenerateArgument
 from llm.data.chat.templates import stop_tokens
 from llm.inference.engine import NotFiniteError, TokenIds
+from llm.inference.json_schema import SchemaConstraint
 from llm.modeling.structure import eos_token_ids
 
 
@@ -24,6 +25,11 @@ class Reply:
     finish_reason: str
     prompt_tokens: int
     prompt_truncated: bool = False
+    # With `labels`: each label's probability. They add up to 1.
+    label_probabilities: dict[str, float] | None = None
+    # With `logprobs`: for each of `tokens`, its `token` as text, its `logprob` and any
+    # `top_logprobs`. They are the model's own, before any temperature, penalty or schema.
+    logprobs: list[dict[str, Any]] | None = None
 
 
 @dataclass(eq=False)
@@ -40,6 +46,9 @@ class Request:
     rng: np.random.Generator | None = None
     # [vocabulary]: which tokens are in the prompt or the reply, for the repetition penalty.
     seen_tokens: Tensor | None = None
+    logprobs: list[dict[str, Any]] = field(default_factory=list)
+    # Where the reply is in the JSON schema.
+    matcher: Any = None
 
 
 class Sampler:
@@ -50,11 +59,11 @@ class Sampler:
         model: Any,
         tokenizer: Any,
         args: GenerateArgument,
-        on_text: Callable[[str], None] | None = None,
         keep_special_tokens: bool = False,
     ) -> None:
         self.keep_special_tokens = keep_special_tokens
-        self.tokenizer, self.args, self.on_text = tokenizer, args, on_text
+        self.tokenizer, self.args = tokenizer, args
+        self.on_text: Callable[[str], None] | None = None
         config = model.generation_config
         self.penalty = args.repetition_penalty or config.repetition_penalty or 1.0
         self.stop_strings = args.stop_strings or []
@@ -66,6 +75,10 @@ class Sampler:
             if token.special and token.content in self.stop_strings
         ]
         self.end_tokens = {*stop_tokens(tokenizer), *eos_token_ids(config), *named}
+        self.constraint = None
+        if args.json_schema is not None:
+            size = model.config.get_text_config().vocab_size
+            self.constraint = SchemaConstraint(args.json_schema, tokenizer, self.end_tokens, size)
         self.warpers = []
         if not args.is_greedy:
             self.warpers.append(TemperatureLogitsWarper(float(args.temperature)))
@@ -77,10 +90,15 @@ class Sampler:
 
         `logits` is [requests, vocabulary].
         """
-        for request, token in zip(requests, self._choose(requests, logits.float()), strict=True):
-            if token < 0:
-                raise NotFiniteError
+        tokens = self._choose(requests, logits.float())
+        if min(tokens) < 0:
+            raise NotFiniteError
+        if self.args.logprobs:
+            self._record_logprobs(requests, tokens, logits.float())
+        for request, token in zip(requests, tokens, strict=True):
             request.tokens.append(token)
+            if request.matcher:
+                request.matcher.consume_token(token)
             is_full = len(request.tokens) == request.max_new_tokens
             reason = "end" if token in self.end_tokens else "length" if is_full else None
             if reason or self.stop_strings or self.on_text:
@@ -92,6 +110,10 @@ class Sampler:
             seen_tokens = torch.stack([self._seen_tokens(request, logits) for request in requests])
             penalised = torch.where(logits < 0, logits * self.penalty, logits / self.penalty)
             logits = torch.where(seen_tokens, penalised, logits)
+        if self.constraint:
+            for request in requests:
+                request.matcher = request.matcher or self.constraint.new_matcher()
+            logits = self.constraint.mask([request.matcher for request in requests], logits)
         best, tokens = logits.max(-1)
         if self.warpers:
             logits = logits - best[:, None]  # or a tiny temperature would make them infinite
@@ -104,6 +126,20 @@ class Sampler:
             draws = torch.tensor([[self._uniform(request)] for request in requests]).to(cumulative)
             tokens = torch.searchsorted(cumulative, draws * cumulative[:, -1:]).flatten()
         return torch.where(best.isfinite(), tokens, -1).tolist()
+
+    def _record_logprobs(
+        self, requests: Sequence[Request], tokens: list[int], logits: Tensor
+    ) -> None:
+        def entry(token: int, logprob: float) -> dict[str, Any]:
+            return {"token": decode(self.tokenizer, [token], special=True), "logprob": logprob}
+
+        logprobs = logits.log_softmax(-1)
+        chosen = logprobs[range(len(tokens)), tokens].tolist()
+        top_values, top_tokens = (each.tolist() for each in logprobs.topk(self.args.top_logprobs))
+        for row, request in enumerate(requests):
+            request.logprobs.append(entry(tokens[row], chosen[row]))
+            if top := list(map(entry, top_tokens[row], top_values[row])):
+                request.logprobs[-1]["top_logprobs"] = top
 
     def _uniform(self, request: Request) -> float:
         request.rng = request.rng or np.random.default_rng([self.args.seed, request.number])
@@ -125,15 +161,13 @@ class Sampler:
         if stop_strings := [text.index(stop) for stop in self.stop_strings if stop in text]:
             text, reason = text[: min(stop_strings)], "stop"
         if reason:
-            request.reply, request.seen_tokens = (
-                Reply(text, request.tokens, reason, len(request.prompt)),
-                None,
+            logprobs = request.logprobs if self.args.logprobs else None
+            request.reply = Reply(
+                text, request.tokens, reason, len(request.prompt), logprobs=logprobs
             )
-        if (
-            self.on_text
-            and len(safe := text if reason else self._safe_to_stream(text))
-            > request.streamed_characters
-        ):
+            request.seen_tokens = request.matcher = None  # frees their memory
+        safe = text if reason else self._safe_to_stream(text)
+        if self.on_text and len(safe) > request.streamed_characters:
             self.on_text(safe[request.streamed_characters :])
             request.streamed_characters = len(safe)
 

@@ -8,16 +8,22 @@ from pathlib import Path
 
 from llm.arguments import GenerateArgument, InferenceArgument
 from llm.arguments.commands.generate import PromptArgument
+from llm.arguments.generate import DETAIL_FIELDS
 from llm.arguments.paths import resolve_path
 from llm.data.chat.prompts import Prompt
 from llm.inference.decoding import Reply
 from llm.inference.loading import model_identity
 from llm.inference.predictor import Predictor
+from llm.inference.reply_rows import as_table
 from llm.outputs import FileOutput
 from llm.outputs.journal import Journal
+from llm.outputs.row_files import Row, column_names, is_table, write_rows
 from llm.stored import digest
 
 logger = logging.getLogger(__name__)
+
+# Journals of version 0.1 lack these fields, and must still resume.
+_LATER_FIELDS = ("labels", "json_schema", *DETAIL_FIELDS)
 
 
 class RepliesFile(FileOutput):
@@ -26,25 +32,24 @@ class RepliesFile(FileOutput):
     def __init__(
         self, model: InferenceArgument, args: PromptArgument, sampling: GenerateArgument
     ) -> None:
-        super().__init__(
-            "generate", model, args, sampling, path=resolve_path(args.output_file or "")
-        )
+        path = resolve_path(args.output_file or "")
+        super().__init__("generate", model, args, sampling, path=path)
 
     def is_ours(self, file: Path) -> bool:
         """An empty file, such as `mktemp` makes, counts as ours: it has nothing to lose."""
-        with file.open("rb") as stream:
-            if stream.read(len(start := b'{"input": ')) != start:
-                return not file.stat().st_size
-            line = start + stream.readline()
-        try:
-            keys = json.loads(line).keys()
-        except (ValueError, RecursionError):
-            return False
+        if not file.stat().st_size:
+            return True
+        keys = set(column_names(file) if is_table(file) else _first_row_keys(file))
         return keys >= {"output", "finish_reason", "output_tokens"} or keys >= {"output", "error"}
 
     def open_journal(self, predictor: Predictor, prompts: Sequence[Prompt]) -> None:
         """Refuses to discard another job's replies. Rows added at the end keep the job the same."""
-        identity = model_identity(predictor.engine) | {"sampling": predictor.args.to_dict()}
+        sampling = {
+            name: value
+            for name, value in predictor.args.to_dict().items()
+            if name not in _LATER_FIELDS or predictor.args.is_non_default(name)
+        }
+        identity = model_identity(predictor.engine) | {"sampling": sampling}
         self._journal = Journal(self, identity)
         self._keys = [_key(number, prompt) for number, prompt in enumerate(prompts)]
         if self._journal.answers.keys() - set(self._keys):
@@ -70,12 +75,22 @@ class RepliesFile(FileOutput):
             logger.info("The replies so far are kept. Run the same command to resume.")
             raise
 
-    def write(self, lines: Sequence[str]) -> None:
-        with (
-            self.writing(remove=[self._journal.name]) as staged,
-            (staged / self.path.name).open("w", encoding="utf-8") as file,
-        ):
-            file.writelines(lines)
+    def write(self, rows: Sequence[Row]) -> None:
+        with self.writing(remove=[self._journal.name]) as staged:
+            write_rows(staged / self.path.name, as_table(rows) if is_table(self.path) else rows)
+
+
+def _first_row_keys(file: Path) -> list[str]:
+    """Of JSON Lines, or of a JSON list with a row on each line."""
+    with file.open("rb") as stream:
+        stream.seek(2 if stream.read(2) == b"[\n" else 0)
+        if stream.read(len(start := b'{"input": ')) != start:
+            return []
+        line = start + stream.readline()
+    try:
+        return list(json.loads(line.rstrip(b",\r\n")))
+    except (ValueError, RecursionError):
+        return []
 
 
 def _key(number: int, prompt: Prompt) -> str:

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import logging
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,10 +14,12 @@ from llm.data.chat.prompts import Prompt, PromptBuilder
 from llm.data.formats.rows import MAX_CHARACTERS, RowError, check_depth, is_decoded
 from llm.data.schemas.conversation import Conversation
 from llm.data.schemas.row_schema import RowSchema
-from llm.errors import Faults
-from llm.inference.decoding import Reply, Request, Sampler
+from llm.data.schemas.saved_columns import load_saved_columns
+from llm.data.sources.memory import memory_source
+from llm.errors import Faults, InputError
+from llm.inference.decoding import Reply
 from llm.inference.engine import Engine
-from llm.inference.generation import generate
+from llm.inference.responder import Responder
 
 logger = logging.getLogger(__name__)
 
@@ -42,22 +45,39 @@ class Predictor:
         self.model, self.tokenizer, self.args = model, tokenizer, args or GenerateArgument()
         self.engine = Engine.of(model, batch_size, fast_path)
         self.max_new_tokens = self.args.max_new_tokens or _DEFAULT_MAX_NEW_TOKENS
+        self.responder = Responder(self.engine, tokenizer, self.args)
         positions = self.engine.positions
-        shortened = positions - min(self.max_new_tokens, positions // 2)
-        self.prompt_builder = PromptBuilder(
-            tokenizer, positions - 1, shortened, long_rows == "truncate"
-        )
+        limit = positions - self.responder.min_reply_tokens
+        shortened = min(positions - min(self.max_new_tokens, positions // 2), limit)
+        self.prompt_builder = PromptBuilder(tokenizer, limit, shortened, long_rows == "truncate")
+        self._tuned_schemas = [
+            dataclasses.replace(schema, needs_reply=False)
+            for schema in load_saved_columns(tokenizer, tokenizer.name_or_path or os.devnull)
+        ]
         self._answered = 0
         for fallback in self.engine.runner.fallbacks:
             logger.warning(fallback)
 
     def generate(self, prompts: Sequence[PromptLike]) -> list[Reply]:
-        """A prompt is a user's text, a list of messages, or a row in any training format."""
-        return self.complete(self._build([prompts] if isinstance(prompts, str) else prompts))
+        """A prompt is a user's text, a list of messages, or a row in any training format.
+
+        `prompts` may also be a DataFrame or a `datasets.Dataset` of such rows. With
+        `num_return_sequences`, each prompt's replies follow one another in the list.
+        """
+        if hasattr(prompts, "columns"):
+            prompts = memory_source(prompts, "prompts").table
+        built = self._build([prompts] if isinstance(prompts, str) else prompts)
+        return self.complete(self.repeated(built))
 
     def stream(self, prompt: PromptLike, on_text: Callable[[str], None]) -> Reply:
         """Hands each piece of the reply to `on_text`. A chat's earlier turns are not run again."""
+        if self.args.num_return_sequences > 1:
+            raise InputError("stream gives one reply. For num_return_sequences, call generate.")
         return self.complete(self._build([prompt]), on_text=on_text)[0]
+
+    def repeated(self, prompts: Sequence[Prompt]) -> list[Prompt]:
+        """Each prompt once for every sample that the arguments ask for."""
+        return [prompt for prompt in prompts for _ in range(self.args.num_return_sequences)]
 
     def complete(
         self,
@@ -78,12 +98,7 @@ class Predictor:
                 f"{engine.positions:,} tokens."
             )
         requests = [
-            Request(
-                number,
-                engine.token_ids(prompt.tokens),
-                self._reply_limit(prompt),
-                prompt.continues_text,
-            )
+            self.responder.request(number, prompt, self.max_new_tokens)
             for number, prompt in enumerate(prompts, first)
             if number - first not in replies
         ]
@@ -93,12 +108,14 @@ class Predictor:
             replies[index] = dataclasses.replace(reply, prompt_truncated=prompts[index].truncated)
             on_done(index, replies[index])
 
-        sampler = Sampler(self.model, self.tokenizer, self.args, on_text, keep_special_tokens=True)
-        generate(engine, sampler, requests, finish, keep_prefix=on_text is not None)
+        self.responder.respond(requests, finish, on_text)
+        unfinished = sum(reply.finish_reason == "length" for reply in replies.values())
+        if unfinished and self.args.json_schema is not None:
+            logger.warning(
+                f"{unfinished:,} of {len(prompts):,} replies reached max_new_tokens, so their JSON "
+                "may be incomplete. Raise it, or add maxLength and maxItems to the schema."
+            )
         return [replies[index] for index in range(len(prompts))]
-
-    def _reply_limit(self, prompt: Prompt) -> int:
-        return min(self.max_new_tokens, self.engine.positions - len(prompt.tokens))
 
     def _build(self, prompts: Sequence[PromptLike]) -> list[Prompt]:
         rows, faults = [], Faults()
@@ -120,7 +137,8 @@ class Predictor:
             raise RowError(f"it has more than {MAX_CHARACTERS:,} characters. Shorten it")
         if not is_decoded(text):
             raise RowError("it is not valid text. Give it as UTF-8")
-        key = "prompt" if isinstance(prompt, str) else "messages"
-        return RowSchema(needs_reply=False).read(
-            prompt if isinstance(prompt, dict) else {key: prompt}
-        )
+        if not isinstance(prompt, dict):
+            prompt = {"prompt" if isinstance(prompt, str) else "messages": prompt}
+            return RowSchema(needs_reply=False).read(prompt)
+        matching = (schema for schema in self._tuned_schemas if schema.is_header(list(prompt)))
+        return next(matching, RowSchema(needs_reply=False)).read(prompt)

@@ -1,4 +1,4 @@
-"""A file of prompts in, and JSON Lines of replies out, row for row."""
+"""Reads a file of prompts, and pairs each of its rows with its replies."""
 
 import dataclasses
 import json
@@ -25,6 +25,8 @@ from llm.data.token_blocks import BAD, MAX_ERRORS_SHOWN
 from llm.display import printable
 from llm.errors import InputError
 from llm.inference.decoding import Reply
+from llm.inference.reply_rows import reply_rows
+from llm.outputs.row_files import json_text
 
 logger = logging.getLogger(__name__)
 
@@ -32,18 +34,27 @@ _PROBED_ROWS = 20
 
 
 @dataclass
-class _Entry:
+class PromptEntry:
+    """One row of the file."""
+
     place: str
+    line: int
     record: Any
     # A conversation once it is read, a prompt once that is built, or the reason that it is bad.
     state: Conversation | Prompt | RowError
+    conversation: Conversation | None = None
 
 
 class PromptFile:
-    def __init__(self, args: PromptArgument, tuned: Sequence[RowSchema] = ()) -> None:
-        """`tuned` are the column maps of the model's training data."""
-        self.args, self.account, self.entries = args, RowAccount(), list[_Entry]()
-        self.source = source = _with_schema(_source(args), args, tuned)
+    def __init__(
+        self, args: PromptArgument, tuned: Sequence[RowSchema] = (), source: Source | None = None
+    ) -> None:
+        """`tuned` are the column maps of the model's training data.
+
+        `source` is for rows in memory. Without it, `args` names the file.
+        """
+        self.args, self.account, self.entries = args, RowAccount(), list[PromptEntry]()
+        self.source = source = _with_schema(source or _source(args), args, tuned)
         schema = source.schema
         rows = _lines(source.files[0], args) if _is_lines(source) else source.rows(args.encoding)
         for row in first_rows(rows, args.max_samples) if args.max_samples else rows:
@@ -51,10 +62,10 @@ class PromptFile:
             if isinstance(row.content, SkippedLine):
                 self.account.count(self.account.remarks, row.content.remark, place)
             else:
-                self.entries.append(_entry(place, row.content, schema))
+                self.entries.append(_entry(place, row, schema))
         if not self.entries:
             raise InputError(f"{source.label} has no rows.")
-        self._raise_for_bad_rows()
+        self.raise_for_bad_rows()
 
     def prompts(self, builder: PromptBuilder) -> list[Prompt]:
         """The prompts of the valid rows."""
@@ -66,7 +77,7 @@ class PromptFile:
         unread = sorted({key for _, row in valid for key in row.unread_keys})
         for (entry, _), built in zip(valid, builder.build([r for _, r in valid]), strict=True):
             entry.state = built
-        self._raise_for_bad_rows()
+        self.raise_for_bad_rows()
         for entry in self.entries:
             if isinstance(entry.state, RowError):
                 self.account.count(self.account.dropped, BAD, entry.place)
@@ -74,40 +85,24 @@ class PromptFile:
         self.account.warn(self.source.label)
         return [entry.state for entry in self.entries if isinstance(entry.state, Prompt)]
 
-    def lines(self, replies: Sequence[Reply]) -> Iterator[str]:
+    def rows(self, replies: Sequence[Reply], samples: int = 1) -> Iterator[dict[str, Any]]:
+        """The output's rows. `replies` has `samples` replies for each valid row, in order."""
         waiting = iter(replies)
         for entry in self.entries:
             if isinstance(entry.state, Prompt):
-                yield reply_line(entry.record, next(waiting), entry.state.reference)
+                own = [next(waiting) for _ in range(samples)]
+                yield from reply_rows(entry.record, own, entry.state.reference)
             else:
                 error = printable(f"{entry.place}: {entry.state}.")
-                yield _line({"input": entry.record, "output": None, "error": error})
+                yield {"input": entry.record, "output": None, "error": error}
 
-    def _raise_for_bad_rows(self) -> None:
+    def raise_for_bad_rows(self) -> None:
         bad = [entry for entry in self.entries if isinstance(entry.state, RowError)]
         if bad and (not self.args.skip_bad_rows or len(bad) == len(self.entries)):
             *first, last = (printable(f"{e.place}: {e.state}.") for e in bad[:MAX_ERRORS_SHOWN])
             count = f"\n{len(bad):,} of {len(self.entries):,} rows are bad."
             advice = " skip_bad_rows answers the rest." if len(bad) < len(self.entries) else ""
             raise InputError(*first, last + count + advice)
-
-
-def reply_line(record: Any, reply: Reply, reference: str | None = None) -> str:
-    return _line(
-        {
-            "input": record,
-            "output": reply.text,
-            **({} if reference is None else {"tgt": reference}),
-            "finish_reason": reply.finish_reason,
-            "prompt_tokens": reply.prompt_tokens,
-            "prompt_truncated": reply.prompt_truncated,
-            "output_tokens": len(reply.tokens),
-        }
-    )
-
-
-def _line(content: dict[str, Any]) -> str:
-    return json.dumps(content, ensure_ascii=False, default=str) + "\n"
 
 
 def _source(args: PromptArgument) -> Source:
@@ -154,12 +149,13 @@ def _lines(path: Path, args: PromptArgument) -> Iterator[Row]:
             yield Row(number, line if line.startswith('{"') else {"prompt": line})
 
 
-def _entry(place: str, content: str | dict[str, Any] | RowError, schema: RowSchema) -> _Entry:
-    record = None
+def _entry(place: str, row: Row, schema: RowSchema) -> PromptEntry:
+    record, line = None, row.line or row.item
     try:
-        parsed = record_of(content)
-        check_decoded(_line({"input": parsed}))
+        parsed = record_of(row.content)  # type: ignore[arg-type]
+        check_decoded(json_text(parsed))
         record = parsed
-        return _Entry(place, record, schema.read(record))
+        conversation = schema.read(record)
+        return PromptEntry(place, line, record, conversation, conversation)
     except RowError as error:
-        return _Entry(place, record, error)
+        return PromptEntry(place, line, record, error)

@@ -21,6 +21,9 @@ def stream_reply(predictor: Predictor, prompt: Any) -> Reply:
         print(flush=True)
     if reply.finish_reason == "length":
         logger.warning(f"The reply is cut at {len(reply.tokens)} tokens. See max_new_tokens.")
+    if reply.label_probabilities:
+        ranked = sorted(reply.label_probabilities.items(), key=lambda item: -item[1])
+        logger.info(", ".join(f"{label} {probability:.3f}" for label, probability in ranked))
     return reply
 
 

@@ -37,6 +37,8 @@ _NAMES_BY_COMMAND = {
 _NAMES_BY_KEY = {
     "eval_tasks": _SCORES,
     "save_generation_output": r"generated_output\.json",
+    "metrics": r"(dev|test|base)_predictions\.jsonl",
+    "val_size": r"validation_rows\.jsonl",
     "plot_loss": r"training_\w+\.png",
 }
 _OWNERS = {

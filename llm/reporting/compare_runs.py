@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from llm.errors import InputError, ScullerError
 from llm.reporting import record
 from llm.reporting.discovery import MALFORMED_RECORD_ERRORS
-from llm.reporting.text import escaped, grid
+from llm.reporting.markdown import escaped, grid
 from llm.stored import read_versioned
 
 _NAME_KEYS = ("output_dir", "run_name", "logging_dir")
@@ -50,6 +50,12 @@ class _Run:
             self.measures = _measures(content)
         except MALFORMED_RECORD_ERRORS:
             raise InputError(f"{file} is not a complete run record. Give a run's folder.") from None
+
+
+def is_training_run(path: Path) -> bool:
+    folder = path.parent if path.name == record.NAME else path
+    content = record.read_record(folder) or record.read_record(folder / "finetune")
+    return bool(content and content.get("trained"))
 
 
 class RunComparison:

@@ -58,7 +58,9 @@ def find_entries(folders: Sequence[Path]) -> list[Entry]:
                 sweeps.append((file, content))
             else:
                 has_row = content["command"] not in ("merge", "convert")
-                run = _Run(file, content, run_entries.entry_of(content) if has_row else None)
+                run = _Run(
+                    file, content, run_entries.entry_of(content, file.parent) if has_row else None
+                )
                 runs[file.parent if file.name == record.NAME else file] = run
     entries += _EvaluationJoiner(runs).entries()
     for file, content in sweeps:
@@ -141,6 +143,7 @@ class _EvaluationJoiner:
         if owner is None or tasks & owner.measures.keys():
             return False
         owner.measures = entry.measures | owner.measures
+        owner.details += entry.details
         return True
 
     def _untuned_entry(self, run: _Run) -> Entry | None:

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from llm.reporting.task_details import TaskDetails
+
 TUNING, EXPORT = "Tuning", "Export"
 # Each label with its argument, which ms-swift names as we do.
 GALORE_SETTINGS = {
@@ -30,6 +32,7 @@ class Entry:
     measures: dict[str, Measure] = field(default_factory=dict)
     # Steps, with their training loss.
     curve: list[tuple[float, float]] = field(default_factory=list)
+    details: list[TaskDetails] = field(default_factory=list)
 
     def set_texts(self, **texts: Any) -> None:
         """A value of None leaves its cell blank."""

@@ -17,7 +17,7 @@ NAME = "README.md"
 
 # The arguments that describe a training run, where they are set.
 _SETTINGS = ("stage", "learning_rate", "lr_scheduler_type", "max_length", "seed")
-_SCORE = re.compile(r"(train_loss|(base_|float_)?(eval|test|check)_[\w.-]+|base_[\w.-]+)")
+_SCORE = re.compile(r"(train_loss|(base_|float_)?(eval|test|check)_[\w.-]+|(base|tuned)_[\w.-]+)")
 _NOT_A_SCORE = re.compile(r"runtime|per_second|_(samples|examples|tokens|targets)$")
 _METHODS = {"lora": "LoRA", "adalora": "AdaLoRA", "full": "full fine-tuning"}
 

@@ -43,3 +43,20 @@ for (const section of document.querySelectorAll("section")) {
     }
   });
 }
+
+// A list of rows shows only those that match its search box and all of its menus.
+for (const list of document.querySelectorAll(".rows")) {
+  const rows = [...list.querySelector("tbody").rows];
+  list.addEventListener("input", () => {
+    const search = list.querySelector("input").value.toLowerCase();
+    const menus = [...list.querySelectorAll("select")].filter((menu) => menu.selectedIndex > 0);
+    for (const row of rows) {
+      const texts = [...row.cells].map((cell) => cell.textContent);
+      row.hidden = !(
+        texts.some((text) => text.toLowerCase().includes(search)) &&
+        menus.every((menu) => texts[menu.dataset.column] === menu.value)
+      );
+    }
+    list.querySelector("output").value = rows.filter((row) => !row.hidden).length;
+  });
+}

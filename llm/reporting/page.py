@@ -9,8 +9,14 @@ from pathlib import Path
 from llm.reporting.charts import COLORS, charts_of
 from llm.reporting.tables import Cell, Table
 
+_INSTRUCTIONS = (
+    "<p>Click a heading to sort. Point at a row to find it in the charts, and click its name to "
+    "hide it there. The best values are bold.</p>"
+)
 
-def html(tables: Sequence[Table]) -> str:
+
+def html(tables: Sequence[Table], sections: Sequence[str] = ()) -> str:
+    """`sections` are HTML already, and follow the tables of runs."""
     style, script = (Path(__file__).with_suffix(end).read_text("utf-8") for end in (".css", ".js"))
     # Should escaping ever fail, the browser still runs nothing but this script.
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
@@ -22,9 +28,9 @@ def html(tables: Sequence[Table]) -> str:
             f'<meta http-equiv="Content-Security-Policy" content="{policy}">',
             f"<title>Sculler report</title><style>{style}</style>",
             "<h1>Sculler report</h1>",
-            "<p>Click a heading to sort. Point at a row to find it in the charts, and click its "
-            "name to hide it there. The best values are bold.</p>",
+            _INSTRUCTIONS if tables else "",
             *(line for table in tables for line in _section(table)),
+            *sections,
             f"<script>{script}</script></html>\n",
         ]
     )

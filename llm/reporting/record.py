@@ -3,7 +3,6 @@
 import functools
 import importlib.metadata
 import json
-import math
 import platform
 import subprocess
 import sys
@@ -13,6 +12,7 @@ from typing import Any
 
 from llm import __version__
 from llm.arguments.paths import PACKAGE_DIR
+from llm.outputs.row_files import finite
 from llm.stored import RUN_FORMAT, RUN_VERSION, read_versioned
 
 NAME = "run.json"
@@ -58,15 +58,7 @@ def read_record(folder: Path) -> dict[str, Any]:
 
 def to_json(content: Any, indent: int | None = 2) -> str:
     """Strict JSON, which any reader takes: a number that is not finite becomes null."""
-
-    def finite(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: finite(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [finite(item) for item in value]
-        return None if isinstance(value, float) and not math.isfinite(value) else value
-
-    return json.dumps(finite(content), indent=indent, ensure_ascii=False) + "\n"
+    return json.dumps(finite(content), indent=indent, ensure_ascii=False, default=str) + "\n"
 
 
 @functools.cache

@@ -1,18 +1,20 @@
 """Reads a `run.json` as a row of a report."""
 
 import json
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
+from llm.arguments.metrics import CUSTOM_TASK, METRIC_SCORES, score_names
 from llm.arguments.paths import looks_local
 from llm.arguments.tasks import TASK_SCORES
 from llm.reporting.entries import EXPORT, GALORE_SETTINGS, TUNING, Entry, settings_text, work_text
+from llm.reporting.task_details import task_details
 from llm.stored import digest
 
 Record = dict[str, Any]
 
 
-def entry_of(record: Record) -> Entry:
+def entry_of(record: Record, folder: Path) -> Entry:
     """An evaluation's row describes the model that it scored. It may later join that run's row."""
     model, args = record["model"], record["arguments"]
     scheme = record.get("quantization") or (
@@ -36,12 +38,20 @@ def entry_of(record: Record) -> Entry:
     entry.set_measure("size", (size := results.get("size_bytes")) and size / 1e6)
     entry.set_measure("eval_loss", results.get("eval_loss"), _data_protocol(record, "dev"))
     _add_scores(entry, record)
+    entry.details += task_details(record, folder)
     return entry
 
 
 def _add_scores(entry: Entry, record: Record) -> None:
     tasks = record.get("tasks") or {}
-    for task, part in tasks.items():
+    splits = record.get("task_scores") or {}
+    if summary := splits.get("dev") or splits.get("test") or tasks.get(CUSTOM_TASK):
+        tag = digest(json.dumps(summary["protocol"], sort_keys=True))[:6]
+        protocol = f"{summary['counts']['rows']:,} of your rows (protocol {tag})"
+        for name in summary["scores"].keys() & score_names(METRIC_SCORES):
+            entry.set_measure(name, 100 * summary["scores"][name], protocol)
+    for task in (task for task in tasks if task != CUSTOM_TASK):
+        part = tasks[task]
         score = part["scores"][TASK_SCORES[task][0]]
         error = part["scores"].get("acc_stderr")
         detail = "" if error is None else f"± {100 * error:.1f}"

@@ -44,6 +44,14 @@ SCORES = (
     Column("mmlu", "MMLU %", ".1f", 1, is_optional=True),
     Column("choice", "Own questions %", ".1f", 1, is_optional=True),
     Column("ppl", "Perplexity", ".2f", -1, is_optional=True),
+    Column("exact_match", "Exact match %", ".1f", 1, is_optional=True),
+    Column("token_f1", "Token F1 %", ".1f", 1, is_optional=True),
+    Column("label_accuracy", "Label accuracy %", ".1f", 1, is_optional=True),
+    Column("macro_f1", "Macro F1 %", ".1f", 1, is_optional=True),
+    Column("json_match", "JSON match %", ".1f", 1, is_optional=True),
+    Column("valid_json", "Valid JSON %", ".1f", 1, is_optional=True),
+    Column("field_f1", "Field F1 %", ".1f", 1, is_optional=True),
+    Column("numeric_match", "Numeric match %", ".1f", 1, is_optional=True),
 )
 COLUMNS = {
     TUNING: (

@@ -2,27 +2,11 @@
 
 import csv
 import io
-import re
 from collections.abc import Iterator, Sequence
 
-from llm.display import pad_cells
+from llm.outputs.row_files import escape_formula
+from llm.reporting.markdown import escaped, grid
 from llm.reporting.tables import COLUMNS, Cell, Table
-
-# An underscore inside a word means nothing to Markdown.
-_SPECIAL = re.compile(r"[\\`*\[\]<>|&~$#]|(?<![^\W_])_|_(?![^\W_])")
-
-
-def escaped(text: str) -> str:
-    """Text for Markdown: on one line, with no markup and no terminal control characters."""
-    return _SPECIAL.sub(r"\\\g<0>", "".join(char if char.isprintable() else " " for char in text))
-
-
-def grid(header: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence[bool] = ()) -> str:
-    """A Markdown table of cells that are escaped already, aligned to be read as it is."""
-    sides = list(right) or [False] * len(header)
-    lines = pad_cells([header, ["--:" if is_right else "---" for is_right in sides], *rows], sides)
-    lines[1] = [cell.replace(" ", "-") for cell in lines[1]]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
 def markdown(tables: Sequence[Table]) -> str:
@@ -59,19 +43,10 @@ def _csv_rows(table: Table) -> Iterator[list[object]]:
         cells = [found.get(column.key, Cell()) for column in columns]
         ranked = [cell for column, cell in zip(columns, cells, strict=True) if column.better]
         yield [
-            _escape_formula(table.group),
-            *(_escape_formula(cell.text) if cell.value is None else cell.value for cell in cells),
-            *(_escape_formula(text) for cell in ranked for text in (cell.detail, cell.protocol)),
+            escape_formula(table.group),
+            *(escape_formula(cell.text) if cell.value is None else cell.value for cell in cells),
+            *(escape_formula(text) for cell in ranked for text in (cell.detail, cell.protocol)),
         ]
-
-
-def _escape_formula(text: str) -> str:
-    """Puts an apostrophe before text that a spreadsheet would run as a formula."""
-    return (
-        f"'{text}"
-        if text.lstrip().startswith(("=", "+", "-", "@")) or text[:1] in ("\t", "\r")
-        else text
-    )
 
 
 def _markdown_cell(cell: Cell) -> str:

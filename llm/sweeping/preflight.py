@@ -4,7 +4,7 @@ import json
 import tempfile
 from collections.abc import Mapping, Sequence
 
-from llm.arguments.tasks import TASK_SCORES
+from llm.arguments.metrics import score_names
 from llm.data import Examples
 from llm.errors import InputError
 from llm.evaluation.benchmarks.suite import BenchmarkSuite
@@ -58,8 +58,11 @@ def _check_metric(plan: SweepPlan) -> None:
         return
     for job in (job for job in plan.jobs if job.command == "finetune"):
         scored = [each for each in plan.jobs if each.command == "eval" and each.source is job]
-        known = [f"{t}_{s}" for each in scored for t in each.parsed[1].task for s in TASK_SCORES[t]]
-        known += ["eval_loss", "eval_accuracy"] if job.parsed.training.do_eval else []
+        known = [name for each in scored for name in each.parsed[1].score_names]
+        if (training := job.parsed.training).do_eval:
+            known += [
+                f"eval_{n}" for n in ("loss", "accuracy", *score_names(training.metrics or ()))
+            ]
         known.append("train_loss")
         if metric not in known:
             raise InputError(f"quant_best = {metric!r}: {job.name} gives only {', '.join(known)}.")

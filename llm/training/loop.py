@@ -86,10 +86,13 @@ class TrainingLoop:
                 print_sanitized(f"Resuming from {start.path}, at step {start.step}.")
         self.earlier_logs = len(self.state.log_history)
         self.resumed = start.manifest["progress"] if start else {}
+        trainer.base_comparison.base = self.resumed.get("base_model")
         steps.set_token_budget(trainer.choose_token_budget(self.resumed.get("micro_batch_tokens")))
 
     def run(self, explicit_resume: bool) -> None:
         trainer, state = self.trainer, self.state
+        if not state.global_step:
+            trainer.base_comparison.score_base()
         self._begin()
         try:
             if self.resumed.get("stopped_early") and not explicit_resume:
@@ -260,6 +263,7 @@ class TrainingLoop:
             "micro_batch_tokens": trainer.token_budget,
             "owes_evaluation": control.should_evaluate,
             "stopped_early": control.should_training_stop and state.global_step < state.max_steps,
+            "base_model": trainer.base_comparison.base,
         }
         self.train_state.save(path, loop_state, identity=trainer.identity, branch=trainer.branch)
         limit, best = trainer.settings.save_total_limit, state.best_global_step
@@ -302,7 +306,10 @@ class TrainingLoop:
     def _track_best(self, scores: dict[str, float]) -> None:
         trainer, state = self.trainer, self.state
         if (score := scores.get(f"eval_{self.args.metric_for_best_model}")) is None:
-            raise InputError("metric_for_best_model needs eval_with_do_generation. Set that.")
+            raise InputError(
+                f"metric_for_best_model = {self.args.metric_for_best_model!r} is not among the "
+                f"scores: {', '.join(scores)}. ROUGE and BLEU need eval_with_do_generation."
+            )
         sign = 1 if self.args.greater_is_better else -1
         is_best = state.best_metric is None or sign * score > sign * state.best_metric
         is_finite = math.isfinite(scores["eval_loss"]) and not math.isnan(score)
@@ -322,6 +329,11 @@ class TrainingLoop:
         if isinstance(self.steps, StreamSteps):
             self.steps.dataset.report()
         final = state.global_step
+        if trainer.settings.early_stopping_patience and final < state.max_steps:
+            logger.info(
+                f"Stopped early, at step {final} of {state.max_steps}: "
+                f"{self.args.metric_for_best_model} is no longer improving."
+            )
         if self.args.load_best_model_at_end and state.best_model_checkpoint:
             final = state.best_global_step
             read_model(self.parallel, Path(state.best_model_checkpoint))
@@ -340,6 +352,8 @@ class TrainingLoop:
         logs = [log for log in history if log["step"] == final and "eval_loss" in log]
         if final != state.global_step and trainer.eval_dataset.args.save_generation_output:
             logs = []  # the saved texts are those of later weights, so all must be scored again
+        if trainer.settings.metrics and "dev" not in trainer.generation_evaluator.task_results():
+            logs = []  # the predictions of the final weights are needed too
         if rounding and rounding.changes_weights:
             logs = []
         scores = {

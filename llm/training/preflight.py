@@ -4,13 +4,13 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from llm.arguments import DataArgument, ModelArgument, TrainingArguments
+from llm.arguments import DataArgument, GenerateArgument, ModelArgument, TrainingArguments
 from llm.arguments.optimizers import MATRIX_OPTIMIZERS
 from llm.checkpoint.upload import check_system_prompt, check_upload
 from llm.data import load_splits
 from llm.errors import Faults
 from llm.evaluation.benchmarks.suite import BenchmarkSuite
-from llm.evaluation.replies import prompts_and_references
+from llm.evaluation.replies import ReplyEvaluation
 from llm.inference.engine import context_length
 from llm.modeling.data_checks import check_examples_fit
 from llm.modeling.devices import choose_device
@@ -32,9 +32,12 @@ def preflight(
     data_args: DataArgument,
     args: TrainingArguments,
     output: RunOutput | None = None,
+    sampling: GenerateArgument | None = None,
 ) -> tuple[Any, dict[str, Any]]:
     """Returns the tokenizer and the splits that the run needs, if all checks pass."""
-    tokenizer, splits, faults = collect_faults(model_args, data_args, args, output=output)
+    tokenizer, splits, faults = collect_faults(
+        model_args, data_args, args, output=output, sampling=sampling
+    )
     faults.raise_any()
     return tokenizer, splits
 
@@ -52,6 +55,7 @@ def collect_faults(
     args: TrainingArguments,
     load: Callable[..., dict[str, Any]] = load_splits,
     output: RunOutput | None = None,
+    sampling: GenerateArgument | None = None,
 ) -> tuple[Any, dict[str, Any], Faults]:
     faults = Faults()
     output = output or RunOutput("finetune", model_args, data_args, args)
@@ -87,9 +91,11 @@ def collect_faults(
             check_system_prompt(model_args, tokenizer)
             if skeleton is not None:
                 check_examples_fit(skeleton, splits)
-            if data_args.eval_with_do_generation:
+            if data_args.eval_with_do_generation or args.metrics:
                 for split in splits.keys() - {"train"}:
-                    prompts_and_references(splits[split])
+                    ReplyEvaluation(
+                        splits[split], tokenizer, sampling or GenerateArgument(), args.metrics
+                    )
     if tokenizer and skeleton is not None and args.tasks:
         with faults.gather():
             BenchmarkSuite(args.tasks, tokenizer).check_fit(context_length(skeleton))

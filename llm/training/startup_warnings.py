@@ -44,9 +44,9 @@ def _unused(trainer: "SFTTrainer") -> Iterator[tuple[str, str]]:
     if not trains:
         yield from ((name, "nothing is trained") for name in args.training_fields())
     yield from args.unused()
-    yield from trainer.generation_evaluator.sampling.unused(
-        trainer.generation_evaluator.generates or args.do_predict
-    )
+    evaluator = trainer.generation_evaluator
+    generates = args.do_predict or any(map(evaluator.generates_for, trainer.splits.values()))
+    yield from evaluator.sampling.unused(generates)
     if isinstance(trainer.model, PeftModel) and args.is_non_default("save_dtype"):
         yield "save_dtype", "an adapter is saved as it is"
     if trainer.optimizer and args.use_galore:

@@ -35,7 +35,7 @@ from llm.errors import InputError, StoppedError
 from llm.evaluation import Report
 from llm.evaluation.heldout_loss import loss_metrics
 from llm.evaluation.inference_runner import EvaluationInterruptedError
-from llm.evaluation.replies import GENERATED_FILE
+from llm.evaluation.replies import GENERATED_FILE, generated_lines
 from llm.inference.engine import NotFiniteError
 from llm.modeling.data_checks import check_examples_fit
 from llm.modeling.devices import choose_device
@@ -50,6 +50,7 @@ from llm.parallel.plan import ParallelPlan
 from llm.parallel.process_group import join_process_group
 from llm.parallel.ranks import Ranks
 from llm.reporting import record
+from llm.training.base_comparison import BaseComparison
 from llm.training.checkpointing import resuming
 from llm.training.checkpointing.identity import Identity
 from llm.training.checkpointing.saving import check_finite, write_model
@@ -181,6 +182,7 @@ class SFTTrainer(transformers.Trainer):
             self, gen_args or GenerateArgument(seed=args.seed)
         )
         self._set_up_callbacks()
+        self.base_comparison = BaseComparison(self)
         self._built_with = dict(vars(self.args))
         warn_at_startup(self)
 
@@ -242,12 +244,18 @@ class SFTTrainer(transformers.Trainer):
         test_dataset: Dataset,
         ignore_keys: Sequence[str] | None = None,
         metric_key_prefix: str = "test",
+        generate: bool = True,
     ) -> Any:
-        """Scores a test set. Only the result's `metrics` is filled, since no logits are kept."""
-        scores = self._score(test_dataset, metric_key_prefix)
+        """Scores a test set. With `generate`, `predictions` has the answer to each example.
+
+        It is None for plain text, without a tokenizer, and if the model is split among ranks.
+        """
+        examples = self._add_dataset(None, test_dataset)
+        scores = self._score(examples, metric_key_prefix)
+        answers = self.generation_evaluator.predictions(examples) if scores and generate else None
         self.log(dict(scores))
         self.control = self.callback_handler.on_predict(self.args, self.state, self.control, scores)
-        return PredictionOutput(predictions=None, label_ids=None, metrics=scores)
+        return PredictionOutput(predictions=answers, label_ids=None, metrics=scores)
 
     def evaluate_tasks(self) -> Report:
         """Scores the benchmarks of `eval_tasks`. `save_results` then writes their report."""
@@ -277,6 +285,8 @@ class SFTTrainer(transformers.Trainer):
         """Writes the results and the state to `output_dir`, and marks the run as finished."""
         if not self.settings.autotuner_benchmark:
             self._check_output()
+            if self.identity:
+                self._score_final_weights()
             write_records(self, "finished")
             logger.info(f"Done. The results are in {self.output.path}.")
             # The other ranks do not wait, since a long upload would time them out.
@@ -343,6 +353,12 @@ class SFTTrainer(transformers.Trainer):
     def stop_signal(self) -> int:
         """The signal that any process has received, or 0."""
         return max(self.ranks.gather(self.stop.signal))
+
+    def _score_final_weights(self) -> None:
+        """Completes a trained run's task scores, and compares them with the base model's."""
+        if self.settings.metrics and self.eval_dataset and "eval_loss" not in self.results:
+            self.evaluate()
+        self.base_comparison.score_tuned()
 
     def _find_start(self) -> Checkpoint | None:
         explicit = self.settings.resume_from_checkpoint
@@ -442,11 +458,12 @@ class SFTTrainer(transformers.Trainer):
 
     def _generation_scores(self, examples: Examples, prefix: str) -> dict[str, float]:
         scores: dict[str, float] = {}
-        if examples.args.eval_with_do_generation:
-            scores, lines = self.generation_evaluator.score_texts(examples)
-            if examples.args.save_generation_output:
+        if self.generation_evaluator.generates_for(examples):
+            result = self.generation_evaluator.score_replies(examples)
+            scores |= result.summary["scores"]
+            if examples.args.eval_with_do_generation and examples.args.save_generation_output:
                 self._check_output()
-                write_text(self, GENERATED_FILE, lines)
+                write_text(self, GENERATED_FILE, generated_lines(result))
         if (
             prefix == "eval"
             and self.generation_evaluator.benchmarks
@@ -458,7 +475,12 @@ class SFTTrainer(transformers.Trainer):
     def _set_up_callbacks(self) -> None:
         self.pop_callback(DEFAULT_PROGRESS_CALLBACK)
         self.pop_callback(transformers.PrinterCallback)
-        self.add_callback(ProgressCallback(self.criterion.metric_names))
+        names = self.criterion.metric_names, self.generation_evaluator.score_names
+        self.add_callback(ProgressCallback(*names))
+        settings = self.settings
+        if settings.early_stopping_patience and settings.evaluates_in_training:
+            limits = settings.early_stopping_patience, settings.early_stopping_threshold
+            self.add_callback(transformers.EarlyStoppingCallback(*limits))
         for callback in self.callback_handler.callbacks:
             if isinstance(callback, TensorBoardCallback):
                 folder = self.settings.logging_dir

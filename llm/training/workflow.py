@@ -22,7 +22,7 @@ def run_workflow(trainer: SFTTrainer, test: Any, output: RunOutput) -> None:
         if args.do_eval and "eval_loss" not in trainer.results:
             trainer.evaluate()
         if args.do_predict:
-            trainer.predict(test)
+            trainer.predict(test, generate=False)
     try:
         if args.eval_tasks:
             with explaining_memory_errors("Score the saved model with `sculler eval`"):

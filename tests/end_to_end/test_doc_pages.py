@@ -18,6 +18,7 @@ SHORT = {
 # Each page, with its options for `run_page`.
 PAGES = {
     "README.md": {"flags": SHORT},
+    "docs/classification.md": {"flags": {"finetune": "--max_steps 2"}},
     "docs/domain-adaptation.md": {"flags": SHORT},
     "docs/tutorial.md": {"flags": SHORT},
 }

@@ -310,7 +310,9 @@ def test_a_run_generates_from_its_best_weights(template, job, data_dir):
     flags = [f"--model_name_or_path={job.out}", f"--dataset_name_or_path={data_dir}/dev.json"]
     assert cli.main(["generate", *flags, "--max_new_tokens=12", f"--output_file={job.out}/g"]) == 0
     expected = map(json.loads, (job.out / "g").read_text().split("\n")[:-1])
-    assert found == [{"output": line["output"], "tgt": line["tgt"]} for line in expected]
+    assert [(line["output"], line["tgt"], line["prompt"]) for line in found] == [
+        (line["output"], line["tgt"], line["input"]["src"]) for line in expected
+    ]
     for name, value in rouge_and_bleu([(line["output"], line["tgt"]) for line in found]).items():
         assert record["results"][f"eval_{name}"] == value
 
@@ -337,7 +339,7 @@ def test_scoring_leaves_training_as_it_was_and_ends_with_the_benchmarks(job, dat
 
 
 def test_a_signal_cuts_generation_short_and_the_rerun_owes_it(job, monkeypatch):
-    job.keys |= GENERATING | {"eval_steps": 3, "max_new_tokens": 4}
+    job.keys |= GENERATING | {"eval_steps": 3, "max_new_tokens": 4, "eval_base_model": False}
     features = Engine.features
 
     def signalled(*args, **keys):

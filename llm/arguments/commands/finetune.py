@@ -12,6 +12,7 @@ from llm.arguments import (
 )
 from llm.arguments.commands.quantize import NO_SWITCH, needs_data, quantizing_faults
 from llm.arguments.data import LAZY_NEEDS_STEPS
+from llm.arguments.generate import DETAIL_FIELDS
 from llm.arguments.methods import conflicts
 from llm.arguments.parallel_dims import GENERATION_NEEDS_WHOLE_MODEL
 from llm.arguments.parsing.parser import build, read, required
@@ -49,7 +50,10 @@ def parse_finetune(argv: Sequence[str], must_quantize: bool = False) -> Finetune
     faults += map(given.as_typed, _run_faults(model, data, training, rejected, quantizes))
     faults.raise_any()
     model.fill_model_max_length(data.max_length)
-    training.add_unused(given.ignored | dict(sampling.unused(data.eval_with_do_generation)))
+    generates = data.eval_with_do_generation or bool(training.metrics)
+    details = filter(sampling.is_non_default, DETAIL_FIELDS)
+    training.add_unused(dict.fromkeys(details, "only `sculler generate` writes that"))
+    training.add_unused(given.ignored | dict(sampling.unused(generates)))
     if not quantizes:
         training.add_unused(dict(quant.unused()))
     return FinetuneConfig(model, data, training, quant, sampling)

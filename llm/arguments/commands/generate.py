@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 
 from llm.arguments.base import Arguments, option, same_as
 from llm.arguments.data import DataArgument, read_columns
-from llm.arguments.generate import GenerateArgument
+from llm.arguments.generate import DETAIL_FIELDS, GenerateArgument
 from llm.arguments.inference import InferenceArgument
 from llm.arguments.parsing.parser import parsing
 from llm.arguments.parsing.values import JsonObject
 from llm.arguments.paths import data_fault
 
 _READING = ("task_name", "columns", "encoding", "skip_bad_rows", "max_samples")
+_UNWRITTEN_FORMATS = (".xls", ".xlsm", ".ods", ".arrow", ".gz", ".zip", ".zst", ".yaml", ".html")
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -25,7 +26,9 @@ class PromptArgument(Arguments):
         "with one prompt per line.",
     )
     output_file: str | None = option(
-        None, "The JSON Lines file to write the replies to. If unset, they are printed."
+        None,
+        "The file to write the replies to: `.csv`, `.tsv`, `.xlsx`, `.parquet`, `.json`, or JSON "
+        "Lines under any other name. If unset, they are printed.",
     )
     overwrite_output_file: bool = option(
         False, "Replace an earlier `output_file`. It is kept until the new one is complete."
@@ -52,6 +55,11 @@ class PromptArgument(Arguments):
         if self.output_file and self.is_chat:
             yield "output_file needs a prompt or dataset_name_or_path. Set one, or remove it."
         self.columns = self.columns and read_columns(self.columns)
+        if (self.output_file or "").lower().endswith(_UNWRITTEN_FORMATS):
+            yield (
+                f"output_file = {self.output_file!r}: Sculler does not write that format. Use "
+                ".csv, .tsv, .xlsx, .parquet, .json or .jsonl."
+            )
 
     @property
     def is_chat(self) -> bool:
@@ -76,4 +84,7 @@ def parse_generate(
         faults += model.faults(rejected) if model else ()
         if prompts and (path := prompts.dataset_name_or_path) and (fault := data_fault(path)):
             faults.append(f"dataset_name_or_path = {path!r}: {fault}")
+        if prompts and prompts.is_chat and sampling:
+            for name in filter(sampling.is_non_default, DETAIL_FIELDS):
+                faults.append(f"{name} needs a prompt or dataset_name_or_path, and not a chat.")
     return model, prompts, sampling

@@ -269,6 +269,8 @@ def _faults(run: PretrainConfig) -> Iterator[str]:
     model, corpus, args = run.model, run.corpus, run.training
     yield from required((), corpus, corpus.path_key("train"))
     yield from required((), args, "output_dir")
+    if args.metrics:
+        yield "metrics needs prompts with replies, which a corpus does not have. Remove the key."
     yield from [*missing_folders(model), *conflicts(model, args)]
     yield from run.tokenizer.faults(model.tokenizer_name_or_path)
     yield from args.micro_batch_faults("max_seq_length", corpus.max_seq_length)

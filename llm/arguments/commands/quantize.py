@@ -61,6 +61,8 @@ def quantizing_faults(
         yield f"{switch} cannot take a prefix, which does not merge. Quantize its base model."
     if quant.export_format == "gguf" and (data.eval_with_do_generation or training.eval_tasks):
         yield "Only llama.cpp runs a GGUF file. Remove eval_with_do_generation and eval_tasks."
+    if training.metrics:
+        yield f"{switch} takes no metrics. To score the export on your rows, use `sculler eval`."
     if quant.do_qat:
         for name in filter(model.is_non_default, _NOT_UNDER_QAT):
             yield f"do_qat cannot be combined with {name}: it rounds whole weights. Remove one."

@@ -23,7 +23,8 @@ class ReportArgument(Arguments):
     )
     compare: list[str] | None = option(
         None,
-        "Training runs to compare with the first one, as folders or `run.json` files.",
+        "Training runs or evaluations to compare with the first one, as folders, `run.json` files "
+        "or predictions files.",
         verbatim=True,
     )
     tolerance: float | None = option(
@@ -40,8 +41,6 @@ class ReportArgument(Arguments):
             yield "compare needs two runs or more."
         if self.tolerance is not None and not self.compare:
             yield "tolerance belongs to compare. Remove it."
-        if self.output_dir and self.compare:
-            yield "A comparison is only printed. Remove output_dir."
         for name in (*(self.input_dir or ()), *(self.compare or ())):
             if not resolve_path(name).exists():
                 yield f"{name!r}: no such folder. Paths are relative to the working directory."

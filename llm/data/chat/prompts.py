@@ -1,6 +1,7 @@
 """Turns conversations into prompts, by encoding them as training would and cutting the reply."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from llm.data.chat.encoder import EncodedRow, Tokens
 from llm.data.formats.rows import RowError
 from llm.data.lengths import NO_LIMIT, LengthLimits
 from llm.data.schemas.conversation import Conversation
+from llm.errors import InputError
 
 _DUMMY_REPLY = {"role": "assistant", "content": "x"}
 
@@ -59,6 +61,17 @@ class PromptBuilder:
             self._prompt(row, next(encoded)) if row.text is None else self._text_prompt(row.text)
             for row in rows
         ]
+
+    def reply_tokens(
+        self, reply: dict[str, Any], variables: dict[str, Any] | None = None
+    ) -> Tokens:
+        """The tokens that training would learn for this assistant message, with its end token."""
+        messages = [{"role": "user", "content": "x"}, {"role": "assistant", **reply}]
+        (encoded,) = self._encode([Conversation(messages, variables or {})], NO_LIMIT)
+        if isinstance(encoded, RowError):
+            raise InputError(f"Cannot tokenize the reply {reply['content']!r:.60}: {encoded}.")
+        tokens, supervised = encoded.sequences[-1]
+        return list(itertools.compress(tokens, supervised))
 
     def _encode(
         self, chats: Sequence[Conversation], limit: int, long_rows: str | None = None

@@ -23,7 +23,7 @@ class ReasoningTags(NamedTuple):
 
 
 THINK = ReasoningTags("<think>\n", "\n</think>\n\n")
-_OTHER_TAGS = (
+OTHER_TAGS = (
     ReasoningTags("<|channel>thought\n", "\n<channel|>"),
     ReasoningTags("[THINK]", "[/THINK]"),
     ReasoningTags("<seed:think>", "</seed:think>"),
@@ -39,7 +39,7 @@ class SplitReply(NamedTuple):
 
 def tags_in(template: str) -> ReasoningTags | None:
     """The tags that a template's source mentions, if any."""
-    return next((tags for tags in (THINK, *_OTHER_TAGS) if tags.closing.strip() in template), None)
+    return next((tags for tags in (THINK, *OTHER_TAGS) if tags.closing.strip() in template), None)
 
 
 def split_reasoning(message: Message, own: ReasoningTags | None = None) -> SplitReply:

@@ -10,6 +10,7 @@ from llm.arguments import GenerateArgument
 from llm.evaluation.benchmarks.prompting import FewShotPrompter, QuestionPrompt
 from llm.evaluation.benchmarks.questions import LETTERS
 from llm.evaluation.inference_runner import InferenceRunner
+from llm.inference.reasoning import without_reasoning
 from llm.inference.scoring import ScoringRequest
 
 STOP_STRINGS = ["Question:", "</s>", "<|im_end|>"]
@@ -36,6 +37,7 @@ def predictions(
             "subject": subject,
             "number": number + 1,
             "id": each.question.id,
+            "source": each.question.source,
             "question": each.question.text,
             **grade(prompter, each, results[number]),
             "shots": each.shots,
@@ -116,7 +118,7 @@ def _grade_number(
         answer,
         _without_separators(str(prompt.question.answer).rpartition("####")[2]),
     )
-    final, last = extract_numbers(text)
+    final, last = extract_numbers(without_reasoning(text))
     return {
         "answer": expected,
         "output": text,

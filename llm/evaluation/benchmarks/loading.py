@@ -1,6 +1,7 @@
 """Loads a benchmark's questions and shots, or a text, from files or from the hub."""
 
 import dataclasses
+import functools
 import logging
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -125,7 +126,7 @@ def _matches(wanted: Iterable[str], names: set[str]) -> bool:
     return not wanted or any(normalize_key(name) in names for name in wanted)
 
 
-def _text_of(record: Any) -> str:
+def _text_of(record: Any, place: str) -> str:
     if not isinstance(record, dict) or "text" not in record:
         raise RowError("it has no `text`. Give plain text, or rows with that key")
     return as_text(record["text"] or "", "`text`")
@@ -172,7 +173,7 @@ def _read(task: Task, sources: list[tuple[str, Source]], args: TaskArgument) -> 
             rows = read_rows(source.files[0], args.encoding, is_header, unnamed)
         else:
             rows = source.rows(None)
-        questions = _parse_rows(source, rows, lambda row: read_question(row, has_choices))
+        questions = _parse_rows(source, rows, functools.partial(read_question, has_choices))
         for question in resolve_ambiguous_answers(questions):
             own = question.subject or question.category
             subject = (own or name) if has_choices else task.name
@@ -194,7 +195,7 @@ def _parse_rows(source: Source, rows: Iterator[Any], read: Any) -> list[Any]:
             if isinstance(content := row.content, SkippedLine):
                 logger.warning(printable(f"{place}: {content.remark}."))
             else:
-                found.append(read(record_of(content)))
+                found.append(read(record_of(content), place))
         except RowError as error:
             faults.append(printable(f"{place}: {error}."))
     if faults or not found:

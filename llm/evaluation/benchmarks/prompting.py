@@ -6,16 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from llm.arguments import DataArgument
-from llm.data.chat.base_templates import saved_prompt_settings
 from llm.data.chat.encoder import Encoder, Tokens
 from llm.data.chat.prompts import PromptBuilder
-from llm.data.chat.templates import ChatTemplate
 from llm.data.formats.rows import RowError
 from llm.data.long_texts import encode_texts
 from llm.data.schemas.conversation import Conversation
 from llm.errors import InputError
 from llm.evaluation.benchmarks.loading import QuestionSet
 from llm.evaluation.benchmarks.questions import LETTERS, Question
+from llm.inference.reasoning import answer_prefix
 
 
 @dataclass
@@ -110,11 +109,6 @@ class FewShotPrompter:
         options = "\n".join(f"{a}. {b}" for a, b in zip(LETTERS, question.choices, strict=False))
         text = question.text.strip() if self.task.scoring == "letters" else question.text
         return self.task.question.format(question=text, options=options)
-
-
-def answer_prefix(tokenizer: Any) -> str:
-    """The text that the template puts between a prompt and its answer, such as empty reasoning."""
-    return ChatTemplate(tokenizer).reply_frame(**saved_prompt_settings(tokenizer)).before
 
 
 def _chat(header: str, turns: list[str]) -> Conversation:

@@ -2,7 +2,7 @@
 
 import string
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from llm.data.formats.rows import RowError, check_decoded
@@ -28,13 +28,15 @@ class Question:
     # letter or a label.
     by_text: int | None = None
     is_text_only: bool = False
+    # Its file and line.
+    source: str = field(default="", compare=False)
 
 
 def is_header(names: Sequence[str]) -> bool:
     return "question" in {normalize_key(name[:200]) for name in names}
 
 
-def read_question(record: Any, has_choices: bool) -> Question:
+def read_question(has_choices: bool, record: Any, source: str) -> Question:
     if not isinstance(record, dict):
         raise RowError("each row must be a JSON object")
     row = with_normalized_keys(record)
@@ -58,7 +60,7 @@ def read_question(record: Any, has_choices: bool) -> Question:
     else:
         question = Question(text, (), as_text(answer, "`answer`"), **names)
     check_decoded("".join([text, *question.choices, str(question.answer), *names.values()]))
-    return question
+    return replace(question, source=source)
 
 
 def resolve_ambiguous_answers(questions: list[Question]) -> list[Question]:

@@ -7,8 +7,12 @@ from typing import Any
 from llm.arguments import TaskArgument
 from llm.arguments.base import warn_unused
 from llm.arguments.inference import BATCH_SIZE
+from llm.arguments.metrics import CUSTOM_TASK
 from llm.arguments.tasks import TASK_SCORES
 from llm.data.chat.base_templates import saved_prompt_settings
+from llm.data.schemas.row_schema import RowSchema
+from llm.data.sources.memory import memory_source
+from llm.data.sources.source import Source
 from llm.errors import Faults, InputError
 from llm.evaluation.benchmarks import grading
 from llm.evaluation.benchmarks.loading import (
@@ -20,6 +24,7 @@ from llm.evaluation.benchmarks.loading import (
 from llm.evaluation.benchmarks.perplexity import perplexity
 from llm.evaluation.benchmarks.prompting import FewShotPrompter
 from llm.evaluation.benchmarks.tasks import SCORING, TASKS
+from llm.evaluation.custom_task import CustomTask
 from llm.evaluation.inference_runner import InferenceRunner
 from llm.evaluation.report import Report
 from llm.inference.engine import Engine
@@ -33,11 +38,18 @@ def evaluate(
     tokenizer: Any,
     args: TaskArgument,
     *,
+    data: Any = None,
     batch_size: int = BATCH_SIZE,
     fast_path: bool = True,
 ) -> Report:
-    """Scores a causal model or PEFT adapter in memory, and leaves it as it was."""
-    benchmarks = BenchmarkSuite(args, tokenizer)
+    """Scores a causal model or PEFT adapter in memory, and leaves it as it was.
+
+    `data` is a DataFrame, a `datasets.Dataset` or a list of rows, for `args.metrics` to score.
+    """
+    if data is not None and (args.task != [CUSTOM_TASK] or args.data_path):
+        raise InputError("data is scored by metrics. Set that, and neither task nor data_path.")
+    source = None if data is None else memory_source(data, "data", RowSchema())
+    benchmarks = BenchmarkSuite(args, tokenizer, source)
     warn_unused(args.unused())
     inference = InferenceRunner(Engine.of(model, batch_size, fast_path), tokenizer)
     report = benchmarks.run(inference)
@@ -50,15 +62,18 @@ def evaluate(
 class BenchmarkSuite:
     """The benchmarks of one evaluation. Building it reads and checks their data, with no model."""
 
-    def __init__(self, args: TaskArgument, tokenizer: Any) -> None:
-        self.args, self.data, faults = args, dict[str, QuestionSet | PerplexityText](), Faults()
+    def __init__(self, args: TaskArgument, tokenizer: Any, source: Source | None = None) -> None:
+        self.args, faults = args, Faults()
+        self.data: dict[str, QuestionSet | PerplexityText | CustomTask] = {}
         if not args.task:
             raise InputError("task is required.")
         for name in args.task:
             with faults.gather():
-                self.data[name] = (load_text if name == "ppl" else load_question_set)(
-                    TASKS[name], args
-                )
+                if name == CUSTOM_TASK:
+                    self.data[name] = CustomTask(args, tokenizer, source)
+                else:
+                    load = load_text if name == "ppl" else load_question_set
+                    self.data[name] = load(TASKS[name], args)
         question_sets = [data for data in self.data.values() if isinstance(data, QuestionSet)]
         if question_sets and args.apply_chat_template and not tokenizer.chat_template:
             faults.append(
@@ -71,6 +86,8 @@ class BenchmarkSuite:
 
     def check_fit(self, positions: int) -> None:
         args = self.args
+        if isinstance(custom := self.data.get(CUSTOM_TASK), CustomTask):
+            custom.prepare(positions)
         if "ppl" in self.data and (length := args.ppl_length or 0) > positions:
             raise InputError(
                 f"ppl_length = {length}: the model has {positions} positions. Lower it."
@@ -86,7 +103,11 @@ class BenchmarkSuite:
         self.check_fit(inference.engine.positions)
         report = Report()
         for name, data in self.data.items():
-            if isinstance(data, PerplexityText):
+            if isinstance(data, CustomTask):
+                result = data.run(inference)
+                report.tasks[name], predictions = result.summary, result.predictions
+                report.fallbacks += filter(None, [result.warning])
+            elif isinstance(data, PerplexityText):
                 report.tasks[name], predictions = perplexity(
                     data, inference, self.args, report.fallbacks
                 )

@@ -6,6 +6,7 @@ from typing import Any
 from tqdm.auto import tqdm
 from transformers import TrainerCallback
 
+from llm.arguments.metrics import METRIC_SCORES, score_names
 from llm.arguments.tasks import TASK_SCORES
 from llm.arguments.training import TEXT_METRICS
 
@@ -14,7 +15,10 @@ _FORMATS = {
     "loss": "loss {:.4f}",
     "ppl": "ppl {:.4g}",
     "accuracy": "accuracy {:.4f}",
-    **{name: f"{name} {{:.4f}}" for name in (*TEXT_METRICS, *_TASK_SCORES)},
+    **{
+        name: f"{name} {{:.4f}}"
+        for name in (*score_names(METRIC_SCORES), *TEXT_METRICS, *_TASK_SCORES)
+    },
     "grad_norm": "grad_norm {:.3g}",
     "learning_rate": "lr {:.3g}",
     "tokens_per_second": "{:,.0f} tokens/s",
@@ -28,9 +32,11 @@ _FORMATS = {
 
 
 class ProgressCallback(TrainerCallback):
-    def __init__(self, metric_names: Collection[str] = ()) -> None:
-        """`metric_names` are the objective's. The collection may still grow."""
-        self.metric_names = metric_names
+    def __init__(
+        self, metric_names: Collection[str] = (), task_scores: Collection[str] = ()
+    ) -> None:
+        """The names of the objective's metrics, and of the task scores. Both may still grow."""
+        self.metric_names, self.task_scores = metric_names, task_scores
         self.bar: Any = None
         self.scoring: Any = None
 
@@ -65,7 +71,7 @@ class ProgressCallback(TrainerCallback):
         own = {
             name: value
             for name, value in values.items()
-            if name in self.metric_names and name not in _FORMATS
+            if name in (*self.metric_names, *self.task_scores) and name not in _FORMATS
         }
         shown = [form.format(values[key]) for key, form in _FORMATS.items() if key in values]
         shown[1:1] = [f"{name} {value:.4g}" for name, value in own.items()]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from peft import PeftModel
 
+from llm.display import print_sanitized
 from llm.modeling.devices import describe_hardware
 from llm.modeling.loading.builder import origin_of
 from llm.modeling.multimodal import stock_class_name
@@ -15,6 +16,7 @@ from llm.reporting import record
 from llm.reporting.model_card import write_card
 from llm.reporting.plots import plot_loss
 from llm.training.checkpointing.state import STATE_FILE
+from llm.training.records.task_records import task_files, task_record, task_tables
 from llm.training.records.tuning_method import describe_model
 
 if TYPE_CHECKING:
@@ -26,7 +28,7 @@ RESULTS_FILE = "all_results.json"
 def write_records(trainer: "SFTTrainer", status: str) -> None:
     """Writes `run.json`. A finished run's other records are published together with it."""
     report = trainer.generation_evaluator.report
-    content = _record(trainer, status) | {"tasks": report and report.tasks}
+    content = _record(trainer, status) | {"tasks": report and report.tasks} | task_record(trainer)
     if status != "finished":
         write_json(trainer, record.NAME, content)
     elif trainer.ranks.rank == 0:
@@ -37,10 +39,14 @@ def write_records(trainer: "SFTTrainer", status: str) -> None:
                 (staged / name).write_text(record.to_json(values), "utf-8")
             if content["trained"] and trainer.output.inventory.holds_model:
                 write_model_card(trainer, staged, trainer.output.path)
+            for name, text in task_files(trainer).items():
+                (staged / name).write_text(text, "utf-8")
             if trainer.settings.plot_loss:
                 plot_loss(trainer.state.log_history, staged)
             if report:
                 report.write(staged)
+        if tables := task_tables(trainer):
+            print_sanitized(f"\n{tables}\n")
 
 
 def write_model_card(trainer: "SFTTrainer", staged: Path, destination: Path) -> None:

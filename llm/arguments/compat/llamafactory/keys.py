@@ -23,6 +23,7 @@ from llm.arguments.paths import resolve_path
 KEYS = {
     "cutoff_len": "max_length",
     "streaming": "lazy",
+    "early_stopping_steps": "early_stopping_patience",
     "interleave_probs": "dataset_weights",
     "loraplus_lr_ratio": "lora_plus_scale",
     "pissa_init": "pissa",
@@ -194,7 +195,6 @@ _METHOD: dict[str, Rule] = {
     "use_dft_loss": switch(token_weighting="dft"),
     "use_eaft_loss": switch(token_weighting="eaft"),
     "use_asft_loss": unsupported("ASFT loss", "use_dft_loss is ASFT without its KL term"),
-    "early_stopping_steps": unsupported("early stopping", "load_best_model_at_end keeps the best"),
     "disable_shuffling": unsupported("order but a shuffled one"),
     "freeze_language_model": unsupported("training of anything but the language model"),
     "pissa_convert": always_on,

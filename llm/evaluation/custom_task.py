@@ -1,0 +1,79 @@
+"""The `custom` task of `sculler eval`: the user's own rows, scored by the chosen metrics."""
+
+import dataclasses
+import os
+from typing import Any
+
+from llm.arguments import TaskArgument
+from llm.arguments.commands.generate import PromptArgument
+from llm.arguments.metrics import CUSTOM_TASK
+from llm.data.chat.prompts import Prompt, PromptBuilder
+from llm.data.formats.rows import RowError
+from llm.data.schemas.saved_columns import load_saved_columns
+from llm.data.sources.source import Source
+from llm.errors import InputError
+from llm.evaluation.benchmarks.discovery import path_for
+from llm.evaluation.inference_runner import InferenceRunner
+from llm.evaluation.metrics.scorer import Scorer
+from llm.evaluation.task_rows import TaskRow, row_of_entry
+from llm.evaluation.task_scores import TaskResult, default_max_new_tokens, score_rows
+from llm.inference.json_schema import schema_grammar
+from llm.inference.labels import LabelChooser
+from llm.inference.prompt_file import PromptFile
+
+
+class CustomTask:
+    """Reads the rows as `generate` does, so with the columns that the model was tuned on."""
+
+    def __init__(self, args: TaskArgument, tokenizer: Any, source: Source | None = None) -> None:
+        """`source` is for rows in memory."""
+        self.args, self.tokenizer, self.sampling = args, tokenizer, args.sampling
+        self.scorer = Scorer(args.metrics or (), args.labels, args.json_schema)
+        if args.json_schema is not None:
+            schema_grammar(args.json_schema)  # refuses a schema before the model loads
+        path = None if source else path_for(CUSTOM_TASK, args)
+        if not (source or path):
+            raise InputError("metrics scores your own rows. Name their file in data_path.")
+        reading = PromptArgument(
+            dataset_name_or_path=str(path) if path else None,
+            columns=args.columns,
+            encoding=args.encoding,
+            max_samples=args.limit,
+            skip_bad_rows=args.skip_bad_rows,
+        )
+        tuned = load_saved_columns(tokenizer, tokenizer.name_or_path or os.devnull)
+        self.file = PromptFile(reading, tuned, source)
+        for entry in self.file.entries:
+            messages = entry.conversation.messages if entry.conversation else None
+            if messages is not None and (len(messages) < 2 or messages[-1]["role"] != "assistant"):
+                entry.state = RowError(
+                    "it has no answer to compare with. Add one, or name its column in columns"
+                )
+        self.file.raise_for_bad_rows()
+        self.rows: list[TaskRow] = []
+
+    def prepare(self, positions: int) -> None:
+        """Builds the prompts for a model that takes so many tokens, and checks the references."""
+        if self.rows:
+            return
+        positions = min(self.args.max_length or positions, positions)
+        reserved = LabelChooser(self.args.labels, self.tokenizer).longest if self.args.labels else 1
+        limit, cuts = max(positions - reserved, 1), self.args.long_rows == "truncate"
+        shortened = min(positions - min(self.args.max_new_tokens, positions // 2), limit)
+        builder = PromptBuilder(self.tokenizer, limit, shortened, cuts)
+        self.file.prompts(builder)
+        valid = (entry for entry in self.file.entries if isinstance(entry.state, Prompt))
+        self.rows = [row_of_entry(entry, builder) for entry in valid]
+        self.scorer.check_references(self.rows)
+
+    def run(self, inference: InferenceRunner) -> TaskResult:
+        self.prepare(inference.engine.positions)
+        limit = self.sampling.max_new_tokens or default_max_new_tokens(self.rows)
+        limits = [limit] * len(self.rows)
+        if max_length := self.args.max_length:
+            limits = [min(limit, max_length - len(row.prompt.tokens)) for row in self.rows]
+        result = score_rows(inference, self.rows, limits, self.sampling, self.scorer)
+        result.summary["counts"]["bad_rows"] = len(self.file.entries) - len(self.rows)
+        return dataclasses.replace(
+            result, summary={"source": self.file.source.label, **result.summary}
+        )

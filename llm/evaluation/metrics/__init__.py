@@ -1,0 +1,1 @@
+"""Task metrics: each compares the model's answers with the references, as text."""
