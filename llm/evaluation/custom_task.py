@@ -9,17 +9,20 @@ from llm.arguments.commands.generate import PromptArgument
 from llm.arguments.metrics import CUSTOM_TASK
 from llm.data.chat.prompts import Prompt, PromptBuilder
 from llm.data.formats.rows import RowError
+from llm.data.schemas.conversation import Conversation
 from llm.data.schemas.saved_columns import load_saved_columns
 from llm.data.sources.source import Source
 from llm.errors import InputError
 from llm.evaluation.benchmarks.discovery import path_for
 from llm.evaluation.inference_runner import InferenceRunner
 from llm.evaluation.metrics.scorer import Scorer
-from llm.evaluation.task_rows import TaskRow, row_of_entry
+from llm.evaluation.task_rows import TaskRow, prompt_text, reference_of
 from llm.evaluation.task_scores import TaskResult, default_max_new_tokens, score_rows
 from llm.inference.json_schema import schema_grammar
 from llm.inference.labels import LabelChooser
 from llm.inference.prompt_file import PromptFile
+
+_NO_ANSWER = "it has no answer to compare with. Add one, or name its column in columns"
 
 
 class CustomTask:
@@ -43,28 +46,37 @@ class CustomTask:
         )
         tuned = load_saved_columns(tokenizer, tokenizer.name_or_path or os.devnull)
         self.file = PromptFile(reading, tuned, source)
-        for entry in self.file.entries:
-            messages = entry.conversation.messages if entry.conversation else None
-            if messages is not None and (len(messages) < 2 or messages[-1]["role"] != "assistant"):
-                entry.state = RowError(
-                    "it has no answer to compare with. Add one, or name its column in columns"
-                )
+        builder = PromptBuilder(tokenizer)
+        # By each valid entry's place in the file: its prompt as text, its reference and its length.
+        self._texts: dict[int, tuple[str, str, int]] = {}
+        for number, entry in enumerate(self.file.entries):
+            if not isinstance(row := entry.state, Conversation):
+                continue
+            try:
+                if len(row.messages) < 2 or row.messages[-1]["role"] != "assistant":
+                    raise RowError(_NO_ANSWER)
+                self._texts[number] = prompt_text(row.messages[:-1]), *reference_of(row, builder)
+            except RowError as error:
+                entry.state = error
         self.file.raise_for_bad_rows()
+        places = [entry.place for entry in self.file.entries]
+        self.scorer.check_references([(places[n], texts[1]) for n, texts in self._texts.items()])
         self.rows: list[TaskRow] = []
 
     def prepare(self, positions: int) -> None:
-        """Builds the prompts for a model that takes so many tokens, and checks the references."""
+        """Builds the prompts for a model that takes so many tokens."""
         if self.rows:
             return
         positions = min(self.args.max_length or positions, positions)
         reserved = LabelChooser(self.args.labels, self.tokenizer).longest if self.args.labels else 1
         limit, cuts = max(positions - reserved, 1), self.args.long_rows == "truncate"
         shortened = min(positions - min(self.args.max_new_tokens, positions // 2), limit)
-        builder = PromptBuilder(self.tokenizer, limit, shortened, cuts)
-        self.file.prompts(builder)
-        valid = (entry for entry in self.file.entries if isinstance(entry.state, Prompt))
-        self.rows = [row_of_entry(entry, builder) for entry in valid]
-        self.scorer.check_references(self.rows)
+        self.file.prompts(PromptBuilder(self.tokenizer, limit, shortened, cuts))
+        self.rows = [
+            TaskRow(entry.state, *self._texts[number], entry.place, entry.line, entry.record)
+            for number, entry in enumerate(self.file.entries)
+            if isinstance(entry.state, Prompt)
+        ]
 
     def run(self, inference: InferenceRunner) -> TaskResult:
         self.prepare(inference.engine.positions)

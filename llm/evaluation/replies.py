@@ -1,4 +1,4 @@
-"""Generates the last reply of each example in a dev or test split, and scores it."""
+"""Generates the last reply of each row in a dev or test split, and scores it."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -34,12 +34,12 @@ class ReplyEvaluation:
         check_has_prompts(examples)
         self.rows = rows_of_examples(examples, tokenizer)
         if metrics:
-            self.scorer.check_references(self.rows)
+            self.scorer.check_references([(row.source, row.reference) for row in self.rows])
 
     def run(self, inference: InferenceRunner, note: Callable[[str], None]) -> TaskResult:
         """With `eval_with_do_generation`, the scores include ROUGE and BLEU."""
-        if skipped := len(self.examples) - len(self.rows):
-            note(f"{skipped:,} examples have no prompt, so no reply is generated for them.")
+        if (skipped := self.examples.account.kept - len(self.rows)) > 0:
+            note(f"{skipped:,} rows have no prompt, so no reply is generated for them.")
         result = score_rows(inference, self.rows, self._limits(), self.sampling, self.scorer)
         if self.examples.args.eval_with_do_generation:
             texts = [(each["prediction"], each["reference"]) for each in result.predictions]

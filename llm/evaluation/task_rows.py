@@ -18,7 +18,6 @@ from llm.data.schemas.messages import is_supervised
 from llm.data.schemas.values import normalize_key
 from llm.errors import InputError
 from llm.inference.decoding import decode
-from llm.inference.prompt_file import PromptEntry
 from llm.inference.reasoning import answer_prefix, without_reasoning
 
 _ID_KEY = re.compile(r"(.*_)?(id|uid|uuid)")
@@ -49,18 +48,15 @@ def row_id(record: Any) -> Any:
     return values.get("id", next((v for k, v in values.items() if _ID_KEY.fullmatch(k)), None))
 
 
-def row_of_entry(entry: PromptEntry, builder: PromptBuilder) -> TaskRow:
-    """`entry` is a valid row of a prompt file, and its conversation ends with the reference."""
-    assert isinstance(entry.state, Prompt) and entry.conversation
-    *messages, reply = entry.conversation.messages
-    tokens = builder.reply_tokens(reply, entry.conversation.variables)
-    reference = _reference(builder.encoder.tokenizer, tokens, reply)
-    text = _prompt_text(messages)
-    return TaskRow(entry.state, text, reference, len(tokens), entry.place, entry.line, entry.record)
+def reference_of(conversation: Conversation, builder: PromptBuilder) -> tuple[str, int]:
+    """The reference that a conversation ends with, and its length in tokens."""
+    reply = conversation.messages[-1]
+    tokens = builder.reply_tokens(reply, conversation.variables)
+    return _reference(builder.encoder.tokenizer, tokens, reply), len(tokens)
 
 
 def rows_of_examples(examples: Examples, tokenizer: Any) -> list[TaskRow]:
-    """One for each example that has a prompt. The prompt's tokens are those of training."""
+    """One for each row of data that has a prompt. The prompt's tokens are those of training."""
     rows = []
     for part in examples.parts:
         own, index, records = (
@@ -69,14 +65,15 @@ def rows_of_examples(examples: Examples, tokenizer: Any) -> list[TaskRow]:
             _records(part, examples),
         )
         for number, entry in enumerate(index):
-            if not (split := _split_at_last_reply(own.example(number), own)):
+            # Some templates make an example of each turn. Only the row's last reply is scored.
+            is_last = number + 1 == len(index) or index[number + 1]["row"] != entry["row"]
+            if not (is_last and (split := _split_at_last_reply(own.example(number), own))):
                 continue
             prompt, reply = split
             record, text, message = records.get(int(entry["row"])), None, None
-            # A row may give several examples, or lose its end. Then only the tokens tell the reply.
-            is_last = number + 1 == len(index) or index[number + 1]["row"] != entry["row"]
+            # If a row lost its end, only the tokens tell which reply is now the last.
             lost_end = entry["cut"] and examples.args.long_rows == "balance"
-            if record is not None and part.source and is_last and not lost_end:
+            if record is not None and part.source and not lost_end:
                 text, message = _last_exchange(part.source.schema.read(record))
             rows.append(
                 TaskRow(
@@ -145,10 +142,10 @@ def _last_exchange(conversation: Conversation) -> tuple[str | None, dict[str, An
     replies = [n for n, message in enumerate(conversation.messages) if is_supervised(message)]
     if not replies:
         return None, None
-    return _prompt_text(conversation.messages[: replies[-1]]), conversation.messages[replies[-1]]
+    return prompt_text(conversation.messages[: replies[-1]]), conversation.messages[replies[-1]]
 
 
-def _prompt_text(messages: list[dict[str, Any]]) -> str:
+def prompt_text(messages: list[dict[str, Any]]) -> str:
     if len(messages) == 1:
         return messages[0]["content"]
     return "\n".join(f"{message['role']}: {message['content']}" for message in messages)

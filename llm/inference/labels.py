@@ -8,6 +8,7 @@ import torch
 from llm.data.chat.encoder import Tokens
 from llm.data.chat.prompts import PromptBuilder
 from llm.data.chat.templates import replaced_end
+from llm.data.formats.rows import RowError
 from llm.errors import InputError
 from llm.inference.decoding import Reply, Request
 from llm.inference.engine import Engine
@@ -23,7 +24,10 @@ class LabelChooser:
 
     def __init__(self, labels: Sequence[str], tokenizer: Any) -> None:
         self.labels, builder = labels, PromptBuilder(tokenizer)
-        self.as_replies = [builder.reply_tokens({"content": label}) for label in labels]
+        try:
+            self.as_replies = [builder.reply_tokens({"content": label}) for label in labels]
+        except RowError as error:
+            raise InputError(f"labels: one cannot be written as a reply: {error}.") from None
         if replacement := replaced_end(tokenizer):
             for tokens in self.as_replies:
                 tokens[-1] = replacement[1] if tokens[-1] == replacement[0] else tokens[-1]

@@ -42,7 +42,6 @@ class PromptEntry:
     record: Any
     # A conversation once it is read, a prompt once that is built, or the reason that it is bad.
     state: Conversation | Prompt | RowError
-    conversation: Conversation | None = None
 
 
 class PromptFile:
@@ -155,7 +154,6 @@ def _entry(place: str, row: Row, schema: RowSchema) -> PromptEntry:
         parsed = record_of(row.content)  # type: ignore[arg-type]
         check_decoded(json_text(parsed))
         record = parsed
-        conversation = schema.read(record)
-        return PromptEntry(place, line, record, conversation, conversation)
+        return PromptEntry(place, line, record, schema.read(record))
     except RowError as error:
         return PromptEntry(place, line, record, error)

@@ -70,7 +70,7 @@ class GenerationEvaluator:
         return {name: result for name, result in results.items() if result}
 
     def predictions(self, examples: Any) -> list[str] | None:
-        """The model's answer to each example, or None if this run cannot generate any."""
+        """The model's answer to each row, or None if this run cannot generate any."""
         trainer = self.trainer
         is_possible = trainer.processing_class is not None and trainer.settings.stage == "sft"
         if not is_possible or trainer.settings.parallel_dims.splits_model:

@@ -246,7 +246,7 @@ class SFTTrainer(transformers.Trainer):
         metric_key_prefix: str = "test",
         generate: bool = True,
     ) -> Any:
-        """Scores a test set. With `generate`, `predictions` has the answer to each example.
+        """Scores a test set. With `generate`, `predictions` has the answer to each row.
 
         It is None for plain text, without a tokenizer, and if the model is split among ranks.
         """

@@ -131,7 +131,7 @@ def test_json_by_field():
 )
 def test_a_reference_that_nothing_can_match_is_refused(metric, labels, message):
     with pytest.raises(InputError, match=f"rows.csv, line 2: its answer 'c' .*{message}"):
-        Scorer([metric], labels).check_references([row("c")])
+        Scorer([metric], labels).check_references([("rows.csv, line 2", "c")])
 
 
 def test_a_function_from_a_file_and_one_from_python(tmp_path):

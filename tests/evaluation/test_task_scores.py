@@ -16,6 +16,7 @@ from llm.inference.engine import Engine
 from llm.training import SFTTrainer, base_comparison
 from tests.checkpoint.test_resume import stop_at
 from tests.conftest import Job
+from tests.data.test_real_templates import real_tokenizer
 from tests.support import tiny
 from tests.support.processes import run_on_ranks
 
@@ -270,3 +271,26 @@ def test_rows_in_memory_are_scored_whole_and_without_reasoning(tokenizer, monkey
     first, _ = report.predictions
     assert (first["prediction"], first["reference"]) == ("<|im_start|> is\n18.0", "It is 18")
     assert first["output"].startswith("<think>") and report.results == {"custom_numeric_match": 0.5}
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+def test_eval_and_training_agree_on_chats_with_reasoning_and_tool_calls(lazy, job, tmp_path):
+    def chat(number, reply):
+        turns = [("user", "Hi"), ("assistant", "Hello"), ("user", f"Order {number}?")]
+        messages = [{"role": role, "content": text} for role, text in turns]
+        return {"id": number, "messages": [*messages, {"role": "assistant", **reply}]}
+
+    call = {"type": "function", "function": {"name": "find", "arguments": {"order": 1}}}
+    replies = [{"content": "<think>\nHm\n</think>\n\nLate"}, {"content": "", "tool_calls": [call]}]
+    data = tiny.write_rows(tmp_path / "rows.jsonl", (chat(n, replies[n % 2]) for n in range(20)))
+    (tmp_path / "t.jinja").write_text(real_tokenizer("qwen3").chat_template)
+    job.keys |= {"dataset_name_or_path": data, "chat_template": tmp_path / "t.jinja", "lazy": lazy}
+    job.run(val_size=6, do_eval=True, metrics="token_f1", max_steps=1, max_new_tokens=3)
+    flags = [f"--model_name_or_path={job.out}", f"--data_path={data}", "--max_new_tokens=3"]
+    assert cli.main(["eval", *flags, "--metrics=token_f1", f"--output_dir={tmp_path}/e"]) == 0
+    by_id = {each["id"]: each for each in read_lines(tmp_path / "e/predictions.jsonl")}
+    assert by_id[0]["reference"] == "Late" and by_id[1]["reference"].startswith("<tool_call>")
+    predictions = read_lines(job.out / "dev_predictions.jsonl")
+    assert len(predictions) == 6
+    for each in predictions:
+        assert each == by_id[each["id"]] | {"number": each["number"]}

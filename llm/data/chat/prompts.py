@@ -13,7 +13,6 @@ from llm.data.chat.encoder import EncodedRow, Tokens
 from llm.data.formats.rows import RowError
 from llm.data.lengths import NO_LIMIT, LengthLimits
 from llm.data.schemas.conversation import Conversation
-from llm.errors import InputError
 
 _DUMMY_REPLY = {"role": "assistant", "content": "x"}
 
@@ -69,7 +68,7 @@ class PromptBuilder:
         messages = [{"role": "user", "content": "x"}, {"role": "assistant", **reply}]
         (encoded,) = self._encode([Conversation(messages, variables or {})], NO_LIMIT)
         if isinstance(encoded, RowError):
-            raise InputError(f"Cannot tokenize the reply {reply['content']!r:.60}: {encoded}.")
+            raise encoded
         tokens, supervised = encoded.sequences[-1]
         return list(itertools.compress(tokens, supervised))
 

@@ -44,20 +44,20 @@ class Scorer:
             # With an empty registry, a `$ref` to a URL is never downloaded.
             self.validator = validator_for(schema)(schema, registry=Registry())
 
-    def check_references(self, rows: Sequence[TaskRow]) -> None:
-        """Refuses rows whose reference no answer could match."""
+    def check_references(self, rows: Sequence[tuple[str, str]]) -> None:
+        """Refuses any reference that no answer could match. Each row is (source, reference)."""
         labels = set(map(text.comparable, self.labels))
         faults = []
-        for row in rows:
-            if "json" in self.metrics and json_fields.parse(row.reference) is json_fields.INVALID:
+        for source, reference in rows:
+            if "json" in self.metrics and json_fields.parse(reference) is json_fields.INVALID:
                 problem = "is not valid JSON. Fix it, or remove json from metrics"
-            elif "numeric" in self.metrics and text.final_number(row.reference) is None:
+            elif "numeric" in self.metrics and text.final_number(reference) is None:
                 problem = "has no number. Fix it, or remove numeric from metrics"
-            elif labels and text.comparable(row.reference) not in labels:
+            elif labels and text.comparable(reference) not in labels:
                 problem = "is not one of the labels. Fix it, or add it to labels"
             else:
                 continue
-            faults.append(printable(f"{row.source}: its answer {row.reference!r:.60} {problem}."))
+            faults.append(printable(f"{source}: its answer {reference!r:.60} {problem}."))
         if faults:
             count = f"\n{len(faults):,} of {len(rows):,} rows have such an answer."
             *first, last = faults[:5]
