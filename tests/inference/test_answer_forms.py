@@ -9,8 +9,10 @@ import pyarrow
 import pytest
 import torch
 from pyarrow import parquet
+from transformers import LlamaTokenizer
 
 from llm.arguments import DataArgument, GenerateArgument
+from llm.arguments.paths import resolve_path
 from llm.data.schemas.row_schema import RowSchema
 from llm.data.schemas.saved_columns import save_columns
 from llm.errors import InputError
@@ -178,3 +180,15 @@ def test_python_reads_rows_with_the_tuned_columns(tokenizer):
     assert by_column == plain
     with pytest.raises(InputError, match="Prompt 1"):
         predictor.generate([{"Other": "Hi"}])
+
+
+def test_a_schema_with_sentencepieces_spaces_and_with_a_reasoning_template():
+    words = ["<unk>", "<s>", "</s>", *(f"<0x{n:02X}>" for n in range(256)), "▁", "{", "▁{", '"']
+    llama = LlamaTokenizer(vocab={word: n for n, word in enumerate(words)}, merges=[("▁", "{")])
+    llama.chat_template = resolve_path("sculler:templates/llama2.jinja").read_text()
+    for tokenizer, added in ((llama, ""), (tiny.tokenizer(THINKING), "<think>\n\n</think>\n\n")):
+        predictor = Predictor(untied(), tokenizer, GenerateArgument(json_schema=SCHEMA))
+        (reply,) = predictor.generate(["Hi"])
+        jsonschema.validate(json.loads(reply.text), SCHEMA)
+        extra = tokenizer.encode(added, add_special_tokens=False)
+        assert reply.prompt_tokens == len(prompt_of(tokenizer, "Hi") + extra)
