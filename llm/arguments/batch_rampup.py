@@ -39,9 +39,8 @@ class BatchRampup:
         # The samples before each step of the ramp, and before the first after it.
         self._starts = [0]
         rises = (full - start) // step if samples else 0
-        while rises and (consumed := self._starts[-1]) < samples:
-            if self.steps > MAX_RAMP_STEPS:  # enough for the arguments' check to refuse it
-                break
+        # One step past the limit is enough for the arguments' check to refuse the ramp.
+        while rises and (consumed := self._starts[-1]) < samples and self.steps <= MAX_RAMP_STEPS:
             self._starts.append(consumed + start + consumed * rises // samples * step)
 
     @classmethod

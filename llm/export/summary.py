@@ -51,11 +51,9 @@ def describe_results(
 ) -> Iterator[str]:
     if found.errors:
         measure = "output" if all("output" in each for each in found.errors.values()) else "weight"
-        kinds: dict[str, dict[str, float]] = defaultdict(dict)
-        for name, errors in found.errors.items():
-            kinds[_kind(name)][name] = errors[measure]
         rows = [[f"Relative error of the {measure}", "mean", "worst", "in layer"]]
-        for kind, errors in kinds.items():
+        for kind, names in _by_kind(found.errors).items():
+            errors = {name: found.errors[name][measure] for name in names}
             worst = max(errors, key=errors.__getitem__)
             where = ".".join(re.findall(r"(?<=\.)\d+(?=\.)", worst))
             rows.append([kind, f"{fmean(errors.values()):.2%}", f"{errors[worst]:.2%}", where])
@@ -71,15 +69,17 @@ def describe_results(
             yield f"Perplexity on {split}{start}: {change}"
 
 
-def _kind(name: str) -> str:
-    return re.sub(r"\.\d+\.", ".*.", name)
+def _by_kind(names: Iterable[str]) -> dict[str, list[str]]:
+    """Groups the layer names that differ only in a number."""
+    groups = defaultdict(list)
+    for name in names:
+        groups[re.sub(r"\.\d+\.", ".*.", name)].append(name)
+    return groups
 
 
 def _kinds(names: Iterable[str]) -> str:
     """Lists layer names. Those that differ only in a number appear once, with their count."""
-    alike = defaultdict(list)
-    for name in names:
-        alike[_kind(name)].append(name)
     return ", ".join(
-        f"{kind} ({len(each)})" if len(each) > 1 else each[0] for kind, each in alike.items()
+        f"{kind} ({len(each)})" if len(each) > 1 else each[0]
+        for kind, each in _by_kind(names).items()
     )

@@ -73,7 +73,7 @@ def failing_together(device: str) -> Iterator[None]:
         if has_joined:
             dist.destroy_process_group()
     finally:
-        ring.is_over.set()
+        ring.forced_exit.cancel()
 
 
 class _StatusRing:
@@ -86,7 +86,8 @@ class _StatusRing:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.group = dist.new_group(backend="gloo", timeout=timedelta(days=3650))
         self.received = self.own_error = ""
-        self.is_over, self._send_once = threading.Event(), threading.Lock()
+        self._send_once = threading.Lock()
+        self.forced_exit = threading.Timer(_EXIT_WAIT, os._exit, [1])
         self.listener = threading.Thread(target=self._listen, daemon=True)
         self.listener.start()
 
@@ -112,15 +113,11 @@ class _StatusRing:
         if not self.received:
             return
         self.send(self.received)
-        threading.Thread(target=self._end, daemon=True).start()
+        self.forced_exit.start()
         # The launcher stops all when one exits, so the others wait until the first has printed.
         time.sleep(_SAME_ERROR_WAIT if _is_local_rank_zero() else 2 * _SAME_ERROR_WAIT)
         if _is_local_rank_zero() and not self.received_own_error:
             print(f"error: {sanitized(self.received)}", file=sys.stderr, flush=True)
-
-    def _end(self) -> None:
-        if not self.is_over.wait(_EXIT_WAIT):
-            os._exit(1)
 
 
 def _is_local_rank_zero() -> bool:

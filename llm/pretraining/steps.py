@@ -50,14 +50,10 @@ class WindowCollator:
         positions = np.arange(len(tokens))
         if self.args.reset_position_ids:
             positions = np.concatenate([np.arange(len(piece)) for piece in sample])
-        last = len(tokens) - 1
-        borders = (
-            np.cumsum([len(piece) for piece in sample]) if self.args.reset_attention_mask else ()
-        )
-        start = 0
-        for end in [*(border for border in borders if border < last), last]:
-            yield _Sequence(tokens[start:end], tokens[start + 1 : end + 1], positions[start:end])
-            start = end
+        ends = np.cumsum([len(piece) for piece in sample]) if self.args.reset_attention_mask else ()
+        cuts = [end for end in ends if end < len(tokens) - 1]
+        columns = (np.split(each, cuts) for each in (tokens[:-1], tokens[1:], positions[:-1]))
+        return map(_Sequence, *columns)
 
 
 @dataclass

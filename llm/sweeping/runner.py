@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Iterator
 from datetime import datetime
+from functools import cached_property
 from typing import IO, Any, cast
 
 from llm.arguments.paths import PACKAGE_DIR
@@ -53,7 +54,6 @@ class SweepRunner:
             job.starts_anew = was_stopped and not checkpoint_folders(job.folder)
         self.done = [job for job in self.jobs if self._is_finished(job)]
         self.failed: list[Job] = []
-        self._best: str | None = None
         # Why quant_best could not choose.
         self.unranked: str | None = None
         Faults(self._faults()).raise_any()
@@ -163,7 +163,7 @@ class SweepRunner:
         return all(job in self.done or job in self.failed for job in self._candidates())
 
     def _is_wanted(self, job: Job) -> bool:
-        return not (job.is_for_best and self._is_decided()) or job.variant == self._choose()
+        return not (job.is_for_best and self._is_decided()) or job.variant == self._best
 
     def _scored(self) -> dict[str, dict[str, Any]]:
         """The record of each variant that has the score of `quant_best` so far."""
@@ -176,18 +176,18 @@ class SweepRunner:
         metric = self.plan.args.quant_best or ""
         return {name: measured_on(metric, found) for name, found in self._scored().items()}
 
-    def _choose(self) -> str:
-        if self._best is None:
-            metric = self.plan.args.quant_best or ""
-            sign = 1 if metric.endswith(("loss", "perplexity")) else -1
-            scores = {
-                name: sign * found["results"][metric] for name, found in self._scored().items()
-            }
-            self.unranked = ranking_fault(metric, self.measures())
-            self._best = "" if self.unranked else min(scores, key=scores.__getitem__, default="")
-            if not self.unranked:
-                logger.info(f"The best {metric} is that of {self._best or 'no run'}.")
-        return self._best
+    @cached_property
+    def _best(self) -> str:
+        """The variant that `quant_best` chooses, or "" if it cannot choose."""
+        metric = self.plan.args.quant_best or ""
+        self.unranked = ranking_fault(metric, self.measures())
+        if self.unranked:
+            return ""
+        sign = 1 if metric.endswith(("loss", "perplexity")) else -1
+        scores = {name: sign * found["results"][metric] for name, found in self._scored().items()}
+        best = min(scores, key=scores.__getitem__, default="")
+        logger.info(f"The best {metric} is that of {best or 'no run'}.")
+        return best
 
     def _is_ready(self, job: Job) -> bool:
         has_room = len(self.free) >= (job.processes if self.plan.args.devices else 1)

@@ -18,8 +18,7 @@ def receive_command() -> list[str]:
 
 def _end_with_the_sweep() -> None:
     """The pipe closes when the sweep ends, even by SIGKILL. A rerun resumes this job."""
-    while os.read(sys.stdin.fileno(), 1):
-        pass
+    os.read(sys.stdin.fileno(), 1)  # nothing more is sent, so this waits for the pipe to close
     job = psutil.Process()
     for process in (*job.children(recursive=True), job):  # its ranks and tokenizing workers too
         with suppress(psutil.NoSuchProcess):

@@ -4,7 +4,6 @@ A sample follows from its number and the seed alone, so a run resumes anywhere, 
 """
 
 import hashlib
-import logging
 import math
 import zlib
 from collections.abc import Callable, Sequence
@@ -19,8 +18,6 @@ from llm import atomic
 from llm.data.indexed.files import IndexedFile
 from llm.errors import ScullerError
 from llm.stored import digest
-
-logger = logging.getLogger(__name__)
 
 VERSION = 1
 # Later passes over so few documents are quicker to shuffle again than to save.
