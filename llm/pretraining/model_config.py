@@ -146,9 +146,12 @@ def _from_flags(run: PretrainConfig, tokenizer: Any, resumed: int | None) -> Any
         shared |= dict.fromkeys(("attention_bias", "mlp_bias"), args.add_bias_linear)
     elif family == "mixtral":
         weight = run.model.router_aux_loss_coef or 0.0
-        shared |= {"router_aux_loss_coef": weight, "output_router_logits": weight > 0}
-        shared |= {"num_local_experts": args.num_experts}
-        shared |= {"num_experts_per_tok": args.moe_router_topk}
+        shared |= {
+            "router_aux_loss_coef": weight,
+            "output_router_logits": weight > 0,
+            "num_local_experts": args.num_experts,
+            "num_experts_per_tok": args.moe_router_topk,
+        }
     return AutoConfig.for_model(
         family,
         **shared,

@@ -25,8 +25,12 @@ from llm.sweeping.ranking import measured_on, ranking_fault
 
 logger = logging.getLogger(__name__)
 
-_VISIBLE = dict.fromkeys(("cuda", "gpu"), "CUDA_VISIBLE_DEVICES")
-_VISIBLE |= {"npu": "ASCEND_RT_VISIBLE_DEVICES", "xpu": "ZE_AFFINITY_MASK"}
+_VISIBLE = {
+    "cuda": "CUDA_VISIBLE_DEVICES",
+    "gpu": "CUDA_VISIBLE_DEVICES",
+    "npu": "ASCEND_RT_VISIBLE_DEVICES",
+    "xpu": "ZE_AFFINITY_MASK",
+}
 _WORKER = (
     f"import sys; sys.path[0] = {str(PACKAGE_DIR.parent)!r}; from llm import cli; "
     "from llm.sweeping import worker; sys.exit(cli.main(worker.receive_command()))"

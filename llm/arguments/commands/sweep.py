@@ -18,8 +18,13 @@ Keys = dict[str, Any]
 # Runs and exports together.
 MAX_RESULTS = 5000
 STAGES = ("finetune", "merge", "quant", "eval")
-_STAGE_OF = {"merge": "merge", "quant": "quant", "eval": "eval"}
-_STAGE_OF |= {"quant_variants": "quant", "quant_best": "quant"}
+_STAGE_OF = {
+    "merge": "merge",
+    "quant": "quant",
+    "eval": "eval",
+    "quant_variants": "quant",
+    "quant_best": "quant",
+}
 _DEVICE = r"cpu|(cuda|gpu|npu|xpu):\d{1,4}"
 _SET_BY_SWEEP = (
     "output_dir",

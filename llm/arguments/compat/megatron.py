@@ -31,8 +31,15 @@ _SIGNS = {
     "preprocess": {"tokenizer_type", "handler_name", "dataset_impl", "partitions", "chunk_size"},
 }
 _TRACKER = "latest_checkpointed_iteration.txt"
-_DEFAULTS = {"do_train": True, "weight_decay": 0.01, "seed": 1234, "min_learning_rate": 0.0}
-_DEFAULTS |= {"logging_steps": 100}
+_SPLIT = "969,30,1"
+_DEFAULTS = {
+    "do_train": True,
+    "weight_decay": 0.01,
+    "seed": 1234,
+    "min_learning_rate": 0.0,
+    "logging_steps": 100,
+    "split": _SPLIT,
+}
 # Its own model is GPT-2.
 _SHAPE = {
     "swiglu": False,
@@ -42,7 +49,6 @@ _SHAPE = {
     "attention_dropout": 0.1,
     "hidden_dropout": 0.1,
 }
-_SPLIT = "969,30,1"
 
 
 def _tokenizer_type(given: GivenKey) -> Meaning:
@@ -371,7 +377,6 @@ def _defaults(config: Config) -> Iterator[tuple[str, Any]]:
     if _says_how_to_recompute(config.typed) and ours.get("do_train", True):
         yield "recompute", True
     yield from _DEFAULTS.items()
-    yield "split", _SPLIT
     yield from _scoring_defaults(ours)
     if not ours.get("model_name_or_path"):
         yield from _SHAPE.items()

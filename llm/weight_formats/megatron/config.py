@@ -112,8 +112,15 @@ def hf_config_of(
 
 def config_differences(ours: Any, template: Any, tokens: int) -> list[str]:
     """The settings in which `template` disagrees with a checkpoint that has `tokens` real rows."""
-    keys = ["num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads"]
-    keys += ["num_key_value_heads", "tie_word_embeddings", "rms_norm_eps"]
+    keys = [
+        "num_hidden_layers",
+        "hidden_size",
+        "intermediate_size",
+        "num_attention_heads",
+        "num_key_value_heads",
+        "tie_word_embeddings",
+        "rms_norm_eps",
+    ]
     found = [key for key in keys if getattr(template, key, None) != getattr(ours, key)]
     rope = getattr(template, "rope_parameters", None) or {}
     found += [key for key, value in ours.rope_parameters.items() if rope.get(key) != value]
