@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from llm.data.formats import read_lines, suffix_of
-from llm.data.formats.rows import Row, RowError, check_decoded
+from llm.data.formats.rows import NOT_DECODED, Row, RowError, is_decoded
 from llm.data.formats.tables import HeaderTest
 
 MARKUP_SUFFIXES = (".md", ".markdown", ".mdx", ".rst", ".tex")
@@ -62,8 +62,4 @@ def document_rows(path: Path, key: str, encoding: str | None, unit: str) -> Iter
 
 def _document(line: int, key: str, lines: list[str]) -> Row:
     text = "".join(lines).removesuffix("\n")
-    try:
-        check_decoded(text)
-    except RowError as error:
-        return Row(line, error)
-    return Row(line, {key: text})
+    return Row(line, {key: text} if is_decoded(text) else RowError(NOT_DECODED))

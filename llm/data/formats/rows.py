@@ -15,6 +15,7 @@ BOM = "\ufeff"
 TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep. Flatten it"
 SET_ENCODING = "Set `encoding` to the file's own, such as gbk or cp1252, or save it as UTF-8"
 
+NOT_DECODED = f"its bytes do not decode as text. {SET_ENCODING}"
 _METADATA = re.compile(
     r"(.*[_ ])?(id|idx|index|uuid|no|url|date|time|source|split)|", re.IGNORECASE
 )
@@ -65,7 +66,7 @@ def is_decoded(text: str) -> bool:
 
 def check_decoded(text: str) -> None:
     if not is_decoded(text):
-        raise RowError(f"its bytes do not decode as text. {SET_ENCODING}")
+        raise RowError(NOT_DECODED)
 
 
 def check_whole_characters(text: str) -> None:

@@ -143,10 +143,8 @@ def _records(
 
 
 def _row(cells: list[str], header: _Header) -> dict[str, str | None] | RowError:
-    try:
-        rows.check_decoded("".join(cells))
-    except RowError as error:
-        return error
+    if not rows.is_decoded("".join(cells)):
+        return RowError(rows.NOT_DECODED)
     named = len(header.names) - next(i for i, name in enumerate(header.names[::-1]) if name)
     if any(cell.strip() for cell in cells[named:]):
         return RowError(

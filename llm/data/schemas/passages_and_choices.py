@@ -1,5 +1,6 @@
 """Reads what a row holds of its question besides the prompt: passages and choices."""
 
+import itertools
 import json
 import math
 import string
@@ -36,12 +37,8 @@ def choice_columns(row: Mapping[str, Any]) -> dict[str, str]:
     """The keys of choices that have a column each, such as `A` or `option_a`, by their letters."""
     for prefix in ("", "option_", "choice_"):
         if f"{prefix}a" in row and f"{prefix}b" in row:
-            keys = {}
-            for letter in _LETTERS:
-                if (key := prefix + letter.lower()) not in row:
-                    break
-                keys[letter] = key
-            return keys
+            keys = {letter: prefix + letter.lower() for letter in _LETTERS}
+            return dict(itertools.takewhile(lambda pair: pair[1] in row, keys.items()))
     return {}
 
 

@@ -33,9 +33,11 @@ def apply_prompt_settings(
 
 def supervise_last_reply_only(messages: list[Message]) -> list[Message]:
     """The same messages, with no loss on the replies before the last."""
-    earlier = [i for i, message in enumerate(messages) if is_supervised(message)][:-1]
-    unweighted = {i: messages[i] | {"weight": 0} for i in earlier}
-    return [unweighted.get(i, message) for i, message in enumerate(messages)]
+    last = max((i for i, message in enumerate(messages) if is_supervised(message)), default=0)
+    return [
+        message | {"weight": 0} if i < last and is_supervised(message) else message
+        for i, message in enumerate(messages)
+    ]
 
 
 def _has_reasoning(message: Message) -> bool:

@@ -1,11 +1,10 @@
 """Rows that are already in memory: a DataFrame, a `datasets.Dataset` or a list."""
 
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any
 
 from llm.data.schemas.row_schema import RowSchema
-from llm.data.sources.source import Source
+from llm.data.sources.source import Source, dataset_source
 from llm.data.sources.split_names import SPLIT_NAMES, UNSPLIT
 from llm.errors import InputError
 
@@ -30,9 +29,8 @@ def memory_splits(data: Any, schema: RowSchema) -> dict[str, Source]:
 def memory_source(rows: Any, label: str = "data", schema: RowSchema | None = None) -> Source:
     """A source that reads one table. Messages count its rows from 1."""
     schema = schema or RowSchema()
-    if hasattr(rows, "with_format"):  # a Dataset or an IterableDataset, which is not copied
-        files = tuple(Path(entry["filename"]) for entry in getattr(rows, "cache_files", ()))
-        return Source(label, files, rows.with_format(None), schema)
+    if hasattr(rows, "with_format"):  # a Dataset or an IterableDataset
+        return dataset_source(label, rows, schema)
     if hasattr(rows, "notna") and hasattr(rows, "columns"):
         rows = _pandas_records(rows, label)
     elif hasattr(rows, "to_dicts"):  # polars

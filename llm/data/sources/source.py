@@ -214,17 +214,19 @@ def _with_datasets(what: str, function: str, /, *args: Any, **options: Any) -> A
         raise InputError(f"Cannot load {what}: {cause}. {advice}.") from None
 
 
-def _from_tables(label: str, loaded: Any) -> dict[str, Source]:
-    def source(name: str, table: Any) -> Source:
-        files = tuple(Path(entry["filename"]) for entry in getattr(table, "cache_files", ()))
-        return Source(name, files, table.with_format(None))
+def dataset_source(label: str, table: Any, schema: RowSchema | None = None) -> Source:
+    """A source that reads a `datasets` data set, without copying it."""
+    files = tuple(Path(entry["filename"]) for entry in getattr(table, "cache_files", ()))
+    return Source(label, files, table.with_format(None), schema or RowSchema())
 
+
+def _from_tables(label: str, loaded: Any) -> dict[str, Source]:
     if not isinstance(loaded, dict):
-        return {UNSPLIT: source(label, loaded)}
+        return {UNSPLIT: dataset_source(label, loaded)}
     sources: dict[str, Source] = {}
     for name, table in loaded.items():
         split = SPLIT_NAMES.get(name, name if len(loaded) > 1 else UNSPLIT)
-        sources[name if split in sources else split] = source(f"{label} ({name})", table)
+        sources[name if split in sources else split] = dataset_source(f"{label} ({name})", table)
     if others := sources.keys() - {UNSPLIT, *SPLIT_NAMES.values()}:
         logger.warning(f"{label}: these splits are not read: {', '.join(sorted(others)):.200}.")
     return sources
