@@ -131,8 +131,6 @@ class LayerwiseDriver:
             tensor.copy_(stored)
         return weights
 
-        return _in_range(name, self.recipe.stored(name, tensor))
-
     def _load(self, layer: nn.Module, prefix: str, tensors: dict[str, Tensor]) -> None:
         own = {key.removeprefix(prefix): tensors.pop(key).to(self.device) for key in list(tensors)}
         for name, module in layer.named_modules():

@@ -4,6 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -148,9 +149,9 @@ def _stock_generate(engine: Engine, requests: list[Request], step: Callable[...,
         pad_sequence(column, batch_first=True, padding_side="left").to(runner.device)
         for column in (rows, [torch.ones_like(row) for row in rows])
     )
-    saved_config = runner.core.generation_config  # its penalties and limits would act before ours
-    runner.core.generation_config = GenerationConfig(pad_token_id=0, use_cache=True)
-    try:
+    # The model's own penalties and limits would act before ours.
+    plain = GenerationConfig(pad_token_id=0, use_cache=True)
+    with patch.object(runner.core, "generation_config", plain):
         runner.model.generate(
             input_ids=tokens,
             attention_mask=mask,
@@ -158,5 +159,3 @@ def _stock_generate(engine: Engine, requests: list[Request], step: Callable[...,
             logits_processor=[choose],
             stopping_criteria=[is_done],
         )
-    finally:
-        runner.core.generation_config = saved_config

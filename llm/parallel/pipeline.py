@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -120,20 +121,17 @@ class Pipeline:
     def _only(self, chunk: int, received: Tensor | None) -> Iterator[None]:
         """Makes the decoder skip all other chunks, so that the model's own forward pass is used."""
         decoder, own = self.plan.core.get_decoder(), self.plan.chunks[chunk]
-        parts = decoder._modules
-        before = dict(parts)
-        parts["layers"] = nn.ModuleList(
+        layers = (
             layer if number in own else _Skipped(layer, received if number < own.start else None)
             for number, layer in enumerate(decoder.layers)
         )
+        parts: dict[str, nn.Module] = {"layers": nn.ModuleList(layers)}
         if chunk:
             parts["embed_tokens"] = _Skipped(decoder.embed_tokens, received)
         if chunk < self.last:
             parts["norm"] = _Skipped(decoder.norm, None)
-        try:
+        with patch.dict(decoder._modules, parts):
             yield
-        finally:
-            parts.update(before)
 
 
 class _Skipped(nn.Module):
