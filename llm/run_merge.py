@@ -33,6 +33,7 @@ def merge(args: MergeArgument, output: Output) -> None:
     from llm.data.chat.templates import stop_tokens
     from llm.modeling import load_tokenizer
     from llm.modeling.multimodal import stock_class_name
+    from llm.modeling.reward_model import save_reward_tokenizer
 
     set_progress_bars(hidden=args.disable_tqdm)
     started, merger = record.now(), Merger(args)
@@ -46,7 +47,7 @@ def merge(args: MergeArgument, output: Output) -> None:
     sources = args.to_model_args()
     tokenizer = load_tokenizer(sources)
     check_system_prompt(args, tokenizer)
-    generation = saved_generation_config(sources) or merger.plain.generation_config
+    generation = saved_generation_config(sources)
 
     with output.writing(finished=True) as staged:
         results, warnings = write_merged(merger, staged)
@@ -54,7 +55,11 @@ def merge(args: MergeArgument, output: Output) -> None:
         for warning in warnings:
             fallbacks.append(warning)
             logger.warning(warning)
-        save_tokenizer_and_generation_config(generation, tokenizer, stop_tokens(tokenizer), staged)
+        if merger.is_reward_model:
+            save_reward_tokenizer(tokenizer, merger.plain.config, staged)
+        else:
+            generation, stops = generation or merger.plain.generation_config, stop_tokens(tokenizer)
+            save_tokenizer_and_generation_config(generation, tokenizer, stops, staged)
         merger.extras.write_files(staged)
         packing = merger.changes.packing
         content = record.record_header(

@@ -20,7 +20,7 @@ _EXTRAS = (
     *("query", "context", "passage", "choices", "history", "system", "tools"),
     *("reasoning", "label"),
 )
-_PARTS = ("prompt", "response", "messages", "text", *_EXTRAS)
+_PARTS = ("prompt", "response", "messages", "text", "chosen", "rejected", "margin", *_EXTRAS)
 _SYNONYMS = {"src": "prompt", "tgt": "response"}
 
 
@@ -116,6 +116,11 @@ class DataArgument(Arguments):
     )
     mask_history: bool = option(
         False, "Compute the loss only on the last reply of each conversation."
+    )
+    plain_text_prompts: bool = option(
+        False,
+        "With `dpo`, `kto` and `rm`, a prompt that is a string is text to continue, as in TRL. "
+        "Only messages then get the chat template.",
     )
     template_date: str | None = option(
         None,

@@ -57,6 +57,7 @@ class LaunchArgument(Arguments):
     )
 
     def _resolve(self) -> Iterator[str]:
+        yield from super()._resolve()
         self.hosts: list[Host] = []
         try:
             self.hosts = _read_hosts(self.hostfile, self.nproc_per_node) if self.hostfile else []
@@ -77,6 +78,7 @@ class LaunchArgument(Arguments):
         return self.planned_processes or world_size()
 
     def unused(self) -> Iterator[tuple[str, str]]:
+        yield from super().unused()
         if self.is_non_default("master_port") and not self.hostfile:
             yield "master_port", "one node finds a free port by itself"
 

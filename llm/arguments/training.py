@@ -24,7 +24,7 @@ from llm.arguments.parallel_dims import (
 )
 from llm.arguments.parsing import values
 from llm.arguments.parsing.values import JsonObject
-from llm.arguments.stages import STAGES
+from llm.arguments.preference import PreferenceArgument
 from llm.arguments.tasks import TaskArgument
 
 _STRATEGIES = ("no", "steps", "epoch")
@@ -53,7 +53,7 @@ _NEED_EVALUATION = (
 )
 _USED_IN_EVALUATION = (
     *("output_dir", "do_train", "do_eval", "do_predict", "seed", "per_device_eval_batch_size"),
-    *("stage", "metrics"),
+    *("metrics", *(field.name for field in fields(PreferenceArgument))),
     *("device", "bf16", "fp16", "pure_bf16", "fp16_opt_level", "fast_path"),
     *("dry_run", "disable_tqdm", "report_to", "logging_dir", "run_name", "run_group"),
     *("eval_tasks", "nproc_per_node", "hostfile", "master_port", "world_size", "sharding"),
@@ -85,14 +85,11 @@ _AUTOTUNER = {
 
 
 @dataclass(kw_only=True)
-class TrainingArguments(LaunchArgument):
+class TrainingArguments(LaunchArgument, PreferenceArgument):
     """The run: its schedule, device, checkpoints and reports."""
 
     output_dir: str | None = option(
         None, "The folder for checkpoints and the final model. Required."
-    )
-    stage: str = option(
-        "sft", "What to train for. `sft` is next-token cross-entropy.", tuple(STAGES)
     )
     do_train: bool = option(False, "Train on the training data.")
     do_eval: bool = option(
@@ -472,7 +469,7 @@ class TrainingArguments(LaunchArgument):
 
     def _score_faults(self, eval_is_off: bool) -> Iterator[str]:
         tasks = self.tasks
-        scores = ["loss", *STAGES[self.stage].metrics, *TEXT_METRICS]
+        scores = ["loss", *self.stage_spec.metrics, *TEXT_METRICS]
         scores += score_names(self.metrics or ())
         if tasks and self.eval_tasks_strategy == "evaluation":
             scores += tasks.score_names

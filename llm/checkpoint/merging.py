@@ -28,6 +28,7 @@ from llm.modeling.loading.saved_adapter import SavedAdapter, base_name
 from llm.modeling.loading.source_extras import SourceExtras
 from llm.modeling.loading.weight_reader import WeightReader, check_complete, take_tensor
 from llm.modeling.precision import dtype_name
+from llm.modeling.reward_model import SCORE, is_reward_config, make_reward_config
 from llm.modeling.stochastic_rounding import (
     MAX_LOST_SHARE,
     round_stochastically,
@@ -55,6 +56,9 @@ class Merger:
         self.changes = without_second_quantization(self.changes, self.scheme)
         check_mergeable(self.scheme, args.model_name_or_path or "")
         config.update(self.changes.config)
+        if adapter and adapter.is_reward_model:
+            make_reward_config(config)
+        self.is_reward_model = is_reward_config(config)
         auto = self.source_dtype = config.dtype or torch.float32
         self.dtype = (
             (dtype or auto) if args.save_dtype == "auto" else getattr(torch, args.save_dtype)
@@ -115,7 +119,8 @@ class Merger:
         reader = pretrained.open_weights(self.args.to_model_args(), self.scheme)
         limit = min(max(file.stat().st_size for file in reader.files), SHARD_SIZE)
         limit = round(self.args.max_shard_size * 1e9) if self.args.max_shard_size else limit
-        self.extras = SourceExtras.find(self.args.to_model_args(), reader, self.plain)
+        if not self.is_reward_model:  # a language model's own head would count as an extra
+            self.extras = SourceExtras.find(self.args.to_model_args(), reader, self.plain)
         shards = write_shards(self._tensors(reader, name), folder, limit)
         self.adapted.config.architectures = [type(self.plain).__name__]
         save_config(self.adapted.config, self.dtype, folder)
@@ -153,6 +158,9 @@ class Merger:
                 missing -= layer.keys()
                 yield from in_file_layout(self.plain, layer)
             yield from self.extras.tensors()
+        if (score := f"{SCORE}.weight") in missing & self.adapter_tensors.keys():
+            missing.remove(score)
+            yield score, self.adapter_tensors[score].to(self.dtype)
         check_complete(source, sorted(missing))
 
     def _take(self, names: list[str]) -> dict[str, Tensor]:

@@ -1,6 +1,7 @@
 """A split's tokenized examples, with an account of where they came from."""
 
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llm.arguments import DataArgument
+from llm.arguments.stages import RowKind
 from llm.data.account import TOO_LONG, RowAccount
 from llm.data.chat.encoder import EncodedRow
 from llm.data.formats.rows import Row
@@ -24,6 +26,29 @@ class Example:
     tokens: NDArray[np.int32]
     # Which tokens the model learns to predict. The first never is: nothing comes before it.
     supervised: NDArray[np.bool_]
+    # A pair is two sequences end to end: the prompt with the chosen reply, and then, from this
+    # index on, the prompt with the rejected one.
+    second: int = 0
+    # By how much a reward model should prefer a pair's chosen reply.
+    margin: float = 0.0
+    # Of a single rated reply: 1 if it is good, and -1 if it is bad.
+    rating: int = 0
+    # Of the same: its prompt with another row's reply, for KTO's baseline.
+    mismatched: "Example | None" = None
+
+    @property
+    def is_pair(self) -> bool:
+        return self.second > 0
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """A hash of what the model is run on."""
+        content = self.tokens.tobytes() + self.supervised.tobytes() + str(self.second).encode()
+        return hashlib.blake2b(content, digest_size=16).hexdigest()
+
+    def split(self) -> list["Example"]:
+        """Its one or two sequences."""
+        return [self[: self.second], self[self.second :]] if self.is_pair else [self[:]]
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -121,9 +146,20 @@ class Examples:
     def example(self, index: int) -> Example:
         number = int(self._starts.searchsorted(index, side="right")) - 1
         block = self.parts[number].block
-        entry = block.index[index - self._starts[number]]
-        span = slice(entry["start"], entry["start"] + entry["length"])
-        return Example(np.array(block.tokens[span]), np.array(block.supervised[span]))
+        example = _stored(block, position := int(index - self._starts[number]))
+        if not example.rating:
+            return example
+        own, *given = example.split()
+        mismatched = given[0] if given else _mismatched(own, block, position)
+        if mismatched and self.args.is_set("max_length"):
+            mismatched = mismatched[: self.args.max_length]
+        return dataclasses.replace(own, rating=example.rating, mismatched=mismatched)
+
+    @property
+    def row_kind(self) -> RowKind:
+        if self.column("rating").any():
+            return "ratings"
+        return "pairs" if self.column("second").any() else "conversations"
 
     def by_data_set(self) -> dict[str, "Examples"]:
         return {part.name: Examples(self.args, [part], self.day) for part in self.parts}
@@ -133,9 +169,15 @@ class Examples:
             [np.empty(0, INDEX_DTYPE[name]), *(p.block.index[name] for p in self.parts)]
         )
 
-    @property
+    @functools.cached_property
     def lengths(self) -> NDArray[np.int64]:
-        return self.column("length").astype(np.int64)
+        """Each example's tokens. A pair's prompt counts once, as it is computed once."""
+        return self.column("length").astype(np.int64) - self.column("shared")
+
+    @property
+    def longest_sequence(self) -> int:
+        second = self.column("second")
+        return int(np.maximum(second, self.column("length") - second).max(initial=0))
 
     @property
     def largest_token(self) -> int:
@@ -154,3 +196,34 @@ class Examples:
     def summary(self) -> dict[str, Any]:
         sets = {part.name: part.block.account.summary() for part in self.parts}
         return {"fingerprint": self.fingerprint(), **self.account.summary(), "data_sets": sets}
+
+
+def _stored(block: TokenBlock, position: int) -> Example:
+    entry = block.index[position]
+    span = slice(entry["start"], entry["start"] + entry["length"])
+    arrays = np.array(block.tokens[span]), np.array(block.supervised[span])
+    return Example(*arrays, int(entry["second"]), float(entry["margin"]), int(entry["rating"]))
+
+
+def _mismatched(own: Example, block: TokenBlock, position: int) -> Example | None:
+    """Its prompt, with the reply of a row before it that has another prompt and another reply.
+
+    The choice depends on the data alone, and not on which rows share a batch.
+    """
+
+    def parts(example: Example) -> tuple[Example, Example]:
+        start = int(example.supervised.argmax())
+        return example[:start], example[start:]
+
+    (prompt, reply), count = parts(own), len(block.index)
+    for distance in (2**power for power in range(count.bit_length())):
+        other_prompt, other = parts(_stored(block, (position - distance) % count).split()[0])
+        if not (
+            np.array_equal(prompt.tokens, other_prompt.tokens)
+            or np.array_equal(reply.tokens, other.tokens)
+        ):
+            return Example(
+                np.append(prompt.tokens, other.tokens),
+                np.append(prompt.supervised, other.supervised),
+            )
+    return None

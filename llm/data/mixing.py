@@ -9,6 +9,7 @@ import numpy as np
 from llm.arguments import DataArgument
 from llm.data.account import RowAccount
 from llm.data.examples import DatasetPart
+from llm.data.token_blocks import REPLY_BITS
 from llm.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -34,7 +35,10 @@ def hold_out(part: DatasetPart, count: int) -> tuple[DatasetPart, DatasetPart]:
     Every seed and model then gets the same rows, and no duplicate of one stays in the train split.
     """
     keys, index = np.sort(part.first_of_each_row()["key"]), part.block.index
-    is_held = index["key"] <= keys[min(count, len(keys)) - 1]
+    last = keys[min(count, len(keys)) - 1]
+    if index["second"].any() or index["rating"].any():  # a prompt's other replies would leak
+        last |= np.uint64(REPLY_BITS)
+    is_held = index["key"] <= last
     if is_held.all():
         raise InputError(
             f"val_size leaves nothing of {part.name} to train on: it has {len(keys):,} rows. "

@@ -27,17 +27,23 @@ def show_examples(split: Examples, tokenizer: Any) -> Iterator[str]:
         entry, why = index[number], f" ({chosen[number]})" if number in chosen else ""
         place = printable(owners[number].where(entry))
         yield f"{place}{why}: {entry['length']:,} tokens, {entry['supervised']:,} learned"
-        yield from _elided(list(_spans(split.example(number), tokenizer)))
+        if (example := split.example(number)).is_pair:
+            first, second = example.split()
+            yield from _elided(list(_spans(first, tokenizer, "CHOSEN")))
+            yield from _elided(list(_spans(second[entry["shared"] :], tokenizer, "REJECTED")))
+        else:
+            label = {0: "LEARNED", 1: "GOOD", -1: "BAD"}[example.rating]
+            yield from _elided(list(_spans(example, tokenizer, label)))
 
 
-def _spans(example: Example, tokenizer: Any) -> Iterator[str]:
+def _spans(example: Example, tokenizer: Any, label: str) -> Iterator[str]:
     edges = [0, *(np.flatnonzero(np.diff(example.supervised)) + 1), len(example)]
     for start, end in itertools.pairwise(edges):
         text = tokenizer.decode(example.tokens[start:end], clean_up_tokenization_spaces=False)
         if len(text) > 2 * _EDGE_CHARACTERS + 40:
             left_out = f" [... {len(text) - 2 * _EDGE_CHARACTERS:,} characters ...] "
             text = text[:_EDGE_CHARACTERS] + left_out + text[-_EDGE_CHARACTERS:]
-        yield f"  {'LEARNED' if example.supervised[start] else '  given'} | {printable(text)}"
+        yield f"{label if example.supervised[start] else 'given':>9} | {printable(text)}"
 
 
 def _elided(spans: list[str]) -> list[str]:
@@ -52,7 +58,7 @@ def show_lengths(splits: Mapping[str, Examples]) -> Iterator[str]:
     rows = [["", *_PERCENTILES]]
     for name, split in splits.items():
         for label, column in ((name, "length"), ("  learned", "supervised")):
-            counts = split.column(column)
+            counts = split.lengths if column == "length" else split.column(column)
             ranks = np.percentile(counts, list(_PERCENTILES.values()), method="nearest")
             rows.append([label, *(f"{count:,}" for count in ranks)])
     yield from format_table(rows)

@@ -1,16 +1,19 @@
 """Loads a run's splits."""
 
 import copy
+import dataclasses
 import logging
 from collections.abc import Sequence
 from typing import Any
 
 from llm.arguments import DataArgument
+from llm.arguments.stages import STAGES
 from llm.data import mixing, text_windows
 from llm.data.cache import load_tokens
 from llm.data.chat.base_templates import choose_template, with_saved_prompt_settings
 from llm.data.examples import DatasetPart, Examples
 from llm.data.overlap import remove_train_overlap
+from llm.data.preference.rows import schema_for
 from llm.data.schemas.saved_columns import save_columns
 from llm.data.sources.selection import SPLITS, SelectedSource, select_sources
 from llm.data.stream import Stream
@@ -27,6 +30,7 @@ def load_splits(
     *,
     data: Any = None,
     positions: int | None = None,
+    stage: str = "sft",
 ) -> dict[str, Any]:
     """`Examples` for the named splits of `train`, `dev` and `test`; by default, those that exist.
 
@@ -36,8 +40,9 @@ def load_splits(
     The tokenizer is given the template that the arguments choose. With `args.lazy`, the train
     split is a stream, which only the trainer reads. `positions` is the model's context length. It
     limits a row unless `max_length` is set. By default it is the tokenizer's `model_max_length`.
+    `stage` is the trainer's, and says whether the rows are conversations, pairs or rated replies.
     """
-    return read_splits(args, tokenizer, splits, data=data, positions=positions)
+    return read_splits(args, tokenizer, splits, data=data, positions=positions, stage=stage)
 
 
 def read_splits(
@@ -47,6 +52,7 @@ def read_splits(
     *,
     data: Any = None,
     positions: int | None = None,
+    stage: str = "sft",
     calibrates: bool = False,
     allow_running_text: bool = False,
 ) -> dict[str, Any]:
@@ -58,7 +64,7 @@ def read_splits(
     args, faults = with_saved_prompt_settings(args, tokenizer), Faults()
     picks = row_tokenizer = None
     with faults.gather():
-        picks = select_sources(args, splits, faults, calibrates, data)
+        picks = _for_stage(select_sources(args, splits, faults, calibrates, data), stage)
     with faults.gather():
         choose_template(args, tokenizer)
         row_tokenizer = RowTokenizer(tokenizer, args, positions)
@@ -104,11 +110,25 @@ def read_splits(
     remove_train_overlap(args, picks, parts, loaded.get("train"), splits or (), calibrates)
     loaded |= {split: Examples(args, parts[split], day) for split in wanted if parts[split]}
     loaded = {split: loaded[split] for split in wanted if split in loaded}
+    if args.plain_text_prompts and STAGES[stage].rows == "conversations":
+        logger.warning(f"plain_text_prompts does not apply here: stage is {stage}.")
     if args.template_date and not day:
         logger.warning("template_date does not apply here: the chat template writes no date.")
     if args.enable_thinking is not None and not row_tokenizer.encoder.has_thinking_switch:
         logger.warning("enable_thinking does not apply here: the chat template has no such switch.")
     return loaded
+
+
+def _for_stage(
+    picks: dict[str, list[SelectedSource]], stage: str
+) -> dict[str, list[SelectedSource]]:
+    if stage not in STAGES:
+        raise InputError(f"stage = {stage!r}: must be one of {', '.join(STAGES)}.")
+    for role, found in picks.items():
+        for pick in found:
+            schema = schema_for(pick.source.schema, stage, role)
+            pick.source = dataclasses.replace(pick.source, schema=schema)
+    return picks
 
 
 def _load(

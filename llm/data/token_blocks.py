@@ -1,6 +1,7 @@
 """Tokenizes a chunk of rows into a block of examples, and accounts for every row."""
 
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,9 +14,11 @@ from numpy.typing import NDArray
 from llm.arguments import DataArgument
 from llm.data.account import TOO_LONG, TRUNCATED, RowAccount
 from llm.data.chat.chat_encoder import make_encoder
-from llm.data.chat.encoder import LOOKS_TEMPLATED, EncodedRow
+from llm.data.chat.encoder import LOOKS_TEMPLATED, EncodedRow, Preference
 from llm.data.formats.json_text import record_of
 from llm.data.formats.rows import Row, RowError, SkippedLine, check_whole_characters, in_chunks
+from llm.data.preference.encoder import encode_preferences
+from llm.data.preference.rows import PreferenceRow
 from llm.data.schemas.conversation import Conversation
 from llm.data.schemas.messages import is_supervised
 from llm.data.schemas.values import normalize_key
@@ -24,16 +27,20 @@ from llm.display import printable
 from llm.errors import InputError
 
 # One entry for each example. `digest` is a hash of its tokens and labels, `key` a hash of its row's
-# text, `largest` its largest token id, and `cut` whether it was truncated.
+# text, `largest` its largest token id, and `cut` whether it was truncated. The last four
+# fields are those of a `Preference`.
 INDEX_DTYPE = np.dtype(
     [
         *((name, "<i8") for name in ("start", "row", "line", "item")),
         *((name, "<i4") for name in ("length", "supervised", "largest", "file")),
         *((name, "<u8") for name in ("digest", "key")),
         ("cut", "?"),
+        *(("second", "<i4"), ("shared", "<i4"), ("margin", "<f4"), ("rating", "i1")),
     ]
 )
 BAD, NO_ROOM = "bad", "without room for a reply"
+# The bits of a preference row's `key` that depend on its replies. The rest are its prompt's.
+REPLY_BITS = 2**32 - 1
 MAX_ERRORS_SHOWN = 10
 _LIST = re.compile(r"""\[[{'"].*[}'"]\]""", re.DOTALL)
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 512, 2**20
@@ -71,14 +78,18 @@ class BlockBuilder:
     def keep(self, encoded: EncodedRow, row: Row, key: int | None = None) -> bool:
         """Adds a row's sequences. False if none of them has a supervised token."""
         account, before = self.account, len(self._index)
-        for ids, flags in encoded.sequences:
+        for (ids, flags), preference in itertools.zip_longest(
+            encoded.sequences, encoded.preferences
+        ):
             tokens, supervised = np.array(ids, np.int32), np.array(flags, bool)
             supervised[:1] = False
             if learned := int(np.count_nonzero(supervised)):
-                digest = _hash(tokens.tobytes() + supervised.tobytes())
+                details = repr(tuple(preference)).encode() if preference else b""
+                digest = _hash(tokens.tobytes() + supervised.tobytes() + details)
                 place = (account.tokens, row.number, row.line, row.item)
                 sizes = (len(tokens), learned, tokens.max(), row.file)
-                self._index.append((*place, *sizes, digest, key or digest, encoded.truncated))
+                entry = (*place, *sizes, digest, key or digest, encoded.truncated)
+                self._index.append((*entry, *(preference or Preference())))
                 self._tokens.append(tokens)
                 self._supervised.append(supervised)
                 account.examples += 1
@@ -122,7 +133,12 @@ class RowTokenizer:
         account, unread = built.account, set[str]()
         parsed_rows = [parse_row(source, row) for row in rows]
         good = [parsed.conversation for parsed in parsed_rows if isinstance(parsed, ParsedRow)]
-        results = iter(self.encoder.encode(good))
+        preferences = [row for row in good if isinstance(row, PreferenceRow)]
+        results = iter(
+            encode_preferences(self.encoder, preferences)
+            if preferences
+            else self.encoder.encode(good)
+        )
         for row, parsed in zip(rows, parsed_rows, strict=True):
             place = source.place(row.file, row.line, row.item)
             if isinstance(parsed, SkippedLine):
@@ -233,9 +249,15 @@ def parse_row(source: Source, row: Row) -> ParsedRow | RowError | SkippedLine:
         conversation = source.schema.read(record_of(row.content))
         content: list[Any] = [conversation.text, conversation.messages, conversation.variables]
         content += conversation.tokenized
+        if isinstance(conversation, PreferenceRow):
+            content += [conversation.replies[-1].messages, conversation.ratings]
         text = json.dumps(content, ensure_ascii=False, sort_keys=True, default=str)
         check_whole_characters(text)
-        return ParsedRow(conversation, _hash(text.encode()))
+        key = _hash(text.encode())
+        if isinstance(conversation, PreferenceRow):  # so that rows with one prompt sort together
+            prompt = json.dumps(conversation.prompt, sort_keys=True, default=str)
+            key = _hash(prompt.encode()) & ~REPLY_BITS | key & REPLY_BITS
+        return ParsedRow(conversation, key)
     except RowError as error:
         return error
 

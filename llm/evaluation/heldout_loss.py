@@ -1,41 +1,42 @@
 """The objective's loss and metrics on held-out examples."""
 
 import time
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from llm.arguments import DataArgument
 from llm.data.batching.batches import Batch
 from llm.data.examples import Example
+from llm.objectives.metrics import Metrics
 from llm.parallel.data_parallel import DataParallel
+from llm.parallel.workers import AllRanks
 
 
 class LossTotals(NamedTuple):
     """Sums over all batches and ranks."""
 
     # The loss and the objective's metrics, by name.
-    sums: Counter[str]
+    sums: Metrics
     # `terms` (the objective's count, which the sums are divided by), `tokens` and `examples`.
-    sizes: Counter[str]
+    sizes: Metrics
 
 
 def score_batches(
     parallel: DataParallel, batches: Iterable[Batch], is_stopped: Callable[[], Any] = bool
 ) -> LossTotals:
     """Evaluates this rank's batches. Every rank must call it, and gets the same totals."""
-    criterion, sums, sizes = parallel.criterion, Counter[str](), Counter[str]()
+    criterion, sums, sizes = parallel.criterion, Metrics(), Metrics()
     for batch, found in parallel.map_batches(criterion.evaluate, batches, is_stopped):
-        sums.update(found)
-        sizes.update(
-            terms=criterion.objective.count(batch), tokens=batch.tokens, examples=batch.examples
-        )
+        sums.add(found or {})
+        terms = criterion.objective.count(batch)
+        sizes.add({"terms": terms, "tokens": batch.tokens, "examples": batch.examples})
     return LossTotals(parallel.ranks.total_by_name(sums), parallel.ranks.total_by_name(sizes))
 
 
-def mean_loss(parallel: DataParallel, examples: Iterable[Example]) -> float:
+def mean_loss(parallel: DataParallel, examples: Sequence[Example]) -> float:
     """The loss of a few examples, run one at a time. Every rank passes the same ones."""
-    collate = parallel.runner.collator(DataArgument(), training=False)
+    parallel.criterion.objective.prepare(examples, AllRanks(parallel))
+    collate = parallel.criterion.collator(DataArgument(), training=False)
     sums, sizes = score_batches(
         parallel, (b for each in examples for b in collate([[[each]]]).batches)
     )
@@ -49,11 +50,11 @@ def loss_metrics(
 ) -> dict[str, float]:
     """The scores of all data sets together and, if there are several, of each."""
     criterion, start = parallel.criterion, time.perf_counter()
-    whole, of_each = LossTotals(Counter(), Counter()), {}
+    whole, of_each = LossTotals(Metrics(), Metrics()), dict[str, float]()
     for name, batches in by_data_set.items():
         sums, sizes = score_batches(parallel, batches, is_stopped)
-        whole.sums.update(sums)
-        whole.sizes.update(sizes)
+        whole.sums.add(sums)
+        whole.sizes.add(sizes)
         of_each |= {
             f"{name}_{key}": value
             for key, value in criterion.summarize(sums, sizes["terms"]).items()

@@ -20,6 +20,7 @@ from llm.modeling.loading.quantized import check_mergeable, pop_scheme
 from llm.modeling.loading.source_extras import SourceExtras
 from llm.modeling.loading.weight_reader import WeightReader, check_complete, take_tensor
 from llm.modeling.multimodal import is_wrapper, tower_tensors
+from llm.modeling.reward_model import is_reward_config, not_a_language_model
 from llm.weight_formats.shards import in_file_layout
 from quantization.plan import LayerPlan
 
@@ -43,6 +44,8 @@ class SourceModel:
             check_mergeable(self.scheme, pretrained.model_name(args))
             self._plain = self._build()
 
+        if is_reward_config(self.config):
+            raise not_a_language_model(args.lora_path or pretrained.model_name(args))
         model = self._build()
         model.tie_weights()
         self.config.architectures = [type(model).__name__]

@@ -52,6 +52,15 @@ def has_dropout(model: nn.Module) -> bool:
     return False
 
 
+def turn_dropout_off(model: nn.Module) -> None:
+    """The config keeps its rates, so a saved model or adapter has them again."""
+    for module in model.modules():
+        for name, value in vars(module).items():
+            is_rate = name == "p" if isinstance(module, nn.Dropout) else _DROPOUT.search(name)
+            if is_rate and isinstance(value, float):
+                vars(module)[name] = 0.0
+
+
 def _is_plain(model: Any) -> bool:
     """Whether calling the decoder and the head is all that calling the model would do."""
     if model._forward_hooks or model._forward_pre_hooks:

@@ -76,9 +76,14 @@ def summed_loss(head: LMHead, hidden: Tensor, targets: Tensor, gradient_scale: f
     return _ChunkedLoss.apply(head, targets, gradient_scale, hidden, *head.trained_weights)
 
 
-def token_logprobs(head: LMHead, hidden: Tensor, targets: Tensor) -> Tensor:
+def token_logprobs(
+    head: LMHead, hidden: Tensor, targets: Tensor, gradient_scale: float = 1.0
+) -> Tensor:
     """[rows, hidden size] and [rows] to each target's log-probability: [rows], differentiable."""
-    return head.map_chunks(lambda *chunk: _LogProbs.apply(*chunk, head.shard), hidden, targets)
+    # A trained head's gradient depends on each row's weight in the loss, which is not known yet.
+    if head.is_identity or (head.trained_weights and torch.is_grad_enabled()):
+        return head.map_chunks(lambda *chunk: _LogProbs.apply(*chunk, head.shard), hidden, targets)
+    return _FrozenHeadLogProbs.apply(head, targets, gradient_scale, hidden)
 
 
 @torch.no_grad()
@@ -138,6 +143,35 @@ class _LogProbs(torch.autograd.Function):
         logits, targets = ctx.saved_tensors
         softmax = _LogSoftmax(logits.clone(), targets, ctx.shard)
         return softmax.loss_gradient(-grad[:, None]), None, None
+
+
+class _FrozenHeadLogProbs(torch.autograd.Function):
+    """Takes each row's gradient in the forward pass. The backward pass only scales the rows."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, head: LMHead, targets: Tensor, gradient_scale: float, hidden: Tensor
+    ) -> Tensor:
+        logprobs, gradients, needs_gradient = [], [], ctx.needs_input_grad[-1]
+        for states, tokens in head.chunks(hidden.detach(), targets):
+            with torch.set_grad_enabled(needs_gradient):
+                states = states.detach().requires_grad_(needs_gradient).view_as(states)
+                logits = head.logits(states)
+            softmax = _LogSoftmax(logits.detach().float(), tokens, head.shard)
+            logprobs.append(softmax.logprobs)
+            if needs_gradient:
+                ctx.scale = gradient_scale if logits.dtype == torch.float16 else 1.0
+                gradients += torch.autograd.grad(
+                    logits, states, softmax.loss_gradient(ctx.scale).to(logits.dtype)
+                )
+            del logits, softmax  # before the next chunk's are allocated
+        ctx.gradients = gradients
+        return torch.cat(logprobs)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None, None, Tensor]:
+        gradient, ctx.gradients = torch.cat(ctx.gradients), None
+        return None, None, None, gradient.mul_(grad[:, None] / -ctx.scale)
 
 
 class _ChunkedLoss(torch.autograd.Function):

@@ -11,9 +11,11 @@ from transformers import (
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
 )
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from llm.modeling.reward_model import is_reward_config, is_reward_model
 from llm.modeling.structure import decoder_of, name_of
 
 # Where wrappers keep the decoder and the head, in transformers 5 and in transformers 4.
@@ -29,6 +31,8 @@ def is_wrapper(config: Any) -> bool:
 
 def auto_class(config: Any) -> Any:
     """The class that builds the model. A checkpoint may name a wrapper's text-only class."""
+    if is_reward_config(config):
+        return AutoModelForSequenceClassification
     causal_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
     if is_wrapper(config) and config.architectures != [causal_class]:
         return AutoModelForImageTextToText
@@ -39,6 +43,8 @@ def stock_class_name(model: Any) -> str | None:
     """What to import from transformers to load this model, or None if it has its own code."""
     if not type(model).__module__.startswith("transformers.models."):
         return None
+    if is_reward_model(model):
+        return "AutoModelForSequenceClassification"
     is_causal = type(model).__name__ == MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(
         model.config.model_type
     )

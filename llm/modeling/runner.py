@@ -30,6 +30,7 @@ from llm.modeling.ops.portable import TORCH_OPS
 from llm.modeling.ops.selection import ModelSizes, choose_ops
 from llm.modeling.precision import Precision
 from llm.modeling.recurrent.layers import recurrent_forwards
+from llm.modeling.reward_model import is_reward_model
 from llm.modeling.structure import LINEAR, rope_rescaling_length, unwrap_peft
 from llm.modeling.tuners.neftune import adding_noise
 from llm.modeling.tuners.prefix_tuning import PrefixCache, cache_keyword, prefix_length
@@ -60,6 +61,7 @@ class Runner:
         self.args = args = args or ModelArgument()
         self.model, self.precision, self.core = model, precision, unwrap_peft(model)
         self.config = self.core.config.get_text_config()
+        self.gives_scores = is_reward_model(model)
         self.device = device or input_device(model)
         avoid_cudnn_attention(self.device)
         self.prefix = prefix_length(model)
@@ -223,13 +225,18 @@ class Runner:
             return adding_noise(self.core.get_input_embeddings(), batch, self.noise_alpha)
         return nullcontext()
 
+    @property
+    def gives_logits(self) -> bool:
+        """Whether a forward pass runs the whole model, and not only its decoder."""
+        return self.family is None and not self.gives_scores
+
     def forward(self, batch: Batch, **extra: Any) -> tuple[Tensor, Any]:
         """Returns the input of `head` at `batch.logit_indices`, and all of the model's outputs.
 
         That input is [targets, hidden size]. If the model runs its stock code, it is the logits.
         """
         outputs = self.outputs(batch, **extra)
-        features = outputs.logits if self.family is None else outputs.last_hidden_state
+        features = outputs.logits if self.gives_logits else outputs.last_hidden_state
         indices = batch.logit_indices.to(features.device)
         return features.flatten(0, 1).index_select(0, indices), outputs
 
@@ -254,10 +261,12 @@ class Runner:
             inputs["position_ids"] = batch.position_ids
         whole = self.core if self.prefix else self.model
         with self._noise(batch):
-            return (whole if self.family is None else self.core.get_decoder())(**inputs)
+            return (whole if self.gives_logits else self.core.get_decoder())(**inputs)
 
     def head(self) -> LMHead:
         """What turns the result of `forward` into logits."""
+        if self.gives_scores:
+            return LMHead(1, self.core.score, shard=self.vocabulary_shard)
         if self.family is None:
             return LMHead(self.config.vocab_size)
         layer, transform = self.core.get_output_embeddings(), self.family.transform_logits

@@ -18,7 +18,7 @@ from llm.modeling.devices import is_out_of_memory
 from llm.modeling.eligibility import expected_windows
 from llm.modeling.lm_head import summed_loss
 from llm.modeling.runner import Runner
-from llm.modeling.structure import max_positions
+from llm.modeling.structure import max_positions, output_head
 
 NAME = "fast_path"
 # By compute dtype, the relative errors allowed in the loss, in the median token's hidden state, and
@@ -174,14 +174,16 @@ def _run(runner: Runner, batch: Batch, windows: list[int | None]) -> _Outcome:
     def compute_loss() -> Tensor:
         with runner.precision.autocast(runner.device):
             features, _ = runner.forward(batch, windows=windows)
-            if runner.family is None:
+            if runner.gives_scores:
+                return runner.head().logits(features).float().sum()
+            if runner.gives_logits:
                 return F.cross_entropy(features.float(), batch.targets, reduction="sum")
             head = dataclasses.replace(runner.head(), trained_weights=())
             return summed_loss(head, features, batch.targets, 1.0)
 
     with (
         runner.core.get_input_embeddings().register_forward_hook(probe_embeddings),
-        runner.core.get_output_embeddings().register_forward_hook(raise_a_logit),
+        output_head(runner.core).register_forward_hook(raise_a_logit),
         runner.active(),
     ):
         loss = runner.with_gathered_weights(compute_loss)
@@ -190,6 +192,6 @@ def _run(runner: Runner, batch: Batch, windows: list[int | None]) -> _Outcome:
         (gradient,) = torch.autograd.grad(loss, probes[:1])
     del windows[forward_calls:]  # recomputed layers came by again
     hidden = torch.cat(head_inputs)
-    if runner.family is None:  # the stock head reads every token
+    if runner.gives_logits:  # the stock head reads every token
         hidden = hidden[batch.logit_indices]
     return _Outcome(*(x.detach().float().cpu() for x in (loss, hidden, gradient.flatten(0, -2))))

@@ -34,9 +34,14 @@ def all_weights(model: nn.Module) -> list[Tensor]:
     return [weight for weight in found.values() if weight is not None]
 
 
+def output_head(model: Any) -> Any:
+    """The layer that gives a language model's logits, or a reward model's score."""
+    return model.get_output_embeddings() or getattr(model, "score", None)
+
+
 def decoder_of(model: Any) -> Any:
     """The module that has the decoder layers. In a few families, `get_decoder()` is another."""
-    decoder, head = model.get_decoder(), model.get_output_embeddings()
+    decoder, head = model.get_decoder(), output_head(model)
     if decoder is head:
         return model.base_model
     return getattr(decoder, "model", decoder) if head in decoder.children() else decoder
@@ -62,7 +67,7 @@ def attention_of(layer: nn.Module) -> nn.Module | None:
 
 def decoder_linears(model: Any) -> dict[str, Any]:
     """The decoder's linear layers by name, except the output head, MoE routers and experts."""
-    inside = set(decoder_of(model).modules()) - {model.get_output_embeddings()}
+    inside = set(decoder_of(model).modules()) - {output_head(model)}
     inside -= {part for each in inside if isinstance(each, Experts) for part in each.modules()}
     return {
         name: module
@@ -103,7 +108,7 @@ def name_of(model: nn.Module, module: nn.Module) -> str:
 
 def embedding_and_head_names(model: Any) -> tuple[str, str]:
     """The names of the embedding and the output head."""
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding, head = model.get_input_embeddings(), output_head(model)
     return name_of(model, embedding), name_of(model, head)
 
 
@@ -114,7 +119,7 @@ def eos_token_ids(generation_config: Any) -> list[int]:
 
 
 def is_tied(model: Any) -> bool:
-    return model.get_input_embeddings().weight is model.get_output_embeddings().weight
+    return model.get_input_embeddings().weight is output_head(model).weight
 
 
 def untie(config: Any) -> None:

@@ -1,17 +1,18 @@
 """Runs a model on a micro-batch and applies the objective to its outputs."""
 
+import dataclasses
 import pkgutil
-from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
 
-from llm.arguments import TrainingArguments
+from llm.arguments import DataArgument, TrainingArguments
 from llm.arguments.stages import STAGES
-from llm.data.batching.batches import Batch
+from llm.data.batching.batches import Batch, Collator
 from llm.modeling.runner import Runner
 from llm.objectives import Objective, Outputs
+from llm.objectives.metrics import Metrics
 
 
 class Criterion:
@@ -20,17 +21,24 @@ class Criterion:
     def __init__(self, runner: Runner, args: TrainingArguments) -> None:
         self.runner = runner
         self.objective: Objective = pkgutil.resolve_name(STAGES[args.stage].objective)(args)
+        self.objective.config = runner.core.config
         # The objective's metrics, summed over the calls of `loss` since the loop last cleared them.
-        self.metrics: Counter[str] = Counter()
+        self.metrics = Metrics()
         # Those that have been logged so far, which the console prints.
         self.metric_names: set[str] = set()
+
+    def collator(self, args: DataArgument, training: bool) -> Collator:
+        collator = self.runner.collator(args, training)
+        if self.objective.args.stage_spec.rows == "conversations":
+            return collator
+        return dataclasses.replace(collator, sequences_of=self.objective.sequences)
 
     def loss(self, batch: Batch, gradient_scale: float = 1.0) -> Tensor:
         """The summed training loss. An MoE's balancing loss counts once for each of its terms."""
 
         def compute(outputs: Outputs, batch: Batch) -> Tensor:
             loss, metrics = self.objective.loss(outputs, batch)
-            self.metrics.update({name: value.detach() for name, value in metrics.items()})
+            self.metrics.add({name: value.detach() for name, value in metrics.items()})
             if (balancing := self.runner.balancing_loss(outputs.model_outputs, batch)) is not None:
                 loss = loss + balancing * self.objective.count(batch)
             return loss
@@ -41,6 +49,12 @@ class Criterion:
         """The sums of the loss and of the metrics, on held-out data."""
         loss, metrics = self.apply(self.objective.evaluate, batch)
         return {name: value.item() for name, value in ({"loss": loss} | metrics).items()}
+
+    def score(self, batch: Batch) -> list[Any]:
+        """`Objective.score` of each example. A filler batch is run too, and has none."""
+        return self.apply(
+            lambda *given: self.objective.score(*given).tolist() if batch.members else [], batch
+        )
 
     def summarize(self, sums: Mapping[str, float], count: float) -> dict[str, float]:
         self.metric_names.update(figures := self.objective.summarize(sums, count))

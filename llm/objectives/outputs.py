@@ -41,7 +41,16 @@ class Outputs:
 
     def token_logprobs(self) -> Tensor:
         """[targets], in fp32 and differentiable: each target token's log-probability."""
-        return lm_head.token_logprobs(self.head, self.hidden, self.targets)
+        return lm_head.token_logprobs(self.head, self.hidden, self.targets, self.gradient_scale)
+
+    def scores(self) -> Tensor:
+        """[targets], in fp32 and differentiable: the output of a reward model's head."""
+        scores = self.head.logits(self.hidden).float().squeeze(1)
+        if not self.head.shard:
+            return scores
+        # Every tensor rank has the whole head, and the ranks' gradients are added up.
+        share = scores / self.head.shard.ranks
+        return scores.detach() + (share - share.detach())
 
     def chunked(self, function: Callable[..., Tensor], *per_token: Tensor) -> Tensor:
         """Any other function of the logits, with one result per target. It is differentiable.

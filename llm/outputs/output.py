@@ -38,6 +38,7 @@ _NAMES_BY_KEY = {
     "eval_tasks": _SCORES,
     "save_generation_output": r"generated_output\.json",
     "metrics": r"(dev|test|base)_predictions\.jsonl",
+    "do_predict": r"rewards\.jsonl",
     "val_size": r"validation_rows\.jsonl",
     "plot_loss": r"training_\w+\.png",
 }

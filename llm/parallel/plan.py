@@ -14,8 +14,10 @@ from llm.errors import Faults
 from llm.families import ModelSpec
 from llm.families.table import model_types, spec_of
 from llm.modeling import structure
+from llm.modeling.eligibility import turn_dropout_off
 from llm.modeling.loading.builder import origin_of
 from llm.modeling.precision import Precision
+from llm.modeling.reward_model import SCORE
 from llm.modeling.runner import Runner
 from llm.modeling.tuners.qlora import QuantizedLinear
 
@@ -41,6 +43,8 @@ class ParallelPlan:
             Faults(self._faults(layers)).raise_any()
 
     def runner(self, precision: Precision, device: torch.device | None = None) -> Runner:
+        if self.args.turns_dropout_off:
+            turn_dropout_off(self.model)
         args, recompute = copy.copy(self.model_args), self.args.recompute
         if self.parallel_dims.pipeline > 1 and args.is_non_default("pp_recompute_interval"):
             recompute &= args.pp_recompute_interval > 0
@@ -84,7 +88,7 @@ class ParallelPlan:
 
     def is_partial(self, name: str) -> bool:
         """Whether each tensor rank has this whole weight, but only part of its gradient's sum."""
-        is_inside = not {"self_attn", "mlp"}.isdisjoint(name.split("."))
+        is_inside = not {"self_attn", "mlp", SCORE}.isdisjoint(name.split("."))
         is_whole = self.parallel_dims.tensor > 1 and self.split_dim(name) is None
         return is_whole and (is_inside or self.sequence_parallel)
 
@@ -95,7 +99,7 @@ class ParallelPlan:
         decoder = self.core.get_decoder()
         ends = [decoder.embed_tokens] if chunk == 0 else []
         if chunk == len(self.chunks) - 1:
-            ends += [decoder.norm, self.core.get_output_embeddings()]
+            ends += [decoder.norm, structure.output_head(self.core)]
         return [*ends, *(decoder.layers[number] for number in self.chunks[chunk])]
 
     def _faults(self, layers: int) -> Iterator[str]:
@@ -138,6 +142,7 @@ class ParallelPlan:
         inside = set(structure.decoder_layers(self.core, "").modules())
         adapted = [module for module in self.model.modules() if isinstance(module, LoraLayer)]
         trained = (name for name, weight in self.model.named_parameters() if weight.requires_grad)
+        trained = (name for name in trained if not structure.is_inside_module(name, SCORE))
         # Sharding alone also supports trained embedding rows.
         if self.parallel_dims.tensor * self.parallel_dims.pipeline == 1:
             trained = (name for name in trained if ".trainable_tokens_delta." not in name)

@@ -1,6 +1,5 @@
 """A process's position in the device mesh, and the small collective operations of a run."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
@@ -13,6 +12,7 @@ from torch import Tensor
 from llm import atomic
 from llm.arguments.parallel_dims import ParallelDims
 from llm.errors import InputError, ScullerError
+from llm.objectives.metrics import Metrics
 from llm.outputs import Output
 
 T = TypeVar("T")
@@ -52,10 +52,9 @@ class Ranks:
         """Sums each number over the data-parallel ranks."""
         return [sum(column) for column in zip(*self.gather_data_ranks(numbers), strict=True)]
 
-    def total_by_name(self, numbers: Mapping[str, float]) -> Counter[str]:
+    def total_by_name(self, numbers: Mapping[str, float]) -> Metrics:
         """The same for named numbers, where a rank may lack some names."""
-        each = self.gather_data_ranks(Counter(numbers))
-        return Counter({name: sum(part[name] for part in each) for part in each for name in part})
+        return Metrics.combining(self.gather_data_ranks(dict(numbers)))
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Runs `work` on rank 0 alone. Every rank waits, and gets its result or its error."""

@@ -98,6 +98,10 @@ def _loading(record: Mapping[str, Any], model_class: str | None, base: str | Non
         yield from ("```sh", "llama-cli -m THIS_MODEL/model-*.gguf", "```")
         return
     is_adapter, base = _is_adapter(record), base or "THE_BASE_MODEL"
+    is_reward_adapter = is_adapter and record["arguments"].get("stage") == "rm"
+    if is_reward_adapter and model_class is None:
+        yield "Run `sculler merge` on it. The result is an ordinary sequence classifier."
+        return
     yield from ("`THIS_MODEL` is this folder's path, or its name on a hub.", "", "```python")
     if model_class is None or quantization.get("format") == "sculler":
         adapter_key = (
@@ -113,7 +117,8 @@ def _loading(record: Mapping[str, Any], model_class: str | None, base: str | Non
         yield from (f"from transformers import AutoTokenizer, {model_class}", "")
         yield 'tokenizer = AutoTokenizer.from_pretrained("THIS_MODEL")'
         source = base if is_adapter else "THIS_MODEL"
-        yield f'model = {model_class}.from_pretrained("{source}")'
+        keys = ", num_labels=1, pad_token_id=tokenizer.pad_token_id" if is_reward_adapter else ""
+        yield f'model = {model_class}.from_pretrained("{source}"{keys})'
         if is_adapter:
             yield 'model = PeftModel.from_pretrained(model, "THIS_MODEL")'
     yield "```"

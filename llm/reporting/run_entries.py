@@ -6,6 +6,7 @@ from typing import Any
 
 from llm.arguments.metrics import CUSTOM_TASK, METRIC_SCORES, score_names
 from llm.arguments.paths import looks_local
+from llm.arguments.preference import LOSS_FIELDS
 from llm.arguments.tasks import TASK_SCORES
 from llm.reporting.entries import EXPORT, GALORE_SETTINGS, TUNING, Entry, settings_text, work_text
 from llm.reporting.task_details import task_details
@@ -37,6 +38,9 @@ def entry_of(record: Record, folder: Path) -> Entry:
     results = record.get("results") or {}
     entry.set_measure("size", (size := results.get("size_bytes")) and size / 1e6)
     entry.set_measure("eval_loss", results.get("eval_loss"), _data_protocol(record, "dev"))
+    key = "eval_accuracy" if args.get("stage") == "rm" else "eval_rewards/accuracies"
+    if (share := results.get(key)) is not None:
+        entry.set_measure("pairs", 100 * share, _data_name(record, "dev"))
     _add_scores(entry, record)
     entry.details += task_details(record, folder)
     return entry
@@ -106,6 +110,7 @@ def _settings(model: Record, args: Record) -> dict[str, Any]:
     if args.get("use_galore"):
         settings |= {label: args[key] for label, key in GALORE_SETTINGS.items()}
     return settings | {
+        "stage": None if args.get("stage") == "sft" else args.get("stage"),
         "tokens": adapter.get("prefix_tokens"),
         "new blocks": args.get("llamapro_num_new_blocks") or None,
         "layers": args.get("freeze_trainable_layers"),
@@ -121,6 +126,15 @@ def _hardware(record: Record) -> str:
 
 
 def _data_protocol(record: Record, split: str) -> str:
+    """Losses can be compared only if they have the same data and the same objective."""
+    args, name = record["arguments"], _data_name(record, split)
+    if (stage := args.get("stage", "sft")) == "sft":
+        return name
+    settings = {key: args.get(key) for key in LOSS_FIELDS.get(stage, ())}
+    return f"{name}, stage {stage} (settings {digest(json.dumps(settings))[:6]})"
+
+
+def _data_name(record: Record, split: str) -> str:
     data = (record.get("data") or {}).get(split) or {}
     return f"{split} data {data.get('fingerprint', 'unknown')}"
 

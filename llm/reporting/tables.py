@@ -38,6 +38,7 @@ _FIRST_COLUMNS = (
 _INFERENCE = Column("inference", "Inference tokens/s", ",.0f", 1)
 _EVAL_LOSS = Column("eval_loss", "Eval loss", ".4f", -1)
 SCORES = (
+    Column("pairs", "Pairs right %", ".1f", 1, is_optional=True),
     Column("gsm8k", "GSM8K %", ".1f", 1),
     Column("arc", "ARC %", ".1f", 1),
     Column("ceval", "C-Eval %", ".1f", 1),

@@ -61,7 +61,12 @@ def _check_metric(plan: SweepPlan) -> None:
         known = [name for each in scored for name in each.parsed[1].score_names]
         if (training := job.parsed.training).do_eval:
             known += [
-                f"eval_{n}" for n in ("loss", "accuracy", *score_names(training.metrics or ()))
+                f"eval_{n}"
+                for n in (
+                    "loss",
+                    *training.stage_spec.metrics,
+                    *score_names(training.metrics or ()),
+                )
             ]
         known.append("train_loss")
         if metric not in known:

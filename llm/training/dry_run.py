@@ -14,6 +14,7 @@ from llm.arguments.methods import unused_in_run
 from llm.data import Examples, preview
 from llm.data.batching.batches import Step
 from llm.data.batching.steps import EpochSteps, MicroBatcher
+from llm.data.preference.preview import show_preferences
 from llm.data.stream import Stream
 from llm.data.token_blocks import check_not_empty
 from llm.display import print_sanitized
@@ -22,6 +23,7 @@ from llm.modeling.devices import choose_device, total_memory
 from llm.modeling.loading.builder import build_skeleton
 from llm.modeling.precision import choose_precision, dtype_name
 from llm.modeling.runner import Runner
+from llm.objectives.criterion import Criterion
 from llm.parallel.plan import ParallelPlan
 from llm.training.memory.check import ways_to_save
 from llm.training.memory.estimate import estimate_memory
@@ -55,6 +57,8 @@ def report(
         print_section("Scope", [f"lazy: the figures for train are of its first {rows:,} rows."])
     print_section("Examples", preview.show_examples(next(iter(splits.values())), tokenizer))
     print_section("Tokens in an example", preview.show_lengths(splits))
+    if args.stage_spec.rows != "conversations":
+        print_section("Preferences", show_preferences(splits))
     print_section("Rows", preview.show_rows(splits))
     if "train" in splits:
         with faults.gather():
@@ -92,10 +96,12 @@ def show_config(*groups: Any) -> Iterator[str]:
 def _plan(model_args: ModelArgument, args: TrainingArguments, train: Examples) -> None:
     device = planned_device(args)
     precision = choose_precision(args, device)
-    skeleton = build_skeleton(model_args, precision)
+    skeleton = build_skeleton(model_args, precision, args.stage)
     runner = (plan := ParallelPlan(skeleton, args)).runner(precision)
     padded = train.args.pad_to_max_length or args.autotuner_benchmark
-    collator = runner.collator(dataclasses.replace(train.args, pad_to_max_length=padded), True)
+    collator = Criterion(runner, args).collator(
+        dataclasses.replace(train.args, pad_to_max_length=padded), True
+    )
     sizes = (args.per_device_train_batch_size, args.gradient_accumulation_steps)
     steps = EpochSteps(
         train, MicroBatcher(collator, *sizes, world_size=args.parallel_dims.data), args.order_seed
@@ -141,12 +147,12 @@ def print_memory(
 
 def _token_savings(steps: EpochSteps, total: int) -> Iterator[str]:
     numbers = range(0, total, -(-total // _SAMPLED_STEPS))
-    lengths, items = steps.dataset.lengths, steps.items
     tokens = padded = computed = shared = 0
     for number in numbers:
         for chosen in steps.chosen(number):
-            sizes = lengths[[member for item in chosen for member in items.members(item)]]
-            tokens, padded = tokens + int(sizes.sum()), padded + int(sizes.max()) * len(sizes)
+            examples = (example for item in chosen for example in steps.items.load(item))
+            sizes = [len(sequence) for example in examples for sequence in example.split()]
+            tokens, padded = tokens + sum(sizes), padded + max(sizes) * len(sizes)
         step = steps.step(number)
         computed += step.counts()[-1]
         shared += sum(b.tokens - int(b.use_counts.count_nonzero()) for b in step.batches)

@@ -20,6 +20,7 @@ from llm.modeling.stochastic_rounding import (
 )
 from llm.parallel.data_parallel import DataParallel
 from llm.parallel.weight_shard import local_tensor
+from llm.training.reference import Reference
 
 # A change in loss this small is no reason to double a model's size.
 _NOISE = 1e-4
@@ -32,7 +33,12 @@ class FinalRounding:
     """Build it while the model still has its starting weights. Every rank calls it."""
 
     def __init__(
-        self, parallel: DataParallel, train: Any, dtype: torch.dtype, may_widen: bool
+        self,
+        parallel: DataParallel,
+        train: Any,
+        dtype: torch.dtype,
+        may_widen: bool,
+        reference: Reference,
     ) -> None:
         """With `may_widen`, `dtype` is the base model's, and is widened if it loses the tuning."""
         self.parallel, self.dtype, self.fallback = parallel, dtype, ""
@@ -41,6 +47,7 @@ class FinalRounding:
         may_lose = parallel.runner.precision.compute != dtype and dtype.itemsize == 2
         if may_widen and may_lose:
             self.probe = _probe(first_examples(train))
+            reference.add(self.probe)
             self.first_loss = mean_loss(self.parallel, self.probe)
 
     @property

@@ -22,6 +22,7 @@ from llm.display import print_sanitized
 from llm.errors import DivergedError, InputError, StoppedError, first_line
 from llm.modeling.devices import is_out_of_memory, peak_memory
 from llm.modeling.structure import all_modules, all_weights
+from llm.parallel.workers import AllRanks
 from llm.training.checkpointing.saving import (
     check_finite,
     read_model,
@@ -73,7 +74,11 @@ class TrainingLoop:
         is_timed = settings.benchmark or settings.autotuner_benchmark
         if not (isinstance(trainer.model, PeftModel) or is_timed):
             train, is_auto = trainer.train_dataset, settings.save_dtype == "auto"
-            self.rounding = FinalRounding(self.parallel, train, trainer.save_dtype, is_auto)
+            self.rounding = FinalRounding(
+                self.parallel, train, trainer.save_dtype, is_auto, trainer.reference
+            )
+        # Before any checkpoint is loaded, so that a resumed run has the same reference.
+        trainer.reference.add_run(steps, start.step if start else 0, self.state.max_steps)
         set_seed((self.args.seed + trainer.ranks.rng_rank) % 2**32)
         if start:
             if start.step > self.state.max_steps:
@@ -157,6 +162,7 @@ class TrainingLoop:
             self.parallel.pad_micro_batches(step.batches),
             self.parallel.criterion,
         )
+        criterion.objective.prepare(step.examples, AllRanks(self.parallel))
         counts = [sum(map(criterion.objective.count, step.batches)), *step.counts()]
         count, samples, tokens, computed = map(int, trainer.ranks.total(counts))
 

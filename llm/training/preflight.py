@@ -77,7 +77,7 @@ def collect_faults(
         config = load_config(model_args)
         if args.do_train and not model_args.has_adapter:
             check_trainable(scheme_of(config), model_args)
-        skeleton = build_skeleton(model_args, Precision())
+        skeleton = build_skeleton(model_args, Precision(), args.stage)
         ParallelPlan(skeleton, args).runner(Precision())  # raises if the layout does not suit it
         if args.use_galore and args.do_train:
             galore_weights(skeleton, args)
@@ -87,7 +87,7 @@ def collect_faults(
         with faults.gather():
             tokenizer = load_tokenizer(model_args)
             positions = None if skeleton is None else context_length(skeleton)
-            splits = load(data_args, tokenizer, args.splits, positions=positions)
+            splits = load(data_args, tokenizer, args.splits, positions=positions, stage=args.stage)
             check_system_prompt(model_args, tokenizer)
             if skeleton is not None:
                 check_examples_fit(skeleton, splits)

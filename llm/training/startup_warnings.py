@@ -8,7 +8,7 @@ from peft import PeftModel
 
 from llm.arguments.base import warn_unused
 from llm.arguments.methods import unused_in_run
-from llm.data.stream import Stream
+from llm.data.stream import Stream, first_examples
 from llm.families import ModelSpec, spec_of
 from llm.modeling.devices import device_counts
 from llm.modeling.structure import expert_weights
@@ -56,6 +56,11 @@ def _unused(trainer: "SFTTrainer") -> Iterator[tuple[str, str]]:
         yield from unused_in_run(model_args, args, trains)
         if trainer.optimizer and model_args.is_non_default("lora_plus_scale"):
             yield "lora_plus_scale", "the optimizer is your own"
+        if args.turns_dropout_off:
+            rates = ("lora_dropout", "hidden_dropout_prob", "attention_probs_dropout_prob")
+            yield from (
+                (name, "disable_dropout is on") for name in rates if model_args.is_non_default(name)
+            )
         if model_args.rope_scaling and not trainer.origin.changes.config:
             yield "rope_scaling", f"{model_args.model_max_length} positions need none"
         if model_args.dequantize and not trainer.origin.scheme:
@@ -75,7 +80,14 @@ def _fallbacks(trainer: "SFTTrainer") -> Iterator[str]:
     yield from origin.fallbacks()
     yield from trainer.token_fix.notes
     if trainer.train_dataset is None:
+        if trainer.criterion.objective.uses_reference:
+            yield "Nothing is trained, so the model is its own reference, and every reward is 0."
         return
+    if (
+        args.stage_spec.rows == "ratings"
+        and len({*first_examples(trainer.train_dataset).column("rating")}) == 1
+    ):
+        yield "All training replies have the same rating. KTO works best with good and bad ones."
     strategies = (args.save_strategy, args.evaluation_strategy)
     if isinstance(trainer.train_dataset, Stream) and "epoch" in strategies:
         yield "Under lazy the run is one epoch, so an `epoch` strategy acts only at its end."

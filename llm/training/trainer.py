@@ -30,18 +30,20 @@ from llm.checkpoint.upload import upload
 from llm.data import Examples
 from llm.data.batching.batches import Batch, Collator
 from llm.data.batching.steps import EpochSteps, MicroBatcher, StepSource, StreamSteps
+from llm.data.examples import Example
 from llm.data.stream import Stream
-from llm.errors import InputError, StoppedError
+from llm.errors import Faults, InputError, StoppedError
 from llm.evaluation import Report
 from llm.evaluation.heldout_loss import loss_metrics
 from llm.evaluation.inference_runner import EvaluationInterruptedError
 from llm.evaluation.replies import GENERATED_FILE, generated_lines
 from llm.inference.engine import NotFiniteError
-from llm.modeling.data_checks import check_examples_fit
+from llm.modeling.data_checks import check_examples_fit, check_row_kind
 from llm.modeling.devices import choose_device
 from llm.modeling.hub.hub_kernels import refusing_downloads
 from llm.modeling.loading.builder import origin_of
 from llm.modeling.precision import choose_precision
+from llm.modeling.reward_model import check_reward_model
 from llm.modeling.tuners.adapters import check_adapter
 from llm.outputs import Output
 from llm.outputs.inventory import SAVE_MODEL
@@ -49,6 +51,7 @@ from llm.parallel.parallelize import parallelize
 from llm.parallel.plan import ParallelPlan
 from llm.parallel.process_group import join_process_group
 from llm.parallel.ranks import Ranks
+from llm.parallel.workers import AllRanks
 from llm.reporting import record
 from llm.training.base_comparison import BaseComparison
 from llm.training.checkpointing import resuming
@@ -71,6 +74,8 @@ from llm.training.records.run_record import (
     write_records,
     write_text,
 )
+from llm.training.reference import Reference
+from llm.training.rewards_file import predict_rewards
 from llm.training.signals import StopRequest
 from llm.training.startup_warnings import warn_at_startup
 from llm.training.untrained_tokens import fix_untrained_tokens
@@ -120,6 +125,7 @@ class SFTTrainer(transformers.Trainer):
         if len(set(getattr(model, "hf_device_map", {}).values())) > 1:
             raise InputError("The model is spread by device_map. Load it whole, and set sharding.")
         check_schedule(args)
+        check_reward_model(model, args.stage_spec.trains_reward_model)
         if isinstance(model, PeftModel):
             check_adapter(model)
         self.settings, self.origin = args, origin_of(model)
@@ -155,6 +161,7 @@ class SFTTrainer(transformers.Trainer):
         self.output.settings.setdefault("model_name_or_path", getattr(model, "name_or_path", None))
         self.output.check_writable()
         self._check_model_parallel()
+        Faults(args.stage_faults(*groups)).raise_any()
         join_process_group(args.device)
         super().__init__(
             model=model,
@@ -169,8 +176,9 @@ class SFTTrainer(transformers.Trainer):
 
         precision = choose_precision(args, device)
         self.ranks = Ranks(args.parallel_dims)
+        writing_tokenizer = None if args.stage_spec.trains_reward_model else processing_class
         self.token_fix = fix_untrained_tokens(
-            model, processing_class, train, args, bool(optimizers[0]), self._find_start
+            model, writing_tokenizer, train, args, bool(optimizers[0]), self._find_start
         )
         precision.cast(model)
         self.parallel = parallelize(plan, precision, device, self.ranks)
@@ -181,6 +189,7 @@ class SFTTrainer(transformers.Trainer):
         self.generation_evaluator = GenerationEvaluator(
             self, gen_args or GenerateArgument(seed=args.seed)
         )
+        self.reference = Reference(self)
         self._set_up_callbacks()
         self.base_comparison = BaseComparison(self)
         self._built_with = dict(vars(self.args))
@@ -248,11 +257,16 @@ class SFTTrainer(transformers.Trainer):
     ) -> Any:
         """Scores a test set. With `generate`, `predictions` has the answer to each row.
 
-        It is None for plain text, without a tokenizer, and if the model is split among ranks.
+        It is None for plain text and preferences, without a tokenizer, and if the model is split
+        among ranks. A reward model gives each example's reward, or a pair's two.
         """
         examples = self._add_dataset(None, test_dataset)
         scores = self._score(examples, metric_key_prefix)
-        answers = self.generation_evaluator.predictions(examples) if scores and generate else None
+        answers: Any = None
+        if scores and self.runner.gives_scores:
+            answers = predict_rewards(self, examples)
+        elif scores and generate and self.settings.stage_spec.rows == "conversations":
+            answers = self.generation_evaluator.predictions(examples)
         self.log(dict(scores))
         self.control = self.callback_handler.on_predict(self.args, self.state, self.control, scores)
         return PredictionOutput(predictions=answers, label_ids=None, metrics=scores)
@@ -340,6 +354,13 @@ class SFTTrainer(transformers.Trainer):
             self.token_budget = token_budget.default_budget(self.runner, self.settings, earlier)
         return self.token_budget
 
+    def own_examples(self, examples: Examples) -> Iterator[Example]:
+        """This rank's share of a split."""
+        ranks = self.ranks
+        return map(
+            examples.example, range(ranks.data_rank, len(examples), ranks.parallel_dims.data)
+        )
+
     def extra_identity(self) -> Identity:
         """Further values that must be unchanged for a subclass's run to resume."""
         return {}
@@ -416,6 +437,7 @@ class SFTTrainer(transformers.Trainer):
 
     def _check(self, split: str, data: Examples | Stream) -> None:
         check_examples_fit(self.full_model, {split: data})
+        check_row_kind(self.settings, split, data)
         for fallback in data.fallbacks:
             self.note(fallback)
 
@@ -423,7 +445,7 @@ class SFTTrainer(transformers.Trainer):
         args = examples.args
         if self.settings.autotuner_benchmark:
             args = dataclasses.replace(args, pad_to_max_length=True)
-        return self.runner.collator(args, training)
+        return self.criterion.collator(args, training)
 
     def _score(self, dataset: Dataset, prefix: str) -> dict[str, float]:
         """Returns no scores if a signal interrupts it, since there may be little time to save."""
@@ -437,6 +459,8 @@ class SFTTrainer(transformers.Trainer):
                 yield from step.batches
                 self.callback_handler.on_prediction_step(self.args, self.state, self.control)
 
+        self.reference.add(self.own_examples(examples))
+        self.criterion.objective.prepare(self.own_examples(examples), AllRanks(self.parallel))
         # Progress bars read its length, and nothing else.
         self.callback_handler.eval_dataloader = range(sum(map(len, loaders.values())))
         by_data_set = {name: batches(steps) for name, steps in loaders.items()}

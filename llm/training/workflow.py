@@ -13,6 +13,8 @@ def run_workflow(trainer: SFTTrainer, test: Any, output: RunOutput) -> None:
     args, trainer.output = trainer.settings, output
     with explaining_memory_errors():
         if args.do_train:
+            if args.do_predict:  # while the weights are still the reference's
+                trainer.reference.expect(test)
             speed = trainer.train().metrics["train_tokens_per_second"]
             if args.benchmark or args.autotuner_benchmark:
                 trainer.accelerator.print(f"Effective_Tokens_per_second: {speed:.2f}")

@@ -79,6 +79,10 @@ def _run_faults(
         yield from required(rejected, arguments, name)
     if model:
         yield from missing_folders(model)
+    if training:
+        yield from training.stage_faults(model, data)
+        if quantizes and training.stage_spec.rows != "conversations":
+            yield f"Run stage {training.stage} without quantizing, and then quantize its result."
     if model and training:
         yield from conflicts(model, training)
         saves = quantizes or training.do_train

@@ -11,7 +11,7 @@ from dataclasses import Field, dataclass
 from typing import Any, NamedTuple
 
 from llm.arguments.base import is_option, validate_value
-from llm.arguments.compat import megatron, paddle, spellings, swift
+from llm.arguments.compat import megatron, paddle, preference, spellings, swift
 from llm.arguments.compat.llamafactory import defaults as llamafactory
 from llm.arguments.compat.llamafactory import keys as llamafactory_keys
 from llm.arguments.compat.llamafactory import v1 as llamafactory_v1
@@ -24,19 +24,35 @@ logger = logging.getLogger(__name__)
 Fields = Mapping[str, Field[Any]]
 
 # A config belongs to the first of these that recognizes it.
-TOOLS = (llamafactory_v1.TOOL, swift.TOOL, paddle.PADDLEFORMERS, megatron.TOOL, llamafactory.TOOL)
+TOOLS = (
+    llamafactory_v1.TOOL,
+    swift.TOOL,
+    paddle.PADDLEFORMERS,
+    preference.PADDLENLP,
+    megatron.TOOL,
+    llamafactory.TOOL,
+    preference.TRL,
+)
 # Spellings that mean the same in every config: plain other names, and rules.
 KEYS = spellings.KEYS | llamafactory_keys.KEYS
 RULES = paddle.RULES | megatron.PARALLEL_RULES | spellings.RULES | llamafactory_keys.RULES
+RULES |= preference.RULES
 # Keys that say the same thing in different ways. A flag for one overrides them all in a config.
 _RIVALS = (
     {
         *("dataset_name_or_path", "task_name_or_path", "dataset"),
-        *("train_dataset", "train_dataset_path", "cached_dataset"),
+        *(
+            "train_dataset",
+            "train_dataset_path",
+            "cached_dataset",
+            "train_datasets",
+            "dataset_name",
+        ),
     },
     {
         *("val_size", "split_dataset_ratio", "eval_dataset"),
         *("val_dataset", "eval_dataset_path", "cached_val_dataset"),
+        *("dev_dataset_path", "eval_datasets"),
     },
     {"max_steps", "train_iters", "train_samples"},
     {"gradient_accumulation_steps", "global_batch_size"},

@@ -13,7 +13,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from llm.arguments import DataArgument
-from llm.data.batching.layout import Layout, SharedPrefix, build_layout, common_prefix_length
+from llm.data.batching.layout import (
+    MIN_SAVED_TOKENS,
+    Layout,
+    SharedPrefix,
+    build_layout,
+    common_prefix_length,
+)
 from llm.data.examples import Example
 
 # A step's shared prefix costs a forward pass of its own, which reads every weight.
@@ -42,6 +48,10 @@ class Batch:
     examples: int
     # The examples' total length, with a shared token counted once for each example.
     tokens: int
+    # The examples themselves, unless they are samples of a corpus.
+    members: Sequence[Example] = ()
+    # How many of the targets belong to each sequence, in order. A pair is two sequences.
+    target_counts: Sequence[int] = ()
 
     @classmethod
     def from_rows(
@@ -51,6 +61,7 @@ class Batch:
         virtual_tokens: int = 0,
         *,
         share: bool = False,
+        min_saved: int = MIN_SAVED_TOKENS,
         shared_prefix: SharedPrefix | None = None,
         width: int = 0,
         positions: Sequence[NDArray[Any]] = (),
@@ -65,7 +76,7 @@ class Batch:
         total, skipped = sum(map(len, rows)), shared_prefix.length if shared_prefix else 0
         rows, layout = [row[skipped:] for row in rows], None
         if flat:
-            layout, indices = build_layout(rows, share)
+            layout, indices = build_layout(rows, share, min_saved)
             layout.shared_prefix, layout.prefix = shared_prefix, virtual_tokens
             shape = (1, layout.length)
         else:
@@ -127,6 +138,10 @@ class Step:
         return step
 
     @property
+    def examples(self) -> list[Example]:
+        return [example for batch in self.batches for example in batch.members]
+
+    @property
     def largest(self) -> int:
         """The size of its largest micro-batch in tokens, padding included."""
         return max((batch.input_ids.numel() for batch in self.batches), default=0)
@@ -151,6 +166,8 @@ class Collator:
     prefix: int = 0
     # The template's end-of-turn token, and the token that the model learns to write instead.
     replaced_end: tuple[int, int] | None = None
+    # For preference examples: the sequences to run for one. Their last tokens are only targets.
+    sequences_of: Callable[[Example], list[Example]] | None = None
 
     def __call__(self, micro_batches: Sequence[Sequence[BatchItem]]) -> Step:
         groups = [[example for item in items for example in item] for items in micro_batches]
@@ -160,11 +177,21 @@ class Collator:
             return Step([batch for pair in pairs for batch in self._padded_batches(*pair)])
         if self.args.pad_to_max_length:
             return Step([self._batch(group, min_length=budget) for group, budget in pairs])
-        length = _shared_prefix_length(groups) if self.share_across_step else 0
+        length = (
+            _shared_prefix_length(self._sequences([e for group in groups for e in group]))
+            if self.share_across_step
+            else 0
+        )
         if length * (len(groups) - 1) < _MIN_TOKENS_SAVED:
             return Step([self._batch(group) for group in groups])
-        prefix, prefix_batch = SharedPrefix(length), self._batch([groups[0][0][:length]])
+        prefix, as_it_is = SharedPrefix(length), dataclasses.replace(self, sequences_of=None)
+        prefix_batch = as_it_is._batch([groups[0][0][:length]])
         return Step([self._batch(group, prefix) for group in groups], (prefix, prefix_batch))
+
+    def _sequences(self, examples: list[Example]) -> list[Example]:
+        if self.sequences_of is None:
+            return examples
+        return [sequence for example in examples for sequence in self.sequences_of(example)]
 
     def _token_budget(self, item: BatchItem) -> int:
         """Unless `max_length` is set, an example may be longer."""
@@ -176,9 +203,9 @@ class Collator:
             examples.sort(key=len, reverse=True)
         batches = []
         while examples:
-            longest = max(map(len, examples))
+            longest = max(map(len, self._sequences(examples)))
             width = max(self.args.max_length, longest) if self.args.pad_to_max_length else longest
-            count = budget // width
+            count = max(budget // width, 1)
             batches.append(self._batch(examples[:count], min_length=width))
             examples = examples[count:]
         return batches
@@ -189,29 +216,37 @@ class Collator:
     def _batch(
         self, examples: list[Example], prefix: SharedPrefix | None = None, min_length: int = 0
     ) -> Batch:
+        sequences, is_preference = self._sequences(examples), self.sequences_of is not None
         batch, indices = Batch.from_rows(
-            [example.tokens for example in examples],
+            [each.tokens[:-1] if is_preference else each.tokens for each in sequences],
             self.flat,
             self.prefix,
             share=self.share,
+            # A pair's prompt is shared even if it is short.
+            min_saved=0 if is_preference else MIN_SAVED_TOKENS,
             shared_prefix=prefix,
             width=self._rounded(min_length),
         )
-        examples = [example[prefix.length :] for example in examples] if prefix else examples
-        supervised = np.concatenate([example.supervised[1:] for example in examples])
-        targets = np.concatenate([example.tokens[1:] for example in examples])[supervised]
+        batch.members, batch.examples, batch.tokens = (
+            examples,
+            len(examples),
+            sum(map(len, examples)),
+        )
+        sequences = [each[prefix.length :] for each in sequences] if prefix else sequences
+        batch.target_counts = [int(each.supervised[1:].sum()) for each in sequences]
+        supervised = np.concatenate([each.supervised[1:] for each in sequences])
+        targets = np.concatenate([each.tokens[1:] for each in sequences])[supervised]
         if self.replaced_end:
             targets[targets == self.replaced_end[0]] = self.replaced_end[1]
-        logit_indices = np.concatenate([where[:-1] for where in indices])[supervised]
-        batch.logit_indices = torch.from_numpy(logit_indices)
+        predicting = indices if is_preference else [where[:-1] for where in indices]
+        batch.logit_indices = torch.from_numpy(np.concatenate(predicting)[supervised])
         batch.targets = torch.from_numpy(targets).long()
         length = self._rounded(max(batch.input_ids.shape[1], min_length))
         return batch.filled(length, self.args.max_length)
 
 
-def _shared_prefix_length(groups: list[list[Example]]) -> int:
+def _shared_prefix_length(examples: list[Example]) -> int:
     """How many tokens all examples start with, up to the first whose logits a loss reads."""
-    examples = [example for group in groups for example in group]
     common = [common_prefix_length(examples[0].tokens, example.tokens) for example in examples]
     unsupervised = [int(example.supervised.argmax()) - 1 for example in examples]
     return min(common + unsupervised, default=0)

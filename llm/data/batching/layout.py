@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 # A shared segment costs an attention call, and a copy of its keys for each child.
 _MIN_SHARED_LENGTH = 8
-_MIN_SAVED_TOKENS = 32
+MIN_SAVED_TOKENS = 32
 
 
 @dataclass(frozen=True)
@@ -68,11 +68,12 @@ class Layout:
 
 
 def build_layout(
-    rows: Sequence[NDArray[np.int32]], share: bool
+    rows: Sequence[NDArray[np.int32]], share: bool, min_saved: int = MIN_SAVED_TOKENS
 ) -> tuple[Layout, list[NDArray[np.int64]]]:
     """Returns the layout of these rows, and the indices of each row's tokens in the flat batch.
 
-    With `share`, the tokens that several rows start with are stored once.
+    With `share`, the tokens that several rows start with are stored once, if that saves
+    `min_saved` tokens.
     """
     layout = Layout()
     if not (share and rows):
@@ -92,7 +93,7 @@ def build_layout(
             continue
         depth = min(common[first : end - 1])
         length = depth - done
-        if length >= _MIN_SHARED_LENGTH and length * (end - first - 1) >= _MIN_SAVED_TOKENS:
+        if length >= _MIN_SHARED_LENGTH and length * (end - first - 1) >= min_saved:
             done, lineage = depth, layout.add(length, lineage)
         cuts = [first, *(i + 1 for i in range(first, end - 1) if common[i] == depth), end]
         groups += [(a, b, done, lineage) for a, b in reversed(list(pairwise(cuts)))]

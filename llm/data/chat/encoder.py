@@ -4,7 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from llm.arguments import DataArgument
 from llm.data.chat.control_tokens import ControlTokens, continuation, encode_escaped
@@ -29,6 +29,16 @@ SPELLS_CONTROL = "a control token's spelling is kept as text, since already_temp
 LOOKS_TEMPLATED = "a row starts with a control token's spelling"
 
 
+class Preference(NamedTuple):
+    """What a preference example has besides its tokens. `Example` explains the fields."""
+
+    second: int = 0
+    # The length of the prompt that its two sequences share.
+    shared: int = 0
+    margin: float = 0.0
+    rating: int = 0
+
+
 @dataclass
 class EncodedRow:
     # Tokens, and which of them are supervised. Most rows give one such sequence.
@@ -36,6 +46,8 @@ class EncodedRow:
     truncated: bool
     unread_keys: frozenset[str] = frozenset()
     remarks: set[str] = field(default_factory=set)
+    # For a preference row, one for each sequence.
+    preferences: list[Preference] = field(default_factory=list)
 
 
 class Encoder:

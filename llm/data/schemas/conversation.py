@@ -106,7 +106,7 @@ def _is_blank(value: Any) -> bool:
     return not value.strip() if isinstance(value, str) else value in ([], {})
 
 
-def _is_message(value: Any) -> bool:
+def is_message(value: Any) -> bool:
     """An extracted record may have a `role` too, but not one of a chat's."""
     speaker = (value.get("role") or value.get("from")) if isinstance(value, dict) else None
     return isinstance(speaker, str) and speaker.lower() in ROLES
@@ -159,7 +159,7 @@ def _reply(value: Any, name: str, tags: Mapping[str, str], has_tools: bool) -> l
             value = next(iter(value), None)
         value = as_text(value.get("text") if isinstance(value, dict) else value, name)
     items = value if isinstance(value, list) else [value]
-    if items and all(map(_is_message, items)):
+    if items and all(map(is_message, items)):
         speakers = [item.get("role") or item.get("from") for item in items]
         if {speakers[0], speakers[-1]} & {"assistant", "gpt"}:
             return read_messages(items, name, tags)
@@ -173,9 +173,9 @@ def _prompt_and_completion(
     before = read_messages(parts["prompt"], names["prompt"], tags)
     if (after := parts.get("response")) is None:
         return before
-    if not isinstance(after, list) or not all(map(_is_message, after)):
+    if not isinstance(after, list) or not all(map(is_message, after)):
         text = text_or_json(after, names["response"])
-        after = [after if _is_message(after) else {"role": "assistant", "content": text}]
+        after = [after if is_message(after) else {"role": "assistant", "content": text}]
     return [m | {"weight": 0} for m in before] + read_messages(after, names["response"], tags)
 
 

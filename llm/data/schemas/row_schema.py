@@ -54,6 +54,9 @@ class RowSchema:
         # A preference table counts, so that its rows get the error that says what they are.
         return self._shape(keys) is not None or len(ratings.preference_keys(keys)) > 1
 
+    def has_shape(self, row: Mapping[str, Any]) -> bool:
+        return bool(self._formats or self._shape(row))
+
     def read(self, record: Any) -> Conversation:
         """The conversation of one row. Raises `RowError` if the row cannot be learned."""
         if isinstance(record, list):

@@ -139,8 +139,9 @@ def _entry_schema(entry: Any) -> RowSchema:
     columns, tags = entry.get("columns") or {}, entry.get("tags") or {}
     if not isinstance(columns, dict) or not isinstance(tags, dict):
         raise InputError("columns and tags must be objects.")
-    if entry.get("ranking") or columns.keys() & {"chosen", "rejected", "kto_tag"}:
-        raise InputError("it holds preferences, and fine-tuning needs replies. Choose another.")
+    columns = {"label" if part == "kto_tag" else part: key for part, key in columns.items()}
+    if entry.get("ranking"):
+        columns = {"chosen": "chosen", "rejected": "rejected"} | columns
     if entry.get("formatting", "alpaca") not in ("alpaca", "sharegpt", "openai"):
         raise InputError("formatting must be alpaca, sharegpt or openai.")
     if unknown := tags.keys() - _TAGS:

@@ -15,11 +15,13 @@ from llm.arguments import ModelArgument, TrainingArguments
 from llm.arguments.commands.preprocess import TokenizerArgument
 from llm.arguments.methods import conflicts
 from llm.arguments.paths import absolute_or_hub_name, resolve_path
+from llm.arguments.stages import STAGES
 from llm.data import tokenizer_files
 from llm.data.chat.base_templates import saved_prompt_settings
 from llm.data.chat.template_defaults import with_defaults
 from llm.errors import Faults, InputError
 from llm.families import spec_of
+from llm.modeling import reward_model
 from llm.modeling.devices import choose_device
 from llm.modeling.hub import hub_kernels
 from llm.modeling.hub.download import hub_options
@@ -114,7 +116,8 @@ def load_model(args: ModelArgument, training: TrainingArguments) -> Any:
     set_seed(training.seed)
     precision, defers = choose_precision(training, device), training.parallel_dims.splits_model
     config = _config_to_resume(args, training)
-    return make_model(args, precision, device, training.autotuner_benchmark, config, defers)
+    is_random, scores = training.autotuner_benchmark, training.stage_spec.trains_reward_model
+    return make_model(args, precision, device, is_random, config, defers, scores=scores)
 
 
 def _config_to_resume(args: ModelArgument, training: TrainingArguments) -> Any:
@@ -135,9 +138,10 @@ def _config_to_resume(args: ModelArgument, training: TrainingArguments) -> Any:
     return config
 
 
-def build_skeleton(args: ModelArgument, precision: Precision) -> Any:
+def build_skeleton(args: ModelArgument, precision: Precision, stage: str = "sft") -> Any:
     """The model that `load_model` would give, with shapes and dtypes but no weights."""
-    return make_model(args, precision, torch.device("meta"), is_random=True)
+    scores = STAGES[stage].trains_reward_model
+    return make_model(args, precision, torch.device("meta"), is_random=True, scores=scores)
 
 
 @hub_kernels.refusing_downloads()
@@ -149,14 +153,25 @@ def make_model(
     config: Any = None,
     defers: bool = False,
     for_inference: bool = False,
+    scores: bool = False,
 ) -> Any:
     """`is_random` initializes the weights instead of loading them. `config` replaces the model's.
 
-    With `defers`, the base model's weights stay on the `meta` device, to be loaded later.
+    With `defers`, the base model's weights stay on the `meta` device, to be loaded later. With
+    `scores`, it is a reward model: a language model gets a new head.
     """
     config = copy.deepcopy(config) or pretrained.load_config(args)
     saved = SavedAdapter(args.adapter_field, args) if args.adapter_field else None
     changes = (saved.changes if saved else BaseChanges()).overridden_by(args)
+    has_score = reward_model.is_reward_config(config)
+    if scores and not has_score:
+        settings = reward_model.reward_settings(config, load_tokenizer(args))
+        changes = BaseChanges(changes.packing, settings | changes.config)
+    elif not scores and (has_score or (saved and saved.is_reward_model)):
+        subject = saved.subject if saved and not has_score else pretrained.model_name(args)
+        raise reward_model.not_a_language_model(subject)
+    # PEFT copies a head that it trains, so that head's values must be there.
+    defers = defers and not (has_score and args.has_adapter)
     scheme = pop_scheme(config)
     changes = without_second_quantization(changes, scheme)
     is_quantized = bool(changes.packing or (scheme and not is_dequantized(scheme, args)))
@@ -176,7 +191,7 @@ def make_model(
     if saved and not is_random:
         base = saved.base_check(pretrained.model_name(args))
     if defers and not (scheme or changes.packing):
-        model = pretrained.build_deferred(args, config, dtype, is_random)
+        model = pretrained.build_deferred(args, copy.deepcopy(config), dtype, is_random)
         if is_random:
             weight_source = deferred.at_random(args, config, dtype, device)
         else:
@@ -193,8 +208,15 @@ def make_model(
         model = pretrained.load_and_quantize(args, config, dtype, device, changes.packing, base)
     else:
         model = pretrained.load_float(args, config, dtype, device)
-    if needs_probes := not (is_random or weight_source or for_inference or spec_of(config)):
+    needs_probes = not (is_random or weight_source or for_inference or spec_of(config))
+    if needs_probes and not has_score:
         check_causal(model)
+    if scores and not has_score:
+        model = reward_model.with_score_head(
+            model, torch.device("cpu") if weight_source else device
+        )
+    if scores and saved and not saved.is_reward_model:
+        saved.add_score_head(model)
     if args.has_adapter and not is_random:
         base.observe_all(model.named_parameters())
 
@@ -218,12 +240,12 @@ def make_model(
     if is_frozen and not args.has_adapter:
         model.requires_grad_(False)
     extras = SourceExtras()
-    if not (args.has_adapter or is_quantized or is_random or for_inference):
+    if not (args.has_adapter or is_quantized or is_random or for_inference or scores):
         reader = pretrained.open_weights(args, scheme)
         extras = SourceExtras.find(args, reader, model)
         if weight_source and is_wrapper(model.config):
             reader.restore_names_on_saving(model)
-    if needs_probes and args.lora:
+    if needs_probes and args.lora and not scores:
         connect_gradients(unwrap_peft(model))
     precision.cast(model)
     model.sculler_origin = ModelOrigin(
@@ -271,6 +293,8 @@ def _prepare(model: Any, args: ModelArgument, tokenizer: Any) -> Any:
     else:
         for tensor in tower_tensors(model).values():  # weight decay would still shrink them
             tensor.requires_grad_(False)
+    if reward_model.is_reward_model(model) and not args.has_adapter:
+        model.score.requires_grad_(True)
     if args.weight_quantize_algo and not args.has_adapter:
         model.requires_grad_(False)
     return model

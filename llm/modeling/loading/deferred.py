@@ -91,7 +91,9 @@ def incoming_weights(
         if name in held:
             yield waiting.pop(weight), weight, held.pop(name)
     for name, value in model.sculler_origin.weight_source(layers) if waiting else ():
-        if not isinstance(place := by_base_name[name], nn.Parameter):
+        if (place := by_base_name.get(name)) is None:  # a new reward model drops the output head
+            continue
+        if not isinstance(place, nn.Parameter):
             place.copy_(value)
         elif place in waiting:
             yield waiting.pop(place), place, value

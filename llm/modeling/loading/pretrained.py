@@ -197,9 +197,8 @@ def build_deferred(args: ModelArgument, config: Any, dtype: torch.dtype, is_rand
 
 
 def _finished(model: Any, args: ModelArgument, device: torch.device) -> Any:
-    model.generation_config = (
-        read_generation_config("model_name_or_path", args) or model.generation_config
-    )
+    if generation := read_generation_config("model_name_or_path", args):
+        model.generation_config = generation
     missing = {key for key, tensor in model.state_dict().items() if tensor.is_meta}
     model.tie_weights(missing_keys=missing, recompute_mapping=False)
     check_complete(

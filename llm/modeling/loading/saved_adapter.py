@@ -27,6 +27,7 @@ from llm.modeling.loading import base_changes, base_weights, named_base
 from llm.modeling.loading.base_changes import BaseChanges
 from llm.modeling.loading.base_weights import BaseWeights
 from llm.modeling.multimodal import name_in, tower_tensors
+from llm.modeling.reward_model import SCORE
 from llm.modeling.structure import LINEAR, embedding_and_head_names
 from llm.modeling.tuners.prefix_tuning import check_prefix, prefix_shape
 from llm.weight_formats.huggingface import find_file
@@ -74,6 +75,15 @@ class SavedAdapter:
         )
         if getattr(self.config, "prefix_projection", False):  # PEFT saves the network's output
             self.config.prefix_projection = False
+
+    @property
+    def is_reward_model(self) -> bool:
+        return self.config.task_type == "SEQ_CLS"
+
+    def add_score_head(self, model: Any) -> None:
+        """Turns a language model's adapter into a reward model's, which has that model's head."""
+        self.config.task_type = "SEQ_CLS"
+        self.weights[f"{_PREFIX}{SCORE}.weight"] = model.score.weight.detach().clone()
 
     def base_check(self, base: str) -> BaseWeights:
         """An observer that refuses the weights of `base` if the adapter was trained on others."""

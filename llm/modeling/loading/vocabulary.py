@@ -65,7 +65,7 @@ def grow_embeddings(model: Any, rows: int) -> None:
 def init_new_rows(model: Any, known: int, rows: int) -> None:
     """Initializes the rows from `known` to `rows` near the mean of the known rows."""
     grow_embeddings(model, rows)
-    layers = (model.get_input_embeddings(), model.get_output_embeddings())
+    layers = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
     for weight in dict.fromkeys(weight for layer in layers for weight in layer.parameters()):
         if rows > known and not weight.is_meta:
             spread, mean = torch.std_mean(weight[:known], 0)

@@ -12,6 +12,7 @@ from llm.arguments import ModelArgument
 from llm.errors import InputError, first_line
 from llm.modeling import structure
 from llm.modeling.multimodal import tower_tensors
+from llm.modeling.reward_model import is_reward_model
 from llm.modeling.structure import LINEAR, leaf_name, matches_target
 from llm.modeling.tuners import pissa
 from llm.modeling.tuners.freezing import chosen_layers, norm_names, whole_modules
@@ -46,7 +47,7 @@ def add_lora(model: Any, args: ModelArgument, rows: Sequence[int] = ()) -> Any:
     if args.pissa:  # it has twice the rank, at the same scale
         alpha *= math.sqrt(2) if args.rslora else 2
     settings = _trained_whole(model, args, rows) | {
-        "task_type": "CAUSAL_LM",
+        "task_type": "SEQ_CLS" if is_reward_model(model) else "CAUSAL_LM",
         "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
         "lora_dropout": args.lora_dropout,
         "target_modules": layers,
@@ -143,6 +144,8 @@ def _trained_whole(model: Any, args: ModelArgument, rows: Sequence[int]) -> dict
             )
     (embedding, head), is_tied = structure.embedding_and_head_names(model), structure.is_tied(model)
     ends = [embedding] if is_tied else [embedding, head]  # PEFT ties a head's rows by itself
+    if is_reward_model(model):  # PEFT itself adds the head to `modules_to_save`
+        ends = [embedding]
     by_row = {end: list(rows) for end in ends if rows and end not in whole}
     if by_row and any(matches_target(head, target) for target in args.lora_target or ()):
         raise InputError(

@@ -64,6 +64,7 @@ def run_identity(
 ) -> Identity:
     """The part that is known before any weights load."""
     identity = {name: getattr(args, name) for name in (*_SCHEDULE, *_FIXED)}
+    identity |= args.objective_settings()
     identity |= {
         "global batch (batch size x accumulation x processes)": args.global_batch,
         "template_date": train.day,

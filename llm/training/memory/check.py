@@ -57,6 +57,8 @@ class MemoryCheck:
             _SAFE_SHARE * self.room,
             key=lambda shorter: self._needed(shorter, learned, is_trained),
         )
+        if examples.row_kind == "pairs":  # max_length limits the prompt with only one reply
+            fitting //= 2
         if not fitting:  # the length is not the cause, so the first step will show it
             return
         part = max(examples.parts, key=lambda part: part.block.index["length"].max(initial=0))
@@ -81,7 +83,7 @@ def check_before_loading(
     if any(first_examples(data).lengths.max(initial=0) > _UNIT for data in splits.values()):
         device = choose_device(args.device)
         precision = choose_precision(args, device)
-        plan = ParallelPlan(build_skeleton(model_args, precision), args)
+        plan = ParallelPlan(build_skeleton(model_args, precision, args.stage), args)
         check = MemoryCheck(plan, plan.runner(precision), device, is_loaded=False)
         for split, data in splits.items():
             check(data, is_trained=split == "train")

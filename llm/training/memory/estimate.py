@@ -11,7 +11,7 @@ from llm.arguments.methods import saves_memory
 from llm.data.batching.batches import Batch, Step
 from llm.modeling.lm_head import CPU_CHUNK, DEVICE_CHUNK
 from llm.modeling.runner import Runner
-from llm.modeling.structure import decoder_layers
+from llm.modeling.structure import decoder_layers, output_head
 from llm.parallel.plan import ParallelPlan
 from llm.training.optim.setup import galore_weights
 from quantization.architectures import largest_size
@@ -197,15 +197,15 @@ class _Activations:
         parallel_dims = self.plan.parallel_dims
         if self.stage < parallel_dims.pipeline - 1:
             return 0
-        vocabulary = self.runner.config.vocab_size // parallel_dims.tensor
+        vocabulary = self.runner.head().vocab_size // parallel_dims.tensor
         logits = len(batch.targets) * vocabulary
-        if self.runner.family is None:
+        if self.runner.gives_logits:
             return 2 * self.size * batch.input_ids.numel() * vocabulary + 3 * 4 * logits
         return self.loss_bytes(logits)
 
     def loss_bytes(self, logits: int) -> int:
         head, parallel_dims = (
-            self.runner.core.get_output_embeddings().weight,
+            output_head(self.runner.core).weight,
             self.plan.parallel_dims,
         )
         # Logits, and under autocast their fp32 copy; a trained head's gradient, and each chunk's.

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from llm.objectives.criterion import Criterion
+from llm.objectives.metrics import Metrics
 
 
 @dataclass
@@ -48,7 +49,7 @@ class Meter:
         self.run.add(step)
         self.since_log.add(step)
         self.peak_memory = max(self.peak_memory, memory)
-        self.metrics |= {name: self.metrics.get(name, 0) + total for name, total in metrics.items()}
+        self.metrics = dict(Metrics.combining([self.metrics, metrics]))
         self.metrics_count += count
 
     def take_log(self, criterion: Criterion) -> dict[str, float]:

@@ -56,7 +56,8 @@ def write_model_card(trainer: "SFTTrainer", staged: Path, destination: Path) -> 
     adds_rows = getattr(config, "trainable_token_indices", None) or (
         origin.args and origin.args.resize_vocab
     )
-    needs_sculler = config and (origin.changes.config or adds_rows or origin.scheme)
+    changed = origin.changes.config.keys() - {"num_labels", "pad_token_id"}  # the card passes these
+    needs_sculler = config and (changed or adds_rows or origin.scheme)
     model_class = None if needs_sculler else stock_class_name(unwrap_peft(model))
     write_card(_record(trainer, "finished"), model_class, staged, destination)
 

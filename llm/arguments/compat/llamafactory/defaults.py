@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+from llm.arguments.compat import preference
 from llm.arguments.compat.rules import Config, Keys, Tool, reads_as
 from llm.arguments.methods import BLOCKWISE
 from llm.arguments.model import ModelArgument
@@ -50,6 +51,7 @@ def _defaults(config: Config) -> Iterator[tuple[str, Any]]:
         yield from {"max_shard_size": 5.0, "device": "cpu"}.items()
         return
     yield from _of_a_run(ours)
+    yield from preference.llamafactory_defaults(config)
     if ours.get("weight_quantize_algo") in BLOCKWISE:
         yield "weight_double_quant", True
     if str(config.typed.get("stage")).lower() == "pt":

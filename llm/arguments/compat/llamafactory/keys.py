@@ -201,8 +201,6 @@ _METHOD: dict[str, Rule] = {
     "loraplus_lr_embedding": no_effect("LoRA+ speeds up B alone", off=1e-6),
     **for_keys("oft_rank oft_block_size oft_target module_dropout", _oft_setting),
     **for_keys("badam_* asft_alpha", no_effect("their method is off")),
-    **for_keys("pref_* dpo_* kto_* ppo_* simpo_gamma ld_alpha", no_effect("stage is sft")),
-    **for_keys("ref_model* reward_model*", no_effect("stage is sft")),
 }
 _MODEL: dict[str, Rule] = {
     "flash_attn": attention,
