@@ -21,7 +21,10 @@ Link = Literal["norm", "gated", "values", "interleaved"]
 
 @dataclass(frozen=True)
 class LayerInput:
-    """One input, and the linear layers that read it. Names are relative to the decoder layer."""
+    """One input, and the linear layers that read it. Names are relative to the decoder layer.
+
+    A layer need not have every reader, so one mapping can describe a hybrid's kinds of layer.
+    """
 
     readers: tuple[str, ...]
     link: Link
@@ -40,9 +43,20 @@ Phases = list[list[LayerInput]]
 _QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
 _GATE_UP = ("mlp.gate_proj", "mlp.up_proj")
 _OUT = LayerInput(("self_attn.o_proj",), "values", "self_attn.v_proj", "self_attn")
+_UNFOLDED_OUT = LayerInput(("self_attn.o_proj",), "gated")
 _DOWN = LayerInput(("mlp.down_proj",), "gated", "mlp.up_proj", "mlp")
 # An MoE layer's experts take the place of the dense readers, and its router is not quantized.
-EXPERTS, ROUTER = "mlp.experts", "mlp.gate"
+EXPERTS = "mlp.experts"
+# What reads an MoE's input besides its experts: the router, and any shared expert with its gate.
+MOE_READERS = (
+    "mlp.gate",
+    "mlp.shared_expert_gate",
+    *(
+        f"mlp.{expert}.{name}"
+        for expert in ("shared_expert", "shared_experts")
+        for name in ("gate_proj", "up_proj")
+    ),
+)
 _NORMS = ("input_layernorm", "post_attention_layernorm")
 
 
@@ -57,6 +71,53 @@ def gemma2(config: Any) -> Phases:
 def olmo2(config: Any) -> Phases:
     """Its norms come after the blocks, so none of them produces an input."""
     return _attention_then_mlp(None, None)
+
+
+def gemma4(config: Any) -> Phases:
+    """A norm stands between v_proj and o_proj. Some layers have no keys of their own."""
+    return [
+        [LayerInput(_QKV, "norm", _NORMS[0])],
+        [_UNFOLDED_OUT],
+        *_mlp("pre_feedforward_layernorm"),
+    ]
+
+
+def deepseek(config: Any) -> Phases:
+    """Multi-head latent attention: two low-rank projections, each with a norm in the middle."""
+    first = _in("self_attn", "q_proj", "q_a_proj", "kv_a_proj_with_mqa")
+    second = [
+        LayerInput((f"self_attn.{kind}_b_proj",), "norm", f"self_attn.{kind}_a_layernorm")
+        for kind in ("q", "kv")
+    ]
+    return [[LayerInput(first, "norm", _NORMS[0])], second, [_UNFOLDED_OUT], *_mlp(_NORMS[1])]
+
+
+def qwen3_next(config: Any) -> Phases:
+    """Each layer has either attention or a gated DeltaNet. Qwen3.5 splits the latter's inputs."""
+    parts = (f"in_proj_{part}" for part in ("qkvz", "ba", "qkv", "z", "b", "a"))
+    readers = _QKV + _in("linear_attn", *parts)
+    out = [_OUT, LayerInput(("linear_attn.out_proj",), "gated")]
+    return [[LayerInput(readers, "norm", _NORMS[0])], out, *_mlp(_NORMS[1])]
+
+
+def lfm2(config: Any) -> Phases:
+    return [
+        [LayerInput((*_QKV, "conv.in_proj"), "norm", "operator_norm")],
+        [LayerInput((f"{mixer}.out_proj",), "gated") for mixer in ("self_attn", "conv")],
+        [LayerInput(_in("feed_forward", "w1", "w3"), "norm", "ffn_norm")],
+        [LayerInput(("feed_forward.w2",), "gated", "feed_forward.w3")],
+    ]
+
+
+def first_norm_only(config: Any) -> Phases:
+    """For layers that start with attention, a Mamba mixer or both, and whose MLPs vary."""
+    return [[LayerInput((*_QKV, "mamba.in_proj"), "norm", _NORMS[0])]]
+
+
+def nemotron_h(config: Any) -> Phases:
+    """Each layer is one norm and one mixer: attention, Mamba, an MLP or an MoE."""
+    readers = _in("mixer", "q_proj", "k_proj", "v_proj", "in_proj", "up_proj")
+    return [[LayerInput(readers, "norm", "norm")]]
 
 
 def cohere(config: Any) -> Phases:
@@ -99,6 +160,14 @@ def bloom(config: Any) -> Phases:
 
 def gpt_neox(config: Any) -> Phases:
     return _interleaved("attention", *_NORMS)
+
+
+def _in(module: str, *names: str) -> tuple[str, ...]:
+    return tuple(f"{module}.{name}" for name in names)
+
+
+def _mlp(norm: str) -> Phases:
+    return [[LayerInput(_GATE_UP, "norm", norm)], [_DOWN]]
 
 
 def _attention_then_mlp(attention_norm: str | None, mlp_norm: str | None) -> Phases:

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from quantization.architectures import EXPERTS, ROUTER, LayerInput, Phases
+from quantization.architectures import EXPERTS, MOE_READERS, LayerInput, Phases
 from quantization.experts import DOWN, GATE, UP, Experts
 from quantization.input_transform import InputTransform
 
@@ -98,12 +98,18 @@ def smoothing_sites(layer: nn.Module, known: Phases, targets: Collection[str]) -
     """All sites, with the experts' inputs joined into one, since one norm produces them all."""
     sites = [site for phase in quantization_order(layer, known, targets) for site in phase]
     modules = dict(layer.named_modules())
-    if not (known and isinstance(modules.get(EXPERTS), Experts)):
+    dense = [each for phase in known for each in phase if "mlp.up_proj" in each.readers]
+    if not (dense and isinstance(modules.get(EXPERTS), Experts)):
         return sites
-    expert_inputs = [site for site in sites if site.is_routed and site.mapping.link == "norm"]
-    readers = (*(name for site in expert_inputs for name in site.mapping.readers), ROUTER)
-    shared = _site(LayerInput(readers, "norm", known[2][0].source), modules, targets, EXPERTS)
-    return [site for site in (shared, *sites) if site and site not in expert_inputs]
+    joined = [
+        site
+        for site in sites
+        if (site.is_routed and site.mapping.link == "norm") or site.name in MOE_READERS
+    ]
+    experts = (name for site in joined if site.is_routed for name in site.mapping.readers)
+    mapping = LayerInput((*experts, *MOE_READERS), "norm", dense[0].source)
+    shared = _site(mapping, modules, targets, EXPERTS)
+    return [site for site in (shared, *sites) if site and site not in joined]
 
 
 def _expert_down(expert: str, is_gated: bool) -> LayerInput:
@@ -117,7 +123,7 @@ def _site(
     rounded = {name: modules[name] for name in mapping.readers if name in targets}
     if not rounded:
         return None
-    others = [modules[name] for name in mapping.readers if name not in rounded]
+    others = [modules[name] for name in mapping.readers if name in modules and name not in rounded]
     named = (
         modules[name] if name else None for name in (mapping.source, mapping.closes, mapping.behind)
     )

@@ -45,20 +45,27 @@ _GEMMA2 = replace(
     _LLAMA, norm_offset=1.0, transform_logits=_softcap, quant_mappings=architectures.gemma2
 )
 _GEMMA4 = ModelSpec(
-    mixers=("attention",), fusions=("rms_norm", "gated_mlp"), transform_logits=_softcap
+    mixers=("attention",),
+    fusions=("rms_norm", "gated_mlp"),
+    transform_logits=_softcap,
+    quant_mappings=architectures.gemma4,
 )
 # Multi-head latent attention, which rotates only a part of each head.
-_DEEPSEEK = ModelSpec(mixers=("attention",), fusions=("rms_norm", "gated_mlp"))
+_DEEPSEEK = ModelSpec(
+    mixers=("attention",), fusions=("rms_norm", "gated_mlp"), quant_mappings=architectures.deepseek
+)
 _LFM2 = ModelSpec(mixers=("attention", "convolution"), fusions=("rms_norm", "rope"))
 _MAMBA2_HYBRID = ModelSpec(
-    mixers=("attention", "convolution", "mamba2"), fusions=("rms_norm", "rope")
+    mixers=("attention", "convolution", "mamba2"),
+    fusions=("rms_norm", "rope"),
+    quant_mappings=architectures.first_norm_only,
 )
 _QWEN3_NEXT = ModelSpec(
     mixers=("attention", "convolution", "gated_deltanet"),
     fusions=("rms_norm", "rope", "gated_mlp"),
     norm_offset=1.0,
+    quant_mappings=architectures.qwen3_next,
 )
-_QWEN3_5 = replace(_QWEN3_NEXT, quant_mappings=architectures.llama)
 
 # What training tries on a model that has no row, if the start-up check agrees.
 UNLISTED = ModelSpec(mixers=("attention",))
@@ -89,7 +96,11 @@ MODEL_SPECS = {
     "gemma3_text": _GEMMA2,
     "gemma4": _GEMMA4,
     "gemma4_text": _GEMMA4,
-    "glm4_moe": ModelSpec(mixers=("attention",), fusions=("rms_norm", "rope", "gated_mlp")),
+    "glm4_moe": ModelSpec(
+        mixers=("attention",),
+        fusions=("rms_norm", "rope", "gated_mlp"),
+        quant_mappings=architectures.llama,
+    ),
     "glm4_moe_lite": _DEEPSEEK,
     "gpt2": ModelSpec(
         mixers=("attention",),
@@ -107,16 +118,20 @@ MODEL_SPECS = {
         llama_pro=True,
         quant_mappings=architectures.gpt_neox,
     ),
-    "gpt_oss": ModelSpec(mixers=("attention",), fusions=("rms_norm",)),
+    "gpt_oss": ModelSpec(
+        mixers=("attention",), fusions=("rms_norm",), quant_mappings=architectures.first_norm_only
+    ),
     "granite": replace(_LLAMA, transform_logits=_granite_scale),
     "granitemoehybrid": replace(_MAMBA2_HYBRID, transform_logits=_granite_scale),
-    "lfm2": _LFM2,
+    "lfm2": replace(_LFM2, quant_mappings=architectures.lfm2),
     "lfm2_moe": _LFM2,
     "llama": replace(_LLAMA, exports={"gguf": "llama", "megatron": "llama"}),
     "ministral3": replace(_LLAMA_LIKE, pipeline=False),
     "mistral": replace(_LLAMA, exports={"gguf": "llama", "megatron": "llama"}),
     "mixtral": _LLAMA_LIKE,
-    "nemotron_h": replace(_MAMBA2_HYBRID, fusions=("rms_norm",)),
+    "nemotron_h": replace(
+        _MAMBA2_HYBRID, fusions=("rms_norm",), quant_mappings=architectures.nemotron_h
+    ),
     "olmo2": replace(_LLAMA_LIKE, quant_mappings=architectures.olmo2),
     "olmo3": replace(_LLAMA_LIKE, pipeline=False, quant_mappings=architectures.olmo2),
     "opt": ModelSpec(
@@ -132,10 +147,10 @@ MODEL_SPECS = {
     "phi3": replace(_LLAMA_LIKE, quant_mappings=architectures.phi3),
     "qwen2": replace(_LLAMA, exports={"gguf": "qwen2", "megatron": "qwen2"}),
     "qwen3": replace(_LLAMA, exports={"gguf": "qwen3"}),
-    "qwen3_5": _QWEN3_5,
+    "qwen3_5": _QWEN3_NEXT,
     "qwen3_5_moe": _QWEN3_NEXT,
     "qwen3_5_moe_text": _QWEN3_NEXT,
-    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_text": _QWEN3_NEXT,
     "qwen3_moe": _LLAMA_LIKE,
     "qwen3_next": _QWEN3_NEXT,
     "smollm3": _LLAMA,

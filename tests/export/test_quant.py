@@ -311,7 +311,7 @@ def test_faults_are_found_before_anything_is_written(keys, message, quant):
         ("mixtral", INT4 | {"skip_list_names": "w2,lm_head"}, "MoE experts stay float"),
         ("bloom", AWQ, "The export is compressed-tensors, not awq"),
         ("llama", INT4 | {"skip_list_names": "k_proj"}, "vLLM will refuse"),
-        ("lfm2", AWQ, "do_awq does nothing"),
+        ("mpt", AWQ, "do_awq does nothing"),
     ],
 )
 def test_surprises_are_told_before_starting(family, keys, message, quant):

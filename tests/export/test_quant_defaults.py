@@ -55,7 +55,7 @@ def test_keys_that_are_set_keep_their_meaning(keys, activations, smoothing):
     assert (args.activations, args.smoothing) == (activations, smoothing)
 
 
-@pytest.mark.parametrize("family", ["gemma3", "bloom", "lfm2"])
+@pytest.mark.parametrize("family", ["gemma3", "bloom", "mpt"])
 def test_the_default_smoothing_keeps_a_standard_format(family, quant):
     quant.use(tiny.model(family))
     quant.export(do_ptq=True)

@@ -7,6 +7,7 @@ it is named. Once it has every type, the table in docs/models.md is rewritten.
 """
 
 import contextlib
+import gc
 import io
 import json
 import re
@@ -234,6 +235,7 @@ def main(file, *named):
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    gc.freeze()  # or each collection walks all that torch and transformers have imported
     file = Path(file)
     file.touch()
     results = {line["type"]: line for line in map(json.loads, file.read_text().splitlines())}

@@ -72,6 +72,7 @@ _OWN = {
     | {"num_hidden_layers": 3, "layer_types": None},
     "dots3_note_text": {"per_layer_config": {}},
     "emu3": {"vocabulary_map": {}},
+    "emu3_vqgan": {"base_channels": 32, "num_res_blocks": 1, "codebook_size": 64},
     "gemma4": {"vision_config": _GEMMA4_VISION},
     "gemma3n_text": _SHARED_KEYS
     | {"activation_sparsity_pattern": [0.95, 0.0, 0.0, 0.0], "intermediate_size": 32},
@@ -93,6 +94,7 @@ _OWN = {
     "xmod": {"default_language": "en_XX"},
     "zamba": {"num_hidden_layers": 3, "layers_block_type": ["linear_attention", "hybrid", "hybrid"]}
     | {"attention_hidden_size": 128, "attention_head_dim": 32},
+    "youtu": {"pad_token_id": None},  # or transformers zeroes that row as it loads
     "zaya": {"num_experts_per_tok": 1},
 }
 
