@@ -12,12 +12,17 @@ from transformers import AutoModelForCausalLM
 
 from tests.support import tiny
 from tests.support.model_sweep import Trial, assert_close
+from tests.support.processes import run_on_ranks
 from tests.support.quant_job import distance
 from tests.support.tiny_configs import tiny_model
 
 PROCESSOR = {"preprocessor_config.json": '{"size": 8}', "video_preprocessor_config.json": "{}"}
 TUNING = {"do_train": True, "max_steps": 2, "learning_rate": 0.02, "weight_decay": 0.5}
 INT8 = {"do_ptq": True, "quant_type": "weight_only_int8"}
+
+
+def slow(model_type):
+    return pytest.param(model_type, marks=pytest.mark.thorough)
 
 
 def tensors_in(folder):
@@ -66,7 +71,7 @@ def assert_kept(trial, result, is_quantized=False):
     trial.load(result)
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_5", "gemma3", "gemma4"])
+@pytest.mark.parametrize("model_type", ["qwen3_5", "gemma3", slow("gemma4")])
 def test_merging_and_quantizing_keep_what_is_not_trained(model_type, tmp_path):
     trial = as_published(model_type, tmp_path)
     adapter = finetune(trial, "adapter", lora=True)
@@ -84,7 +89,7 @@ def test_merging_and_quantizing_keep_what_is_not_trained(model_type, tmp_path):
             assert torch.equal(tensors_in(export)[name], tensor)
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_5", "gemma3"])
+@pytest.mark.parametrize("model_type", ["qwen3_5", slow("gemma3")])
 def test_full_tuning_keeps_what_is_not_trained_and_resumes(model_type, tmp_path):
     trial = as_published(model_type, tmp_path)
     keys = {"save_strategy": "steps", "save_steps": 1, "save_dtype": "bfloat16"}
@@ -92,6 +97,15 @@ def test_full_tuning_keeps_what_is_not_trained_and_resumes(model_type, tmp_path)
     assert "mtp.fc.weight" in tensors_in(out / "checkpoint-1")
     again = finetune(trial, "again", resume_from_checkpoint=out / "checkpoint-1", **keys)
     torch.testing.assert_close(tensors_in(again), tensors_in(out), rtol=0, atol=0)
+
+
+@pytest.mark.thorough
+def test_sharded_full_tuning_keeps_what_is_not_trained(tmp_path):
+    trial, out = as_published("gemma3", tmp_path), tmp_path / "out"
+    keys = {"model_name_or_path": trial.base, "dataset_name_or_path": trial.data, "output_dir": out}
+    keys |= TUNING | {"sharding": "stage3", "device": "cpu", "save_dtype": "bfloat16"}
+    run_on_ranks(2, ["finetune", *(f"--{key}={value}" for key, value in keys.items())])
+    assert_kept(trial, out)
 
 
 def test_a_run_that_began_on_the_text_only_class_resumes_on_it(tmp_path):
@@ -127,7 +141,7 @@ def assert_merges_as(trial, adapter, adapted):
     assert_close("the first loss", first, trial.loss(adapted))
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_5_moe", "llama4"])
+@pytest.mark.parametrize("model_type", [slow("qwen3_5_moe"), "llama4"])
 def test_an_adapter_of_the_text_only_class_goes_onto_the_wrapper(model_type, tmp_path):
     """Version 0.1 wrote such adapters, and so does any tool that uses AutoModelForCausalLM."""
     trial = Trial(tiny_model(model_type), tmp_path)
@@ -157,7 +171,7 @@ def test_an_adapter_of_the_vision_tower_too_is_merged_into_it(tmp_path):
         torch.testing.assert_close(tensors_in(tmp_path / result)[name], wanted.detach())
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_moe", "mixtral", "gemma3"])
+@pytest.mark.parametrize("model_type", ["qwen3_moe", slow("mixtral"), "gemma3"])
 def test_an_adapter_with_the_names_of_transformers_4_loads(model_type, tmp_path):
     """Those are the names in the base's files: one layer for each expert, and no `model.` first."""
     trial, old = Trial(tiny_model(model_type), tmp_path), tmp_path / "old"

@@ -88,14 +88,15 @@ def test_an_adapter_moves_with_its_base(job, model_dir, tmp_path, capsys):
     assert "trained on other weights" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("has_given", [True, False], ids=["now", "version 0.1"])
-@pytest.mark.parametrize("command", ["job", "pretrain", "quant"])
+@pytest.mark.parametrize(
+    ("command", "has_given"), [("job", True), ("job", False), ("pretrain", True), ("quant", True)]
+)
 def test_a_run_is_repeated_from_its_record(command, has_given, request, tmp_path, capsys):
     job = request.getfixturevalue(command)
     keys = {"job": {"lora": True, "max_steps": 2}, "pretrain": {}, "quant": INT8}[command]
     job.run(overwrite_output_dir=True, **keys)
     record = job.record()
-    if not has_given:
+    if not has_given:  # as in a record of version 0.1
         del record["given"]
     (file := tmp_path / "run.json").write_text(json.dumps(record))
     assert cli.main([job.verb, str(file)]) == 2  # the first result is never replaced

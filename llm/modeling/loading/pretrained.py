@@ -53,7 +53,9 @@ def load_config(args: ModelArgument) -> Any:
             _refuse_lacking(name, model_type=written.get("model_type", ""))
         config = AutoConfig.from_pretrained(source, **_options(args))
     is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
-    if not (is_causal or is_wrapper(config)):
+    # A byte-level model such as BLT is several transformers, with no one width.
+    has_decoder = hasattr(config.get_text_config(), "hidden_size") or hasattr(config, "auto_map")
+    if not (has_decoder and (is_causal or is_wrapper(config))):
         raise InputError(f"{name} is a {config.model_type} model. Choose a causal language model.")
     config.dtype = config.dtype or config.get_text_config().dtype  # some wrappers name none
     try:

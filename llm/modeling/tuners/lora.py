@@ -1,11 +1,14 @@
 """Adds a new LoRA adapter, or one of its variants, to a model."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 from peft import AdaLoraConfig, LoraConfig, get_peft_model
 from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
 from llm.arguments import ModelArgument
@@ -93,7 +96,7 @@ def lora_targets(model: Any, asked: list[str] | None) -> tuple[list[str], list[s
     """Returns PEFT's `target_modules` and `target_parameters`. Refuses a target with no match."""
     modules = dict(model.named_modules())
     layers = [name for name, layer in modules.items() if isinstance(layer, LINEAR)]
-    inside = [name for name in structure.decoder_linears(model) if _is_adaptable(model, name)]
+    inside = list(_adaptable(model, structure.decoder_linears(model)))
     short = sorted({leaf_name(name) for name in inside})
     kinds = sorted({leaf_name(name) for name in structure.expert_weights(model)})
     if asked is None or asked == ["all"]:
@@ -115,13 +118,17 @@ def lora_targets(model: Any, asked: list[str] | None) -> tuple[list[str], list[s
     return linear, [f"experts.{kind}" for kind in kinds if names[kind] & set(asked)]
 
 
-def _is_adaptable(model: Any, name: str) -> bool:
-    """Mamba's fused kernel reads `out_proj`'s weight directly, so PEFT refuses that layer."""
-    try:
-        _check_lora_target_modules_mamba(LoraConfig(), model, leaf_name(name))
-    except ValueError:
-        return False
-    return True
+def _adaptable(model: Any, names: Iterable[str]) -> Iterator[str]:
+    """The layers for which PEFT can make an adapter, and load it again."""
+    conversions, config = get_model_conversion_mapping(model), LoraConfig()
+    renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+    for name in names:
+        # PEFT renames a saved adapter's weights as if they were the model's, and can lose some.
+        renamed, _ = rename_source_key(f"{name}.lora_A.weight", renamings, [])
+        with suppress(ValueError):  # Mamba's fused kernel would bypass an adapter on `out_proj`
+            _check_lora_target_modules_mamba(config, model, leaf_name(name))
+            if not renamed.endswith(".weight.lora_A.weight"):
+                yield name
 
 
 def _within(names: Any, targets: list[str], starts: tuple[str, ...]) -> list[str]:
