@@ -192,7 +192,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--pairs", type=int, default=64, help="a random sample of so many")
     parser.add_argument("--rounds", type=int, default=3, help="runs of each of the two rivals")
-    parser.add_argument("--batch", type=int, default=2, choices=[1, 2, 4, 8], help="Sculler's")
+    parser.add_argument("--batch", type=int, default=1, choices=[1, 2, 4, 8], help="Sculler's")
     parser.add_argument(
         "--trl-settings", type=int, default=len(TRL_SETTINGS), help="try only the first so many"
     )

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
 from llm.errors import InputError
@@ -50,7 +50,10 @@ def not_a_language_model(subject: str) -> InputError:
 
 def make_reward_config(config: Any) -> Any:
     """Changes a language model's config in place. Returns the class that it then names."""
-    if config.sub_configs or type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+    if (
+        "text_config" in config.sub_configs
+        or type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    ):
         raise _unsupported(config)
     cls = MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]
     config.update({"num_labels": 1, "architectures": [cls.__name__]})
@@ -72,6 +75,12 @@ def with_score_head(model: Any, device: torch.device) -> Any:
     classifier.score.weight = nn.Parameter(weight.to(device))
     classifier.name_or_path = model.name_or_path
     return classifier.train(model.training)
+
+
+def score(model: Any, hidden: Tensor) -> Tensor:
+    """[rows, hidden size] to [rows, 1], without autocast: in 16 bits, close rewards would tie."""
+    with torch.autocast(hidden.device.type, enabled=False):
+        return model.score(hidden.to(model.score.weight.dtype))
 
 
 def save_reward_tokenizer(tokenizer: Any, config: Any, folder: Path) -> None:

@@ -1,5 +1,6 @@
 """Runs a model on our batches, by the fastest path that gives its stock result."""
 
+import functools
 import operator
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -30,7 +31,7 @@ from llm.modeling.ops.portable import TORCH_OPS
 from llm.modeling.ops.selection import ModelSizes, choose_ops
 from llm.modeling.precision import Precision
 from llm.modeling.recurrent.layers import recurrent_forwards
-from llm.modeling.reward_model import is_reward_model
+from llm.modeling.reward_model import is_reward_model, score
 from llm.modeling.structure import LINEAR, rope_rescaling_length, unwrap_peft
 from llm.modeling.tuners.neftune import adding_noise
 from llm.modeling.tuners.prefix_tuning import PrefixCache, cache_keyword, prefix_length
@@ -266,7 +267,7 @@ class Runner:
     def head(self) -> LMHead:
         """What turns the result of `forward` into logits."""
         if self.gives_scores:
-            return LMHead(1, self.core.score, shard=self.vocabulary_shard)
+            return LMHead(1, functools.partial(score, self.core), shard=self.vocabulary_shard)
         if self.family is None:
             return LMHead(self.config.vocab_size)
         layer, transform = self.core.get_output_embeddings(), self.family.transform_logits

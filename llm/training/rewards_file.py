@@ -1,6 +1,7 @@
 """Writes a reward model's score for each row of a split."""
 
 import json
+import logging
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,8 @@ from llm.training.records.run_record import write_text
 if TYPE_CHECKING:
     from llm.training.trainer import SFTTrainer
 
+logger = logging.getLogger(__name__)
+
 REWARDS_FILE = "rewards.jsonl"
 
 
@@ -21,6 +24,7 @@ def predict_rewards(trainer: "SFTTrainer", examples: Examples) -> list[Any]:
     if not trainer.identity:  # training has not claimed the folder
         trainer.ranks.on_rank_zero(trainer.output.check)
     write_text(trainer, REWARDS_FILE, "".join(_lines(examples, scores)))
+    logger.info(f"The rewards go to {trainer.output.path / REWARDS_FILE}.")
     every = map(examples.example, range(len(examples)))
     return [scores[each.digest] if each.is_pair else scores[each.digest][0] for each in every]
 

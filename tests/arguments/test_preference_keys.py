@@ -90,6 +90,13 @@ def test_each_tools_keys(parse, tool, keys, expected):
     assert {name: values[name] for name in expected} == expected and not unused
 
 
+def test_ms_swift_names_the_stage_in_rlhf_type(parse):
+    keys = {"dataset": __file__, "tuner_type": "lora"}
+    assert parse(keys, rlhf_type="kto")[0]["stage"] == "kto"
+    with pytest.raises(InputError, match="no reinforcement learning"):
+        parse(keys, rlhf_type="grpo")
+
+
 def test_keys_without_effect_are_named(parse):
     values, unused = parse(TRL, stage="dpo", label_smoothing=0.1, simpo_gamma=1, desirable_weight=2)
     assert values["label_smoothing"] == 0

@@ -20,6 +20,7 @@ PAGES = {
     "README.md": {"flags": SHORT},
     "docs/classification.md": {"flags": {"finetune": "--max_steps 2"}},
     "docs/domain-adaptation.md": {"flags": SHORT},
+    "docs/preference.md": {"flags": {"finetune": "--max_steps 2"}},
     "docs/tutorial.md": {"flags": SHORT},
 }
 

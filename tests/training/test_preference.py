@@ -178,6 +178,31 @@ def test_a_reward_model_can_continue_a_language_model_s_adapter(job, data_dir, t
     assert "num_labels=1" in (job.out / "README.md").read_text()
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("llama", {"lora": True, "weight_quantize_algo": "nf4"}),
+        ("llama", {"freeze_trainable_layers": 1, "bf16": True}),
+        ("llama", {"lora": True, "new_special_tokens": "<new>"}),
+        ("llama", {"use_galore": True, "galore_rank": 4}),
+        ("gpt2", {"lora": True}),
+        ("mpt", {}),
+        ("qwen3_next", {"lora": True}),
+        ("qwen3_moe", {}),
+    ],
+)
+def test_every_stage_works_with_other_models_and_tuners(job, family, keys, tmp_path):
+    tiny.model(family).save_pretrained(base := tmp_path / "base")
+    tiny.tokenizer().save_pretrained(base)
+    for stage in STAGES:
+        out = tmp_path / stage
+        job.run(stage=stage, model_name_or_path=base, output_dir=out, max_steps=2, **keys)
+        assert all(map(math.isfinite, history(job, folder=out)))
+        assert not any(check["status"] == "failed" for check in job.record(out)["checks"])
+    assert any(name.endswith("score.weight") for name in weights(out))
+
+
 def test_the_dry_run_shows_a_pair_and_the_difference_in_length(job, tmp_path):
     rows = [{"prompt": "Sky?", "chosen": "It is a b", "rejected": "It is"}]
     printed = job.run(

@@ -69,6 +69,11 @@ RULES: dict[str, Rule] = {
     "ref_model_quantization_bit": no_effect("the reference has the trained model's precision"),
     **for_keys("ppo_* reward_model*", no_effect("it is for PPO")),
     # ms-swift
+    "rlhf_type": choice(
+        {stage: {"stage": stage} for stage in _PREFERENCE_STAGES},
+        dict.fromkeys(("ppo", "grpo", "gkd"), "reinforcement learning or distillation")
+        | dict.fromkeys(("orpo", "simpo", "cpo"), "such rlhf_type; use dpo, and set loss_type"),
+    ),
     "rpo_alpha": renamed("sft_loss_ratio"),
     # PaddleNLP
     "pref_loss_ratio": lambda given: {"loss_weights": [given.read(float)]},

@@ -66,7 +66,7 @@ class ProgressCallback(TrainerCallback):
             return
         # Scores have a prefix, such as `eval_`, and a training step's figures have none.
         prefix = next((key.removesuffix("loss") for key in logs if key.endswith("loss")), "")
-        prefix = prefix or ("eval_" if any(key.startswith("eval_") for key in logs) else "")
+        prefix = prefix or next((key[:5] for key in logs if key[:5] in ("eval_", "test_")), "")
         values = {key.removeprefix(prefix): value for key, value in logs.items()}
         own = {
             name: value
