@@ -287,8 +287,9 @@ class Runner:
         # The family's own formula, if it has one. Its mask is a weight, so a shared token counts
         # once for each use.
         source = sys.modules[type(self.core.get_decoder()).__module__]
-        if self.family is not None and hasattr(source, "load_balancing_loss_func"):
-            scores, top_k = outputs.router_logits, self.config.num_experts_per_tok
+        scores = getattr(outputs, "router_logits", None)
+        if self.family is not None and scores and hasattr(source, "load_balancing_loss_func"):
+            top_k = self.config.num_experts_per_tok
             loss = source.load_balancing_loss_func(
                 scores, scores[0].shape[-1], top_k, batch.use_counts
             )

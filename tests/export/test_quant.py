@@ -39,6 +39,7 @@ VARIANTS = [
     ("bloom", {"apply_residual_connection_post_layernorm": True}),
     ("llama", {"attention_bias": True, "mlp_bias": True}),
 ]
+VARIANTS += [(name, {}) for name in ("qwen3_5_text", "olmo3", "ernie4_5", "ministral3")]
 
 
 def drive(quant, recipe, rows=TOKENS):

@@ -1,10 +1,14 @@
 """Every listed family keeps the fast path in 16 bits, and flash attention handles the new ones."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
+from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward
 
+from llm.data.batching.layout import Layout
 from llm.families.table import MODEL_SPECS
-from llm.modeling.attention.selection import why_not_varlen
+from llm.modeling.attention.varlen import varlen_attention
 from llm.modeling.precision import Precision
 from llm.modeling.runner import Runner
 from llm.modeling.startup_check import check_fast_path
@@ -39,8 +43,22 @@ def test_no_listed_family_falls_back_in_bf16(family):
         assert runner.describe()["attention"] == "varlen" and not runner.fallbacks
 
 
-def test_flash_attention_with_sinks_has_the_exact_gradient():
-    assert why_not_varlen(CUDA, torch.bfloat16, 16, has_sinks=True) is None
+@pytest.mark.parametrize("window", [None, 5])
+def test_flash_attention_with_sinks_has_the_gradients_of_the_models_own(window):
+    torch.manual_seed(0)
+    layout = Layout()
+    layout.add(11, layout.add(9))
+    shapes = ((20, 4, 16), (20, 2, 16), (20, 2, 16), (4,))
+    inputs = [torch.randn(shape).bfloat16().float().requires_grad_() for shape in shapes]
+    seen = torch.ones(20, 20).tril().triu(1 - (window or 20))
+    module = SimpleNamespace(sinks=inputs[3], num_key_value_groups=2, training=False)
+    by_head = (x.transpose(0, 1)[None] for x in inputs[:3])
+    exact = eager_attention_forward(module, *by_head, seen.log(), 0.25)[0][0]
+    on_card = [x.to(CUDA, torch.bfloat16) for x in inputs]
+    found = varlen_attention(*on_card[:3], layout, 0.25, window, on_card[3]).cpu().float()
+    results = ((x, *torch.autograd.grad(x.square().sum(), inputs)) for x in (found, exact))
+    for ours, theirs in zip(*results, strict=True):
+        assert (ours - theirs).norm() < 0.02 * theirs.norm()
 
 
 def test_only_layers_with_wide_heads_do_without_flash_attention():

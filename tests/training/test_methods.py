@@ -139,6 +139,7 @@ def test_what_cannot_combine_is_refused_at_parse_time(keys, reason, job, monkeyp
         ("bloom", {"longlora": True}, "needs flat batches"),
         ("gpt2", {"rope_scaling": "yarn"}, "not one rotary embedding"),
         ("lfm2", {"prefix_tuning": True}, "plain attention in every layer"),
+        ("gemma4_text", {"prefix_tuning": True}, "keys of its own"),
         ("lfm2", {"llamapro_num_new_blocks": 1}, "cannot start as the identity"),
         ("mpt", {"recompute": True, "recompute_num_layers": 2}, "between its layers"),
         ("llama", {"llamapro_num_new_blocks": 3}, "at most the model's 2 layers"),

@@ -40,6 +40,11 @@ def check_prefix(model: Any, length: int) -> None:
             f"prefix_tuning needs plain attention in every layer, which this {text.model_type} "
             "model lacks. Use lora."
         )
+    if getattr(text, "num_kv_shared_layers", 0) or getattr(text, "is_heterogeneous", False):
+        raise InputError(
+            "prefix_tuning needs every layer to have keys of its own, all of one size, which this "
+            f"{text.model_type} model lacks. Use lora."
+        )
     if (positions := max_positions(model.config)) and length >= positions:
         raise InputError(f"num_prefix_tokens = {length}: the model has {positions} positions.")
 
