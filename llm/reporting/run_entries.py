@@ -25,7 +25,8 @@ def entry_of(record: Record, folder: Path) -> Entry:
     name = model.get("name") or ""
     entry.set_texts(model=PurePath(name).name if looks_local(name) else name or model.get("type"))
     entry.set_texts(status=None if record["status"] == "finished" else record["status"])
-    data = args.get("dataset") or args.get("dataset_name_or_path") or args.get("input_dir")
+    data_keys = ("dataset", "dataset_name_or_path", "input_dir", "train_data_path")
+    data = next(filter(None, map(args.get, data_keys)), None)
     if scheme:
         methods = [{"ptq": "rounding"}.get(each, each) for each in scheme.get("methods", ())]
         entry.set_texts(method=" + ".join(methods) or scheme["format"], format=scheme["format"])

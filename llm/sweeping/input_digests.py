@@ -6,7 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from llm.data.cache import file_digest
-from llm.data.sources.folders import data_files, is_corpus_file, split_paths
+from llm.data.sources.folders import (
+    corpus_splits,
+    data_files,
+    is_corpus_file,
+    is_document_folder,
+    split_paths,
+)
 from llm.errors import InputError
 from llm.outputs.inputs import data_paths, model_paths
 from llm.outputs.inventory import without_results
@@ -61,7 +67,8 @@ def _data_files(key: str, path: Path) -> Iterator[Path]:
         return
     if key != "data_path":  # only what is read, since the sweep's own config may lie there too
         with suppress(InputError):
-            paths = [each for paths in split_paths(path).values() for each in paths]
+            splits = corpus_splits(path) if is_document_folder(path, None) else split_paths(path)
+            paths = [each for paths in splits.values() for each in paths]
             files = [f for each in paths for f in (data_files(each) if each.is_dir() else [each])]
             if files and not any(
                 file.name in ("state.json", "dataset_dict.json") for file in files

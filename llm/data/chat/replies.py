@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from llm.data.chat.reasoning import SplitReply, split_reasoning
-from llm.data.chat.templates import SAMPLE_QUESTION, ChatTemplate, sample_reply
+from llm.data.chat.templates import SAMPLE_QUESTION, ChatTemplate, ReplyFrame, sample_reply
 from llm.data.formats.rows import RowError
 from llm.data.schemas.messages import Message
 from llm.data.schemas.transforms import THINKING_SWITCH
@@ -29,6 +29,7 @@ class ReplyWriter:
         stops = {template.end_of_reply, template.end_of_call, template.tokenizer.eos_token_id}
         spellings = template.tokenizer.convert_ids_to_tokens([t for t in stops if t is not None])
         self._stops: list[str] = [] if may_spell_stops else spellings
+        self._last_frame: tuple[dict[str, Any], ReplyFrame] = {}, template.reply_frame()
         self._sample_losses: dict[tuple[Any, ...], str | None] = {}
 
     def from_template(
@@ -55,7 +56,7 @@ class ReplyWriter:
         """The reply built from its parts. Raises `RowError` if the template cannot hold one."""
         template = self.template
         split = split_reasoning(reply, template.own_tags)
-        frame = template.reply_frame(**variables)
+        frame = self._frame(variables)
         if "tool_calls" in reply:
             body = self._text_and_calls(frame.head, split, reply["tool_calls"], variables)
         else:
@@ -63,7 +64,7 @@ class ReplyWriter:
         if split.reasoning:
             written = self._reasoning(prompt, split) + body
         else:
-            # After a tool's result, some templates neither open reasoning nor write a role.
+            # A prompt that opens no reasoning, as after a tool's result, needs none closed.
             is_usual = (
                 template.tags.opens(prompt) or template.tags.closing.strip() not in frame.before
             )
@@ -71,6 +72,12 @@ class ReplyWriter:
         if lost := _first_missing(self._until_stop(written), reply, split):
             raise RowError(f"{lost} holds a token at which the model stops. Remove that token")
         return written
+
+    def _frame(self, variables: dict[str, Any]) -> ReplyFrame:
+        """Most rows have the same variables, so the last frame is kept."""
+        if self._last_frame[0] != variables:
+            self._last_frame = variables, self.template.reply_frame(**variables)
+        return self._last_frame[1]
 
     def _text_and_calls(
         self, head: str, split: SplitReply, calls: list[Any], variables: dict[str, Any]

@@ -82,7 +82,7 @@ class ChatTemplate:
         """The conversation's text. With `ask`, it is the prompt for the next reply."""
         return self._apply(list(map(self._spelled, messages)), variables, ask)
 
-    def reply_frame(self, **variables: Any) -> ReplyFrame:
+    def reply_frame(self, /, **variables: Any) -> ReplyFrame:
         try:
             prompt = self.render([SAMPLE_QUESTION], variables, ask=True)
             text = self.render([SAMPLE_QUESTION, sample_reply()], variables, ask=False)

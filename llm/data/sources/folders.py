@@ -103,6 +103,8 @@ def corpus_splits(folder: Path, keys: Sequence[str] = ("text",)) -> dict[str, li
 
 def is_document_folder(folder: Path, encoding: str | None) -> bool:
     """Whether it holds running text, a document to a file, and no rows."""
+    if (folder / "quant.txt").is_file():  # a split that a corpus does not have
+        return False
     has_documents = False
     for file in _files_in(folder):
         if is_document_file(file) and is_prose(file, encoding, RowSchema().is_header):
