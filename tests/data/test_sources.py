@@ -135,8 +135,10 @@ def test_llama_factorys_catalog(load, write, tmp_path):
     found = load(dataset="own,talk", eval_dataset="few", dataset_dir="data")
     assert found["train"] == ["mapped", "tagged"] and len(set(found["dev"])) == 3
     assert load.splits["dev"].summary()["rows_dropped"] == {"not drawn": 7}
-    with pytest.raises(InputError, match=r"(?s)preferences.*Did you mean talk"):
-        load(dataset="ranked,tolk")
+    with pytest.raises(InputError, match="Did you mean talk"):
+        load(dataset="tolk")
+    with pytest.raises(InputError, match="Set stage to dpo"):
+        load(dataset="ranked")
 
 
 def test_val_size_holds_out_the_same_rows_and_all_their_copies(load, tmp_path):
