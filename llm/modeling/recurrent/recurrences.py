@@ -83,7 +83,8 @@ class CausalConvolution(Recurrence):
 
     def _indices(self, layout: Layout) -> list[Any]:
         """Where to find each segment with its history, then its outputs, and its final state."""
-        extended, own, last, offset = [], [], [], 0
+        last: list[Any] = []
+        extended, own, offset = [], [], 0
         for segment in layout.segments:
             before = last[segment.ancestors[-1]] if segment.ancestors else np.arange(self.history)
             tokens = self.history + np.arange(segment.length)
@@ -131,9 +132,10 @@ class GatedDeltaRule(Recurrence):
         for depth, group in groupby(order, depths.__getitem__):
             level = list(group)
             lengths = [segments[index].length for index in level]
+            start = self.start(layout)
             if depth:
                 start = torch.cat([states[segments[index].ancestors[-1]] for index in level])
-            elif (start := self.start(layout)) is not None:
+            elif start is not None:
                 start = torch.cat([start] * len(level))
             joined = [torch.cat(each, 1) for each in zip(*(parts[i] for i in level), strict=True)]
             cu_seqlens = torch.tensor([0, *accumulate(lengths)]).to(inputs[0].device)
