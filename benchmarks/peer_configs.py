@@ -11,12 +11,14 @@ really run, on a small random model. Everything runs in this one process.
 
 import argparse
 import contextlib
+import functools
 import io
 import json
 import math
 import os
 import re
 import shlex
+import shutil
 import sys
 import tempfile
 from collections import defaultdict
@@ -29,9 +31,10 @@ import yaml
 ROOT = Path(__file__).resolve().parents[1]
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MULTIMODAL = re.compile(
-    r"vl|omni|audio|ocr|multimodal|llava|minicpm-[vo]|image|video|freeze_vit|tts|[-_]vit", re.I
+    r"vl|omni|audio|ocr|multimodal|llava|minicpm-[vo]|image|video|freeze_vit|tts|[-_]vit|mllm", re.I
 )
 OTHER_STAGES = re.compile(r"ppo|grpo|gkd|reinforce|vapo|(?<![a-z])emb_")
+CLASSIFIERS = "/bert/"
 MODEL_KEYS = ("model", "model_name_or_path", "tokenizer_name_or_path", "tokenizer_model")
 ADAPTER_KEYS = ("adapters", "adapter_name_or_path")
 DATA_KEYS = (
@@ -58,10 +61,10 @@ def config_files(folder: Path) -> Examples:
             yield str(path.relative_to(folder)), keys
 
 
-def swift_commands(folder: Path) -> Examples:
+def swift_commands(folder: Path, verb: str = "sft") -> Examples:
     for path in sorted(folder.rglob("*.sh")):
         script = _expanded(path)
-        for number, (verb, line) in enumerate(re.findall(r"swift (sft|export)\b(.*)", script), 1):
+        for number, line in enumerate(re.findall(rf"swift {verb}\b(.*)", script), 1):
             if keys := _flags(shlex.split(re.sub(r"\s(\d?>|\||&).*", "", line), comments=True)):
                 yield f"{path.relative_to(folder)}, {verb} {number}", keys
 
@@ -149,7 +152,7 @@ def with_stand_ins(name: str, keys: Keys, folder: Path) -> Keys:
     kind = {None: "sft", "kto": "kto"}.get(stage, "dpo")
     data = folder / ("pt" if str(keys.get("stage")).lower() == "pt" else kind)
     paths = dict.fromkeys(MODEL_KEYS, folder / "model")
-    paths |= dict.fromkeys(ADAPTER_KEYS, folder / "adapter")
+    paths |= dict.fromkeys(ADAPTER_KEYS, Path("adapter"))
     paths |= dict.fromkeys(DATA_KEYS, data / "train.json") | {"dataset_name_or_path": data}
     paths |= {} if "eval_use_evalscope" in keys else dict.fromkeys(DEV_KEYS, data / "dev.json")
     paths |= dict.fromkeys(("input_dir", "data_path"), folder / "corpus_text_document")
@@ -160,7 +163,7 @@ def with_stand_ins(name: str, keys: Keys, folder: Path) -> Keys:
     if stage and "stage" not in keys:  # the tool has a script or a command for each stage
         keys = keys | {"stage": "dpo" if stage in ("simpo", "orpo") else stage}
     if "fine_tuning" in keys and "stage" not in keys:  # an export, from the adapter in output_dir
-        paths["output_dir"] = folder / "adapter"
+        paths["output_dir"] = Path("adapter")
 
     def replaced(given: Keys) -> Keys:
         nested = {k: replaced(v) if k == "peft_config" and v else v for k, v in given.items()}
@@ -177,12 +180,14 @@ def _has_word(text: str, word: str) -> bool:
 def is_counted(name: str, keys: Keys) -> bool:
     """Whether it is text-only, and for a stage that Sculler has."""
     described = f"{name} {[keys.get(key) for key in (*MODEL_KEYS, 'stage')]} {[*keys]}"
-    is_language_model = keys.get("task_type", "causal_lm") == "causal_lm"
+    is_language_model = (
+        keys.get("task_type", "causal_lm") == "causal_lm" and CLASSIFIERS not in name
+    )
     is_other_stage = OTHER_STAGES.search(Path(name).name) or not is_language_model
     return not (MULTIMODAL.search(described.replace("vllm", "")) or is_other_stage)
 
 
-def why_refused(keys: Keys, examples: Path) -> str | None:
+def why_refused(keys: Keys, examples: Path, stand_ins: Path) -> str | None:
     """Runs one example in an empty folder, and returns its error."""
     from llm import cli
     from llm.arguments.commands.translate import command_for
@@ -191,6 +196,7 @@ def why_refused(keys: Keys, examples: Path) -> str | None:
     flags = {"merge": [], "generate": ["--prompt=Hi", "--max_new_tokens=1"]}
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         Path("examples").symlink_to(examples)  # for the files that an example names
+        shutil.copytree(stand_ins / "adapter", "adapter")  # a merge writes next to it, or into it
         Path("config.json").write_text(json.dumps(keys))
         printed = io.StringIO()
         with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
@@ -198,34 +204,38 @@ def why_refused(keys: Keys, examples: Path) -> str | None:
     return " ".join(printed.getvalue().rpartition("error: ")[2].split()) if status else None
 
 
-READERS: dict[str, tuple[str, Callable[[Path], Examples]]] = {
-    "llamafactory": ("LLaMA-Factory", config_files),
-    "swift": ("ms-swift", swift_commands),
-    "megatron": ("Megatron-LM", megatron_scripts),
-    "paddlenlp": ("PaddleNLP", config_files),
-    "paddleformers": ("PaddleFormers", config_files),
-}
+READERS: list[tuple[str, str, Callable[[Path], Examples]]] = [
+    ("llamafactory", "LLaMA-Factory", config_files),
+    ("swift", "ms-swift, `swift sft`", functools.partial(swift_commands, verb="sft")),
+    ("swift", "ms-swift, `swift export`", functools.partial(swift_commands, verb="export")),
+    ("megatron", "Megatron-LM", megatron_scripts),
+    ("paddlenlp", "PaddleNLP", config_files),
+    ("paddleformers", "PaddleFormers", config_files),
+]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for option in READERS:
+    for option in dict.fromkeys(option for option, *_ in READERS):
         parser.add_argument(f"--{option}", type=lambda path: Path(path).resolve())
     parser.add_argument("--only", default="", help="a regular expression for the examples' names")
     options = parser.parse_args()
     sys.path.insert(0, str(ROOT))
     table = ["| Tool | Examples | Text-only, for our stages | Pass |", "|---|--:|--:|--:|"]
     with tempfile.TemporaryDirectory() as scratch:
+        # The dry runs share their tokens.
         os.environ["XDG_CACHE_HOME"] = f"{scratch}/cache"
         prepare(Path(scratch))
-        for option, (tool, reader) in READERS.items():
+        for option, tool, reader in READERS:
             if not (folder := getattr(options, option)):
                 continue
             examples = [pair for pair in reader(folder) if re.search(options.only, pair[0])]
             counted = [pair for pair in examples if is_counted(*pair)]
             refused = defaultdict(list)
             for name, keys in counted:
-                if reason := why_refused(with_stand_ins(name, keys, Path(scratch)), folder):
+                print(name, file=sys.stderr, flush=True)
+                ours = with_stand_ins(name, keys, Path(scratch))
+                if reason := why_refused(ours, folder, Path(scratch)):
                     refused[reason].append(name)
             for reason, names in refused.items():
                 print(f"{tool}: {reason}", *(f"    {name}" for name in names), sep="\n", flush=True)

@@ -73,7 +73,7 @@ def option(
 def same_as(cls: type, name: str) -> Any:
     """Declares a field with the same default, help and bounds as a field of another class."""
     original = declared_fields(cls)[name]
-    field = dataclasses.field(
+    field: Any = dataclasses.field(
         default=original.default, metadata=original.metadata, repr=original.repr
     )
     _RULES[field] = dataclasses.replace(rules_of(original), is_copy=True)
@@ -91,12 +91,11 @@ def is_option(field: Field[Any]) -> bool:
 
 def default_of(field: Field[Any]) -> Any:
     """`dataclasses.MISSING` for a required field."""
-    has_factory = field.default_factory is not dataclasses.MISSING
-    return field.default_factory() if has_factory else field.default  # type: ignore[misc]
+    factory = field.default_factory
+    return field.default if factory is dataclasses.MISSING else factory()
 
 
-@functools.cache
-def declared_fields(cls: type) -> dict[str, Field[Any]]:
+def _declared_fields(cls: type) -> dict[str, Field[Any]]:
     """A dataclass's fields by name, with their types resolved.
 
     Where a subclass only gives one of our fields another default, this is still our field, so
@@ -112,6 +111,9 @@ def declared_fields(cls: type) -> dict[str, Field[Any]]:
         for field in as_text:
             field.type = hints[field.name]
     return fields
+
+
+declared_fields: Callable[[type], dict[str, Field[Any]]] = functools.cache(_declared_fields)
 
 
 @dataclasses.dataclass(kw_only=True)

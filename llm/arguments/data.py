@@ -106,6 +106,11 @@ class DataArgument(Arguments):
         "Turn reasoning on or off in a chat template that supports it, such as Qwen3's. If false, "
         "reasoning is also removed from the replies.",
     )
+    ignore_empty_think: bool = option(
+        False,
+        "Train on rows without reasoning as if `enable_thinking` were false, so that their empty "
+        "`<think>` block is not learned. Rows with reasoning keep it.",
+    )
     already_templated: bool | None = option(
         None,
         "Tokenize text that spells a special token, such as `</s>`, as that token. If unset, true "

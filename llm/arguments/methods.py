@@ -14,6 +14,8 @@ _BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 # PEFT's adapters that, like LoRA, change linear layers and can be merged into them.
 PEFT_METHODS = ("oft", "boft", "vera", "loha", "lokr", "fourierft", "miss")
 
+# `all` leaves the embeddings and the output head out of LoRA, so they may be named next to it.
+_WITH_ALL = {"lora_target": {"all", "embed_tokens", "lm_head"}, "freeze_trainable_modules": {"all"}}
 _VARIANTS = ("rslora", "use_dora", "pissa", "adalora")
 _LORA_SHAPE = ("lora_rank", "lora_alpha", "lora_dropout", "lora_target", *_VARIANTS)
 _ADALORA = (
@@ -79,9 +81,9 @@ def resolve(args: Any) -> Iterator[str]:
                 labels.get(each, each) for each in (name, other)
             )
             yield f"{pair}: {reason}. Remove one."
-    for name in ("lora_target", "freeze_trainable_modules"):
+    for name in _WITH_ALL:
         names = getattr(args, name)
-        if names is not None and (not names or ("all" in names and len(names) > 1)):
+        if names is not None and (not names or ("all" in names and set(names) - _WITH_ALL[name])):
             yield f"{name} = {names}: give either `all` or the layers' names."
     if args.freeze_trainable_layers == 0:
         yield "freeze_trainable_layers = 0: that would train no layer. Give a count, or remove it."

@@ -70,7 +70,8 @@ class ModelArgument(HubArgument):
     lora_target: list[str] | None = option(
         None,
         "The modules that get LoRA, such as `q_proj,v_proj` or `experts`. If unset or `all`: MoE "
-        "experts, and every linear layer except the output head and MoE routers.",
+        "experts, and every linear layer except the output head and MoE routers. `all` may "
+        "be followed by `embed_tokens` and `lm_head`.",
     )
     lora_path: str | None = option(
         None,

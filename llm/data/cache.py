@@ -39,7 +39,7 @@ _MANIFEST = "tokens.json"
 _FILES = ("tokens.bin", "supervised.bin", "index.bin")
 _ARGUMENTS = (
     *("already_templated", "skip_bad_rows", "encoding", "plain_text_prompts"),
-    *("default_system", "enable_thinking", "train_on_prompt", "mask_history"),
+    *("default_system", "enable_thinking", "ignore_empty_think", "train_on_prompt", "mask_history"),
 )
 _KEEP_SECONDS = 30 * 24 * 3600
 

@@ -2,13 +2,17 @@
 
 import json
 import shlex
+from pathlib import Path
 
 import pytest
 import yaml
 
 from llm import cli
 from llm.arguments.commands.table import COMMANDS
+from llm.data import load_splits
 from llm.errors import InputError
+from tests.support import tiny
+from tests.support.templates import template_tokenizer
 
 DATA = "sculler:samples/tickets"
 SWIFT = f"--model a/b --dataset {DATA} "
@@ -200,6 +204,7 @@ def test_swift_reads_its_processes_from_the_environment(words, monkeypatch):
     monkeypatch.setenv("NPROC_PER_NODE", "2")
     assert values("finetune", words(SWIFT))["nproc_per_node"] == 2
     assert values("finetune", words(PADDLENLP))["nproc_per_node"] is None
+    assert values("merge", words("--adapters a/c --merge_lora true"))["lora_path"] == "a/c"
 
 
 def test_a_modelscope_token_is_never_sent_to_hugging_face(words, capsys):
@@ -216,3 +221,29 @@ def test_a_v1_list_of_datasets_draws_its_sizes(job, data_dir, tmp_path, words):
     config |= {"train_dataset": str(tmp_path / "data.yaml"), "num_train_epochs": 1, "bf16": False}
     assert cli.main(["finetune", *words(config), "device=cpu"]) == 0
     assert json.loads((job.out / "run.json").read_text())["progress"]["step"] == 5
+
+
+def test_a_swift_pipeline_runs_from_text_to_a_merged_model(
+    model_dir, corpus, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    flags = (
+        f"--stage pt --model {model_dir} --dataset {corpus}#8 --torch_dtype float32 --max_steps 1"
+    )
+    assert cli.main(["finetune", *flags.split(), "--report_to", "none", "--use_cpu", "true"]) == 0
+    adapter = f"output/{model_dir.name}"
+    assert cli.main(["merge", "--adapters", adapter, "--merge_lora", "true"]) == 0
+    assert json.loads(Path(f"{adapter}-merged/run.json").read_text())["results"]["update_norm"] > 0
+
+
+def test_swift_learns_reasoning_but_no_empty_think_block(tmp_path):
+    replies = ["<think>\nAdd them.\n</think>\n\nTwo.", "Four."]
+    rows = [{"query": f"Sum {n}?", "response": reply} for n, reply in enumerate(replies)]
+    file = tiny.write_rows(tmp_path / "rows.jsonl", rows)
+    data = COMMANDS["finetune"].parse(["--model=a/b", f"--dataset={file}"]).data
+    tokenizer = template_tokenizer("qwen3", eos="<|im_end|>")
+    learned = [
+        tokenizer.decode([label for label in example["labels"] if label != -100])
+        for example in load_splits(data, tokenizer, ["train"])["train"]
+    ]
+    assert learned == [f"{reply}<|im_end|>" for reply in replies]

@@ -106,6 +106,14 @@ def test_a_stopped_run_resumes_exactly(keys, job, tmp_path):
     assert job.weights() == job.weights(tmp_path / "unbroken")
 
 
+@pytest.mark.parametrize("optim", ["lion_32bit", "ademamix", "paged_ademamix_8bit"])
+def test_more_of_bitsandbytes_optimizers_train(optim, model_dir, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    trainer = trained(model_dir, tmp_path, optim=optim, logging_steps=1, learning_rate=1e-3)
+    first, *_, last = (log["loss"] for log in trainer.state.log_history if "loss" in log)
+    assert last < first
+
+
 def test_apollo_keeps_its_moments_in_a_low_rank(model_dir, tmp_path):
     pytest.importorskip("apollo_torch")
     trainer = trained(model_dir, tmp_path, **APOLLO, optim_target_modules="mlp")
@@ -115,15 +123,33 @@ def test_apollo_keeps_its_moments_in_a_low_rank(model_dir, tmp_path):
 
 
 @pytest.mark.parametrize("method", PEFT_KWARGS)
-def test_a_peft_method_trains_loads_in_peft_and_merges(method, model_dir, tmp_path):
+def test_a_peft_method_trains_loads_in_peft_and_merges(method, model_dir, tmp_path, job):
     keys = {"peft_method": method, "peft_kwargs": PEFT_KWARGS[method], "logging_steps": 1}
     trainer = trained(model_dir, tmp_path / "adapter", **keys)
+    job.run(dry_run=True, **keys)
+    job.run(dry_run=True, lora_path=tmp_path / "adapter")
     base = AutoModelForCausalLM.from_pretrained(model_dir)
     untuned, first_loss = logits(base), stock_loss(base).item()
     if method != "fourierft":  # it alone starts with a random update
         assert trainer.state.log_history[0]["loss"] == pytest.approx(first_loss, abs=1e-3)
     stock = peft.PeftModel.from_pretrained(base, tmp_path / "adapter").eval()
     assert (logits(stock) - untuned).abs().max() > 1e-3
+    scores = trainer.evaluate(trainer.train_dataset)
+    assert scores["eval_loss"] == pytest.approx(stock_loss(stock).item(), abs=1e-4)
+    assert cli.main(["merge", f"--lora_path={tmp_path}/adapter", f"--output_dir={tmp_path}/m"]) == 0
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "m")
+    torch.testing.assert_close(logits(merged), logits(stock), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_lora_takes_the_embeddings_and_the_head_next_to_all(is_tied, tmp_path):
+    base = save_base(tmp_path / "base", tie_word_embeddings=is_tied)
+    trainer = trained(base, tmp_path / "adapter", lora=True, lora_target="all,embed_tokens,lm_head")
+    stock = AutoModelForCausalLM.from_pretrained(base)
+    stock = peft.PeftModel.from_pretrained(stock, tmp_path / "adapter").eval()
+    core = stock.get_base_model()
+    assert core.lm_head.lora_B.default.weight.any() and core.model.layers[0].mlp.up_proj.lora_B
+    assert core.model.embed_tokens.lora_embedding_A.default.any()
     scores = trainer.evaluate(trainer.train_dataset)
     assert scores["eval_loss"] == pytest.approx(stock_loss(stock).item(), abs=1e-4)
     assert cli.main(["merge", f"--lora_path={tmp_path}/adapter", f"--output_dir={tmp_path}/m"]) == 0

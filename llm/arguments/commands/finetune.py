@@ -43,7 +43,7 @@ def parse_finetune(argv: Sequence[str], must_quantize: bool = False) -> Finetune
     rejected = set(given.rejected)
     if (quantizes or must_quantize) and not (quant and quantizes and needs_data(quant, training)):
         rejected.add("dataset")  # it is not required
-    if must_quantize and not quantizes:
+    if must_quantize and not (quantizes or given.rejected):
         faults.append(NO_SWITCH)
     elif quantizes and model and data and training and quant and quant.quantizes:
         faults += map(given.as_typed, quantizing_faults(model, data, training, quant))

@@ -29,7 +29,7 @@ class Command(NamedTuple):
     config_names: tuple[str, ...] = ()
 
 
-COMMANDS = {
+COMMANDS: dict[str, Command] = {
     "finetune": Command(
         "Fine-tune a model, in full or with an adapter",
         finetune.FINETUNE_CLASSES,

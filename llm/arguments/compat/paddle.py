@@ -14,6 +14,7 @@ from llm.arguments.compat.rules import (
     choice,
     for_keys,
     no_effect,
+    read_by,
     renamed,
     renamed_keys,
     switch,
@@ -79,7 +80,7 @@ RULES: dict[str, Rule] = {
     "quant_type": _quant_type,
     "rslora_plus": _rslora_plus,
     **for_keys("vera lokr", _peft_method),
-    **for_keys("vera_rank lokr_dim", always_on),  # the switches read them
+    **{rank: read_by(method) for method, rank in _PEFT_RANKS.items()},
     "lokr_path": renamed("lora_path"),
     "flash_mask": switch(zero_padding=True),
     "greedy_zero_padding": always_on,

@@ -121,6 +121,16 @@ def always_on(given: GivenKey) -> Meaning:
     return {}
 
 
+def read_by(owner: str) -> Rule:
+    """A key that the rule for `owner`, or a default that goes with it, reads."""
+
+    def rule(given: GivenKey) -> Meaning:
+        value = given.others.get(owner)
+        return {} if value and not reads_as(value, False) else f"{owner} is not set"
+
+    return rule
+
+
 def no_effect(reason: str, off: Any = False) -> Rule:
     """A key that changes nothing that is learned. Unless it is `off`, the warning names it."""
     return lambda given: {} if _is_off(given, off) else reason

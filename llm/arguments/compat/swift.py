@@ -20,6 +20,7 @@ from llm.arguments.compat.rules import (
     for_keys,
     no_effect,
     processes,
+    read_by,
     read_or,
     reads_as,
     renamed,
@@ -49,6 +50,7 @@ _PEFT_NAMES = {"vera_rank": "r", "vera_projection_prng_key": "projection_prng_ke
 _PEFT_NAMES |= {"vera_d_initial": "d_initial"}
 _PEFT_NAMES |= {"fourier_n_frequency": "n_frequency", "fourier_scaling": "scaling"}
 _PEFT_DEFAULTS = {"fourierft": {"n_frequency": 2000, "scaling": 300.0}}
+_PLUGINS = unsupported("ms-swift plugins", "Give the data as files, or use SFTTrainer in Python")
 _MODELSCOPE = "ModelScope client"
 
 
@@ -59,9 +61,10 @@ def _recognizes(config: Collection[str], flags: Collection[str], command: str | 
 
 
 def _prepare(config: dict[str, Any], flags: dict[str, Any]) -> Mapping[str, str]:
-    """`swift` reads its number of processes from the environment."""
+    """`swift sft` reads its number of processes from the environment."""
     is_chosen = {"nproc_per_node", "hostfile", "world_size"} & {*config, *flags}
-    if is_launched() or is_chosen:
+    trains = "dataset" in config and config.get("quant_method") not in _CALIBRATED
+    if is_launched() or is_chosen or not trains:
         return {}
     if read_or(os.environ.get("NNODES"), int, 1) > 1:
         raise InputError("NNODES is not read. For several nodes, set hostfile or use torchrun.")
@@ -101,12 +104,14 @@ def _torch_dtype(given: GivenKey) -> Meaning:
 
 def _target_modules(given: GivenKey) -> Meaning:
     names = given.read(list[str])
-    if "all-linear" in names and len(names) > 1:
-        raise given.fault(
-            "this version has no LoRA on the embeddings or the head in addition to all-linear. "
-            "Train those in full with modules_to_save."
-        )
-    return {"lora_target": names}
+    return {"lora_target": ["all" if name == "all-linear" else name for name in names]}
+
+
+def _loss_type(given: GivenKey) -> Meaning:
+    """In `swift sft` it names a plugin. These two are cross-entropy on the `loss_scale` tokens."""
+    if {"rlhf_type", "stage"} & given.others.keys():
+        return {"loss_type": given.value}
+    return {} if given.value in ("cross_entropy", "loss_scale") else _PLUGINS(given)
 
 
 def _init_weights(given: GivenKey) -> Meaning:
@@ -138,7 +143,7 @@ def _system(given: GivenKey) -> Meaning:
 
 
 def _new_special_tokens(given: GivenKey) -> Meaning:
-    tokens = []
+    tokens: list[str] = []
     for item in given.read(list[str]):
         tokens += read_text(item).split() if item.endswith(".txt") else [item]
     return {"new_special_tokens": tokens}
@@ -160,7 +165,7 @@ def _loss_scale(given: GivenKey) -> Meaning:
         "default": {},
         "last_round": {"mask_history": True},
         "all": {"train_on_prompt": True},
-        "ignore_empty_think": {},
+        "ignore_empty_think": {"ignore_empty_think": True},
     }
     ours: dict[str, Any] = {}
     for part in given.read(str).split("+"):
@@ -264,6 +269,7 @@ _METHOD: dict[str, Rule] = {
     "adapters": _one_adapter,
     "target_modules": _target_modules,
     "init_weights": _init_weights,
+    "loss_type": _loss_type,
     **for_keys(" ".join(key for keys in _PEFT_KEYS.values() for key in keys), _peft_setting),
     "tuner_backend": no_effect("adapters are PEFT's, with Sculler's own kernels", off="peft"),
     "task_type": unsupported("classification, embedding or reranking", off="causal_lm"),
@@ -288,7 +294,7 @@ _METHOD: dict[str, Rule] = {
     "init_strategy": unsupported("initialization of missing weights"),
     **for_keys(
         "external_plugins custom_register_path callbacks",
-        unsupported("ms-swift plugins", "Give the data as files, or use SFTTrainer in Python"),
+        _PLUGINS,
     ),
     **for_keys(
         "lora_ga_* lisa_step_interval reft_* adapter_act adapter_length galore_proj_bits "
@@ -367,7 +373,8 @@ _DATA: dict[str, Rule] = {
         unsupported("order but a shuffled one", off=True),
     ),
     "enable_channel_loss": no_effect("evaluation gives each dataset's loss"),
-    **for_keys("padding_free disable_ignore_empty_think", always_on),
+    "padding_free": always_on,
+    "disable_ignore_empty_think": switch(ignore_empty_think=False),
     **for_keys(
         "lazy_tokenize download_mode packing_length packing_num_proc packing_strategy padding_side "
         "shuffle_buffer_size val_dataset_shuffle disable_auto_column_mapping",
@@ -381,7 +388,7 @@ _DATA: dict[str, Rule] = {
 _RUN: dict[str, Rule] = {
     "eval_use_evalscope": _evalscope,
     "eval_dataset": _eval_dataset,
-    **for_keys("eval_limit eval_dataset_args", always_on),  # eval_use_evalscope reads them
+    **for_keys("eval_limit eval_dataset_args", read_by("eval_use_evalscope")),
     **for_keys(
         "eval_generation_config extra_eval_args eval_metric acc_strategy",
         no_effect("evaluation has its own settings"),
@@ -400,8 +407,9 @@ _RUN: dict[str, Rule] = {
 _EXPORT: dict[str, Rule] = {
     "merge_lora": _merge_lora,
     "quant_method": _quant_method,
-    # quant_method reads the first two, and the defaults read the others.
-    **for_keys("quant_bits bnb_4bit_quant_type quant_n_samples quant_batch_size", always_on),
+    **for_keys(
+        "quant_bits bnb_4bit_quant_type quant_n_samples quant_batch_size", read_by("quant_method")
+    ),
     "bnb_4bit_use_double_quant": renamed("weight_double_quant"),
     **for_keys(
         "bnb_4bit_compute_dtype bnb_4bit_quant_storage", no_effect("torch_dtype sets the precision")
@@ -445,7 +453,7 @@ def _calibration_defaults(config: Config) -> Iterator[tuple[str, Any]]:
 def _training_defaults(config: Config) -> Iterator[tuple[str, Any]]:
     ours = config.ours
     yield from {"do_train": True, "recompute": True, "lr_scheduler_type": "cosine"}.items()
-    yield from {"weight_decay": 0.1, "adam_beta2": 0.95}.items()
+    yield from {"weight_decay": 0.1, "adam_beta2": 0.95, "ignore_empty_think": True}.items()
     yield from {"per_device_train_batch_size": 1, "per_device_eval_batch_size": 1}.items()
     yield from {"logging_steps": 5.0, "logging_first_step": True}.items()
     yield "learning_rate", 1e-5 if _tuner(config.typed) == "full" else 1e-4

@@ -255,7 +255,7 @@ def _unknown(key: str, fields: Fields, tool: Tool | None) -> str:
     near = [name for name in near if _is_typo(key, name)]
     near += [name for name in fields if key and name.startswith(key)]
     if owners:
-        return f"Unknown key {key!r:.80} for this command. It is a key of {' and '.join(owners)}."
+        return f"Unknown key {key!r:.80} for this command. It is a key of {', '.join(owners)}."
     way_out = f"Did you mean {near[0]}?" if near else "--help lists the keys."
     return f"Unknown key {key!r:.80}. {way_out}"
 

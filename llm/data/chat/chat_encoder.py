@@ -75,10 +75,14 @@ class ChatEncoder(Encoder):
     def _variables(self, row: Conversation) -> dict[str, Any]:
         """A reply that reasons follows the prompt with which the model is asked to reason."""
         is_decided = row.variables.keys() & {THINKING_SWITCH, "thinking"}
-        if is_decided or not self.template.thinks_only_if_asked:
+        skips_empty = self.args.ignore_empty_think and self.has_thinking_switch
+        if is_decided or not (skips_empty or self.template.thinks_only_if_asked):
             return row.variables
         replies = filter(is_supervised, row.messages)
         if not any(split_reasoning(reply, self.template.own_tags).reasoning for reply in replies):
+            # With the switch off, the template writes the empty block as a part of the prompt.
+            return row.variables | {THINKING_SWITCH: False} if skips_empty else row.variables
+        if not self.template.thinks_only_if_asked:
             return row.variables
         self.fallbacks.add(
             f"Rows with reasoning are learned with {THINKING_SWITCH} on, which this chat template "

@@ -9,7 +9,6 @@ from typing import Any
 from peft import (
     PeftConfig,
     PeftModel,
-    get_peft_model,
     get_peft_model_state_dict,
     load_peft_weights,
     set_peft_model_state_dict,
@@ -29,6 +28,7 @@ from llm.modeling.loading.base_weights import BaseWeights
 from llm.modeling.multimodal import name_in, tower_tensors
 from llm.modeling.reward_model import SCORE
 from llm.modeling.structure import LINEAR, embedding_and_head_names
+from llm.modeling.tuners.peft_methods import with_adapter
 from llm.modeling.tuners.prefix_tuning import check_prefix, prefix_shape
 from llm.weight_formats.huggingface import find_file
 
@@ -173,7 +173,7 @@ class SavedAdapter:
                 adapted.prompt_encoder.requires_grad_(trainable)
             else:
                 config.inference_mode = not trainable
-                adapted = get_peft_model(model, config)
+                adapted = with_adapter(model, config)
             if config.is_prompt_learning:
                 adapted.saves_embeddings = False
                 return adapted

@@ -34,7 +34,7 @@ def add_lora(model: Any, args: ModelArgument, rows: Sequence[int] = ()) -> Any:
     """`rows` are the tokens whose embedding and output rows the adapter trains."""
     layers, experts = lora_targets(model, args.lora_target)
     if obstacle := experts and why_not_experts(args):
-        if args.lora_target not in (None, ["all"]):
+        if args.lora_target and "all" not in args.lora_target:
             raise InputError(
                 f"lora_target names MoE experts, which PEFT cannot adapt under {obstacle}. Remove "
                 "one of the two."
@@ -99,11 +99,15 @@ def lora_targets(model: Any, asked: list[str] | None) -> tuple[list[str], list[s
     inside = list(_adaptable(model, structure.decoder_linears(model)))
     short = sorted({leaf_name(name) for name in inside})
     kinds = sorted({leaf_name(name) for name in structure.expert_weights(model)})
-    if asked is None or asked == ["all"]:
+    if asked is None or "all" in asked:
         # Where other modules, such as a vision tower's, have the same names, full names are needed.
         others = modules.keys() - set(inside)
         ambiguous = any(leaf_name(name) in short for name in others)
-        return inside if ambiguous else short, [f"experts.{kind}" for kind in kinds]
+        ends = zip(
+            ("embed_tokens", "lm_head"), structure.embedding_and_head_names(model), strict=True
+        )
+        named = [path for name, path in ends if name in (asked or ())]
+        return [*(inside if ambiguous else short), *named], [f"experts.{kind}" for kind in kinds]
     names = {kind: _EXPERT_NAMES.get(kind, {"experts", kind}) for kind in kinds}
     linear = [target for target in asked if any(matches_target(name, target) for name in layers)]
     if unknown := [t for t in asked if t not in set(linear).union(*names.values())]:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PeftConfig, PeftType, get_peft_model
 
 from llm.arguments import ModelArgument
@@ -14,6 +15,14 @@ _OURS = {"target_modules", "modules_to_save", "fan_in_fan_out"}
 _OURS |= {field.name for field in dataclasses.fields(PeftConfig)}
 # Each adapter starts as its method prescribes, and saves everything that loading it needs.
 _FIXED = {"init_weights", "bias", "save_projection"}
+
+
+def with_adapter(model: Any, config: PeftConfig) -> Any:
+    """`get_peft_model`, also on `meta`, where BOFT could not compute its permutations."""
+    if config.peft_type != PeftType.BOFT or model.device.type != "meta":
+        return get_peft_model(model, config)
+    with torch.device("cpu"):
+        return get_peft_model(model, config).to("meta")
 
 
 def add_peft_method(model: Any, args: ModelArgument, settings: Mapping[str, Any]) -> Any:
@@ -33,7 +42,7 @@ def add_peft_method(model: Any, args: ModelArgument, settings: Mapping[str, Any]
         )
     shared = {name: value for name, value in settings.items() if name in names}
     try:
-        return get_peft_model(model, cls(**shared | own))
+        return with_adapter(model, cls(**shared | own))
     except (ValueError, TypeError) as error:
         raise InputError(
             f"peft_method = {args.peft_method} does not suit this model: {first_line(error)}. "

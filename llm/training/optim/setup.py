@@ -41,7 +41,8 @@ def _with_matrix_optimizer(
     adamw: Any, matrices: Collection[Tensor], args: TrainingArguments, settings: dict[str, Any]
 ) -> Any:
     """Muon or APOLLO for the matrices, in AdamW's parameter groups and with its settings."""
-    cls, defaults = MuonWithAdamW, MUON_GROUP
+    cls: type = MuonWithAdamW
+    defaults: dict[str, Any] = MUON_GROUP
     if args.optim == "apollo_adamw":
         with refusing_downloads():  # the package imports bitsandbytes
             from llm.training.optim import apollo
