@@ -34,6 +34,7 @@ def main(output_dir: str) -> None:
     splits = load_splits(DataArgument(dataset_name_or_path=str(SAMPLES)), tokenizer)
     model = load_model(model_args, args)
     trainer = SFTTrainer(model, args, train_dataset=splits["train"], processing_class=tokenizer)
+    tokenizer = trainer.processing_class
     held_out = json.loads((SAMPLES / "dev.json").read_text().splitlines()[0])
 
     before = trainer.evaluate(splits["dev"]), answer(model, tokenizer, held_out["src"])

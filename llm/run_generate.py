@@ -60,6 +60,7 @@ def generate(model_args: InferenceArgument, args: PromptArgument, gen: GenerateA
             batch_size=model_args.batch_size,
             fast_path=model_args.fast_path,
             long_rows=args.long_rows,
+            repeatable=True,
         )
         prompts = predictor.repeated(file.prompts(predictor.prompt_builder)) if file else []
         rows = []

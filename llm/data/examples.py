@@ -14,8 +14,8 @@ from llm.arguments import DataArgument
 from llm.arguments.stages import RowKind
 from llm.data.account import TOO_LONG, RowAccount
 from llm.data.chat.encoder import EncodedRow
-from llm.data.formats.rows import Row
-from llm.data.schemas.tokenized import IGNORE_INDEX
+from llm.data.formats.rows import Row, RowError
+from llm.data.schemas.tokenized import IGNORE_INDEX, TOKENIZED_KEYS, LabelledTokens, read_tokenized
 from llm.data.sources.source import Source
 from llm.data.token_blocks import INDEX_DTYPE, NO_ROOM, BlockBuilder, TokenBlock
 from llm.errors import InputError
@@ -92,6 +92,9 @@ class DatasetPart:
 class Examples:
     """One split's examples. It is also a torch-style data set of `input_ids` and `labels`."""
 
+    # From `load_splits`: the tokenizer, with the template that the rows were rendered with.
+    tokenizer: Any = None
+
     def __init__(
         self, args: DataArgument, parts: Sequence[DatasetPart], day: str | None = None
     ) -> None:
@@ -104,32 +107,28 @@ class Examples:
 
     @classmethod
     def from_rows(cls, rows: Iterable[Mapping[str, Any]], args: DataArgument | None = None) -> Self:
-        """Wraps rows of `input_ids` and unshifted `labels`, where -100 means no loss."""
+        """Wraps rows of `input_ids` and unshifted `labels`, where -100 means no loss.
+
+        A packed row, whose `position_ids` start again, gives one example for each of its parts.
+        """
         if isinstance(rows, Mapping):
             raise InputError("Give one data set, not a mapping of several.")
         args, built = args or DataArgument(), BlockBuilder()
         for number, row in enumerate(rows):
             if "input_ids" not in row or "labels" not in row:
                 raise InputError(f"Row {number} needs input_ids and labels. See load_splits.")
-            tokens, labels = np.asarray(row["input_ids"]), np.asarray(row["labels"])
-            if tokens.shape != labels.shape or np.any(
-                (labels != IGNORE_INDEX) & (labels != tokens)
-            ):
+            try:
+                sequences = _sequences(row)
+            except RowError as error:
+                raise InputError(f"Row {number}: {error}.") from None
+            length = max(len(tokens) for tokens, _ in sequences)
+            if args.is_set("max_length") and length > args.max_length:
                 raise InputError(
-                    f"Row {number}: each label must be its own token, or {IGNORE_INDEX}."
-                )
-            if "attention_mask" in row:
-                real = np.asarray(row["attention_mask"], dtype=bool)
-                tokens, labels = tokens[real], labels[real]
-            if args.is_set("max_length") and len(tokens) > args.max_length:
-                raise InputError(
-                    f"Row {number} has {len(tokens)} tokens, and max_length is "
+                    f"Row {number} has {length} tokens, and max_length is "
                     f"{args.max_length}. Use Examples.from_rows with a larger one."
                 )
             built.account.read += 1
-            encoded = EncodedRow(
-                [(tokens.tolist(), (labels != IGNORE_INDEX).tolist())], truncated=False
-            )
+            encoded = EncodedRow(sequences, truncated=False)
             if not built.keep(encoded, Row(0, "", item=number, number=number)):
                 built.account.count(built.account.dropped, "without a label", f"row {number}")
         built.account.warn("Rows")
@@ -227,3 +226,15 @@ def _mismatched(own: Example, block: TokenBlock, position: int) -> Example | Non
                 np.append(prompt.supervised, other.supervised),
             )
     return None
+
+
+def _sequences(row: Mapping[str, Any]) -> list[LabelledTokens]:
+    columns = {key: np.asarray(row[key]) for key in TOKENIZED_KEYS if key in row}
+    mask = columns.get("attention_mask", np.ones(columns["input_ids"].shape))
+    if columns.keys() - {"input_ids", "labels", "attention_mask"} or mask.max(initial=0) > 1:
+        return read_tokenized({key: column.tolist() for key, column in columns.items()})
+    # Most rows are one plain example, which numpy reads much faster.
+    tokens, labels, real = columns["input_ids"], columns["labels"], mask.astype(bool)
+    if tokens.shape != labels.shape or np.any((labels != IGNORE_INDEX) & (labels != tokens)):
+        raise RowError(f"each label must be its own token, or {IGNORE_INDEX}")
+    return [(tokens[real].tolist(), (labels[real] != IGNORE_INDEX).tolist())]

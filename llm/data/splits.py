@@ -11,6 +11,7 @@ from llm.arguments.stages import STAGES
 from llm.data import mixing, text_windows
 from llm.data.cache import load_tokens
 from llm.data.chat.base_templates import choose_template, with_saved_prompt_settings
+from llm.data.chat.tokenizer_records import copy_tokenizer
 from llm.data.examples import DatasetPart, Examples
 from llm.data.overlap import remove_train_overlap
 from llm.data.preference.rows import schema_for
@@ -37,12 +38,17 @@ def load_splits(
     `data` gives the rows in memory, in place of `dataset_name_or_path`: a DataFrame, a
     `datasets.Dataset` or a list, or a dict of those by split.
 
-    The tokenizer is given the template that the arguments choose. With `args.lazy`, the train
+    The tokenizer is not changed. Each split has its own copy, as `tokenizer`, with the template
+    that the arguments choose, and the trainer saves that one. With `args.lazy`, the train
     split is a stream, which only the trainer reads. `positions` is the model's context length. It
     limits a row unless `max_length` is set. By default it is the tokenizer's `model_max_length`.
     `stage` is the trainer's, and says whether the rows are conversations, pairs or rated replies.
     """
-    return read_splits(args, tokenizer, splits, data=data, positions=positions, stage=stage)
+    tokenizer = copy_tokenizer(tokenizer)
+    loaded = read_splits(args, tokenizer, splits, data=data, positions=positions, stage=stage)
+    for split in loaded.values():
+        split.tokenizer = tokenizer
+    return loaded
 
 
 def read_splits(
@@ -56,7 +62,7 @@ def read_splits(
     calibrates: bool = False,
     allow_running_text: bool = False,
 ) -> dict[str, Any]:
-    """`load_splits`, with the options that quantization needs.
+    """`load_splits` for a command, which owns its tokenizer: the template is put on that one.
 
     With `calibrates`, the train split is calibration data. With `allow_running_text`, a `.txt` file
     of running text is cut into windows.

@@ -85,6 +85,9 @@ class _SourceReader:
 class Stream:
     """An endless mix of several sources, which never holds more than one window of rows."""
 
+    # From `load_splits`: the tokenizer, with the template that the rows were rendered with.
+    tokenizer: Any = None
+
     def __init__(
         self,
         row_tokenizer: RowTokenizer,

@@ -22,11 +22,14 @@ class LossTotals(NamedTuple):
 
 
 def score_batches(
-    parallel: DataParallel, batches: Iterable[Batch], is_stopped: Callable[[], Any] = bool
+    parallel: DataParallel,
+    batches: Iterable[Batch],
+    is_stopped: Callable[[], Any] = bool,
+    evaluate: Callable[[Batch], dict[str, float]] | None = None,
 ) -> LossTotals:
     """Evaluates this rank's batches. Every rank must call it, and gets the same totals."""
     criterion, sums, sizes = parallel.criterion, Metrics(), Metrics()
-    for batch, found in parallel.map_batches(criterion.evaluate, batches, is_stopped):
+    for batch, found in parallel.map_batches(evaluate or criterion.evaluate, batches, is_stopped):
         sums.add(found or {})
         terms = criterion.objective.count(batch)
         sizes.add({"terms": terms, "tokens": batch.tokens, "examples": batch.examples})
@@ -47,12 +50,13 @@ def loss_metrics(
     parallel: DataParallel,
     by_data_set: Mapping[str, Iterable[Batch]],
     is_stopped: Callable[[], Any],
+    evaluate: Callable[[Batch], dict[str, float]] | None = None,
 ) -> dict[str, float]:
     """The scores of all data sets together and, if there are several, of each."""
     criterion, start = parallel.criterion, time.perf_counter()
     whole, of_each = LossTotals(Metrics(), Metrics()), dict[str, float]()
     for name, batches in by_data_set.items():
-        sums, sizes = score_batches(parallel, batches, is_stopped)
+        sums, sizes = score_batches(parallel, batches, is_stopped, evaluate)
         whole.sums.add(sums)
         whole.sizes.add(sizes)
         of_each |= {

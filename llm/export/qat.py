@@ -63,6 +63,8 @@ def _trainer(job: QuantJob) -> tuple[SFTTrainer, FakeQuantization]:
         processing_class=job.tokenizer,
         gen_args=run.sampling,
     )
+    # The trainer records on its own copy how replies end, and the export must save that.
+    job.tokenizer.init_kwargs = trainer.processing_class.init_kwargs
     return trainer, simulation
 
 

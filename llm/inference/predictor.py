@@ -28,6 +28,21 @@ _DEFAULT_MAX_NEW_TOKENS = 512
 PromptLike = str | dict[str, Any] | list[dict[str, Any]]
 
 
+class _PromptCounter:
+    """Numbers the prompts. A prompt's number and the seed decide its random draws."""
+
+    total = 0
+
+    def take(self, count: int) -> int:
+        """The first of the next `count` numbers."""
+        self.total += count
+        return self.total - count
+
+
+# Predictors without a seed share this one, so that a rebuilt one does not repeat the last's draws.
+_UNSEEDED = _PromptCounter()
+
+
 class Predictor:
     """Generates with any causal model or PEFT adapter. After further training, build a new one."""
 
@@ -40,7 +55,9 @@ class Predictor:
         batch_size: int = BATCH_SIZE,
         fast_path: bool = True,
         long_rows: str | None = None,
+        repeatable: bool = False,
     ) -> None:
+        """With `repeatable`, the default seed acts as one that was given in `args`."""
         PromptArgument(long_rows=long_rows)  # checks the value
         self.model, self.tokenizer, self.args = model, tokenizer, args or GenerateArgument()
         self.engine = Engine.of(model, batch_size, fast_path)
@@ -54,7 +71,8 @@ class Predictor:
             dataclasses.replace(schema, needs_reply=False)
             for schema in load_saved_columns(tokenizer, tokenizer.name_or_path or os.devnull)
         ]
-        self._answered = 0
+        is_seeded = repeatable or self.args.was_given("seed")
+        self._numbers = _PromptCounter() if is_seeded else _UNSEEDED
         for fallback in self.engine.runner.fallbacks:
             logger.warning(fallback)
 
@@ -90,8 +108,8 @@ class Predictor:
 
         Prompts are numbered across calls, so asking again draws a new sample.
         """
-        engine, first, replies = self.engine, self._answered, dict(known or {})
-        self._answered += len(prompts)
+        engine, replies = self.engine, dict(known or {})
+        first = self._numbers.take(len(prompts))
         if cut := sum(prompt.truncated for prompt in prompts):
             logger.warning(
                 f"{cut:,} of {len(prompts):,} prompts are shortened, since the model takes only "

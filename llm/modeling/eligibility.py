@@ -25,7 +25,7 @@ def choose_spec(model: Any, tries_unlisted: bool) -> ModelSpec | None:
     `UNLISTED`. The caller must then run the start-up check before it trusts the result.
     """
     core = unwrap_peft(model)
-    if not _is_plain(model):
+    if not _is_plain(model) or has_own_loss(model):
         return None
     if (spec := spec_of(core.config)) is None:
         return UNLISTED if tries_unlisted and _looks_like_plain_attention(core) else None
@@ -59,6 +59,28 @@ def turn_dropout_off(model: nn.Module) -> None:
             is_rate = name == "p" if isinstance(module, nn.Dropout) else _DROPOUT.search(name)
             if is_rate and isinstance(value, float):
                 vars(module)[name] = 0.0
+
+
+def has_own_loss(model: Any) -> bool:
+    """Whether `model(labels=...).loss` may be something other than the cross-entropy."""
+    core = unwrap_peft(model)
+    forward = inspect.unwrap(core.forward)  # accelerate wraps it, to move tensors
+    if "labels" not in inspect.signature(forward).parameters and not _takes_any_keyword(forward):
+        return False
+    return bool(
+        not (_is_stock(forward) and _is_stock(getattr(core, "loss_function", forward)))
+        or model._forward_hooks
+        or core._forward_hooks
+        or getattr(core.config, "z_loss_coefficient", None)
+    )
+
+
+def _is_stock(function: Any) -> bool:
+    return getattr(function, "__module__", "").startswith("transformers.")
+
+
+def _takes_any_keyword(function: Any) -> bool:
+    return inspect.getfullargspec(function).varkw is not None
 
 
 def _is_plain(model: Any) -> bool:

@@ -15,6 +15,7 @@ from transformers import AttentionInterface
 from llm.arguments import DataArgument, ModelArgument
 from llm.checks import CheckResult
 from llm.data.batching.batches import Batch, Collator, Step
+from llm.data.schemas.tokenized import IGNORE_INDEX
 from llm.errors import InputError
 from llm.families import ModelSpec
 from llm.families.table import ATTENTION_DROPOUT_KEYS, spec_of
@@ -22,7 +23,7 @@ from llm.modeling.attention import segments
 from llm.modeling.attention.selection import head_sizes, why_not_varlen
 from llm.modeling.attention.varlen import MAX_HEAD_SIZE
 from llm.modeling.devices import avoid_cudnn_attention, input_device
-from llm.modeling.eligibility import choose_spec, has_dropout
+from llm.modeling.eligibility import choose_spec, has_dropout, has_own_loss
 from llm.modeling.forward_context import ForwardContext, LayerState
 from llm.modeling.fusions.selection import Fusions
 from llm.modeling.gradient_checkpointing import GradientCheckpointing
@@ -66,6 +67,8 @@ class Runner:
         self.device = device or input_device(model)
         avoid_cudnn_attention(self.device)
         self.prefix = prefix_length(model)
+        # Asked now, since sharding adds hooks of its own.
+        self.has_own_loss = has_own_loss(model)
         self.noise_alpha = args.neftune_noise_alpha if args.neftune else 0.0
         self.shift_group = (args.model_max_length or 0) // 4 if args.shift_attn else 0
         # In training, these give equal prefixes different hidden states, so none can be shared.
@@ -241,10 +244,11 @@ class Runner:
         indices = batch.logit_indices.to(features.device)
         return features.flatten(0, 1).index_select(0, indices), outputs
 
-    def outputs(self, batch: Batch, **extra: Any) -> Any:
+    def outputs(self, batch: Batch, with_loss: bool = False, **extra: Any) -> Any:
         """The decoder's outputs, or the whole model's if it runs its stock code.
 
-        `extra` are further fields of a flat batch's `ForwardContext`.
+        `extra` are further fields of a flat batch's `ForwardContext`. With `with_loss`, a model
+        that runs its stock code also gets labels, and so computes its own loss.
         """
         inputs: dict[str, Any] = {"input_ids": batch.input_ids, "use_cache": False}
         if batch.layout is None:
@@ -260,6 +264,14 @@ class Runner:
             inputs[cache_keyword(self.core)] = PrefixCache(self.model)
         if self._takes_positions:  # padding has position 0, which every model has an embedding for
             inputs["position_ids"] = batch.position_ids
+        if with_loss:
+            labels = torch.full_like(batch.input_ids, IGNORE_INDEX)
+            labels.view(-1)[batch.logit_indices + 1] = batch.targets
+            inputs["labels"] = labels
+            if (
+                not self.prefix
+            ):  # such a loss may read the padding, so it must be as in transformers
+                inputs.pop("position_ids", None)
         whole = self.core if self.prefix else self.model
         with self._noise(batch):
             return (whole if self.gives_logits else self.core.get_decoder())(**inputs)

@@ -10,9 +10,11 @@ from torch import Tensor
 from llm.arguments import DataArgument, TrainingArguments
 from llm.arguments.stages import STAGES
 from llm.data.batching.batches import Batch, Collator
+from llm.errors import InputError
 from llm.modeling.runner import Runner
 from llm.objectives import Objective, Outputs
 from llm.objectives.metrics import Metrics
+from llm.objectives.model_loss import ModelLoss
 
 
 class Criterion:
@@ -21,6 +23,18 @@ class Criterion:
     def __init__(self, runner: Runner, args: TrainingArguments) -> None:
         self.runner = runner
         self.objective: Objective = pkgutil.resolve_name(STAGES[args.stage].objective)(args)
+        self.uses_model_loss = args.stage == "sft" and runner.has_own_loss
+        if self.uses_model_loss:
+            if args.parallel_dims.tensor > 1 or args.parallel_dims.pipeline > 1:
+                raise InputError(
+                    "The model has a loss of its own, which tensor and pipeline parallelism would "
+                    "replace with cross-entropy. Use sharding instead."
+                )
+            self.objective = ModelLoss(args)
+            runner.fallbacks.append(
+                "The model has its own forward, forward hook or loss function, so the run "
+                "minimizes the loss that it returns."
+            )
         self.objective.config = runner.core.config
         # The objective's metrics, summed over the calls of `loss` since the loop last cleared them.
         self.metrics = Metrics()
@@ -39,6 +53,8 @@ class Criterion:
         def compute(outputs: Outputs, batch: Batch) -> Tensor:
             loss, metrics = self.objective.loss(outputs, batch)
             self.metrics.add({name: value.detach() for name, value in metrics.items()})
+            if self.uses_model_loss:  # it includes the balancing loss
+                return loss
             if (balancing := self.runner.balancing_loss(outputs.model_outputs, batch)) is not None:
                 loss = loss + balancing * self.objective.count(batch)
             return loss
@@ -68,7 +84,7 @@ class Criterion:
 
         def run() -> Any:
             with runner.precision.autocast(runner.device):
-                hidden, model_outputs = runner.forward(batch)
+                hidden, model_outputs = runner.forward(batch, with_loss=self.uses_model_loss)
                 outputs = Outputs(
                     hidden, batch.targets, runner.head(), model_outputs, gradient_scale
                 )

@@ -33,7 +33,9 @@ class CrossEntropy(Objective):
         means = Objective.summarize(sums, count)
         if "loss" not in means:  # the metrics of training steps
             return means
-        return {"loss": means["loss"], "ppl": perplexity_of(means["loss"])} | means
+        # Where the user's own loss has replaced it, the cross-entropy comes as a metric.
+        perplexity = perplexity_of(means.get("cross_entropy", means["loss"]))
+        return {"loss": means["loss"], "ppl": perplexity} | means
 
 
 def _scaled_entropy(logits: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """One call of `train`: locks the output folder, finds a checkpoint, and records the outcome."""
 
+import json
 from contextlib import nullcontext, suppress
 from os import PathLike
 from typing import TYPE_CHECKING
@@ -10,6 +11,7 @@ from llm.data.batching.steps import StepSource, StreamSteps
 from llm.data.stream import Stream
 from llm.errors import InputError, ScullerError, StoppedError
 from llm.parallel.plan import ParallelPlan
+from llm.training import live_weights
 from llm.training.checkpointing import resuming
 from llm.training.checkpointing.identity import Identity, model_identity, run_identity
 from llm.training.loop import TrainingLoop
@@ -26,9 +28,36 @@ def launch(trainer: "SFTTrainer", resume: str | PathLike[str] | bool | None) -> 
     if resume:
         explicit = "true" if resume is True else str(resume)
     identity, writes = _identity(trainer), not args.autotuner_benchmark
+    last_run = live_weights.last_run_of(trainer.model)
+    is_same_folder = last_run and last_run.folder == trainer.output.path.resolve()
+    uses_reference = trainer.criterion.objective.uses_reference
+    # A checkpoint is compared with the weights that training began from, not with those in memory.
+    resumed = identity
+    if last_run and is_same_folder:
+        resumed = identity | last_run.starting_weights
+    elif last_run and not explicit:  # any checkpoint is refused below, with the better reason
+        resumed = {k: v for k, v in identity.items() if k not in last_run.starting_weights}
+    # The same run goes on, as when a notebook's cell runs again. Every rank must agree on that.
+    goes_on = False
+    if (
+        last_run
+        and not trainer.output.overwrite
+        and all(ranks.gather(last_run.is_current(trainer)))
+    ):
+        goes_on = True
+        may_adopt = not (explicit or uses_reference)
+        if may_adopt and live_weights.adopt_finished_run(trainer, last_run, resumed):
+            return
 
     def find_start() -> Checkpoint | None:
-        start = resuming.find_start(trainer.output, identity, explicit, reads_content=True)
+        start = resuming.find_start(trainer.output, resumed, explicit, reads_content=True)
+        if start and last_run and not explicit and not (goes_on and start.step == last_run.step):
+            raise live_weights.rollback_error(start)
+        if start and last_run and uses_reference:
+            raise InputError(
+                f"Resuming from {start.path} needs the weights that the run began with, as its "
+                "reference, but the model in memory has been trained. Load the model again."
+            )
         if start and resume is False:
             raise InputError(
                 f"{start.path} exists already. Set overwrite_output_dir to start over."
@@ -55,6 +84,13 @@ def launch(trainer: "SFTTrainer", resume: str | PathLike[str] | bool | None) -> 
                 "goes on from its weights on the corrected data."
             )
             loop.train_state.forget_best_checkpoint()  # earlier scores may be of other rows
+        if start:
+            identity = resumed
+        elif last_run:
+            trainer.note(
+                f"The model starts from weights that an earlier run in this process trained, in "
+                f"{last_run.folder}. To start from the saved model, load it again."
+            )
         # Nothing on disk changes until here, when the run is known to be able to start.
         if writes:
             ranks.on_rank_zero(lambda: resuming.prepare_output_dir(trainer.output, start))
@@ -62,8 +98,10 @@ def launch(trainer: "SFTTrainer", resume: str | PathLike[str] | bool | None) -> 
         trainer.resumed_from = str(start.path) if start else None
         write_records(trainer, "running")
         trainer.is_in_train = True
+        has_finished = False
         try:
             loop.run(explicit is not None)
+            has_finished = True
         except BaseException as error:
             trainer.results = trainer.meter.results()
             stopped = isinstance(error, StoppedError | KeyboardInterrupt)
@@ -72,6 +110,7 @@ def launch(trainer: "SFTTrainer", resume: str | PathLike[str] | bool | None) -> 
             raise
         finally:
             trainer.is_in_train = False
+            live_weights.remember_run(trainer, has_finished)
         write_records(trainer, "trained")
 
 
@@ -93,6 +132,8 @@ def _identity(trainer: "SFTTrainer") -> Identity:
     identity = run_identity(trainer.settings, trainer.train_dataset, trainer.eval_dataset)
     identity |= model_identity(trainer.parallel, trainer.settings)
     identity |= trainer.token_fix.identity() | trainer.extra_identity()
+    if given := trainer.optimizer_cls_and_kwargs:
+        identity["optim"] = f"{given[0].__name__} {json.dumps(given[1], default=str)}"
     if optimizer := trainer.optimizer:  # the user's own, so the arguments do not describe it
         identity["optim"] = type(optimizer).__name__
         rates = [group.get("initial_lr", group["lr"]) for group in optimizer.param_groups]

@@ -29,6 +29,7 @@ from llm.training.checkpointing.saving import (
 )
 from llm.training.checkpointing.state import TrainState
 from llm.training.final_rounding import FinalRounding
+from llm.training.hooks import for_override
 from llm.training.memory.token_budget import may_retry
 from llm.training.optim.update_hooks import update_hooks_for
 from llm.training.optim.updater import DIVERGED_ADVICE
@@ -237,7 +238,8 @@ class TrainingLoop:
         trainer, updater = self.trainer, self.trainer.updater
 
         def run(batch: Batch) -> Tensor:
-            loss = trainer.training_step(trainer.model, batch, num_items_in_batch=count)
+            inputs = for_override(batch) if trainer.overridden_method() else batch
+            loss = trainer.training_step(trainer.model, inputs, num_items_in_batch=count)
             if batch is not step.batches[-1]:
                 self._call("on_substep_end")
             return loss

@@ -7,7 +7,7 @@ from typing import Any
 from llm.arguments import DataArgument, GenerateArgument, ModelArgument, TrainingArguments
 from llm.arguments.optimizers import MATRIX_OPTIMIZERS
 from llm.checkpoint.upload import check_system_prompt, check_upload
-from llm.data import load_splits
+from llm.data.splits import read_splits
 from llm.errors import Faults
 from llm.evaluation.benchmarks.suite import BenchmarkSuite
 from llm.evaluation.replies import ReplyEvaluation
@@ -53,7 +53,7 @@ def collect_faults(
     model_args: ModelArgument,
     data_args: DataArgument,
     args: TrainingArguments,
-    load: Callable[..., dict[str, Any]] = load_splits,
+    load: Callable[..., dict[str, Any]] = read_splits,
     output: RunOutput | None = None,
     sampling: GenerateArgument | None = None,
 ) -> tuple[Any, dict[str, Any], Faults]:

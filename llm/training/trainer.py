@@ -1,5 +1,6 @@
 """The public trainer."""
 
+import copy
 import dataclasses
 import functools
 import logging
@@ -26,7 +27,7 @@ from llm.arguments.launch import world_size
 from llm.arguments.parallel_dims import GENERATION_NEEDS_WHOLE_MODEL
 from llm.arguments.paths import resolve_path
 from llm.checkpoint.checkpoints import Checkpoint
-from llm.checkpoint.upload import upload
+from llm.checkpoint.upload import check_upload, upload
 from llm.data import Examples
 from llm.data.batching.batches import Batch, Collator
 from llm.data.batching.steps import EpochSteps, MicroBatcher, StepSource, StreamSteps
@@ -53,17 +54,21 @@ from llm.parallel.process_group import join_process_group
 from llm.parallel.ranks import Ranks
 from llm.parallel.workers import AllRanks
 from llm.reporting import record
+from llm.training import hooks
 from llm.training.base_comparison import BaseComparison
 from llm.training.checkpointing import resuming
 from llm.training.checkpointing.identity import Identity
 from llm.training.checkpointing.saving import check_finite, write_model
 from llm.training.checkpointing.state import STATE_FILE
 from llm.training.generation_evaluator import GenerationEvaluator
+from llm.training.given_data import to_examples, tokenizer_for
 from llm.training.hf_arguments import check_schedule, check_unchanged, to_hf_arguments
 from llm.training.launch import launch
+from llm.training.live_weights import already_finished
 from llm.training.memory import token_budget
 from llm.training.optim.setup import adapt_optimizer
 from llm.training.optim.updater import Updater
+from llm.training.parent_loop import run_as_parent
 from llm.training.records.meter import Meter
 from llm.training.records.output import RunOutput
 from llm.training.records.progress import ProgressCallback
@@ -88,10 +93,12 @@ Dataset = Examples | Stream | Iterable[Mapping[str, Any]]
 class SFTTrainer(transformers.Trainer):
     """Fine-tunes a causal language model or its adapter, on the fast path.
 
-    A data set is what `load_splits` returns, or any rows of `input_ids` and `labels`. As in
-    `transformers.Trainer`, callbacks work, and `compute_loss`, `training_step`, `create_optimizer`
-    and `create_scheduler` may be overridden. `self.settings` holds Sculler's TrainingArguments, and
+    A data set is what `load_splits` returns, or any rows that it would take. Callbacks work, and
+    `compute_loss`, `training_step`, `create_optimizer` and `create_scheduler` may be overridden.
+    Any other hook of the parent is refused. `self.settings` holds Sculler's TrainingArguments, and
     `self.args` their translation into transformers' class.
+
+    Given transformers' or TRL's arguments instead, it is that library's trainer: see parent_loop.
     """
 
     command = "finetune"
@@ -102,18 +109,39 @@ class SFTTrainer(transformers.Trainer):
 
     def __init__(
         self,
-        model: Any,
-        args: TrainingArguments,
-        *,
+        model: Any = None,
+        args: Any = None,
+        data_collator: Any = None,
         train_dataset: Dataset | None = None,
         eval_dataset: Dataset | None = None,
         processing_class: Any = None,
+        *,
         callbacks: Sequence[Any] | None = None,
         optimizers: tuple[Any, Any] = (None, None),
+        optimizer_cls_and_kwargs: tuple[Any, dict[str, Any]] | None = None,
         gen_args: GenerateArgument | None = None,
+        **parent_options: Any,
     ) -> None:
+        parent_options = _given(data_collator=data_collator, **parent_options)
         if not isinstance(args, TrainingArguments):
-            raise InputError("args must be an llm.arguments.TrainingArguments.")
+            keywords = _given(
+                model=model,
+                args=args,
+                train_dataset=train_dataset,
+                eval_dataset=eval_dataset,
+                processing_class=processing_class,
+                callbacks=callbacks,
+                optimizers=optimizers,
+                optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
+                gen_args=gen_args,
+            )
+            run_as_parent(self, SFTTrainer, keywords | parent_options)
+            return
+        hooks.refuse_hooks([*parent_options, *hooks.overridden_hooks(self)])
+        if not isinstance(model, torch.nn.Module):
+            raise InputError("model must be a loaded model. Use llm.modeling.load_model.")
+        self._has_own_optimizer = bool(optimizers[0] or optimizer_cls_and_kwargs)
+        self._given_optimizers = optimizers
         if args.do_eval and eval_dataset is None:
             raise InputError("Evaluation is on, but there is no eval_dataset. Pass one.")
         if args.dry_run:
@@ -129,7 +157,7 @@ class SFTTrainer(transformers.Trainer):
         if isinstance(model, PeftModel):
             check_adapter(model)
         self.settings, self.origin = args, origin_of(model)
-        if args.parallel_dims.splits_model and optimizers[0]:
+        if args.parallel_dims.splits_model and self._has_own_optimizer:
             raise InputError(
                 args.parallel_dims.refusal("Your optimizer", "it holds the whole weights")
             )
@@ -148,11 +176,13 @@ class SFTTrainer(transformers.Trainer):
         device = choose_device(args.device)
         use_cache = getattr(model.config, "use_cache", True)
         self.model = self.full_model = model
+        self.processing_class = tokenizer_for(processing_class, (train_dataset, eval_dataset))
         plan = ParallelPlan(model, args)
         train, dev = (
             self._add_dataset("train", train_dataset),
             self._add_dataset("dev", eval_dataset),
         )
+        gen_args = gen_args or GenerateArgument(seed=args.seed)
         data_args = (split.args for split in self.splits.values())
         groups = (self.origin.args, *data_args, *self.extra_arguments, gen_args, args)
         resolved = {k: v for group in groups if group for k, v in group.to_dict().items()}
@@ -168,17 +198,18 @@ class SFTTrainer(transformers.Trainer):
             args=to_hf_arguments(args, device, resolved),
             train_dataset=train,
             eval_dataset=dev,
-            processing_class=processing_class,
+            processing_class=self.processing_class,
             callbacks=list(callbacks or ()),
             optimizers=optimizers,
+            optimizer_cls_and_kwargs=optimizer_cls_and_kwargs,
         )
         model.config.use_cache = use_cache  # transformers turns it off, and that would be saved
 
         precision = choose_precision(args, device)
         self.ranks = Ranks(args.parallel_dims)
-        writing_tokenizer = None if args.stage_spec.trains_reward_model else processing_class
+        writing_tokenizer = None if args.stage_spec.trains_reward_model else self.processing_class
         self.token_fix = fix_untrained_tokens(
-            model, writing_tokenizer, train, args, bool(optimizers[0]), self._find_start
+            model, writing_tokenizer, train, args, self._has_own_optimizer, self._find_start
         )
         precision.cast(model)
         self.parallel = parallelize(plan, precision, device, self.ranks)
@@ -186,24 +217,34 @@ class SFTTrainer(transformers.Trainer):
         self.criterion = self.parallel.criterion
         self.runner.replaced_end = self.token_fix.replaced_end
         self.updater = Updater(self.parallel, args)
-        self.generation_evaluator = GenerationEvaluator(
-            self, gen_args or GenerateArgument(seed=args.seed)
-        )
+        self.generation_evaluator = GenerationEvaluator(self, gen_args)
         self.reference = Reference(self)
         self._set_up_callbacks()
         self.base_comparison = BaseComparison(self)
         self._built_with = dict(vars(self.args))
+        self._built_state = hooks.built_state(self)
+        self._train_output: TrainOutput | None = None
         warn_at_startup(self)
 
     def train(self, resume_from_checkpoint: str | PathLike[str] | bool | None = None) -> Any:
-        """Trains, from the newest checkpoint in `output_dir` if there is one."""
+        """Trains, from the newest checkpoint in `output_dir` if there is one.
+
+        A second call goes on if the first was interrupted, and changes nothing if it finished.
+        """
+        hooks.check_not_replaced(self, self._built_state)
         if self.train_dataset is None or not self.parallel.trained:
             raise InputError("Training needs a train_dataset, and weights that require gradients.")
-        if self.identity:
-            raise InputError("This trainer has trained already. Build a new one to resume.")
         check_unchanged(self.args, self._built_with)
+        if self._train_output and not resume_from_checkpoint:
+            logger.warning(already_finished(self.state.global_step))
+            return self._train_output
+        if self.identity:
+            self._prepare_to_train_again()
+        self._record_action("do_train")
         launch(self, resume_from_checkpoint)
-        return TrainOutput(self.state.global_step, self.results["train_loss"], dict(self.results))
+        results = dict(self.results)
+        self._train_output = TrainOutput(self.state.global_step, results["train_loss"], results)
+        return self._train_output
 
     def create_optimizer(self, model: Any = None) -> Any:
         if self.optimizer is None:
@@ -227,7 +268,7 @@ class SFTTrainer(transformers.Trainer):
         """The micro-batch's summed loss, divided by the objective's count for the whole step."""
         count = num_items_in_batch or self.criterion.objective.count(inputs) or 1
         loss = self.criterion.loss(inputs, self.updater.scale / count) / count
-        return (loss, None) if return_outputs else loss
+        return (loss, hooks.NoOutputs()) if return_outputs else loss
 
     def evaluate(
         self,
@@ -307,6 +348,24 @@ class SFTTrainer(transformers.Trainer):
             if self.ranks.rank == 0 and self.origin.args and self.output.inventory.holds_model:
                 upload(self.output, self.origin.args)
 
+    def push_to_hub(self, *positional: Any, **options: Any) -> None:
+        """Saves the model, and uploads it to the `hub_model_id` of its ModelArgument."""
+        model_args = self.origin.args
+        if positional or options or not (model_args and model_args.hub_model_id):
+            raise InputError(
+                "push_to_hub takes no arguments here. Set hub_model_id, and hub_token if you need "
+                "one, in the ModelArgument that you give to load_model."
+            )
+        hub_args = model_args.without("save_to_aistudio")
+        hub_args.push_to_hub = True
+        self.ranks.on_rank_zero(lambda: check_upload(hub_args))
+        self.save_model()
+        if self.ranks.rank == 0:
+            upload(self.output, hub_args)
+
+    def create_model_card(self, *_: Any, **__: Any) -> None:
+        raise InputError("create_model_card is not needed: save_model writes the card.")
+
     def save_metrics(self, split: str, metrics: dict[str, float], combined: bool = True) -> None:
         self._check_output()
         write_json(self, f"{split}_results.json", metrics)
@@ -350,7 +409,7 @@ class SFTTrainer(transformers.Trainer):
                 self.note(f"micro_batch_tokens has no effect, since {obstacle}.")
         elif asked is not None:
             self.token_budget = asked
-        elif not self._overridden():  # the user's loss may be a mean over the micro-batch
+        elif not self.overridden_method():  # the user's loss may be a mean over the micro-batch
             self.token_budget = token_budget.default_budget(self.runner, self.settings, earlier)
         return self.token_budget
 
@@ -381,6 +440,20 @@ class SFTTrainer(transformers.Trainer):
             self.evaluate()
         self.base_comparison.score_tuned()
 
+    def _record_action(self, flag: str) -> None:
+        """Puts into `run.json` the flag that a command would need for what was just called."""
+        if not self.output.is_locked:  # a command holds the lock, and has its own flags
+            self.args.resolved[flag] = True
+            self.output.given = sorted({*self.output.given, flag})
+
+    def _prepare_to_train_again(self) -> None:
+        """Drops what the last call of `train` used up. The checkpoint has all of it."""
+        if any(self._given_optimizers) or self.settings.parallel_dims.splits_model:
+            raise InputError("This trainer has trained already. Build a new one to resume.")
+        self.optimizer = self.lr_scheduler = self._train_output = None
+        self.updater, self.stop = Updater(self.parallel, self.settings), StopRequest()
+        self.output.overwrite = False  # the folder now holds this run's own checkpoints
+
     def _find_start(self) -> Checkpoint | None:
         explicit = self.settings.resume_from_checkpoint
         return self.ranks.on_rank_zero(lambda: resuming.find_start(self.output, {}, explicit))
@@ -393,15 +466,15 @@ class SFTTrainer(transformers.Trainer):
             raise InputError(
                 parallel_dims.refusal("eval_with_do_generation", GENERATION_NEEDS_WHOLE_MODEL)
             )
-        if parallel_dims.pipeline > 1 and (name := self._overridden()):
+        if parallel_dims.pipeline > 1 and (name := self.overridden_method()):
             raise InputError(f"A pipeline would not call your {name}. Use sharding instead.")
 
-    def _overridden(self) -> str | None:
+    def overridden_method(self) -> str | None:
         """The name of a per-micro-batch method that the user has overridden, if any."""
-        for name in ("training_step", "compute_loss"):
-            if name in vars(self) or getattr(type(self), name) is not getattr(SFTTrainer, name):
-                return name
-        return None
+        return next(filter(self._overrides, ("training_step", "compute_loss")), None)
+
+    def _overrides(self, name: str) -> bool:
+        return name in vars(self) or getattr(type(self), name) is not getattr(SFTTrainer, name)
 
     def _batcher(self, collator: Collator, size: int, accumulation: int) -> MicroBatcher:
         return MicroBatcher(
@@ -423,7 +496,10 @@ class SFTTrainer(transformers.Trainer):
     def _add_dataset(self, split: str | None, dataset: Dataset | None) -> Any:
         if dataset is None:
             return None
-        data = dataset if isinstance(dataset, Examples | Stream) else Examples.from_rows(dataset)
+        train_args = self.splits["train"].args if "train" in self.splits else None
+        data = to_examples(
+            dataset, split or "evaluation", self.processing_class, train_args, self.settings.stage
+        )
         if isinstance(data, Stream) and split != "train":
             raise InputError(
                 "A lazy split has no end, so it cannot be scored. Load it without lazy."
@@ -449,7 +525,13 @@ class SFTTrainer(transformers.Trainer):
 
     def _score(self, dataset: Dataset, prefix: str) -> dict[str, float]:
         """Returns no scores if a signal interrupts it, since there may be little time to save."""
-        examples = self._add_dataset("dev" if prefix == "eval" else prefix, dataset)
+        hooks.check_not_replaced(self, self._built_state)
+        # The names `train` and `train_loss` belong to the training itself.
+        recorded_as = "train_eval" if prefix == "train" else prefix
+        examples = self._add_dataset("dev" if prefix == "eval" else recorded_as, dataset)
+        if flag := {"eval": "do_eval", "test": "do_predict"}.get(prefix):
+            self._record_action(flag)
+        evaluate = self._evaluate_overridden_loss if self._overrides("compute_loss") else None
         loaders = {
             name: self.get_eval_dataloader(part) for name, part in examples.by_data_set().items()
         }
@@ -464,7 +546,7 @@ class SFTTrainer(transformers.Trainer):
         # Progress bars read its length, and nothing else.
         self.callback_handler.eval_dataloader = range(sum(map(len, loaders.values())))
         by_data_set = {name: batches(steps) for name, steps in loaders.items()}
-        scores = loss_metrics(self.parallel, by_data_set, lambda: self.stop.signal)
+        scores = loss_metrics(self.parallel, by_data_set, lambda: self.stop.signal, evaluate)
         if scores["samples"] < len(examples):
             return {}
         try:
@@ -476,9 +558,18 @@ class SFTTrainer(transformers.Trainer):
             scores.setdefault(self.settings.best_metric, math.nan)
         if isinstance(examples, Examples):  # a corpus has no rows
             scores |= examples.coverage()
-        scores = {f"{prefix}_{name}": value for name, value in scores.items()}
-        self.results |= scores
-        return scores
+        self.results |= {f"{recorded_as}_{name}": value for name, value in scores.items()}
+        return {f"{prefix}_{name}": value for name, value in scores.items()}
+
+    def _evaluate_overridden_loss(self, batch: Batch) -> dict[str, float]:
+        """A held-out batch's sums, where the loss is that of the user's `compute_loss`."""
+        criterion, sums = self.criterion, self.criterion.evaluate(batch)
+        if self.settings.stage == "sft":
+            sums.setdefault("cross_entropy", sums["loss"])
+        count, training_metrics = criterion.objective.count(batch), copy.copy(criterion.metrics)
+        mean = self.compute_loss(self.model, hooks.for_override(batch), num_items_in_batch=count)
+        criterion.metrics = training_metrics
+        return sums | {"loss": float(mean) * count}
 
     def _generation_scores(self, examples: Examples, prefix: str) -> dict[str, float]:
         scores: dict[str, float] = {}
@@ -511,3 +602,7 @@ class SFTTrainer(transformers.Trainer):
                 callback.logging_dir = str(
                     resolve_path(folder) if folder else self.output.path / "runs"
                 )
+
+
+def _given(**keywords: Any) -> dict[str, Any]:
+    return {name: value for name, value in keywords.items() if value is not None}

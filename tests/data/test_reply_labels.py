@@ -86,7 +86,7 @@ def test_reasoning_turns_on_a_switch_that_is_off_by_default():
 
 def test_deepseeks_switch_follows_enable_thinking_and_is_saved_as_the_default():
     tokenizer = template_tokenizer("deepseekv3_v5")
-    load([answer()], tokenizer, enable_thinking=True)
+    tokenizer = load([answer()], tokenizer, enable_thinking=True).tokenizer
     asked = tokenizer.apply_chat_template([ASK], add_generation_prompt=True, tokenize=False)
     assert asked.endswith("<think>")
 

@@ -21,6 +21,8 @@ PAGES = {
     "docs/classification.md": {"flags": {"finetune": "--max_steps 2"}},
     "docs/domain-adaptation.md": {"flags": SHORT},
     "docs/preference.md": {"flags": {"finetune": "--max_steps 2"}},
+    "docs/trainer.md": {},
+    "docs/notebook.md": {"repeats": 2},
     "docs/tutorial.md": {"flags": SHORT},
 }
 

@@ -175,8 +175,8 @@ def test_samples_follow_transformers_distribution(keys):
 
 
 def test_samples_depend_on_the_seed_and_not_on_the_batch():
-    def sampled(**keys):
-        return [reply.tokens for reply in replies(untied(), temperature=0.8, **keys)[0]]
+    def sampled(seed=42, **keys):
+        return [reply.tokens for reply in replies(untied(), temperature=0.8, seed=seed, **keys)[0]]
 
     first = sampled(batch_size=1)
     assert first == sampled(batch_size=7) == sampled(fast_path=False) != sampled(seed=1)

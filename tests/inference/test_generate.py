@@ -115,7 +115,9 @@ def test_a_prompt_is_what_training_puts_before_the_last_reply(template, tmp_path
     args = DataArgument(dataset_name_or_path=tiny.write_rows(tmp_path / "rows.json", rows))
     args.mask_history, args.default_system = True, template and "Be kind"
     examples = load_splits(args, tokenizer)["train"]
-    built = PromptBuilder(tokenizer).build([RowSchema(needs_reply=False).read(row) for row in rows])
+    built = PromptBuilder(examples.tokenizer).build(
+        [RowSchema(needs_reply=False).read(row) for row in rows]
+    )
     for prompt, example in zip(built, map(examples.example, range(len(rows))), strict=True):
         assert prompt.tokens == example.tokens[: example.supervised.argmax()].tolist()
         assert prompt.reference == tokenizer.decode(example.tokens[example.supervised][:-1])

@@ -1,11 +1,12 @@
 """Builds rows, loads them, and reads their examples back as text."""
 
 from llm.arguments import DataArgument
-from llm.data import load_splits
+from llm.data.splits import read_splits
 
 
 def load_path(path, tokenizer, **options):
-    return load_splits(DataArgument(dataset_name_or_path=path, **options), tokenizer)["train"]
+    """As a command does it, which puts the chosen template on `tokenizer`."""
+    return read_splits(DataArgument(dataset_name_or_path=path, **options), tokenizer, None)["train"]
 
 
 def chat(*texts, system=None):

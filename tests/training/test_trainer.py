@@ -115,6 +115,7 @@ def test_callbacks_and_overrides_work_as_in_the_parent(model_dir, data_dir, tmp_
 
     early = [transformers.EarlyStoppingCallback(2)]
     keys = {"evaluation_strategy": "steps", "eval_steps": 1, "load_best_model_at_end": True}
+    keys["metric_for_best_model"] = "ppl"
     trainer = build(model_dir, data_dir, tmp_path, False, Ascending, early, max_steps=9, **keys)
     assert isinstance(trainer, transformers.Trainer)
     assert trainer.train().global_step == 3 and trainer.state.best_global_step == 1

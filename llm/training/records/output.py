@@ -45,6 +45,11 @@ class RunOutput(Output):
             self._records = files
         self.begin(remove=files - self._earlier - self._records)
 
+    def continue_training(self) -> None:
+        """Takes over from another trainer of this same job, whose records stay."""
+        self._is_training = True
+        self._records = set(self.inventory.files) & {record.NAME}
+
     def write_record(self, name: str, text: str) -> None:
         """Writes a record, or holds it back while an earlier result is still in the folder."""
         if self.is_locked and (self._earlier or not self._is_training):
