@@ -152,7 +152,8 @@ class _FrozenHeadLogProbs(torch.autograd.Function):
     def forward(
         ctx: Any, head: LMHead, targets: Tensor, gradient_scale: float, hidden: Tensor
     ) -> Tensor:
-        logprobs, gradients, needs_gradient = [], [], ctx.needs_input_grad[-1]
+        logprobs, needs_gradient = [], ctx.needs_input_grad[-1]
+        gradients: list[Tensor] = []
         for states, tokens in head.chunks(hidden.detach(), targets):
             with torch.set_grad_enabled(needs_gradient):
                 states = states.detach().requires_grad_(needs_gradient).view_as(states)
