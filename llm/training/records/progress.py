@@ -6,7 +6,7 @@ from typing import Any
 from tqdm.auto import tqdm
 from transformers import TrainerCallback
 
-from llm.arguments.metrics import METRIC_SCORES, score_names
+from llm.arguments.metrics import METRIC_SCORES, VALID_SCHEMA, score_names
 from llm.arguments.tasks import TASK_SCORES
 from llm.arguments.training import TEXT_METRICS
 
@@ -17,7 +17,7 @@ _FORMATS = {
     "accuracy": "accuracy {:.4f}",
     **{
         name: f"{name} {{:.4f}}"
-        for name in (*score_names(METRIC_SCORES), *TEXT_METRICS, *_TASK_SCORES)
+        for name in (*score_names(METRIC_SCORES), VALID_SCHEMA, *TEXT_METRICS, *_TASK_SCORES)
     },
     "grad_norm": "grad_norm {:.3g}",
     "learning_rate": "lr {:.3g}",
