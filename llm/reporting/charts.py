@@ -47,7 +47,7 @@ def _scatter(table: Table, cost: Column, quality: Column) -> str:
         if (x.protocol, y.protocol) == commonest
     }
     others = len(pairs) - len(points)
-    caption = f"Leaves out {others} that were measured in another way." if others else ""
+    caption = f"Not shown: {others} measured in another way." if others else ""
     return _figure(table, points, cost.title, quality.title, caption)
 
 

@@ -37,14 +37,7 @@ _FIRST_COLUMNS = (
 )
 _INFERENCE = Column("inference", "Inference tokens/s", ",.0f", 1)
 _EVAL_LOSS = Column("eval_loss", "Eval loss", ".4f", -1)
-SCORES = (
-    Column("pairs", "Pairs right %", ".1f", 1, is_optional=True),
-    Column("gsm8k", "GSM8K %", ".1f", 1),
-    Column("arc", "ARC %", ".1f", 1),
-    Column("ceval", "C-Eval %", ".1f", 1),
-    Column("mmlu", "MMLU %", ".1f", 1, is_optional=True),
-    Column("choice", "Own questions %", ".1f", 1, is_optional=True),
-    Column("ppl", "Perplexity", ".2f", -1, is_optional=True),
+_TASK_SCORES = (
     Column("exact_match", "Exact match %", ".1f", 1, is_optional=True),
     Column("token_f1", "Token F1 %", ".1f", 1, is_optional=True),
     Column("label_accuracy", "Label accuracy %", ".1f", 1, is_optional=True),
@@ -53,6 +46,16 @@ SCORES = (
     Column("valid_json", "Valid JSON %", ".1f", 1, is_optional=True),
     Column("field_f1", "Field F1 %", ".1f", 1, is_optional=True),
     Column("numeric_match", "Numeric match %", ".1f", 1, is_optional=True),
+)
+SCORES = (
+    Column("pairs", "Pairs right %", ".1f", 1, is_optional=True),
+    Column("gsm8k", "GSM8K %", ".1f", 1),
+    Column("arc", "ARC %", ".1f", 1),
+    Column("ceval", "C-Eval %", ".1f", 1),
+    Column("mmlu", "MMLU %", ".1f", 1, is_optional=True),
+    Column("choice", "Own questions %", ".1f", 1, is_optional=True),
+    Column("ppl", "Perplexity", ".2f", -1, is_optional=True),
+    *_TASK_SCORES,
 )
 COLUMNS = {
     TUNING: (
@@ -99,6 +102,8 @@ class Table:
         self.notes: list[str] = []
         known = {key for entry in self.entries for key in (*entry.texts, *entry.measures)}
         self.columns = [c for c in COLUMNS[self.kind] if c.key in known or not c.is_optional]
+        # Scores on the user's own task matter most, so they follow the name.
+        self.columns.sort(key=lambda c: (c not in _FIRST_COLUMNS, c not in _TASK_SCORES))
         self.rows = list(zip(*map(self._cells, self.columns), strict=True))
 
     @property

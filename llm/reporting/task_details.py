@@ -42,7 +42,7 @@ def task_details(record: dict[str, Any], folder: Path) -> Iterator[TaskDetails]:
             tables.insert(0, before_after_table(comparison))
         yield TaskDetails(f"{record['name']}: {split} split", tables, folder / SPLIT_FILES[split])
     if summary := (record.get("tasks") or {}).get(CUSTOM_TASK):
-        title = f"{record['name']}: {summary['source']}"
+        title = f"{record['name']}: {Path(summary['source']).name}"
         yield TaskDetails(title, list(score_tables(summary)), folder / EVAL_FILE)
 
 

@@ -20,6 +20,7 @@ PAGES = {
     "README.md": {"flags": SHORT},
     "docs/classification.md": {"flags": {"finetune": "--max_steps 2"}},
     "docs/domain-adaptation.md": {"flags": SHORT},
+    "docs/extraction.md": {"flags": {"finetune": "--max_steps 2", "eval": "--limit 4"}},
     "docs/preference.md": {"flags": {"finetune": "--max_steps 2"}},
     "docs/trainer.md": {},
     "docs/notebook.md": {"repeats": 2},
