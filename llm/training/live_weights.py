@@ -79,7 +79,8 @@ def adopt_finished_run(trainer: "SFTTrainer", run: LastRun, identity: Identity) 
     """If `run` is this very run and has finished, takes over its results, and returns True."""
     if not run.outcome or differences(json.loads(json.dumps(run.identity)), identity):
         return False
-    vars(trainer).update(copy.deepcopy(run.outcome))
+    for name, value in copy.deepcopy(run.outcome).items():
+        setattr(trainer, name, value)
     trainer.identity, trainer.base_comparison.base = run.identity, run.base_scores
     trainer.create_optimizer()  # run.json names it
     trainer.output.job = run.job

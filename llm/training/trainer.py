@@ -1,10 +1,8 @@
 """The public trainer."""
 
-import copy
 import dataclasses
 import functools
 import logging
-import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -35,10 +33,7 @@ from llm.data.examples import Example
 from llm.data.stream import Stream
 from llm.errors import Faults, InputError, StoppedError
 from llm.evaluation import Report
-from llm.evaluation.heldout_loss import loss_metrics
 from llm.evaluation.inference_runner import EvaluationInterruptedError
-from llm.evaluation.replies import GENERATED_FILE, generated_lines
-from llm.inference.engine import NotFiniteError
 from llm.modeling.data_checks import check_examples_fit, check_row_kind
 from llm.modeling.devices import choose_device
 from llm.modeling.hub.hub_kernels import refusing_downloads
@@ -52,7 +47,6 @@ from llm.parallel.parallelize import parallelize
 from llm.parallel.plan import ParallelPlan
 from llm.parallel.process_group import join_process_group
 from llm.parallel.ranks import Ranks
-from llm.parallel.workers import AllRanks
 from llm.reporting import record
 from llm.training import hooks
 from llm.training.base_comparison import BaseComparison
@@ -77,11 +71,11 @@ from llm.training.records.run_record import (
     write_json,
     write_model_card,
     write_records,
-    write_text,
 )
 from llm.training.reference import Reference
 from llm.training.rewards_file import predict_rewards
 from llm.training.signals import StopRequest
+from llm.training.split_scores import score_split
 from llm.training.startup_warnings import warn_at_startup
 from llm.training.untrained_tokens import fix_untrained_tokens
 
@@ -104,6 +98,7 @@ class SFTTrainer(transformers.Trainer):
     command = "finetune"
     control: transformers.TrainerControl
     optimizer: Any
+    lr_scheduler: Any
     # A subclass's further argument groups, which run.json records too.
     extra_arguments: Sequence[Arguments] = ()
 
@@ -339,7 +334,7 @@ class SFTTrainer(transformers.Trainer):
     def save_results(self) -> None:
         """Writes the results and the state to `output_dir`, and marks the run as finished."""
         if not self.settings.autotuner_benchmark:
-            self._check_output()
+            self.check_output()
             if self.identity:
                 self._score_final_weights()
             write_records(self, "finished")
@@ -367,14 +362,14 @@ class SFTTrainer(transformers.Trainer):
         raise InputError("create_model_card is not needed: save_model writes the card.")
 
     def save_metrics(self, split: str, metrics: dict[str, float], combined: bool = True) -> None:
-        self._check_output()
+        self.check_output()
         write_json(self, f"{split}_results.json", metrics)
         if combined:
             self.results |= metrics
             write_json(self, RESULTS_FILE, self.results)
 
     def save_state(self) -> None:
-        self._check_output()
+        self.check_output()
         write_json(self, STATE_FILE, dataclasses.asdict(self.state))
 
     def get_train_dataloader(self) -> StepSource:
@@ -471,9 +466,9 @@ class SFTTrainer(transformers.Trainer):
 
     def overridden_method(self) -> str | None:
         """The name of a per-micro-batch method that the user has overridden, if any."""
-        return next(filter(self._overrides, ("training_step", "compute_loss")), None)
+        return next(filter(self.overrides, ("training_step", "compute_loss")), None)
 
-    def _overrides(self, name: str) -> bool:
+    def overrides(self, name: str) -> bool:
         return name in vars(self) or getattr(type(self), name) is not getattr(SFTTrainer, name)
 
     def _batcher(self, collator: Collator, size: int, accumulation: int) -> MicroBatcher:
@@ -481,7 +476,7 @@ class SFTTrainer(transformers.Trainer):
             collator, size, accumulation, self.ranks.data_rank, self.ranks.parallel_dims.data
         )
 
-    def _check_output(self) -> None:
+    def check_output(self) -> None:
         """Only rank 0 writes, but every rank must fail if the folder belongs to another job."""
         if not self.identity:
             self.ranks.on_rank_zero(self.output.check)
@@ -524,68 +519,15 @@ class SFTTrainer(transformers.Trainer):
         return self.criterion.collator(args, training)
 
     def _score(self, dataset: Dataset, prefix: str) -> dict[str, float]:
-        """Returns no scores if a signal interrupts it, since there may be little time to save."""
         hooks.check_not_replaced(self, self._built_state)
         # The names `train` and `train_loss` belong to the training itself.
         recorded_as = "train_eval" if prefix == "train" else prefix
         examples = self._add_dataset("dev" if prefix == "eval" else recorded_as, dataset)
         if flag := {"eval": "do_eval", "test": "do_predict"}.get(prefix):
             self._record_action(flag)
-        evaluate = self._evaluate_overridden_loss if self._overrides("compute_loss") else None
-        loaders = {
-            name: self.get_eval_dataloader(part) for name, part in examples.by_data_set().items()
-        }
-
-        def batches(steps: EpochSteps) -> Iterator[Batch]:
-            for step in steps:
-                yield from step.batches
-                self.callback_handler.on_prediction_step(self.args, self.state, self.control)
-
-        self.reference.add(self.own_examples(examples))
-        self.criterion.objective.prepare(self.own_examples(examples), AllRanks(self.parallel))
-        # Progress bars read its length, and nothing else.
-        self.callback_handler.eval_dataloader = range(sum(map(len, loaders.values())))
-        by_data_set = {name: batches(steps) for name, steps in loaders.items()}
-        scores = loss_metrics(self.parallel, by_data_set, lambda: self.stop.signal, evaluate)
-        if scores["samples"] < len(examples):
-            return {}
-        try:
-            scores |= self._generation_scores(examples, prefix)
-        except EvaluationInterruptedError:
-            return {}
-        except NotFiniteError:  # as with the loss, one overflow need not end the run
-            self.note("An evaluation has only its loss, since the model's output was not finite.")
-            scores.setdefault(self.settings.best_metric, math.nan)
-        if isinstance(examples, Examples):  # a corpus has no rows
-            scores |= examples.coverage()
+        scores = score_split(self, examples, is_dev=prefix == "eval")
         self.results |= {f"{recorded_as}_{name}": value for name, value in scores.items()}
         return {f"{prefix}_{name}": value for name, value in scores.items()}
-
-    def _evaluate_overridden_loss(self, batch: Batch) -> dict[str, float]:
-        """A held-out batch's sums, where the loss is that of the user's `compute_loss`."""
-        criterion, sums = self.criterion, self.criterion.evaluate(batch)
-        if self.settings.stage == "sft":
-            sums.setdefault("cross_entropy", sums["loss"])
-        count, training_metrics = criterion.objective.count(batch), copy.copy(criterion.metrics)
-        mean = self.compute_loss(self.model, hooks.for_override(batch), num_items_in_batch=count)
-        criterion.metrics = training_metrics
-        return sums | {"loss": float(mean) * count}
-
-    def _generation_scores(self, examples: Examples, prefix: str) -> dict[str, float]:
-        scores: dict[str, float] = {}
-        if self.generation_evaluator.generates_for(examples):
-            result = self.generation_evaluator.score_replies(examples)
-            scores |= result.summary["scores"]
-            if examples.args.eval_with_do_generation and examples.args.save_generation_output:
-                self._check_output()
-                write_text(self, GENERATED_FILE, generated_lines(result))
-        if (
-            prefix == "eval"
-            and self.generation_evaluator.benchmarks
-            and self.settings.eval_tasks_strategy != "end"
-        ):
-            scores |= self.generation_evaluator.score_tasks().results
-        return scores
 
     def _set_up_callbacks(self) -> None:
         self.pop_callback(DEFAULT_PROGRESS_CALLBACK)
