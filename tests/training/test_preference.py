@@ -157,6 +157,7 @@ def test_a_reward_model_scores_a_file_as_transformers_does(
         scoring = {
             "do_train": None,
             "do_predict": True,
+            "seed": 7,
             "dataset_name_or_path": data_dir / "test.json",
         }
         job.run(**given, **scoring, output_dir=(scored := tmp_path / f"scored{number}"))

@@ -211,14 +211,14 @@ def make_model(
     needs_probes = not (is_random or weight_source or for_inference or spec_of(config))
     if needs_probes and not has_score:
         check_causal(model)
-    if scores and not has_score:
+    if args.has_adapter and not is_random:
+        base.observe_all(model.named_parameters())
+    if scores and not has_score:  # only now, since a new head is no part of the base
         model = reward_model.with_score_head(
             model, torch.device("cpu") if weight_source else device
         )
     if scores and saved and not saved.is_reward_model:
         saved.add_score_head(model)
-    if args.has_adapter and not is_random:
-        base.observe_all(model.named_parameters())
 
     if args.model_name_or_path and is_converted(model.name_or_path):  # that folder may not last
         model.name_or_path = absolute_or_hub_name(args.model_name_or_path)
