@@ -17,7 +17,7 @@ NAME = "README.md"
 
 # The arguments that describe a training run, where they are set.
 _SETTINGS = ("stage", "learning_rate", "lr_scheduler_type", "max_length", "seed")
-_SCORE = re.compile(r"(train_loss|(base_|float_)?(eval|test|check)_[\w.-]+|(base|tuned)_[\w.-]+)")
+_SCORE = re.compile(r"(train_loss|(base_|float_)?(eval|test|check)_[\w./-]+|(base|tuned)_[\w.-]+)")
 _NOT_A_SCORE = re.compile(r"runtime|per_second|_(samples|examples|tokens|targets)$")
 _METHODS = {"lora": "LoRA", "adalora": "AdaLoRA", "full": "full fine-tuning"}
 
@@ -49,7 +49,7 @@ def _lines(record: Mapping[str, Any], model_class: str | None) -> Iterator[str]:
     yield f"# {kind} trained from scratch" if is_new else f"# {kind} made from {origin}"
     yield from ("", f"Made with Sculler {record['code']['sculler']}.", "", "## Method", "")
     yield from _table("Setting", dict(_method(record)))
-    if scores := dict(_scores(record["results"])):
+    if scores := dict(_scores(record)):
         yield from ("", "## Scores", "")
         yield from _table("Score", scores)
     yield from ("", "## Loading", "")
@@ -86,8 +86,12 @@ def _method(record: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         yield "trained parameters", f"{model['trainable_parameters']:,}"
 
 
-def _scores(results: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    for name, value in results.items():
+def _scores(record: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    splits = (record.get("data") or {}).values()
+    data_sets = [name for split in splits for name in split.get("data_sets", ())]
+    for name, value in record["results"].items():
+        if any(f"_{data_set}_" in name for data_set in data_sets):
+            continue
         if isinstance(value, float) and _SCORE.fullmatch(name) and not _NOT_A_SCORE.search(name):
             yield name, f"{value:.4g}"
 

@@ -188,6 +188,14 @@ def test_each_data_set_gets_its_own_loss(job, write):
     assert low < both["eval_loss"] < high and both["eval_samples"] == 8
 
 
+def test_the_model_card_names_no_data_set(job, write):
+    a, b = write("patients.json", "a", 3), write("invoices.json", "longer", 5)
+    job.run(do_eval=True, eval_dataset=f"{a},{b}", max_steps=1)
+    card = (job.out / "README.md").read_text()
+    assert "eval_patients_loss" in job.record()["results"]
+    assert "eval_loss" in card and "patients" not in card and "invoices" not in card
+
+
 def test_what_does_not_apply_is_named(load, write, caplog):
     write("d/train.json", "t"), write("d/dev.json", "t", 1)
     load("d", val_size=1, train_dataset_mix_ds="d", template_date="2027-01-31")
