@@ -59,6 +59,11 @@ def parse(tmp_path):
             {"loss_type": ["or"], "loss_weights": [0.5], "sft_loss_ratio": 1, "zero_padding": True},
         ),
         (
+            {"fine_tuning": "full", "train_dataset_path": __file__, "do_train": True},
+            {"stage": "DPO", "loss_type": "orpo", "pref_loss_ratio": 0.5},
+            {"loss_type": ["or"], "loss_weights": [0.5], "sft_loss_ratio": 1},
+        ),
+        (
             PADDLENLP,
             {
                 "stage": "rm",
@@ -97,6 +102,24 @@ def test_ms_swift_names_the_stage_in_rlhf_type(parse):
         parse(keys, rlhf_type="grpo")
 
 
+def test_the_reference_may_name_what_the_run_starts_from(parse):
+    keys = {"dataset": __file__, "rlhf_type": "dpo", "ref_model": "a/b"}
+    values, unused = parse(keys, adapters="e/f", ref_adapters=["e/f"])
+    assert values["lora_path"] == "e/f" and not unused
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"deepspeed": {"zero_optimization": 3}, "nproc_per_node": 2},
+        {"eval_use_evalscope": True, "eval_dataset_args": {"mmlu": 5}},
+    ],
+)
+def test_a_section_that_holds_no_keys_is_named(parse, keys):
+    with pytest.raises(InputError, match=r"must hold keys|only one few_shot_num"):
+        parse({"dataset": __file__, "tuner_type": "lora"}, **keys)
+
+
 def test_keys_without_effect_are_named(parse):
     values, unused = parse(TRL, stage="dpo", label_smoothing=0.1, simpo_gamma=1, desirable_weight=2)
     assert values["label_smoothing"] == 0
@@ -111,6 +134,7 @@ def test_keys_without_effect_are_named(parse):
     "keys",
     [
         {"ref_model": "c/d"},
+        {"ref_model": "a/b", "adapter_name_or_path": "e/f"},
         {"sync_ref_model": True},
         {"ref_model_update_steps": 5},
         {"use_weighting": True},

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from llm.arguments.compat import spellings
+from llm.arguments.compat import preference, spellings
 from llm.arguments.compat.rules import (
     Config,
     GivenKey,
@@ -225,6 +225,7 @@ def _packing(given: GivenKey) -> Meaning:
 
 
 _PADDLEFORMERS: dict[str, Rule] = {
+    **preference.PADDLE_LOSS_RULES,
     "fine_tuning": _fine_tuning,
     "output_dir": _output_dir,
     "continue_training": _continue_training,

@@ -47,11 +47,14 @@ def _pref_ftx(given: GivenKey) -> Meaning:
 
 
 def _ref_model(given: GivenKey) -> Meaning:
-    """It may only name what the run starts from anyway."""
-    same = (
-        ("model_name_or_path", "model") if given.key == "ref_model" else ("adapter_name_or_path",)
-    )
-    if given.value in map(given.others.get, same):
+    """These keys may only name the model and the adapter that the run starts from anyway."""
+
+    def named(*keys: str) -> list[str]:
+        return next(filter(None, (given.other(key, list[str]) for key in keys)), [])
+
+    is_same_model = named("ref_model") in ([], named("model_name_or_path", "model"))
+    adapter = named("lora_path", "adapter_name_or_path", "adapters")
+    if is_same_model and named("ref_model_adapters", "ref_adapters") == adapter:
         return {}
     return unsupported("separate reference model", _OTHER_REFERENCE)(given)
 
@@ -65,7 +68,7 @@ RULES: dict[str, Rule] = {
     "dpo_label_smoothing": _in_stages(("dpo",), renamed("label_smoothing")),
     "kto_chosen_weight": _in_stages(("kto",), renamed("desirable_weight")),
     "kto_rejected_weight": _in_stages(("kto",), renamed("undesirable_weight")),
-    **for_keys("ref_model ref_model_adapters", _in_stages(("dpo", "kto"), _ref_model)),
+    **for_keys("ref_model ref_model_adapters ref_adapters", _in_stages(("dpo", "kto"), _ref_model)),
     "ref_model_quantization_bit": no_effect("the reference has the trained model's precision"),
     **for_keys("ppo_* reward_model*", no_effect("it is for PPO")),
     # ms-swift
@@ -115,6 +118,13 @@ def _paddle_sft_ratio(given: GivenKey) -> Meaning:
     return "ORPO sets it to 1" if is_orpo else {"sft_loss_ratio": given.value}
 
 
+# PaddleFormers has kept PaddleNLP's meaning of these keys.
+PADDLE_LOSS_RULES: dict[str, Rule] = {
+    "loss_type": _paddle_loss,
+    "sft_loss_ratio": _paddle_sft_ratio,
+}
+
+
 def _paddle_defaults(config: Config) -> Iterator[tuple[str, Any]]:
     yield from {"max_length": 4096, "long_rows": "truncate"}.items()
     # Only its older script for reward models does not pack.
@@ -135,8 +145,7 @@ PADDLENLP = Tool(
         **for_keys("train_dataset_path train_datasets", renamed("dataset")),
         **for_keys("dev_dataset_path eval_datasets", renamed("eval_dataset")),
         "max_prompt_len": renamed("src_length"),
-        "loss_type": _paddle_loss,
-        "sft_loss_ratio": _paddle_sft_ratio,
+        **PADDLE_LOSS_RULES,
         "lora_alpha": lambda given: {"lora_alpha": given.value} if given.read(float) > 0 else {},
     },
     _paddle_defaults,

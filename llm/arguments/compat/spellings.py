@@ -160,10 +160,16 @@ def _deepspeed(given: GivenKey) -> Meaning:
         return _zero_sharding(preset[1], bool(preset[2]))
     is_file = isinstance(given.value, str) and "{" not in given.value
     config = dict(read_config(given.value)) if is_file else given.read(dict)
-    zero = config.get("zero_optimization") or {}
-    offloads = (zero.get("offload_optimizer") or {}).get("device", "none") != "none"
-    own = ("optimizer", "scheduler")
-    if any(v != "auto" for key in own for v in config.get(key, {}).get("params", {}).values()):
+
+    def section(parent: dict[str, Any], key: str) -> dict[str, Any]:
+        if not isinstance(found := parent.get(key) or {}, dict):
+            raise given.fault(f"its {key} must hold keys and values.")
+        return found
+
+    zero = section(config, "zero_optimization")
+    offloads = section(zero, "offload_optimizer").get("device", "none") != "none"
+    own = (section(section(config, key), "params") for key in ("optimizer", "scheduler"))
+    if any(value != "auto" for params in own for value in params.values()):
         raise given.fault("it has an optimizer or a schedule of its own. Use our keys for those.")
     return _zero_sharding(zero.get("stage", 0), offloads)
 

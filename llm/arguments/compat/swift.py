@@ -199,7 +199,8 @@ def _evalscope(given: GivenKey) -> Meaning:
     if limit := given.other("eval_limit", int):
         tasks["limit"] = limit
     settings = list(given.other("eval_dataset_args", dict, {}).values())
-    if any(each != settings[0] or set(each) - {"few_shot_num"} for each in settings):
+    is_plain = all(isinstance(each, dict) and set(each) <= {"few_shot_num"} for each in settings)
+    if not is_plain or any(each != settings[0] for each in settings):
         raise given.fault(
             "of eval_dataset_args, only one few_shot_num carries over. Use eval_tasks."
         )
