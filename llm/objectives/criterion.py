@@ -30,6 +30,11 @@ class Criterion:
                     "The model has a loss of its own, which tensor and pipeline parallelism would "
                     "replace with cross-entropy. Use sharding instead."
                 )
+            if args.token_weighting:
+                raise InputError(
+                    "token_weighting cannot change the loss of a model that has its own forward, "
+                    "forward hook or loss function. Remove one of the two."
+                )
             self.objective = ModelLoss(args)
             runner.fallbacks.append(
                 "The model has its own forward, forward hook or loss function, so the run "

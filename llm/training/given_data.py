@@ -42,16 +42,14 @@ def to_examples(
         )
     if isinstance(data, Mapping):
         raise InputError(f"The {split} data must be one data set, not a mapping of several.")
-    if hasattr(data, "columns"):  # a DataFrame
-        first = data.columns
-    else:
+    if not hasattr(data, "columns"):  # iterating over a DataFrame gives no rows
         rows = iter(data)
         if (first := next(rows, None)) is None:
             return Examples.from_rows([])
         if rows is data:  # a generator, which has now lost its first row
             data = itertools.chain([first], rows)
-    if "input_ids" in first and "labels" in first and not hasattr(data, "columns"):
-        return Examples.from_rows(data)
+        if isinstance(first, Mapping) and first.keys() >= {"input_ids", "labels"}:
+            return Examples.from_rows(data)
     if tokenizer is None:
         raise InputError(f"The {split} data is not tokenized. Pass processing_class to do that.")
     args = (training_args or DataArgument()).without(*_SELECTING_KEYS)

@@ -160,6 +160,18 @@ def test_a_models_own_loss_is_what_is_trained_and_scored(customize, family, lora
     assert math.log(scores["eval_ppl"]) < 8 and "the loss that it returns" in str(trainer.fallbacks)
 
 
+def test_token_weighting_is_refused_beside_a_models_own_loss(tmp_path):
+    (model := tiny.model()).register_forward_hook(lambda *_: None)
+    with pytest.raises(InputError, match="token_weighting cannot change the loss"):
+        stock.one_step_trainer(model, ROWS, tmp_path, token_weighting="dft")
+
+
+def test_rows_of_the_wrong_type_are_named(tmp_path):
+    args = TrainingArguments(output_dir=tmp_path, device="cpu")
+    with pytest.raises(InputError, match="row 1"):
+        SFTTrainer(tiny.model(), args, train_dataset=[1, 2], processing_class=tiny.tokenizer())
+
+
 def test_packed_rows_with_position_ids_do_not_attend_to_each_other(tmp_path):
     pack = transformers.DataCollatorWithFlattening(return_tensors="np")
     packed = [{k: v[0] for k, v in pack(part).items()} for part in (ROWS[:3], ROWS[3:])]
