@@ -53,7 +53,7 @@ def launch(trainer: "SFTTrainer", resume: str | PathLike[str] | bool | None) -> 
         start = resuming.find_start(trainer.output, resumed, explicit, reads_content=True)
         if start and last_run and not explicit and not (goes_on and start.step == last_run.step):
             raise live_weights.rollback_error(start)
-        if start and last_run and uses_reference:
+        if start and last_run and uses_reference and not trainer.reference.has_trained:
             raise InputError(
                 f"Resuming from {start.path} needs the weights that the run began with, as its "
                 "reference, but the model in memory has been trained. Load the model again."

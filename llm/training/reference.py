@@ -82,13 +82,16 @@ class Reference:
             numbers = range(start, min(start + size, count))
             if not (may_skip and numbers.stop <= first):
                 examples = (each for number in numbers for each in steps.step(number).examples)
-                self._score(
-                    [each for e in examples for each in self.objective.reference_examples(e)]
-                )
+                if self.has_trained:  # a second call of `train` keeps the first one's reference
+                    self.add(examples)
+                else:
+                    self._score(
+                        [each for e in examples for each in self.objective.reference_examples(e)]
+                    )
         steps.load_state_dict(None)
         for split in filter(None, [trainer.eval_dataset, *self._expected]):
             self.add(trainer.own_examples(split))
-        if isinstance(trainer.model, PeftModel):
+        if isinstance(trainer.model, PeftModel) and not self.has_trained:
             self._initial = [local_tensor(w).to("cpu", copy=True) for w in self.parallel.trained]
         self.has_trained = True
         logger.info(f"The reference's scores took {time.perf_counter() - began:.1f} s.")

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 from peft import PeftModel
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
 
 from llm import cli, run_dpo
 from llm.errors import InputError
@@ -103,6 +103,34 @@ def test_new_rows_can_be_scored_after_training_an_adapter(tmp_path):
     full.train()
     with pytest.raises(InputError, match="have no reference scores"):
         full.evaluate(rows)
+
+
+class FailsOnce(TrainerCallback):
+    has_failed = False
+
+    def on_step_begin(self, args, state, control, **_):
+        if state.global_step == 2 and not self.has_failed:
+            self.has_failed = True
+            raise ZeroDivisionError
+
+
+@pytest.mark.parametrize("save_strategy", ["steps", "no"])
+def test_a_second_train_keeps_the_first_ones_reference(save_strategy, tmp_path):
+    keys = {"max_steps": 3, "learning_rate": 0.01, "save_strategy": save_strategy, "save_steps": 1}
+    unbroken, broken = (
+        preference_trainer(
+            tiny.model(), pairs(2), tmp_path / name, "dpo", {"overwrite_cache": True}, False, **keys
+        )
+        for name in "ab"
+    )
+    unbroken.train()
+    broken.add_callback(FailsOnce())
+    with pytest.raises(ZeroDivisionError):
+        broken.train()
+    broken.train()
+    assert broken.criterion.objective.reference == unbroken.criterion.objective.reference
+    if save_strategy == "steps":
+        assert all(map(torch.equal, broken.model.parameters(), unbroken.model.parameters()))
 
 
 @torch.no_grad()
