@@ -12,6 +12,7 @@ from llm.reporting.predictions import (
     EVAL_FILE,
     SPLIT_FILES,
     Pair,
+    Prediction,
     count_changes,
     pair_rows,
     read_predictions,
@@ -35,7 +36,8 @@ class PredictionComparison:
 
     def __init__(self, first: Path, second: Path) -> None:
         before, after = read_predictions(first), read_predictions(second)
-        self.title, self.pairs = f"{second} against {first}", pair_rows(before, after)
+        self.title = f"{second} against {first}"
+        self.pairs = list(map(_judged_alike, pair_rows(before, after)))
         if not self.pairs:
             raise InputError(
                 f"{first} and {second} have no row in common. Evaluate both models on the same "
@@ -85,6 +87,23 @@ class PredictionComparison:
                 note = more if len(shown) < len(rows) else ""
                 tables.append(TaskTable(change.title(), columns, shown, len(columns), note))
         return f"## {escaped(self.title)}\n\n{markdown_tables(tables)}"
+
+
+def _judged_alike(pair: Pair) -> Pair:
+    """`correct` follows each evaluation's first metric. If those differ, a shared score decides."""
+    before, after = (row["scores"] for row in pair)
+    if list(before)[:1] == list(after)[:1]:
+        return pair
+    shared = (name for name in after if isinstance(before.get(name), bool))
+    name = next(shared, None)
+    first, second = (
+        row | {"correct": row["scores"][name] == 1 if name else _is_exact(row)} for row in pair
+    )
+    return first, second
+
+
+def _is_exact(row: Prediction) -> bool:
+    return row["prediction"].strip() == row["reference"].strip()
 
 
 def _score_row(name: str, pairs: Sequence[Pair]) -> list[str]:

@@ -13,7 +13,16 @@ _NUMBER = rf"(?:(?<![A-Za-z0-9)])-[$€£]?)?{_UNSIGNED}"
 _WHOLE_NUMBER = re.compile(rf"(?!-?0\d){_NUMBER}")
 _NUMBER_OR_FRACTION = re.compile(rf"({_NUMBER})(?:/(\d+)(?![.,]?\d))?")
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
-_FINAL_ANSWER = re.compile(r"####(.*)|\\boxed\{([^{}]*)\}")
+# `####` also starts a Markdown heading, such as `#### Step 1` or `#### 2. Add`, with text below.
+_HEADING = re.compile(
+    r"^ *#{4,} +(?!.*[Aa]nswer\W*\d)[*_]*(\d+[.):] +[*_]*)?[^\W\d_](?=.*\n\s*\S)", re.MULTILINE
+)
+_FINAL_ANSWER = re.compile(r"####(.*)|\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}")
+# The digit of m², cm^2 or CO₂ belongs to the unit.
+_UNIT_DIGIT = re.compile(r"(?<=[A-Za-z}])([²³₀-₉]|\^\d|\^\{\d\})")
+# A space keeps 1½ from being read as 11/2.
+_BEFORE_FRACTION_SIGN = re.compile(r"(?<=\d)(?=[¼-¾⅐-⅞])")
+_MIXED_NUMBER = re.compile(r"(?<![\d.,/])(\d{1,9}) ([1-9])/([1-9]\d?)(?![.,/]?\d)")
 # Chinese, Japanese and Thai have no spaces between words, so each character is a token.
 _UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff"
 _TOKEN = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+")
@@ -45,8 +54,10 @@ def numeric_match(prediction: str, reference: str) -> bool:
 
 def final_number(text: str) -> Decimal | None:
     """The number after `####` or in `\\boxed{}` if the text has one, or else its last number."""
+    text = _BEFORE_FRACTION_SIGN.sub(" ", _UNIT_DIGIT.sub("", _HEADING.sub("", text)))
     text = unicodedata.normalize("NFKC", text).replace("\u2212", "-").replace("\u2044", "/")
     text = _LATEX_FRACTION.sub(r"\1/\2", text).replace("{,}", ",")
+    text = _MIXED_NUMBER.sub(lambda m: f"{int(m[1]) * int(m[3]) + int(m[2])}/{m[3]}", text)
     marked = ["".join(groups) for groups in _FINAL_ANSWER.findall(text)]
     numbers = _NUMBER_OR_FRACTION.findall(marked[-1])[:1] if marked else []
     numbers = numbers or _NUMBER_OR_FRACTION.findall(text)
