@@ -40,7 +40,9 @@ class RepliesFile(FileOutput):
         if not file.stat().st_size:
             return True
         keys = set(column_names(file) if is_table(file) else _first_row_keys(file))
-        return keys >= {"output", "finish_reason", "output_tokens"} or keys >= {"output", "error"}
+        # A table's header has every row's keys, so `error` alone does not make one ours.
+        starts_with_bad_row = not is_table(file) and keys >= {"output", "error"}
+        return starts_with_bad_row or keys >= {"output", "finish_reason", "output_tokens"}
 
     def open_journal(self, predictor: Predictor, prompts: Sequence[Prompt]) -> None:
         """Refuses to discard another job's replies. Rows added at the end keep the job the same."""

@@ -11,6 +11,7 @@ from llm.arguments import GenerateArgument
 from llm.arguments.commands.generate import PromptArgument
 from llm.arguments.inference import BATCH_SIZE
 from llm.data.chat.prompts import Prompt, PromptBuilder
+from llm.data.formats.arrow import plain_record
 from llm.data.formats.rows import MAX_CHARACTERS, RowError, check_depth, is_decoded
 from llm.data.schemas.conversation import Conversation
 from llm.data.schemas.row_schema import RowSchema
@@ -82,10 +83,10 @@ class Predictor:
         `prompts` may also be a DataFrame or a `datasets.Dataset` of such rows. With
         `num_return_sequences`, each prompt's replies follow one another in the list.
         """
-        if hasattr(prompts, "columns"):
-            prompts = memory_source(prompts, "prompts").table
-        built = self._build([prompts] if isinstance(prompts, str) else prompts)
-        return self.complete(self.repeated(built))
+        rows: Sequence[Any] = [prompts] if isinstance(prompts, str) else prompts
+        if hasattr(prompts, "columns") or hasattr(prompts, "with_format"):
+            rows = [row.content for row in memory_source(prompts, "prompts").rows(None)]
+        return self.complete(self.repeated(self._build(rows)))
 
     def stream(self, prompt: PromptLike, on_text: Callable[[str], None]) -> Reply:
         """Hands each piece of the reply to `on_text`. A chat's earlier turns are not run again."""
@@ -148,7 +149,11 @@ class Predictor:
         faults.raise_any()
         return [prompt for prompt in built if isinstance(prompt, Prompt)]
 
-    def _conversation(self, prompt: PromptLike) -> Conversation:
+    def _conversation(self, prompt: PromptLike | RowError) -> Conversation:
+        if isinstance(prompt, dict):
+            prompt = plain_record(prompt, drops_nulls=False)
+        if isinstance(prompt, RowError):
+            raise prompt
         check_depth(prompt)
         text = json.dumps(prompt, ensure_ascii=False, default=str)
         if len(prompt if isinstance(prompt, str) else text) > MAX_CHARACTERS:

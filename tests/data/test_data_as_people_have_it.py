@@ -7,6 +7,7 @@ import shlex
 import numpy as np
 import openpyxl
 import pandas as pd
+import pyarrow
 import pytest
 
 from llm.arguments import DataArgument
@@ -269,3 +270,33 @@ def test_xlams_answers_are_tool_calls():
     assert RowSchema().read(row).messages[1]["tool_calls"] == [
         {"type": "function", "function": call}
     ]
+
+
+def test_an_arrow_tables_answers_do_not_gain_other_rows_keys():
+    rows = [{"prompt": "a", "response": {"city": "Oslo"}}, {"prompt": "b", "response": {"age": 3}}]
+    table = pyarrow.Table.from_pylist(rows)
+    assert answers(load(table)["train"]) == ['{"city": "Oslo"}', '{"age": 3}']
+
+
+def test_pandas_dates_missing_values_and_index_levels():
+    days = pd.to_datetime(["2027-01-31", None])
+    frame = pd.DataFrame({"q": ["a", "b"], "day": days, "n": [1, 2]})
+    indexed = frame.set_index("q", drop=False).set_index("n", append=True)
+    columns = {"prompt": "q", "response": "{n}:{day}"}
+    assert answers(load(indexed, columns=columns)["train"]) == ["1:2027-01-31", "2:"]
+    assert indexed["day"].dtype == days.dtype
+    rows = [{"q": "a", "n": 1, "day": pd.NaT}, {"q": "b", "n": 2, "day": pd.NA}]
+    assert answers(load(rows, columns=columns)["train"]) == ["1:", "2:"]
+
+
+def test_a_dialogue_as_the_answer_keeps_its_prompt():
+    turns = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "yo"}]
+    read = RowSchema().read({"prompt": "Write a dialogue", "response": turns})
+    assert [each["content"] for each in read.messages] == ["Write a dialogue", json.dumps(turns)]
+    assert RowSchema().read({"prompt": "hi", "response": turns}).messages == turns
+
+
+@pytest.mark.parametrize("template", ['{"a": {"b": "{x}"}}', '{{"a": {{"b": "{x}"}}}}'])
+def test_nested_json_in_a_format_string_keeps_its_braces(template):
+    read = RowSchema({"response": template}).read({"prompt": "q", "x": "c"})
+    assert read.messages[-1]["content"] == '{"a": {"b": "c"}}'

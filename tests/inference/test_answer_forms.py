@@ -4,7 +4,9 @@ import csv
 import json
 
 import jsonschema
+import numpy as np
 import openpyxl
+import pandas as pd
 import pyarrow
 import pytest
 import torch
@@ -159,7 +161,7 @@ def test_a_table_has_the_datas_columns_and_its_cells_stay_text(suffix, run, tmp_
 
     assert "overwrite_output_file" in run(*flags, status=2).err
     run(*flags, "--overwrite_output_file")
-    file.write_bytes(b"id,text\n1,my own\n")
+    file.write_bytes(b"output,error\n1,my own\n")
     assert "did not write" in run(*flags, "--overwrite_output_file", status=2).err
 
 
@@ -192,3 +194,11 @@ def test_a_schema_with_sentencepieces_spaces_and_with_a_reasoning_template():
         jsonschema.validate(json.loads(reply.text), SCHEMA)
         extra = tokenizer.encode(added, add_special_tokens=False)
         assert reply.prompt_tokens == len(prompt_of(tokenizer, "Hi") + extra)
+
+
+def test_a_predictor_reads_tables_as_training_does():
+    predictor = Predictor(tiny.model(), tiny.tokenizer(), GenerateArgument(max_new_tokens=2))
+    expected = predictor.generate(["Hi"])
+    turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yo"}]
+    assert predictor.generate(pd.DataFrame({"messages": [np.array(turns)], 2027: [1]})) == expected
+    assert predictor.generate([{"instruction": "Hi", "input": float("nan")}]) == expected

@@ -13,6 +13,10 @@ from llm.errors import InputError, first_line
 _BATCH = 256
 
 
+class ArrowRows(list[Any]):
+    """The rows of an Arrow or polars table, whose nulls stand for other rows' keys."""
+
+
 def parquet_rows(path: Path, file: Any) -> Iterator[Row]:
     def records() -> Iterator[dict[str, Any]]:
         from pyarrow.parquet import ParquetFile
@@ -26,7 +30,7 @@ def parquet_rows(path: Path, file: Any) -> Iterator[Row]:
 def dataset_rows(name: str, table: Any) -> Iterator[Row]:
     """A class label is read as its name, and not as its number."""
     if isinstance(table, list):
-        return _typed_rows(name, table, drops_nulls=False)
+        return _typed_rows(name, table, drops_nulls=isinstance(table, ArrowRows))
     labels = {key: f.names for key, f in (table.features or {}).items() if hasattr(f, "int2str")}
 
     def records() -> Iterator[dict[str, Any]]:
@@ -43,14 +47,15 @@ def _typed_rows(
 ) -> Iterator[Row]:
     try:
         for item, record in enumerate(records, 1):
-            yield Row(0, _checked(record, drops_nulls), item)
+            yield Row(0, plain_record(record, drops_nulls), item)
     except ImportError as error:
         raise InputError(f"Reading {name} needs {error.name}. Install it with pip.") from None
     except Exception as error:  # Arrow, the file systems and the hub share no base class
         raise InputError(f"Cannot read {name}: {first_line(error)}. Fetch it again.") from None
 
 
-def _checked(record: dict[str, Any], drops_nulls: bool) -> dict[str, Any] | RowError:
+def plain_record(record: dict[str, Any], drops_nulls: bool) -> dict[str, Any] | RowError:
+    """The record with Python's own types, and None for each way to mark a missing value."""
     try:
         rows.check_depth(record)
     except RowError as error:
@@ -67,6 +72,8 @@ def _checked(record: dict[str, Any], drops_nulls: bool) -> dict[str, Any] | RowE
             return {str(key): plain(item) for key, item in kept}
         if isinstance(value, list | tuple):
             return [plain(item) for item in value]
+        if type(value).__name__ in ("NAType", "NaTType"):  # pandas', which may not be installed
+            return None
         size += len(value) if isinstance(value, str) else 1
         return _number(value) if isinstance(value, float) else value
 

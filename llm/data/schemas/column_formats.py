@@ -15,6 +15,8 @@ from llm.data.schemas.values import as_structure, normalize_key
 
 # As in Python, a doubled brace is a brace. So is one around a quote, which JSON has.
 _FIELD = re.compile(r'\{\{|\}\}|\{([^{}"\n]+)\}')
+# JSON that is written with single braces, in which `}}` closes two objects.
+_PLAIN_JSON = re.compile(r'(?<!\{)\{\s*"')
 
 
 @functools.lru_cache(256)
@@ -35,7 +37,8 @@ def format_columns(template: str, row: Mapping[str, Any]) -> str | None:
     values = {field: _field_text(field, row) for field in fields_of(template)}
     if not any(text.strip() for text in values.values()):
         return None
-    return _FIELD.sub(lambda match: values[match[1]] if match[1] else match[0][0], template)
+    braces = 2 if _PLAIN_JSON.search(template) else 1
+    return _FIELD.sub(lambda match: values[match[1]] if match[1] else match[0][:braces], template)
 
 
 def _field_text(field: str, row: Mapping[str, Any]) -> str:

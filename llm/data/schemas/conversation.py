@@ -65,8 +65,13 @@ def read_conversation(
     else:
         messages = [{"role": "user", "content": as_text(prompt, names["prompt"])}]
         reply = _reply(parts["response"], names["response"], tags, "tools" in parts)
-        # UltraFeedback's `chosen` repeats the prompt.
-        messages = messages + reply if reply[0]["role"] == "assistant" else reply
+        if reply[0]["role"] == "assistant":
+            messages += reply
+        elif any(messages[0]["content"].strip() in turn["content"] for turn in reply):
+            messages = reply  # UltraFeedback's `chosen` repeats the prompt
+        else:  # the prompt asks for a dialogue
+            text = text_or_json(parts["response"], names["response"])
+            messages.append({"role": "assistant", "content": text})
     for gap, passage in passages:
         if "messages" in parts or isinstance(prompt, list):
             raise RowError("it has a passage beside its turns. Put that text in a user's turn")

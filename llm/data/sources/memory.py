@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from llm.data.formats.arrow import ArrowRows
 from llm.data.schemas.row_schema import RowSchema
 from llm.data.sources.source import Source, dataset_source
 from llm.data.sources.split_names import SPLIT_NAMES, UNSPLIT
@@ -31,12 +32,10 @@ def memory_source(rows: Any, label: str = "data", schema: RowSchema | None = Non
     schema = schema or RowSchema()
     if hasattr(rows, "with_format"):  # a Dataset or an IterableDataset
         return dataset_source(label, rows, schema)
+    if to_rows := getattr(type(rows), "to_dicts", None) or getattr(type(rows), "to_pylist", None):
+        return Source(label, (), ArrowRows(map(_record, to_rows(rows))), schema)  # polars or Arrow
     if hasattr(rows, "notna") and hasattr(rows, "columns"):
         rows = _pandas_records(rows, label)
-    elif hasattr(rows, "to_dicts"):  # polars
-        rows = rows.to_dicts()
-    elif hasattr(rows, "to_pylist"):  # Arrow
-        rows = rows.to_pylist()
     if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable):
         raise InputError(
             f"{label} is of type {type(rows).__name__}. {_ACCEPTED}. For a file, set "
@@ -49,13 +48,17 @@ def _pandas_records(frame: Any, label: str) -> list[dict[Any, Any]]:
     if frame.columns.has_duplicates:
         name = frame.columns[frame.columns.duplicated()][0]
         raise InputError(f"{label} has two columns named {name!r:.40}. Rename one.")
-    if any(name is not None and name not in frame.columns for name in frame.index.names):
-        frame = frame.reset_index()
+    if levels := [name for name in frame.index.names if name not in (None, *frame.columns)]:
+        frame = frame.reset_index(levels)
     # pandas stores whole numbers as floats once one is missing, and 3 must not be learned as 3.0.
     floats = frame.select_dtypes("float")
     with_gaps = [name for name in floats if floats[name].hasnans]
     whole = [name for name in with_gaps if (floats[name].dropna() % 1 == 0).all()]
     frame = frame.astype(dict.fromkeys(whole, "Int64"), errors="ignore")
+    # It also stores a date as midnight of that day.
+    for name, times in frame.select_dtypes("datetime").items():
+        if times.dt.normalize().equals(times):
+            frame[name] = times.dt.date
     return frame.astype(object).where(frame.notna(), None).to_dict("records")
 
 

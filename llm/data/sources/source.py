@@ -155,6 +155,9 @@ def _workbook_sources(path: Path, sheet: str | None) -> dict[str, Source]:
             f"task_name = {sheet!r}: {path} has no such sheet. Choose from {', '.join(names):.200}."
         )
     splits = {UNSPLIT: [sheet]} if sheet else _sheets_by_split(path)
+    if len(splits) > 1:
+        held_out = ", ".join(name for split in HELD_OUT for name in splits.get(split, ()))
+        logger.info(f"{path}: by their names, these sheets are held out: {held_out:.200}.")
     return {
         split if len(splits) > 1 else UNSPLIT: Source(
             f"{path} ({', '.join(sheets)})" if sheet or len(splits) > 1 else str(path),
