@@ -101,6 +101,19 @@ def test_a_workbook_is_read_as_excel_shows_it(tmp_path, caplog):
         load_path(path, TOKENIZER)
 
 
+def test_a_formula_without_a_saved_value_is_refused_only_where_it_is_read(tmp_path):
+    path = workbook(tmp_path / "a.xlsx", May=[["prompt", "completion", "sum"], ["q", "a", "=1+1"]])
+    assert answers(load_path(path, TOKENIZER)) == ["a"]
+    for columns in ({"response": "sum"}, {"prompt": "{prompt} {sum}"}):
+        with pytest.raises(InputError, match=r"row 2: .* is the formula '=1\+1'"):
+            load_path(path, TOKENIZER, columns=columns)
+
+
+def test_metadata_that_ends_like_a_preference_key_is_ordinary():
+    rows = [{"prompt": "q", "completion": "a", "date_rejected": "2027-01-31"}]
+    assert answers(load_splits(DataArgument(), TOKENIZER, data=rows)["train"]) == ["a"]
+
+
 def test_a_workbooks_sheets_are_all_read_and_test_sheets_held_out(tmp_path):
     sheets = {name: [["prompt", "completion"], ["q", name]] for name in ("May", "June", "Test")}
     path = workbook(tmp_path / "a.xlsx", **sheets)

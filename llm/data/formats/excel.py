@@ -1,6 +1,7 @@
 """Excel workbooks. As in a CSV file, every cell is text, and an empty one is missing."""
 
 import datetime
+import functools
 import itertools
 import warnings
 import zipfile
@@ -9,7 +10,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from llm.data.formats.rows import Row, SkippedLine, suggest_columns
+from llm.data.formats.rows import Row, SkippedLine, UnsavedFormula, suggest_columns
 from llm.data.formats.tables import HEADER_LINES, HeaderTest, NoHeaderError, check_unique_names
 from llm.errors import InputError, first_line
 
@@ -31,7 +32,7 @@ def excel_rows(path: Path, is_header: HeaderTest, sheets: Sequence[str] = ()) ->
         for number, sheet in enumerate(book.worksheets, 1):
             if sheets and sheet.title not in sheets:
                 continue
-            item, lines = number if book.worksheets[1:] else 0, _filled_lines(sheet)
+            item, lines = number if book.worksheets[1:] else 0, _filled_lines(path, sheet)
             top = list(itertools.islice(lines, HEADER_LINES))
             headers = [index for index, (_, cells) in enumerate(top) if is_header(_names(cells))]
             if headers:
@@ -55,7 +56,7 @@ def excel_rows(path: Path, is_header: HeaderTest, sheets: Sequence[str] = ()) ->
 
 
 @contextmanager
-def _workbook(path: Path) -> Iterator[Any]:
+def _workbook(path: Path, values: bool = True) -> Iterator[Any]:
     try:
         import openpyxl
 
@@ -63,7 +64,7 @@ def _workbook(path: Path) -> Iterator[Any]:
             if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
                 raise InputError(f"{path} unpacks to more than 2 GiB. Save the sheet as CSV.")
         with warnings.catch_warnings(action="ignore"):  # about styles, which are not read
-            book = openpyxl.load_workbook(path, read_only=True, data_only=True)
+            book = openpyxl.load_workbook(path, read_only=True, data_only=values)
         with closing(book):
             yield book
     except InputError:
@@ -77,12 +78,25 @@ def _workbook(path: Path) -> Iterator[Any]:
         ) from None
 
 
-def _filled_lines(sheet: Any) -> Iterator[tuple[int, list[str]]]:
+def _filled_lines(path: Path, sheet: Any) -> Iterator[tuple[int, list[str]]]:
+    formulas = functools.cache(lambda: _formulas(path, sheet.title))
     sheet.reset_dimensions()  # some programs record a wrong size, which would hide rows
     for line, row in enumerate(sheet.iter_rows(), 1):
         cells = [_cell_text(cell) for cell in row]
+        for index, cell in enumerate(row):
+            # Such a cell is in the file, but is either blank or a formula that was never computed.
+            if cell.value is None and cell.data_type == "n" and hasattr(cell, "coordinate"):
+                cells[index] = formulas().get(cell.coordinate, "")
         if any(cell.strip() for cell in cells):
             yield line, cells
+
+
+def _formulas(path: Path, title: str) -> dict[str, str]:
+    """A sheet's formulas by their cells' names. openpyxl gives either these or their values."""
+    with _workbook(path, values=False) as book:
+        book[title].reset_dimensions()
+        cells = itertools.chain.from_iterable(book[title].iter_rows())
+        return {c.coordinate: UnsavedFormula(c.value) for c in cells if c.data_type == "f"}
 
 
 def _cell_text(cell: Any) -> str:

@@ -30,6 +30,10 @@ class RowTooLargeError(RowError):
         return f"it has more than {MAX_CHARACTERS:,} characters. Split it into several rows"
 
 
+class UnsavedFormula(str):
+    """A workbook's formula that has no saved value. A row is bad only if this cell is read."""
+
+
 class SkippedLine(NamedTuple):
     """A line that is not a row, such as a repeated header. The user is told about it."""
 

@@ -14,7 +14,10 @@ _CLASS_KEYS = ("label_text", "label", "labels")
 
 
 def preference_keys(keys: Collection[str]) -> list[str]:
-    return [key for key in keys if _PREFERENCE_KEY.fullmatch(key)]
+    matches = list(filter(None, map(_PREFERENCE_KEY.fullmatch, keys)))
+    # Alone, a key such as `date_rejected` is ordinary metadata.
+    is_pair = {match[2] for match in matches} >= {"chosen", "rejected"}
+    return [match[0] for match in matches if is_pair or not match[1]]
 
 
 def preference_error(keys: list[str]) -> RowError:

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from llm.data.formats.json_text import Number, parse_json
-from llm.data.formats.rows import RowError, check_depth
+from llm.data.formats.rows import RowError, UnsavedFormula, check_depth
 
 _STRING = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
 
@@ -36,6 +36,11 @@ def with_normalized_keys(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def as_text(value: Any, name: str) -> str:
+    if isinstance(value, UnsavedFormula):
+        raise RowError(
+            f"{name} is the formula {value!r:.40}, and has no saved value. Save the workbook in "
+            "Excel to compute it, or as CSV if it is text"
+        )
     if isinstance(value, str):
         return value
     if isinstance(value, Number):
