@@ -188,8 +188,9 @@ class SweepPlan:
 
 
 def _calibration(run: FinetuneConfig, own: Keys) -> Keys:
-    """The run's data keys, unless the export names data of its own."""
-    if own.keys() & {"dataset_name_or_path", "dataset"}:
+    """The run's data keys, unless the export names its own data, or the rows are preferences."""
+    has_own_data = own.keys() & {"dataset_name_or_path", "dataset"}
+    if has_own_data or run.training.stage_spec.rows != "conversations":
         return {}
     given = [name for name in _DATA if run.data.was_given(name) and run.data.is_non_default(name)]
     return {name: getattr(run.data, name) for name in given if name not in _NOT_FOR_CALIBRATING}

@@ -13,7 +13,7 @@ from llm.inference.loading import InferenceLoader
 from llm.modeling.devices import choose_device
 from llm.outputs import Output
 from llm.sweeping.jobs import Job, SweepPlan
-from llm.sweeping.ranking import SCORED_SPLITS, ranking_fault
+from llm.sweeping.ranking import SCORED_SPLITS, ranking_fault, split_measure
 from llm.training.preflight import preflight
 from llm.training.records.output import RunOutput
 
@@ -40,7 +40,9 @@ def check(plan: SweepPlan, jobs: Sequence[Job], measured: Mapping[str, str]) -> 
                 _, splits = preflight(run.model, run.data, run.training, output)
                 scored = splits.get(SCORED_SPLITS.get(metric.partition("_")[0], ""))
                 if isinstance(scored, Examples) and job.variant in ranked:
-                    measures[job.variant] = scored.fingerprint()
+                    measures[job.variant] = split_measure(
+                        metric, scored.fingerprint(), run.training.to_dict()
+                    )
             elif job.command == "eval":
                 BenchmarkSuite(job.parsed[1], InferenceLoader(job.parsed[0]).tokenizer)
             elif job.command == "quant":

@@ -187,7 +187,7 @@ class SweepRunner:
         self.unranked = ranking_fault(metric, self.measures())
         if self.unranked:
             return ""
-        sign = 1 if metric.endswith(("loss", "perplexity")) else -1
+        sign = 1 if metric.endswith(("loss", "ppl", "perplexity")) else -1
         scores = {name: sign * found["results"][metric] for name, found in self._scored().items()}
         best = min(scores, key=scores.__getitem__, default="")
         logger.info(f"The best {metric} is that of {best or 'no run'}.")

@@ -170,6 +170,22 @@ def test_scores_that_do_not_compare_are_not_ranked(sweep):
     assert [verb for verb, _ in sweep.started] == ["finetune", "finetune"]
 
 
+def test_preference_runs_with_different_losses_are_ranked_by_accuracy_alone(sweep):
+    data = {"dataset_name_or_path": "sculler:samples/preferences", "max_samples": 4}
+    sweep.keys["base"] |= data | {"stage": "dpo", "max_steps": 1}
+    sweep.keys |= {"variants": None, "grid": {"beta": [0.1, 0.5]}, "eval": None, "quant": INT8}
+    assert "by different losses" in sweep.run(2, quant_best="eval_loss")
+    sweep.run(quant_best="eval_rewards/accuracies")
+    assert [verb for verb, _ in sweep.started] == ["finetune", "finetune", "quant"]
+
+
+def test_the_lowest_perplexity_is_the_best(sweep):
+    sweep.keys["base"]["max_steps"] = 1
+    variants = {"still": {"learning_rate": 0}, "tuned": {}}
+    printed = sweep.run(variants=variants, eval=None, quant=INT8, quant_best="eval_ppl")
+    assert "The best eval_ppl is that of tuned" in printed
+
+
 @pytest.mark.parametrize("way", ["path", "glob", "catalog", "eval_dataset", "benchmark"])
 def test_a_stale_result_is_refused_whichever_key_names_it(way, sweep, data_dir, tmp_path):
     data = shutil.copytree(data_dir, tmp_path / "data")
