@@ -39,9 +39,9 @@ MODEL_KEYS = ("model", "model_name_or_path", "tokenizer_name_or_path", "tokenize
 ADAPTER_KEYS = ("adapters", "adapter_name_or_path")
 DATA_KEYS = (
     *("dataset", "dataset_name_or_path", "train_dataset", "train_dataset_path"),
-    "export_quantization_dataset",
+    *("train_datasets", "export_quantization_dataset"),
 )
-DEV_KEYS = ("eval_dataset", "val_dataset", "eval_dataset_path", "dev_dataset_path")
+DEV_KEYS = ("eval_dataset", "val_dataset", "eval_dataset_path", "dev_dataset_path", "eval_datasets")
 # These only say where the example's own data or tokenizer is.
 DROPPED_KEYS = (
     *("dataset_dir", "vocab_file", "merge_file", "mock_data", "tokenizer_type"),
