@@ -7,7 +7,10 @@ from typing import Any
 
 from peft import AdaLoraConfig, LoraConfig, get_peft_model
 from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
-from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.conversion_mapping import (
+    get_checkpoint_conversion_mapping,
+    get_model_conversion_mapping,
+)
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
@@ -124,14 +127,16 @@ def lora_targets(model: Any, asked: list[str] | None) -> tuple[list[str], list[s
 
 def _adaptable(model: Any, names: Iterable[str]) -> Iterator[str]:
     """The layers for which PEFT can make an adapter, and load it again."""
-    conversions, config = get_model_conversion_mapping(model), LoraConfig()
+    converts = get_checkpoint_conversion_mapping(model.config.model_type) is not None
+    conversions, config = get_model_conversion_mapping(model) if converts else [], LoraConfig()
     renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
     for name in names:
         # PEFT renames a saved adapter's weights as if they were the model's, and can lose some.
-        renamed, _ = rename_source_key(f"{name}.lora_A.weight", renamings, [])
+        key = f"{name}.lora_A.weight"
+        renamed, _ = rename_source_key(key, renamings, [])
         with suppress(ValueError):  # Mamba's fused kernel would bypass an adapter on `out_proj`
             _check_lora_target_modules_mamba(config, model, leaf_name(name))
-            if not renamed.endswith(".weight.lora_A.weight"):
+            if renamed.split(".")[-4:] == key.split(".")[-4:]:
                 yield name
 
 
