@@ -212,7 +212,7 @@ def sweep(model_type, folder):
 
 def table(results):
     """The types that have the same results share a row."""
-    words = {EQUAL: "yes", NOT_BUILT: "not tested: transformers cannot run it at this size"}
+    words = {EQUAL: "yes", NOT_BUILT: "not tested: no tiny model could be built"}
     rows = defaultdict(list)
     for result in sorted(results, key=lambda result: result["type"]):
         statuses = (result["tuning"], result.get("batches"), result.get("quantizing"))

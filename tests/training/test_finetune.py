@@ -33,7 +33,7 @@ def test_what_a_run_leaves_and_records(job):
     printed = job.run(**keys, warmup_ratio=0.3, disable_tqdm=False)
     assert "tokens/s" in printed and "GiB" in printed and "6/6 [" in printed
     assert {path.name for path in job.out.iterdir()} == {
-        *("sculler-files.json", "base_weights.json"),
+        *("sculler-files.json", "base_weights.json", "README.md"),
         *("adapter_config.json", "adapter_model.safetensors", "generation_config.json"),
         *("tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "checkpoint-6"),
         *("run.json", "all_results.json", "trainer_state.json"),
