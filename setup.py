@@ -84,7 +84,6 @@ setup(
         "auto-gptq": ["auto-gptq"],
         "dev": [
             "aistudio-sdk",
-            "apollo-torch",
             "bitsandbytes",
             "compressed-tensors",  # an independent reader of our exports
             "galore-torch",  # what our GaLore is compared with
