@@ -55,7 +55,7 @@ def decoder_layers(model: Any, purpose: str) -> nn.ModuleList:
             return module
     raise InputError(
         f"{purpose}: this {model.config.model_type} model has no plain list of layers. "
-        "Remove the key."
+        "Do without that, or choose another model."
     )
 
 
