@@ -100,6 +100,9 @@ def test_an_installed_copy_runs_a_shipped_config(source, model_dir, tmp_path):
     shutil.rmtree(clone)
 
     assert [path.name for path in (site / "bin").iterdir()] == ["sculler"]
+    if source == "git":  # pip built the same wheel, from a checkout of its own
+        assert (site / "llm/COMMIT").read_text().strip() == commit
+        return
     command = [site / "bin/sculler", "finetune", "sculler:config/qwen/lora.json", "--max_steps=2"]
     environment = os.environ | {"PYTHONPATH": str(site)}
     run(*command, f"--model_name_or_path={model_dir}", cwd=tmp_path, env=environment)
