@@ -11,7 +11,7 @@ from llm.arguments.hub import UPLOAD_FIELDS
 from llm.errors import InputError, ScullerError
 from llm.outputs import Output, inventory
 from llm.outputs.inputs import data_paths, model_paths
-from llm.reporting import model_card, record
+from llm.reporting import record
 from llm.stored import digest
 
 FOLDER, REJECTED_STATUS = "rejected-export", "rejected"
@@ -57,7 +57,7 @@ class RejectedExport:
 
     def link_into(self, staged: Path) -> None:
         """Links or copies the files, so that a run that is killed meanwhile loses nothing."""
-        for name in self.folder.inventory.files - {record.NAME, model_card.NAME}:
+        for name in self.folder.inventory.files - {record.NAME, inventory.MODEL_CARD}:
             (staged / name).parent.mkdir(parents=True, exist_ok=True)
             try:
                 (staged / name).hardlink_to(self.path / name)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from llm.stored import read_json_object, read_versioned
+from llm.stored import digest, read_json_object, read_versioned
 
 # It is not hidden, so that `cp folder/*` and `rm folder/*` take it along with the files.
 NAME, VERSION = "sculler-files.json", 2
@@ -18,6 +18,7 @@ VERSION_1_NAME = ".sculler-files.json"
 # Loaders recognize a model or an adapter by these files.
 MODEL_MARKERS = ("config.json", "adapter_config.json", "latest_checkpointed_iteration.txt")
 CHECKPOINT_NAMES = re.compile(r"(superseded-\d+-)?checkpoint-\d+")
+MODEL_CARD = "README.md"
 REPORT_FILES = frozenset({"report.md", "report.html", "tuning.csv", "export.csv"})
 # Owners that are not commands.
 SAVE_MODEL, UNKNOWN = "save_model", "unknown"
@@ -59,10 +60,22 @@ def read_inventory(folder: Path) -> Inventory:
         inventory = _infer(folder)
     present = _present(folder, inventory.files)
     inventory = replace(inventory, files=present, missing=inventory.files - present)
+    if MODEL_CARD in present and _is_edited(folder / MODEL_CARD):  # it is the user's file now
+        inventory = replace(inventory, files=present - {MODEL_CARD})
     is_training = inventory.command == "quant" and (folder / _QAT_FOLDER).is_dir()
     return (
         inventory if inventory.files or is_training or checkpoint_folders(folder) else Inventory()
     )
+
+
+def with_checksum(card: str) -> str:
+    """A model card's text, with a last line that shows later whether the user has edited it."""
+    return f"{card}\n<!-- checksum {digest(card)} -->\n"
+
+
+def _is_edited(card: Path) -> bool:
+    text = card.read_text("utf-8", "replace")
+    return text != with_checksum(text.rpartition("\n<!-- checksum")[0])
 
 
 def without_results(paths: Iterable[Path]) -> list[Path]:

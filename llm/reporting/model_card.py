@@ -11,9 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from llm.arguments.hub import hub_name_of
-from llm.outputs.inventory import read_inventory
-
-NAME = "README.md"
+from llm.outputs.inventory import MODEL_CARD, read_inventory, with_checksum
 
 # The arguments that describe a training run, where they are set.
 _SETTINGS = ("stage", "learning_rate", "lr_scheduler_type", "max_length", "seed")
@@ -30,9 +28,11 @@ def write_card(
     `model_class` is the class in transformers that loads the model, or the adapter's base, without
     Sculler's help. It is None if there is no such class.
     """
-    if (destination / NAME).exists() and NAME not in read_inventory(destination).files:
+    if (destination / MODEL_CARD).exists() and MODEL_CARD not in read_inventory(destination).files:
         return
-    (staged / NAME).write_text("\n".join(_lines(record, model_class)) + "\n", "utf-8")
+    (staged / MODEL_CARD).write_text(
+        with_checksum("\n".join(_lines(record, model_class)) + "\n"), "utf-8"
+    )
 
 
 def _lines(record: Mapping[str, Any], model_class: str | None) -> Iterator[str]:
