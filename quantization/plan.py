@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 from transformers.pytorch_utils import Conv1D
@@ -35,9 +36,10 @@ def is_plain_linear(module: Any) -> bool:
     """Whether it multiplies by its weight. Some subclasses of `nn.Linear` do something else."""
     if not isinstance(module, nn.Linear) or "weight" not in module._parameters:
         return isinstance(module, nn.Linear | Conv1D)
-    if type(module).forward is nn.Linear.forward:
+    # A quantized layer, such as bitsandbytes', has a weight of its own class and cannot be tried.
+    if type(module).forward is nn.Linear.forward or type(module.weight) is not nn.Parameter:
         return True
-    weights = {name: weight.to("meta") for name, weight in module.named_parameters()}
+    weights = {name: torch.empty_like(w, device="meta") for name, w in module.named_parameters()}
     x = weights["weight"].new_empty(1, 1, module.in_features)
     with suppress(RuntimeError, TypeError):
         output = functional_call(module, weights, x)

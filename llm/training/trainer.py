@@ -41,6 +41,7 @@ from llm.modeling.loading.builder import origin_of
 from llm.modeling.precision import choose_precision
 from llm.modeling.reward_model import check_reward_model
 from llm.modeling.tuners.adapters import check_adapter
+from llm.modeling.tuners.qlora import keep_trainable_layout
 from llm.outputs import Output
 from llm.outputs.inventory import SAVE_MODEL
 from llm.parallel.parallelize import parallelize
@@ -151,6 +152,7 @@ class SFTTrainer(transformers.Trainer):
         check_reward_model(model, args.stage_spec.trains_reward_model)
         if isinstance(model, PeftModel):
             check_adapter(model)
+            keep_trainable_layout(model)
         self.settings, self.origin = args, origin_of(model)
         if args.parallel_dims.splits_model and self._has_own_optimizer:
             raise InputError(
@@ -179,7 +181,8 @@ class SFTTrainer(transformers.Trainer):
         )
         gen_args = gen_args or GenerateArgument(seed=args.seed)
         data_args = (split.args for split in self.splits.values())
-        groups = (self.origin.args, *data_args, *self.extra_arguments, gen_args, args)
+        sampling = gen_args if self.command == "finetune" else None  # pretrain has no such keys
+        groups = (self.origin.args, *data_args, *self.extra_arguments, sampling, args)
         resolved = {k: v for group in groups if group for k, v in group.to_dict().items()}
         self.output = RunOutput(self.command, *groups)
         # A model that the caller loaded is an input too.

@@ -144,4 +144,6 @@ def test_a_users_own_bitsandbytes_model_trains(tmp_path):
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
     model = with_lora(AutoModelForCausalLM.from_pretrained(base, quantization_config=config))
     stock = stock_step(model, tiny.token_rows())
-    assert_same_step(run_step(one_step_trainer(model, tiny.token_rows(), tmp_path / "out")), stock)
+    trainer = one_step_trainer(model, tiny.token_rows(), tmp_path / "out")
+    trainer.evaluate(tiny.token_rows())  # on some CPUs, bitsandbytes would repack the weights here
+    assert_same_step(run_step(trainer), stock)

@@ -190,6 +190,16 @@ def quantizable_layers(model: Any, packing: BaseQuantization) -> dict[str, Any]:
     return layers
 
 
+def keep_trainable_layout(model: nn.Module) -> None:
+    """Stops the 4-bit layers of a user's own bitsandbytes model from repacking their weights.
+
+    On a CPU with bf16, they do so in the first evaluation, and no gradient passes them afterwards.
+    """
+    for module in model.modules():
+        if vars(module).get("support_avx512bf16_for_cpu"):
+            vars(module)["support_avx512bf16_for_cpu"] = False
+
+
 def count_parameters(model: nn.Module) -> int:
     """The number of parameters that the model has when it is not quantized."""
     total = sum(weight.numel() for weight in model.parameters())
