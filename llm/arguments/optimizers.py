@@ -44,7 +44,7 @@ MATRIX_OPTIMIZERS = ("muon", "apollo_adamw")
 def read_optim_args(optim: str | None, text: str | None) -> dict[str, Any]:
     """Reads `name=value,name=value`, as transformers spells it."""
     kinds, settings = OPTIMIZERS[optim or "adamw_torch"].settings, {}
-    for pair in values.convert(text or "", list[str]):
+    for pair in filter(str.strip, (text or "").split(",")):
         name, _, value = (part.strip() for part in pair.partition("="))
         if name not in kinds:
             known = f"It has {', '.join(kinds)}" if kinds else "Remove the key"

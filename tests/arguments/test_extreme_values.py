@@ -92,7 +92,7 @@ def parse_every_key():
     seen, count = set(), 0
     for verb, command in COMMANDS.items():
         fields = fields_of(verb)
-        theirs = (translation.RULES | megatron.rules(fields)).items()
+        theirs = (translation.RULES | megatron.rules(verb)).items()
         known = {each: key for key, each in (*theirs, *fields.items()) if each not in seen}
         seen |= known.keys()
         parse_odd_values(command.classes, list(known.values()))

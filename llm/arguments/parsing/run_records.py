@@ -1,6 +1,7 @@
 """Reads a `run.json` as a config, so that `sculler finetune out/run.json` repeats that run."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 from llm.arguments.base import rules_of
@@ -18,7 +19,10 @@ _NOT_REPEATED = (*UPLOAD_FIELDS, "overwrite_output_dir", "trust_remote_code")
 
 def recorded_config(name: str, fields: Fields) -> dict[str, Any] | None:
     """The keys that give the recorded run's arguments, or None if the file is not a run record."""
-    if not (record := read_versioned(resolve_path(name), RUN_FORMAT, RUN_VERSION)):
+    path = resolve_path(name)
+    if not (
+        _starts_like_a_record(path) and (record := read_versioned(path, RUN_FORMAT, RUN_VERSION))
+    ):
         return None
     arguments, given = record.get("arguments"), record.get("given", ())
     if not isinstance(arguments, dict) or arguments.keys() - fields.keys():
@@ -40,3 +44,11 @@ def recorded_config(name: str, fields: Fields) -> dict[str, Any] | None:
     for switch in UPLOAD_FIELDS.keys() & dropped:
         config = {key: value for key, value in config.items() if key not in UPLOAD_FIELDS[switch]}
     return config
+
+
+def _starts_like_a_record(path: Path) -> bool:
+    """A record may exceed a config's size limit, but no other file should be read whole."""
+    if not path.is_file():  # a pipe can be read only once
+        return False
+    with path.open("rb") as file:
+        return RUN_FORMAT.encode() in file.read(256)
