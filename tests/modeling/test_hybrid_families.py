@@ -71,7 +71,7 @@ def test_a_shared_prefix_is_computed_once_and_gives_the_rows_own_gradient(family
         ):
             assert_same_step(run_step(trainer), expected, TOLERANCE)
         assert "".join(embedded).count(str(ROWS[0]["input_ids"][:40])[1:-1]) == 1
-        assert not trainer.fallbacks
+        assert trainer.runner.flat and not trainer.runner.fallbacks
         embedded.clear()
 
 

@@ -115,7 +115,8 @@ def test_generate_replaces_no_file_of_another_command(first, commands, out):
     before = commands.result(first, out)
     for name in filter(before.get, before):  # an empty file holds nothing to lose
         status, printed = commands.run("generate", out, overwrite=True, output_file=out / name)
-        assert status == 2 and ("never replaces" in printed or "checkpoint" in printed), printed
+        reasons = ("never replaces", "checkpoint", "does not write that format")
+        assert status == 2 and any(reason in printed for reason in reasons), printed
     assert visible_files(out) == before
 
 

@@ -58,7 +58,7 @@ def test_markdown_files_are_documents(index, tmp_path, capsys):
         (folder / f"{name}.md").write_text(text + "\n")
     (folder / "z.txt").write_text("One.\n\nTwo.\n")
     (folder / "README.md").write_text("About these notes.")
-    wanted = [*pages.values(), "One.", "Two."]
+    wanted = ["About these notes.", *pages.values(), "One.\n\nTwo."]
     assert texts(index(folder)) == [text + "<|endoftext|>" for text in wanted]
     (folder / "more.pdf").write_text("%PDF")
     index(folder, status=2)
