@@ -56,21 +56,21 @@ def refuse_hooks(names: Iterable[str]) -> None:
         raise InputError(*faults)
 
 
-def overridden_hooks(trainer: Any) -> Iterator[str]:
+def overridden_hooks(trainer: transformers.Trainer) -> Iterator[str]:
     """What the user's subclasses define, although our loop would never use it."""
     for cls in type(trainer).__mro__:
         if cls is not transformers.Trainer and not cls.__module__.startswith("llm."):
             yield from vars(cls).keys() & {*_UNCALLED_METHODS, *_UNREAD_ATTRIBUTES}
 
 
-def built_state(trainer: Any) -> dict[str, Any]:
+def built_state(trainer: transformers.Trainer) -> dict[str, Any]:
     """What must not be replaced once the trainer is built. `check_not_replaced` takes it."""
     names = (*_UNREAD_ATTRIBUTES, "model", "train_dataset", "args")
     state = {name: getattr(trainer, name) for name in names}
     return state | {"model.loss_function": vars(unwrap_peft(trainer.model)).get("_loss_function")}
 
 
-def check_not_replaced(trainer: Any, built: Mapping[str, Any]) -> None:
+def check_not_replaced(trainer: transformers.Trainer, built: Mapping[str, Any]) -> None:
     replaced = [name for name, value in built_state(trainer).items() if value is not built[name]]
     refuse_hooks({*replaced} & {*_UNREAD_ATTRIBUTES} | vars(trainer).keys() & _UNCALLED_METHODS)
     if replaced:

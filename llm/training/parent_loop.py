@@ -28,7 +28,7 @@ _OWN_LOOP_KEYS = (
 )
 
 
-def run_as_parent(trainer: Any, own_class: type, keywords: dict[str, Any]) -> None:
+def run_as_parent(trainer: transformers.Trainer, own_class: type, keywords: dict[str, Any]) -> None:
     """Initializes `trainer` as the parent trainer that its constructor's `keywords` are meant for.
 
     `own_class` is SFTTrainer. A user's subclass of it keeps its overrides, and its `super()` calls

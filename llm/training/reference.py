@@ -4,7 +4,6 @@ Its scores are computed before the first update, so no second model is ever load
 on disk, for a resumed run and for runs that differ only in how they train.
 """
 
-import hashlib
 import itertools
 import json
 import logging
@@ -29,6 +28,7 @@ from llm.data.stream import Stream
 from llm.errors import InputError, StoppedError
 from llm.parallel.weight_shard import local_tensor
 from llm.parallel.workers import AllRanks
+from llm.stored import digest
 from llm.training.checkpointing.identity import model_identity
 
 if TYPE_CHECKING:
@@ -186,4 +186,4 @@ class Reference:
 
 
 def _digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()[:32]
+    return digest(json.dumps(value, default=str), 32)
