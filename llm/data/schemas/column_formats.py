@@ -15,8 +15,6 @@ from llm.data.schemas.values import as_structure, normalize_key
 
 # As in Python, a doubled brace is a brace. So is one around a quote, which JSON has.
 _FIELD = re.compile(r'\{\{|\}\}|\{([^{}"\n]+)\}')
-# JSON that is written with single braces, in which `}}` closes two objects.
-_PLAIN_JSON = re.compile(r'(?<!\{)\{\s*"')
 
 
 @functools.lru_cache(256)
@@ -37,8 +35,17 @@ def format_columns(template: str, row: Mapping[str, Any]) -> str | None:
     values = {field: _field_text(field, row) for field in fields_of(template)}
     if not any(text.strip() for text in values.values()):
         return None
-    braces = 2 if _PLAIN_JSON.search(template) else 1
-    return _FIELD.sub(lambda match: values[match[1]] if match[1] else match[0][:braces], template)
+    parts, open_braces = [], 0
+    for match in re.finditer(rf"{_FIELD.pattern}|[{{}}]|[^{{}}]+", template):
+        text = match[0]
+        if match[1]:
+            parts.append(values[match[1]])
+        elif text == "{{" or (text == "}}" and open_braces < 2):
+            parts.append(text[0])
+        else:  # in JSON that is written with single braces, `}}` closes two objects
+            parts.append(text)
+            open_braces += text.count("{") - text.count("}")
+    return "".join(parts)
 
 
 def _field_text(field: str, row: Mapping[str, Any]) -> str:
