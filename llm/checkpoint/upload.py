@@ -24,6 +24,7 @@ from llm.data.chat.base_templates import saved_prompt_settings
 from llm.errors import Faults, InputError, ScullerError
 from llm.modeling.hub.errors import HubError, redacting_token
 from llm.outputs import Output
+from llm.outputs.inventory import MODEL_CARD
 
 _MODULE = "llm.checkpoint.upload"  # not `__name__`, which a command's module loses
 logger = logging.getLogger(_MODULE)
@@ -139,9 +140,9 @@ def _send(repo: Destination, folder: Path, names: Sequence[str]) -> None:
         logger.warning(f"{repo} is private and stays so. Publish it on the website.")
     present = repo.files()
     # Someone may have edited the card that is there.
-    if "README.md" in names and ("README.md" in present or not repo.takes_card):
+    if MODEL_CARD in names and (MODEL_CARD in present or not repo.takes_card):
         logger.info(f"The model card is not uploaded, and {repo} keeps its own.")
-        names = [name for name in names if name != "README.md"]
+        names = [name for name in names if name != MODEL_CARD]
     if stale := sorted(_MISLEADING.intersection(present) - set(names)):
         raise HubError(
             f"it holds another model's {', '.join(stale)}, which would be loaded with this one. "
@@ -157,7 +158,7 @@ def _result(folder: Output) -> list[str]:
     names = sorted(filter(is_model_file, folder.inventory.files))
     if not (names and folder.inventory.holds_model):
         raise InputError(f"{folder.path} holds no result of Sculler's. Give a run's output_dir.")
-    if gone := sorted(filter(is_model_file, set(folder.inventory.missing) - {"README.md"})):
+    if gone := sorted(filter(is_model_file, set(folder.inventory.missing) - {MODEL_CARD})):
         raise InputError(f"{folder.path} has lost {gone[0]}. Put it back to upload the result.")
     return [name for name in names if name not in folder.inventory.missing]
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from llm.stored import digest, read_json_object, read_versioned
+from llm.stored import RUN_FORMAT, digest, read_json_object, read_versioned
 
 # It is not hidden, so that `cp folder/*` and `rm folder/*` take it along with the files.
 NAME, VERSION = "sculler-files.json", 2
@@ -115,7 +115,7 @@ def _infer(folder: Path) -> Inventory:
     listed = _listed(read_json_object(folder / VERSION_1_NAME))
     files = listed - REPORT_FILES  # a report could join any folder
     checkpoints, record = checkpoint_folders(folder), read_json_object(folder / _RECORD)
-    if record.get("format") == "sculler-run" and str(record.get("command")).isidentifier():
+    if record.get("format") == RUN_FORMAT and str(record.get("command")).isidentifier():
         status = record.get("status")
         if not listed and status in ("trained", "finished"):  # a result has a checkpoint's names
             names = {file.name for path in checkpoints[-1:] for file in path.iterdir()}

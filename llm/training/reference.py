@@ -28,7 +28,7 @@ from llm.data.stream import Stream
 from llm.errors import InputError, StoppedError
 from llm.parallel.weight_shard import local_tensor
 from llm.parallel.workers import AllRanks
-from llm.stored import digest
+from llm.stored import digest, read_json_object
 from llm.training.checkpointing.identity import model_identity
 
 if TYPE_CHECKING:
@@ -139,7 +139,7 @@ class Reference:
     def _read(self, path: Path) -> dict[str, Any] | None:
         if not any(split.args.overwrite_cache for split in self.trainer.splits.values()):
             with suppress(OSError, ValueError, LookupError, TypeError):
-                saved = json.loads(path.read_bytes())
+                saved = read_json_object(path)
                 if saved["checksum"] == _digest(saved["scores"]):
                     path.touch()
                     return saved["scores"]
