@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-# The shares of a group's range that the clip search tries, beside the whole.
-_SHARES = tuple(1 - step / 50 for step in range(1, 16))
+# The shares of a group's range that the clip search tries.
+_SHARES = tuple(1 - step / 50 for step in range(16))
 _END_SHARES = (1.0, 0.94, 0.88, 0.82, 0.74)
 
 
@@ -30,16 +31,29 @@ class QuantizedWeight:
         grouped = levels.unflatten(1, (scales.shape[1], -1))
         return grouped.sub_(zeros[..., None]).mul_(scales[..., None]).flatten(1)
 
-    def split(self, heights: Sequence[int]) -> list["QuantizedWeight"]:
-        parts = (tensor.split(list(heights)) for tensor in (self.levels, self.scales, self.zeros))
-        return [QuantizedWeight(a, b, c, self.groups) for a, b, c in zip(*parts, strict=True)]
+    def split(self, heights: Sequence[int]) -> list[Self]:
+        parts = {name: each.split(list(heights)) for name, each in self._by_row().items()}
+        return [
+            replace(self, **{name: each[at] for name, each in parts.items()})
+            for at in range(len(heights))
+        ]
 
-    def cpu(self) -> "QuantizedWeight":
-        return QuantizedWeight(self.levels.cpu(), self.scales.cpu(), self.zeros.cpu(), self.groups)
+    def cpu(self) -> Self:
+        return replace(self, **{name: each.cpu() for name, each in self._by_row().items()})
+
+    def _by_row(self) -> dict[str, Any]:
+        """The tensors that have a row for each output, including those of a subclass."""
+        return {k: v for k, v in vars(self).items() if isinstance(v, Tensor) and k != "groups"}
 
 
 @dataclass(frozen=True)
 class Grid:
+    """Evenly spaced integer levels. A weight is stored as a number of steps of its group's scale.
+
+    Another number format is a subclass that overrides `candidates`, `snap` and `rounded`, and
+    `for_matrix` if groups share a second scale. GPTQ and the clip search use only those.
+    """
+
     bits: int
     # None gives each output channel one scale.
     group_size: int | None = None
@@ -55,53 +69,79 @@ class Grid:
     def middle(self) -> int:
         return 2 ** (self.bits - 1)
 
+    def for_matrix(self, weight: Tensor) -> Self:
+        """This grid, with any scales that several groups share fixed for `weight`."""
+        return self
+
+    def candidates(self, groups: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """The scales and zeros [outputs, groups] that a search tries. The first clips nothing.
+
+        They are in fp32, but already rounded as the file rounds them, and no scale is 0.
+        """
+        low, high = groups.amin(-1).clamp_(max=0), groups.amax(-1).clamp_(min=0)
+        if self.symmetric:
+            shares = [(share, share) for share in _SHARES]
+        else:
+            shares = [(a, b) for a in _END_SHARES for b in _END_SHARES]
+        return (self._spanning(low * a, high * b) for a, b in shares)
+
+    def snap(self, steps: Tensor, zeros: Tensor) -> Tensor:
+        """The nearest values that can be stored, for weights divided by their scales.
+
+        It may overwrite `steps`, to whose shape `zeros` broadcasts.
+        """
+        if self.symmetric:
+            return steps.round_().clamp_(-self.middle, self.middle - 1)
+        return steps.round_().add_(zeros).clamp_(0, self.top).sub_(zeros)
+
+    def rounded(self, steps: Tensor, scales: Tensor, zeros: Tensor) -> QuantizedWeight:
+        """What is stored, for snapped `steps` [outputs, groups, group size]."""
+        levels = (steps + zeros[..., None]).flatten(1).to(torch.uint8).contiguous()
+        return QuantizedWeight(levels, scales.to(self.scale_dtype), zeros.to(torch.uint8))
+
     def round(self, weight: Tensor, importance: Tensor | None = None) -> QuantizedWeight:
         """Rounds to the nearest level, on the grid that `fit` gives."""
-        scales, zeros = self.fit(weight, importance)
-        levels = self._levels(self._grouped(weight), scales, zeros)
-        return self.rounded(levels.flatten(1), scales, zeros)
+        grid = self.for_matrix(weight)
+        scales, zeros = grid.fit(weight, importance)
+        return grid.rounded(grid._steps(self.grouped(weight), scales, zeros), scales, zeros)
 
     def round_stochastically(self, weight: Tensor, seed: int) -> QuantizedWeight:
         """Rounds up with the chance that makes the mean right."""
-        (scales, zeros), groups = self.fit(weight), self._grouped(weight)
+        grid = self.for_matrix(weight)
+        (scales, zeros), groups = grid.fit(weight), self.grouped(weight)
         noise = torch.rand(groups.shape, generator=torch.Generator().manual_seed(seed)) - 0.5
-        levels = self._levels(groups + noise.to(groups.device) * scales[..., None], scales, zeros)
-        return self.rounded(levels.flatten(1), scales, zeros)
+        steps = grid._steps(groups + noise.to(groups.device) * scales[..., None], scales, zeros)
+        return grid.rounded(steps, scales, zeros)
 
     def alignment(self, weight: Tensor) -> float:
         """1 if the weights lie on the levels, and 0 if they are spread evenly between them."""
-        steps = self._grouped(weight) / self.fit(weight)[0][..., None]
+        steps = self.grouped(weight) / self.for_matrix(weight).fit(weight)[0][..., None]
         return steps.mul_(2 * math.pi).cos_().mean().item()
 
     def nearest(self, weight: Tensor) -> Tensor:
         """The values of `round(weight)`, in fewer passes."""
-        scales, zeros = self.fit(weight)
-        return self._values(self._grouped(weight), scales, zeros).flatten(1)
-
-    def rounded(self, levels: Tensor, scales: Tensor, zeros: Tensor) -> QuantizedWeight:
-        return QuantizedWeight(
-            levels.to(torch.uint8), scales.to(self.scale_dtype), zeros.to(torch.uint8)
-        )
+        grid = self.for_matrix(weight)
+        return grid._values(self.grouped(weight), *grid.fit(weight)).flatten(1)
 
     def fit(self, weight: Tensor, importance: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Each group's scale and zero, in fp32. With `importance`, its range may be clipped.
 
         That is a weight for each input's squared error, or the inputs' Gram matrix.
         """
-        groups = self._grouped(weight)
-        low, high = groups.amin(-1).clamp_(max=0), groups.amax(-1).clamp_(min=0)
-        best = self._spanning(low, high)
+        groups = self.grouped(weight)
+        candidates = self.candidates(groups)
+        best = next(candidates)
         if importance is None:
             return best
         importance = _by_group(importance, groups.shape[-1])
         least = self._loss(groups, *best, importance)
-        for scales, zeros in self._clipped(low, high):
+        for scales, zeros in candidates:
             loss = self._loss(groups, scales, zeros, importance)
             best = scales.where(loss < least, best[0]), zeros.where(loss < least, best[1])
             least = torch.minimum(loss, least)
         return best
 
-    def _grouped(self, weight: Tensor) -> Tensor:
+    def grouped(self, weight: Tensor) -> Tensor:
         return weight.float().unflatten(1, (-1, self.group_size or weight.shape[1]))
 
     def _spanning(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
@@ -117,23 +157,16 @@ class Grid:
             scales = scales.where(-low >= high, -scales)
         return self._stored(scales), torch.full_like(scales, self.middle)
 
-    def _clipped(self, low: Tensor, high: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        if self.symmetric:
-            shares = [(share, share) for share in _SHARES]
-        else:
-            shares = [(a, b) for a in _END_SHARES for b in _END_SHARES][1:]
-        return (self._spanning(low * a, high * b) for a, b in shares)
-
     def _stored(self, scales: Tensor) -> Tensor:
         stored = scales.to(self.scale_dtype).float()
         # The least positive float16, for a group that is all zeros, or nearly.
         return stored.masked_fill_(stored == 0, 2.0**-24)
 
-    def _levels(self, groups: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
-        return (groups / scales[..., None]).round_().add_(zeros[..., None]).clamp_(0, self.top)
+    def _steps(self, groups: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
+        return self.snap(groups / scales[..., None], zeros[..., None])
 
     def _values(self, groups: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
-        return self._levels(groups, scales, zeros).sub_(zeros[..., None]).mul_(scales[..., None])
+        return self._steps(groups, scales, zeros).mul_(scales[..., None])
 
     def _loss(self, groups: Tensor, scales: Tensor, zeros: Tensor, importance: Tensor) -> Tensor:
         errors = self._values(groups, scales, zeros).sub_(groups)

@@ -31,11 +31,11 @@ def gptq(
     pivots = factor.diagonal().clone()
     # What an input's error still costs, once the others have made up for it.
     cost = pivots.square()[order.argsort()]
+    grid = grid.for_matrix(weight)
     scales, zeros = grid.fit(weight, cost if clips else None)
     groups = (order // (width // scales.shape[1])).tolist()
     steps = _steps(weight.T[order], factor.div_(pivots).T.contiguous(), groups, scales, zeros, grid)
-    levels = steps[order.argsort()].T.unflatten(1, (scales.shape[1], -1)) + zeros[..., None]
-    return grid.rounded(levels.flatten(1).contiguous(), scales, zeros), damping
+    return grid.rounded(grid.grouped(steps[order.argsort()].T), scales, zeros), damping
 
 
 def corrected(weight: Tensor, gram: Tensor, drift: Tensor, tokens: int, damping: float) -> Tensor:
@@ -70,15 +70,14 @@ def _steps(
     columns: Tensor, feedback: Tensor, groups: list[int], scales: Tensor, zeros: Tensor, grid: Grid
 ) -> Tensor:
     """Each column's distance from its zero, in steps. Row j of `feedback` weighs later errors."""
-    scales, lows = scales.T.contiguous(), -zeros.T.contiguous()
-    bounds = list(zip(scales, lows, lows + grid.top, strict=True))
+    by_group = list(zip(scales.T.contiguous(), zeros.T.contiguous(), strict=True))
     steps, errors = torch.empty_like(columns), columns  # a column becomes its error
     for end in range(len(columns), 0, -_BLOCK):
         start = max(end - _BLOCK, 0)
         wanted = torch.addmm(columns[start:end], feedback[start:end, end:], errors[end:])
         for j in reversed(range(start, end)):
-            scale, low, high = bounds[groups[j]]
+            scale, zero = by_group[groups[j]]
             step = torch.addmv(wanted[j - start], errors[j + 1 : end].T, feedback[j, j + 1 : end])
-            torch.clamp(step.div_(scale).round_(), low, high, out=steps[j])
+            steps[j] = grid.snap(step.div_(scale), zero)
             errors[j].addcmul_(steps[j], scale, value=-1)
     return steps
