@@ -2,9 +2,12 @@
 
 import logging
 import socket
+import time
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants, hf_api
+from huggingface_hub.utils import _http
 
 from tests.support import hub_servers
 from tests.support.hub_uploads import RESULT, saved
@@ -18,14 +21,7 @@ def hubs(tmp_path, monkeypatch, caplog):
     caplog.set_level(logging.DEBUG, "aistudio_sdk")
     caplog.set_level(logging.DEBUG, "huggingface_hub")
     with hub_servers.AIStudio() as studio, hub_servers.HuggingFace() as face:
-        settings = {
-            "HF_ENDPOINT": face.url,
-            "HF_HUB_CACHE": str(tmp_path / "hf"),
-            "HF_TOKEN_PATH": str(tmp_path / "hf/token"),
-            "HF_HUB_DISABLE_XET": "1",
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-            "HF_HUB_OFFLINE": "",
-        }
+        settings = face.environment(tmp_path / "hf")
         for key, value in settings.items():  # this process has read them already
             monkeypatch.setattr(constants, key.replace("HF_ENDPOINT", "ENDPOINT"), value)
         template = face.url + "/{repo_id}/resolve/{revision}/{filename}"
@@ -44,6 +40,11 @@ def hubs(tmp_path, monkeypatch, caplog):
         for key, value in settings.items():
             monkeypatch.setenv(key, value)
         monkeypatch.setattr(file_download, "API_FILE_DOWNLOAD_RETRY_TIMES", 1)  # later ones sleep
+
+        # The client pauses between its attempts.
+        monkeypatch.setattr(
+            _http, "time", SimpleNamespace(**vars(time) | {"sleep": lambda _: None})
+        )
 
         def guard(call, address_of):
             def guarded(*args, **kwargs):
