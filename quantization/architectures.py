@@ -57,6 +57,15 @@ MOE_READERS = (
         for name in ("gate_proj", "up_proj")
     ),
 )
+# Layers that read one input, and that vLLM joins into one matrix. They must share a number format.
+JOINED = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+)
 _NORMS = ("input_layernorm", "post_attention_layernorm")
 
 
@@ -186,6 +195,13 @@ def _interleaved(attention: str, attention_norm: str | None, mlp_norm: str | Non
         [LayerInput(("mlp.dense_h_to_4h",), "norm", mlp_norm)],
         [LayerInput(("mlp.dense_4h_to_h",), "gated")],
     ]
+
+
+def joined_with(name: str) -> tuple[str, ...]:
+    """The names of the layers that would be joined with this one, itself included."""
+    parent, dot, last = name.rpartition(".")
+    group = next((group for group in JOINED if last in group), (last,))
+    return tuple(parent + dot + each for each in group)
 
 
 def source_rows(link: Link, inputs: int, outputs: int, config: Any) -> Tensor:

@@ -69,6 +69,10 @@ class Grid:
     def middle(self) -> int:
         return 2 ** (self.bits - 1)
 
+    def fits(self, shape: Sequence[int]) -> bool:
+        """Whether a matrix of this shape is a whole number of groups."""
+        return not shape[1] % (self.group_size or 1)
+
     def for_matrix(self, weight: Tensor) -> Self:
         """This grid, with any scales that several groups share fixed for `weight`."""
         return self

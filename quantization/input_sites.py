@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from quantization.architectures import EXPERTS, MOE_READERS, LayerInput, Phases
+from quantization.architectures import EXPERTS, MOE_READERS, LayerInput, Phases, joined_with
 from quantization.experts import DOWN, GATE, UP, Experts
 from quantization.input_transform import InputTransform
 
@@ -85,11 +85,8 @@ def quantization_order(
             phases.append([LayerInput(tuple(f"{e}.{k}" for k in kinds), "norm") for e in experts])
             phases.append([_expert_down(expert, module.is_gated) for expert in experts])
     listed = {name for phase in known + phases for mapping in phase for name in mapping.readers}
-    phases = [
-        *known,
-        [LayerInput((name,), "gated") for name in targets if name not in listed],
-        *phases,
-    ]
+    others = (_readers_with(name, modules, listed) for name in targets if name not in listed)
+    phases = [*known, [LayerInput(names, "gated") for names in dict.fromkeys(others)], *phases]
     sites = ([_site(mapping, modules, targets) for mapping in phase] for phase in phases)
     return [found for phase in sites if (found := [site for site in phase if site])]
 
@@ -110,6 +107,13 @@ def smoothing_sites(layer: nn.Module, known: Phases, targets: Collection[str]) -
     mapping = LayerInput((*experts, *MOE_READERS), "norm", dense[0].source)
     shared = _site(mapping, modules, targets, EXPERTS)
     return [site for site in (shared, *sites) if site and site not in joined]
+
+
+def _readers_with(name: str, modules: dict[str, Any], listed: Collection[str]) -> tuple[str, ...]:
+    """Without a mapping, a layer shares its site only with those that a reader would join to it."""
+    group = [each for each in joined_with(name) if each in modules and each not in listed]
+    widths = {getattr(modules[each], "in_features", None) for each in group}
+    return tuple(group) if len(widths) == 1 else (name,)
 
 
 def _expert_down(expert: str, is_gated: bool) -> LayerInput:

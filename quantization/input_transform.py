@@ -1,12 +1,16 @@
-"""What may happen to a linear layer's input: a shift, a multiplier, and rounding to 8 bits."""
+"""What may happen to a linear layer's input: a shift, a multiplier, and rounding."""
 
 import torch
 from torch import Tensor, nn
+
+from quantization.float_grid import FloatGrid, Nvfp4Grid
+from quantization.grid import Grid
 
 
 class InputTransform(nn.Module):
     """`(x - shift) * multiplier`, rounded by one `scale` or, if dynamic, by one for each token.
 
+    It is rounded to int8, unless `grid`, which is the weight's, is one of small floats.
     It is a hook, so PEFT and the fused operations see an ordinary layer that is hooked.
     """
 
@@ -15,9 +19,11 @@ class InputTransform(nn.Module):
     multiplier: Tensor | None
     scale: Tensor | None
 
-    def __init__(self, dynamic: bool = False, **tensors: Tensor | None) -> None:
+    def __init__(
+        self, dynamic: bool = False, grid: Grid | None = None, **tensors: Tensor | None
+    ) -> None:
         super().__init__()
-        self.dynamic = dynamic
+        self.dynamic, self.grid = dynamic, grid
         for name in self.FIELDS:
             self.register_buffer(name, tensors.get(name), persistent=False)
 
@@ -40,7 +46,7 @@ class InputTransform(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         y = self.transformed(x)
         if self.dynamic or self.scale is not None:
-            y = round_activations(y, self.scale)
+            y = round_activations(y, self.scale, self.grid)
         return y.to(x.dtype)
 
 
@@ -48,9 +54,11 @@ def _transform_input(layer: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor
     return InputTransform.of(layer)(args[0]), *args[1:]
 
 
-def round_activations(x: Tensor, scale: Tensor | None) -> Tensor:
+def round_activations(x: Tensor, scale: Tensor | None, grid: Grid | None = None) -> Tensor:
     """Rounds as compressed-tensors does. The gradient passes where `x` is not clipped."""
     x = x.float()
+    if isinstance(grid, FloatGrid):
+        return straight_through(x, grid.round_inputs(x.detach(), scale))
     if scale is None:
         scale = (x.detach().abs().amax(-1, keepdim=True) / 127.5).clamp_(min=2.0**-100)
         bounded = x
@@ -66,5 +74,7 @@ def straight_through(exact: Tensor, rounded: Tensor) -> Tensor:
     return rounded + (exact - exact.detach()) if exact.requires_grad else rounded
 
 
-def static_scale(peak: Tensor, dtype: torch.dtype) -> Tensor:
+def static_scale(peak: Tensor, dtype: torch.dtype, grid: Grid | None = None) -> Tensor:
+    if isinstance(grid, Nvfp4Grid):
+        return grid.global_scale_for(peak)
     return (peak / 127).clamp(min=2.0**-24).to(dtype).reshape(1)

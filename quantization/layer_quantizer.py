@@ -125,6 +125,7 @@ class LayerQuantizer:
         for site, peak in peaks.items():
             for name, target in site.targets.items():
                 step, label = InputTransform.of(target), self.data.label(name)
+                step.grid = self.grid
                 if recipe.activations == "dynamic":
                     step.dynamic = True
                 elif label in recipe.scales:
@@ -136,7 +137,8 @@ class LayerQuantizer:
                     )
                 else:  # an unused expert takes the largest of the others'
                     self.found.unreached |= {label} if peak is None else set()
-                    step.scale = static_scale(max(known) if peak is None else peak, recipe.dtype)
+                    covered = max(known) if peak is None else peak
+                    step.scale = static_scale(covered, recipe.dtype, self.grid)
 
     def _round(self, site: InputSite, seen: _Observers) -> dict[str, QuantizedWeight]:
         """Quantizes the site's targets as one matrix, since they share their input's statistics."""

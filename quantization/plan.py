@@ -1,7 +1,7 @@
 """Which layers of a model are quantized. It needs only shapes, so faults are found early."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from transformers.pytorch_utils import Conv1D
 
-from quantization.architectures import Phases
+from quantization.architectures import Phases, joined_with
 from quantization.experts import Experts, split_experts
 from quantization.formats.scheme import Coverage
 from quantization.input_sites import InputSite, smoothing_sites, weight_matrix
@@ -78,13 +78,27 @@ class LayerPlan:
             for number, names in enumerate(self.targets)
             for name in names
         }
-        matrices = (n.removesuffix(".weight") for n, w in model.named_parameters() if w.ndim > 1)
-        self.unquantized = [name for name in matrices if name not in self.rounded]
         known = [*self._names, *self._names.values(), *self.unquantized]
         self.unmatched = [part for part in skip if not any(part in name for name in known)]
 
     def file_name(self, name: str) -> str:
         return self._names.get(name, name)
+
+    @property
+    def unquantized(self) -> list[str]:
+        """The names of the matrices that stay float."""
+        weights = self.model.named_parameters()
+        matrices = (name.removesuffix(".weight") for name, each in weights if each.ndim > 1)
+        return [name for name in matrices if name not in self.rounded]
+
+    def leave_float(self, names: Iterable[str]) -> None:
+        """Takes these layers out of the plan, with those that a reader would join to them."""
+        left = {each for name in names for each in joined_with(name)}
+        self.rounded = {name: layer for name, layer in self.rounded.items() if name not in left}
+        self.targets = [
+            [name for name in targets if f"{self.stack}.{number}.{name}" in self.rounded]
+            for number, targets in enumerate(self.targets)
+        ]
 
     def use_names_of(self, model: Any) -> None:
         """Takes the names in files from a copy of the model whose experts are not split."""

@@ -10,6 +10,16 @@ from llm.arguments.base import Arguments, UnusedReasons, option
 
 QUANT_SWITCHES = ("do_ptq", "do_gptq", "do_awq", "do_qat")
 _BITS = {"a8w8": 8, "weight_only_int8": 8, "weight_only_int4": 4, "float16": None}
+# The types of small floats: their bits, and how the range of a layer's input is found.
+FLOAT_TYPES: dict[str, tuple[int, Literal["static", "dynamic"] | None]] = {
+    "fp8": (8, "dynamic"),
+    "fp8_block": (8, "dynamic"),
+    "nvfp4": (4, "static"),
+    "nvfp4a16": (4, None),
+    "mxfp4": (4, "dynamic"),
+    "mxfp4a16": (4, None),
+}
+_BITS |= {name: bits for name, (bits, _) in FLOAT_TYPES.items()}
 _PER_CHANNEL = "abs_max_channel_wise"
 _PIECEWISE = ("smooth_sampler", "smooth_k_piece", "smooth_search_piece")
 _GRID = ("weight_quant_method", "group_size", "symmetric", "skip_list_names")
@@ -38,8 +48,9 @@ class QuantArgument(Arguments):
     quant_type: str = option(
         "a8w8",
         "What to quantize. `a8w8` is 8-bit weights and activations, and `float16` is only for "
-        "GGUF. The default becomes `weight_only_int4` with GPTQ or AWQ, or with the `gptq`, `awq` "
-        "or `gguf` format.",
+        "GGUF. `fp8`, `fp8_block`, `nvfp4` and `mxfp4` round weights and activations to small "
+        "floats, and with `a16` only the weights. The default becomes `weight_only_int4` with "
+        "GPTQ or AWQ, or with the `gptq`, `awq` or `gguf` format.",
         tuple(_BITS),
     )
     export_format: str | None = option(
@@ -206,7 +217,14 @@ class QuantArgument(Arguments):
         form, subject = self.export_format, f"export_format = {self.export_format!r}"
         if not self.bits and form != "gguf":
             yield "quant_type = 'float16' is for export_format gguf. `sculler merge` saves floats."
-        if form in ("gptq", "awq", "gguf") and self.activations:
+        if self.float_type:
+            if form not in (None, "compressed-tensors"):
+                yield f"{subject} cannot hold {self.quant_type}. Use compressed-tensors."
+            for key in filter(self.was_given, ("group_size", "weight_quant_method")):
+                yield f"quant_type = {self.quant_type!r} has groups of its own. Remove {key}."
+            if self.symmetric is False:
+                yield f"quant_type = {self.quant_type!r} has no zero points. Remove symmetric."
+        elif form in ("gptq", "awq", "gguf") and self.activations:
             yield f"{subject} holds weights alone, and a8w8 needs more. Use compressed-tensors."
         elif form == "awq" and self.bits == 8:
             yield f"{subject} has only 4 bits. Use gptq or compressed-tensors."
@@ -227,11 +245,18 @@ class QuantArgument(Arguments):
         return _BITS[self.quant_type]
 
     @property
+    def float_type(self) -> str | None:
+        """The name of the weights' grid, if they become small floats."""
+        return self.quant_type.removesuffix("a16") if self.quant_type in FLOAT_TYPES else None
+
+    @property
     def is_grouped(self) -> bool:
         return self.weight_quant_method == "groupwise"
 
     @property
     def activations(self) -> Literal["static", "dynamic"] | None:
+        if self.float_type:
+            return FLOAT_TYPES[self.quant_type][1]
         if self.quant_type != "a8w8":
             return None
         return "dynamic" if self.act_quant_method == "dynamic" else "static"
@@ -249,8 +274,9 @@ class QuantArgument(Arguments):
 
     @property
     def needs_calibration_data(self) -> bool:
-        """SmoothQuant's formula needs only each channel's size, which any text shows."""
-        return bool(self.steps.keys() - ({"smooth"} if self.smoothing == "formula" else set()))
+        """SmoothQuant's formula and NVFP4 need only the inputs' sizes, which any text shows."""
+        any_text = {"smooth": self.smoothing == "formula", "ptq": self.float_type}
+        return any(not any_text.get(step) for step in self.steps)
 
     @property
     def steps(self) -> dict[str, int]:
@@ -272,6 +298,7 @@ class QuantArgument(Arguments):
         smoothing, gptq = self.smoothing, ("act_order", "damping", "correction", "step")
         reasons.unless(self.bits, "float16 rounds nothing", *_GRID)
         reasons.unless(self.activations == "static", "no input range is calibrated", "ptq_step")
+        reasons.unless(not self.float_type, "it is for a8w8", "act_quant_method")
         reasons.unless(self.activations, "only weights are rounded", "act_quant_method")
         reasons.unless(
             not self.do_gptq, "under GPTQ, the clip search uses gptq_step", "autoclip_step"

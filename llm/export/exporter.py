@@ -117,7 +117,7 @@ class HuggingFaceExporter(Exporter):
         for key, weight in layer.items():
             name, _, attribute = key.rpartition(".")
             if isinstance(weight, QuantizedLayer):
-                if self.args.do_ptq:
+                if self.args.do_ptq and not self.args.float_type:
                     self._list_ranges(plan.file_name(name), weight)
                 yield from encode(plan.file_name(name), weight, self.scheme).items()
             elif name in plan.rounded:

@@ -208,7 +208,7 @@ class QuantJob:
                 self.run, self.splits["train"], self.outcome.note
             )
         else:
-            logger.info("There is no training data, so smoothing is calibrated on a shipped text.")
+            logger.info("There is no training data, so a shipped text calibrates.")
             positions = context_length(source.plan.model)
             examples = calibration_data.shipped_text("calibration", self.tokenizer, positions)
         self.outcome.count_calibration(examples)

@@ -11,12 +11,15 @@ from llm.errors import Faults, InputError
 from llm.export.exporter import Exporter
 from llm.export.formats import EXPORTERS
 from llm.export.source_model import SourceModel
+from quantization.float_grid import float_grid
 from quantization.formats import compressed_tensors, sculler
 from quantization.grid import Grid
-from quantization.input_sites import InputSite
+from quantization.input_sites import InputSite, weight_matrix
 from quantization.recipe import Gptq, Recipe, Shift, Smooth
 
 _GROUP_SIZES = (128, 64, 32, 16, 8)
+# The largest share of the weights that may stay float because its layers fit no group.
+_MOST_UNFIT = 0.1
 # The way to a standard format, for each method that needs an operation in front of a layer.
 _WAY_TO_STANDARD_FORMAT = {
     "shift": "Remove shift, which needs a bias on both sides",
@@ -46,7 +49,9 @@ class ExportPlan:
             name: kind(args, source, tokenizer, title, recipe) for name, kind in EXPORTERS.items()
         }
         self.exporter = exporter = self._choose(exporters, recipe)
-        if args.bits:
+        if args.float_type:
+            recipe = replace(recipe, grid=self._float_grid(args.float_type, dtype))
+        elif args.bits:
             group_size = exporter.group_size or self._group_size()
             symmetric = exporter.symmetric_by_default if args.symmetric is None else args.symmetric
             grid = Grid(args.bits, group_size, symmetric, exporter.scale_dtype or dtype)
@@ -85,7 +90,7 @@ class ExportPlan:
 
     def _format_of_method(self) -> str | None:
         """The format that users of GPTQ or AWQ expect, where it may be possible."""
-        if self.args.activations or self.layers.has_conv1d:
+        if self.args.activations or self.args.float_type or self.layers.has_conv1d:
             return None
         if self.args.do_gptq:
             return "gptq"
@@ -98,6 +103,8 @@ class ExportPlan:
                 f"{method} needs a step of its own before {layer}",
                 _WAY_TO_STANDARD_FORMAT[method],
             )
+        if self.layers.has_conv1d and self.args.float_type:
+            yield "Conv1D layers would hold small floats", "Choose an integer quant_type"
         if self.layers.has_conv1d and recipe.activations:
             yield "a8w8 has to round the inputs of Conv1D layers", "Round only the weights"
 
@@ -128,6 +135,23 @@ class ExportPlan:
             yield f"skip_list_names: no layer's name holds {name!r:.60}. Check it, or remove it."
         if not self.layers.rounded:
             yield "No linear layer is left to quantize. Shorten skip_list_names, if it is set."
+
+    def _float_grid(self, name: str, dtype: torch.dtype) -> Grid:
+        """A few narrow layers, such as a DeltaNet's gates, stay float if they fit no group."""
+        grid, layers = float_grid(name, dtype), self.layers
+        shapes = {name: weight_matrix(layer).shape for name, layer in layers.rounded.items()}
+        unfit = [name for name, shape in shapes.items() if not grid.fits(shape)]
+        sizes = {name: shape.numel() for name, shape in shapes.items()}
+        is_much = sum(sizes[name] for name in unfit) > _MOST_UNFIT * sum(sizes.values())
+        if is_much or any(".experts." in name for name in unfit):
+            largest = max(unfit, key=sizes.__getitem__)
+            raise InputError(
+                f"quant_type = {self.args.quant_type!r} has groups of {grid.group_size}, and "
+                f"{layers.file_name(largest)} is {' x '.join(map(str, shapes[largest]))}. "
+                "Use fp8, which fits any shape."
+            )
+        layers.leave_float(unfit)
+        return grid
 
     def _group_size(self) -> int | None:
         args, sizes = self.args, self.layers.group_sizes()
@@ -178,5 +202,5 @@ def _recipe_without_grid(args: QuantArgument) -> Recipe:
         gptq,
         clip_batches=steps.get("clip", 0),
         scale_batches=steps.get("ptq", 0),
-        scales_cover_max=args.act_quant_method == "abs_max",
+        scales_cover_max=args.act_quant_method == "abs_max" or bool(args.float_type),
     )

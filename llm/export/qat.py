@@ -72,4 +72,8 @@ def _trained(job: QuantJob, trainer: SFTTrainer) -> SourceModel:
     run, folder = job.run, str(trainer.output.path.absolute())
     given = {name: getattr(run.model, name) for name in SOURCE_FIELDS if run.model.is_set(name)}
     given["lora_path" if run.model.has_adapter else "model_name_or_path"] = folder
-    return SourceModel(ModelArgument(**given), run.training.device, run.quant.skip_list_names or ())
+    source = SourceModel(
+        ModelArgument(**given), run.training.device, run.quant.skip_list_names or ()
+    )
+    source.plan.leave_float(job.source.plan.unquantized)
+    return source

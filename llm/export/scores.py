@@ -128,6 +128,10 @@ def _loss_metrics(
 def _advice(args: QuantArgument) -> str:
     if args.do_qat:
         return "More training, or a smaller group_size, would lose less"
+    if args.float_type and args.activations and args.bits == 4:
+        return f"Set quant_type to {args.quant_type}a16, which rounds only the weights"
+    if args.float_type:
+        return "Use do_gptq with auto_clip, or name the worst layers in skip_list_names"
     if args.activations == "static":
         return "Set act_quant_method to dynamic"
     if args.activations and not (args.smoothing and args.do_gptq):

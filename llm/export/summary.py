@@ -16,10 +16,13 @@ def describe_plan(plan: ExportPlan) -> Iterator[str]:
     if grid := recipe.grid:
         symmetry = "symmetric" if grid.symmetric else "asymmetric"
         groups = f"groups of {grid.group_size}" if grid.group_size else "whole channels"
+        kind = f"{grid.bits} bits in {symmetry} {groups}"
         inputs = f", with {recipe.activations} 8-bit inputs" if recipe.activations else ""
+        if float_type := plan.args.float_type:
+            kind, inputs = float_type, ", and so do their inputs" if recipe.activations else ""
         yield (
-            f"{len(plan.layers.rounded):,} layers go to {grid.bits} bits in {symmetry} "
-            f"{groups}{inputs}. The format is {plan.exporter.name}."
+            f"{len(plan.layers.rounded):,} layers go to {kind}{inputs}. The format is "
+            f"{plan.exporter.name}."
         )
         if names := plan.unquantized():
             yield f"These stay float: {_kinds(names)}."

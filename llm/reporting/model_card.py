@@ -71,8 +71,8 @@ def _method(record: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         yield "adapter", "merged in"
     if quantization := record.get("quantization"):
         yield "methods", ", ".join(quantization["methods"])
-        for key in ("format", "bits", "group_size", "symmetric", "activations"):
-            yield key, quantization[key]
+        for key in ("format", "float_type", "bits", "group_size", "symmetric", "activations"):
+            yield key, quantization.get(key)
     yield "weight_quantize_algo", arguments.get("weight_quantize_algo")
     if record.get("trained"):
         if method in ("lora", "adalora"):

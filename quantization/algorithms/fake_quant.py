@@ -62,7 +62,9 @@ class FakeQuantization:
             layer, _, kind = name.rsplit(".", 2)
             alike = (p for n, p in known.items() if n.startswith(layer) and n.endswith(kind))
             peak = known[name] if name in known else max(alike, default=max(known.values()))
-            self.scales[self.plan.file_name(name)] = static_scale(peak, self.recipe.dtype)
+            self.scales[self.plan.file_name(name)] = static_scale(
+                peak, self.recipe.dtype, self.grid
+            )
         self._peaks = None
 
     def _linear(self, name: str, layer: Any, x: Tensor) -> Tensor:
@@ -88,7 +90,7 @@ class FakeQuantization:
         if self._peaks is not None:
             self._peaks[name].add(x)
         elif self.recipe.activations:
-            x = round_activations(x, self.scales.get(self.plan.file_name(name)))
+            x = round_activations(x, self.scales.get(self.plan.file_name(name)), self.grid)
         weight = straight_through(weight, self.grid.nearest(weight.detach()))
         return F.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
 

@@ -42,8 +42,8 @@ def piecewise(
     def loss(scales: Tensor) -> float:
         x = sample / scales
         if activations:
-            step = static_scale((largest / scales).amax(), torch.float32)
-            x = round_activations(x, step if activations == "static" else None)
+            step = static_scale((largest / scales).amax(), torch.float32, grid)
+            x = round_activations(x, step if activations == "static" else None, grid)
         pairs = zip(weights, wanted, strict=True)
         return float(sum((x @ grid.nearest(w * scales).T - y).square().sum() for w, y in pairs))
 

@@ -1,4 +1,7 @@
-"""compressed-tensors: weights packed in int32s, or as int8 where inputs are rounded too."""
+"""compressed-tensors: weights packed in int32s, or as int8 where inputs are rounded too.
+
+`compressed_floats.py` has its FP8 and FP4 layouts.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,6 +10,8 @@ import torch
 from torch import Tensor
 
 from quantization.errors import QuantizationError
+from quantization.float_grid import FloatGrid
+from quantization.formats import compressed_floats
 from quantization.formats.scheme import (
     Coverage,
     QuantizedLayer,
@@ -24,7 +29,7 @@ NAME = "compressed-tensors"
 MARK = "weight_scale"
 FIELDS = (
     *(MARK, "weight", "weight_packed", "weight_shape", "weight_zero_point", "weight_g_idx"),
-    *("input_scale", "input_zero_point"),
+    *("input_scale", "input_zero_point", *compressed_floats.FIELDS),
 )
 
 
@@ -46,6 +51,9 @@ def describe(scheme: Scheme, coverage: Coverage) -> dict[str, Any]:
         "dynamic": is_dynamic,
         "strategy": "token" if is_dynamic else "tensor",
     }
+    if isinstance(grid, FloatGrid):
+        layout = compressed_floats.LAYOUTS[grid.name]
+        weights, inputs = compressed_floats.describe(grid)
     group = {"targets": ["Linear"], "format": layout, "weights": weights}
     return {
         "quant_method": NAME,
@@ -57,7 +65,8 @@ def describe(scheme: Scheme, coverage: Coverage) -> dict[str, Any]:
 
 
 def parse(config: Mapping[str, Any]) -> Scheme:
-    require(config, "format", "pack-quantized", "int-quantized", "naive-quantized")
+    integer_layouts = ("pack-quantized", "int-quantized", "naive-quantized")
+    require(config, "format", *integer_layouts, *compressed_floats.LAYOUTS.values())
     for key in ("kv_cache_scheme", "transform_config"):
         require(config, key, None, {})
     require(config.get("sparsity_config") or {}, "format", "dense")
@@ -66,7 +75,8 @@ def parse(config: Mapping[str, Any]) -> Scheme:
         raise QuantizationError("it mixes several schemes, which this version cannot read")
     require(group, "output_activations", None)
     weights = group["weights"]
-    require(weights, "type", "int")
+    if require(weights, "type", "int", "float") == "float":
+        return Scheme(NAME, *compressed_floats.parse(weights, group.get("input_activations")))
     size = require(weights, "strategy", "channel", "group", "tensor") == "group"
     bits, symmetric = require(weights, "num_bits", 8, 4), weights.get("symmetric", True)
     grid = Grid(bits, weights["group_size"] if size else None, symmetric)
@@ -85,6 +95,8 @@ def _activations(inputs: Mapping[str, Any] | None) -> Activations:
 
 def encode(layer: QuantizedLayer, scheme: Scheme, as_int32: bool = False) -> dict[str, Tensor]:
     weight, grid = layer.weight, scheme.grid
+    if isinstance(grid, FloatGrid):
+        return compressed_floats.encode(layer, grid)
     if as_int32 or not scheme.activations:
         shape = torch.tensor(weight.levels.shape)
         tensors = {"weight_packed": pack(weight.levels, grid.bits), "weight_shape": shape}
@@ -97,6 +109,8 @@ def encode(layer: QuantizedLayer, scheme: Scheme, as_int32: bool = False) -> dic
 
 def decode(tensors: Tensors, scheme: Scheme) -> QuantizedLayer:
     grid = scheme.grid
+    if isinstance(grid, FloatGrid):
+        return compressed_floats.decode(tensors, scheme, grid)
     if "weight_packed" in tensors:
         levels = unpack(tensors["weight_packed"], grid.bits, int(tensors["weight_shape"][1]))
     else:

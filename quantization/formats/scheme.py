@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from quantization.errors import QuantizationError
+from quantization.float_grid import FloatGrid
 from quantization.grid import Grid, QuantizedWeight
 from quantization.recipe import Activations
 
@@ -23,6 +24,8 @@ class Scheme:
 
     def summary(self) -> dict[str, Any]:
         grid = {name: getattr(self.grid, name) for name in ("bits", "group_size", "symmetric")}
+        if isinstance(self.grid, FloatGrid):
+            grid["float_type"] = self.grid.name
         return {"format": self.format, **grid, "activations": self.activations}
 
 

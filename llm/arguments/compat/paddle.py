@@ -26,7 +26,13 @@ _SIGNS = {"fine_tuning", "train_dataset_type", "dataset_type"}
 _OWN_KERNELS = "the fast path has its own kernels"
 _OWN_CHECKPOINTS = "checkpoints are Sculler's own"
 _PADDLE_RUNTIME = "it configures Paddle's runtime"
-_QUANT_TYPES = {"w8a8": "a8w8", "wint4": "weight_only_int4", "w4a16": "weight_only_int4"}
+_QUANT_TYPES = {
+    "a8w8_fp8": "fp8",
+    "fp8_dynamic": "fp8",
+    "w8a8": "a8w8",
+    "wint4": "weight_only_int4",
+    "w4a16": "weight_only_int4",
+}
 _QUANT_TYPES |= {"wint8": "weight_only_int8", "w8a16": "weight_only_int8"}
 _PEFT_RANKS = {"vera": "vera_rank", "lokr": "lokr_dim"}
 
@@ -38,9 +44,8 @@ def _rslora_plus(given: GivenKey) -> Meaning:
 
 def _quant_type(given: GivenKey) -> Meaning:
     name = str(given.value).lower()
-    if "c8" in name or "fp8" in name:
-        feature = "quantization of the KV cache" if "c8" in name else "FP8 quantization"
-        raise given.fault(f"this version has no {feature}. Use a8w8.")
+    if "c8" in name:
+        raise given.fault("this version has no quantization of the KV cache. Use a8w8.")
     return {"quant_type": _QUANT_TYPES.get(name, name)}
 
 

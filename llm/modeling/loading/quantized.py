@@ -14,7 +14,7 @@ from llm.modeling.loading.base_changes import BaseChanges
 from llm.modeling.loading.weight_reader import WeightReader
 from llm.modeling.multimodal import is_wrapper
 from llm.modeling.structure import LINEAR, decoder_linears
-from llm.modeling.tuners.qlora import GridLinear
+from llm.modeling.tuners.qlora import grid_linear
 from quantization import formats
 from quantization.errors import QuantizationError
 from quantization.experts import DOWN, Experts, split_experts
@@ -91,9 +91,9 @@ def quantize_like(model: Any, scheme: Scheme) -> None:
     }
     for name, layer in list(model.named_modules()):
         is_linear = layer in layers and isinstance(layer, LINEAR)
-        if is_linear and not weight_matrix(layer).shape[1] % (scheme.grid.group_size or 1):
+        if is_linear and scheme.grid.fits(weight_matrix(layer).shape):
             weight = scheme.grid.round(weight_matrix(layer).detach())
-            model.set_submodule(name, GridLinear(weight, scheme.grid, layer.bias, model.dtype))
+            model.set_submodule(name, grid_linear(weight, scheme.grid, layer.bias, model.dtype))
 
 
 class QuantizedReader(WeightReader):
@@ -149,13 +149,14 @@ class QuantizedReader(WeightReader):
         if bias is not None and (layer.bias is not None or bias.any()):
             layer.bias = nn.Parameter(bias.to(dtype))
         if self.stays_quantized and layer is not model.get_output_embeddings():
-            layer = GridLinear(stored.weight, self.scheme.grid, layer.bias, dtype)
+            layer = grid_linear(stored.weight, self.scheme.grid, layer.bias, dtype)
             model.set_submodule(name, layer)
         else:
             layer.weight = nn.Parameter(torch.empty(layer.weight.shape, dtype=dtype))
             weight_matrix(layer).detach().copy_(stored.weight.values())
         if self.scheme.activations or stored.inputs:
-            InputTransform(self.scheme.activations == "dynamic", **stored.inputs).attach(layer)
+            is_dynamic = self.scheme.activations == "dynamic"
+            InputTransform(is_dynamic, self.scheme.grid, **stored.inputs).attach(layer)
 
     def _module(self, model: Any, key: str) -> str:
         """The model's name for a layer of the file, which may lack the base model's prefix."""

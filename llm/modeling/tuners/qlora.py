@@ -16,6 +16,8 @@ from llm.errors import InputError
 from llm.modeling.hub.hub_kernels import refusing_downloads
 from llm.modeling.ops.lora_matmul import Projection, project
 from llm.modeling.structure import decoder_linears, expert_weights
+from quantization.float_grid import FloatWeight
+from quantization.formats.compressed_floats import pack_fp4, unpack_fp4
 from quantization.grid import Grid, QuantizedWeight
 from quantization.input_sites import weight_matrix
 from quantization.rounding import pack_nibbles, round_rows, unpack_nibbles
@@ -88,6 +90,31 @@ class GridLinear(QuantizedLinear):
         levels = unpack_nibbles(self.levels, self.in_features) if self.has_nibbles else self.levels
         groups = getattr(self, "groups", None)
         return QuantizedWeight(levels, self.scales, self.zeros, groups).values().to(dtype)
+
+
+class FloatGridLinear(QuantizedLinear):
+    """A layer of an FP8 or FP4 file. 4-bit levels are two to a byte."""
+
+    def __init__(self, weight: FloatWeight, bias: Any, dtype: torch.dtype) -> None:
+        super().__init__(weight.levels.shape, bias, dtype)
+        self.bits, scales = weight.bits, weight.scales.float()
+        if weight.global_scale is not None:
+            scales = scales / weight.global_scale
+        levels = pack_fp4(weight.levels) if self.bits == 4 else weight.levels
+        self.hold({"levels": levels, "scales": scales})
+
+    def unpack(self, dtype: torch.dtype) -> Tensor:
+        levels = unpack_fp4(self.levels) if self.bits == 4 else self.levels
+        zeros = levels.new_zeros(())
+        return FloatWeight(levels, self.scales, zeros, bits=self.bits).values().to(dtype)
+
+
+def grid_linear(
+    weight: QuantizedWeight, grid: Grid, bias: Any, dtype: torch.dtype
+) -> QuantizedLinear:
+    if isinstance(weight, FloatWeight):
+        return FloatGridLinear(weight, bias, dtype)
+    return GridLinear(weight, grid, bias, dtype)
 
 
 class _PerChannel(QuantizedLinear):
