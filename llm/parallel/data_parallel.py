@@ -15,7 +15,8 @@ from llm.modeling.fingerprint import fingerprint
 from llm.modeling.runner import Runner
 from llm.modeling.structure import all_weights
 from llm.objectives.criterion import Criterion
-from llm.parallel.ranks import Ranks, all_reduce_sum
+from llm.parallel.gradient_sum import GradientSum
+from llm.parallel.ranks import Ranks
 from llm.parallel.weight_shard import WeightShard
 
 
@@ -30,6 +31,7 @@ class DataParallel:
         self.runner, self.ranks, self.criterion = runner, ranks, Criterion(runner, args)
         # The unsplit model. Under `ModelParallel` it has the shapes, but no base weights.
         self.full_model: Any = runner.model
+        self._sum: GradientSum | None = None
 
     def check_fast_path(self) -> CheckResult:
         return startup_check.check_fast_path(self.runner)
@@ -68,13 +70,19 @@ class DataParallel:
         """
         return sum(map(run, batches), torch.zeros((), device=self.runner.device))
 
+    def overlap_next_backward(self) -> None:
+        """Says that the next backward pass is the step's last, so that summing can start in it."""
+        # Reentrant checkpointing nests its passes, which hides the weights that are still to come.
+        if self.ranks.size > 1 and not getattr(self.runner.recompute, "reentrant", False):
+            if self._sum:  # an exception cut its step short
+                self._sum.remove_hooks()
+            self._sum = GradientSum(self.trained, self.ranks, self.runner.device)
+            self._sum.overlap_next_backward()
+
     def all_reduce_gradients(self) -> None:
         if self.ranks.size > 1:
-            weights = self.trained
-            # A rank may have had no example in this step, or none that reached some weight.
-            reached = self.ranks.total([weight.grad is not None for weight in weights])
-            kept = list(itertools.compress(weights, reached))
-            all_reduce_sum(None, gradients_of(kept), self.runner.device)
+            started, self._sum = self._sum, None
+            (started or GradientSum(self.trained, self.ranks, self.runner.device)).finish()
 
     def norm(self, gradients: Sequence[Tensor]) -> Tensor:
         """The norm of the whole model's gradient, given this rank's part of it."""
@@ -108,10 +116,3 @@ class DataParallel:
             with self.runner.active():
                 found = function(batch.to(self.runner.device))
             yield batch, found
-
-
-def gradients_of(weights: Sequence[Tensor]) -> list[Tensor]:
-    """The weights' gradients. A weight that has none gets zeros."""
-    for weight in weights:
-        weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-    return [weight.grad for weight in weights if weight.grad is not None]

@@ -19,11 +19,12 @@ from llm.modeling import startup_check, structure
 from llm.modeling.fingerprint import checksums
 from llm.modeling.loading import deferred
 from llm.modeling.precision import Precision
-from llm.parallel.data_parallel import DataParallel, gradients_of
+from llm.parallel.data_parallel import DataParallel
 from llm.parallel.fsdp import Fsdp
+from llm.parallel.gradient_sum import all_reduce_sum, gradients_of
 from llm.parallel.pipeline import ModelChunk, Pipeline
 from llm.parallel.plan import ParallelPlan, shard_range
-from llm.parallel.ranks import Ranks, all_reduce_sum
+from llm.parallel.ranks import Ranks
 from llm.parallel.tensor_parallel import apply_tensor_parallel
 from llm.parallel.weight_shard import WeightShard, local_tensor
 from llm.stored import digest
@@ -102,7 +103,7 @@ class ModelParallel(DataParallel):
         """Does nothing, since all ranks cut their shards from the same weights."""
 
     def pad_micro_batches(self, batches: list[Batch]) -> list[Batch]:
-        count = max(self.ranks.gather(len(batches)))
+        count = self.ranks.largest(len(batches))
         count += -count % self.dims.pipeline
         multiple = self.dims.tensor if self.plan.sequence_parallel else 1
         fillers = (Batch.filler(self.runner.flat) for _ in range(count - len(batches)))
@@ -121,6 +122,9 @@ class ModelParallel(DataParallel):
                 self.sharding.before_batch(is_last=batch is batches[-1])
             total += run(batch)
         return total
+
+    def overlap_next_backward(self) -> None:
+        """Does nothing. FSDP overlaps its own communication."""
 
     def all_reduce_gradients(self) -> None:
         """FSDP has summed over the data ranks already, if it is on."""
@@ -148,10 +152,8 @@ class ModelParallel(DataParallel):
             for p in self.weight_shards
             if p.is_first and p.weight.grad is not None
         ]
-        norms = self.ranks.gather(
-            torch.nn.utils.get_total_norm([g for g in own if g.numel()]).item()
-        )
-        return torch.tensor(math.hypot(*norms))
+        norm = torch.nn.utils.get_total_norm([g for g in own if g.numel()]).item()
+        return torch.tensor(math.hypot(*(each for (each,) in self.ranks.gather_numbers([norm]))))
 
     def _map_batches(
         self,
@@ -163,7 +165,7 @@ class ModelParallel(DataParallel):
         # Four rounds at a time keep a pipeline's stages busy for most of it.
         size = 4 * self.dims.pipeline if self.pipeline else 1
         while group := self.pad_micro_batches(list(itertools.islice(stream, size))):
-            if any(self.ranks.gather(is_stopped())):
+            if self.ranks.largest(bool(is_stopped())):
                 break
             if self.pipeline:
                 yield from itertools.zip_longest(group, self.pipeline.run(group, function))

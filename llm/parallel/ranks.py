@@ -1,5 +1,6 @@
 """A process's position in the device mesh, and the small collective operations of a run."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
@@ -17,8 +18,6 @@ from llm.outputs import Output
 
 T = TypeVar("T")
 
-_BUCKET_BYTES = 2**26
-
 
 class Ranks:
     """Also works in a single process. Tensor-parallel ranks are adjacent, to share a node."""
@@ -35,26 +34,60 @@ class Ranks:
         # Tensor ranks compute one thing together, so they must draw the same random numbers.
         self.rng_rank, self.tensor_rank = divmod(self.rank, self.parallel_dims.tensor)
         self.pipeline_rank, self.data_rank = divmod(self.rng_rank, self.parallel_dims.data)
+        # The names that `total_by_name` has met so far, which are the same on every rank.
+        self._names: list[str] = []
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Every rank's value, on every rank. It is pickled, so a step uses the methods below."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(values, value)
         return values
 
-    def gather_data_ranks(self, value: T) -> list[T]:
+    def gather_numbers(self, numbers: Sequence[float]) -> list[list[float]]:
+        """Every rank's numbers, in one collective. All ranks must give equally many."""
+        if self.size == 1 or not numbers:
+            return [list(numbers)] * self.size
+        return self._all_gather(torch.tensor(numbers, dtype=torch.float64)).tolist()
+
+    def gather_json(self, value: Any) -> list[Any]:
+        """Every rank's value, as JSON reads it back."""
+        if self.size == 1:
+            return [value]
+        text = json.dumps(value).encode()
+        padded = bytearray(text.ljust(self.largest(len(text))))
+        rows = self._all_gather(torch.frombuffer(padded, dtype=torch.uint8))
+        return [json.loads(row.tobytes()) for row in rows.numpy()]
+
+    def largest(self, number: int) -> int:
+        return int(max(each for (each,) in self.gather_numbers([number])))
+
+    def of_data_ranks(self, gathered: list[T]) -> list[T]:
         """One value for each data-parallel rank: that of its last pipeline stage, with the loss."""
         dims = self.parallel_dims
-        return self.gather(value)[-dims.data * dims.tensor :: dims.tensor]
+        return gathered[-dims.data * dims.tensor :: dims.tensor]
+
+    def gather_data_ranks(self, value: T) -> list[T]:
+        return self.of_data_ranks(self.gather(value))
 
     def total(self, numbers: Sequence[float]) -> list[float]:
         """Sums each number over the data-parallel ranks."""
-        return [sum(column) for column in zip(*self.gather_data_ranks(numbers), strict=True)]
+        rows = self.of_data_ranks(self.gather_numbers(numbers))
+        return [sum(column) for column in zip(*rows, strict=True)]
 
     def total_by_name(self, numbers: Mapping[str, float]) -> Metrics:
         """The same for named numbers, where a rank may lack some names."""
-        return Metrics.combining(self.gather_data_ranks(dict(numbers)))
+        new = [name for name in numbers if name not in self._names]
+        if self.largest(len(new)):
+            self._names += dict.fromkeys(name for each in self.gather_json(new) for name in each)
+        # Each name has two numbers: its value, and 0 if it is absent, 1 for a float, 2 for an int.
+        own = [numbers.get(name, 0) for name in self._names]
+        own += [1 + isinstance(numbers[n], int) if n in numbers else 0 for n in self._names]
+        total, count = Metrics(), len(self._names)
+        for row in self.of_data_ranks(self.gather_numbers(own)):
+            entries = zip(self._names, row[:count], row[count:], strict=True)
+            total.add({name: int(x) if kind == 2 else x for name, x, kind in entries if kind})
+        return total
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Runs `work` on rank 0 alone. Every rank waits, and gets its result or its error."""
@@ -107,17 +140,10 @@ class Ranks:
             dist.broadcast(sent := tensor.data.to(device), 0)
             tensor.data.copy_(sent)
 
-
-def all_reduce_sum(group: Any, tensors: Sequence[Tensor], device: torch.device) -> None:
-    """Sums each tensor over the group's ranks, in place, in fp32 and in buckets."""
-    bucket: list[Tensor] = []
-    filled = 0
-    for tensor in tensors:
-        bucket.append(tensor)
-        filled += tensor.nbytes
-        if filled >= _BUCKET_BYTES or tensor is tensors[-1]:
-            flat = torch.cat([each.flatten() for each in bucket]).to(device, torch.float32)
-            dist.all_reduce(flat, group=group)
-            for each, part in zip(bucket, flat.split([t.numel() for t in bucket]), strict=True):
-                each.copy_(part.view_as(each))
-            bucket, filled = [], 0
+    def _all_gather(self, tensor: Tensor) -> Tensor:
+        """[ranks, length] on the CPU. Over gloo, it does not make the host wait for the device."""
+        if "cpu:" not in dist.get_backend_config():  # the user's own process group
+            tensor = tensor.to(torch.accelerator.current_accelerator())
+        gathered = tensor.new_empty(self.size, len(tensor))
+        dist.all_gather(list(gathered), tensor)
+        return gathered.cpu()

@@ -31,7 +31,8 @@ class AllRanks:
         ):
             found |= dict(zip((each.digest for each in batch.members), scores or (), strict=False))
             on_scored(len(batch.members))
-        return {digest: score for part in self.gather(found) for digest, score in part.items()}
+        parts = self.ranks.of_data_ranks(self.ranks.gather_json(found))
+        return {digest: score for part in parts for digest, score in part.items()}
 
     def _batches(self, examples: Sequence[Example]) -> Iterator[Batch]:
         """Sorted, the examples with one prompt land in one batch, which computes it once."""

@@ -199,7 +199,7 @@ class TrainingLoop:
             computed_tokens=computed,
             seconds=time.perf_counter() - began,
         )
-        memory = max(trainer.ranks.gather(peak_memory(self.args.device)))
+        memory = trainer.ranks.largest(peak_memory(self.args.device))
         metrics = {name: float(total) for name, total in criterion.metrics.items() if applied}
         trainer.meter.add(
             tally, memory, trainer.ranks.total_by_name(metrics), count if applied else 0
@@ -239,6 +239,10 @@ class TrainingLoop:
 
         def run(batch: Batch) -> Tensor:
             inputs = for_override(batch) if trainer.overridden_method() else batch
+            # A user's training_step may look at the gradients, so they must stay in place.
+            is_last = batch is step.batches[-1] and step.shared_prefix is None
+            if is_last and not trainer.overrides("training_step"):
+                self.parallel.overlap_next_backward()
             loss = trainer.training_step(trainer.model, inputs, num_items_in_batch=count)
             if batch is not step.batches[-1]:
                 self._call("on_substep_end")
@@ -248,7 +252,10 @@ class TrainingLoop:
             updater.taking_gradients(trainer.optimizer, step),
             trainer.runner.computing_shared_prefix(step),
         ):
-            return self.parallel.accumulate(step.batches, run, count, updater.scale)
+            total = self.parallel.accumulate(step.batches, run, count, updater.scale)
+            if step.shared_prefix is not None:  # its backward pass follows, as this block ends
+                self.parallel.overlap_next_backward()
+        return total
 
     def _fetch(self) -> Step:
         """The next step's data. If a stream meets a bad row, the run so far is saved first."""

@@ -66,7 +66,7 @@ class Reference:
             each for example in examples for each in self.objective.reference_examples(example)
         )
         missing = (each for each in needed if each.digest not in self.objective.reference)
-        while any(self.ranks.gather(bool(window := list(itertools.islice(missing, _WINDOW))))):
+        while self.ranks.largest(len(window := list(itertools.islice(missing, _WINDOW)))):
             with self._initial_weights():
                 self._score(window)
 

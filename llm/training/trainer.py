@@ -430,7 +430,7 @@ class SFTTrainer(transformers.Trainer):
 
     def stop_signal(self) -> int:
         """The signal that any process has received, or 0."""
-        return max(self.ranks.gather(self.stop.signal))
+        return self.ranks.largest(self.stop.signal)
 
     def _score_final_weights(self) -> None:
         """Completes a trained run's task scores, and compares them with the base model's."""
