@@ -15,6 +15,7 @@ from llm.arguments.parsing.credentials import split_token_flags
 from llm.arguments.parsing.help_text import help_text
 from llm.display import sanitized
 from llm.errors import ScullerError, first_line
+from llm.hub.snapshots import forget_commits
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -44,6 +45,7 @@ def run_command(recipe: Callable[[], None]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):  # not every terminal can show every text
         sys.stdout.reconfigure(errors="backslashreplace")
     sys.argv[:], _ = split_token_flags(sys.argv)  # experiment trackers record it
+    forget_commits()  # an earlier command in this process may have pinned some
     logger = logging.getLogger("llm")
     handler = _ConsoleHandler()
     logger.addHandler(handler)

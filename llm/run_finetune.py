@@ -28,6 +28,7 @@ def finetune(
     from llm.training.dry_run import dry_run
     from llm.training.preflight import preflight
     from llm.training.records.output import RunOutput, claimed_for_command
+    from llm.training.revisions import pin_revisions
     from llm.training.workflow import run_workflow
 
     (return_freed_memory if saves_memory(model_args, args) else reuse_freed_memory)()
@@ -37,6 +38,7 @@ def finetune(
         return
     output = RunOutput("finetune", model_args, data_args, args)
     with claimed_for_command(output, args, resumes=args.do_train):
+        pin_revisions(model_args, args)
         tokenizer, splits = preflight(model_args, data_args, args, output, gen_args)
         with explaining_memory_errors():
             trainer = SFTTrainer(

@@ -20,12 +20,14 @@ def pretrain(run: PretrainConfig) -> None:
     from llm.pretraining.preflight import prepare
     from llm.pretraining.trainer import Pretrainer
     from llm.training.records.output import RunOutput, claimed_for_command
+    from llm.training.revisions import pin_revisions
     from llm.training.workflow import run_workflow
 
     (return_freed_memory if saves_memory(run.model, run.training) else reuse_freed_memory)()
     set_progress_bars(hidden=run.training.disable_tqdm)
     output = RunOutput("pretrain", *run)
     with claimed_for_command(output, run.training, resumes=run.training.do_train):
+        pin_revisions(run.model, run.training)
         prepared = prepare(run, output)
         if run.training.dry_run:
             dry_run(prepared)

@@ -26,11 +26,13 @@ def quantize(run: FinetuneConfig) -> None:
     from llm.parallel.ranks import Ranks
     from llm.training.dry_run import DONE
     from llm.training.records.output import claimed_for_command
+    from llm.training.revisions import pin_revisions
 
     reuse_freed_memory()
     set_progress_bars(hidden=run.training.disable_tqdm)
     output = Output("quant", *run)
     with claimed_for_command(output, run.training, resumes=run.quant.do_qat):
+        pin_revisions(run.model, run.training)
         job = QuantJob(run, output)
         if run.training.dry_run and run.quant.do_qat:
             qat.dry_run(job)

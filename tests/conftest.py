@@ -10,6 +10,7 @@ from huggingface_hub.constants import HF_HOME
 from hypothesis import settings
 
 from llm import cli
+from llm.hub.snapshots import forget_commits
 from tests.support import tiny
 from tests.support.pairwise import covering_indices
 from tests.support.processes import Process
@@ -67,6 +68,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def token_cache(tmp_path_factory, monkeypatch):
     """Each test has its own. The hub's cache stays where it is."""
+    forget_commits()
     monkeypatch.setenv("HF_HOME", HF_HOME)
     monkeypatch.setenv("XDG_CACHE_HOME", str(home := tmp_path_factory.mktemp("cache")))
     return home / "sculler/tokens"

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from llm.arguments.base import Arguments, UnusedReasons, option
 from llm.arguments.paths import MODEL_PATH_FIELDS, resolve_path
@@ -24,6 +25,12 @@ def hub_name_of(model: str) -> str | None:
 
 def is_repo_id(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name, re.ASCII))
+
+
+def unused_revision(args: Any) -> Iterator[tuple[str, str]]:
+    model = getattr(args, "model_name_or_path", None)
+    if getattr(args, "model_revision", None) and model and resolve_path(model).is_dir():
+        yield "model_revision", "the model is a folder here"
 
 
 @dataclass(kw_only=True)
@@ -78,6 +85,9 @@ class HubArgument(Arguments):
                 yield f"{field}: must be owner/name, in letters, digits and ._-"
         if self.save_to_aistudio and not self.aistudio_repo_license.strip():
             yield "aistudio_repo_license is empty. Name a license, or remove the key."
+        revision = getattr(self, "model_revision", None)
+        if revision and not re.fullmatch(r"\w[\w.+@-]*(/\w[\w.+@-]*)*", revision):
+            yield "model_revision: must be the name of a branch or a tag, or a commit."
         for field in ("hub_token", "aistudio_token"):
             if (token := getattr(self, field)) is not None and not re.fullmatch(r"[!-~]+", token):
                 yield f"{field}: must be one word in ASCII. Copy it again, or remove the key."
@@ -107,3 +117,4 @@ class HubArgument(Arguments):
             "aistudio_token",
         )
         yield from reasons.of(self)
+        yield from unused_revision(self)

@@ -44,6 +44,7 @@ class InferenceArgument(Arguments):
         None, "A prefix tuning adapter to run, in the same way as `lora_path`."
     )
     allow_other_base: bool = same_as(ModelArgument, "allow_other_base")
+    model_revision: str | None = same_as(ModelArgument, "model_revision")
     tokenizer_name_or_path: str | None = same_as(ModelArgument, "tokenizer_name_or_path")
     trust_remote_code: bool = same_as(ModelArgument, "trust_remote_code")
     hub_token: str | None = same_as(HubArgument, "hub_token")

@@ -17,6 +17,11 @@ class ModelArgument(HubArgument):
     model_name_or_path: str | None = option(
         None, "A Hugging Face model, as a hub name or a folder. Required."
     )
+    model_revision: str | None = option(
+        None,
+        "The branch, tag or commit of a hub's model. If unset, the commit that the adapter or "
+        "the resumed checkpoint was trained on, or else the newest.",
+    )
     tokenizer_name_or_path: str | None = option(
         None, "The tokenizer, as a hub name or a folder. If unset, the model's own."
     )

@@ -12,7 +12,7 @@ from llm.arguments.commands.convert import ConvertArgument
 from llm.arguments.commands.preprocess import NO_TOKENIZER, TokenizerArgument
 from llm.arguments.paths import absolute_or_hub_name
 from llm.errors import InputError
-from llm.modeling.hub.download import hub_options
+from llm.modeling.hub.download import locate
 from llm.modeling.loading.builder import megatron_tokenizer
 from llm.modeling.loading.pretrained import explaining_load_errors
 from llm.weight_formats.detection import layout_of, open_model
@@ -28,15 +28,19 @@ class Converter:
     def __init__(self, args: ConvertArgument, files: TokenizerArgument) -> None:
         self.args, source = args, absolute_or_hub_name(args.model_name_or_path or "")
         loader = ModelArgument(
-            tokenizer_name_or_path=args.tokenizer_name_or_path, hub_token=args.hub_token
+            model_name_or_path=source,
+            model_revision=args.model_revision,
+            tokenizer_name_or_path=args.tokenizer_name_or_path,
+            hub_token=args.hub_token,
         )
-        if Path(source, "adapter_config.json").is_file():
+        folder = locate(source, loader)
+        if Path(folder, "adapter_config.json").is_file():
             raise InputError(f"{source} is an adapter. Convert what `sculler merge` makes of it.")
-        tokenizer, hub = megatron_tokenizer(loader, files), hub_options(loader)
+        tokenizer = megatron_tokenizer(loader, files)
         with explaining_load_errors("model_name_or_path", source):
-            self.layout = layout_of(source, **hub)
-            template = args.template_model and absolute_or_hub_name(args.template_model)
-            self.model = open_model(source, tokenizer, template, **hub)
+            self.layout = layout_of(folder)
+            template = args.template_model and locate(args.template_model, loader, weights=False)
+            self.model = open_model(folder, tokenizer, template)
             self.model.names()
 
         self.saver = args.saver_for(self.layout)

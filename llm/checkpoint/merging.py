@@ -19,7 +19,7 @@ from llm.checkpoint.weights import save_config
 from llm.errors import InputError
 from llm.modeling import structure
 from llm.modeling.devices import choose_device
-from llm.modeling.hub.download import fetch, hub_options
+from llm.modeling.hub.download import fetch
 from llm.modeling.loading import pretrained, vocabulary
 from llm.modeling.loading.base_changes import BaseChanges
 from llm.modeling.loading.base_weights import BaseWeights
@@ -77,8 +77,7 @@ class Merger:
         name = args.model_name_or_path or ""
         self.base = adapter.base_check(name) if adapter else BaseWeights()
         if self.scheme:
-            source = fetch(name, args, weights=False)
-            self.base.compare_as_quantized(self.plain, source, **hub_options(args))
+            self.base.compare_as_quantized(self.plain, fetch(name, args, weights=False))
         self.fallbacks = list(adapter.other_base_warnings(name, self.base)) if adapter else []
         self.is_tied = structure.is_tied(self.plain)
         self.quantized_layers = (

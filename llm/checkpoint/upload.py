@@ -18,11 +18,17 @@ from llm.arguments.hub import UPLOAD_FIELDS, HubArgument
 from llm.arguments.parsing.parser import parsing
 from llm.arguments.paths import PACKAGE_DIR, resolve_path
 from llm.checkpoint.upload_destinations import DESTINATIONS, Destination
-from llm.checkpoint.upload_files import copies_for, is_model_file, saved_system_prompt
+from llm.checkpoint.upload_files import (
+    copies_for,
+    is_model_file,
+    replaced_weights,
+    saved_system_prompt,
+)
 from llm.console import run_command
 from llm.data.chat.base_templates import saved_prompt_settings
 from llm.errors import Faults, InputError, ScullerError
-from llm.modeling.hub.errors import HubError, redacting_token
+from llm.hub.errors import HubError, redacting_token
+from llm.hub.snapshots import forget_commits
 from llm.outputs import Output
 from llm.outputs.inventory import MODEL_CARD
 
@@ -143,14 +149,20 @@ def _send(repo: Destination, folder: Path, names: Sequence[str]) -> None:
     if MODEL_CARD in names and (MODEL_CARD in present or not repo.takes_card):
         logger.info(f"The model card is not uploaded, and {repo} keeps its own.")
         names = [name for name in names if name != MODEL_CARD]
-    if stale := sorted(_MISLEADING.intersection(present) - set(names)):
+    removed = replaced_weights(present, names)
+    if stale := sorted(_MISLEADING.intersection(present) - {*names, *removed}):
         raise HubError(
             f"it holds another model's {', '.join(stale)}, which would be loaded with this one. "
             "Delete that there, or choose another repository"
         )
     logger.info(f"Uploading to {repo}: {', '.join(names)}.")
+    if removed:
+        logger.info(
+            f"The same commit removes the weights that these replace: {', '.join(removed)}."
+        )
     with tempfile.TemporaryDirectory() as scratch:
-        repo.commit(copies_for(repo, folder, names, Path(scratch)))
+        repo.commit(copies_for(repo, folder, names, Path(scratch)), removed)
+    forget_commits(repo.name)
     logger.info(f"Uploaded to {repo}, which is {'public' if public else 'private'}.")
 
 

@@ -5,13 +5,13 @@ from collections.abc import Collection, Mapping
 from http import HTTPStatus
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, HfApi, get_token
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 
 from llm import __version__
 from llm.arguments.hub import UPLOAD_FIELDS, HubArgument, hub_name_of
-from llm.modeling.hub import aistudio
-from llm.modeling.hub.errors import HubError
+from llm.hub import aistudio
+from llm.hub.errors import HubError
 
 _MESSAGE = f"Upload with Sculler {__version__}"
 
@@ -44,8 +44,8 @@ class Destination(ABC):
     def files(self) -> Collection[str]: ...
 
     @abstractmethod
-    def commit(self, files: Mapping[str, Path]) -> None:
-        """Returns only if the repository then holds every file."""
+    def commit(self, files: Mapping[str, Path], removed: Collection[str]) -> None:
+        """Makes one commit. Returns only if the repository then holds every file."""
 
     def name_of(self, folder: Path) -> str | None:
         """What users of this hub would call the model in a local folder, if that is known."""
@@ -81,9 +81,10 @@ class HuggingFace(Destination):
     def files(self) -> Collection[str]:
         return self.api.list_repo_files(self.name)
 
-    def commit(self, files: Mapping[str, Path]) -> None:
+    def commit(self, files: Mapping[str, Path], removed: Collection[str]) -> None:
         additions = [CommitOperationAdd(name, path) for name, path in files.items()]
-        self.api.create_commit(self.name, additions, commit_message=_MESSAGE)
+        changes = [*additions, *(CommitOperationDelete(name) for name in removed)]
+        self.api.create_commit(self.name, changes, commit_message=_MESSAGE)
         if lost := sorted(files.keys() - set(self.files())):
             raise HubError(f"{lost[0]} was left out. Check the repository's .gitignore")
 
@@ -93,7 +94,7 @@ class AIStudio(Destination):
 
     def __init__(self, args: HubArgument) -> None:
         super().__init__(args)
-        self.repo = aistudio.Repo(self.name, args.aistudio_token)
+        self.repo = aistudio.AIStudioRepo(self.name, args.aistudio_token)
         self.token = self.repo.token
 
     def is_public(self) -> bool | None:
@@ -106,11 +107,8 @@ class AIStudio(Destination):
     def files(self) -> Collection[str]:
         return self.repo.files().keys()
 
-    def commit(self, files: Mapping[str, Path]) -> None:
-        # The SDK commits whichever files got through, so a folder's go only if the last's did.
-        for folder in dict.fromkeys(path.parents[name.count("/")] for name, path in files.items()):
-            names = [name for name, path in files.items() if path == folder / name]
-            self.repo.upload(folder, names, _MESSAGE)
+    def commit(self, files: Mapping[str, Path], removed: Collection[str]) -> None:
+        self.repo.commit(files, removed, _MESSAGE)
 
     def name_of(self, folder: Path) -> str | None:
         return aistudio.cached_name(folder) or super().name_of(folder)

@@ -4,7 +4,7 @@ import json
 import logging
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,12 @@ _OTHERS = (
     r"|README\.md|[^/]+\.py"  # its card, and a model's own code
 )
 _MODEL_FILE = re.compile("|".join([_WEIGHTS, _CONFIGS, _TEMPLATES, _OTHERS]))
+# The files of one set of weights, in one piece or in shards, under each name that a loader tries.
+_SHARD = r"(-\d+-of-\d+)?"
+_WEIGHT_SETS = (
+    rf"model{_SHARD}\.safetensors(\.index\.json)?|pytorch_model{_SHARD}\.bin(\.index\.json)?",
+    r"adapter_model\.(safetensors|bin)",
+)
 _PATH_KEY = re.compile(r"(^|_)(path|file|dir)$")
 _TOKENIZER_CONFIG = "tokenizer_config.json"
 
@@ -36,6 +42,13 @@ _TOKENIZER_CONFIG = "tokenizer_config.json"
 def is_model_file(name: str) -> bool:
     """Anything else, such as scores, replies and records, may show the data or the machine."""
     return bool(_MODEL_FILE.fullmatch(name))
+
+
+def replaced_weights(present: Collection[str], uploaded: Collection[str]) -> list[str]:
+    """The repository's shards and indexes that belong to the weights that an upload replaces."""
+    sets = [each for each in _WEIGHT_SETS if any(re.fullmatch(each, name) for name in uploaded)]
+    old = (name for name in present if any(re.fullmatch(each, name) for each in sets))
+    return sorted(name for name in old if name not in uploaded)
 
 
 def saved_system_prompt(folder: Path) -> str | None:

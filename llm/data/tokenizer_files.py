@@ -1,6 +1,7 @@
 """Tokenizers from the files that Megatron's users have: GPT-2's pair, or `qwen.tiktoken`."""
 
 import base64
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,8 @@ from transformers import PreTrainedTokenizerFast, Qwen2Tokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from llm.errors import InputError, first_line
+from llm.hub.huggingface import HuggingFaceRepo
+from llm.hub.snapshots import find_file, snapshot_at
 
 END = "<|endoftext|>"
 _QWEN_SPECIAL = (END, "<|im_start|>", "<|im_end|>", *(f"<|extra_{n}|>" for n in range(205)))
@@ -60,4 +63,22 @@ def from_tiktoken(file: Path) -> Any:
     vocabulary |= {token: len(ranks) + number for number, token in enumerate(_QWEN_SPECIAL)}
     tokenizer = Qwen2Tokenizer(vocab=vocabulary, merges=merges, unk_token=None)
     tokenizer.add_tokens(list(_QWEN_SPECIAL), special_tokens=True)
+    return tokenizer
+
+
+def open_tokenizer(folder: str, trust_remote_code: bool = False) -> Any:
+    """A folder's tokenizer. A hub's snapshot gives the one that its name on the hub would."""
+    from transformers import AutoConfig, AutoTokenizer
+
+    options: dict[str, Any] = {"trust_remote_code": trust_remote_code}
+    if not (snapshot := snapshot_at(folder)) or not isinstance(snapshot.repo, HuggingFaceRepo):
+        return AutoTokenizer.from_pretrained(folder, **options)
+    for name in ("tokenizer_config.json", "chat_template.jinja"):
+        find_file(folder, name)  # transformers would take an incomplete cache for a whole one
+    with suppress(OSError, ValueError):  # a tokenizer needs no config
+        config = AutoConfig.from_pretrained(folder, **options)
+        config.name_or_path = snapshot.repo.name  # transformers corrects some tokenizers by name
+        options["config"] = config
+    tokenizer = AutoTokenizer.from_pretrained(folder, **options)
+    tokenizer.name_or_path = snapshot.repo.name
     return tokenizer

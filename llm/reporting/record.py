@@ -12,6 +12,7 @@ from typing import Any
 
 from llm import __version__
 from llm.arguments.paths import PACKAGE_DIR
+from llm.hub.snapshots import cache_fallbacks, pinned_commits
 from llm.outputs.row_files import finite
 from llm.stored import RUN_FORMAT, RUN_VERSION, read_versioned
 
@@ -48,6 +49,8 @@ def record_header(
         "started": started,
         "updated": now(),
         "code": describe_code(),
+        "revisions": pinned_commits(),
+        "read_from_cache": cache_fallbacks(),
     }
 
 

@@ -1,35 +1,29 @@
 """Lets every command take a Megatron or Qwen-1 model: it is converted once, into a cache."""
 
 import logging
-import re
 import shutil
 from pathlib import Path
 from typing import Any
 
 from llm import atomic
 from llm.arguments.paths import cache_home
+from llm.hub.snapshots import snapshot_at
 from llm.stored import digest
 from llm.weight_formats.detection import layout_of, open_model
-from llm.weight_formats.huggingface import find_file
 from llm.weight_formats.megatron.reader import iteration_of
 from llm.weight_formats.shards import SHARD_SIZE
 
 logger = logging.getLogger(__name__)
 
 _VERSION = 1
-# Asking the hub about every name would cost each command several requests.
-_MAY_BE_QWEN_1 = re.compile(r"qwen(?![\d.])", re.IGNORECASE)
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 
 
-def convert_if_needed(source: str, weights: bool, **hub: Any) -> str:
+def convert_if_needed(source: str, weights: bool) -> str:
     """The source itself, unless it needs converting. Without `weights`, only the rest is made."""
-    is_local = Path(source).is_dir()
-    if not (is_local or _MAY_BE_QWEN_1.search(source.rpartition("/")[2])):
+    if layout_of(source) == "huggingface":
         return source
-    if layout_of(source, **hub) == "huggingface":
-        return source
-    folder = _root() / _key(source, hub)
+    folder = _root() / _key(source)
     folder.parent.mkdir(parents=True, exist_ok=True)
     # A source may be private by its mode, by a folder above it or by a hub's gate.
     if folder.parent.stat().st_mode & 0o077:
@@ -39,7 +33,7 @@ def convert_if_needed(source: str, weights: bool, **hub: Any) -> str:
         lacks_weights = weights and not any((folder / name).exists() for name in _WEIGHTS)
         if has_settings and not lacks_weights:
             return str(folder)
-        model = open_model(source, **hub)
+        model = open_model(source)
         for leftover in folder.glob(f"{atomic.SCRATCH}*"):
             shutil.rmtree(leftover, ignore_errors=True)
         with atomic.staging(folder) as staged:
@@ -66,10 +60,12 @@ def _root() -> Path:
     return cache_home() / "models"
 
 
-def _key(source: str, hub: dict[str, Any]) -> str:
-    """It changes with any file of a folder, and with a hub repository's revision."""
+def _key(source: str) -> str:
+    """It changes with any file of a folder, and with a hub repository's commit."""
     facts: list[Any] = [_VERSION]
-    if (folder := Path(source)).is_dir():
+    if snapshot_at(folder := Path(source)):
+        facts.append(str(folder / "config.json"))
+    else:
         iteration = iteration_of(folder)
         files = (
             [*iteration.rglob("*"), *iteration.parent.glob("huggingface/*")]
@@ -78,6 +74,4 @@ def _key(source: str, hub: dict[str, Any]) -> str:
         )
         stats = ((file.resolve(), file.stat()) for file in sorted(files) if file.is_file())
         facts += [(str(file), stat.st_size, stat.st_mtime_ns) for file, stat in stats]
-    else:
-        facts.append(str(find_file(source, "config.json", **hub)))
     return digest(str(facts), 32)

@@ -4,17 +4,19 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, GenerationConfig
 
+from llm.data.tokenizer_files import open_tokenizer
 from llm.errors import InputError
+from llm.hub.snapshots import find_file
 from llm.weight_formats import qwen1
-from llm.weight_formats.huggingface import LazyModel, TensorFiles, find_file, read_json
+from llm.weight_formats.huggingface import LazyModel, TensorFiles, read_json
 from llm.weight_formats.megatron.config import config_differences
 from llm.weight_formats.megatron.layout import HF_FOLDER
 from llm.weight_formats.megatron.reader import iteration_of, open_megatron
 
 
-def layout_of(source: str, **hub: Any) -> str:
+def layout_of(source: str) -> str:
     """`megatron`, `qwen` or `huggingface`. Anything unknown is left for transformers to refuse."""
     folder = Path(source)
     if folder.is_dir() and not (folder / "config.json").exists() and iteration_of(folder):
@@ -22,29 +24,27 @@ def layout_of(source: str, **hub: Any) -> str:
     try:
         return (
             "qwen"
-            if read_json(source, "config.json", **hub).get("model_type") == qwen1.MODEL_TYPE
+            if read_json(source, "config.json").get("model_type") == qwen1.MODEL_TYPE
             else "huggingface"
         )
     except (OSError, ValueError, AttributeError):
         return "huggingface"
 
 
-def open_model(
-    source: str, tokenizer: Any = None, template: str | None = None, **hub: Any
-) -> LazyModel:
+def open_model(source: str, tokenizer: Any = None, template: str | None = None) -> LazyModel:
     """`template` is the Hugging Face model that a Megatron checkpoint was made from."""
-    kind = layout_of(source, **hub)
+    kind = layout_of(source)
     if kind == "qwen":
-        return qwen1.open_qwen(source, read_json(source, "config.json", **hub), tokenizer, **hub)
+        return qwen1.open_qwen(source, read_json(source, "config.json"), tokenizer)
     if kind == "huggingface":
-        return _open_plain(source, tokenizer, hub)
+        return _open_plain(source, tokenizer)
     iteration = iteration_of(Path(source)) or Path(source)
     model = open_megatron(iteration)
     model.tokenizer = tokenizer
     if template := template or (
         str(own) if (own := iteration.parent / HF_FOLDER).is_dir() else None
     ):
-        known = open_model(template, tokenizer, **hub)
+        known = open_model(template, tokenizer)
         tokens = model.megatron_args.get("vocab_size") or 0
         if unlike := config_differences(model.config, known.config, tokens):
             raise InputError(
@@ -59,12 +59,12 @@ def open_model(
     return model
 
 
-def _open_plain(source: str, tokenizer: Any, hub: dict[str, Any]) -> LazyModel:
-    config = AutoConfig.from_pretrained(source, trust_remote_code=False, **hub)
-    files = functools.cache(lambda: TensorFiles(source, **hub))
-    if tokenizer is None and find_file(source, "tokenizer_config.json", **hub):
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False, **hub)
-    saved = find_file(source, "generation_config.json", **hub)
+def _open_plain(source: str, tokenizer: Any) -> LazyModel:
+    config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+    files = functools.cache(lambda: TensorFiles(source))
+    if tokenizer is None and find_file(source, "tokenizer_config.json"):
+        tokenizer = open_tokenizer(source)
+    saved = find_file(source, "generation_config.json")
     generation = saved and GenerationConfig.from_pretrained(saved.parent)
     return LazyModel(
         config, lambda: list(files().places), lambda key: files().read(key), tokenizer, generation

@@ -11,29 +11,23 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from transformers.utils import cached_file
 
+from llm.hub.snapshots import find_file
 from llm.weight_formats.shards import write_shards
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
 
-def find_file(source: str, name: str, **hub: Any) -> Path | None:
-    """A file of a folder or of a hub repository, or None if it has none by that name."""
-    path = cached_file(source, name, _raise_exceptions_for_missing_entries=False, **hub)
-    return Path(path) if path else None
-
-
-def read_json(source: str, name: str, **hub: Any) -> Any:
-    """The content of such a JSON file, or an empty dict if there is none by that name."""
-    file = find_file(source, name, **hub)
+def read_json(source: str, name: str) -> Any:
+    """The content of a model's JSON file, or an empty dict if it has none by that name."""
+    file = find_file(source, name)
     return json.loads(file.read_bytes()) if file else {}
 
 
 class TensorFiles:
-    def __init__(self, source: str, **hub: Any) -> None:
+    def __init__(self, source: str) -> None:
         self._unpickle = functools.lru_cache(1)(_unpickle)
-        self.files = _find_files(source, hub)
+        self.files = _find_files(source)
         self.places = {key: file for file in self.files for key in self._keys(file)}
 
     def read(self, key: str) -> Tensor:
@@ -53,13 +47,13 @@ def _unpickle(file: Path) -> dict[str, Tensor]:
     return torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
 
 
-def _find_files(source: str, hub: dict[str, Any]) -> list[Path]:
+def _find_files(source: str) -> list[Path]:
     for name in _WEIGHTS:
-        if file := find_file(source, name, **hub):
+        if (file := Path(source, name)).is_file():
             return [file]
-        if index := read_json(source, f"{name}.index.json", **hub):
-            shards = sorted(set(index["weight_map"].values()))
-            return [Path(cached_file(source, shard, **hub)) for shard in shards]
+        if (index := Path(source, f"{name}.index.json")).is_file():
+            shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+            return [Path(source, shard) for shard in shards]
     raise FileNotFoundError(f"it has no {' or '.join(_WEIGHTS)}")
 
 

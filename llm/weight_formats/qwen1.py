@@ -11,12 +11,12 @@ from transformers import GenerationConfig, Qwen2Config
 from llm.arguments.paths import PACKAGE_DIR
 from llm.data.tokenizer_files import from_tiktoken
 from llm.errors import InputError
+from llm.hub.snapshots import find_file
 from llm.weight_formats.huggingface import (
     EMBEDDING,
     HEAD,
     LazyModel,
     TensorFiles,
-    find_file,
     read_json,
 )
 
@@ -38,7 +38,7 @@ _INSIDE = {
 _SAMPLING = ("do_sample", "top_k", "top_p", "repetition_penalty", "max_new_tokens")
 
 
-def open_qwen(source: str, old: dict[str, Any], tokenizer: Any, **hub: Any) -> LazyModel:
+def open_qwen(source: str, old: dict[str, Any], tokenizer: Any) -> LazyModel:
     """`old` is its config.json. Without a `tokenizer`, it takes the model's own."""
     _refuse_odd(source, old)
     length = old.get("seq_length", old.get("max_position_embeddings", 8192))
@@ -57,11 +57,11 @@ def open_qwen(source: str, old: dict[str, Any], tokenizer: Any, **hub: Any) -> L
         dtype=old.get("torch_dtype") or dtype or torch.bfloat16,
         architectures=["Qwen2ForCausalLM"],
     )
-    if tokenizer is None and (file := find_file(source, "qwen.tiktoken", **hub)):
+    if tokenizer is None and (file := find_file(source, "qwen.tiktoken")):
         tokenizer = from_tiktoken(file)
-    generation = _generation(read_json(source, "generation_config.json", **hub), tokenizer)
+    generation = _generation(read_json(source, "generation_config.json"), tokenizer)
     config.eos_token_id = generation.eos_token_id
-    files = functools.cache(lambda: TensorFiles(source, **hub))
+    files = functools.cache(lambda: TensorFiles(source))
     origins = functools.cache(lambda: _origins(source, files()))
 
     def read(name: str) -> Tensor:

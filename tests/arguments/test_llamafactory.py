@@ -201,7 +201,6 @@ def test_megatrons_way_to_recompute_turns_it_on(parse):
         ({"nproc_per_node": 2, "context_parallel_size": 2}, "has no context parallelism"),
         ({"use_badam": True}, "use_badam = 'true': this version has no BAdam"),
         ({"num_beams": 4}, "no beam search"),
-        ({"model_revision": "v2"}, "Download it"),
         ({"adapter_name_or_path": "a,b"}, "one adapter"),
         ({"quantization_bit": 3}, "must be one of 4, 8"),
         ({"quantization_bit": 8, "quantization_method": "hqq"}, "Use bnb"),

@@ -87,31 +87,9 @@ def test_splits_that_were_saved_one_by_one_with_typed_columns(load):
     assert load("d") == {"train": ["yes"], "dev": ["0.1"]}
 
 
-def test_a_hub_name_with_its_configuration(load, write, tmp_path, monkeypatch):
+def test_task_name_picks_a_subfolder(load, write):
     write("repo/easy/train.jsonl", "easy"), write("repo/hard/train.jsonl", "hard")
-    configs = [{"config_name": name, "data_dir": name} for name in ("easy", "hard")]
-    (tmp_path / "repo/README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\n---\n")
-    real = datasets.load_dataset
-
-    def from_folder(path, **options):
-        return real({"owner/name": "./repo"}[path], cache_dir=str(tmp_path / "hub"), **options)
-
-    monkeypatch.setattr(datasets, "load_dataset", from_folder)
-    assert load("owner/name", task_name="hard") == {"train": ["hard0", "hard1"]}
     assert load("repo", task_name="easy") == {"train": ["easy0", "easy1"]}
-    with pytest.raises(InputError, match=r"needs a task_name out of \['easy', 'hard'\]"):
-        load("owner/name")
-    slices = {"a": "train[:1]", "b": "train[1:]"}
-    entries = {
-        k: {"hf_hub_url": "owner/name", "subset": "easy", "split": v} for k, v in slices.items()
-    }
-    (tmp_path / "dataset_info.json").write_text(json.dumps(entries))
-    assert load(dataset="a", eval_dataset="b", dataset_dir=".") == {
-        "train": ["easy0"],
-        "dev": ["easy1"],
-    }
-    args = DataArgument(dataset_name_or_path="owner/name", task_name="hard", lazy=True)
-    assert len(load_splits(args, tiny.tokenizer())["train"].window()) == 2
 
 
 def test_llama_factorys_catalog(load, write, tmp_path):

@@ -181,12 +181,12 @@ def test_the_hubs_layouts(monkeypatch):
     }
     asked = []
 
-    def load_dataset(path, streaming, name, split):
-        asked.append(f"{name}/{split}")
+    def load_dataset(path, lazy, split, options):
+        asked.append(f"{options['name']}/{split}")
         table = datasets.Dataset.from_list([tables[path]] * 5)
         return table.cast_column("answer", letters) if "mmlu" in path else table
 
-    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    monkeypatch.setattr("llm.data.sources.source.load_hub_dataset", load_dataset)
     for task, subject in {"mmlu": "virology", "ceval": "law", "arc": "ARC-Easy"}.items():
         assert cells(load(task, subjects=subject, limit=1)) == {subject: [("q", *"wxyz", 3)]}
     assert load("gsm8k").questions["gsm8k"][0].answer == "#### 4"

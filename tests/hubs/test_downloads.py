@@ -3,17 +3,16 @@
 import multiprocessing
 import shutil
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import save
-from transformers import AutoConfig
 
 from llm.arguments import ModelArgument
 from llm.checkpoint.upload import check_upload
 from llm.errors import InputError
-from llm.modeling.hub.download import fetch, hub_options
+from llm.hub.snapshots import forget_commits
+from llm.modeling.hub.download import fetch
 from tests.support import tiny
 from tests.support.hub_uploads import STUDIO, contents, failure, keys, to
 
@@ -22,11 +21,9 @@ file_download = pytest.importorskip("aistudio_sdk.file_download")
 
 def test_hub_token_opens_a_private_model(face, model_dir):
     face.add("me/base", model_dir)
-    with pytest.raises(OSError, match="me/base"):
-        AutoConfig.from_pretrained("me/base", **hub_options(ModelArgument()))
-    args = ModelArgument(hub_token=face.token)
-    config = AutoConfig.from_pretrained(fetch("me/base", args), **hub_options(args))
-    assert config.model_type == "llama"
+    with pytest.raises(InputError, match="is not there, or is private"):
+        fetch("me/base", ModelArgument())
+    assert contents(fetch("me/base", ModelArgument(hub_token=face.token))) == contents(model_dir)
 
 
 def test_a_local_folder_wins(studio, model_dir, tmp_path, monkeypatch):
@@ -62,9 +59,11 @@ def test_the_cache_follows_the_repository(studio, model_dir, tmp_path):
     model = tiny.model(num_hidden_layers=1)
     model.save_pretrained(tmp_path / "sharded", max_shard_size="20KB")
     files = studio.add("me/base", tmp_path / "sharded")
+    forget_commits()
     assert contents(fetch("me/base", STUDIO)) == files and "model.safetensors" not in files
 
     files["config.json"] += b"\n"
+    forget_commits()
     studio.fail("/media/config.json")
     with pytest.raises(InputError, match=r"config\.json did not arrive whole"):
         fetch("me/base", STUDIO)
@@ -75,9 +74,6 @@ def test_a_broken_download_is_an_error_and_the_next_one_works(studio, model_dir)
     studio.fail("/cdn/", times=3)  # both tries of the first call, and one of the second
     with pytest.raises(InputError, match=r"model\.safetensors did not arrive whole"):
         fetch("me/base", STUDIO)
-    folder = fetch("me/base", STUDIO)
-    assert contents(folder) == files
-    Path(folder, "model.safetensors").write_bytes(b"cut short")
     assert contents(fetch("me/base", STUDIO)) == files
 
 

@@ -325,3 +325,24 @@ def test_the_command_refuses_what_it_cannot_upload(face, result, model_dir, caps
         assert uploading.main(words) == 2
         assert message in capsys.readouterr().err
     assert not face.requests
+
+
+SHARDS = {f"model-0000{n}-of-00002.safetensors": b"shard" for n in (1, 2)}
+SHARDED = SHARDS | {"model.safetensors.index.json": b"{}"}
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (SHARDED | {"pytorch_model.bin": b"older"}, {"model.safetensors": b"one"}),
+        ({"model.safetensors": b"one", "model-00003-of-00003.safetensors": b"shard"}, SHARDED),
+        ({"adapter_model.bin": b"older"}, {"adapter_model.safetensors": b"adapter"}),
+    ],
+)
+def test_an_upload_removes_the_weights_that_it_replaces_and_nothing_else(hub, old, new, tmp_path):
+    others = ("model-q4.gguf", "onnx/model.safetensors", "model-ema.safetensors", "notes.txt")
+    kept, new = dict.fromkeys(others, b"kept"), new | {"config.json": b"{}"}
+    files = hub.add(NAME, old | kept)
+    upload(saved(tmp_path / "out", new), to(hub))
+    assert files == new | kept
+    assert hub.commits == [old.keys() | new.keys()]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from llm.arguments import limits
 from llm.arguments.base import Arguments, option, same_as
 from llm.arguments.commands.preprocess import TokenizerArgument
-from llm.arguments.hub import HubArgument
+from llm.arguments.hub import HubArgument, unused_revision
 from llm.arguments.model import ModelArgument
 from llm.arguments.parsing.parser import parsing, required
 from llm.arguments.paths import missing_folders
@@ -27,6 +27,7 @@ class ConvertArgument(Arguments):
         "The model to convert, in Hugging Face's, Qwen-1's or Megatron's format. The format is "
         "detected from its files. Required.",
     )
+    model_revision: str | None = same_as(ModelArgument, "model_revision")
     output_dir: str | None = option(None, "The folder for the converted model. Required.")
     saver: str | None = option(
         None,
@@ -96,6 +97,7 @@ class ConvertArgument(Arguments):
         return self.saver or ("megatron" if wants_megatron else "huggingface")
 
     def unused(self, layout: str = "megatron") -> Iterator[tuple[str, str]]:
+        yield from unused_revision(self)
         if self.saver_for(layout) == "huggingface":
             names = filter(self.is_non_default, _MEGATRON_FIELDS)
             yield from ((name, "a Hugging Face model has no split") for name in names)

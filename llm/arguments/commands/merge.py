@@ -26,6 +26,7 @@ class MergeArgument(HubArgument):
     model_name_or_path: str | None = option(
         None, "The base model. If unset, the one named in the adapter's config."
     )
+    model_revision: str | None = same_as(ModelArgument, "model_revision")
     allow_other_base: bool = same_as(ModelArgument, "allow_other_base")
     trust_remote_code: bool = same_as(ModelArgument, "trust_remote_code")
     save_dtype: str = same_as(TrainingArguments, "save_dtype")
@@ -64,7 +65,7 @@ class MergeArgument(HubArgument):
         yield from methods.unused_weight_quantization(self)
 
     def to_model_args(self) -> ModelArgument:
-        shared = ("model_name_or_path", "lora_path", "trust_remote_code")
+        shared = ("model_name_or_path", "model_revision", "lora_path", "trust_remote_code")
         hub = ("hub_token", "from_aistudio", "aistudio_token")
         return ModelArgument(**{name: getattr(self, name) for name in (*shared, *hub)})
 

@@ -12,7 +12,7 @@ QAT_FOLDER = "training"
 NO_SWITCH = f"There is nothing to do. Set {', '.join(QUANT_SWITCHES[:-1])} or {QUANT_SWITCHES[-1]}."
 SOURCE_FIELDS = (
     *("model_name_or_path", "lora_path", "allow_other_base", "trust_remote_code"),
-    *("hub_token", "from_aistudio", "aistudio_token"),
+    *("model_revision", "hub_token", "from_aistudio", "aistudio_token"),
     *("weight_quantize_algo", "weight_blocksize", "weight_double_quant"),
 )
 _MODEL = {

@@ -4,9 +4,12 @@ from pathlib import Path
 from typing import Any
 
 from llm.arguments.parsing.config_files import read_config, read_text
-from llm.arguments.paths import absolute_or_hub_name, looks_like_hub, resolve_path
+from llm.arguments.paths import looks_like_hub, resolve_path
 from llm.data.chat.paddle_template import from_paddle
+from llm.data.tokenizer_files import open_tokenizer
 from llm.errors import InputError, first_line
+from llm.hub.huggingface import HuggingFaceRepo
+from llm.hub.snapshots import pin
 
 
 def set_chat_template(tokenizer: Any, choice: str) -> None:
@@ -38,10 +41,12 @@ def _read(file: Path) -> Any:
 def _borrow(name: str) -> Any:
     if not (resolve_path(name).is_dir() or looks_like_hub(name)):
         raise InputError("no such file or folder.")
-    from transformers import AutoTokenizer
-
     try:
-        other = AutoTokenizer.from_pretrained(absolute_or_hub_name(name), trust_remote_code=False)
+        folder = resolve_path(name)
+        if not folder.is_dir():
+            (snapshot := pin(HuggingFaceRepo(name))).download_settings()
+            folder = snapshot.folder
+        other = open_tokenizer(str(folder))
     except Exception as error:  # the hub and tokenizers share no base class
         raise InputError(f"no template or tokenizer is there: {first_line(error)}.") from None
     if not other.chat_template:

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from llm.data.formats.excel import EXCEL_SUFFIXES, excel_rows, sheet_names
 from llm.data.formats.rows import Row, SkippedLine
 from llm.data.schemas.row_schema import RowSchema
 from llm.data.sources.folders import corpus_splits, data_files, is_document_folder, split_paths
+from llm.data.sources.hub_datasets import load_hub_dataset
 from llm.data.sources.split_names import (
     HELD_OUT,
     SPLIT_NAMES,
@@ -23,6 +25,7 @@ from llm.data.sources.split_names import (
     mentioned_split,
 )
 from llm.errors import InputError, first_line
+from llm.hub.errors import HubError
 from llm.outputs.inventory import find_matches
 
 logger = logging.getLogger(__name__)
@@ -143,9 +146,12 @@ def files_source(label: str, files: Sequence[Path]) -> Source:
     return Source(label if files[1:] else str(files[0]), tuple(sorted(files)))
 
 
-def hub_sources(path: str, lazy: bool, /, **options: Any) -> dict[str, Source]:
-    loaded = _with_datasets(path, "load_dataset", path, streaming=lazy, **options)
-    return _from_tables(f"{path} ({options['split']})" if "split" in options else path, loaded)
+def hub_sources(
+    name: str, lazy: bool, /, split: str | None = None, **options: Any
+) -> dict[str, Source]:
+    with _explaining_dataset_errors(name, "Check the name and the network", lazy):
+        loaded = load_hub_dataset(name, lazy, split, options)
+    return _from_tables(f"{name} ({split})" if split else name, loaded)
 
 
 def _workbook_sources(path: Path, sheet: str | None) -> dict[str, Source]:
@@ -177,7 +183,11 @@ def _sheets_by_split(path: Path) -> dict[str, list[str]]:
 
 
 def _saved(path: Path) -> dict[str, Source]:
-    return _from_tables(str(path), _with_datasets(str(path), "load_from_disk", str(path)))
+    with _explaining_dataset_errors(str(path), "Check that save_to_disk finished"):
+        import datasets
+
+        loaded = datasets.load_from_disk(str(path))
+    return _from_tables(str(path), loaded)
 
 
 def _split_source(folder: Path, split: str, paths: Sequence[Path]) -> Source:
@@ -192,28 +202,28 @@ def _split_source(folder: Path, split: str, paths: Sequence[Path]) -> Source:
     return files_source(str(folder) if split == UNSPLIT else f"{folder} ({split})", files)
 
 
-def _with_datasets(what: str, function: str, /, *args: Any, **options: Any) -> Any:
+@contextmanager
+def _explaining_dataset_errors(what: str, advice: str, lazy: bool = False) -> Iterator[None]:
     try:
-        import datasets
-    except ImportError:
-        raise InputError(f"Reading {what} needs `pip install datasets`.") from None
-    try:
-        return getattr(datasets, function)(*args, **options)
+        yield
+    except ImportError as error:
+        raise InputError(
+            f"Reading {what} needs `pip install {error.name or 'datasets'}`."
+        ) from None
+    except HubError as error:
+        raise InputError(
+            f"Cannot load {what}. No such path exists, and on Hugging Face {error}."
+        ) from None
     except Exception as error:  # the hub, Arrow and the file systems share no base class
         if "Config name is missing" in str(error) or "BuilderConfig" in str(error):
             choices = "".join(re.findall(r"\[.*?\]", str(error))[:1])
             raise InputError(f"{what} needs a task_name out of {choices:.300}.") from None
-        if str(error).startswith("Bad split") and options.get("streaming"):
+        if str(error).startswith("Bad split") and lazy:
             raise InputError(
                 f"{what}: {first_line(error)}. lazy takes only a whole split."
             ) from None
-        advice = (
-            "Check that save_to_disk finished"
-            if function == "load_from_disk"
-            else "No such path exists. Check the name and the network; a gated data set "
-            "needs `hf auth login`"
-        )
-        cause = "the hub did not give it" if "Hub either" in str(error) else first_line(error)
+        is_missing = re.search("Hub either|Couldn't find cache", str(error))
+        cause = "the hub did not give it" if is_missing else first_line(error)
         raise InputError(f"Cannot load {what}: {cause}. {advice}.") from None
 
 

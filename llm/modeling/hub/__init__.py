@@ -1,1 +1,1 @@
-"""Downloads from the Hugging Face hub and AI Studio."""
+"""Which files of a model are downloaded from a hub, and which never are."""

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from llm.errors import InputError
+from llm.hub.snapshots import find_file
 from llm.modeling.loading.records import read_record
 from llm.modeling.multimodal import text_only_name
 from llm.modeling.structure import embedding_and_head_names
-from llm.weight_formats.huggingface import find_file
 
 NAME, VERSION = "base_weights.json", 1
 
@@ -63,13 +63,13 @@ class BaseWeights:
             )
         self.warnings.append(f"{mismatch}, which is permitted by allow_other_base.")
 
-    def compare_as_quantized(self, model: Any, source: str | None = None, **hub: Any) -> None:
+    def compare_as_quantized(self, model: Any, source: str | None = None) -> None:
         """Compares only the embedding, because quantization and smoothing change the rest.
 
         Our own exports also record the float weights that they were made from.
         """
         self._only = f"{embedding_and_head_names(model)[0]}.weight"
-        made_from = read_samples(find_file(source, NAME, **hub)) if source else {}
+        made_from = read_samples(find_file(source, NAME)) if source else {}
         self.is_partial |= bool(self._expected) and not made_from
         for name, values in made_from.items():
             self._add(name, values)

@@ -21,10 +21,11 @@ from llm.data.chat.base_templates import saved_prompt_settings
 from llm.data.chat.template_defaults import with_defaults
 from llm.errors import Faults, InputError
 from llm.families import spec_of
+from llm.hub.snapshots import prefer_commits
 from llm.modeling import reward_model
 from llm.modeling.devices import choose_device
 from llm.modeling.hub import hub_kernels
-from llm.modeling.hub.download import hub_options
+from llm.modeling.hub.download import fetch, huggingface_snapshot
 from llm.modeling.loading import deferred, pretrained, vocabulary
 from llm.modeling.loading.base_changes import BaseChanges, scaled_rope_config
 from llm.modeling.loading.base_weights import BaseWeights
@@ -110,6 +111,7 @@ def load_model(args: ModelArgument, training: TrainingArguments) -> Any:
     trainer loads each rank's part.
     """
     Faults(conflicts(args, training)).raise_any()
+    prefer_resumed_commits(training)
     if training.do_train and not args.has_adapter:
         check_trainable(scheme_of(pretrained.load_config(args)), args)
     device = choose_device(training.device)
@@ -120,19 +122,29 @@ def load_model(args: ModelArgument, training: TrainingArguments) -> Any:
     return make_model(args, precision, device, is_random, config, defers, scores=scores)
 
 
-def _config_to_resume(args: ModelArgument, training: TrainingArguments) -> Any:
-    """Version 0.1 trained some wrappers as their text-only class. Such a run resumes as that."""
-    config, named = pretrained.load_config(args), training.resume_from_checkpoint
-    if not is_wrapper(config):
-        return config
+def prefer_resumed_commits(training: TrainingArguments) -> None:
+    """A run that resumes reads its models and data sets at the commits that it began with."""
+    manifests = _manifests_to_resume(training) if training.do_train else []
+    newest = max(manifests, key=lambda each: each.get("step", 0), default={})
+    prefer_commits(newest.get("revisions", {}))
+
+
+def _manifests_to_resume(training: TrainingArguments) -> list[dict[str, Any]]:
+    named = training.resume_from_checkpoint
     if named and resolve_path(named).is_dir():
         folders = [resolve_path(named)]
     else:
         earlier = resolve_path(training.output_dir or "").glob("checkpoint-*")
-        folders = [] if training.overwrite_output_dir else list(earlier)
-    identities = (
-        read_json_object(each / "checkpoint.json").get("identity", {}) for each in folders
-    )
+        folders = [] if training.overwrite_output_dir and not named else list(earlier)
+    return [read_json_object(each / "checkpoint.json") for each in folders]
+
+
+def _config_to_resume(args: ModelArgument, training: TrainingArguments) -> Any:
+    """Version 0.1 trained some wrappers as their text-only class. Such a run resumes as that."""
+    config = pretrained.load_config(args)
+    if not is_wrapper(config):
+        return config
+    identities = (each.get("identity", {}) for each in _manifests_to_resume(training))
     if config.text_config.model_type in (each.get("model's model_type") for each in identities):
         config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)]
     return config
@@ -203,7 +215,7 @@ def make_model(
     elif scheme:
         model = pretrained.load_quantized(args, config, dtype, device, scheme)
         if args.has_adapter:
-            base.compare_as_quantized(model, model.name_or_path, **hub_options(args))
+            base.compare_as_quantized(model, fetch(pretrained.model_name(args), args))
     elif changes.packing:
         model = pretrained.load_and_quantize(args, config, dtype, device, changes.packing, base)
     else:
@@ -220,8 +232,10 @@ def make_model(
     if scores and saved and not saved.is_reward_model:
         saved.add_score_head(model)
 
-    if args.model_name_or_path and is_converted(model.name_or_path):  # that folder may not last
-        model.name_or_path = absolute_or_hub_name(args.model_name_or_path)
+    snapshot = huggingface_snapshot(args.model_name_or_path, args)
+    if snapshot or is_converted(model.name_or_path):  # a folder in a cache may not last
+        model.name_or_path = absolute_or_hub_name(pretrained.model_name(args))
+        model.config.name_or_path = model.name_or_path
     if args.adapter_field and (
         generation := pretrained.read_generation_config(args.adapter_field, args)
     ):
@@ -237,6 +251,8 @@ def make_model(
             tokenizer = load_tokenizer(args) if args.resize_vocab else None
             warnings += vocabulary.split_token_warnings(tokenizer, args)
             model = _prepare(model, args, tokenizer)
+    if args.has_adapter:  # PEFT's own loader reads the base at this commit too
+        model.active_peft_config.revision = snapshot.commit if snapshot else None
     if is_frozen and not args.has_adapter:
         model.requires_grad_(False)
     extras = SourceExtras()

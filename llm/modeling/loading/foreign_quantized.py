@@ -25,10 +25,10 @@ _MXFP4_PART = re.compile(r"_(blocks|scales)$")
 class BitsAndBytesReader(QuantizedReader):
     """The layers keep the file's own levels and scales, so nothing is rounded a second time."""
 
-    def __init__(self, source: str, scheme: Scheme, **hub: Any) -> None:
+    def __init__(self, source: str, scheme: Scheme) -> None:
         if fault := bitsandbytes_fault(f"{source}, which is saved in bitsandbytes' 4 bits,"):
             raise InputError(fault)
-        super().__init__(source, scheme, **hub)
+        super().__init__(source, scheme)
 
     def _float_key(self, key: str) -> str:
         return _BNB_PART.sub("", key)

@@ -11,7 +11,6 @@ from tqdm import tqdm
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
-    AutoTokenizer,
     GenerationConfig,
     PreTrainedConfig,
 )
@@ -20,19 +19,19 @@ from transformers.utils.logging import is_progress_bar_enabled
 from llm.arguments import ModelArgument
 from llm.arguments.methods import BLOCKWISE
 from llm.arguments.paths import resolve_path
-from llm.data.tokenizer_files import from_tiktoken
+from llm.data.tokenizer_files import from_tiktoken, open_tokenizer
 from llm.errors import InputError, ScullerError, first_line
 from llm.families import ModelSpec, spec_of
 from llm.families.unavailable import why_unavailable
+from llm.hub.snapshots import find_file
 from llm.modeling.hub import hub_kernels
-from llm.modeling.hub.download import fetch, hub_options
+from llm.modeling.hub.download import fetch, huggingface_snapshot
 from llm.modeling.loading.base_weights import BaseWeights
 from llm.modeling.loading.foreign_quantized import BitsAndBytesReader, Mxfp4Reader
 from llm.modeling.loading.quantized import MXFP4, QuantizedReader, scheme_of
 from llm.modeling.loading.weight_reader import WeightReader, check_complete
 from llm.modeling.multimodal import auto_class, is_wrapper
 from llm.modeling.tuners.qlora import BaseQuantization, quantizable_layers
-from llm.weight_formats.huggingface import find_file
 from quantization.errors import QuantizationError
 from quantization.formats.scheme import Scheme
 
@@ -49,9 +48,11 @@ def load_config(args: ModelArgument) -> Any:
                 "prefix_path, with its base model as model_name_or_path."
             )
         if not args.trust_remote_code:
-            written, _ = PreTrainedConfig.get_config_dict(source, **hub_options(args))
+            written, _ = PreTrainedConfig.get_config_dict(source)
             _refuse_lacking(name, model_type=written.get("model_type", ""))
-        config = AutoConfig.from_pretrained(source, **_options(args))
+        config = AutoConfig.from_pretrained(source, trust_remote_code=args.trust_remote_code)
+    if huggingface_snapshot(name, args):
+        config.name_or_path = name
     is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
     # A byte-level model such as BLT is several transformers, with no one width.
     has_decoder = hasattr(config.get_text_config(), "hidden_size") or hasattr(config, "auto_map")
@@ -79,8 +80,7 @@ def read_tokenizer(field: str, args: ModelArgument) -> Any:
     if name.endswith(".tiktoken"):
         return from_tiktoken(resolve_path(name))
     with explaining_load_errors(field, name):
-        source = fetch(name, args, weights=False)
-        tokenizer = AutoTokenizer.from_pretrained(source, **_options(args))
+        tokenizer = open_tokenizer(fetch(name, args, weights=False), args.trust_remote_code)
     # From a folder without tokenizer files, transformers builds one with no vocabulary.
     if len(tokenizer) <= len(tokenizer.added_tokens_decoder) + 1:
         raise InputError(f"{name} holds no tokenizer. Set tokenizer_name_or_path.")
@@ -96,7 +96,7 @@ def read_generation_config(field: str, args: ModelArgument) -> Any:
 
 def file_of(field: str, args: ModelArgument, file: str) -> Path | None:
     with explaining_load_errors(field, name := getattr(args, field)):
-        return find_file(fetch(name, args, weights=False), file, **hub_options(args))
+        return find_file(fetch(name, args, weights=False), file)
 
 
 def build_random(
@@ -117,15 +117,16 @@ def build_random(
 def load_float(args: ModelArgument, config: Any, dtype: torch.dtype, device: torch.device) -> Any:
     name = model_name(args)
     with explaining_load_errors("model_name_or_path", name):
+        find_file(source := fetch(name, args), "generation_config.json")  # it has the stop tokens
         model, report = auto_class(config).from_pretrained(
-            fetch(name, args),
+            source,
             config=config,
             dtype=dtype,
             device_map=None if device.type == "cpu" else {"": device},
             weights_only=True,
             output_loading_info=True,
             **({} if hub_kernels.are_allowed() else {"use_kernels": False}),
-            **_options(args),
+            trust_remote_code=args.trust_remote_code,
         )
     check_complete(name, sorted(report["missing_keys"]))
     return model
@@ -159,7 +160,7 @@ def load_quantized(
 ) -> Any:
     model = build_empty(args, config, dtype)
     with explaining_load_errors("model_name_or_path", name := model_name(args)):
-        reader = _quantized_reader(scheme)(fetch(name, args), scheme, **hub_options(args))
+        reader = _quantized_reader(scheme)(fetch(name, args), scheme)
         reader.install_in(model, stays_quantized=not args.dequantize)
         for _ in fill_with_progress(reader, model, "Loading weights"):
             pass
@@ -169,12 +170,8 @@ def load_quantized(
 def open_weights(args: ModelArgument, scheme: Scheme | None = None) -> WeightReader:
     """A reader that gives floats, whatever the files hold."""
     with explaining_load_errors("model_name_or_path", name := model_name(args)):
-        source, hub = fetch(name, args), hub_options(args)
-        return (
-            _quantized_reader(scheme)(source, scheme, **hub)
-            if scheme
-            else WeightReader(source, **hub)
-        )
+        source = fetch(name, args)
+        return _quantized_reader(scheme)(source, scheme) if scheme else WeightReader(source)
 
 
 def _quantized_reader(scheme: Scheme) -> type[QuantizedReader]:
@@ -220,10 +217,6 @@ def model_name(args: ModelArgument) -> str:
     return args.model_name_or_path
 
 
-def _options(args: ModelArgument) -> dict[str, Any]:
-    return {"trust_remote_code": args.trust_remote_code, **hub_options(args)}
-
-
 @hub_kernels.refusing_downloads()
 def _build(args: ModelArgument, config: Any, dtype: torch.dtype) -> Any:
     with explaining_load_errors("model_name_or_path", args.model_name_or_path or ""):
@@ -248,13 +241,9 @@ def explaining_load_errors(field: str, name: str) -> Iterator[None]:
     except Exception as error:  # the hub, safetensors, pickle and tokenizers share no base class
         if "trust_remote_code" in str(error):
             cause = "it comes with its own Python code. If you trust that, set trust_remote_code"
-        elif resolve_path(name).is_dir():
-            cause = (
-                f"{first_line(error)}. Check that the folder holds a complete Hugging Face model"
-            )
         else:
+            place = "folder" if resolve_path(name).is_dir() else "repository"
             cause = (
-                f"it is not a local folder, and the hub says: {first_line(error)}. Check the "
-                "name and the network; a gated model needs `hf auth login`"
+                f"{first_line(error)}. Check that the {place} holds a complete Hugging Face model"
             )
         raise InputError(f"Cannot load {field} = {name!r}: {cause}.") from None

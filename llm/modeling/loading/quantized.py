@@ -99,9 +99,9 @@ def quantize_like(model: Any, scheme: Scheme) -> None:
 class QuantizedReader(WeightReader):
     """Dequantizes weights to floats. Input transforms are ignored unless `install_in` is called."""
 
-    def __init__(self, source: str, scheme: Scheme, **hub: Any) -> None:
+    def __init__(self, source: str, scheme: Scheme) -> None:
         self.scheme, self.stays_quantized = scheme, False
-        super().__init__(source, **hub)
+        super().__init__(source)
         self._modules: dict[str, str] = {}
         self._installed: set[str] = set()
 

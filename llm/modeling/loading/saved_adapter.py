@@ -20,7 +20,8 @@ from llm.arguments import ModelArgument
 from llm.arguments.commands.merge import MergeArgument
 from llm.arguments.methods import PEFT_METHODS
 from llm.errors import InputError, first_line
-from llm.modeling.hub.download import fetch, hub_options
+from llm.hub.snapshots import find_file
+from llm.modeling.hub.download import fetch
 from llm.modeling.hub.hub_kernels import refusing_downloads
 from llm.modeling.loading import base_changes, base_weights, named_base
 from llm.modeling.loading.base_changes import BaseChanges
@@ -30,7 +31,6 @@ from llm.modeling.reward_model import SCORE
 from llm.modeling.structure import LINEAR, embedding_and_head_names
 from llm.modeling.tuners.peft_methods import with_adapter
 from llm.modeling.tuners.prefix_tuning import check_prefix, prefix_shape
-from llm.weight_formats.huggingface import find_file
 
 # The PEFT types that each field takes, and what to call them.
 _KINDS = {
@@ -54,13 +54,11 @@ class SavedAdapter:
     ) -> None:
         """Opens the adapter that this field names. `also` are other PEFT types to accept."""
         self.subject = f"{field} = {getattr(args, field)!r}"
-        self.source, self.hub = fetch(getattr(args, field), args), hub_options(args)
+        self.source = fetch(getattr(args, field), args)
         try:
-            self.config = PeftConfig.from_pretrained(self.source, **self.hub)
-            self.weights = load_peft_weights(self.source, device="cpu", **self.hub)
-            changes = find_file(self.source, base_changes.NAME, **self.hub)
-            samples = find_file(self.source, base_weights.NAME, **self.hub)
-        except Exception as error:  # the hub, safetensors and PEFT share no base class
+            self.config = PeftConfig.from_pretrained(self.source)
+            self.weights = load_peft_weights(self.source, device="cpu")
+        except Exception as error:  # safetensors, pickle and PEFT share no base class
             raise InputError(
                 f"Cannot load {self.subject}: {first_line(error)}. Give a PEFT adapter's folder."
             ) from None
@@ -68,11 +66,9 @@ class SavedAdapter:
         if self.config.peft_type not in (*kinds, *also):
             found = self.config.peft_type.value
             raise InputError(f"{self.subject} is a {found} adapter, not {label}.")
-        self.changes = BaseChanges.read(changes)
-        self._samples, self._allows_other = (
-            base_weights.read_samples(samples),
-            args.allow_other_base,
-        )
+        self.changes = BaseChanges.read(find_file(self.source, base_changes.NAME))
+        self._samples = base_weights.read_samples(find_file(self.source, base_weights.NAME))
+        self._allows_other = args.allow_other_base
         if getattr(self.config, "prefix_projection", False):  # PEFT saves the network's output
             self.config.prefix_projection = False
 
@@ -168,7 +164,7 @@ class SavedAdapter:
             config.init_lora_weights = False
         try:
             if config.is_prompt_learning and not is_meta:  # PEFT loads one only for inference
-                adapted = PeftModel.from_pretrained(model, self.source, config=config, **self.hub)
+                adapted = PeftModel.from_pretrained(model, self.source, config=config)
                 config.inference_mode = not trainable
                 adapted.prompt_encoder.requires_grad_(trainable)
             else:

@@ -28,9 +28,9 @@ _OBSOLETE = re.compile(r"\.(inv_freq|position_ids|masked_bias|(attn|attention)\.
 class WeightReader:
     """Uses transformers' own loader, which knows each family's names and layouts on disk."""
 
-    def __init__(self, source: str, **hub: Any) -> None:
+    def __init__(self, source: str) -> None:
         self.source = source
-        self._tensor_files = TensorFiles(source, **hub)
+        self._tensor_files = TensorFiles(source)
         self.files = self._tensor_files.files
         self.layers = self._by_layer(self._tensor_files.places)
 

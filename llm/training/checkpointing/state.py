@@ -22,6 +22,7 @@ from llm.checkpoint.optimizer_state import (
 )
 from llm.data.batching.steps import StepSource
 from llm.errors import InputError, first_line
+from llm.hub.snapshots import pinned_commits
 from llm.parallel.data_parallel import DataParallel
 from llm.training.checkpointing.saving import is_intact, read_model, write_model
 from llm.training.optim.update_hooks import UpdateHooks
@@ -67,6 +68,7 @@ class TrainState:
             "stream": self.steps.state_dict(),
             **loop_state,
         }
+        manifest["revisions"] = pinned_commits()
         staging = functools.partial(writing_checkpoint, path, step=progress.global_step, **manifest)
         # If it exists, the run resumed from it, only to finish its evaluation.
         if not ranks.on_rank_zero(lambda: Checkpoint.open(path)):

@@ -211,9 +211,6 @@ _MODEL: dict[str, Rule] = {
     "adapter_folder": unsupported(
         "adapter_folder", "Download the adapter, and give its whole path"
     ),
-    "model_revision": unsupported(
-        "choice of revision", "Download it, and give its folder", off="main"
-    ),
     "split_special_tokens": unsupported("way to read special tokens as text"),
     "new_special_tokens_config": unsupported(
         "token descriptions", "List them in add_special_tokens"
