@@ -24,7 +24,7 @@ def redacting_token(token: str | None) -> Iterator[None]:
     """Both a server's reply and a client's complaint about a header can quote the token."""
     try:
         yield
-    except (ScullerError, HubError):
+    except (ScullerError, MissingRevisionError):
         raise
     except Exception as error:  # the clients and their HTTP libraries share no base class
         cause = " ".join(_describe(error).split())
