@@ -156,6 +156,11 @@ class DataArgument(Arguments):
         "Packing: join whole examples into sequences of up to `max_length` tokens. Batch sizes "
         "then count packs.",
     )
+    group_continued_rows: bool = option(
+        True,
+        "Train on a row in the same step as the row that continues it by one reply, as in an "
+        "agent's log, so that their common history is computed once.",
+    )
     pad_to_multiple_of: int | None = option(
         None, "Pad each batch to a multiple of this many tokens.", at_least=1, at_most=2**16
     )
@@ -244,6 +249,7 @@ class DataArgument(Arguments):
         reasons.unless(self.eval_with_do_generation, f"{generating[0]} is off", generating[1])
         mixing = ("dataset_weights", "train_dataset_mix_ds", "train_dataset_mix_ratio")
         reasons.unless("train" in splits, "nothing is trained", *mixing)
+        reasons.unless(not self.zero_padding, "zero_padding is on", "group_continued_rows")
         reasons.unless("train" in splits or self.val_size, "nothing is trained", "lazy")
         if self.lazy and list(splits) == ["train"]:
             caching = ("preprocessing_num_workers", "data_cache", "overwrite_cache")

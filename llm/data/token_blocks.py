@@ -20,21 +20,22 @@ from llm.data.formats.rows import Row, RowError, SkippedLine, check_whole_charac
 from llm.data.preference.encoder import encode_preferences
 from llm.data.preference.rows import PreferenceRow
 from llm.data.schemas.conversation import Conversation
-from llm.data.schemas.messages import is_supervised
+from llm.data.schemas.messages import Message, is_supervised
 from llm.data.schemas.values import normalize_key
 from llm.data.sources.source import Source
 from llm.display import printable
 from llm.errors import InputError
 
 # One entry for each example. `digest` is a hash of its tokens and labels, `key` a hash of its row's
-# text, `largest` its largest token id, and `cut` whether it was truncated. The last four
-# fields are those of a `Preference`.
+# text, `largest` its largest token id, and `cut` whether it was truncated. `is_later_turn`
+# marks all but the first example of a conversation. `prompt` and `earlier` are its row's
+# `_prompt_hashes`. The last four fields are those of a `Preference`.
 INDEX_DTYPE = np.dtype(
     [
         *((name, "<i8") for name in ("start", "row", "line", "item")),
         *((name, "<i4") for name in ("length", "supervised", "largest", "file")),
         *((name, "<u8") for name in ("digest", "key")),
-        ("cut", "?"),
+        *(("cut", "?"), ("is_later_turn", "?"), ("prompt", "<u8"), ("earlier", "<u8")),
         *(("second", "<i4"), ("shared", "<i4"), ("margin", "<f4"), ("rating", "i1")),
     ]
 )
@@ -75,9 +76,15 @@ class BlockBuilder:
         self._supervised: list[NDArray[np.bool_]] = [np.empty(0, bool)]
         self._index: list[tuple[Any, ...]] = []
 
-    def keep(self, encoded: EncodedRow, row: Row, key: int | None = None) -> bool:
-        """Adds a row's sequences. False if none of them has a supervised token."""
+    def keep(
+        self, encoded: EncodedRow, row: Row, key: int | None = None, chat: Sequence[Message] = ()
+    ) -> bool:
+        """Adds a row's sequences. False if none of them has a supervised token.
+
+        `chat` has the row's messages, if the sequences are the turns of one conversation.
+        """
         account, before = self.account, len(self._index)
+        prompts = _prompt_hashes(() if encoded.truncated else chat)
         for (ids, flags), preference in itertools.zip_longest(
             encoded.sequences, encoded.preferences
         ):
@@ -89,6 +96,7 @@ class BlockBuilder:
                 place = (account.tokens, row.number, row.line, row.item)
                 sizes = (len(tokens), learned, tokens.max(), row.file)
                 entry = (*place, *sizes, digest, key or digest, encoded.truncated)
+                entry += (bool(chat) and len(self._index) > before, *prompts)
                 self._index.append((*entry, *(preference or Preference())))
                 self._tokens.append(tokens)
                 self._supervised.append(supervised)
@@ -163,6 +171,7 @@ class RowTokenizer:
     ) -> None:
         account, conversation = built.account, parsed.conversation
         account.shapes[conversation.shape] = account.shapes.get(conversation.shape, 0) + 1
+        chat = () if isinstance(conversation, PreferenceRow) else conversation.messages
         is_refused = self.args.long_rows in ("drop", "fail")
         has_nothing = not (encoded.sequences or self.encoder.lengths.cuts)
         if encoded.truncated and (is_refused or has_nothing):
@@ -172,7 +181,7 @@ class RowTokenizer:
                     f"{place}: it is too long. Raise max_length, or set long_rows to truncate or "
                     "drop."
                 )
-        elif not built.keep(encoded, row, parsed.key):
+        elif not built.keep(encoded, row, parsed.key, chat):
             account.count(account.dropped, NO_ROOM, place)
         else:
             cut = [TRUNCATED] if encoded.truncated else []
@@ -260,6 +269,16 @@ def parse_row(source: Source, row: Row) -> ParsedRow | RowError | SkippedLine:
         return ParsedRow(conversation, key)
     except RowError as error:
         return error
+
+
+def _prompt_hashes(messages: Sequence[Message]) -> tuple[int, int]:
+    """Hashes of the messages before the last reply, and before the second-last. 0 if none."""
+    state, hashes = hashlib.blake2b(digest_size=8), (0, 0)
+    for message in messages:
+        if message["role"] == "assistant":
+            hashes = (int.from_bytes(state.digest(), "little"), hashes[0])
+        state.update(f"{message['role']}\0{message['content']}\0".encode())
+    return hashes
 
 
 def _hash(data: bytes) -> int:

@@ -3,7 +3,7 @@
 import dataclasses
 import heapq
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from llm.arguments.methods import unused_in_run
 from llm.data import Examples, preview
 from llm.data.batching.batches import Step
 from llm.data.batching.steps import EpochSteps, MicroBatcher
+from llm.data.batching.trees import ExampleGroup
 from llm.data.preference.preview import show_preferences
 from llm.data.stream import Stream
 from llm.data.token_blocks import check_not_empty
@@ -31,7 +32,7 @@ from llm.training.preflight import collect_faults
 
 DONE = "This was a dry run: no weights were loaded, and output_dir is untouched."
 _SAMPLED_STEPS, _LARGEST_STEPS = 200, 20
-_SEARCHED_STEPS, _SEARCHED_EPOCHS = 100_000, 20
+_SEARCHED_STEPS, _SEARCHED_TREE_STEPS, _SEARCHED_EPOCHS = 100_000, 2_000, 20
 
 
 def dry_run(model_args: ModelArgument, data_args: DataArgument, args: TrainingArguments) -> None:
@@ -145,12 +146,16 @@ def print_memory(
     )
 
 
+def _micro_batches(steps: EpochSteps, number: int) -> list[Sequence[ExampleGroup]]:
+    return steps.batcher.divide(steps.groups(number))
+
+
 def _token_savings(steps: EpochSteps, total: int) -> Iterator[str]:
     numbers = range(0, total, -(-total // _SAMPLED_STEPS))
     tokens = padded = computed = shared = 0
     for number in numbers:
-        for chosen in steps.chosen(number):
-            examples = (example for item in chosen for example in steps.items.load(item))
+        for chosen in _micro_batches(steps, number):
+            examples = (example for group in chosen for example in group.load())
             sizes = [len(sequence) for example in examples for sequence in example.split()]
             tokens, padded = tokens + sum(sizes), padded + max(sizes) * len(sizes)
         step = steps.step(number)
@@ -170,13 +175,13 @@ def _token_savings(steps: EpochSteps, total: int) -> Iterator[str]:
 def _largest_steps(steps: EpochSteps, total: int) -> Iterator[Step]:
     """The steps that have the largest micro-batches, by their tokens and by their longest row."""
     lengths = steps.dataset.lengths.tolist()
-    members = [[lengths[m] for m in steps.items.members(u)] for u in range(len(steps.items))]
-    sums, longest = list(map(sum, members)), list(map(max, members))
-    searched = min(total, _SEARCHED_STEPS, _SEARCHED_EPOCHS * len(steps))
-    sizes = [
-        (max(sum(sums[u] for u in c) for c in chosen), max(longest[u] for c in chosen for u in c))
-        for chosen in map(steps.chosen, range(searched))
-    ]
+    # A tree's size is known only from its tokens, which take time to read.
+    most = _SEARCHED_TREE_STEPS if steps.items.has_trees else _SEARCHED_STEPS
+    sizes = []
+    for number in range(min(total, most, _SEARCHED_EPOCHS * len(steps))):
+        chosen = _micro_batches(steps, number)
+        longest = max(lengths[m] for each in chosen for group in each for m in group.members)
+        sizes.append((max(sum(group.tokens for group in each) for each in chosen), longest))
     numbers = {
         number
         for measure in zip(*sizes, strict=True)

@@ -102,7 +102,7 @@ def test_a_row_whose_last_exchange_is_too_long_is_left_out_up_to_one_in_100(load
 def test_a_row_that_is_longer_than_a_pack_gets_its_own(load, flat, pads):
     examples = load([*SHORT[:9], chat("?" * 3000, "a")], zero_padding=True, pad_to_max_length=pads)
     steps = EpochSteps(examples, MicroBatcher(Collator(examples.args, flat), 1))
-    assert sorted(map(len, steps.items.packs)) == [1, 9]
+    assert sorted(len(pack.members) for pack in steps.items.packs) == [1, 9]
     assert sum(batch.tokens for step in steps for batch in step.batches) == examples.account.tokens
 
 

@@ -46,10 +46,20 @@ def stand_in(query, key, value, plan, scale, window):
     return torch.cat(outputs)
 
 
+def replace_flash(monkeypatch, attend=stand_in):
+    def backward(grad, inputs, results, *options):
+        inputs = [x.detach().requires_grad_() for x in inputs]
+        with torch.enable_grad():
+            return torch.autograd.grad(attend(*inputs, *options), inputs, grad)
+
+    monkeypatch.setattr(varlen, "_flash_forward", lambda *args: (attend(*args), None, None))
+    monkeypatch.setattr(varlen, "_flash_backward", backward)
+
+
 def use_stand_in(runner, monkeypatch):
     assert runner.flat
     runner.use_varlen = True
-    monkeypatch.setattr(varlen, "flash_attention", stand_in)
+    replace_flash(monkeypatch)
     monkeypatch.setattr(segments, "portable_attention", None)
 
 
@@ -94,9 +104,9 @@ def test_a_kernel_must_prove_itself(monkeypatch):
         return stand_in(*args[:-1], None)
 
     assert "fails here" in verdict()  # the real one has no CPU version
-    monkeypatch.setattr(varlen, "flash_attention", stand_in)
+    replace_flash(monkeypatch)
     assert verdict() is None
-    monkeypatch.setattr(varlen, "flash_attention", without_window)
+    replace_flash(monkeypatch, without_window)
     assert "differs" in verdict()
 
 

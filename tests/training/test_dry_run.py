@@ -91,7 +91,8 @@ def test_the_estimate_counts_what_autograd_keeps(tmp_path, lora):
     parts = estimate_memory(ParallelPlan(model, args), trainer.runner, [step], on_cpu=True)
     assert parts["weights"] == sum(weight.nbytes for weight in model.parameters())
     measured = sum(storage.nbytes() for storage in kept.values())
-    assert parts["weights"] + parts["activations"] == pytest.approx(measured, rel=0.25)
+    measured += 2 * 4 * len(step.batches[0].targets) * tiny.VOCABULARY  # logits, freed at once
+    assert parts["weights"] + parts["activations"] == pytest.approx(measured, rel=0.2)
 
 
 def test_it_advises_only_what_is_left_to_try(job, monkeypatch):

@@ -25,7 +25,13 @@ _RUN = {
     *("seed", "data_seed", "per_device_train_batch_size"),
     *("per_device_eval_batch_size", "fast_path"),
 }
-BATCHING_FIELDS = ("lazy", "zero_padding", "pad_to_max_length", "pad_to_multiple_of")
+BATCHING_FIELDS = (
+    "lazy",
+    "zero_padding",
+    "group_continued_rows",
+    "pad_to_max_length",
+    "pad_to_multiple_of",
+)
 # QAT rounds each merged weight in every step, which rules these out.
 _NOT_UNDER_QAT = (
     *("use_dora", "adalora", "lora_dropout", "weight_quantize_algo", "llamapro_num_new_blocks"),

@@ -14,9 +14,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-# A shared segment costs an attention call, and a copy of its keys for each child.
+# A shared segment costs further attention calls.
 _MIN_SHARED_LENGTH = 8
 MIN_SAVED_TOKENS = 32
+# Up to this many times a batch's keys may be kept as copies for the backward pass.
+_MAX_KEPT_COPIES = 2
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,21 @@ class Layout:
     def past(self) -> int:
         """The number of tokens before this batch, which every segment attends to."""
         return self.prefix + (self.shared_prefix.length if self.shared_prefix else 0)
+
+    def seen_lengths(self) -> list[int]:
+        """For each segment, the number of tokens that its last token attends to."""
+        lengths: list[int] = []
+        for segment in self.segments:
+            before = lengths[segment.ancestors[-1]] if segment.ancestors else self.past
+            lengths.append(before + segment.length)
+        return lengths
+
+    def may_keep_copies(self) -> bool:
+        """Whether each segment can have its own copy of the keys that it attends to.
+
+        In a deep tree, those copies grow with the square of the tree's size.
+        """
+        return sum(self.seen_lengths()) <= _MAX_KEPT_COPIES * (self.past + self.length)
 
     def add(self, length: int, ancestors: tuple[int, ...] = ()) -> tuple[int, ...]:
         """Appends a segment. Returns its lineage: its ancestors, then itself."""
@@ -96,7 +113,9 @@ def build_layout(
         if length >= _MIN_SHARED_LENGTH and length * (end - first - 1) >= min_saved:
             done, lineage = depth, layout.add(length, lineage)
         cuts = [first, *(i + 1 for i in range(first, end - 1) if common[i] == depth), end]
-        groups += [(a, b, done, lineage) for a, b in reversed(list(pairwise(cuts)))]
+        # The branch with the most rows comes next, so that a conversation's history is one run.
+        branches = sorted(pairwise(cuts), key=lambda branch: branch[0] - branch[1])
+        groups += [(a, b, done, lineage) for a, b in reversed(branches)]
     return layout, [places[index] for index in range(len(rows))]
 
 

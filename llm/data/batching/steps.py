@@ -7,18 +7,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from llm.data.batching.batches import BatchItem, Collator, Step
-from llm.data.batching.packing import pack
+from llm.data.batching.batches import Collator, Step
+from llm.data.batching.items import BatchItems
+from llm.data.batching.trees import ExampleGroup
 from llm.data.examples import Examples
 from llm.data.stream import Stream, changed_data_error
 
 
 @dataclass(frozen=True)
 class MicroBatcher:
-    """Makes this rank's part of a step from the step's examples or packs."""
+    """Makes this rank's part of a step from the step's rows or packs."""
 
     collator: Collator
     batch_size: int
@@ -32,8 +30,37 @@ class MicroBatcher:
     def global_batch(self) -> int:
         return self.batch_size * self.accumulation * self.world_size
 
-    def micro_batches(self, items: Sequence[Any], lengths: Sequence[int]) -> list[Sequence[Any]]:
-        """Ranks get about equal tokens. So do flat micro-batches, whatever their count of rows."""
+    @property
+    def tree_limit(self) -> int | None:
+        """The most tokens that a tree may put into a micro-batch. None if no prefix is shared."""
+        collator = self.collator
+        if not (collator.flat and collator.share) or collator.args.pad_to_max_length:
+            return None
+        return max(self.token_budget, self.batch_size * collator.args.max_length)
+
+    def divide(self, groups: Sequence[ExampleGroup]) -> list[Sequence[ExampleGroup]]:
+        """This rank's share of a step's groups, by micro-batch."""
+        is_packed = self.collator.args.zero_padding
+        has_trees = not is_packed and any(len(group.members) > 1 for group in groups)
+        sizes = [group.tokens for group in groups]
+        return self.micro_batches(groups, sizes, self.tree_limit if has_trees else None)
+
+    def step(self, groups: Sequence[ExampleGroup]) -> Step:
+        """This rank's part of the step that has these groups."""
+        ours = self.divide(groups)
+        if self.collator.args.zero_padding:
+            return Step.of(self.collator, [[group.load() for group in each] for each in ours])
+        # One by one, so that a tree can still be split if it runs out of memory.
+        singles = [[[example] for group in each for example in group.load()] for each in ours]
+        return Step.of(self.collator, singles)
+
+    def micro_batches(
+        self, items: Sequence[Any], lengths: Sequence[int], limit: int | None = None
+    ) -> list[Sequence[Any]]:
+        """Ranks get about equal tokens. So do flat micro-batches, whatever their count of rows.
+
+        With `limit`, no flat micro-batch of several items has more tokens than that.
+        """
         may_vary_size = self.collator.flat and not self.collator.args.pad_to_max_length
         max_size = None if may_vary_size else math.ceil(len(items) / self.world_size)
         ours = _balanced_groups(range(len(items)), lengths, self.world_size, max_size)[self.rank]
@@ -44,6 +71,8 @@ class MicroBatcher:
             groups = self._merged(ours, lengths, count) or _balanced_groups(
                 ours, lengths, count, None
             )
+            while limit and _largest_load(groups, lengths) > limit:
+                groups = _balanced_groups(ours, lengths, len(groups) + 1, None)
         else:
             groups = [
                 ours[at : at + self.batch_size] for at in range(0, len(ours), self.batch_size)
@@ -58,10 +87,14 @@ class MicroBatcher:
         total = sum(min(lengths[number], self.token_budget) for number in numbers)
         for fewer in range(math.ceil(total / self.token_budget), count):
             groups = _balanced_groups(numbers, lengths, fewer, None)
-            loads = (sum(lengths[number] for number in group) for group in groups if group[1:])
-            if max(loads, default=0) <= self.token_budget:
+            if _largest_load(groups, lengths) <= self.token_budget:
                 return groups
         return []
+
+
+def _largest_load(groups: Sequence[Sequence[int]], lengths: Sequence[int]) -> int:
+    """The most tokens in a group that could be split."""
+    return max((sum(lengths[n] for n in group) for group in groups if group[1:]), default=0)
 
 
 def _balanced_groups(
@@ -76,44 +109,6 @@ def _balanced_groups(
         if len(groups[group]) != max_size:
             heapq.heappush(loads, (load + lengths[number], group))
     return list(map(sorted, groups))
-
-
-class BatchItems:
-    """What a batch size counts: a split's examples, or its packs."""
-
-    def __init__(self, examples: Examples, seed: int | None) -> None:
-        self.examples, self.seed = examples, seed
-        args = examples.args
-        self.packs = pack(examples.lengths, args.max_length) if args.zero_padding else None
-        self._shuffled: tuple[int, NDArray[np.int64]] | None = None
-
-    def __len__(self) -> int:
-        return len(self.examples if self.packs is None else self.packs)
-
-    def members(self, item: int) -> Sequence[int]:
-        return [item] if self.packs is None else self.packs[item]
-
-    def tokens(self, item: int) -> int:
-        return sum(int(self.examples.lengths[member]) for member in self.members(item))
-
-    def load(self, item: int) -> BatchItem:
-        return [self.examples.example(member) for member in self.members(item)]
-
-    def order(self, epoch: int) -> NDArray[np.int64]:
-        if self._shuffled is None or self._shuffled[0] != epoch:
-            order = np.arange(len(self))
-            if self.seed is not None:
-                # RandomState's stream is frozen, so a run resumes alike under any numpy.
-                np.random.RandomState([self.seed, epoch]).shuffle(order)
-            self._shuffled = (epoch, order)
-        return self._shuffled[1]
-
-    def describe(self) -> str:
-        if not self.packs:
-            return "examples"
-        size = self.examples.args.max_length
-        filled = self.examples.lengths.clip(max=size).sum()
-        return f"packs, {filled / (len(self.packs) * size):.1%} full"
 
 
 class StepSource(abc.ABC):
@@ -157,21 +152,23 @@ class EpochSteps(StepSource):
     """
 
     def __init__(self, examples: Examples, batcher: MicroBatcher, seed: int | None = None) -> None:
-        self.dataset, self.batcher, self.items = examples, batcher, BatchItems(examples, seed)
+        self.dataset, self.batcher = examples, batcher
+        self.items = BatchItems(examples, seed, batcher.global_batch)
 
     def __len__(self) -> int:
         """The steps in an epoch. The last takes what is left."""
         return math.ceil(len(self.items) / self.batcher.global_batch)
 
-    def chosen(self, number: int) -> list[Sequence[int]]:
-        """This rank's units in a step, by micro-batch. Steps count from the first epoch's start."""
+    def chosen(self, number: int) -> list[int]:
+        """The items of a step, for all ranks. Steps count from the first epoch's start."""
         (epoch, index), size = divmod(number, len(self)), self.batcher.global_batch
-        items = self.items.order(epoch)[index * size :][:size].tolist()
-        return self.batcher.micro_batches(items, list(map(self.items.tokens, items)))
+        return self.items.order(epoch)[index * size :][:size].tolist()
+
+    def groups(self, number: int) -> list[ExampleGroup]:
+        return self.items.groups(self.chosen(number), self.batcher.tree_limit)
 
     def step(self, number: int) -> Step:
-        groups = [list(map(self.items.load, items)) for items in self.chosen(number)]
-        return Step.of(self.batcher.collator, groups)
+        return self.batcher.step(self.groups(number))
 
     def describe(self) -> str:
         return f"{self.batcher.global_batch} {self.items.describe()}"
@@ -215,20 +212,20 @@ class StreamSteps(StepSource):
                 )
 
     def step(self, number: int) -> Step:
-        items: list[BatchItem] = []
-        while (missing := self.batcher.global_batch - len(items)) > 0:
+        groups: list[ExampleGroup] = []
+        missing = self.batcher.global_batch
+        while missing:
             if self._used == len(self._items):
                 self._next_window()
             chosen = self._items.order(self._start["window"])[self._used :][:missing]
-            items += map(self._items.load, chosen.tolist())
-            self._used += len(chosen)
+            groups += self._items.groups(chosen.tolist(), self.batcher.tree_limit)
+            self._used, missing = self._used + len(chosen), missing - len(chosen)
         # Set last, so that a bad row leaves the position at the last whole step.
         self._position = self._start | {"used": self._used}
-        lengths = [sum(map(len, item)) for item in items]
-        return Step.of(self.batcher.collator, self.batcher.micro_batches(items, lengths))
+        return self.batcher.step(groups)
 
     def describe(self) -> str:
-        items = "packs" if self.dataset.args.zero_padding else "examples"
+        items = "packs" if self.dataset.args.zero_padding else "rows"
         return f"{self.batcher.global_batch} streamed {items}"
 
     def _next_window(self) -> None:
@@ -236,5 +233,5 @@ class StreamSteps(StepSource):
         examples = self.dataset.window()
         for check in self.checks:
             check(examples)
-        self._start = start | {"fingerprint": examples.fingerprint()}
-        self._items, self._used = BatchItems(examples, self.seed), 0
+        self._items, self._used = BatchItems(examples, self.seed, self.batcher.global_batch), 0
+        self._start = start | {"fingerprint": self._items.fingerprint()}

@@ -1,10 +1,15 @@
 """Attention over a layout in plain torch. It runs on any device, and in any dtype."""
 
+import functools
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from llm.data.batching.layout import Layout
+from llm.modeling.attention.blocks import block_attention
 
 # Fused kernels want head sizes that are multiples of this.
 _ALIGNMENT = 8
@@ -23,31 +28,53 @@ def portable_attention(
 ) -> Tensor:
     """Attends on [tokens, heads, size]. The keys and values of any prefix come first.
 
-    It runs one segment at a time, because one block-diagonal mask would cost the full square.
+    It runs piece by piece, because one mask for the whole batch would cost the full square.
     `sinks` is [heads]: a score that joins each softmax, and has no value.
     """
     if query.device.type != "cpu" or softcap is not None:
         # Only the CPU's kernel takes grouped heads together with a mask or fp32.
         groups = query.shape[1] // key.shape[1]
         key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-    size, past, has_sink = value.shape[-1], layout.past, sinks is not None
+    size, has_sink = value.shape[-1], sinks is not None
     if sinks is not None:
         query, key, value = _with_sink_token(query, key, value, sinks / scale)
-        past += 1
-    # One split, not many slices: each slice's gradient would be a tensor of the full length.
-    lengths = [segment.length for segment in layout.segments]
-    queries = query.split(lengths)
-    past_key, *keys = key.split([past, *lengths])
-    past_value, *values = value.split([past, *lengths])
-    outputs = []
-    for index, segment in enumerate(layout.segments):
-        q, k, v = queries[index], keys[index], values[index]
-        if segment.ancestors or past:
-            k = torch.cat([past_key, *(keys[ancestor] for ancestor in segment.ancestors), k])
-            v = torch.cat([past_value, *(values[ancestor] for ancestor in segment.ancestors), v])
-        outputs.append(_attend(q, k, v, scale, window, has_sink, dropout, softcap))
-    output = torch.cat(outputs)
+    seen = layout.seen_lengths()
+    if window is not None and window >= max(seen):
+        window = None
+    is_plain = query.device.type == "cpu" and not dropout and window is None and softcap is None
+    if is_plain and sum(seen) > len(query):
+        output = block_attention(query, key, value, layout, scale)
+    else:
+        attend = functools.partial(
+            _attend, scale=scale, window=window, has_sink=has_sink, dropout=dropout, softcap=softcap
+        )
+        output = _segment_by_segment(attend, query, key, value, layout)
     return output[..., :size] if has_sink else output
+
+
+def _segment_by_segment(
+    attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor, layout: Layout
+) -> Tensor:
+    """Gives `attend` each segment's queries, and a copy of the keys and values that they see."""
+
+    def joined(q: Tensor, *parts: Tensor) -> Tensor:
+        return attend(q, torch.cat(parts[::2]), torch.cat(parts[1::2]))
+
+    # One split, not many slices: each slice's gradient would be a tensor of the full length.
+    past, lengths = len(key) - len(query), [segment.length for segment in layout.segments]
+    before, *own = zip(key.split([past, *lengths]), value.split([past, *lengths]), strict=True)
+    copies_again = torch.is_grad_enabled() and not layout.may_keep_copies()
+    outputs = []
+    for segment, q, keys_and_values in zip(layout.segments, query.split(lengths), own, strict=True):
+        if not (segment.ancestors or past):
+            outputs.append(attend(q, *keys_and_values))
+            continue
+        parts = [*before, *(x for index in segment.ancestors for x in own[index]), *keys_and_values]
+        if copies_again:
+            outputs.append(checkpoint(joined, q, *parts, use_reentrant=False))
+        else:
+            outputs.append(joined(q, *parts))
+    return torch.cat(outputs)
 
 
 def attention_weights(

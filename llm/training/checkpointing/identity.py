@@ -11,6 +11,7 @@ from peft import PeftModel
 
 from llm.arguments import TrainingArguments
 from llm.data import Examples
+from llm.data.batching.items import BatchItems
 from llm.data.stream import Stream
 from llm.modeling.loading.builder import origin_of
 from llm.modeling.multimodal import tower_tensors
@@ -39,7 +40,7 @@ _FIXED = (
     *("adam_beta1", "adam_beta2", "adam_epsilon", "optim_args", "optim_target_modules"),
     *("token_weighting", "eaft_alpha"),
 )
-_STREAMED = ("max_length", "src_length", "val_size")
+_STREAMED = ("max_length", "src_length", "val_size", "group_continued_rows")
 _TRAIN, _DEV, _SHARES = (
     "training data (its text, template or lengths)",
     "dev data",
@@ -77,7 +78,9 @@ def run_identity(
             _SHARES: train.shares(),
             **{name: getattr(train.args, name) for name in _STREAMED},
         }
-    else:
+    elif isinstance(train, Examples):
+        identity[_TRAIN] = BatchItems(train, None).fingerprint()
+    else:  # a pre-training corpus
         identity[_TRAIN] = train.fingerprint()
     if train.args.zero_padding:
         identity["max_length"] = train.args.max_length

@@ -141,6 +141,7 @@ class _Activations:
         head = _first_int(config, "head_dim") or self.width // self.heads
         self.keys = (_first_int(config, "num_key_value_heads") or self.heads) * head // tensor
         self.heads //= tensor
+        self.queries = self.heads * head
         # The width of the hidden states between blocks, on this rank.
         self.kept_width = self.width // tensor if plan.sequence_parallel else self.width
         inner = _first_int(
@@ -152,7 +153,7 @@ class _Activations:
         with_dropout = adapters if runner.sharing_blocked_by == "Dropout" else []
         dropped = sum(weight.shape[-1] for weight in with_dropout) // self.layers
         # Two norms' inputs and outputs; attention's inputs and output; the gated MLP's two or four.
-        self.attention = 3 * self.heads * head + 2 * self.keys
+        self.attention = 3 * self.queries + 2 * self.keys
         self.per_token = 2 * (self.kept_width + self.width) + self.attention + ranks + 2 * dropped
         self.per_token += (2 if runner.has_fused_gates else 4) * inner // tensor
         if "use_fused_rms_norm" in runner.unfused:
@@ -166,10 +167,14 @@ class _Activations:
     def _layers_bytes(self, batch: Batch) -> int:
         tokens = batch.input_ids.numel()
         core = 0
-        if layout := batch.layout:  # each segment has its own copy of its ancestors' keys
-            for segment in layout.segments:
-                if past := layout.past + sum(layout.segments[i].length for i in segment.ancestors):
-                    core += 2 * self.keys * (past + segment.length)
+        if layout := batch.layout:  # a prefix's keys are copied, and a shallow tree's may be
+            seen = layout.past + layout.length if layout.past else 0
+            if not self.on_cpu and layout.may_keep_copies():
+                pairs = zip(layout.seen_lengths(), layout.segments, strict=True)
+                seen += sum(length for length, segment in pairs if length > segment.length)
+            core += 2 * self.keys * seen
+            if self.on_cpu and sum(layout.seen_lengths()) > tokens:  # it keeps one output, not two
+                core -= tokens * self.queries
         elif self.runner.describe()["attention"] == "eager":
             core += 2 * self.heads * tokens * batch.input_ids.shape[1]
         return self.kept_bytes(tokens, core)

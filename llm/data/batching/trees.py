@@ -1,0 +1,72 @@
+"""Finds the examples that form a tree of common prefixes, so that they can be computed together.
+
+Two things make such trees. A template that rewrites earlier turns makes an example of each reply
+in a conversation. And an agent's log often has a row for each reply, with the whole history.
+"""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llm.data.batching.layout import common_prefix_length
+from llm.data.examples import Example, Examples
+
+
+class ExampleGroup(NamedTuple):
+    """Examples that go into one micro-batch: a tree, a pack, or a single example."""
+
+    split: Examples
+    members: Sequence[int]
+    # The tokens to compute, with a common prefix counted once.
+    tokens: int
+
+    @classmethod
+    def of(cls, split: Examples, members: Sequence[int]) -> "ExampleGroup":
+        """Examples that are not expected to have a prefix in common."""
+        return cls(split, members, sum(int(split.lengths[member]) for member in members))
+
+    def load(self) -> list[Example]:
+        return list(map(self.split.example, self.members))
+
+
+def split_tree(split: Examples, rows: Sequence[Sequence[int]], limit: int) -> list[ExampleGroup]:
+    """Divides the examples of these rows into as few trees as fit within `limit` tokens each.
+
+    Every tree computes its own copy of the history before it. So the last tree is filled first,
+    which leaves the shortest histories to be computed again. No limit is below the longest example.
+    """
+    # Turn by turn, so that each example has its longest common prefix with a neighbour.
+    members = [m for turn in itertools.zip_longest(*rows) for m in turn if m is not None]
+    if len(members) == 1:
+        return [ExampleGroup.of(split, members)]
+    sequences = [split.example(member).tokens for member in members]
+    limit = max(limit, *map(len, sequences))
+    trees, end, tokens = [], len(members), len(sequences[-1])
+    for at in reversed(range(end - 1)):
+        added = len(sequences[at]) - common_prefix_length(sequences[at], sequences[at + 1])
+        if tokens + added > limit:
+            trees.append(ExampleGroup(split, members[at + 1 : end], tokens))
+            end, tokens = at + 1, len(sequences[at])
+        else:
+            tokens += added
+    return [ExampleGroup(split, members[:end], tokens), *reversed(trees)]
+
+
+def find_continuations(prompts: NDArray[np.uint64], earlier: NDArray[np.uint64]) -> dict[int, int]:
+    """Maps a row to the row that continues it by one reply. No row is in two such chains.
+
+    `prompts` has a hash of the messages before each row's last reply, and `earlier` of those before
+    its second-last. 0 means that there is none.
+    """
+    waiting: dict[int, list[int]] = defaultdict(list)
+    for row in np.flatnonzero(np.isin(earlier, prompts) & (earlier != 0))[::-1].tolist():
+        waiting[int(earlier[row])].append(row)
+    following = {}
+    for row in np.flatnonzero(np.isin(prompts, earlier) & (prompts != 0)).tolist():
+        if candidates := waiting[int(prompts[row])]:
+            following[row] = candidates.pop()
+    return following

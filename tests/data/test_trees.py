@@ -1,0 +1,171 @@
+"""Conversations and agents' logs are computed as trees, and give the stock result."""
+
+import json
+import random
+import shutil
+
+import pytest
+
+from llm.arguments import DataArgument, TrainingArguments
+from llm.data import load_splits
+from llm.data.batching.batches import Collator
+from llm.data.batching.items import BatchItems
+from llm.data.batching.steps import EpochSteps, MicroBatcher, StreamSteps
+from llm.training import SFTTrainer
+from tests.data.test_tokenization import REWRITING
+from tests.support import tiny
+from tests.support.rows import chat
+from tests.support.stock import assert_same_step, run_step, stock_step
+from tests.support.templates import template_tokenizer
+
+
+def conversation(seed, turns):
+    rng = random.Random(seed)
+
+    def words(count):
+        return " ".join(str(rng.randrange(1000)) for _ in range(count))
+
+    replies = [f"<think>\n{words(8)}\n</think>\n\n{words(2)}" for _ in range(turns)]
+    return chat(*(text for reply in replies for text in (words(8), reply)))
+
+
+def agent_log(seed, turns):
+    """A row for each reply, with its whole history."""
+    messages = conversation(seed, turns)["messages"]
+    return [{"messages": messages[:end]} for end in range(2, len(messages) + 1, 2)]
+
+
+def load(rows, tokenizer=None, **keys):
+    tokenizer = tokenizer or template_tokenizer("qwen3")
+    return load_splits(DataArgument(**keys), tokenizer, data=rows)["train"]
+
+
+def steps_of(examples, size, accumulation=1, rank=0, world_size=1, flat=True, share=True):
+    collator = Collator(examples.args, flat, share)
+    return EpochSteps(examples, MicroBatcher(collator, size, accumulation, rank, world_size), 1)
+
+
+def tree_size(examples):
+    trie = {}
+    for example in examples:
+        node = 0
+        for token in example.tokens.tolist():
+            node = trie.setdefault((node, token), len(trie) + 1)
+    return len(trie)
+
+
+def digests(*steps):
+    return sorted(example.digest for step in steps for example in step.examples)
+
+
+def every_digest(examples):
+    return sorted(examples.example(index).digest for index in range(len(examples)))
+
+
+def test_a_batch_size_counts_conversations_and_each_tree_is_computed_once():
+    examples = load([conversation(seed, 10) for seed in range(6)])
+    steps = list(steps_of(examples, 2))
+    assert len(examples) == 60 and [len(step.examples) for step in steps] == [20] * 3
+    assert digests(*steps) == every_digest(examples)
+    for step in steps:
+        _, tokens, computed = step.counts()
+        assert tokens > 2.5 * computed and computed <= 1.05 * tree_size(step.examples)
+
+
+@pytest.mark.parametrize("packing", [False, True])
+@pytest.mark.parametrize("division", [{}, {"share": False}, {"flat": False}])
+def test_a_step_has_the_same_examples_and_stays_within_its_budget(division, packing):
+    rows = [conversation(seed, turns) for seed, turns in enumerate([10, 1, 3, 10, 2, 9, 4])]
+    examples = load(rows, max_length=800, zero_padding=packing)
+    assert not examples.account.truncated
+    whole = list(steps_of(examples, 4))
+    ranks = [list(steps_of(examples, 1, 2, rank, 2, **division)) for rank in range(2)]
+    assert digests(*whole) == every_digest(examples)
+    for step, *parts in zip(whole, *ranks, strict=True):
+        assert digests(*parts) == digests(step)
+        assert max(part.largest for part in parts) <= 800 * (1 if not division else 2)
+
+
+def test_packs_are_filled_with_trees():
+    examples = load([conversation(seed, 5) for seed in range(8)], zero_padding=True)
+    steps = list(steps_of(examples, 1))
+    assert len(steps) == 2 and examples.lengths.sum() > 4 * 2048
+    assert max(step.largest for step in steps) <= 2048
+
+
+def test_a_tree_that_runs_out_of_memory_can_be_split():
+    step = steps_of(load([conversation(0, 8)]), 1).step(0)
+    smaller = step.split_smaller()
+    assert digests(smaller) == digests(step) and smaller.largest < step.largest
+
+
+@pytest.mark.parametrize("mask_history", [False, True])
+def test_an_agents_log_is_computed_as_trees_in_as_many_steps(mask_history):
+    rows = [row for seed in range(4) for row in agent_log(seed, 8)]
+    random.Random(0).shuffle(rows)
+    grouped, apart = (
+        list(steps_of(load(rows, mask_history=mask_history, group_continued_rows=on), 1, 8))
+        for on in (True, False)
+    )
+    assert len(grouped) == len(apart) == 4 and digests(*grouped) == digests(*apart)
+    computed = [sum(step.counts()[2] for step in steps) for steps in (grouped, apart)]
+    assert computed[0] <= 1.05 * sum(tree_size(step.examples) for step in grouped)
+    assert computed[1] > 2.5 * computed[0]
+
+
+def test_a_long_log_does_not_fill_steps_in_a_row_and_repeated_rows_stay_apart():
+    examples = load(agent_log(0, 12) * 2, mask_history=True)
+    order = BatchItems(examples, 1, global_batch=4).order(0).reshape(-1, 4)
+    assert (order == order[:, :1] + range(4)).all()
+    assert sorted(order[:, 0]) == [0, 4, 8, 12, 16, 20] != order[:, 0].tolist()
+
+
+def test_other_data_keeps_its_order_and_its_fingerprint():
+    shots = conversation(0, 3)["messages"]
+    rows = [{"messages": shots + conversation(n, 1)["messages"]} for n in range(1, 5)]
+    examples = load(
+        [*rows, *rows, {"text": "A long text. " * 99}], tiny.tokenizer(), max_length=400
+    )
+    items = BatchItems(examples, 1)
+    assert len(items) == len(examples) > 9
+    assert items.fingerprint() == examples.fingerprint() and not items.has_trees
+
+
+def test_a_stream_keeps_conversations_whole(tmp_path):
+    path = tiny.write_rows(tmp_path / "train.json", [conversation(n, 4) for n in range(5)])
+    args = DataArgument(dataset_name_or_path=path, lazy=True)
+    stream = load_splits(args, template_tokenizer("qwen3"))["train"]
+    steps = StreamSteps(stream, MicroBatcher(Collator(args, True, True), 2), 1, 5, lambda _: None)
+    for step in steps:
+        assert len(step.examples) == 8 and step.counts()[2] <= 1.05 * tree_size(step.examples)
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [("llama", {}), ("mistral", {}), ("gpt_oss", {"recompute": True}), ("qwen3_next", {})],
+)
+def test_trees_give_the_stock_step(family, keys, tmp_path):
+    rows = [conversation(0, 4), *agent_log(1, 3)]
+    examples = load(rows, tiny.tokenizer(REWRITING), max_length=300)
+    model = tiny.model(family, max_position_embeddings=512)
+    keys |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4, "device": "cpu"}
+    args = TrainingArguments(output_dir=tmp_path, learning_rate=0, max_grad_norm=0, **keys)
+    args.max_steps, args.save_strategy = 1, "no"
+    ours = run_step(trainer := SFTTrainer(model, args, train_dataset=examples))
+    assert trainer.meter.run.computed_tokens < 0.7 * trainer.meter.run.tokens
+    assert_same_step(ours, stock_step(model, list(examples)), 3e-5)
+
+
+def test_a_released_checkpoint_is_told_that_its_steps_changed(job, tmp_path):
+    rows = tiny.write_rows(tmp_path / "train.json", [conversation(n, 2) for n in range(4)])
+    (template := tmp_path / "template.jinja").write_text(REWRITING)
+    job.keys |= {"dataset_name_or_path": rows, "chat_template": template, "save_steps": 1}
+    job.run(max_steps=1)
+    manifest = json.loads((file := job.out / "checkpoint-1/checkpoint.json").read_text())
+    (key,) = (key for key in manifest["identity"] if key.startswith("training data"))
+    manifest["identity"][key] = job.record()["data"]["train"]["fingerprint"]  # the tokens alone
+    file.write_text(json.dumps(manifest | {"data_rules": 1}))
+    job.keys["output_dir"] = tmp_path / "unfinished"
+    shutil.copytree(file.parent, tmp_path / "unfinished/checkpoint-1")
+    assert "Cannot resume exactly" in job.run(status=2, max_steps=1)
+    assert "corrected data" in job.run(max_steps=2, resume_from_checkpoint=True)
