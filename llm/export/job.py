@@ -84,7 +84,7 @@ class QuantJob:
             self._inspect(faults)
         Faults(dict.fromkeys(faults)).raise_any()
 
-        self.precision = choose_precision(args, self.device)
+        self.precision = choose_precision(args, self.device).for_model(self.source.config)
         warn_unused(unused_in_quantizing(run.model, run.data, args, run.quant))
         for line in summary.describe_plan(self.plan):
             logger.info(line)

@@ -34,6 +34,8 @@ class ModelSpec:
     transform_logits: Callable[[Any, Any], Any] = lambda logits, config: logits
     # Whether positions index an embedding table, so that a longer example cannot run at all.
     learned_positions: bool = False
+    # Whether its activations are known to exceed fp16's range. Other models are probed.
+    overflows_fp16: bool = False
     # Whether a decoder layer returns a tuple that starts with the hidden states.
     layers_return_tuples: bool = False
     # For each of our dropout arguments that it reads, the config keys that the argument sets.

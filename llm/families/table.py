@@ -91,9 +91,13 @@ MODEL_SPECS = {
     "gemma2": _GEMMA2,
     # The vision wrapper, which does not cap its logits.
     "gemma3": replace(
-        _LLAMA_LIKE, norm_offset=1.0, pipeline=False, quant_mappings=architectures.gemma2
+        _LLAMA_LIKE,
+        overflows_fp16=True,
+        norm_offset=1.0,
+        pipeline=False,
+        quant_mappings=architectures.gemma2,
     ),
-    "gemma3_text": _GEMMA2,
+    "gemma3_text": replace(_GEMMA2, overflows_fp16=True),
     "gemma4": _GEMMA4,
     "gemma4_text": _GEMMA4,
     "glm4_moe": ModelSpec(

@@ -85,7 +85,7 @@ class InferenceLoader:
     def load(self) -> Any:
         args, sources, fallbacks = self.args, self.sources, list[str]()
         dtype = self._dtype(fallbacks)
-        precision = Precision(dtype, dtype, dtype)
+        precision = Precision(dtype, dtype, dtype, replaces_bf16=bool(fallbacks))
         is_spread = should_spread(args, self.device, lambda: build_skeleton(sources, precision))
         model = make_model(
             sources,
@@ -105,6 +105,8 @@ class InferenceLoader:
             "quantization": origin.scheme and origin.scheme.summary(),
             "fingerprint": fingerprint(model.parameters()),
         }
+        if origin.wider_precision:
+            fallbacks[0] = origin.wider_precision.fallback
         fallbacks += origin.fallbacks()
         if is_spread:
             fallbacks += spread_model(model, args, self.device)

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import platform
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,13 @@ import torch
 from llm.errors import InputError, ScullerError
 
 _ACCELERATORS = ("cuda", "npu", "xpu", "mps")
+# Only torch's caching allocators raise OutOfMemoryError. The drivers, cuBLAS, cuDNN, Metal and each
+# system's host allocator raise a RuntimeError in words of their own.
+_OUT_OF_MEMORY = re.compile(
+    r"out.of.((device|host).)?memory|(can't|cannot|could not) allocate memory|not enough memory"
+    r"|_alloc(ation)?_failed|memoryallocation|bad_alloc|invalid buffer size",
+    re.IGNORECASE,
+)
 _IN_TRAINING = (
     "Halve per_device_train_batch_size and double gradient_accumulation_steps, which gives the "
     "same result; or set recompute, bf16, lora, or a lower max_length or per_device_eval_batch_size"
@@ -98,9 +106,9 @@ def explaining_memory_errors(way_out: str = _IN_TRAINING) -> Iterator[None]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    phrases = ("out of memory", "can't allocate memory")  # each backend has its own
-    text = f"{error} {error.__cause__}".lower()  # a pipeline wraps it
-    return isinstance(error, MemoryError) or any(phrase in text for phrase in phrases)
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(error)):
+        return True
+    return error.__cause__ is not None and is_out_of_memory(error.__cause__)  # a pipeline wraps it
 
 
 def describe_hardware(device: torch.device) -> dict[str, Any]:

@@ -2,11 +2,13 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
 
 from llm.arguments import TrainingArguments
+from llm.families import spec_of
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,13 @@ class Precision:
     trainable: torch.dtype = torch.float32
     frozen: torch.dtype = torch.float32
     fallback: str | None = None
+    # Whether fp16 stands in for bf16, whose range the model may need.
+    replaces_bf16: bool = False
+
+    def for_model(self, config: Any) -> "Precision":
+        """fp32 instead, if this is fp16 in place of bf16 and the family is known to overflow it."""
+        spec = spec_of(config)
+        return INSTEAD_OF_OVERFLOW if self.replaces_bf16 and spec and spec.overflows_fp16 else self
 
     def autocast(self, device: torch.device) -> AbstractContextManager[object]:
         if self.compute == torch.float32:
@@ -33,6 +42,11 @@ class Precision:
                 weight.data = weight.data.to(self.trainable)
             elif self.frozen == torch.float32 and weight.is_floating_point():
                 weight.data = weight.data.float()
+
+
+INSTEAD_OF_OVERFLOW = Precision(
+    fallback="This device has no bf16, and the model overflows in fp16, so it runs in fp32."
+)
 
 
 def choose_precision(args: TrainingArguments, device: torch.device) -> Precision:
@@ -49,6 +63,7 @@ def choose_precision(args: TrainingArguments, device: torch.device) -> Precision
         trainable=compute if args.pure_bf16 and not fallback else torch.float32,
         frozen=compute if args.fp16_opt_level == "O2" else torch.float32,
         fallback=fallback,
+        replaces_bf16=bool(fallback),
     )
 
 

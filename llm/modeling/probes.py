@@ -1,4 +1,4 @@
-"""Short forward passes that test what we assume of a model whose family has no `ModelSpec`."""
+"""Short forward passes that test what we assume of a model, where no `ModelSpec` says it."""
 
 from typing import Any
 
@@ -7,6 +7,8 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from llm.errors import InputError, first_line
+from llm.modeling.devices import is_out_of_memory
+from llm.modeling.precision import Precision
 
 _LENGTH = 12
 
@@ -20,9 +22,9 @@ def check_causal(model: Any) -> None:
                 model(input_ids=row, use_cache=False).logits[0, : _LENGTH // 2]
                 for row in (tokens, tokens[:, : _LENGTH // 2])
             )
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:  # the model's own code may raise anything
+        if is_out_of_memory(error):
+            raise
         raise InputError(
             f"{name} does not run on text alone: {first_line(error)}. Choose a causal language "
             "model."
@@ -32,6 +34,13 @@ def check_causal(model: Any) -> None:
             f"{name} is not causal: what it predicts depends on the tokens that follow. Choose a "
             "causal language model."
         )
+
+
+def overflows(model: Any, precision: Precision) -> bool:
+    """A model's largest activations hardly depend on the text, so a few tokens bring them out."""
+    tokens = _tokens(model)
+    with torch.no_grad(), torch.random.fork_rng(devices=[]), precision.autocast(tokens.device):
+        return not model(input_ids=tokens, use_cache=False).logits.isfinite().all()
 
 
 def connect_gradients(model: Any) -> None:

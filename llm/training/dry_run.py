@@ -21,7 +21,7 @@ from llm.data.token_blocks import check_not_empty
 from llm.display import print_sanitized
 from llm.errors import Faults, InputError
 from llm.modeling.devices import choose_device, total_memory
-from llm.modeling.loading.builder import build_skeleton
+from llm.modeling.loading.builder import build_skeleton, origin_of
 from llm.modeling.precision import choose_precision, dtype_name
 from llm.modeling.runner import Runner
 from llm.objectives.criterion import Criterion
@@ -98,6 +98,7 @@ def _plan(model_args: ModelArgument, args: TrainingArguments, train: Examples) -
     device = planned_device(args)
     precision = choose_precision(args, device)
     skeleton = build_skeleton(model_args, precision, args.stage)
+    precision = origin_of(skeleton).wider_precision or precision
     runner = (plan := ParallelPlan(skeleton, args)).runner(precision)
     padded = train.args.pad_to_max_length or args.autotuner_benchmark
     collator = Criterion(runner, args).collator(

@@ -14,7 +14,7 @@ import torch
 import transformers
 from peft import PeftModel
 from torch import Tensor
-from transformers.integrations import TensorBoardCallback
+from transformers.integrations import TensorBoardCallback, WandbCallback
 from transformers.trainer import DEFAULT_PROGRESS_CALLBACK
 from transformers.trainer_utils import PredictionOutput, TrainOutput
 
@@ -73,6 +73,7 @@ from llm.training.records.run_record import (
     write_model_card,
     write_records,
 )
+from llm.training.records.wandb_run import ResumingWandbCallback
 from llm.training.reference import Reference
 from llm.training.rewards_file import predict_rewards
 from llm.training.signals import StopRequest
@@ -203,7 +204,7 @@ class SFTTrainer(transformers.Trainer):
         )
         model.config.use_cache = use_cache  # transformers turns it off, and that would be saved
 
-        precision = choose_precision(args, device)
+        precision = origin_of(model).wider_precision or choose_precision(args, device)
         self.ranks = Ranks(args.parallel_dims)
         writing_tokenizer = None if args.stage_spec.trains_reward_model else self.processing_class
         self.token_fix = fix_untrained_tokens(
@@ -240,6 +241,9 @@ class SFTTrainer(transformers.Trainer):
             self._prepare_to_train_again()
         self._record_action("do_train")
         launch(self, resume_from_checkpoint)
+        for callback in self.callback_handler.callbacks:
+            if isinstance(callback, ResumingWandbCallback):
+                callback.log_model()
         results = dict(self.results)
         self._train_output = TrainOutput(self.state.global_step, results["train_loss"], results)
         return self._train_output
@@ -541,8 +545,10 @@ class SFTTrainer(transformers.Trainer):
         if settings.early_stopping_patience and settings.evaluates_in_training:
             limits = settings.early_stopping_patience, settings.early_stopping_threshold
             self.add_callback(transformers.EarlyStoppingCallback(*limits))
-        for callback in self.callback_handler.callbacks:
-            if isinstance(callback, TensorBoardCallback):
+        for index, callback in enumerate(callbacks := self.callback_handler.callbacks):
+            if type(callback) is WandbCallback:
+                callbacks[index] = ResumingWandbCallback(self)
+            elif isinstance(callback, TensorBoardCallback):
                 folder = self.settings.logging_dir
                 callback.logging_dir = str(
                     resolve_path(folder) if folder else self.output.path / "runs"

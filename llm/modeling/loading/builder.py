@@ -1,6 +1,7 @@
 """Builds the model that the arguments describe: loads it, and applies the tuning method."""
 
 import copy
+import gc
 import json
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
@@ -41,8 +42,8 @@ from llm.modeling.loading.quantized import (
 from llm.modeling.loading.saved_adapter import SavedAdapter
 from llm.modeling.loading.source_extras import SourceExtras
 from llm.modeling.multimodal import is_wrapper, tower_tensors
-from llm.modeling.precision import Precision, choose_precision
-from llm.modeling.probes import check_causal, connect_gradients
+from llm.modeling.precision import INSTEAD_OF_OVERFLOW, Precision, choose_precision
+from llm.modeling.probes import check_causal, connect_gradients, overflows
 from llm.modeling.structure import unwrap_peft
 from llm.modeling.tuners.freezing import chosen_layers, train_only
 from llm.modeling.tuners.llama_pro import add_blocks
@@ -74,6 +75,8 @@ class ModelOrigin:
     base: BaseWeights = field(default_factory=BaseWeights)
     # What its checkpoint holds besides the model, to be saved with it.
     extras: SourceExtras = field(default_factory=SourceExtras)
+    # The precision that replaces the arguments', if the model would overflow in theirs.
+    wider_precision: Precision | None = None
 
     def fallbacks(self) -> Iterator[str]:
         yield from self.base.warnings or self.warnings
@@ -172,7 +175,9 @@ def make_model(
     With `defers`, the base model's weights stay on the `meta` device, to be loaded later. With
     `scores`, it is a reward model: a language model gets a new head.
     """
+    rest = (device, is_random, config, defers, for_inference, scores)
     config = copy.deepcopy(config) or pretrained.load_config(args)
+    precision = precision.for_model(config)
     saved = SavedAdapter(args.adapter_field, args) if args.adapter_field else None
     changes = (saved.changes if saved else BaseChanges()).overridden_by(args)
     has_score = reward_model.is_reward_config(config)
@@ -223,6 +228,10 @@ def make_model(
     needs_probes = not (is_random or weight_source or for_inference or spec_of(config))
     if needs_probes and not has_score:
         check_causal(model)
+    if precision.replaces_bf16 and not (is_random or weight_source) and overflows(model, precision):
+        del model
+        gc.collect()
+        return make_model(args, INSTEAD_OF_OVERFLOW, *rest)
     if args.has_adapter and not is_random:
         base.observe_all(model.named_parameters())
     if scores and not has_score:  # only now, since a new head is no part of the base
@@ -274,6 +283,7 @@ def make_model(
         warnings=tuple(warnings),
         base=base,
         extras=extras,
+        wider_precision=precision if precision is INSTEAD_OF_OVERFLOW else None,
     )
     return model
 

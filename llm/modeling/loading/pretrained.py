@@ -24,6 +24,7 @@ from llm.errors import InputError, ScullerError, first_line
 from llm.families import ModelSpec, spec_of
 from llm.families.unavailable import why_unavailable
 from llm.hub.snapshots import find_file
+from llm.modeling.devices import is_out_of_memory
 from llm.modeling.hub import hub_kernels
 from llm.modeling.hub.download import fetch, huggingface_snapshot
 from llm.modeling.loading.base_weights import BaseWeights
@@ -234,11 +235,13 @@ def _refuse_lacking(name: str, **signs: str) -> None:
 def explaining_load_errors(field: str, name: str) -> Iterator[None]:
     try:
         yield
-    except (torch.OutOfMemoryError, ScullerError):
+    except ScullerError:
         raise
     except QuantizationError as error:
         raise InputError(f"Cannot load {field} = {name!r}: {error}. Use another copy.") from None
     except Exception as error:  # the hub, safetensors, pickle and tokenizers share no base class
+        if is_out_of_memory(error):
+            raise
         if "trust_remote_code" in str(error):
             cause = "it comes with its own Python code. If you trust that, set trust_remote_code"
         else:

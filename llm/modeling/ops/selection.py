@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from llm.errors import first_line
+from llm.modeling.devices import is_out_of_memory
 from llm.modeling.ops.portable import TORCH_OPS, Activation, TorchOps
 from quantization.architectures import head_size, largest_size
 
@@ -55,9 +56,9 @@ def choose_ops(
 
         ops = TritonOps()
         wrong = wrong_operation(ops, device, dtype, sizes)
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:  # a missing package, C compiler or header, or Triton's own errors
+        if is_out_of_memory(error):
+            raise
         return TORCH_OPS, f"Triton fails here with {type(error).__name__}: {first_line(error):.120}"
     if wrong:
         return TORCH_OPS, f"the {wrong} that Triton computes here differs from torch's"

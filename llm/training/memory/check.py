@@ -17,7 +17,7 @@ from llm.data.stream import Stream, first_examples
 from llm.display import printable
 from llm.errors import InputError
 from llm.modeling.devices import choose_device, total_memory
-from llm.modeling.loading.builder import build_skeleton
+from llm.modeling.loading.builder import build_skeleton, origin_of
 from llm.modeling.precision import choose_precision
 from llm.modeling.runner import Runner
 from llm.parallel.plan import ParallelPlan
@@ -83,7 +83,11 @@ def check_before_loading(
     if any(first_examples(data).lengths.max(initial=0) > _UNIT for data in splits.values()):
         device = choose_device(args.device)
         precision = choose_precision(args, device)
-        plan = ParallelPlan(build_skeleton(model_args, precision, args.stage), args)
+        skeleton = build_skeleton(model_args, precision, args.stage)
+        plan, precision = (
+            ParallelPlan(skeleton, args),
+            origin_of(skeleton).wider_precision or precision,
+        )
         check = MemoryCheck(plan, plan.runner(precision), device, is_loaded=False)
         for split, data in splits.items():
             check(data, is_trained=split == "train")

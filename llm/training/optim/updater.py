@@ -80,6 +80,11 @@ class Updater:
 
         The step is then taken again. Skipping it, as torch's scaler does, would lose its rows.
         """
+        if self.parallel.runner.precision.replaces_bf16 and not math.isfinite(loss):
+            raise DivergedError(
+                f"Step {step} overflowed in fp16, which stands in for bf16 on this device. No bad "
+                "weights were saved. Set bf16 to false, to train in fp32."
+            )
         if not (self.is_scaled and math.isfinite(loss) and self.scale > 1):
             return False
         self.scale, self.steady_steps = self.scale / 2, 0
