@@ -9,10 +9,10 @@ from tqdm import tqdm
 from llm.arguments import GenerateArgument
 from llm.data.chat.encoder import Tokens
 from llm.data.chat.prompts import Prompt
-from llm.inference.decoding import Request, Sampler
-from llm.inference.engine import Engine, NotFiniteError, Usage
-from llm.inference.generation import OnDone, generate
-from llm.inference.responder import Responder
+from llm.inference.engine import Engine
+from llm.inference.executor import NotFiniteError, Usage
+from llm.inference.requests import SamplingParams
+from llm.inference.responder import OnDone, Responder, respond
 from llm.inference.scoring import ScoringRequest, score_continuations
 from llm.outputs.journal import Journal
 from llm.parallel.ranks import Ranks
@@ -36,6 +36,9 @@ class InferenceRunner:
     resumed: int = 0
     _bar: Any = field(default=None, init=False)
 
+    def __post_init__(self) -> None:
+        self.engine.tokenizer = self.tokenizer
+
     def progress(self, title: str, total: int) -> Any:
         """A progress bar, as a context manager. The methods below must run inside one."""
         is_off = self.quiet or bool(self.ranks and self.ranks.rank)
@@ -55,10 +58,12 @@ class InferenceRunner:
         """Takes (prompt, max_new_tokens) pairs, and returns [text, finish_reason] for each."""
 
         def compute(numbers: list[int], on_done: OnDone) -> None:
-            engine = self.engine
-            ours = [Request(n, engine.token_ids(prompts[n][0]), prompts[n][1]) for n in numbers]
-            sampler = Sampler(engine.runner.model, self.tokenizer, args)
-            generate(engine, sampler, ours, lambda n, r: on_done(n, [r.text, r.finish_reason]))
+            requests = [
+                (n, tokens, SamplingParams.of(args, max_new_tokens=limit, seed=(args.seed, n)))
+                for n in numbers
+                for tokens, limit in [prompts[n]]
+            ]
+            respond(self.engine, requests, lambda n, r: on_done(n, [r.text, r.finish_reason]))
 
         return self._run(prompts, compute)
 
@@ -71,10 +76,12 @@ class InferenceRunner:
         """
 
         def compute(numbers: list[int], on_done: OnDone) -> None:
-            responder = Responder(self.engine, self.tokenizer, args)
+            responder = Responder(self.engine, args)
             requests = [responder.request(n, prompts[n], limits[n]) for n in numbers]
             keys = ("text", "finish_reason", "label_probabilities")
-            responder.respond(requests, lambda n, r: on_done(n, {k: getattr(r, k) for k in keys}))
+            respond(
+                self.engine, requests, lambda n, r: on_done(n, {k: getattr(r, k) for k in keys})
+            )
 
         settings = digest(repr(args))
         requests = [(p.tokens, limit, settings) for p, limit in zip(prompts, limits, strict=True)]

@@ -17,7 +17,7 @@ from llm.data.schemas.conversation import Conversation
 from llm.data.schemas.messages import is_supervised
 from llm.data.schemas.values import normalize_key
 from llm.errors import InputError
-from llm.inference.decoding import decode
+from llm.inference.detokenizer import decode
 from llm.inference.reasoning import answer_prefix, without_reasoning
 
 _ID_KEY = re.compile(r"(.*_)?(id|uid|uuid)")

@@ -9,7 +9,7 @@ from llm.arguments.metrics import CUSTOM_TASK
 from llm.evaluation.inference_runner import InferenceRunner
 from llm.evaluation.metrics.scorer import Scorer
 from llm.evaluation.task_rows import TaskRow, row_id
-from llm.inference.decoding import decode
+from llm.inference.detokenizer import decode
 from llm.inference.reasoning import answer_prefix, without_reasoning
 from llm.reporting.predictions import Prediction
 from llm.stored import digest

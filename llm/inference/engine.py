@@ -1,185 +1,433 @@
-"""Forward passes for inference, with prefix caching: a prefix that prompts share runs once."""
+"""The generation engine. Requests join, leave and are aborted at any step, with own settings."""
 
 import functools
+import logging
 import math
-import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
+from contextlib import closing
+from itertools import islice
 from typing import Any, Self
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from llm.data.batching.batches import Batch
-from llm.data.batching.layout import SharedPrefix, common_prefix_length
-from llm.data.lengths import NO_LIMIT
 from llm.errors import InputError, ScullerError
-from llm.modeling.forward_context import LayerState
+from llm.inference.cached_pass import CachedPass
+from llm.inference.executor import OUT_OF_MEMORY_ADVICE, Executor, NotFiniteError, context_length
+from llm.inference.kv_cache import KVCache
+from llm.inference.labels import LabelChooser
+from llm.inference.requests import AdapterNames, Chunk, Reply, Request, SamplingParams, StepOutput
+from llm.inference.sampling import ReplyWriter, Sampler, token_logprobs
+from llm.inference.scheduler import Scheduler
+from llm.inference.scoring import score_continuations
+from llm.inference.stock_generation import StockBatch, next_stock_batch
+from llm.modeling.devices import is_out_of_memory
 from llm.modeling.precision import Precision
-from llm.modeling.probes import ignores_left_padding
 from llm.modeling.runner import Runner
-from llm.modeling.structure import max_positions, rope_rescaling_length
-from llm.modeling.tuners.prefix_tuning import prefix_length
 
-TokenIds = NDArray[np.int32]
-TokenIndices = list[NDArray[np.int64]]
+__all__ = ["OUT_OF_MEMORY_ADVICE", "Engine", "NotFiniteError", "context_length"]
 
-OUT_OF_MEMORY_ADVICE = "Lower batch_size, or set dtype, weight_quantize_algo or device_map"
-# A shared prefix costs a forward pass of its own, and a copy of its KV cache for each request.
-_MIN_PREFIX_TOKENS, _MIN_TOKENS_SAVED = 8, 64
-# The tokens in one forward pass. Stock code computes logits for every position, so it gets fewer.
-_MAX_BATCH_TOKENS, _MAX_STOCK_BATCH_TOKENS = 8192, 2048
+logger = logging.getLogger(__name__)
 
+NewRequest = tuple[Hashable, Sequence[int], SamplingParams]
 
-def context_length(model: Any) -> int:
-    """The most tokens in a prompt and its reply together."""
-    return (max_positions(model.config) or NO_LIMIT) - prefix_length(model)
+# The prompt tokens in one pass. More would be no faster, and would delay the running requests.
+_CPU_PREFILL_TOKENS, _DEVICE_PREFILL_TOKENS = 512, 4096
+# What stays cached of finished requests, for each place in the batch.
+_PREFIXES_PER_PLACE, _PREFIX_TOKENS_PER_PLACE = 2, 512
+_MAX_PREFIXES = 64
 
-
-class NotFiniteError(ScullerError):
-    def __init__(self) -> None:
-        super().__init__(
-            "The model's output is not a number. If it runs in float16, use bfloat16 or float32; "
-            "otherwise its weights are damaged."
-        )
-
-
-@dataclass
-class Usage:
-    """The work so far. A prompt counts in full, however much of it was shared."""
-
-    prompt_tokens: int = 0
-    generated_tokens: int = 0
-    computed_tokens: int = 0
-    seconds: float = 0.0
-
-    def summary(self) -> dict[str, float]:
-        seconds = self.seconds or math.nan
-        return vars(self) | {
-            "tokens_per_second": (self.prompt_tokens + self.generated_tokens) / seconds,
-            "generated_tokens_per_second": self.generated_tokens / seconds,
-        }
+_MLA_FALLBACK = (
+    "This model generates through its own `generate`, whose KV cache stays compressed under MLA: "
+    "the same result, without continuous batching."
+)
+_ROPE_FALLBACK = (
+    "Rows long enough to change the model's rotary scaling go through its own `generate`: the same "
+    "result, more slowly."
+)
+_MEMORY_FALLBACK = (
+    "The device ran short of memory, so fewer requests run at a time: the same result, more slowly."
+)
 
 
-class Engine:
-    """Runs batches through a model, for `generation.py` and `scoring.py`.
+class Engine(Executor):
+    """One thread must make all calls. Only `check` is safe from another.
 
-    It keeps the KV cache of the last shared prefix, so build a new one after the weights change.
+    At most `batch_size` requests run at a time, and the others wait in order of arrival.
     """
 
-    def __init__(self, runner: Runner, batch_size: int) -> None:
-        self.runner, self.batch_size, self.usage = runner, batch_size, Usage()
-        self.positions = context_length(runner.model)
-        # A longer sequence rescales RoPE for its whole batch, so it must run alone.
-        self.rope_stable_length = (rope_rescaling_length(runner.config) or NO_LIMIT) - runner.prefix
-        self.max_batch_tokens = _MAX_BATCH_TOKENS if runner.family else _MAX_STOCK_BATCH_TOKENS
-        # Called before each pass. It may raise an error to stop the work.
-        self.heartbeat: Callable[[], None] = lambda: None
-        self._cached_tokens: TokenIds = np.empty(0, np.int32)
-        self._cached_states: dict[Hashable, LayerState] = {}
+    def __init__(self, runner: Runner, batch_size: int, tokenizer: Any = None) -> None:
+        """Scoring needs no tokenizer."""
+        super().__init__(runner, batch_size)
+        self.tokenizer = tokenizer
+        prefill = _CPU_PREFILL_TOKENS if runner.device.type == "cpu" else _DEVICE_PREFILL_TOKENS
+        self._scheduler = Scheduler(
+            KVCache(runner.prefix), batch_size, prefill, runner.is_recurrent
+        )
+        self._max_prefix_tokens = _PREFIX_TOKENS_PER_PLACE * batch_size
+        self._writers: dict[Hashable, ReplyWriter] = {}
+        # The requests that the scheduler does not have.
+        self._waiting_for_labels: list[Request] = []
+        self._waiting_for_stock: list[Request] = []
+        self._stock_batch: StockBatch | None = None
+        self._stock_batch_size = batch_size
+        self._chooser: LabelChooser | None = None
 
     @classmethod
-    def of(cls, model: Any, batch_size: int, fast: bool = True) -> Self:
+    def of(cls, model: Any, batch_size: int, fast: bool = True, tokenizer: Any = None) -> Self:
         """Computes in the narrowest dtype that the model's weights have."""
         if type(batch_size) is not int or batch_size < 1:
             raise InputError(f"batch_size = {batch_size!r}: must be at least 1.")
         dtypes = {weight.dtype for weight in model.parameters() if weight.is_floating_point()}
         dtype = min(dtypes, key=lambda each: each.itemsize)
-        return cls(Runner(model, Precision(dtype, dtype, dtype), fast), batch_size)
+        return cls(Runner(model, Precision(dtype, dtype, dtype), fast), batch_size, tokenizer)
 
-    @contextmanager
-    def running(self, stock: bool = False) -> Iterator[None]:
-        """Puts the model in inference mode, and times the work.
+    @property
+    def adapters(self) -> list[str]:
+        return self._adapters.names
 
-        With `stock`, the model keeps its own attention, and so can use its own KV cache.
+    @property
+    def can_run_base(self) -> bool:
+        """Whether a request may ask for `BASE_MODEL`."""
+        return self._adapters.can_run_base
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._writers)
+
+    @property
+    def num_running(self) -> int:
+        return len(self._scheduler.running) + len(
+            self._stock_batch.rows if self._stock_batch else ()
+        )
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self._writers) - self.num_running
+
+    @property
+    def cache_bytes(self) -> int:
+        return self._scheduler.cache.nbytes
+
+    def check(self, tokens: Sequence[int], params: SamplingParams) -> None:
+        """Raises the InputError that `add_request` would."""
+        self._new_writer(None, tokens, params)
+
+    def add_request(self, id: Hashable, tokens: Sequence[int], params: SamplingParams) -> None:
+        """Queues a prompt. `id` names it in the outputs of `step`."""
+        if id in self._writers:
+            raise InputError(f"There is already a request {id!r:.60}. Give each one its own id.")
+        writer = self._new_writer(id, tokens, params)
+        request = writer.request
+        # Our cache would hold MLA's expanded keys and values, which are many times larger.
+        has_latent_cache = bool(getattr(self.runner.config, "kv_lora_rank", None))
+        rescales_rope = (
+            request.length + max(request.max_new_tokens - 1, 0) > self.rope_stable_length
+        )
+        if params.labels:
+            self._waiting_for_labels.append(request)
+        elif self.runner.flat and not (has_latent_cache or rescales_rope):
+            self._scheduler.waiting.append(request)
+        else:
+            self._waiting_for_stock.append(request)
+            if self.runner.flat:
+                self._record_fallback(_MLA_FALLBACK if has_latent_cache else _ROPE_FALLBACK)
+        self._writers[id] = writer
+
+    def step(self) -> list[StepOutput]:
+        """Runs the next forward pass, and returns an output for each request that has news.
+
+        A request that fails gets an output with the error, and the others go on.
         """
-        runner, start = self.runner, time.perf_counter()
-        was_training = runner.model.training
-        runner.model.eval()
-        fast_path = nullcontext() if stock and runner.flat else runner.active()
+        if not self._writers:
+            return []
+        with self.computing():
+            if self._stock_batch:  # the model itself may hold its state, so nothing else can run
+                outputs = self._step_stock_batch(self._stock_batch)
+            elif self._is_next(self._waiting_for_stock):
+                outputs = self._step_stock_batch(self._start_stock_batch())
+            elif self._is_next(self._waiting_for_labels):
+                outputs = self._choose_labels()
+            else:
+                outputs = self._step_scheduled()
+            for output in outputs:
+                self._complete(output)
+            self._trim_cache()
+        return outputs
+
+    def abort(self, id: Hashable) -> None:
+        """Drops a request, which then has no further output. An unknown id is ignored."""
+        if id in self._writers:
+            self._remove(id, keep_prefix=True)
+            self._trim_cache()
+
+    def reset_cache(self) -> None:
+        """Frees the KV cache. Requests that were running are computed again."""
+        self._end_stock_batch()
+        self._scheduler.preempt_all()
+        self._scheduler.cache = KVCache(self.runner.prefix)
+        super().reset_cache()
+
+    def stream(self, requests: Iterable[NewRequest]) -> Generator[StepOutput, None, None]:
+        """Runs (id, tokens, params) to their ends, and yields every output.
+
+        It raises the error of a request that fails. However it ends, no request is left.
+        """
+        if self._writers:
+            raise InputError("The engine has other requests. Finish or abort them first.")
+        requests, limit = iter(requests), self._max_prefix_tokens
+        # Prompts that come together share their prefixes as they run, so few need to stay.
+        self._max_prefix_tokens = limit if self.runner.is_recurrent else _PREFIX_TOKENS_PER_PLACE
         try:
-            with torch.no_grad(), fast_path, runner.precision.autocast(runner.device):
-                yield
+            with self.running():
+                while True:
+                    for request in islice(requests, max(2 * self.batch_size - self.num_waiting, 0)):
+                        self.add_request(*request)
+                    if not self._writers:
+                        return
+                    for output in self.step():
+                        if output.error:
+                            raise output.error
+                        yield output
         finally:
-            runner.model.train(was_training)
-            self.usage.seconds += time.perf_counter() - start
+            self._max_prefix_tokens = limit
+            for id in list(self._writers):
+                self._remove(id, keep_prefix=False)
+
+    def generate(self, requests: Iterable[NewRequest]) -> Iterator[tuple[Any, Reply]]:
+        """Like `stream`, but yields only each id with its reply, as it finishes."""
+        with closing(self.stream(requests)) as outputs:
+            yield from ((output.id, output.reply) for output in outputs if output.reply)
 
     @functools.cached_property
-    def allows_padding(self) -> bool:
-        """Whether prompts of different lengths can share a batch in the model's own `generate`."""
-        if self.runner.family or self.runner.prefix or self.batch_size == 1:
-            return True
-        with self.running(stock=True):
-            return ignores_left_padding(self.runner.model)
+    def _sampler(self) -> Sampler:
+        if self.tokenizer is None:
+            raise InputError("Generating needs the tokenizer. Pass it to the engine.")
+        return Sampler(self.runner.model, self.tokenizer)
 
-    def token_ids(self, tokens: Sequence[int]) -> TokenIds:
-        """The tokens as an array, after checking that the model has them."""
-        if (largest := max(tokens)) >= (size := self.runner.config.vocab_size):
+    def _label_chooser(self, params: SamplingParams) -> LabelChooser:
+        chooser, labels = self._chooser, tuple(params.labels or ())
+        if chooser is None or chooser.labels != labels:
+            chooser = self._chooser = LabelChooser(labels, self.tokenizer)
+        return chooser
+
+    def _new_writer(
+        self, id: Hashable, tokens: Sequence[int], params: SamplingParams
+    ) -> ReplyWriter:
+        if not len(tokens):
+            raise InputError("The prompt has no tokens. Give it some text.")
+        # The model never reads a reply's last token, so that needs no position.
+        length = len(tokens)
+        if params.labels:
+            length += max(map(len, self._label_chooser(params).tokens(params.continues_text))) - 1
+        if length > self.positions:
+            rest = ", with the longest label" if params.labels else ""
             raise InputError(
-                f"The tokenizer gives token {largest}, and the model has only {size}. Use the "
-                "model's own tokenizer."
+                f"The prompt has {length:,} tokens{rest}, and the model takes only "
+                f"{self.positions:,}. Shorten it."
             )
-        return np.array(tokens, np.int32)
+        if params.logit_bias:
+            self.token_ids(list(params.logit_bias))
+        limit = min(params.max_new_tokens, max(self.positions - len(tokens), 1))
+        adapters = self._adapters.resolve(params.adapter)
+        request = Request(id, self.token_ids(tokens), params, adapters, limit)
+        return ReplyWriter(self._sampler, request)
 
-    def prefill_shared_prefix(
-        self, prompts: Sequence[TokenIds], always: bool = False
-    ) -> SharedPrefix | None:
-        """Returns the KV cache of the tokens that all prompts start with, if sharing pays off.
+    def _is_next(self, waiting: list[Request]) -> bool:
+        """Whether the first of these requests came before all others that wait."""
+        if not waiting or self.num_running == self.batch_size:
+            return False
+        queues = (self._waiting_for_stock, self._waiting_for_labels, self._scheduler.waiting)
+        firsts = [queue[0] for queue in queues if queue]
+        return waiting[0] is next(w.request for w in self._writers.values() if w.request in firsts)
 
-        Only the tokens that the previous prefix lacks are computed. With `always`, even a single
-        prompt is cached, because a chat's next turn continues it.
-        """
-        if not self.runner.flat:
-            return None
-        common = prompts[0][: min(common_prefix_length(prompts[0], prompt) for prompt in prompts)]
-        if self.runner.prefix and not self._cached_states:
-            self._prefill(np.zeros(1, np.int32), 0)  # any pass gives the learned prefix's keys
-        cached = common_prefix_length(common, self._cached_tokens)
-        if self.runner.is_recurrent and cached < len(self._cached_tokens):
-            cached = 0  # a recurrent state cannot be cut back to an earlier token
-        missing = len(common) - cached
-        pays_off = (
-            len(common) >= _MIN_PREFIX_TOKENS and missing * (len(prompts) - 1) >= _MIN_TOKENS_SAVED
+    def _step_scheduled(self) -> list[StepOutput]:
+        scheduler = self._scheduler
+        try:
+            requests, logits = self._run_chunks(scheduler.schedule())
+            outputs = self._sample(requests, logits)
+        except BaseException as error:
+            is_short = is_out_of_memory(error)
+            culprit = scheduler.running[0] if is_short and not scheduler.reduce_batch() else None
+            scheduler.preempt_all()  # their newest slots may not have been written
+            if not is_short:
+                raise
+            scheduler.cache = KVCache(self.runner.prefix)
+            return self._after_running_out_of_memory(culprit)
+        return [output for output in outputs if not self._retries_alone(output)]
+
+    def _run_chunks(self, chunks: list[Chunk]) -> tuple[list[Request], list[Tensor]]:
+        """Returns the requests that are ready for their next token, and their logits in parts."""
+        passes: dict[AdapterNames, list[Chunk]] = {}
+        for chunk in chunks:
+            key = () if self._adapters.share_a_pass else chunk.request.adapters
+            passes.setdefault(key, []).append(chunk)
+        requests, logits = list[Request](), list[Tensor]()
+        for own_chunks in passes.values():
+            run = CachedPass(self._scheduler.cache, own_chunks, self.runner.use_varlen)
+            spans = list(zip(run.chunks, run.offsets, run.offsets[1:], strict=False))
+            ready = {c.request: end - 1 for c, _, end in spans if c.end == c.request.length}
+            scored = [span for span in spans if span[0].request.lacks_prompt_logprobs]
+            indices = [*ready.values(), *(n for _, *span in scored for n in range(*span))]
+            adapters, lengths = zip(
+                *((c.request.adapters, c.length) for c in run.chunks), strict=True
+            )
+            with self.fast_path(), self._adapters.for_tokens(adapters, lengths, self.runner.device):
+                features = self.features(run.batch(indices), cache=run)
+                last, *parts = features.split([len(ready), *(c.length for c, *_ in scored)])
+                for (chunk, *_), part in zip(scored, parts, strict=True):
+                    self._add_prompt_logprobs(chunk.request, part, chunk.start)
+                if ready:
+                    requests += ready
+                    logits.append(self.runner.head().logits(last))
+            for chunk, states in zip(run.chunks, run.recurrent_states, strict=True):
+                chunk.request.recurrent_states = states
+                self._scheduler.computed(chunk)
+        return requests, logits
+
+    def _add_prompt_logprobs(self, request: Request, features: Tensor, start: int) -> None:
+        """`features` are those of the prompt's tokens from `start` on."""
+        del request.prompt_logprobs[start:]
+        targets = torch.from_numpy(request.prompt[start + 1 :][: len(features)])
+        head, top = self.runner.head(), request.params.prompt_logprobs or 0
+        for rows, tokens in head.chunks(features[: len(targets)], targets) if len(targets) else ():
+            found = token_logprobs(head.logits(rows), tokens.tolist(), [top] * len(tokens))
+            request.prompt_logprobs += found
+
+    def _sample(self, requests: list[Request], logits: list[Tensor]) -> list[StepOutput]:
+        writers = [self._writers[request.id] for request in requests]
+        outputs, rows = [], []
+        for row, (request, writer) in enumerate(zip(requests, writers, strict=True)):
+            if not request.tokens and any(math.isnan(x.logprob) for x in request.prompt_logprobs):
+                outputs.append(StepOutput(request.id, error=NotFiniteError()))
+            elif not request.max_new_tokens:
+                outputs.append(StepOutput(request.id, reply=writer.reply("length")))
+            else:
+                rows.append(row)
+        if rows:
+            joined = torch.cat(logits) if len(logits) > 1 else logits[0]
+            joined = joined[rows] if outputs else joined
+            outputs += self._sampler.step([writers[row] for row in rows], joined)
+        return outputs
+
+    def _retries_alone(self, output: StepOutput) -> bool:
+        """Masked attention spreads a NaN to earlier tokens, so a shared prefix may be the cause."""
+        request = self._writers[output.id].request
+        if not (isinstance(output.error, NotFiniteError) and request.may_reuse_prefix):
+            return False
+        request.may_reuse_prefix = False
+        self._scheduler.cache.forget_prefixes_of(request)
+        self._scheduler.preempt(request)
+        return True
+
+    def _start_stock_batch(self) -> StockBatch:
+        size = min(self.batch_size - self.num_running, self._stock_batch_size)
+        requests = next_stock_batch(self, self._waiting_for_stock, size)
+        self._waiting_for_stock = [each for each in self._waiting_for_stock if each not in requests]
+        self._stock_batch = StockBatch(self.runner, requests)
+        return self._stock_batch
+
+    def _step_stock_batch(self, batch: StockBatch) -> list[StepOutput]:
+        requests = list(batch.rows)
+        try:
+            for request in requests:
+                if request.lacks_prompt_logprobs:
+                    self._score_prompt(request)
+            self.heartbeat()
+            self.usage.computed_tokens += batch.next_pass_tokens
+            with self.fast_path(stock=True), self._adapters.only(batch.adapters):
+                return self._sample(requests, [batch.logits()])
+        except BaseException as error:
+            self._end_stock_batch()
+            if not is_out_of_memory(error):
+                raise
+            self._stock_batch_size = max(len(requests) // 2, 1)
+            return self._after_running_out_of_memory(requests[0] if len(requests) == 1 else None)
+
+    def _score_prompt(self, request: Request) -> None:
+        with self.scoring(request.adapters):
+            batch, (indices,) = self.build_batch([request.prompt], None)
+            batch.logit_indices = torch.from_numpy(indices)
+            self._add_prompt_logprobs(request, self.features(batch), 0)
+
+    def _end_stock_batch(self) -> None:
+        """Its requests that have not finished wait again."""
+        batch, self._stock_batch = self._stock_batch, None
+        if batch:
+            batch.close()
+            self._waiting_for_stock[:0] = batch.rows
+            self._stock_batch_size = min(self._stock_batch_size + 1, self.batch_size)
+            with self.scoring():
+                self.reset_rope_scaling()
+
+    def _choose_labels(self) -> list[StepOutput]:
+        adapters = self._waiting_for_labels[0].adapters
+        requests = [each for each in self._waiting_for_labels if each.adapters == adapters]
+        return self._score_labels(requests[: self.batch_size])
+
+    def _score_labels(self, requests: list[Request]) -> list[StepOutput]:
+        choosers = [self._label_chooser(request.params) for request in requests]
+        asked = [c.scoring_request(request) for c, request in zip(choosers, requests, strict=True)]
+        outputs = []
+
+        def finish(index: int, log_probabilities: list[float]) -> None:
+            reply = choosers[index].reply(requests[index], log_probabilities)
+            outputs.append(StepOutput(requests[index].id, reply.tokens, reply.text, reply=reply))
+
+        try:
+            score_continuations(self, asked, finish, requests[0].adapters)
+            return outputs
+        except (NotFiniteError, RuntimeError, MemoryError) as error:
+            if not (is_out_of_memory(error) or isinstance(error, NotFiniteError)):
+                raise
+            is_short = is_out_of_memory(error)
+        if len(requests) > 1:
+            return [output for request in requests for output in self._score_labels([request])]
+        if is_short:
+            return self._after_running_out_of_memory(requests[0])
+        return [StepOutput(requests[0].id, error=NotFiniteError())]
+
+    def _after_running_out_of_memory(self, culprit: Request | None) -> list[StepOutput]:
+        """`culprit` is a request that does not fit even alone."""
+        if culprit is None:
+            self._record_fallback(_MEMORY_FALLBACK)
+            return []
+        error = ScullerError(
+            f"The device ran out of memory on a request of {culprit.length:,} tokens. Shorten it, "
+            "or set dtype, weight_quantize_algo or device_map."
         )
-        if missing and (always or pays_off):
-            self._prefill(common, cached)
-            cached = len(common)
-        return self._cached_prefix(cached if cached >= _MIN_PREFIX_TOKENS else 0)
+        return [StepOutput(culprit.id, error=error)]
 
-    def build_batch(
-        self, rows: Sequence[TokenIds], shared_prefix: SharedPrefix | None
-    ) -> tuple[Batch, TokenIndices]:
-        """Returns a batch of the rows' tokens after the prefix, and each row's indices in it.
+    def _complete(self, output: StepOutput) -> None:
+        """Adds what the output says of the prompt, and removes its request if that has finished."""
+        request = self._writers[output.id].request
+        output.cached_tokens = request.cached_tokens
+        if request.params.prompt_logprobs is not None and len(request.tokens) <= 1:
+            output.prompt_logprobs = None if output.error else [None, *request.prompt_logprobs]
+        if output.reply and not request.params.labels:  # scoring counts for itself
+            self.usage.prompt_tokens += len(request.prompt)
+            self.usage.generated_tokens += len(request.tokens)
+        if output.finished:
+            self._remove(output.id, keep_prefix=not output.error)
 
-        The caller sets `logit_indices` to the positions whose logits it needs.
-        """
-        runner = self.runner
-        return Batch.from_rows(
-            rows, runner.flat, runner.prefix, share=True, shared_prefix=shared_prefix
-        )
+    def _remove(self, id: Hashable, keep_prefix: bool) -> None:
+        request, batch = self._writers.pop(id).request, self._stock_batch
+        if batch and request in batch.rows:
+            del batch.rows[request]
+            if not batch.rows:
+                self._end_stock_batch()
+        elif request in self._waiting_for_stock:
+            self._waiting_for_stock.remove(request)
+        elif request in self._waiting_for_labels:
+            self._waiting_for_labels.remove(request)
+        else:
+            self._scheduler.remove(request, keep_prefix)
 
-    def features(self, batch: Batch, **extra: Any) -> Tensor:
-        """One forward pass. Returns the LM head's input at `logit_indices`: [indices, width]."""
-        self.heartbeat()
-        self.usage.computed_tokens += batch.input_ids.numel()
-        return self.runner.forward(batch.to(self.runner.device), **extra)[0]
+    def _trim_cache(self) -> None:
+        count = min(_PREFIXES_PER_PLACE * (self.batch_size + 1), _MAX_PREFIXES)
+        self._scheduler.cache.trim(self._scheduler.running, count, self._max_prefix_tokens)
 
-    def reset_rope_scaling(self) -> None:
-        """Dynamic RoPE stays stretched after a long sequence, until the model sees a short one."""
-        if self.rope_stable_length < self.positions:
-            self.features(self.build_batch([np.zeros(1, np.int32)], None)[0])
-
-    def _cached_prefix(self, length: int) -> SharedPrefix | None:
-        end = self.runner.prefix + length
-        states = self._cached_states
-        if length < len(self._cached_tokens):
-            states = {key: tuple(x[:end] for x in state) for key, state in states.items()}
-        return SharedPrefix(length, states) if end and states else None
-
-    def _prefill(self, tokens: TokenIds, cached: int) -> None:
-        shared_prefix, new = self._cached_prefix(cached), dict[Hashable, LayerState]()
-        self.features(self.build_batch([tokens], shared_prefix)[0], keep_states=new.__setitem__)
-        self._cached_tokens, self._cached_states = tokens, new
+    def _record_fallback(self, fallback: str) -> None:
+        if fallback not in self.runner.fallbacks:
+            logger.warning(fallback)
+            self.runner.fallbacks.append(fallback)

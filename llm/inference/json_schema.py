@@ -1,7 +1,7 @@
 """Constrained decoding: llguidance allows only the tokens that keep a reply inside a schema."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -30,36 +30,40 @@ def schema_grammar(schema: dict[str, Any]) -> str:
     return grammar
 
 
-class SchemaConstraint:
-    """Makes a matcher for each reply. A matcher follows the reply's tokens through the grammar."""
+def grammar_vocabulary(tokenizer: Any, end_tokens: Collection[int], vocab_size: int) -> Any:
+    """The tokenizer as llguidance needs it. Building it is slow, so callers keep it."""
+    from llguidance import hf
 
-    def __init__(
-        self, schema: dict[str, Any], tokenizer: Any, end_tokens: Collection[int], vocab_size: int
-    ) -> None:
-        from llguidance import LLMatcher, hf
+    try:
+        return hf.from_tokenizer(tokenizer, max(vocab_size, len(tokenizer)), sorted(end_tokens))
+    except ValueError as error:
+        raise InputError(
+            f"json_schema does not work with this tokenizer: {first_line(error):.200}. Remove "
+            "the key, and check the replies with the json metric."
+        ) from None
 
-        grammar = schema_grammar(schema)
-        size = max(vocab_size, len(tokenizer))
-        try:
-            vocabulary = hf.from_tokenizer(tokenizer, size, sorted(end_tokens))
-        except ValueError as error:
-            raise InputError(
-                f"json_schema does not work with this tokenizer: {first_line(error):.200}. Remove "
-                "the key, and check the replies with the json metric."
-            ) from None
-        self._start = LLMatcher(vocabulary, grammar, log_level=0)
 
-    def new_matcher(self) -> Any:
-        return self._start.deep_copy()
+class GrammarMatcher:
+    """Follows one reply's tokens through a grammar."""
 
-    def mask(self, matchers: Sequence[Any], logits: Tensor) -> Tensor:
-        """Returns `logits` ([replies, vocabulary]), with -inf for each token that is ruled out."""
-        biases = [np.frombuffer(matcher.compute_logit_bias(), np.uint8) for matcher in matchers]
-        for matcher in matchers:
-            if matcher.is_error():
-                raise ScullerError(
-                    f"A reply cannot follow json_schema: {matcher.get_error().splitlines()[0]:.200}"
-                    ". Simplify the schema."
-                )
-        is_ruled_out = torch.from_numpy(np.stack(biases)[:, : logits.shape[1]] == 0)
-        return logits.masked_fill(is_ruled_out.to(logits.device), -torch.inf)
+    def __init__(self, vocabulary: Any, grammar: str) -> None:
+        from llguidance import LLMatcher
+
+        self._matcher = LLMatcher(vocabulary, grammar, log_level=0)
+        if self._matcher.is_error():
+            raise InputError(f"The grammar cannot be enforced: {self._error()}. Fix it.")
+
+    def consume(self, token: int) -> None:
+        self._matcher.consume_token(token)
+
+    def ruled_out(self, vocab_size: int) -> Tensor:
+        """[vocabulary]: whether each token would break the grammar."""
+        bias = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
+        if self._matcher.is_error():
+            raise ScullerError(
+                f"A reply cannot follow json_schema: {self._error()}. Simplify the schema."
+            )
+        return torch.from_numpy(bias[:vocab_size] == 0)
+
+    def _error(self) -> str:
+        return self._matcher.get_error().splitlines()[0][:200]

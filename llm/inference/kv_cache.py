@@ -1,162 +1,171 @@
-"""The KV cache for continuous batching. Each running request has a slot, written in place.
+"""The KV cache: a pool of slots, one for each token, that requests and cached prefixes share.
 
-A forward pass is one flat run of tokens: first one token of each request that is decoding, and
-then the whole prompts of the requests that are being prefilled.
-
-A recurrent layer has no keys and values. Its slot holds its state, which has a fixed size.
+A slot is the same row in every attention layer's tensor. Requests that start alike use the same
+slots, and a slot is free once nothing refers to it. The pool grows and shrinks with the slots in
+use.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
-from llm.data.batching.layout import Layout, SharedPrefix
-from llm.inference.engine import TokenIndices
-from llm.modeling.attention.portable import attention_weights
-from llm.modeling.recurrent.recurrences import Recurrence
+from llm.data.batching.layout import common_prefix_length
+from llm.inference.requests import AdapterNames, Request, Slots, TokenIds
+from llm.modeling.devices import free_memory
 
-_GROWTH_TOKENS = 256
+# Shorter prefixes are not worth looking for.
+MIN_PREFIX_TOKENS = 8
+_GROWTH_FACTOR, _CAPACITY_STEP = 1.5, 256
+# The rest of a device's free memory is for activations.
+_SHARE_OF_FREE_MEMORY = 0.7
+
+
+@dataclass(eq=False)
+class CachedPrefix:
+    """Computed tokens that a later request may start with."""
+
+    adapters: AdapterNames
+    tokens: TokenIds
+    slots: Slots
+    # The states after its last token. They cannot be cut back to an earlier one.
+    recurrent_states: Mapping[Hashable, Tensor]
 
 
 class KVCache:
-    def __init__(
-        self, num_slots: int, shared_prefix: SharedPrefix | None, prefix_length: int
-    ) -> None:
-        """Every slot starts with `prefix_length` positions: the learned and the shared prefix."""
-        self.num_slots, self.prefix_length = num_slots, prefix_length
-        self.shared_prefix = shared_prefix
-        # The cached positions of each slot in use. Those slots are always the first ones.
-        self.lengths: list[int] = []
-        # For each attention module: [2 (keys, values), slots, KV heads, positions, head size].
-        self._states: dict[nn.Module, Tensor] = {}
-        # For each convolution or scan of a recurrent layer: [slots, ...].
-        self._recurrent_states: dict[Hashable, Tensor] = {}
+    def __init__(self, virtual_tokens: int) -> None:
+        """The first `virtual_tokens` slots are for prefix tuning, and every request reads them."""
+        self.virtual_tokens = virtual_tokens
+        # For each attention module: [slots, 2 (key, value), KV heads, head size].
+        self._layers: dict[nn.Module, Tensor] = {}
+        self._references = np.ones(virtual_tokens, np.int32)
+        self._free: list[int] = []
+        # The least recently used comes first.
+        self.prefixes: list[CachedPrefix] = []
 
-    def plan_step(self, prefill_indices: TokenIndices) -> None:
-        """Gives each new prompt a slot, and works out where the next pass writes its keys.
+    @property
+    def nbytes(self) -> int:
+        states = [state for each in self.prefixes for state in each.recurrent_states.values()]
+        return sum(tensor.nbytes for tensor in (*self._layers.values(), *states))
 
-        `prefill_indices` has, for each new prompt, the indices of its tokens in the prefill part
-        of the pass. Prompts that start alike share indices.
+    def layer(self, module: nn.Module, like: Tensor) -> Tensor:
+        """An attention module's tensor. `like` has its shape but for the number of slots."""
+        if module not in self._layers:
+            self._layers[module] = like.new_empty(len(self._references), *like.shape[1:])
+        return self._layers[module]
+
+    def extend(self, request: Request, length: int) -> bool:
+        """Gives the request slots for `length` tokens. False if there is no memory for them."""
+        count = length - len(request.slots)
+        while len(self._free) < count and not self._grow(count - len(self._free)):
+            if not self.prefixes:
+                return False
+            self._forget(self.prefixes[0])
+        new = np.array(self._free[-count:][::-1], np.int64)
+        del self._free[-count:]
+        self._references[new] = 1
+        request.slots = np.concatenate([request.slots, new])
+        return True
+
+    def share(self, request: Request, source: Request | CachedPrefix, length: int) -> None:
+        """Starts a request with the first `length` tokens of `source`."""
+        request.slots, request.recurrent_states = source.slots[:length], source.recurrent_states
+        self._references[request.slots] += 1
+        if isinstance(source, CachedPrefix):
+            self.prefixes.remove(source)
+            self.prefixes.append(source)
+
+    def release(self, holder: Request | CachedPrefix) -> None:
+        slots = holder.slots
+        self._references[slots] -= 1
+        self._free += slots[self._references[slots] == 0].tolist()
+        holder.slots, holder.recurrent_states = slots[:0], {}
+
+    def keep_prefix(self, request: Request) -> None:
+        """Keeps the tokens that the request has computed so far, for later requests."""
+        if len(request.slots) < MIN_PREFIX_TOKENS:
+            return
+        tokens = request.token_range(0, len(request.slots))
+        # Copies, because a request's states are views of its whole batch's.
+        states = {key: state.clone() for key, state in request.recurrent_states.items()}
+        self._references[request.slots] += 1
+        for old, common in list(self.matches(request.adapters, tokens)):
+            if common == len(old.tokens) and (not states or common == len(tokens)):
+                self._forget(old)
+        self.prefixes.append(CachedPrefix(request.adapters, tokens, request.slots, states))
+
+    def matches(
+        self, adapters: AdapterNames, tokens: TokenIds
+    ) -> Iterator[tuple[CachedPrefix, int]]:
+        """Each cached prefix of these adapters, and how many of `tokens` it starts with."""
+        for prefix in self.prefixes:
+            if prefix.adapters == adapters:
+                yield prefix, common_prefix_length(prefix.tokens, tokens)
+
+    def forget_prefixes_of(self, request: Request) -> None:
+        """Forgets the cached prefixes that share any of its slots."""
+        for prefix in [each for each in self.prefixes if each.slots[0] == request.slots[0]]:
+            self._forget(prefix)
+
+    def trim(self, running: Iterable[Request], max_prefixes: int, max_prefix_tokens: int) -> None:
+        """Forgets the oldest prefixes past these limits, and gives unused memory back.
+
+        The newest prefix stays however long it is, since a chat's next turn continues it.
         """
-        self._num_decoding = decoding = len(self.lengths)
-        writes = [np.array([range(decoding), self.lengths, range(decoding)], np.int64)]
-        for slot, indices in enumerate(prefill_indices, decoding):
-            positions = self.prefix_length + np.arange(len(indices))
-            writes.append(np.stack([np.full(len(indices), slot), positions, decoding + indices]))
-        self._writes = torch.from_numpy(np.concatenate(writes, 1))
-        self.lengths = [n + 1 for n in self.lengths] + [
-            self.prefix_length + len(p) for p in prefill_indices
-        ]
-        self._prompt_ends = [int(indices[-1]) + 1 for indices in prefill_indices]
-        self._step_cache: dict[Any, Any] = {}
+        while len(self.prefixes) > max_prefixes or (
+            len(self.prefixes) > 1 and sum(len(p.tokens) for p in self.prefixes) > max_prefix_tokens
+        ):
+            self._forget(self.prefixes[0])
+        capacity = _capacity_for(len(self._references) - len(self._free))
+        if 2 * capacity <= len(self._references):
+            self._compact(capacity, [*running, *self.prefixes])
+            self._resize(capacity)
 
-    def keep(self, slots: Sequence[int]) -> list[int]:
-        """Keeps these slots and frees the others. The last requests move into the gaps.
+    def _forget(self, prefix: CachedPrefix) -> None:
+        self.prefixes.remove(prefix)
+        self.release(prefix)
 
-        Returns the old slot of each request, in the new order.
-        """
-        movers = (slot for slot in slots if slot >= len(slots))
-        order = [slot if slot in slots else next(movers) for slot in range(len(slots))]
-        for new, old in enumerate(order):
-            span = slice(self.prefix_length, self.lengths[old])
-            if new != old:
-                for states in self._states.values():
-                    states[:, new, :, span] = states[:, old, :, span]
-                for states in self._recurrent_states.values():
-                    states[new] = states[old]
-        self.lengths = [self.lengths[old] for old in order]
-        return order
+    def _grow(self, missing: int) -> bool:
+        old = len(self._references)
+        capacity = min(_capacity_for(old + missing), old + self._affordable_slots())
+        if capacity >= old + missing:
+            self._resize(capacity)
+        return capacity >= old + missing
 
-    def attend(
-        self,
-        module: nn.Module,
-        prefill_attention: Callable[[Tensor, Tensor, Tensor], Tensor],
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        scale: float,
-        window: int | None,
-        softcap: float | None,
-        sinks: Tensor | None,
-    ) -> Tensor:
-        """Writes one layer's keys and values to the cache, and returns its attention output.
+    def _affordable_slots(self) -> int:
+        slot_bytes: dict[torch.device, int] = {}
+        for layer in self._layers.values():
+            slot_bytes[layer.device] = slot_bytes.get(layer.device, 0) + layer[0].nbytes
+        counts = (
+            free_memory(device) * _SHARE_OF_FREE_MEMORY / n for device, n in slot_bytes.items()
+        )
+        return int(min(counts, default=2**31))
 
-        `query` and the result are [tokens, heads, head size]; `key` and `value` are [tokens, KV
-        heads, head size]. `prefill_attention` attends among the new prompts' tokens.
-        """
-        decoding, device = self._num_decoding, key.device
-        keys, values = self._allocate(module, key)
-        if device not in self._step_cache:
-            self._step_cache[device] = tuple(self._writes.to(device))
-        slots, positions, sources = self._step_cache[device]
-        has_prefill = len(key) > decoding
-        keys[slots, :, positions] = key[sources] if has_prefill else key
-        values[slots, :, positions] = value[sources] if has_prefill else value
+    def _resize(self, capacity: int) -> None:
+        """One layer at a time, so that only one is ever held twice."""
+        kept = min(capacity, len(self._references))
+        for module, old in self._layers.items():
+            new = old.new_empty(capacity, *old.shape[1:])
+            new[:kept] = old[:kept]
+            self._layers[module] = new
+        self._references = np.pad(self._references[:kept], (0, capacity - kept))
+        self._free = np.flatnonzero(self._references == 0)[::-1].tolist()
 
-        outputs = []
-        if decoding:
-            span, mask = self._decode_mask(device, window)
-            k, v = keys[:decoding, :, span], values[:decoding, :, span]
-            # Grouped-query attention: the heads of a group take the place of query positions.
-            q = query[:decoding].unflatten(1, (k.shape[1], -1))
-            if softcap is None and sinks is None:
-                output = F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
-            else:
-                by_head = None if sinks is None else sinks.view(k.shape[1], -1, 1)
-                output = attention_weights(q, k, mask, scale, softcap, by_head) @ v
-            outputs.append(output.flatten(1, 2))
-        if has_prefill:
-            outputs.append(prefill_attention(query[decoding:], key[decoding:], value[decoding:]))
-        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+    def _compact(self, capacity: int, holders: list[Request | CachedPrefix]) -> None:
+        """Moves the slots in use into the first `capacity`."""
+        sources = capacity + np.flatnonzero(self._references[capacity:])
+        targets = np.flatnonzero(self._references == 0)[: len(sources)]
+        for layer in self._layers.values():
+            layer[torch.from_numpy(targets)] = layer[torch.from_numpy(sources)]
+        moved = np.arange(len(self._references))
+        moved[sources] = targets
+        for holder in holders:
+            holder.slots = moved[holder.slots]
+        self._references[targets], self._references[sources] = self._references[sources], 0
+        self._free = np.flatnonzero(self._references == 0)[::-1].tolist()
 
-    def recur(self, recurrence: Recurrence, inputs: Sequence[Tensor], layout: Layout) -> Tensor:
-        """Advances one recurrent state of every request, and returns the outputs.
 
-        The inputs and the result are [1, tokens, ...]. `layout` is that of the new prompts.
-        """
-        decoding, outputs = self._num_decoding, []
-        if decoding:
-            slots = self._recurrent_states[recurrence.key][:decoding]
-            output, states = recurrence.advance([x[0, :decoding, None] for x in inputs], slots)
-            slots.copy_(states)
-            outputs.append(output.transpose(0, 1))
-        if self._prompt_ends:
-            output, finals = recurrence.over_layout([x[:, decoding:] for x in inputs], layout)
-            by_end = {s.start + s.length: x for s, x in zip(layout.segments, finals, strict=True)}
-            states = torch.cat([by_end[end] for end in self._prompt_ends])
-            if recurrence.key not in self._recurrent_states:
-                shape = (self.num_slots, *states.shape[1:])
-                self._recurrent_states[recurrence.key] = states.new_empty(shape)
-            self._recurrent_states[recurrence.key][decoding : decoding + len(states)] = states
-            outputs.append(output)
-        return torch.cat(outputs, 1)
-
-    def _allocate(self, module: nn.Module, key: Tensor) -> Tensor:
-        old, needed = self._states.get(module), max(self.lengths)
-        if old is None or old.shape[3] < needed:
-            # Zeros, because a NaN at a masked position would still spoil the sum.
-            new = key.new_zeros(
-                2, self.num_slots, key.shape[1], needed + _GROWTH_TOKENS, key.shape[2]
-            )
-            if old is not None:
-                new[:, :, :, : old.shape[3]] = old
-            elif self.shared_prefix:
-                shared_prefix = torch.stack(self.shared_prefix.states[module])
-                new[:, :, :, : self.prefix_length] = shared_prefix.transpose(1, 2).unsqueeze(1)
-            self._states[module] = new
-        return self._states[module]
-
-    def _decode_mask(self, device: torch.device, window: int | None) -> tuple[slice, Tensor]:
-        """The positions that any decoding request sees, and a mask of [requests, 1, 1, those]."""
-        if (device, window) not in self._step_cache:
-            ends = torch.tensor(self.lengths[: self._num_decoding]).view(-1, 1, 1, 1)
-            starts = (ends - window).clamp(min=0) if window else torch.zeros_like(ends)
-            span = slice(int(starts.min()), int(ends.max()))
-            positions = torch.arange(span.start, span.stop)
-            mask = (positions >= starts) & (positions < ends)
-            self._step_cache[device, window] = span, mask.to(device)
-        return self._step_cache[device, window]
+def _capacity_for(slots: int) -> int:
+    return (int(slots * _GROWTH_FACTOR) // _CAPACITY_STEP + 1) * _CAPACITY_STEP

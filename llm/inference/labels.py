@@ -10,10 +10,8 @@ from llm.data.chat.prompts import PromptBuilder
 from llm.data.chat.templates import replaced_end
 from llm.data.formats.rows import RowError
 from llm.errors import InputError
-from llm.inference.decoding import Reply, Request
-from llm.inference.engine import Engine
-from llm.inference.generation import OnDone
-from llm.inference.scoring import ScoringRequest, score_continuations
+from llm.inference.requests import Reply, Request
+from llm.inference.scoring import ScoringRequest
 
 
 class LabelChooser:
@@ -37,28 +35,19 @@ class LabelChooser:
         if len(set(map(tuple, self.as_replies))) < len(labels):
             raise InputError("labels: two of them have the same tokens. Make them differ more.")
 
-    def choose(self, engine: Engine, requests: Sequence[Request], on_done: OnDone) -> None:
-        """Calls `on_done(number, reply)` for each request, with each label's probability."""
-        scored = [ScoringRequest(each.prompt.tolist(), self._tokens(each)) for each in requests]
-        if too_long := sum(each.length - 1 > engine.positions for each in scored):
-            raise InputError(
-                f"{too_long:,} prompts leave no room for the longest label in the model's "
-                f"{engine.positions:,} tokens. Shorten them, or lower max_length."
-            )
+    def scoring_request(self, request: Request) -> ScoringRequest:
+        return ScoringRequest(request.prompt.tolist(), self.tokens(request.params.continues_text))
 
-        def finish(index: int, log_probabilities: list[float]) -> None:
-            probabilities = torch.tensor(log_probabilities, dtype=torch.float64).softmax(0)
-            best, request = int(probabilities.argmax()), requests[index]
-            reply = Reply(
-                self.labels[best],
-                self._tokens(request)[best],
-                "end",
-                len(request.prompt),
-                label_probabilities=dict(zip(self.labels, probabilities.tolist(), strict=True)),
-            )
-            on_done(request.number, reply)
+    def reply(self, request: Request, log_probabilities: list[float]) -> Reply:
+        probabilities = torch.tensor(log_probabilities, dtype=torch.float64).softmax(0)
+        best = int(probabilities.argmax())
+        return Reply(
+            self.labels[best],
+            self.tokens(request.params.continues_text)[best],
+            "end",
+            len(request.prompt),
+            label_probabilities=dict(zip(self.labels, probabilities.tolist(), strict=True)),
+        )
 
-        score_continuations(engine, scored, finish)
-
-    def _tokens(self, request: Request) -> list[Tokens]:
-        return self.as_text if request.continues_text else self.as_replies
+    def tokens(self, continues_text: bool) -> list[Tokens]:
+        return self.as_text if continues_text else self.as_replies

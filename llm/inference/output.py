@@ -11,10 +11,10 @@ from llm.arguments.commands.generate import PromptArgument
 from llm.arguments.generate import DETAIL_FIELDS
 from llm.arguments.paths import resolve_path
 from llm.data.chat.prompts import Prompt
-from llm.inference.decoding import Reply
 from llm.inference.loading import model_identity
 from llm.inference.predictor import Predictor
 from llm.inference.reply_rows import as_table
+from llm.inference.requests import Reply
 from llm.outputs import FileOutput
 from llm.outputs.journal import Journal
 from llm.outputs.row_files import Row, column_names, is_table, write_rows

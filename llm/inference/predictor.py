@@ -18,9 +18,9 @@ from llm.data.schemas.row_schema import RowSchema
 from llm.data.schemas.saved_columns import load_saved_columns
 from llm.data.sources.memory import memory_source
 from llm.errors import Faults, InputError
-from llm.inference.decoding import Reply
 from llm.inference.engine import Engine
-from llm.inference.responder import Responder
+from llm.inference.requests import Reply
+from llm.inference.responder import Responder, respond
 
 logger = logging.getLogger(__name__)
 
@@ -61,9 +61,9 @@ class Predictor:
         """With `repeatable`, the default seed acts as one that was given in `args`."""
         PromptArgument(long_rows=long_rows)  # checks the value
         self.model, self.tokenizer, self.args = model, tokenizer, args or GenerateArgument()
-        self.engine = Engine.of(model, batch_size, fast_path)
+        self.engine = Engine.of(model, batch_size, fast_path, tokenizer)
         self.max_new_tokens = self.args.max_new_tokens or _DEFAULT_MAX_NEW_TOKENS
-        self.responder = Responder(self.engine, tokenizer, self.args)
+        self.responder = Responder(self.engine, self.args)
         positions = self.engine.positions
         limit = positions - self.responder.min_reply_tokens
         shortened = min(positions - min(self.max_new_tokens, positions // 2), limit)
@@ -127,7 +127,7 @@ class Predictor:
             replies[index] = dataclasses.replace(reply, prompt_truncated=prompts[index].truncated)
             on_done(index, replies[index])
 
-        self.responder.respond(requests, finish, on_text)
+        respond(engine, requests, finish, on_text)
         unfinished = sum(reply.finish_reason == "length" for reply in replies.values())
         if unfinished and self.args.json_schema is not None:
             logger.warning(

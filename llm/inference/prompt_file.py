@@ -24,8 +24,8 @@ from llm.data.sources.split_names import UNSPLIT
 from llm.data.token_blocks import BAD, MAX_ERRORS_SHOWN
 from llm.display import printable
 from llm.errors import InputError
-from llm.inference.decoding import Reply
 from llm.inference.reply_rows import reply_rows
+from llm.inference.requests import Reply
 from llm.outputs.row_files import json_text
 
 logger = logging.getLogger(__name__)

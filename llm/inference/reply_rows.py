@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from llm.inference.decoding import Reply
+from llm.inference.requests import Reply
 from llm.outputs.row_files import Row
 
 

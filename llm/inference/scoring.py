@@ -9,7 +9,8 @@ import torch
 
 from llm.data.batching.layout import SharedPrefix
 from llm.data.chat.encoder import Tokens
-from llm.inference.engine import Engine, NotFiniteError, TokenIds
+from llm.inference.executor import Executor, NotFiniteError
+from llm.inference.requests import AdapterNames, TokenIds
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,10 @@ class _Sequence:
 
 
 def score_continuations(
-    engine: Engine, requests: Sequence[ScoringRequest], on_done: Callable[[int, list[float]], None]
+    engine: Executor,
+    requests: Sequence[ScoringRequest],
+    on_done: Callable[[int, list[float]], None],
+    adapters: AdapterNames | None = None,
 ) -> None:
     """Calls `on_done(index, log_probabilities)` for each request, in any order.
 
@@ -53,7 +57,7 @@ def score_continuations(
                 engine.usage.prompt_tokens += requests[number].length
                 on_done(number, [found[index] for index in range(len(found))])
 
-    with engine.running():
+    with engine.scoring(adapters):
         if batched:
             prompts = [engine.token_ids(requests[number].prompt)[:-1] for number in batched]
             prefix = engine.prefill_shared_prefix(prompts)
@@ -65,7 +69,9 @@ def score_continuations(
                 engine.reset_rope_scaling()
 
 
-def _sequences(engine: Engine, requests: Sequence[ScoringRequest], number: int) -> list[_Sequence]:
+def _sequences(
+    engine: Executor, requests: Sequence[ScoringRequest], number: int
+) -> list[_Sequence]:
     """The model never reads a last token, so one-token continuations all share one input."""
     sequences: dict[tuple[int, ...], _Sequence] = {}
     for choice, tokens in enumerate(requests[number].continuations):
@@ -75,7 +81,7 @@ def _sequences(engine: Engine, requests: Sequence[ScoringRequest], number: int) 
 
 
 def _batches(
-    engine: Engine, requests: Sequence[ScoringRequest], numbers: list[int], prefix_length: int
+    engine: Executor, requests: Sequence[ScoringRequest], numbers: list[int], prefix_length: int
 ) -> Iterator[list[_Sequence]]:
     batch: list[_Sequence] = []
     num_requests = tokens = 0
@@ -90,7 +96,7 @@ def _batches(
 
 
 def _log_probs(
-    engine: Engine,
+    engine: Executor,
     requests: Sequence[ScoringRequest],
     sequences: list[_Sequence],
     shared_prefix: SharedPrefix | None,

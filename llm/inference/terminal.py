@@ -8,8 +8,8 @@ from typing import Any
 from llm.data.formats.rows import MAX_CHARACTERS
 from llm.display import without_escapes
 from llm.errors import InputError
-from llm.inference.decoding import Reply
 from llm.inference.predictor import Predictor
+from llm.inference.requests import Reply
 
 logger = logging.getLogger(__name__)
 

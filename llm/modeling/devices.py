@@ -81,6 +81,15 @@ def total_memory(device: torch.device) -> int | None:
     return getattr(torch, device.type).get_device_properties(device).total_memory
 
 
+def free_memory(device: torch.device) -> int:
+    """The bytes that new tensors can take, those that torch has only reserved included."""
+    if device.type in ("cpu", "mps"):
+        return psutil.virtual_memory().available
+    backend = getattr(torch, device.type)
+    reserved = backend.memory_reserved(device) - backend.memory_allocated(device)
+    return backend.mem_get_info(device)[0] + reserved
+
+
 def peak_memory(device: torch.device) -> int:
     """The most bytes held so far: by tensors on an accelerator, by the process on a CPU."""
     if device.type == "mps":

@@ -18,11 +18,11 @@ LayerState = tuple[Tensor, ...]
 
 
 class GenerationCache(Protocol):
-    """Holds each running request's layer states. `llm.inference.kv_cache` documents the methods."""
+    """Holds each running request's layer states. `llm.inference.cached_pass` has the details."""
 
     def attend(self, *args: Any) -> Tensor: ...
 
-    def recur(self, recurrence: Any, inputs: Sequence[Tensor], layout: Layout) -> Tensor: ...
+    def recur(self, recurrence: Any, inputs: Sequence[Tensor]) -> Tensor: ...
 
 
 @dataclass(eq=False)
@@ -34,7 +34,7 @@ class ForwardContext:
     shift_group: int = 0
     # Is given each layer's key, and its state at the end of the layout's first segment.
     keep_states: Callable[[Hashable, LayerState], object] | None = None
-    # In generation, the batch starts with one token of each running request, before the layout's.
+    # In generation, it decides what each token attends to, and the layout does not.
     cache: GenerationCache | None = None
     # Each attention call appends its sliding window, for the start-up check.
     windows: list[int | None] = field(default_factory=list)

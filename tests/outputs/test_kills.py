@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from llm import cli
-from llm.inference.decoding import Sampler
+from llm.inference.sampling import Sampler
 from llm.outputs import Output, commit, inventory
 from tests.checkpoint.test_resume import stop_at
 from tests.support import tiny
@@ -156,11 +156,11 @@ def test_the_old_model_stays_until_an_overwriting_run_has_its_own(job, tmp_path)
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 1.0}], ids=["greedy", "sampled"])
 def test_generate_resumes_a_long_file(sampling, commands, out, tmp_path, monkeypatch):
-    def advance(self, drafts, logits):
+    def advance(self, writers, logits):
         if len(begun) >= stop:
             raise KeyboardInterrupt
-        begun.extend(draft.number for draft in drafts if not draft.tokens)
-        real(self, drafts, logits)
+        begun.extend(each.request.id for each in writers if not each.request.tokens)
+        return real(self, writers, logits)
 
     def run(folder=out, **changes):
         begun.clear()

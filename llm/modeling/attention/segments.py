@@ -86,7 +86,7 @@ def segment_attention(
         context.keep_states(module, tuple(x[:end] for x in after_prefix(key, value)))
     if context.cache:
         output = context.cache.attend(
-            module, core, query, key, value, scale, sliding_window, softcap, s_aux
+            module, query, key, value, scale, sliding_window, softcap, s_aux
         )
     else:
         output = recompute(core, query, key, value) if recompute else core(query, key, value)

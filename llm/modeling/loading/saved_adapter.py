@@ -38,7 +38,7 @@ _KINDS = {
     "prefix_path": (("PREFIX_TUNING",), "prefix tuning"),
 }
 # Initializations that leave the base model's weights unchanged.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 _PREFIX = "base_model.model."
 # The settings that may hold a module's full name.
 _NAMING_KEYS = (
@@ -106,7 +106,7 @@ class SavedAdapter:
         """Some of PEFT's adapters rewrite the base as they load, or act on some tokens only."""
         start = getattr(self.config, "init_lora_weights", True)
         keys = [key for key in _REWRITING if getattr(self.config, key, None)]
-        keys += [f"init_lora_weights = {start}"] if start not in _PLAIN_STARTS else []
+        keys += [f"init_lora_weights = {start}"] if start not in PLAIN_STARTS else []
         if keys:
             raise InputError(
                 f"{self.subject} has {keys[0]}, so it does not simply add to the base's weights, "
@@ -202,7 +202,7 @@ def sample_frozen_weights(model: Any, is_quantized: bool) -> BaseWeights:
     weights, base = BaseWeights(), model.get_base_model()
     if is_quantized or getattr(base.config, "quantization_config", None):
         weights.compare_as_quantized(base)
-    if getattr(model.active_peft_config, "init_lora_weights", True) in _PLAIN_STARTS:
+    if getattr(model.active_peft_config, "init_lora_weights", True) in PLAIN_STARTS:
         frozen = ((name, w) for name, w in base.named_parameters() if not w.requires_grad)
         weights.observe_all((base_name(name), w) for name, w in frozen if "lora_" not in name)
     return weights

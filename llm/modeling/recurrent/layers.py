@@ -124,7 +124,7 @@ _REPLACED = [name for name in vars(_Operations) if not name.startswith("_")]
 
 def _run(recurrence: Recurrence, inputs: Sequence[Tensor], context: ForwardContext) -> Tensor:
     if context.cache:
-        return context.cache.recur(recurrence, inputs, context.layout)
+        return context.cache.recur(recurrence, inputs)
     outputs, states = recurrence.over_layout(inputs, context.layout)
     if context.keep_states:
         context.keep_states(recurrence.key, (states[0],))
