@@ -29,7 +29,10 @@ class Adapters:
         tuners = (layer for layer in self._layers if isinstance(layer, BaseTunerLayer))
         self._first: Any = next(tuners, None)
         configs = getattr(model, "peft_config", {})
-        self.names = list(configs) if self._first else []
+        # From the name that a request uses to PEFT's own.
+        self.names: dict[str, str] = getattr(model, "sculler_adapter_names", None) or {
+            name: name for name in configs if self._first
+        }
         self._changes_base = getattr(model, "saves_embeddings", False) or any(
             map(changes_base_weights, configs.values())
         )
@@ -63,7 +66,7 @@ class Adapters:
         if name not in self.names or self.are_merged:
             known = ", ".join(self.names) or "none"
             raise InputError(f"There is no adapter named {name!r:.60}. The model has {known}.")
-        return (name,)
+        return (self.names[name],)
 
     def forwards(self) -> Forwards:
         """The LoRA layers' forward functions, for a pass inside `for_tokens`."""
@@ -80,7 +83,7 @@ class Adapters:
     def for_tokens(
         self, adapters: Sequence[AdapterNames], lengths: Sequence[int], device: torch.device
     ) -> Iterator[None]:
-        """Gives each run of a flat pass's tokens its adapters. They differ only if `share_a_pass`."""
+        """Gives each run of a pass's tokens its adapters. They differ only if `share_a_pass`."""
         self._tokens.clear()
         for name in sorted({name for names in adapters for name in names}):
             uses = [name in names for names in adapters]

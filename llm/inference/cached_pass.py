@@ -18,8 +18,8 @@ from llm.data.batching.batches import Batch
 from llm.data.batching.layout import Layout
 from llm.inference.kv_cache import KVCache
 from llm.inference.requests import Chunk, Slots
+from llm.modeling.attention import varlen
 from llm.modeling.attention.portable import attention_weights, portable_attention
-from llm.modeling.attention.varlen import MAX_HEAD_SIZE, VarlenPlan, flash_attention
 from llm.modeling.recurrent.recurrences import Recurrence
 
 # CUDA's kernel copies a mask whose rows are not a multiple of this.
@@ -163,13 +163,13 @@ class CachedPass:
                 torch.tensor([0, *accumulate(n)], dtype=torch.int32) for n in (lengths, counts)
             )
             cu_seqlens_q, cu_seqlens_k = (each.to(device) for each in borders)
-            plan = VarlenPlan(cu_seqlens_q, cu_seqlens_k, max(lengths), max(counts), None)
+            plan = varlen.VarlenPlan(cu_seqlens_q, cu_seqlens_k, max(lengths), max(counts), None)
             self._plans[name] = _send(visible, device), counts, plan
         slots, counts, plan = self._plans[name]
-        fits_kernel = query.shape[-1] <= MAX_HEAD_SIZE and softcap is None and sinks is None
+        fits_kernel = query.shape[-1] <= varlen.MAX_HEAD_SIZE and softcap is None and sinks is None
         if self._use_varlen and fits_kernel:
             keys, values = layer.index_select(0, slots).unbind(1)
-            return [flash_attention(query, keys, values, plan, scale, window)]
+            return [varlen.flash_attention(query, keys, values, plan, scale, window)]
         outputs = []
         for own_query, own_slots in zip(query.split(lengths), slots.split(counts), strict=True):
             keys, values = layer.index_select(0, own_slots).unbind(1)

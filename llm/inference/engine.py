@@ -84,7 +84,7 @@ class Engine(Executor):
 
     @property
     def adapters(self) -> list[str]:
-        return self._adapters.names
+        return list(self._adapters.names)
 
     @property
     def can_run_base(self) -> bool:

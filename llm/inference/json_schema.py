@@ -14,13 +14,18 @@ from llm.errors import InputError, ScullerError, first_line
 _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,24}"
 
 
+def json_rule(schema: dict[str, Any]) -> str:
+    """The right-hand side of a Lark rule for JSON that fits the schema."""
+    options = {"x-guidance": {"whitespace_pattern": _WHITESPACE}}
+    return f"%json {json.dumps(options | schema)}"
+
+
 def schema_grammar(schema: dict[str, Any]) -> str:
     """Translates a JSON schema for llguidance, and refuses one that it cannot enforce."""
     from llguidance import LLMatcher
 
-    options = {"x-guidance": {"whitespace_pattern": _WHITESPACE}}
     # In some templates and vocabularies, a reply's first token starts with a space.
-    grammar = f'start: " "? value\nvalue: %json {json.dumps(options | schema)}'
+    grammar = f'start: " "? value\nvalue: {json_rule(schema)}'
     is_error, messages = LLMatcher.validate_grammar_with_warnings(grammar)
     if is_error or messages:  # a warning means that a rule would not be enforced
         raise InputError(

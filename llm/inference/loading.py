@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from llm.data.schemas.transforms import THINKING_SWITCH
 from llm.errors import InputError
 from llm.inference.device_map import should_spread, spread_model
 from llm.inference.engine import Engine
+from llm.inference.named_adapters import add_adapters
 from llm.modeling.devices import choose_device
 from llm.modeling.fingerprint import fingerprint
 from llm.modeling.loading import pretrained
@@ -82,7 +83,8 @@ class InferenceLoader:
         ):
             yield "enable_thinking", "the chat template has no such switch"
 
-    def load(self) -> Any:
+    def load(self, adapters: Mapping[str, str] | None = None) -> Any:
+        """`adapters` maps names to the paths of further LoRA adapters."""
         args, sources, fallbacks = self.args, self.sources, list[str]()
         dtype = self._dtype(fallbacks)
         precision = Precision(dtype, dtype, dtype, replaces_bf16=bool(fallbacks))
@@ -94,6 +96,10 @@ class InferenceLoader:
             False,
             for_inference=True,
         )
+        if adapters:
+            model, warnings = add_adapters(model, adapters, args, pretrained.model_name(sources))
+            precision.cast(model.requires_grad_(False))
+            fallbacks += warnings
         model.requires_grad_(False).eval()
         adapter, origin = sources.adapter_field, model.sculler_origin
         description = {

@@ -1,7 +1,7 @@
 """What the engine is asked for, what it returns, and its record of a request in between."""
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
@@ -43,6 +43,8 @@ class SamplingParams:
     # It alone decides the request's random draws. With None, they differ each time.
     seed: int | tuple[int, ...] | None = None
     stop_strings: Sequence[str] = ()
+    # In place of the tokenizer's. Those of the model's generation config always count.
+    end_tokens: Collection[int] | None = None
     ignore_eos: bool = False
     # At most one of these three gives the reply's form. `grammar` is in llguidance's Lark syntax.
     json_schema: dict[str, Any] | None = None

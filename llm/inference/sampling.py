@@ -1,6 +1,5 @@
 """Sampling: chooses each request's next token by its own settings, and detects the reply's end."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -29,7 +28,8 @@ class Sampler:
         self.tokenizer, config = tokenizer, model.generation_config
         self.vocab_size = model.config.get_text_config().vocab_size
         self.repetition_penalty = config.repetition_penalty or 1.0
-        self.end_tokens = {*stop_tokens(tokenizer), *eos_token_ids(config)}
+        self._tokenizer_ends, self._model_ends = stop_tokens(tokenizer), eos_token_ids(config)
+        self._grammar_vocabularies: dict[frozenset[int], Any] = {}
         added = tokenizer.added_tokens_decoder.items()
         self.special_tokens = {token.content: number for number, token in added if token.special}
 
@@ -37,11 +37,16 @@ class Sampler:
         """Raises InputError if the schema or the grammar cannot be enforced."""
         schema = params.json_schema
         grammar = params.grammar if schema is None else schema_grammar(schema)
-        return None if grammar is None else GrammarMatcher(self._grammar_vocabulary, grammar)
+        if grammar is None:
+            return None
+        if (ends := self.end_tokens(params)) not in self._grammar_vocabularies:
+            vocabulary = grammar_vocabulary(self.tokenizer, ends, self.vocab_size)
+            self._grammar_vocabularies[ends] = vocabulary
+        return GrammarMatcher(self._grammar_vocabularies[ends], grammar)
 
-    @functools.cached_property
-    def _grammar_vocabulary(self) -> Any:
-        return grammar_vocabulary(self.tokenizer, self.end_tokens, self.vocab_size)
+    def end_tokens(self, params: SamplingParams) -> frozenset[int]:
+        own = self._tokenizer_ends if params.end_tokens is None else params.end_tokens
+        return frozenset([*own, *self._model_ends])
 
     def step(self, writers: Sequence["ReplyWriter"], logits: Tensor) -> list[StepOutput]:
         """Adds a token to each reply, from `logits` of [replies, vocabulary].
@@ -86,7 +91,7 @@ class ReplyWriter:
         params = request.params
         # Decoding may drop special tokens, so one that is a stop string is detected by its id.
         named = (sampler.special_tokens.get(stop) for stop in params.stop_strings)
-        self._end_tokens = {*named, *(() if params.ignore_eos else sampler.end_tokens)}
+        self._end_tokens = {*named, *(() if params.ignore_eos else sampler.end_tokens(params))}
         self._penalty = params.repetition_penalty or sampler.repetition_penalty
         self._matcher = sampler.matcher(params)
         self._has_offsets = bool(
@@ -99,7 +104,7 @@ class ReplyWriter:
         self._detokenizer = Detokenizer(sampler.tokenizer, params, request.prompt)
         self._logprobs: list[TokenLogprob] = []
         self.sampling_logprobs: list[float] = []
-        # [vocabulary]: which tokens are in the prompt or the reply, and what is added to the logits.
+        # [vocabulary]: the tokens in the prompt or the reply, and what is added to the logits.
         self._seen: Tensor | None = None
         self._offsets: Tensor | None = None
 

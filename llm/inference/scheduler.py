@@ -130,7 +130,7 @@ class Scheduler:
                     return
 
     def _branch_points(self, request: Request, common_lengths: list[int]) -> list[int]:
-        """Where other prompts leave this one, and where it ends: a chat's next turn starts there."""
+        """Where other prompts leave this one, and its end, which a chat's next turn continues."""
         waiting = islice(self.waiting, _COMPARED_REQUESTS)
         common_lengths += [
             common_prefix_length(request.prompt, other.prompt[:-1])

@@ -152,8 +152,11 @@ class SavedAdapter:
         return max([0, *whole, *(max(tokens) + 1 for tokens in lists if tokens)])
 
     @refusing_downloads()
-    def attach(self, model: Any, trainable: bool = True) -> Any:
-        """Returns the PEFT model. On the `meta` device, only the shapes are applied and checked."""
+    def attach(self, model: Any, trainable: bool = True, name: str = "default") -> Any:
+        """Returns the PEFT model. On the `meta` device, only the shapes are applied and checked.
+
+        Under another `name`, it is added to a model that has an adapter already.
+        """
         config = copy.deepcopy(self.config)
         config.base_model_name_or_path = model.name_or_path
         if config.is_prompt_learning:
@@ -167,6 +170,8 @@ class SavedAdapter:
                 adapted = PeftModel.from_pretrained(model, self.source, config=config)
                 config.inference_mode = not trainable
                 adapted.prompt_encoder.requires_grad_(trainable)
+            elif name != "default":
+                (adapted := model).add_adapter(name, config)
             else:
                 config.inference_mode = not trainable
                 adapted = with_adapter(model, config)
@@ -175,14 +180,17 @@ class SavedAdapter:
                 return adapted
             with warnings.catch_warnings(action="ignore"):  # that `meta` takes no values
                 # It also converts the names and the experts of an adapter from transformers 4.
-                report = set_peft_model_state_dict(adapted, self.weights)
-            expected = get_peft_model_state_dict(adapted, save_embedding_layers=False)
+                report = set_peft_model_state_dict(adapted, self.weights, name)
+            expected = get_peft_model_state_dict(
+                adapted, adapter_name=name, save_embedding_layers=False
+            )
         except Exception as error:
             cause = "its shapes are not the model's" if "size mismatch" in str(error) else None
             raise self._unfit(cause or first_line(error)) from None
         # PEFT only warns about weights that it cannot place, and leaves the adapter untrained.
         prefix = adapted.base_model.prefix
-        if stray := sorted(k for k in report.missing_keys + report.unexpected_keys if prefix in k):
+        missing = [key for key in report.missing_keys if name in key.split(".")]
+        if stray := sorted(key for key in missing + report.unexpected_keys if prefix in key):
             raise InputError(
                 f"{self.subject} does not fit this model: {len(stray)} weights are missing or "
                 f"unexpected, such as {stray[0]}. Use the model that it was trained on."
