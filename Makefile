@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install -q --no-compile
 GPU_TESTS := tests/gpu
 # pip compiles nothing below, which halves its time, so Python must keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
@@ -42,7 +43,7 @@ docs: .venv/ready
 
 .venv/ready: setup.py constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q --no-compile -c constraints.txt -e ".[dev]"
+	$(INSTALL) -c constraints.txt -e ".[dev]"
 	# auto-gptq cannot be imported beside transformers 5, so the tests load its kernel by path.
 	$(BIN)/pip install -q --no-compile -c constraints.txt -U --no-deps --target .venv/oracles \
 		--python-version 3.11 --platform manylinux2014_x86_64 auto-gptq

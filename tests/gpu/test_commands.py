@@ -107,6 +107,7 @@ def test_each_method_takes_the_step_that_it_takes_on_a_cpu(name, recompute, mode
 
 
 @pytest.mark.parametrize(("half", "lora"), [("bf16", False), ("fp16", False), ("fp16", True)])
+@pytest.mark.many_steps
 def test_the_command_learns_and_resumes(job, half, lora, tmp_path):
     job.keys |= {"lora": lora, "max_steps": 6, "save_steps": 3, "learning_rate": 0.003}
     job.keys |= {"do_eval": True, "eval_steps": 6, "eval_on_start": True}
@@ -125,6 +126,7 @@ def test_the_command_learns_and_resumes(job, half, lora, tmp_path):
     assert error(weights(job.out), unbroken) < 0.05 * error(halfway, unbroken)
 
 
+@pytest.mark.many_steps
 def test_small_updates_survive_bf16(job, tmp_path):
     base = save_base(tmp_path / "base")
     (model := tiny.model(**WIDE).bfloat16()).save_pretrained(base)
@@ -136,6 +138,7 @@ def test_small_updates_survive_bf16(job, tmp_path):
         assert kept_share(flat(model), *ends) == pytest.approx(1, abs=0.1)
 
 
+@pytest.mark.many_steps
 def test_fp16_finds_its_loss_scale(job, tmp_path):
     job.keys |= {"lora": True, "max_steps": 2}
     job.run(output_dir=tmp_path / "cpu")
@@ -146,6 +149,7 @@ def test_fp16_finds_its_loss_scale(job, tmp_path):
         assert ours["loss"] == pytest.approx(theirs["loss"], abs=0.005)
 
 
+@pytest.mark.many_steps
 def test_the_shipped_lora_config_runs_offline(model_dir, data_dir, tmp_path, monkeypatch, capsys):
     def offline(*address, **_):
         asked.append(address)
@@ -180,6 +184,7 @@ def test_the_shipped_lora_config_runs_offline(model_dir, data_dir, tmp_path, mon
     assert not asked
 
 
+@pytest.mark.many_steps
 def test_pretraining_follows_the_cpu(pretrain, tmp_path):
     pretrain.keys |= {"save_steps": 2, "learning_rate": 0.003}
     pretrain.run(output_dir=tmp_path / "cpu", learning_rate=0, max_steps=1, save_dtype="float32")
@@ -194,6 +199,7 @@ def test_pretraining_follows_the_cpu(pretrain, tmp_path):
     assert losses(record) == pytest.approx(losses(pretrain.record(tmp_path / "exact")), abs=0.01)
 
 
+@pytest.mark.many_steps
 def test_pretraining_from_scratch_resumes(pretrain):
     pretrain.keys |= {"device": "cuda", "bf16": True, "save_steps": 1, "save_dtype": "float32"}
     pretrain.run()
@@ -268,6 +274,7 @@ def test_a_model_spills_from_the_gpu_to_the_host(model_dir):
     ],
     ids=["gptq", "a8w8", "qat"],
 )
+@pytest.mark.many_steps
 def test_quantizing_on_cuda_is_as_good_as_on_a_cpu(family, keys, quant):
     source = quant.use(tiny.model(family))
     on_cpu = load(quant.export(**keys))

@@ -151,6 +151,7 @@ def micro_batches(trainer):
     return counting.count
 
 
+@pytest.mark.many_steps
 def test_micro_batches_are_joined_unless_that_could_change_the_result(tmp_path):
     def count(name, model, **keys):
         keys |= ONE_AT_A_TIME | {"device": "cuda"}
@@ -164,6 +165,7 @@ def test_micro_batches_are_joined_unless_that_could_change_the_result(tmp_path):
     assert micro_batches(trainer) == 8
 
 
+@pytest.mark.many_steps
 def test_the_token_budget_follows_free_memory_and_stays_on_resuming(job, monkeypatch):
     def budget(free, **keys):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free, 2**40))

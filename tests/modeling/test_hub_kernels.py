@@ -68,7 +68,7 @@ def test_transformers_swaps_no_layer_unless_the_user_says_so(asked, model_dir, m
     assert load(model_dir).use_kernels
 
 
-@pytest.mark.parametrize("verb", ["finetune", "merge"])
+@pytest.mark.parametrize("verb", ["finetune", pytest.param("merge", marks=pytest.mark.thorough)])
 def test_lora_imports_bitsandbytes_without_its_kernel(verb, job, tmp_path):
     """In a new process, since only the first import asks. It does so on a CPU with bf16."""
     pytest.importorskip("bitsandbytes")

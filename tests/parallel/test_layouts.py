@@ -107,6 +107,9 @@ def test_three_steps_are_one_processs(job, ranks, lora, model, tmp_path, thoroug
     job.keys |= STEPS | {"model_name_or_path": saved(tmp_path / "model", family, **sizes)}
     # One launch runs several layouts, since starting the ranks takes longer than a run.
     cases = (itertools.product if thorough else pairwise)(LAYOUTS[ranks], [False, True], MODELS)
+    if ranks == 4 and not thorough:  # their parts have met every option on two ranks
+        options = itertools.cycle(itertools.product([False, True], MODELS))
+        cases = [(layout, *next(options)) for layout in LAYOUTS[ranks]]
     layouts = [layout for layout, *options in cases if options == [lora, model]]
     compare(job, ranks, [({"lora": lora}, layouts)])
     if not lora:

@@ -55,6 +55,16 @@ def pytest_addoption(parser):
     parser.addoption("--card", choices=CARDS, default="h100", help="the card to simulate")
 
 
+@pytest.fixture(autouse=True)
+def _without_triton_in_long_tests(request, monkeypatch):
+    if request.node.get_closest_marker("many_steps") and not request.config.getoption("thorough"):
+        from llm.modeling.ops.portable import TorchOps
+        from llm.modeling.ops.selection import choose_ops
+
+        monkeypatch.setattr("llm.modeling.ops.cuda.TritonOps", TorchOps)
+        monkeypatch.setattr("llm.modeling.runner.choose_ops", choose_ops.__wrapped__)
+
+
 def pytest_configure(config):
     if shim is None:  # that is no fault of the code, but CI must not pass without these tests
         status = 1 if os.environ.get("CI") else 0
