@@ -163,13 +163,15 @@ class CachedPass:
                 torch.tensor([0, *accumulate(n)], dtype=torch.int32) for n in (lengths, counts)
             )
             cu_seqlens_q, cu_seqlens_k = (each.to(device) for each in borders)
-            plan = varlen.VarlenPlan(cu_seqlens_q, cu_seqlens_k, max(lengths), max(counts), None)
+            plan = varlen.VarlenPlan(
+                slice(None), cu_seqlens_q, cu_seqlens_k, max(lengths), max(counts), None
+            )
             self._plans[name] = _send(visible, device), counts, plan
         slots, counts, plan = self._plans[name]
         fits_kernel = query.shape[-1] <= varlen.MAX_HEAD_SIZE and softcap is None and sinks is None
         if self._use_varlen and fits_kernel:
             keys, values = layer.index_select(0, slots).unbind(1)
-            return [varlen.flash_attention(query, keys, values, plan, scale, window)]
+            return [varlen.flash_forward(query, keys, values, plan, scale, window)[0]]
         outputs = []
         for own_query, own_slots in zip(query.split(lengths), slots.split(counts), strict=True):
             keys, values = layer.index_select(0, own_slots).unbind(1)

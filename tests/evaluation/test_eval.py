@@ -141,7 +141,8 @@ def test_gsm8k_generates_greedily_and_compares_numbers(data, tokenizer, monkeypa
     tokens = stock_reply(untied(), tokenizer.encode(prompt), 9)
     assert (found["output"], found["answer"]) == (tokenizer.decode(tokens), "1002")
     monkeypatch.setattr(
-        "llm.inference.decoding.decode", lambda *_: "#### 1,002. or $1003 Question: 7"
+        "llm.inference.detokenizer.decode",
+        lambda _, tokens, __: "#### 1,002. or $1003 Question: 7" * len(tokens),
     )
     marks = [(each["acc"], each["acc_flexible"]) for each in score(data, "gsm8k").predictions]
     assert marks[1:4] == [(False, False), (True, False), (False, True)]

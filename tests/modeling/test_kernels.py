@@ -52,7 +52,7 @@ def replace_flash(monkeypatch, attend=stand_in):
         with torch.enable_grad():
             return torch.autograd.grad(attend(*inputs, *options), inputs, grad)
 
-    monkeypatch.setattr(varlen, "_flash_forward", lambda *args: (attend(*args), None, None))
+    monkeypatch.setattr(varlen, "flash_forward", lambda *args: (attend(*args), None, None))
     monkeypatch.setattr(varlen, "_flash_backward", backward)
 
 

@@ -51,11 +51,11 @@ def varlen_attention(
     plans, may_keep_copies = layout.kernel_cache[query.device]
     if sinks is None and may_keep_copies:
         (plan,) = plans
-        return _flash_forward(query, plan.gather(key), plan.gather(value), plan, scale, window)[0]
+        return flash_forward(query, plan.gather(key), plan.gather(value), plan, scale, window)[0]
     return _GatheringFlash.apply(query, key, value, sinks, plans, scale, window)
 
 
-def _flash_forward(
+def flash_forward(
     query: Tensor, key: Tensor, value: Tensor, plan: VarlenPlan, scale: float, window: int | None
 ) -> tuple[Tensor, ...]:
     """The operator behind torch's `varlen_attn`. Its first two results are the output and the LSE.
@@ -81,7 +81,7 @@ def _flash_backward(
     scale: float,
     window: int | None,
 ) -> tuple[Tensor, ...]:
-    """The gradients of `inputs`, which are the query, key and value of a `_flash_forward`."""
+    """The gradients of `inputs`, which are the query, key and value of a `flash_forward`."""
     output, lse, *rng = results
     return torch.ops.aten._flash_attention_backward.default(
         grad, *inputs, output, lse, *_arguments(plan, window), *rng, **_options(scale, window)
@@ -120,7 +120,7 @@ class _GatheringFlash(torch.autograd.Function):
     ) -> Tensor:
         query, outputs, sums = query.contiguous(), [], []
         for plan in plans:
-            output, lse, *rng, _ = _flash_forward(
+            output, lse, *rng, _ = flash_forward(
                 query[plan.queries], plan.gather(key), plan.gather(value), plan, scale, window
             )
             if sinks is not None:
