@@ -3,19 +3,22 @@
 import logging
 import os
 import shutil
+import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from llm.errors import ScullerError, first_line
+from llm.locks import file_lock
 
 logger = logging.getLogger(__name__)
 
 # Whatever has this prefix is unfinished, and the next run removes it.
 SCRATCH = ".sculler-partial-"
+_ABANDONED_SECONDS = 24 * 3600
 
 
 def scratch_path(parent: Path) -> Path:
@@ -36,9 +39,12 @@ def staging(parent: Path) -> Iterator[Path]:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Lets one process at a time read or build the cache entry in `folder`."""
+    """Lets one process at a time read or build the cache entry in `folder`.
+
+    That only saves work. Another node may not see the lock, so build apart and then publish.
+    """
     folder.parent.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(f"{folder}.lock")
+    lock = file_lock(Path(f"{folder}.lock"))
     try:
         held = lock.acquire(timeout=1)
     except Timeout:
@@ -46,6 +52,39 @@ def locked(folder: Path) -> Iterator[None]:
         held = lock.acquire()
     with held:
         yield
+
+
+def build_entry(
+    folder: Path, build: Callable[[Path], None], is_whole: Callable[[], bool], manifest: str
+) -> None:
+    """Calls `build` on a private, empty folder, which then becomes the cache entry `folder`.
+
+    Another node may do the same meanwhile. An equal entry is then kept, since on a network file
+    system a file that is replaced is lost to those that have it mapped.
+    """
+    remove_abandoned(folder.parent)
+    if not is_whole():
+        shutil.rmtree(folder, ignore_errors=True)
+    staged = scratch_path(folder.parent)
+    try:
+        staged.mkdir(0o700)  # tokens decode to the text, which may be private
+        build(staged)
+        with suppress(OSError):
+            if (folder / manifest).read_bytes() == (staged / manifest).read_bytes() and is_whole():
+                return
+        with explaining_write_errors(folder.parent):
+            publish(staged, folder, last=[manifest])
+    finally:
+        shutil.rmtree(staged, ignore_errors=True)
+
+
+def remove_abandoned(parent: Path) -> None:
+    """Removes a cache's old staging folders. A recent one may be another node's, and in use."""
+    for staged in parent.glob(f"{SCRATCH}*"):
+        with suppress(OSError):
+            changed = max(path.stat().st_mtime for path in (staged, *staged.rglob("*")))
+            if time.time() - changed > _ABANDONED_SECONDS:
+                shutil.rmtree(staged)
 
 
 def destination_of(staged: Path) -> Path:
@@ -74,16 +113,16 @@ def files_in(folder: Path) -> list[str]:
 def publish(staged: Path, destination: Path, last: Sequence[str] = ()) -> None:
     """Moves the staged files into `destination`, all at once if that folder is new.
 
-    Into a folder that exists they move one by one. `last` names the files by which a reader tells
-    that the rest is there: their old versions go first, and their new ones come last.
+    Into a folder that exists they move one by one, and so they do where folders cannot be renamed.
+    `last` names the files by which a reader tells that the rest is there: their old versions go
+    first, and their new ones come last.
     """
     names = files_in(staged)
     for name in names:
         flush(staged / name)
-    if not destination.exists():
-        flush(staged)
-        staged.rename(destination)
-    else:
+    flush(staged)
+    if destination.exists() or not rename_folder(staged, destination):
+        destination.mkdir(staged.stat().st_mode & 0o777, exist_ok=True)
         for name in set(last) & set(names):
             (destination / name).unlink(missing_ok=True)
         for name in sorted(names, key=lambda name: name in last):
@@ -91,6 +130,15 @@ def publish(staged: Path, destination: Path, last: Sequence[str] = ()) -> None:
             (staged / name).replace(destination / name)
         flush(destination)
     flush(destination.parent)
+
+
+def rename_folder(folder: Path, destination: Path) -> bool:
+    """False if that fails, as it always does on some mounts of an object store."""
+    try:
+        folder.rename(destination)
+    except OSError:
+        return False
+    return True
 
 
 def write_text(path: Path, text: str) -> None:

@@ -49,8 +49,8 @@ def run_command(recipe: Callable[[], None]) -> int:
     logger = logging.getLogger("llm")
     handler = _ConsoleHandler()
     logger.addHandler(handler)
-    logger.setLevel(logging.INFO if is_first_process() else logging.ERROR)
     try:
+        logger.setLevel(logging.INFO if is_first_process() else logging.ERROR)
         recipe()
     except ScullerError as error:
         if error.faults:

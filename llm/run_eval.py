@@ -26,7 +26,7 @@ def evaluate(
     from llm.evaluation.inference_runner import InferenceRunner
     from llm.evaluation.output import EvalOutput
     from llm.inference.engine import OUT_OF_MEMORY_ADVICE, Engine
-    from llm.inference.loading import InferenceLoader
+    from llm.inference.loading import InferenceLoader, model_identity
     from llm.modeling.devices import explaining_memory_errors
     from llm.parallel.ranks import Ranks
 
@@ -42,6 +42,9 @@ def evaluate(
             engine = Engine.of(loader.load(), model_args.batch_size, model_args.fast_path)
             for fallback in engine.runner.fallbacks:
                 logger.warning(fallback)
+            ranks.check_agreement(
+                {f"the model's {k}": v for k, v in model_identity(engine).items()}
+            )
             journal = ranks.on_rank_zero(lambda: stack.enter_context(output.running(engine)))
             answers = InferenceRunner(
                 engine, loader.tokenizer, ranks, journal, model_args.disable_tqdm

@@ -9,7 +9,7 @@ from llm.arguments import methods
 from llm.arguments.base import Arguments, option, same_as
 from llm.arguments.data import DataArgument
 from llm.arguments.hub import HubArgument
-from llm.arguments.launch import LaunchArgument, world_size
+from llm.arguments.launch import LaunchArgument, is_launched, world_size
 from llm.arguments.model import ModelArgument
 from llm.arguments.parsing.values import JsonObject
 from llm.arguments.paths import missing_folders
@@ -137,5 +137,5 @@ class InferenceArgument(Arguments):
         yield from missing_folders(self)
         if launch and launch.processes > 1 and (self.device_map or self.max_memory):
             yield "device_map spreads one process over all devices. Remove it, or launch only one."
-        if not launch and world_size() > 1:
+        if not launch and is_launched() and world_size() > 1:
             yield "This command is one process. Run it without torchrun; device_map uses all GPUs."

@@ -10,9 +10,8 @@ from llm.arguments import limits
 from llm.arguments.base import Arguments, option
 from llm.arguments.parsing.config_files import read_text
 from llm.arguments.paths import resolve_path
+from llm.arguments.scheduler import current_task
 from llm.errors import InputError
-
-LAUNCH_FIELDS = ("nproc_per_node", "hostfile")
 
 
 class Host(NamedTuple):
@@ -21,8 +20,8 @@ class Host(NamedTuple):
 
 
 def world_size() -> int:
-    """The number of processes, from the launcher's environment. It needs no process group."""
-    return int(os.environ.get("WORLD_SIZE", 1))
+    """The number of processes that a launcher or scheduler started. It needs no process group."""
+    return current_task().count
 
 
 def is_launched() -> bool:
@@ -30,7 +29,7 @@ def is_launched() -> bool:
 
 
 def is_first_process() -> bool:
-    return os.environ.get("RANK", "0") == "0"
+    return current_task().rank == 0
 
 
 @dataclass(kw_only=True)
@@ -50,10 +49,16 @@ class LaunchArgument(Arguments):
     )
     master_port: int = option(
         29500,
-        "With `hostfile`, the port on which the first node listens. Every node also reserves the "
-        "next port.",
+        "With several nodes, the port on which the first node listens. With `hostfile`, every node "
+        "also reserves the next port.",
         at_least=1,
         at_most=65534,
+    )
+    ddp_timeout: int = option(
+        1800,
+        "The seconds after which a stuck rank ends the run. Waiting for a rank that is loading, "
+        "tokenizing, saving or uploading does not count.",
+        at_least=1,
     )
 
     def _resolve(self) -> Iterator[str]:
@@ -63,24 +68,61 @@ class LaunchArgument(Arguments):
             self.hosts = _read_hosts(self.hostfile, self.nproc_per_node) if self.hostfile else []
         except InputError as error:
             yield from error.faults
-        if is_launched() and self.planned_processes not in (None, world_size()):
-            yield (
-                f"The launcher started {world_size()} processes, and nproc_per_node or hostfile "
-                f"asks for {self.planned_processes}. Remove the key."
-            )
+
+    @property
+    def ranks_to_start(self) -> int:
+        """The ranks that this process starts on its node, without a hostfile."""
+        of_kubeflow = os.environ.get("PET_NPROC_PER_NODE", "")  # or "auto", its default
+        return self.nproc_per_node or (int(of_kubeflow) if of_kubeflow.isdecimal() else 1)
+
+    @property
+    def is_launcher(self) -> bool:
+        """Whether this process starts the ranks, and is not one itself."""
+        asks = sum(host.slots for host in self.hosts) > 1 or self.ranks_to_start > 1
+        return asks and current_task().may_start_ranks
 
     @property
     def planned_processes(self) -> int | None:
-        return sum(host.slots for host in self.hosts) or self.nproc_per_node
+        if not self.is_launcher:
+            return None
+        return sum(host.slots for host in self.hosts) or self.ranks_to_start * world_size()
 
     @property
     def processes(self) -> int:
         return self.planned_processes or world_size()
 
+    @property
+    def rendezvous_timeout(self) -> int:
+        """The seconds for all nodes to arrive. Even a short `ddp_timeout` leaves time to start."""
+        return min(max(self.ddp_timeout, 900), 14 * 24 * 3600)
+
+    def rendezvous(self) -> tuple[str, int]:
+        """The address and the port at which the tasks of a launcher or scheduler meet."""
+        task = current_task()
+        if not task.address:
+            raise InputError(
+                f"This is one of {task.count} processes, but MASTER_ADDR is not set. Set it to the "
+                "first node's address."
+            )
+        is_ours = self.is_non_default("master_port") and "MASTER_PORT" not in os.environ
+        return task.address, self.master_port if is_ours else task.port or self.master_port
+
     def unused(self) -> Iterator[tuple[str, str]]:
         yield from super().unused()
+        task = current_task()
         if self.is_non_default("master_port") and not self.hostfile:
-            yield "master_port", "one node finds a free port by itself"
+            if task.count == 1:
+                yield "master_port", "one node finds a free port by itself"
+            elif self.rendezvous()[1] != self.master_port:
+                yield "master_port", "the launcher has chosen the port"
+        if self.is_non_default("ddp_timeout") and self.processes == 1:
+            yield "ddp_timeout", "a single process"
+        reason = f"the launcher has started {task.count} processes already"
+        if self.hosts and not self.is_launcher:
+            if sum(host.slots for host in self.hosts) != task.count:
+                yield "hostfile", reason
+        elif not self.is_launcher and self.nproc_per_node not in (None, task.local_count):
+            yield "nproc_per_node", reason
 
 
 def _read_hosts(name: str, slots: int | None) -> list[Host]:

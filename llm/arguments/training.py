@@ -56,7 +56,15 @@ _USED_IN_EVALUATION = (
     *("metrics", *(field.name for field in fields(PreferenceArgument))),
     *("device", "bf16", "fp16", "pure_bf16", "fp16_opt_level", "fast_path"),
     *("dry_run", "disable_tqdm", "report_to", "logging_dir", "run_name", "run_group"),
-    *("eval_tasks", "nproc_per_node", "hostfile", "master_port", "world_size", "sharding"),
+    *(
+        "eval_tasks",
+        "nproc_per_node",
+        "hostfile",
+        "master_port",
+        "ddp_timeout",
+        "world_size",
+        "sharding",
+    ),
     *("sharding_parallel_degree", "tensor_parallel_degree", "pipeline_parallel_degree"),
 )
 _NEVER_NEEDED = {

@@ -75,7 +75,11 @@ class Checkpoint:
         if self.path.is_symlink():
             self.path.unlink()
         elif set(present) <= set(ours):
-            shutil.rmtree(self.path.rename(atomic.scratch_path(self.path.parent)))
+            if atomic.rename_folder(self.path, hidden := atomic.scratch_path(self.path.parent)):
+                shutil.rmtree(hidden)
+            else:
+                (self.path / MANIFEST).unlink()
+                shutil.rmtree(self.path)
         else:
             for name in (name for name in ours if name in present):
                 (self.path / name).unlink()
@@ -83,7 +87,7 @@ class Checkpoint:
 
 @contextmanager
 def writing_checkpoint(path: Path, **manifest: Any) -> Iterator[Path]:
-    """Gives a folder to fill, which then becomes the checkpoint at `path` in one move."""
+    """Gives a folder to fill, which then becomes the checkpoint at `path`, manifest last."""
     with atomic.staging(path.parent) as staged:
         yield staged
         names = atomic.files_in(staged)
@@ -111,7 +115,9 @@ def folders_after(folder: Path, step: int) -> list[Path]:
 def set_aside(path: Path, state: str) -> None:
     """Renames a folder whose name a run's coming checkpoint needs."""
     names = (path.with_name(f"superseded-{n}-{path.name}") for n in itertools.count(1))
-    aside = path.rename(next(name for name in names if not name.exists()))
+    if not atomic.rename_folder(path, aside := next(name for name in names if not name.exists())):
+        atomic.publish(path, aside, last=[MANIFEST])
+        shutil.rmtree(path)
     logger.warning(f"The {state} {path.name} is set aside as {aside}.")
 
 

@@ -4,26 +4,26 @@ Without model parallelism it is one torch file. With it, it is a torch distribut
 safetensors: each rank writes its own shards, with their offsets in the full tensor.
 """
 
+import json
 import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import (
-    ChunkStorageMetadata,
-    MetadataIndex,
-    TensorProperties,
-)
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from llm.parallel.data_parallel import DataParallel
 from llm.parallel.weight_shard import WeightShard, local_tensor
+from llm.weight_formats.shards import in_shards
 
 _SINGLE_FILE, _SHARDED_FOLDER = "optimizer.pt", "optimizer"
 _STEP = "step"
+# A rank copies one file's tensors to the host at a time.
+_FILE_BYTES = 2**30
 
 # A tensor that this rank holds, with the whole one's shape and its offsets there.
 _Parts = dict[str, tuple[Tensor, torch.Size, tuple[int, ...]]]
@@ -42,12 +42,15 @@ def save_optimizer_state(optimizer: Any, parallel: DataParallel, folder: Path) -
     for number, state in states.items():
         if (shard := shards[number]).is_first and local_tensor(shard.weight).numel():
             parts |= _parts(shard, state, counts=not any(shard.offsets))
-    writer = dcp.HuggingFaceStorageWriter(str(folder / _SHARDED_FOLDER), save_distributed=True)
-    writer.per_thread_copy_ahead = 0  # or it would pin a copy of all our state on the host
-    try:
-        dcp.save(_tensors(parts), storage_writer=writer, planner=_Saver(parts))
-    except dcp.CheckpointException as error:  # it is no Exception
-        raise next(iter(error.failures.values()))[0] from None
+    # torch's writer would hold all of this rank's state on the host, and then its bytes too.
+    files = list(filter(None, map(list, in_shards(_tensors(parts).items(), _FILE_BYTES))))
+    for number, keys in enumerate(files, 1):
+        offsets = {key: {"saved_offsets": parts[key][2]} for key in keys}
+        metadata = {"DCP_SHARDING_INFO": json.dumps(offsets), "DCP_VERSION": "1.0", "format": "pt"}
+        name = f"shard-{parallel.ranks.rank + 1:05}-model-{number:05}-of-{len(files):05}"
+        (folder / _SHARDED_FOLDER).mkdir(exist_ok=True)
+        tensors = {key: parts[key][0].contiguous() for key in keys}
+        save_file(tensors, folder / _SHARDED_FOLDER / f"{name}.safetensors", metadata)
 
 
 def load_optimizer_state(optimizer: Any, states: dict[int, dict[str, Any]]) -> None:
@@ -131,24 +134,6 @@ def _tensors(parts: _Parts) -> dict[str, Any]:
 
 def _chunk(tensor: Tensor, offsets: tuple[int, ...]) -> ChunkStorageMetadata:
     return ChunkStorageMetadata(torch.Size(offsets), tensor.shape)
-
-
-class _Saver(dcp.DefaultSavePlanner):
-    def __init__(self, parts: _Parts) -> None:
-        super().__init__(flatten_state_dict=False)
-        self.parts = parts
-
-    def create_local_plan(self) -> dcp.SavePlan:
-        items = []
-        for key, (tensor, shape, offsets) in self.parts.items():
-            data = TensorWriteData(_chunk(tensor, offsets), TensorProperties(tensor.dtype), shape)
-            items.append(
-                WriteItem(MetadataIndex(key, offsets), WriteItemType.SHARD, tensor_data=data)
-            )
-        return dcp.SavePlan(items)
-
-    def lookup_object(self, index: MetadataIndex) -> Tensor:
-        return self.parts[index.fqn][0]
 
 
 class _Loader(dcp.DefaultLoadPlanner):

@@ -13,12 +13,12 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
-from filelock import FileLock
 from tqdm import tqdm
 
 from llm import atomic
 from llm.arguments.paths import cache_home, resolve_path
 from llm.data.account import RowAccount
+from llm.data.node import once_per_node
 from llm.data.sources.source import Source
 from llm.data.token_blocks import (
     INDEX_DTYPE,
@@ -30,6 +30,7 @@ from llm.data.token_blocks import (
 from llm.data.workers import source_blocks
 from llm.display import printable
 from llm.errors import InputError, ScullerError
+from llm.locks import file_lock
 from llm.stored import digest
 
 logger = logging.getLogger(__name__)
@@ -51,28 +52,33 @@ def load_tokens(row_tokenizer: RowTokenizer, source: Source) -> TokenBlock:
     stamps = _sizes_and_times(source)
     if reason := _why_uncached(row_tokenizer, source, root):
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-            block = _write(row_tokenizer, source, Path(scratch))  # a mapped file outlives its name
+            account = _write(row_tokenizer, source, Path(scratch))
+            block = _memory_map(Path(scratch), account)  # a mapped file outlives its name
         if not isinstance(source.table, list):  # nobody expects a list in memory to be cached
             block.account.fallbacks.append(f"Tokens are not cached: {reason}.")
         return block
 
     folder = root / _key(row_tokenizer, source)
-    with atomic.locked(folder):
-        if not args.overwrite_cache and (cached := _open(folder)):
-            logger.info(f"{source.label}: its tokens are cached in {folder}")
-            return cached
-        _remove_unused(root)
-        try:
-            # Another run may have the old files mapped, so they are unlinked, never rewritten.
-            shutil.rmtree(folder, ignore_errors=True)
-            block = _write(row_tokenizer, source, folder)
-            if _sizes_and_times(source) != stamps:
-                raise InputError(f"{source.label} changed while it was read. Run again.")
-            _write_manifest(folder, block.account)
-        except BaseException:
-            shutil.rmtree(folder, ignore_errors=True)
-            raise
-    return block
+
+    def build(staged: Path) -> None:
+        account = _write(row_tokenizer, source, staged)
+        if _sizes_and_times(source) != stamps:
+            raise InputError(f"{source.label} changed while it was read. Run again.")
+        _write_manifest(staged, account)
+
+    def prepare() -> str:
+        with atomic.locked(folder):
+            if not args.overwrite_cache and _is_whole(folder):
+                os.utime(folder)
+                return "cached"
+            _remove_unused(root)
+            atomic.build_entry(folder, build, lambda: _is_whole(folder), _MANIFEST)
+        return "built"
+
+    if once_per_node(f"{folder!a} {args.overwrite_cache}", prepare) == "cached":
+        logger.info(f"{source.label}: its tokens are cached in {folder}")
+    account = json.loads((folder / _MANIFEST).read_bytes())["account"]
+    return _memory_map(folder, RowAccount(**account))
 
 
 def _why_uncached(row_tokenizer: RowTokenizer, source: Source, root: Path) -> str | None:
@@ -97,7 +103,7 @@ def _key(row_tokenizer: RowTokenizer, source: Source) -> str:
     switches = ("split_special_tokens", "sanitize_control_tokens")
     inputs = [
         [source.label, source.schema, source.limit, source.sheets, source.reads_documents],
-        [(path, file_digest(path)) for path in source.files],
+        [(path, source_digest(path)) for path in source.files],
         # Slices of one data set have the same files.
         [getattr(source.table, name, None) for name in ("num_rows", "_fingerprint")],
         [
@@ -122,14 +128,20 @@ def file_digest(path: Path) -> str:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
 
 
+def source_digest(path: Path) -> str:
+    """The same for a data file, which only one rank of each node reads."""
+    stat = path.stat()
+    name = f"{path.absolute()!a} {stat.st_ino} {stat.st_size} {stat.st_ctime_ns}"
+    return once_per_node(name, lambda: file_digest(path))
+
+
 def _sizes_and_times(source: Source) -> list[tuple[int, int]]:
     return [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, source.files)]
 
 
-def _write(row_tokenizer: RowTokenizer, source: Source, folder: Path) -> TokenBlock:
+def _write(row_tokenizer: RowTokenizer, source: Source, folder: Path) -> RowAccount:
     account = RowAccount()
     try:
-        folder.mkdir(0o700, exist_ok=True)  # tokens decode to the text, which may be private
         with ExitStack() as stack:
             files = [stack.enter_context(_private(folder / name).open("wb")) for name in _FILES]
             title = printable(source.label[-40:])
@@ -145,11 +157,11 @@ def _write(row_tokenizer: RowTokenizer, source: Source, folder: Path) -> TokenBl
                 bar.update(block.account.read)
     except OSError as error:
         raise ScullerError(
-            f"Cannot write tokens to {folder}: {error.strerror}. Free some space, or set "
+            f"Cannot write tokens to {folder.parent}: {error.strerror}. Free some space, or set "
             "data_cache or lazy."
         ) from None
     check_not_empty(account, source.label)
-    return _memory_map(folder, account)
+    return account
 
 
 def _memory_map(folder: Path, account: RowAccount) -> TokenBlock:
@@ -178,13 +190,12 @@ def _private(path: Path) -> Path:
     return path
 
 
-def _open(folder: Path) -> TokenBlock | None:
+def _is_whole(folder: Path) -> bool:
     with suppress(OSError, ValueError, KeyError, TypeError):
         manifest = json.loads((folder / _MANIFEST).read_bytes())
-        if manifest["files"] == _digests(folder):
-            os.utime(folder)
-            return _memory_map(folder, RowAccount(**manifest["account"]))
-    return None
+        RowAccount(**manifest["account"])
+        return manifest["files"] == _digests(folder)
+    return False
 
 
 def _remove_unused(root: Path) -> None:
@@ -194,5 +205,5 @@ def _remove_unused(root: Path) -> None:
                 continue
             is_ours = {path.name for path in folder.iterdir()} <= {_MANIFEST, *_FILES}
             if is_ours and time.time() - folder.stat().st_mtime > _KEEP_SECONDS:
-                with FileLock(f"{folder}.lock", timeout=0):
+                with file_lock(Path(f"{folder}.lock")).acquire(timeout=0):
                     shutil.rmtree(folder)

@@ -162,6 +162,9 @@ class Stream:
             account = RowAccount(**saved["account"]).copy() if saved else RowAccount()
             reader.seek(Cursor(**(saved or {}) | {"account": account}))
 
+    def file_sizes(self) -> list[int]:
+        return [file.stat().st_size for each in self._readers for file in each.pick.source.files]
+
     def shares(self) -> list[float]:
         return [reader.share for reader in self._readers]
 

@@ -12,6 +12,7 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
+from llm.arguments.scheduler import usable_cpus
 from llm.data.formats.rows import Row, SkippedLine
 from llm.data.sources.source import Source, first_rows
 from llm.data.token_blocks import BlockBuilder, RowTokenizer, TokenBlock
@@ -48,7 +49,7 @@ def parallel_map(
     work: Callable[[list[Row]], T], chunks: Iterable[list[Row]], workers: int, field: str
 ) -> Iterator[T]:
     """`map` over worker processes, in order. `field` names the argument that set `workers`."""
-    if (workers := min(workers, os.cpu_count() or 1)) == 1:
+    if (workers := min(workers, usable_cpus())) == 1:
         yield from map(work, chunks)
         return
     # A forked worker need not import transformers again, which takes seconds.

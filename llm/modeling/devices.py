@@ -1,7 +1,6 @@
 """Finds the device to run on, and measures it."""
 
 import importlib.util
-import os
 import platform
 import re
 import sys
@@ -13,6 +12,7 @@ from typing import Any
 import psutil
 import torch
 
+from llm.arguments.scheduler import current_task, local_device_index
 from llm.errors import InputError, ScullerError
 
 _ACCELERATORS = ("cuda", "npu", "xpu", "mps")
@@ -46,9 +46,9 @@ def choose_device(choice: str) -> torch.device:
         kind = next(iter(counts), "cpu")
     if kind == "cpu":
         return torch.device("cpu")
-    if number and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > 1:
+    if number and (current_task().local_count or 1) > 1:
         raise InputError(f"device = {choice!r} would put every process on one device. Use {kind}.")
-    index = int(number or os.environ.get("LOCAL_RANK", "0"))
+    index = int(number or local_device_index(counts.get(kind, 0)))
     if index >= counts.get(kind, 0):
         present = ["cpu", *(f"{name}:{i}" for name, n in counts.items() for i in range(n))]
         raise InputError(

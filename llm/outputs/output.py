@@ -128,6 +128,7 @@ class Output:
         with self.locked():
             if not is_nested:
                 self.check(resumes)
+                self._check_file_system()
             yield
 
     @contextmanager
@@ -193,6 +194,26 @@ class Output:
             finally:
                 if not commit.is_committed(stage):
                     shutil.rmtree(stage, ignore_errors=True)
+
+    def _check_file_system(self) -> None:
+        """Tries what every save needs. Links, locks and renaming folders all have fallbacks."""
+        probe = self.hidden(f"partial-{uuid.uuid4().hex[:8]}")
+        with atomic.explaining_write_errors(self.folder):
+            try:
+                probe.mkdir()
+                for name in ("new", "old"):
+                    (probe / name).write_text(name)
+                try:
+                    atomic.flush(probe / "new")
+                    (probe / "new").replace(probe / "old")
+                except OSError as error:
+                    raise InputError(
+                        f"{self.key}: the file system of {self.folder} cannot replace a file by "
+                        f"renaming another ({error.strerror}), which saving needs. Choose a "
+                        "folder on a disk, and copy the result from there."
+                    ) from None
+            finally:
+                shutil.rmtree(probe, ignore_errors=True)
 
     def _check_earlier(self, earlier: Inventory, resumes: bool) -> None:
         if not (self.overwrite or self.is_rerun or (resumes and not earlier.finished)):

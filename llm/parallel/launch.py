@@ -1,4 +1,4 @@
-"""Starts a command's processes through torchrun, on one node or on each of a hostfile's."""
+"""Starts a command's processes through torchrun, on one node or on several."""
 
 import errno
 import logging
@@ -8,10 +8,12 @@ import socket
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from llm.arguments.launch import Host, LaunchArgument, is_launched, world_size
+from llm.arguments.launch import Host, LaunchArgument
 from llm.arguments.parsing.credentials import move_tokens_to_env
 from llm.arguments.paths import PACKAGE_DIR
+from llm.arguments.scheduler import current_task, threads_per_task
 from llm.errors import AlreadyReportedError, InputError, ScullerError, first_line
+from llm.parallel.supervisor import end_with_launcher, supervise
 
 logger = logging.getLogger(__name__)
 
@@ -24,32 +26,35 @@ def run_on_all_ranks(
     """Calls `work` in this process, or starts the requested processes, each running `command`."""
     if getattr(args, "dry_run", False) or args.processes == 1:
         work()
-    elif is_launched() or world_size() > 1:
+    elif args.is_launcher:
+        _launch(command, args, device)
+    else:
+        end_with_launcher()
+        os.environ.setdefault("OMP_NUM_THREADS", str(threads_per_task()))  # before torch reads it
         from llm.parallel.process_group import failing_together
 
-        with failing_together(device):
+        with failing_together(device, args):
             work()
-    else:
-        _launch(command, args, device)
 
 
 def _launch(command: Sequence[str], args: LaunchArgument, device: str) -> None:
     from llm.modeling.devices import choose_device, device_counts
 
     with ExitStack() as stack:
-        if len(hosts := args.hosts) > 1:
+        hosts, slots = args.hosts, args.ranks_to_start
+        if len(hosts) > 1:
             node = stack.enter_context(_claim_host_entry(hosts, args.master_port + 1))
-            slots, options = hosts[node].slots, [f"--nnodes={len(hosts)}", f"--node-rank={node}"]
-            options += [f"--master-addr={hosts[0].address}", f"--master-port={args.master_port}"]
-            logger.info(f"This is {hosts[node].address}, node {node} of {len(hosts)}.")
+            nodes, slots = len(hosts), hosts[node].slots
+            address, port = hosts[0].address, args.master_port
+            logger.info(f"This is {hosts[node].address}, node {node} of {nodes}.")
+        elif not hosts and (task := current_task()).count > 1:
+            node, nodes, (address, port) = task.rank, task.count, args.rendezvous()
         else:
-            if hosts:
-                with _claim_host_entry(
-                    hosts, args.master_port + 1
-                ):  # the one line must be this node's
-                    pass
+            if hosts:  # the one line must be this node's
+                with _claim_host_entry(hosts, args.master_port + 1):
+                    slots = hosts[0].slots
+            node, nodes, address = 0, 1, _LOOPBACK
             port = stack.enter_context(_loopback_store(args.master_port if hosts else 0))
-            slots, options = args.processes, [f"--master-addr={_LOOPBACK}", f"--master-port={port}"]
         kind = choose_device(device).type
         if kind != "cpu" and slots > (count := device_counts()[kind]):
             raise InputError(f"This node has {count} {kind} devices, not {slots}. Ask for fewer.")
@@ -57,7 +62,10 @@ def _launch(command: Sequence[str], args: LaunchArgument, device: str) -> None:
         os.environ.update(variables)
         for name in variables:
             stack.callback(os.environ.pop, name)
-        _torchrun([*options, f"--nproc-per-node={slots}", "-m", "llm.cli", *words], slots)
+        options = [f"--nnodes={nodes}", f"--node-rank={node}", f"--nproc-per-node={slots}"]
+        options += [f"--master-addr={address}", f"--master-port={port}"]
+        options += [f"--rdzv-conf=timeout={args.rendezvous_timeout}"]
+        _torchrun([*options, "-m", "llm.cli", *words], slots)
 
 
 @contextmanager
@@ -105,17 +113,15 @@ def _claim_host_entry(hosts: Sequence[Host], port: int) -> Iterator[int]:
 
 def _torchrun(options: Sequence[str], slots: int) -> None:
     from torch.distributed import DistError, run
-    from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    os.environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // slots, 1)))
-    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")  # for the last checkpoint
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(threads_per_task() // slots, 1)))
     if (PACKAGE_DIR.parent / "setup.py").exists():  # a clone's script runs that clone's code
         paths = (str(PACKAGE_DIR.parent), os.environ.get("PYTHONPATH"))
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     logging.disable(logging.ERROR)  # torchrun's own report would bury the rank's error
     try:
-        run.run(run.parse_args(options))
+        supervise(lambda: run.run(run.parse_args(options)), slots)
     except ChildFailedError as error:
         codes = {rank: failure.exitcode for rank, failure in error.failures.items()}
         rank = min(codes, key=lambda rank: (codes[rank] == -signal.SIGTERM, codes[rank] > 0))
@@ -125,12 +131,10 @@ def _torchrun(options: Sequence[str], slots: int) -> None:
             f"Rank {rank} was killed by {signal.Signals(-codes[rank]).name}, perhaps for lack of "
             "memory. Run the same command to resume."
         ) from None
-    except SignalException as error:
-        raise AlreadyReportedError(128 + error.sigval) from None
     except DistError as error:
         raise ScullerError(
             f"The nodes lost each other, or never met: {first_line(error)}. Run the same command "
-            "on each, and check hostfile and master_port."
+            "on each, and check the first node's address and master_port."
         ) from None
     finally:
         logging.disable(logging.NOTSET)

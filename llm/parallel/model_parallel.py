@@ -18,12 +18,14 @@ from llm.data.batching.batches import Batch
 from llm.modeling import startup_check, structure
 from llm.modeling.fingerprint import checksums
 from llm.modeling.loading import deferred
+from llm.modeling.loading.builder import origin_of
 from llm.modeling.precision import Precision
 from llm.parallel.data_parallel import DataParallel
 from llm.parallel.fsdp import Fsdp
 from llm.parallel.gradient_sum import all_reduce_sum, gradients_of
 from llm.parallel.pipeline import ModelChunk, Pipeline
 from llm.parallel.plan import ParallelPlan, shard_range
+from llm.parallel.process_group import leave_timeout_to_watchdog
 from llm.parallel.ranks import Ranks
 from llm.parallel.tensor_parallel import apply_tensor_parallel
 from llm.parallel.weight_shard import WeightShard, local_tensor
@@ -43,6 +45,8 @@ class ModelParallel(DataParallel):
             (dims.pipeline, dims.data // dims.data_shards, dims.data_shards, dims.tensor),
             mesh_dim_names=("pipeline", "replica", "shard", "tensor"),
         )
+        for group in self.mesh.get_all_groups():
+            leave_timeout_to_watchdog(group)
         initialized = (w for w in model.parameters() if w.requires_grad and not w.is_meta)
         ranks.broadcast_from_rank_zero(initialized, device)
         held = deferred.move_to_meta(model)
@@ -77,6 +81,7 @@ class ModelParallel(DataParallel):
         if self._is_tied and embedding.requires_grad:
             pairs = self.mesh.mesh.flatten(1)[[0, -1]].T.tolist()
             self._tied_group, _ = dist.new_subgroups_by_enumeration(pairs)
+            leave_timeout_to_watchdog(self._tied_group)
 
     def check_fast_path(self) -> CheckResult:
         if self.dims.tensor > 1 or self.dims.pipeline > 1:
@@ -233,6 +238,10 @@ class ModelParallel(DataParallel):
                 ]
                 own = ends[0] if self.ranks.pipeline_rank == 0 else ends[1]
                 ends[0].weight = ends[1].weight = own.weight
+        facts = {f"the checksum of the weight {name}": digest(str(s)) for name, s in sums.items()}
+        # Pipeline stages have no layer in common, so they compare samples of all the files.
+        facts["a sample of the model's files"] = origin_of(model).base.files_digest
+        self.ranks.check_agreement(facts)
         return {name: each for part in self.ranks.gather(sums) for name, each in part.items()}
 
     def _offsets(self, name: str, shape: torch.Size) -> list[int]:

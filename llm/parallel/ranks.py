@@ -10,11 +10,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from llm import atomic
+from llm import __version__, atomic
 from llm.arguments.parallel_dims import ParallelDims
 from llm.errors import InputError, ScullerError
 from llm.objectives.metrics import Metrics
 from llm.outputs import Output
+from llm.parallel.agreement import check_same, shared_arguments
+from llm.parallel.watchdog import Watchdog
 
 T = TypeVar("T")
 
@@ -89,6 +91,11 @@ class Ranks:
             total.add({name: int(x) if kind == 2 else x for name, x, kind in entries if kind})
         return total
 
+    def check_agreement(self, facts: Mapping[str, Any]) -> None:
+        """If a rank differs from the others in one of these named values, every rank raises."""
+        if self.size > 1:
+            check_same(self.gather_json(json.loads(json.dumps(facts, default=str))))
+
     def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Runs `work` on rank 0 alone. Every rank waits, and gets its result or its error."""
         outcome: Any = None
@@ -114,7 +121,9 @@ class Ranks:
 
     @contextmanager
     def claim_output(self, output: Output, resumes: bool) -> Iterator[None]:
-        """Rank 0 claims the output folder for all ranks. If that fails, every rank raises."""
+        """Rank 0 claims the output folder, if all ranks have the same arguments. Or all raise."""
+        job = {"Sculler's version": __version__, "the command": output.command}
+        self.check_agreement(job | shared_arguments(output.settings))
         with ExitStack() as stack:
             self.on_rank_zero(lambda: stack.enter_context(output.claimed(resumes)))
             output.is_rerun = self.on_rank_zero(lambda: output.is_rerun)
@@ -144,6 +153,7 @@ class Ranks:
         """[ranks, length] on the CPU. Over gloo, it does not make the host wait for the device."""
         if "cpu:" not in dist.get_backend_config():  # the user's own process group
             tensor = tensor.to(torch.accelerator.current_accelerator())
+        Watchdog.collectives += 1
         gathered = tensor.new_empty(self.size, len(tensor))
         dist.all_gather(list(gathered), tensor)
         return gathered.cpu()

@@ -3,7 +3,6 @@
 import functools
 import json
 import logging
-import shutil
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -17,12 +16,13 @@ from llm.arguments.commands.preprocess import NO_TOKENIZER
 from llm.arguments.commands.pretrain import SPLITS, CorpusArgument
 from llm.arguments.paths import cache_home, data_fault, resolve_path
 from llm.data.account import RowAccount
-from llm.data.cache import file_digest
+from llm.data.cache import file_digest, source_digest
 from llm.data.indexed.documents import find_corpus
 from llm.data.indexed.files import IndexedFile, mode_like, prefix_of
 from llm.data.indexed.preprocessing import preprocess
 from llm.data.indexed.provenance import read_provenance
 from llm.data.indexed.samples import IndexCache
+from llm.data.node import once_per_node
 from llm.data.sources.folders import INDEX_CACHE, is_document_file, text_files
 from llm.data.sources.source import Source
 from llm.data.sources.split_names import HELD_OUT, group_by_split
@@ -32,6 +32,7 @@ from llm.stored import digest, read_json_object
 logger = logging.getLogger(__name__)
 
 _VERSION = 2
+_INDEXED_FILES = ("text.bin", "text.idx")
 _ACCOUNT = "account.json"
 _SAMPLED, _ENOUGH_TOKENS = 32, 2000
 
@@ -55,7 +56,11 @@ class CorpusSource:
         # A copy may keep a file's size and modification time, but no program can set the ctime.
         stats = ((str(file.resolve()), file.stat()) for file in self.file.files)
         facts = [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]
-        return self.cache.get(facts, lambda: np.array(self.file.scan())).tolist()
+
+        def scanned() -> str:
+            return json.dumps(self.cache.get(facts, lambda: np.array(self.file.scan())).tolist())
+
+        return json.loads(once_per_node(ascii(facts), scanned))
 
     def check_tokens(self, vocabulary: int) -> None:
         least, largest, _ = self.scan
@@ -191,19 +196,25 @@ def _tokenized(
         raise InputError(f"{name} is text, and there is no tokenizer. {NO_TOKENIZER}")
     root = resolve_path(args.data_cache) if args.data_cache else cache_home() / "corpora"
     folder = root / _key(source, args, tokenizer)
-    with atomic.locked(folder):
-        if account := _cached_account(folder):
-            logger.info(f"{name}: {account.balance()}. Its tokens are cached in {folder}")
-        else:
-            shutil.rmtree(folder, ignore_errors=True)
-            folder.mkdir(0o700)  # the text may be private by its folder, and not by its own mode
-            with atomic.staging(folder) as staged:
-                reading = args.for_preprocessing(quiet)
-                account = preprocess([source], reading, tokenizer, [staged / "text"])
-                saved = vars(account) | _checksums(staged)
-                (staged / _ACCOUNT).touch(mode_like(source.files))
-                (staged / _ACCOUNT).write_text(json.dumps(saved), "utf-8")
-                atomic.publish(staged, folder, last=[_ACCOUNT])
+
+    def build(staged: Path) -> None:
+        with atomic.explaining_write_errors(root):
+            built = preprocess(
+                [source], args.for_preprocessing(quiet), tokenizer, [staged / "text"]
+            )
+            (staged / _ACCOUNT).touch(mode_like(source.files))
+            (staged / _ACCOUNT).write_text(json.dumps(vars(built) | _checksums(staged)), "utf-8")
+
+    def prepare() -> str:
+        with atomic.locked(folder):
+            if _is_whole(folder):
+                return "cached"
+            atomic.build_entry(folder, build, lambda: _is_whole(folder), _ACCOUNT)
+        return "built"
+
+    is_cached, account = once_per_node(ascii(folder), prepare) == "cached", _account(folder)
+    if is_cached:
+        logger.info(f"{name}: {account.balance()}. Its tokens are cached in {folder}")
     rows = {key: value for key, value in account.summary().items() if key.startswith("rows_")}
     cache = IndexCache(folder, mode_like(source.files))
     return CorpusSource(
@@ -215,19 +226,20 @@ def _tokenized(
     )
 
 
-def _cached_account(folder: Path) -> RowAccount | None:
-    """None unless the folder's files are whole."""
+def _account(folder: Path) -> RowAccount:
     saved = read_json_object(folder / _ACCOUNT)
+    return RowAccount(**{key: value for key, value in saved.items() if key not in _INDEXED_FILES})
+
+
+def _is_whole(folder: Path) -> bool:
     with suppress(OSError, ValueError, TypeError):
-        if saved and all(
-            saved.pop(name, None) == each for name, each in _checksums(folder).items()
-        ):
-            return RowAccount(**saved)
-    return None
+        saved = read_json_object(folder / _ACCOUNT)
+        return bool(saved and _account(folder)) and _checksums(folder).items() <= saved.items()
+    return False
 
 
 def _checksums(folder: Path) -> dict[str, str]:
-    return {name: file_digest(folder / name) for name in ("text.bin", "text.idx")}
+    return {name: file_digest(folder / name) for name in _INDEXED_FILES}
 
 
 def _key(source: Source, args: CorpusArgument, tokenizer: Any) -> str:
@@ -236,7 +248,7 @@ def _key(source: Source, args: CorpusArgument, tokenizer: Any) -> str:
             f"A change to {source.label} or its tokenizer would go unseen. Preprocess it first."
         )
     reading = [getattr(args, name) for name in args.READING]
-    content = [(file.name, file_digest(file)) for file in source.files]
+    content = [(file.name, source_digest(file)) for file in source.files]
     # Each user has their own entries, even in a shared data_cache.
     facts = [_VERSION, content, reading, tokenizer.eos_token_id, Path.home()]
     return digest(f"{facts}{tokenizer.backend_tokenizer.to_str()}", 32)

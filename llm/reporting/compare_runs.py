@@ -21,7 +21,7 @@ _NEUTRAL_KEYS = re.compile(
     r"|greater_is_.*|plot_loss|disable_tqdm|benchmark|overwrite_.*|resume_from_.*|.*hub.*"
     r"|.*aistudio.*|device|.*bf16|fp16.*|scale_loss|fast_path|use_(flash|fused|quick)_.*|fuse_.*"
     r"|.*recompute.*|pad_to_.*|per_device_.*|gradient_accumulation_steps|global_batch_size"
-    r"|sharding|.*_parallel.*|virtual_pp_degree|nproc_per_node|hostfile|master_port"
+    r"|sharding|.*_parallel.*|virtual_pp_degree|nproc_per_node|hostfile|master_port|ddp_timeout"
     r"|.*_name_or_path|dataset.*|input_dir|.*_data_path|.*_file|"
     r"tokenizer_model|.*cache.*|.*workers"
     r"|peak_tflops|rampup_save_interval|trust_remote_code|allow_other_base"

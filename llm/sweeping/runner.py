@@ -8,11 +8,13 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from typing import IO, Any, cast
 
 from llm.arguments.paths import PACKAGE_DIR
+from llm.arguments.scheduler import usable_cpus
 from llm.errors import Faults, InputError, StoppedError
 from llm.outputs import Output
 from llm.outputs.inventory import checkpoint_folders
@@ -35,6 +37,13 @@ _WORKER = (
     f"import sys; sys.path[0] = {str(PACKAGE_DIR.parent)!r}; from llm import cli; "
     "from llm.sweeping import worker; sys.exit(cli.main(worker.receive_command()))"
 )
+
+
+def _own_process_group() -> dict[str, Any]:
+    """Popen's arguments for a job that Ctrl-C reaches only once, through the sweep."""
+    if sys.platform == "win32":
+        return {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    return {"process_group": 0}
 
 
 class SweepRunner:
@@ -82,9 +91,9 @@ class SweepRunner:
             if stop.signal and not stop.missed:
                 stop.missed = stop.signal
                 for job, (process, _) in self.running.items():
-                    process.send_signal(
-                        signal.SIGTERM if job.command == "finetune" else signal.SIGINT
-                    )
+                    number = signal.SIGTERM if job.command == "finetune" else signal.SIGINT
+                    with suppress(OSError):  # it has just ended
+                        os.write(cast(IO[bytes], process.stdin).fileno(), bytes([number]))
             time.sleep(0.05)
             for job in [job for job, each in self.running.items() if each[0].poll() is not None]:
                 self._collect(job, bool(stop.signal))
@@ -213,7 +222,7 @@ class SweepRunner:
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 env=os.environ | self._environment(devices),
-                process_group=0,  # so that Ctrl-C reaches it once, from us
+                **_own_process_group(),
             )
         pipe = cast(IO[bytes], process.stdin)
         pipe.write(json.dumps(words).encode() + b"\n")
@@ -225,7 +234,7 @@ class SweepRunner:
     def _environment(self, devices: list[str]) -> dict[str, str]:
         if not (every := self.plan.args.devices):
             return {}
-        threads = os.environ.get("OMP_NUM_THREADS") or max((os.cpu_count() or 1) // len(every), 1)
+        threads = os.environ.get("OMP_NUM_THREADS") or max(usable_cpus() // len(every), 1)
         variables = {"OMP_NUM_THREADS": str(threads)}
         if name := _VISIBLE.get(devices[0].partition(":")[0]):
             numbers, known = (d.partition(":")[2] for d in devices), os.environ.get(name)

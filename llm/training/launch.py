@@ -12,6 +12,7 @@ from llm.data.stream import Stream
 from llm.errors import InputError, ScullerError, StoppedError
 from llm.parallel.plan import ParallelPlan
 from llm.training import live_weights
+from llm.training.agreement import check_same_checkpoint
 from llm.training.checkpointing import resuming
 from llm.training.checkpointing.identity import Identity, model_identity, run_identity
 from llm.training.loop import TrainingLoop
@@ -69,6 +70,9 @@ def launch(trainer: "SFTTrainer", resume: str | PathLike[str] | bool | None) -> 
         start = ranks.on_rank_zero(find_start) if writes else None
         if writes:
             ranks.check_shared_folder(trainer.output.path)
+        ranks.check_agreement(trainer.extra_identity())
+        if start:
+            check_same_checkpoint(ranks, start, resuming.is_inside(start, trainer.output))
         steps = trainer.get_train_dataloader()
         # Several ranks might disagree about this check. The command has already run it for them.
         if args.processes == 1 and isinstance(trainer.train_dataset, Examples | Stream):
@@ -101,6 +105,7 @@ def launch(trainer: "SFTTrainer", resume: str | PathLike[str] | bool | None) -> 
         has_finished = False
         try:
             loop.run(explicit is not None)
+            loop.train_state.check_same_position()
             has_finished = True
         except BaseException as error:
             trainer.results = trainer.meter.results()

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from llm.arguments.launch import is_first_process
+from llm.arguments.launch import is_first_process, world_size
 
 
 class StopRequest:
@@ -31,8 +31,8 @@ class StopRequest:
                 signal.signal(number, handler or signal.SIG_DFL)
 
     def _handle(self, number: int, frame: object) -> None:
-        # Under torchrun, one Ctrl-C arrives twice: from the terminal, and from the launcher.
-        is_alone = "RANK" not in os.environ
+        # A rank may get one Ctrl-C twice, from the terminal and from its launcher.
+        is_alone = world_size() == 1
         if self.signal and number == signal.SIGINT and is_alone:
             raise KeyboardInterrupt
         self.signal = number

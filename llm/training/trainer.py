@@ -50,6 +50,7 @@ from llm.parallel.process_group import join_process_group
 from llm.parallel.ranks import Ranks
 from llm.reporting import record
 from llm.training import hooks
+from llm.training.agreement import check_same_inputs
 from llm.training.base_comparison import BaseComparison
 from llm.training.checkpointing import resuming
 from llm.training.checkpointing.identity import Identity
@@ -191,7 +192,7 @@ class SFTTrainer(transformers.Trainer):
         self.output.check_writable()
         self._check_model_parallel()
         Faults(args.stage_faults(*groups)).raise_any()
-        join_process_group(args.device)
+        join_process_group(args.device, args)
         super().__init__(
             model=model,
             args=to_hf_arguments(args, device, resolved),
@@ -206,6 +207,7 @@ class SFTTrainer(transformers.Trainer):
 
         precision = origin_of(model).wider_precision or choose_precision(args, device)
         self.ranks = Ranks(args.parallel_dims)
+        check_same_inputs(self.ranks, self.command, resolved, model, self.splits)
         writing_tokenizer = None if args.stage_spec.trains_reward_model else self.processing_class
         self.token_fix = fix_untrained_tokens(
             model, writing_tokenizer, train, args, self._has_own_optimizer, self._find_start
@@ -532,6 +534,8 @@ class SFTTrainer(transformers.Trainer):
         examples = self._add_dataset("dev" if prefix == "eval" else recorded_as, dataset)
         if flag := {"eval": "do_eval", "test": "do_predict"}.get(prefix):
             self._record_action(flag)
+        if self.ranks.size > 1:
+            self.ranks.check_agreement({f"the {prefix} data's fingerprint": examples.fingerprint()})
         scores = score_split(self, examples, is_dev=prefix == "eval")
         self.results |= {f"{recorded_as}_{name}": value for name, value in scores.items()}
         return {f"{prefix}_{name}": value for name, value in scores.items()}

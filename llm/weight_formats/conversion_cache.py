@@ -1,7 +1,6 @@
 """Lets every command take a Megatron or Qwen-1 model: it is converted once, into a cache."""
 
 import logging
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -34,8 +33,7 @@ def convert_if_needed(source: str, weights: bool) -> str:
         if has_settings and not lacks_weights:
             return str(folder)
         model = open_model(source)
-        for leftover in folder.glob(f"{atomic.SCRATCH}*"):
-            shutil.rmtree(leftover, ignore_errors=True)
+        atomic.remove_abandoned(folder)
         with atomic.staging(folder) as staged:
             if not has_settings:
                 model.save_settings(staged)

@@ -50,7 +50,7 @@ def write_unnamed(
 ) -> list[ShardFile]:
     """The final names hold the shards' count, which is known only once all are written."""
     written: list[ShardFile] = []
-    for shard in filter(None, _shards(tensors, limit)):
+    for shard in filter(None, in_shards(tensors, limit)):
         save_file(shard, folder / (file := f"{writer}-{len(written)}"), {"format": "pt"})
         written.append(ShardFile(file, list(shard), sum(each.nbytes for each in shard.values())))
     return written
@@ -68,7 +68,7 @@ def name_shards(shards: Sequence[ShardFile], folder: Path) -> None:
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2), "utf-8")
 
 
-def _shards(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
+def in_shards(tensors: Iterable[tuple[str, Tensor]], limit: int) -> Iterator[dict[str, Tensor]]:
     shard: dict[str, Tensor] = {}
     size = 0
     for name, tensor in tensors:

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from llm.data import token_blocks
+from llm.data import token_blocks, workers
 from llm.errors import InputError
 from tests.support import tiny
 from tests.support.rows import chat, load_path, replies
@@ -90,7 +90,7 @@ def test_data_cache_moves_the_cache(path, tokenizer, token_cache, tmp_path):
 
 
 def test_workers_give_the_same_tokens_and_the_same_errors(path, tokenizer, tokenized, monkeypatch):
-    monkeypatch.setattr(os, "cpu_count", lambda: 2)
+    monkeypatch.setattr(workers, "usable_cpus", lambda: 2)
     alone = load_path(path, tokenizer)
     together = load_path(path, tokenizer, preprocessing_num_workers=4, overwrite_cache=True)
     assert list(together) == list(alone) and together.summary() == alone.summary()

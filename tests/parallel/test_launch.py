@@ -11,7 +11,7 @@ import torch
 from llm import cli
 from llm.arguments import TrainingArguments
 from llm.errors import InputError
-from llm.parallel import launch
+from llm.parallel import launch, process_group
 from llm.training.checkpointing import state
 from llm.training.records.progress import ProgressCallback
 from tests.parallel.test_layouts import PIPELINE, STAGE3, STEPS, assert_same_run, on
@@ -118,9 +118,7 @@ def test_a_ranks_death_costs_only_the_last_steps(job, where, how, message, tmp_p
 
 def hanging(words):
     """As under NCCL, the first rank's collective never learns that its peer is gone."""
-    from llm.parallel import process_group
-
-    process_group._GRACE = 1
+    process_group._EXIT_WAIT = 2
     is_first = os.environ["RANK"] == "0"
     ProgressCallback.on_step_begin = lambda *_, **__: time.sleep(999) if is_first else os._exit(3)
     return cli.main(words)

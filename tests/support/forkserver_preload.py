@@ -18,6 +18,7 @@ for module in (
     importlib.import_module(f"llm.{module}")
 for module in ("pytest", "hypothesis", "llm.arguments.commands.reference", "llm.run_finetune"):
     importlib.import_module(module)
+importlib.import_module("torch.distributed.run")
 torch.set_num_threads(1)
 with refusing_downloads():  # PEFT imports much on first use, bitsandbytes among it
     get_peft_model(tiny.model(), LoraConfig(target_modules=["q_proj"]))

@@ -10,6 +10,7 @@ from llm.arguments.hub import HubArgument
 from llm.arguments.model import ModelArgument
 from llm.arguments.parsing.parser import parsing, required
 from llm.arguments.paths import data_fault, missing_folders, resolve_path
+from llm.arguments.scheduler import usable_cpus
 from llm.arguments.training import TrainingArguments
 
 NO_TOKENIZER = "Set tokenizer_name_or_path, tokenizer_model, or vocab_file and merge_file."
@@ -119,7 +120,7 @@ class PreprocessArgument(Arguments):
 
     @property
     def processes(self) -> int:
-        return self.workers or os.cpu_count() or 1
+        return self.workers or usable_cpus()
 
     def to_model_args(self) -> ModelArgument:
         names = ("tokenizer_name_or_path", "trust_remote_code", "hub_token")

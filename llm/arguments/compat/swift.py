@@ -29,8 +29,8 @@ from llm.arguments.compat.rules import (
     unsupported,
     unsupported_parallelism,
 )
-from llm.arguments.launch import is_launched
 from llm.arguments.parsing.config_files import read_text
+from llm.arguments.scheduler import current_task
 from llm.errors import InputError
 
 _SURE_SIGNS = {"tuner_type", "train_type", "rlhf_type", "merge_lora"}
@@ -64,7 +64,7 @@ def _prepare(config: dict[str, Any], flags: dict[str, Any]) -> Mapping[str, str]
     """`swift sft` reads its number of processes from the environment."""
     is_chosen = {"nproc_per_node", "hostfile", "world_size"} & {*config, *flags}
     trains = "dataset" in config and config.get("quant_method") not in _CALIBRATED
-    if is_launched() or is_chosen or not trains:
+    if not current_task().may_start_ranks or is_chosen or not trains:
         return {}
     if read_or(os.environ.get("NNODES"), int, 1) > 1:
         raise InputError("NNODES is not read. For several nodes, set hostfile or use torchrun.")

@@ -40,10 +40,8 @@ class IndexCache:
     def get(self, inputs: Sequence[Any], build: Callable[[], NDArray[Any]]) -> NDArray[Any]:
         key = digest(str([VERSION, *inputs]), 32)
         file = self.folder / f"{key}.index"
-        with suppress(OSError, ValueError):
-            saved = np.memmap(file, "<i8", "r")
-            if saved[-1] == _checksum(key, saved[:-1]):
-                return saved[:-1]
+        if (saved := _read(file, key)) is not None:
+            return saved
         array = build().astype("<i8", copy=False)
         try:
             with atomic.staging(self.folder) as staged:
@@ -51,12 +49,21 @@ class IndexCache:
                 with (staged / file.name).open("wb") as output:
                     output.write(array.data)
                     output.write(_checksum(key, array).to_bytes(8, "little"))
-                atomic.publish(staged, self.folder)
+                if _read(file, key) is None:  # another node may have mapped its own by now
+                    atomic.publish(staged, self.folder)
         except ScullerError:
             self.fallbacks = [
                 f"Indices are not cached: cannot write to {self.folder}. Set data_cache."
             ]
         return array
+
+
+def _read(file: Path, key: str) -> NDArray[Any] | None:
+    with suppress(OSError, ValueError):
+        saved = np.memmap(file, "<i8", "r")
+        if saved[-1] == _checksum(key, saved[:-1]):
+            return saved[:-1]
+    return None
 
 
 def _checksum(key: str, array: NDArray[Any]) -> int:

@@ -17,6 +17,7 @@ from llm.hub.snapshots import find_file
 from llm.modeling.loading.records import read_record
 from llm.modeling.multimodal import text_only_name
 from llm.modeling.structure import embedding_and_head_names
+from llm.stored import digest
 
 NAME, VERSION = "base_weights.json", 1
 
@@ -45,6 +46,8 @@ class BaseWeights:
         self.warnings: list[str] = []
         # Whether the embedding is all that can be compared, since one side is quantized.
         self.is_partial = False
+        # Of samples of every tensor in the files, if only some of the layers are loaded.
+        self.files_digest = ""
         self._expected: Samples = {}
         self._only: str | None = None
         self._mismatch, self._allows_other = "", False
@@ -86,6 +89,11 @@ class BaseWeights:
     def observe_all(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         for name, weight in weights:
             self.observe(name, weight)
+
+    def observe_files(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        sampled = BaseWeights()
+        sampled.observe_all(tensors)
+        self.files_digest = digest(json.dumps(sampled.samples, sort_keys=True))
 
     def write(self, folder: Path) -> None:
         if self.samples:

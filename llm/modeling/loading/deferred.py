@@ -31,6 +31,8 @@ def from_files(
         numbers = {key: re.search(r"\.(\d+)\.$", key) for key in reader.layers}
         wanted = [key for key, n in numbers.items() if not (skips and n) or int(n[1]) in layers]
         with pretrained.explaining_load_errors("model_name_or_path", pretrained.model_name(args)):
+            if skips:
+                base.observe_files(reader.stored_tensors())
             for name in itertools.chain.from_iterable(reader.fill(donor, wanted)):
                 weight = take_tensor(donor, name)
                 if args.has_adapter:

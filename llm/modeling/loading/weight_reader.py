@@ -57,6 +57,10 @@ class WeightReader:
             filled = present - report.missing_keys
             yield [name for name in names if name in filled]
 
+    def stored_tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Every tensor as the files have it. A value is read from disk only when it is used."""
+        return ((key, self._tensor_files.read(key)) for key in self._tensor_files.places)
+
     def model_names(self, model: Any) -> dict[str, str | None]:
         """For each tensor in the files, the model's tensor that it is loaded into, or None."""
         return self._match(model)[0]

@@ -120,9 +120,9 @@ def model_identity(parallel: DataParallel, args: TrainingArguments) -> Identity:
         else None,
         "the set of trained weights": digest(str(trained)),
     }
-    identity |= {f"model's {k}": v for k, v in _settings(model.config.to_dict()).items()}
+    identity |= {f"model's {k}": v for k, v in config_settings(model.config.to_dict()).items()}
     if is_adapted:
-        adapter = _settings(model.active_peft_config.to_dict())
+        adapter = config_settings(model.active_peft_config.to_dict())
         identity |= {_LORA_NAMES.get(key, key): value for key, value in adapter.items()}
     return identity
 
@@ -134,7 +134,7 @@ def differences(saved: Identity, now: Identity) -> dict[str, str]:
     return {name: f"{name} was {saved[name]!r:.60}, and is {now[name]!r:.60}" for name in changed}
 
 
-def _settings(config: dict[Any, Any]) -> dict[str, Any]:
+def config_settings(config: dict[Any, Any]) -> dict[str, Any]:
     """A config as JSON reads it back, without the keys that do not affect the result."""
     text = json.dumps(config, default=lambda v: sorted(v) if isinstance(v, set) else str(v))
     return json.loads(text, object_hook=lambda d: {k: d[k] for k in d if k not in _INCIDENTAL})

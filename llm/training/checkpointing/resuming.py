@@ -59,7 +59,7 @@ def find_start(
             f"resume_from_checkpoint = {explicit!r} is {_describe_damage(start)}. Give a whole "
             "checkpoint-N folder. To start from other weights, set model_name_or_path or lora_path."
         )
-    if (finished or newest) and not _is_inside(start, folder) and not folder.overwrite:
+    if (finished or newest) and not is_inside(start, folder) and not folder.overwrite:
         raise InputError(
             f"{folder.path} already holds a run. Remove resume_from_checkpoint to go on with "
             f"that one, or {_START_OVER}."
@@ -115,7 +115,7 @@ def _check_identity(start: Checkpoint, identity: Identity, explicit: bool) -> Ch
 
 def prepare_output_dir(folder: RunOutput, start: Checkpoint | None) -> None:
     """Moves later checkpoints aside. Only `overwrite_output_dir` removes any."""
-    is_resumed = bool(start and _is_inside(start, folder))
+    is_resumed = bool(start and is_inside(start, folder))
     if folder.overwrite and not is_resumed:
         for old in filter(None, map(Checkpoint.open, checkpoint_folders(folder.path))):
             old.remove()
@@ -133,5 +133,5 @@ def _describe_damage(checkpoint: Checkpoint | None) -> str:
     return "damaged" if checkpoint.is_complete else "incomplete"
 
 
-def _is_inside(checkpoint: Checkpoint, folder: RunOutput) -> bool:
+def is_inside(checkpoint: Checkpoint, folder: RunOutput) -> bool:
     return checkpoint.path.resolve().parent == folder.path.resolve()

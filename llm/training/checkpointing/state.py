@@ -24,6 +24,7 @@ from llm.data.batching.steps import StepSource
 from llm.errors import InputError, first_line
 from llm.hub.snapshots import pinned_commits
 from llm.parallel.data_parallel import DataParallel
+from llm.stored import digest
 from llm.training.checkpointing.saving import is_intact, read_model, write_model
 from llm.training.optim.update_hooks import UpdateHooks
 from llm.training.optim.updater import Updater
@@ -61,6 +62,7 @@ class TrainState:
         if progress.best_global_step == progress.global_step:
             progress.best_model_checkpoint = str(path.absolute())
         progress.stateful_callbacks = {name: c.state() for name, c in self._stateful().items()}
+        self.check_same_position()
         rng_states = ranks.gather(_rng_state(self.parallel.runner.device))
         manifest["progress"] = {
             "meter": dataclasses.asdict(self.meter),
@@ -80,6 +82,12 @@ class TrainState:
                     if hooks_state := self.hooks.state_dict():
                         torch.save(hooks_state, staged / _HOOKS_FILE)
                     progress.save_to_json(staged / STATE_FILE)
+
+    def check_same_position(self) -> None:
+        """A stream's position has checksums of its rows, which no rank could compare earlier."""
+        if position := self.steps.state_dict():
+            checksum = digest(json.dumps(position, sort_keys=True))
+            self.parallel.ranks.check_agreement({"the checksum of the rows so far": checksum})
 
     def restore(self, checkpoint: Checkpoint, warn: Callable[[str], None]) -> None:
         """Loads all but the position in the data, which `launch` restores.

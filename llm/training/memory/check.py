@@ -1,7 +1,6 @@
 """Stops a run before its first step if its longest example would run out of memory later."""
 
 import bisect
-import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -11,6 +10,7 @@ import torch
 from peft import PeftModel
 
 from llm.arguments import DataArgument, ModelArgument, TrainingArguments
+from llm.arguments.scheduler import current_task
 from llm.data import Examples
 from llm.data.examples import Example
 from llm.data.stream import Stream, first_examples
@@ -108,7 +108,7 @@ def usable_memory(device: torch.device) -> int:
     if device.type == "cpu":
         with suppress(OSError, ValueError):  # it reads "max" where there is no limit
             total = min(total, int(_CONTAINER_LIMIT.read_text()))
-        return total // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        return total // (current_task().local_count or 1)
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
     return total
