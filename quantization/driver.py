@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from quantization.algorithms.smoothing import shift_and_smooth
 from quantization.calibration import Calibration
 from quantization.errors import require_finite
-from quantization.experts import STACKS, Experts, matrices
+from quantization.experts import STACKS, Experts, split_weights
 from quantization.formats.scheme import QuantizedLayer
 from quantization.grid import QuantizedWeight
 from quantization.hidden_states import HiddenStates
@@ -138,8 +138,7 @@ class LayerwiseDriver:
                 stacked = {
                     key: own.pop(f"{name}.{key}") for key in STACKS if f"{name}.{key}" in own
                 }
-                for number, expert in enumerate(matrices(stacked)):
-                    own |= {f"{name}.{number}.{kind}.weight": each for kind, each in expert.items()}
+                own |= {f"{name}.{k}": v for k, v in split_weights(module.fused, stacked).items()}
         layer.load_state_dict(own, assign=True)
 
     @contextmanager

@@ -83,7 +83,7 @@ def quantization_order(
             experts = [f"{name}.{number}" for number in range(len(module))]
             kinds = (GATE, UP) if module.is_gated else (UP,)
             phases.append([LayerInput(tuple(f"{e}.{k}" for k in kinds), "norm") for e in experts])
-            phases.append([_expert_down(expert, module.is_gated) for expert in experts])
+            phases.append([_expert_down(expert, module.passes_scales) for expert in experts])
     listed = {name for phase in known + phases for mapping in phase for name in mapping.readers}
     others = (_readers_with(name, modules, listed) for name in targets if name not in listed)
     phases = [*known, [LayerInput(names, "gated") for names in dict.fromkeys(others)], *phases]
@@ -116,9 +116,9 @@ def _readers_with(name: str, modules: dict[str, Any], listed: Collection[str]) -
     return tuple(group) if len(widths) == 1 else (name,)
 
 
-def _expert_down(expert: str, is_gated: bool) -> LayerInput:
-    """Without a gate, the activation stands between the two matrices, and blocks any scale."""
-    return LayerInput((f"{expert}.{DOWN}",), "gated", f"{expert}.{UP}" if is_gated else None)
+def _expert_down(expert: str, passes_scales: bool) -> LayerInput:
+    """An activation or a clamp between the two matrices blocks any scale."""
+    return LayerInput((f"{expert}.{DOWN}",), "gated", f"{expert}.{UP}" if passes_scales else None)
 
 
 def _site(

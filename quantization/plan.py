@@ -1,7 +1,7 @@
 """Which layers of a model are quantized. It needs only shapes, so faults are found early."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -11,13 +11,20 @@ from torch.func import functional_call
 from transformers.pytorch_utils import Conv1D
 
 from quantization.architectures import Phases, joined_with
-from quantization.experts import Experts, split_experts
+from quantization.experts import (
+    Experts,
+    can_split,
+    has_biases,
+    split_experts,
+    split_weights,
+    takes_every_token,
+)
 from quantization.formats.scheme import Coverage
 from quantization.input_sites import InputSite, smoothing_sites, weight_matrix
-from quantization.naming import file_names
+from quantization.naming import FileNames
 from quantization.recipe import Recipe
 
-# The last parts of MoE routers' names. Routers are tiny, and quantized ones pick other experts.
+# The names of MoE routers. Routers are tiny, and quantized ones pick other experts.
 ROUTERS = {"gate", "router", "shared_expert_gate"}
 
 
@@ -63,21 +70,15 @@ class LayerPlan:
         self.model, self.layers, self.config = model, layers, model.config
         # The name of the list of decoder layers, such as `model.layers`.
         self.stack = next(name for name, module in model.named_modules() if module is layers)
-        self._names = file_names(model)
+        self._names, self._skip = FileNames(model), skip
         self.skips_experts = False
         # For each decoder layer, the names inside it of the linear layers to quantize.
         self.targets: list[list[str]] = []
-        for number, layer in enumerate(layers):
-            prefix = f"{self.stack}.{number}."
-            split_experts(layer, lambda name, at=prefix: self._takes_experts(at + name, skip))  # type: ignore[misc]
-            linears = (n for n, m in layer.named_modules() if is_plain_linear(m))
-            inner = (name for name in linears if name.rpartition(".")[2] not in ROUTERS)
-            self.targets.append([name for name in inner if not self._skips(prefix + name, skip)])
-        self.rounded: dict[str, Any] = {
-            f"{self.stack}.{number}.{name}": layers[number].get_submodule(name)
-            for number, names in enumerate(self.targets)
-            for name in names
-        }
+        self.rounded: dict[str, Any] = {}
+        # transformers loads experts one by one only where it saves them so, and for Llama 4.
+        self.quantize_experts(
+            lambda name, fused: name not in self._names.always_stacked or takes_every_token(fused)
+        )
         known = [*self._names, *self._names.values(), *self.unquantized]
         self.unmatched = [part for part in skip if not any(part in name for name in known)]
 
@@ -91,6 +92,32 @@ class LayerPlan:
         matrices = (name.removesuffix(".weight") for name, each in weights if each.ndim > 1)
         return [name for name in matrices if name not in self.rounded]
 
+    def quantize_experts(self, wanted: Callable[[str, Any], bool]) -> None:
+        """Adds the fused experts that `wanted` takes, by name and module, unless skipped."""
+        self.targets = []
+        for number, layer in enumerate(self.layers):
+            prefix = f"{self.stack}.{number}."
+            fused = {name: each for name, each in layer.named_modules() if can_split(each)}
+            taken = {
+                name
+                for name, each in fused.items()
+                if wanted(prefix + name, each) and not self._skips_experts(prefix + name)
+            }
+            split_experts(layer, taken.__contains__)
+            linears = (name for name, each in layer.named_modules() if is_plain_linear(each))
+            inner = (name for name in linears if ROUTERS.isdisjoint(name.split(".")))
+            self.targets.append([name for name in inner if not self._skips(prefix + name)])
+        self.rounded = {
+            f"{self.stack}.{number}.{name}": self.layers[number].get_submodule(name)
+            for number, names in enumerate(self.targets)
+            for name in names
+        }
+
+    def follow(self, other: "LayerPlan") -> None:
+        """Quantizes the same layers as the plan of another copy of the model."""
+        self.quantize_experts(lambda name, _: isinstance(other.model.get_submodule(name), Experts))
+        self.leave_float(self.rounded.keys() - other.rounded.keys())
+
     def leave_float(self, names: Iterable[str]) -> None:
         """Takes these layers out of the plan, with those that a reader would join to them."""
         left = {each for name in names for each in joined_with(name)}
@@ -100,14 +127,53 @@ class LayerPlan:
             for number, targets in enumerate(self.targets)
         ]
 
+    def as_quantized(self, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        """A tensor of the stock model, named and laid out as quantizing sees it."""
+        path, _, field = name.rpartition(".")
+        if isinstance(module := self.model.get_submodule(path), Experts):
+            parts = split_weights(module.fused, {field: tensor})
+            yield from ((f"{path}.{key}", part) for key, part in parts.items())
+        else:
+            is_turned = isinstance(module, Conv1D) and field == "weight" and path in self.rounded
+            yield name, tensor.T if is_turned else tensor
+
     def use_names_of(self, model: Any) -> None:
         """Takes the names in files from a copy of the model whose experts are not split."""
-        self._names = file_names(model)
+        self._names = FileNames(model)
         self.model._weight_conversions = model._weight_conversions
 
     @property
     def has_experts(self) -> bool:
         return any(isinstance(module, Experts) for module in self.layers.modules())
+
+    @property
+    def has_routed_experts(self) -> bool:
+        """Whether it quantizes experts that transformers would stack again as it loads them."""
+        experts = (each for each in self.layers.modules() if isinstance(each, Experts))
+        return any(not takes_every_token(each.fused) for each in experts)
+
+    def layers_with_float_experts(self) -> list[int]:
+        inner = (
+            name.removeprefix(f"{self.stack}.")
+            for name in self.unquantized
+            if name.startswith(f"{self.stack}.")
+        )
+        return sorted({int(name.partition(".")[0]) for name in inner if ".experts." in name})
+
+    @property
+    def has_biased_experts(self) -> bool:
+        """Whether some float experts have biases, as those of gpt-oss do."""
+        return any(can_split(each) and has_biases(each) for each in self.layers.modules())
+
+    @property
+    def can_split_more(self) -> bool:
+        """Whether `quantize_experts` could add experts, which only vLLM would then load."""
+        fused = (each for each in self.layers.modules() if can_split(each))
+        return not self.skips_experts and any(not has_biases(each) for each in fused)
+
+    @property
+    def skips_dense_experts(self) -> bool:
+        return any(map(takes_every_token, self.layers.modules()))
 
     @property
     def has_conv1d(self) -> bool:
@@ -124,16 +190,19 @@ class LayerPlan:
         unrounded = [name for name in linears if name not in self.rounded]
         inner = [name for name in self._names if name.startswith(f"{self.stack}.")]
         skipped = [name for name in inner if name not in self.rounded]
-        outside = [name for name in unrounded if name not in skipped]
+        outside = [
+            name
+            for name in unrounded
+            if name not in self._names or not name.startswith(f"{self.stack}.")
+        ]
         both = (
             list(dict.fromkeys([*names, *map(self.file_name, names)]))
             for names in (list(self.rounded), skipped, outside)
         )
         rounded, skipped, outside = both
         listed = {*skipped, *outside}
-        return Coverage(
-            self.stack, rounded, skipped, outside + [n for n in float_matrices if n not in listed]
-        )
+        outside += [name for name in float_matrices if name not in listed]
+        return Coverage(self.stack, rounded, skipped, outside, self.layers_with_float_experts())
 
     def find_indivisible(
         self, size: int, dimensions: Sequence[int] = (INPUTS,)
@@ -149,14 +218,10 @@ class LayerPlan:
         return [size for size in range(common, 1, -1) if not common % size]
 
     def partly_skipped(self) -> str | None:
-        """The name of a quantized layer that shares its input with a skipped one, if any."""
-        names = (
-            self.file_name(f"{self.stack}.{number}.{site.name}")
-            for number in range(len(self.layers))
-            for site in self._sites(number)
-            if any(isinstance(reader, nn.Linear) for reader in site.float_readers)
-        )
-        return next(names, None)
+        """The name of a quantized layer that a reader would join with a float one, if any."""
+        floats = set(self.unquantized)
+        names = (name for name in self.rounded if floats.intersection(joined_with(name)))
+        return next(map(self.file_name, names), None)
 
     def shifted(self, number: int, recipe: Recipe) -> list[InputSite]:
         """The input sites of a decoder layer that the recipe shifts."""
@@ -183,14 +248,14 @@ class LayerPlan:
     def _sites(self, number: int) -> list[InputSite]:
         return smoothing_sites(self.layers[number], self.mappings, self.targets[number])
 
-    def _takes_experts(self, name: str, skip: Sequence[str]) -> bool:
-        matrices = [each for each in self._names if each.startswith(f"{name}.")]
-        is_skipped = any(self._skips(each, skip) for each in matrices)
+    def _skips_experts(self, name: str) -> bool:
+        matrices = (each for expert in self._names.experts[name] for each in expert.values())
+        is_skipped = any(map(self._skips, matrices))
         self.skips_experts |= is_skipped
-        return bool(matrices) and not is_skipped
+        return is_skipped
 
-    def _skips(self, name: str, skip: Sequence[str]) -> bool:
-        return any(part in name or part in self.file_name(name) for part in skip)
+    def _skips(self, name: str) -> bool:
+        return any(part in name or part in self.file_name(name) for part in self._skip)
 
 
 def _after_norm(site: InputSite) -> bool:

@@ -38,7 +38,7 @@ def missing_folders(args: object) -> list[str]:
         f"{name} = {path!r}: no such folder. Paths are relative to the working directory."
         for name, path in paths.items()
         if looks_local(path)
-        and not resolve_path(path).is_dir()
+        and not is_local_model(path)
         and not (path.endswith(".tiktoken") and resolve_path(path).is_file())
     ]
 
@@ -71,6 +71,11 @@ def data_fault(name: str) -> str | None:
     )
 
 
+def is_local_model(name: str) -> bool:
+    path = resolve_path(name)
+    return path.is_dir() or (path.suffix == ".gguf" and path.is_file())
+
+
 def absolute_or_hub_name(name: str) -> str:
     """A folder's absolute path, which an adapter can name as its base, or else a hub name."""
-    return str(resolve_path(name).absolute()) if resolve_path(name).is_dir() else name
+    return str(resolve_path(name).absolute()) if is_local_model(name) else name

@@ -20,6 +20,7 @@ FLOAT_TYPES: dict[str, tuple[int, Literal["static", "dynamic"] | None]] = {
     "mxfp4a16": (4, None),
 }
 _BITS |= {name: bits for name, (bits, _) in FLOAT_TYPES.items()}
+_GGUF_READERS = ("llama.cpp", "ollama")
 _PER_CHANNEL = "abs_max_channel_wise"
 _PIECEWISE = ("smooth_sampler", "smooth_k_piece", "smooth_search_piece")
 _GRID = ("weight_quant_method", "group_size", "symmetric", "skip_list_names")
@@ -58,6 +59,13 @@ class QuantArgument(Arguments):
         "The format to save. If unset, `gptq` with `do_gptq` and `awq` with `do_awq`. Otherwise, "
         "or if that format cannot hold the result, `compressed-tensors`.",
         ("gptq", "awq", "compressed-tensors", "gguf"),
+    )
+    readers: list[str] | None = option(
+        None,
+        "The programs that must load the export. A setting that one of them cannot read is "
+        "refused. If unset, `llama.cpp` and `ollama` for GGUF, and otherwise `vllm` and "
+        "`transformers`.",
+        ("vllm", "transformers", "sglang", *_GGUF_READERS, "sculler"),
     )
     weight_quant_method: str = option(
         _PER_CHANNEL,
@@ -175,6 +183,8 @@ class QuantArgument(Arguments):
     )
 
     def _resolve(self) -> Iterator[str]:
+        if not self.export_format and set(self.readers or ()) & set(_GGUF_READERS):
+            self.export_format = "gguf"
         wants_four = self.do_gptq or self.do_awq or self.export_format in ("gptq", "awq", "gguf")
         if wants_four and not self.is_set("quant_type"):
             self.quant_type = "weight_only_int4"
@@ -215,6 +225,9 @@ class QuantArgument(Arguments):
 
     def _format_faults(self) -> Iterator[str]:
         form, subject = self.export_format, f"export_format = {self.export_format!r}"
+        for reader in self.readers or ():
+            if reader != "sculler" and (reader in _GGUF_READERS) != (form == "gguf"):
+                yield f"{subject} is not written for {reader}. Remove it from readers."
         if not self.bits and form != "gguf":
             yield "quant_type = 'float16' is for export_format gguf. `sculler merge` saves floats."
         if self.float_type:

@@ -168,6 +168,9 @@ def _send(repo: Destination, folder: Path, names: Sequence[str]) -> None:
 
 def _result(folder: Output) -> list[str]:
     names = sorted(filter(is_model_file, folder.inventory.files))
+    # A Modelfile has the system prompt, which can be withheld from any model but a GGUF file.
+    if any(name.endswith(".gguf") for name in names):
+        names += folder.inventory.files & {"Modelfile"}
     if not (names and folder.inventory.holds_model):
         raise InputError(f"{folder.path} holds no result of Sculler's. Give a run's output_dir.")
     if gone := sorted(filter(is_model_file, set(folder.inventory.missing) - {MODEL_CARD})):

@@ -14,11 +14,15 @@ from torch import Tensor
 
 from llm.checkpoint.adalora import save_as_lora
 from llm.errors import InputError, first_line
+from llm.families.table import exportable
 from llm.modeling.loading.builder import origin_of
 from llm.modeling.precision import dtype_name
 from llm.modeling.stochastic_rounding import round_stochastically
 from llm.modeling.structure import eos_token_ids
 from llm.modeling.tuners.adapters import adapter_state, saves_embeddings
+from llm.stored import read_json_object
+from llm.weight_formats.older_readers import add_older_config_keys, add_older_tokenizer_keys
+from llm.weight_formats.ollama import write_modelfile
 from llm.weight_formats.shards import add_tensors
 
 logger = logging.getLogger(__name__)
@@ -63,6 +67,7 @@ def save_config(config: Any, dtype: torch.dtype, folder: Path) -> None:
         if part is not None:  # a wrapper may lack one of its towers
             part.dtype = dtype_name(dtype)
     config.save_pretrained(folder)
+    add_older_config_keys(folder)
 
 
 def save_tokenizer_and_generation_config(
@@ -70,12 +75,16 @@ def save_tokenizer_and_generation_config(
 ) -> None:
     """Saves the tokenizer with its template, and a generation config that stops at a turn's end."""
     tokenizer.save_pretrained(folder)
+    add_older_tokenizer_keys(folder)
     generation = json.loads(config.to_json_string(use_diff=True))
     generation["eos_token_id"] = list(dict.fromkeys([*stops, *eos_token_ids(config)]))
     if tokenizer.pad_token_id is not None:
         generation.setdefault("pad_token_id", tokenizer.pad_token_id)
     generation.pop("_from_model_config", None)
     (folder / "generation_config.json").write_text(json.dumps(generation, indent=2), "utf-8")
+    saved = read_json_object(folder / "config.json")
+    if saved.get("model_type") in exportable("gguf") and "quantization_config" not in saved:
+        write_modelfile(".", tokenizer, generation["eos_token_id"], config, folder)
 
 
 def load_weights(model: Any, folder: Path) -> None:

@@ -6,19 +6,26 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from llm.arguments import QuantArgument
+from llm.arguments import ModelArgument, QuantArgument
 from llm.checkpoint.weights import save_config, save_tokenizer_and_generation_config
 from llm.data.chat.templates import stop_tokens
+from llm.export import read_back
 from llm.export.source_model import SourceModel
+from llm.export.transformers_probes import save_floats_unconverted
+from llm.modeling.loading import pretrained
+from llm.modeling.loading.quantized import QuantizedReader, scheme_of
+from llm.modeling.loading.weight_reader import take_tensor
+from llm.modeling.structure import eos_token_ids
 from llm.weight_formats.shards import SHARD_SIZE, in_file_layout, write_shards
 from quantization.driver import Weights
 from quantization.formats import FORMATS, encode
-from quantization.formats.scheme import QuantizedLayer, Scheme
+from quantization.formats.scheme import Coverage, QuantizedLayer, Scheme
 from quantization.grid import Grid
 from quantization.plan import LayerPlan
 from quantization.recipe import Recipe
@@ -31,6 +38,8 @@ class Exporter(ABC):
     # The format's value of `export_format`.
     name: ClassVar[str]
     symmetric_by_default: ClassVar[bool] = True
+    # The programs that must load it, unless the user names others.
+    main_readers: ClassVar[tuple[str, ...]] = ("vllm", "transformers")
     # Set these if the format allows only one group size, or only one dtype for its scales.
     group_size: ClassVar[int | None] = None
     scale_dtype: ClassVar[torch.dtype | None] = None
@@ -42,6 +51,8 @@ class Exporter(ABC):
     title: str
     # Its `grid` is set only once `check` has passed.
     recipe: Recipe
+    # The programs that it is written for. `readers.py` has their rules.
+    readers: tuple[str, ...]
 
     def check(self, plan: LayerPlan) -> str | None:
         """Why the format cannot hold this model, as a clause of an error message, or None.
@@ -54,9 +65,14 @@ class Exporter(ABC):
         """Changes the recipe, if the format has its own rules for the unquantized weights."""
         return recipe
 
-    def warnings(self, plan: LayerPlan) -> Iterable[str]:
-        """What the user should know about the programs that will read this export."""
-        return ()
+    def stops(self) -> list[int]:
+        """The tokens that end a reply: the template's, and those of the model's own settings."""
+        own = eos_token_ids(self.source.generation_config())
+        return list(dict.fromkeys([*stop_tokens(self.tokenizer), *own]))
+
+    def unconverted_floats(self) -> list[str]:
+        """The tensors that are saved as the model holds them, and not as its own files do."""
+        return []
 
     @abstractmethod
     def write(self, layers: Iterable[Weights], folder: Path) -> int:
@@ -67,6 +83,10 @@ class Exporter(ABC):
         levels [outputs, inputs] and scales and zero points [outputs, groups]. Each layer is
         quantized when it is asked for, so a writer that streams holds only one in memory.
         """
+
+    @abstractmethod
+    def read(self, folder: Path) -> Iterable[tuple[str, Tensor]]:
+        """Reads the export's weights back one layer at a time, as floats named as in `write`."""
 
     @property
     def scheme(self) -> Scheme:
@@ -80,13 +100,12 @@ class HuggingFaceExporter(Exporter):
     # JSON files to write beside the model, by name.
     extra_files: dict[str, dict[str, Any]] = field(default_factory=dict)
 
-    def warnings(self, plan: LayerPlan) -> Iterable[str]:
-        if name := plan.partly_skipped():
-            yield f"vLLM will refuse this export: it joins {name} with a layer that is skipped."
-
     def write(self, layers: Iterable[Weights], folder: Path) -> int:
         source, tokenizer = self.source, self.tokenizer
+        source.open()  # it settles the names in the files
         float_matrices = self.source.float_experts()
+        if self.unconverted_floats():
+            save_floats_unconverted(source.plan.model)
 
         def tensors() -> Iterator[tuple[str, Tensor]]:
             for layer in layers:
@@ -98,9 +117,7 @@ class HuggingFaceExporter(Exporter):
 
         write_shards(tensors(), folder, SHARD_SIZE)
         config = copy.deepcopy(source.config)
-        config.quantization_config = FORMATS[self.name].describe(
-            self.scheme, source.plan.coverage(float_matrices)
-        )
+        config.quantization_config = self.describe(source.plan.coverage(float_matrices))
         save_config(config, self.recipe.dtype, folder)
         save_tokenizer_and_generation_config(
             source.generation_config(), tokenizer, stop_tokens(tokenizer), folder
@@ -110,6 +127,31 @@ class HuggingFaceExporter(Exporter):
         for name, content in self.extra_files.items():
             (folder / name).write_text(json.dumps(content), "utf-8")
         return sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+
+    def read(self, folder: Path) -> Iterator[tuple[str, Tensor]]:
+        """It goes by the saved config and transformers' names, as any other reader does."""
+        source, plan = self.source, self.source.plan
+        args = ModelArgument(model_name_or_path=str(folder.absolute()))
+        saved = SimpleNamespace(**json.loads((folder / "config.json").read_bytes()))
+        reader, model = pretrained.open_weights(args, scheme_of(saved)), source.build_empty()
+        assert isinstance(reader, QuantizedReader)
+        unused = reader.unused_keys(model)
+        untouched = {*source.towers, *source.extras.keys}
+        if lost := untouched - {*reader.model_names(model).values(), *unused}:
+            raise read_back.damaged(f"{min(lost)} is missing")
+        for names in reader.fill(model):
+            for name in names:
+                yield from plan.as_quantized(name, take_tensor(model, name))
+        for layer, inputs in reader.transforms.items():
+            yield from ((read_back.input_name(layer, kind), x) for kind, x in inputs.items())
+        # A shift gives a bias to a layer that the family builds without one.
+        biases = {f"{plan.file_name(name)}.bias": f"{name}.bias" for name in plan.rounded}
+        added = reader.read_unused(biases.keys() & unused)
+        yield from ((biases[key], tensor) for key, tensor in added)
+
+    def describe(self, coverage: Coverage) -> dict[str, Any]:
+        """The config's `quantization_config`."""
+        return FORMATS[self.name].describe(self.scheme, coverage)
 
     def encode(self, layer: Weights) -> Iterator[tuple[str, Tensor]]:
         """One item of `layers` as the file's tensors, under the file's names."""

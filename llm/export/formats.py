@@ -7,23 +7,30 @@ To add one, subclass `Exporter`, list it in `EXPORTERS`, and add its name to the
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.integrations.awq import AWQ_SCALES_MAPPINGS
 
-from llm.data.chat.templates import stop_tokens
+from llm.export import transformers_probes
 from llm.export.exporter import Exporter, HuggingFaceExporter
 from llm.families.table import exportable
+from llm.modeling.loading.quantized import MXFP4
+from llm.weight_formats.gguf_reader import GgufReader
+from llm.weight_formats.ollama import write_modelfile
 from quantization.driver import Weights
 from quantization.errors import QuantizationError
+from quantization.experts import DOWN, GATE, UP, join_gate_and_up
+from quantization.float_grid import Fp8Grid
 from quantization.formats import compressed_tensors, gguf_file, gptq, sculler
-from quantization.grid import Grid
+from quantization.formats.compressed_floats import mxfp4_exponents, pack_fp4
+from quantization.formats.scheme import Coverage
+from quantization.grid import Grid, QuantizedWeight
 from quantization.plan import INPUTS, OUTPUTS, LayerPlan
 from quantization.recipe import Recipe
 
 _NO_CONV1D = "its readers do not replace Conv1D layers"
-_NO_EXPERTS = "transformers would load it with random MoE experts"
 
 
 class CompressedTensorsExporter(HuggingFaceExporter):
@@ -32,19 +39,24 @@ class CompressedTensorsExporter(HuggingFaceExporter):
     def check(self, plan: LayerPlan) -> str | None:
         return _NO_CONV1D if plan.has_conv1d else None
 
+    def unconverted_floats(self) -> list[str]:
+        if "transformers" not in self.readers or isinstance(self.recipe.grid, Fp8Grid):
+            return []
+        return transformers_probes.converted_floats(self.source.plan)
+
+    def describe(self, coverage: Coverage) -> dict[str, Any]:
+        config, plan = super().describe(coverage), self.source.plan
+        is_packed = "pack" in config["format"]
+        if is_packed and transformers_probes.needs_float_weights(plan, replaces_layers=False):
+            config["dequantize"] = True  # transformers then unpacks the weights as it reads them
+        return config
+
 
 class GptqExporter(HuggingFaceExporter):
     name, scale_dtype = "gptq", torch.float16
 
     def check(self, plan: LayerPlan) -> str | None:
-        if plan.has_experts:
-            return _NO_EXPERTS
         return _check_widths(plan, 32 // (self.args.bits or 32), [OUTPUTS, INPUTS])
-
-    def warnings(self, plan: LayerPlan) -> Iterable[str]:
-        yield from super().warnings(plan)
-        if self.args.symmetric is False:
-            yield "vLLM's fast kernels take GPTQ only symmetric. export_format awq has zero points."
 
     def write(self, layers: Iterable[Weights], folder: Path) -> int:
         self.extra_files["quantize_config.json"] = gptq.quantize_config(self.scheme)
@@ -61,25 +73,56 @@ class AwqExporter(HuggingFaceExporter):
     name, scale_dtype, symmetric_by_default = "awq", torch.float16, False
 
     def check(self, plan: LayerPlan) -> str | None:
-        if plan.has_conv1d or plan.has_experts:
-            return _NO_CONV1D if plan.has_conv1d else _NO_EXPERTS
+        if plan.has_conv1d:
+            return _NO_CONV1D
         # transformers expects AutoAWQ's `scales` weight on these families' activations.
         if plan.config.model_type in AWQ_SCALES_MAPPINGS:
             return "its readers disagree on this family's activations"
         return _check_widths(plan, 8, [OUTPUTS])
 
 
+class GptOssExporter(HuggingFaceExporter):
+    """MXFP4 as gpt-oss is published: each layer's experts in stacks, and all else float."""
+
+    name = MXFP4
+
+    def check(self, plan: LayerPlan) -> str | None:
+        return "it needs the experts of every layer quantized" if plan.skips_experts else None
+
+    def describe(self, coverage: Coverage) -> dict[str, Any]:
+        inner = (f"{coverage.stack}.*.{name}" for name in ("self_attn", "mlp.router"))
+        outer = (name.removesuffix(".weight") for name in (self.source.embedding, self.source.head))
+        return {"quant_method": self.name, "modules_to_not_convert": [*inner, *outer]}
+
+    def encode(self, layer: Weights) -> Iterator[tuple[str, Tensor]]:
+        rest: dict[str, Any] = dict(layer)
+        for name in (
+            key.removesuffix(".0.0.weight") for key in layer if key.endswith(".0.0.weight")
+        ):
+            experts = self.source.plan.model.get_submodule(name)
+            fields = [
+                [
+                    _mxfp4_fields(rest.pop(f"{matrix}.weight").weight, rest.pop(f"{matrix}.bias"))
+                    for matrix in (f"{name}.{number}.{kind}" for number in range(len(experts)))
+                ]
+                for kind in (GATE, UP, DOWN)
+            ]
+            for field in fields[0][0]:
+                gate, up, down = (torch.stack([each[field] for each in kind]) for kind in fields)
+                yield f"{name}.gate_up_proj_{field}", join_gate_and_up(experts.fused, gate, up, 1)
+                yield f"{name}.down_proj_{field}", down
+        yield from super().encode(rest)
+
+
 class ScullerExporter(HuggingFaceExporter):
     """Our own format, which holds any recipe. Only Sculler reads it."""
 
-    name = sculler.NAME
-
-    def warnings(self, plan: LayerPlan) -> Iterable[str]:
-        return ()
+    name, main_readers = sculler.NAME, ("sculler",)
 
 
 class GgufExporter(Exporter):
     name, scale_dtype, group_size = gguf_file.NAME, torch.float16, gguf_file.BLOCK
+    main_readers = ("llama.cpp", "ollama")
 
     def check(self, plan: LayerPlan) -> str | None:
         try:
@@ -95,8 +138,14 @@ class GgufExporter(Exporter):
 
     def write(self, layers: Iterable[Weights], folder: Path) -> int:
         file, tensors = self._file(), (pair for layer in layers for pair in layer.items())
-        file.write(tensors, self.source.plan.model, self.title, stop_tokens(self.tokenizer), folder)
+        stops, generation = self.stops(), self.source.generation_config()
+        file.write(tensors, self.source.plan.model, self.title, stops, folder)
+        write_modelfile(f"./{file.name}", self.tokenizer, stops, generation, folder)
         return (folder / file.name).stat().st_size
+
+    def read(self, folder: Path) -> Iterator[tuple[str, Tensor]]:
+        reader = GgufReader(folder / self._file().name)
+        return ((name, reader.read(name)) for name in reader.tensors)
 
     def _file(self) -> gguf_file.GgufFile:
         return gguf_file.GgufFile(
@@ -111,9 +160,15 @@ EXPORTERS: dict[str, type[Exporter]] = {
         GptqExporter,
         AwqExporter,
         GgufExporter,
+        GptOssExporter,
         ScullerExporter,
     )
 }
+
+
+def _mxfp4_fields(weight: QuantizedWeight, bias: Tensor) -> dict[str, Tensor]:
+    blocks = pack_fp4(weight.levels).unflatten(1, (weight.scales.shape[1], -1))
+    return {"blocks": blocks, "scales": mxfp4_exponents(weight.scales), "bias": bias}
 
 
 def _check_widths(plan: LayerPlan, size: int, dimensions: Sequence[int]) -> str | None:

@@ -29,6 +29,7 @@ from llm.evaluation.benchmarks.suite import BenchmarkSuite
 from llm.evaluation.task_rows import check_has_prompts
 from llm.export import calibration_data, scores, summary
 from llm.export.plan import ExportPlan
+from llm.export.read_back import ReadBack
 from llm.export.record import ExportRecord
 from llm.export.rejected import REJECTED_STATUS, RejectedError, RejectedExport
 from llm.export.source_model import SourceModel
@@ -121,7 +122,9 @@ class QuantJob:
             explaining_errors(),
             devices.explaining_memory_errors(_MEMORY_ADVICE),
         ):
-            size = exporter.write(self._with_progress(layers), staged)
+            read_back = ReadBack()
+            size = exporter.write(read_back.watching(self._with_progress(layers)), staged)
+            read_back.compare(exporter.read(staged))
             outcome.findings = found = driver.findings
             outcome.results |= {
                 "size_bytes": size,

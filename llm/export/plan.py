@@ -8,9 +8,11 @@ import torch
 
 from llm.arguments import QuantArgument
 from llm.errors import Faults, InputError
+from llm.export import readers, transformers_probes
 from llm.export.exporter import Exporter
-from llm.export.formats import EXPORTERS
+from llm.export.formats import EXPORTERS, GptOssExporter
 from llm.export.source_model import SourceModel
+from quantization.experts import has_biases
 from quantization.float_grid import float_grid
 from quantization.formats import compressed_tensors, sculler
 from quantization.grid import Grid
@@ -41,23 +43,33 @@ class ExportPlan:
         """`dtype` is that of the weights that stay float."""
         self.args, self.source, self.layers = args, source, source.plan
         self.fallbacks = list(source.merger.fallbacks) if source.merger else []
+        # gpt-oss is published with only its experts quantized, in a format of its own.
+        self._is_gpt_oss_format = (
+            args.float_type == "mxfp4" and self.layers.has_biased_experts and not args.export_format
+        )
+        if self._is_gpt_oss_format:
+            args.quant_type = "mxfp4a16"
+            self.layers.quantize_experts(lambda _, fused: True)
+            self.layers.leave_float(
+                [name for name in self.layers.rounded if ".experts." not in name]
+            )
+        elif args.readers and "transformers" not in args.readers:
+            self.layers.quantize_experts(lambda _, fused: not has_biases(fused))
         Faults(self._skip_list_faults()).raise_any()
+        self._choose_default_type()
         recipe = replace(_recipe_without_grid(args), dtype=dtype, vector_dtype=dtype)
         if args.smooths_by_default and not self._applies(self.layers.smoothed, recipe):
             recipe = replace(recipe, smooth=None)
-        exporters = {
-            name: kind(args, source, tokenizer, title, recipe) for name, kind in EXPORTERS.items()
-        }
-        self.exporter = exporter = self._choose(exporters, recipe)
-        if args.float_type:
-            recipe = replace(recipe, grid=self._float_grid(args.float_type, dtype))
-        elif args.bits:
-            group_size = exporter.group_size or self._group_size()
-            symmetric = exporter.symmetric_by_default if args.symmetric is None else args.symmetric
-            grid = Grid(args.bits, group_size, symmetric, exporter.scale_dtype or dtype)
-            recipe = replace(recipe, grid=grid)
-        self.recipe = exporter.recipe = exporter.adapt(recipe)
-        self.fallbacks += self._warnings()
+        self.exporter = self._choose(
+            [
+                kind(
+                    args, source, tokenizer, title, recipe, tuple(args.readers or kind.main_readers)
+                )
+                for kind in map(EXPORTERS.__getitem__, self._formats(recipe))
+            ]
+        )
+        self.recipe = self.exporter.recipe
+        self.fallbacks = list(dict.fromkeys([*self.fallbacks, *self._warnings()]))
 
     def unquantized(self) -> list[str]:
         """The matrices that stay float, by their names in the file."""
@@ -66,27 +78,97 @@ class ExportPlan:
             names = [name for name in names if name.startswith(self.layers.stack)]
         return list(map(self.layers.file_name, names))
 
-    def _choose(self, exporters: dict[str, Exporter], recipe: Recipe) -> Exporter:
-        asked, layers = self.args.export_format, self.layers
+    def _choose_default_type(self) -> None:
+        """a8w8 is not the default of a model that transformers could not load in it."""
+        args = self.args
+        keys = ("quant_type", "act_quant_method", "ptq_step", "smooth", "smooth_all_linears")
+        is_asked = any(map(args.was_given, keys)) or args.shift or args.do_qat
+        if (
+            not args.activations
+            or is_asked
+            or "transformers" not in (args.readers or ["transformers"])
+        ):
+            return
+        if transformers_probes.converted_floats(self.layers) and not self.layers.skips_experts:
+            args.quant_type, what = "fp8", "this family's usual files"
+        elif self.layers.has_routed_experts:
+            args.quant_type, what = "weight_only_int8", "MoE experts"
+        else:
+            return
+        args.smooth = False
+        self.fallbacks.append(
+            f"quant_type is {args.quant_type}, since transformers cannot load {what} in a8w8."
+        )
+
+    def _formats(self, recipe: Recipe) -> list[str]:
+        """The formats to try, best first."""
+        asked, named = self.args.export_format, set(self.args.readers or ()) - {"sculler"}
         for cause, way_out in self._nonstandard_parts(recipe):
-            if asked:
-                raise InputError(
-                    f"export_format = {asked!r}: {cause}. {way_out}, or remove export_format."
-                )
+            if asked or named:
+                key, value = ("export_format", asked) if asked else ("readers", self.args.readers)
+                raise InputError(f"{key} = {value!r}: {cause}. {way_out}, or remove {key}.")
             self.fallbacks.append(
                 f"Only Sculler will load this export, and others will refuse it: {cause}, "
                 f"which no standard loader does. {way_out}, for a standard one."
             )
-            return exporters[sculler.NAME]
-        general = "gptq" if layers.has_conv1d else compressed_tensors.NAME
-        name = asked or self._format_of_method() or general
-        if not (obstacle := exporters[name].check(layers)):
-            return exporters[name]
-        if asked or name == general:
-            way_out = "skip_list_names" if name == general else general
-            raise InputError(f"export_format = {name!r}: {obstacle}. Use {way_out}.")
-        self.fallbacks.append(f"The export is {general}, not {name}: {obstacle}.")
-        return exporters[general]
+            return [sculler.NAME]
+        if self._is_gpt_oss_format:
+            return [GptOssExporter.name]
+        general = "gptq" if self.layers.has_conv1d else compressed_tensors.NAME
+        return (
+            [asked]
+            if asked
+            else list(dict.fromkeys([self._format_of_method() or general, general]))
+        )
+
+    def _choose(self, exporters: list[Exporter]) -> Exporter:
+        """The first of those that the most readers load."""
+        causes, found = {}, {}
+        for exporter in exporters:
+            if cause := exporter.check(self.layers):
+                causes[exporter.name] = cause
+                continue
+            exporter.recipe = exporter.adapt(replace(exporter.recipe, grid=self._grid(exporter)))
+            found[exporter.name] = readers.obstacles(exporter)
+            for reader, obstacle in found[exporter.name].items():
+                causes.setdefault(exporter.name, _cannot_load(reader, obstacle))
+            if not found[exporter.name]:
+                break
+        first = exporters[0].name
+        if not found:
+            way_out = (
+                "skip_list_names" if first == compressed_tensors.NAME else compressed_tensors.NAME
+            )
+            raise InputError(f"export_format = {first!r}: {causes[first]}. Use {way_out}.")
+        name = min(found, key=lambda name: len(found[name]))
+        if name != first:
+            self.fallbacks.append(f"The export is {name}, not {first}: {causes[first]}.")
+        chosen = next(each for each in exporters if each.name == name)
+        return self._without_readers(chosen, found[name])
+
+    def _without_readers(self, exporter: Exporter, found: dict[str, readers.Obstacle]) -> Exporter:
+        """Refuses a setting that a reader cannot load. One that the model rules out is dropped."""
+        args = self.args
+        others = tuple(name for name in exporter.readers if name not in found) or ("sculler",)
+        for reader, obstacle in found.items():
+            problem = _cannot_load(reader, obstacle)
+            if args.readers or any(map(args.was_given, obstacle.keys)):
+                naming = f"readers to {','.join(others)}"
+                way_out = f"{obstacle.way_out}, or set" if obstacle.way_out else "Set"
+                raise InputError(f"{problem}. {way_out} {naming}.")
+            way_out = obstacle.way_out or f"Set readers to {reader}"
+            self.fallbacks.append(f"{problem}. {way_out}, if you need that.")
+        return replace(exporter, readers=others) if found else exporter
+
+    def _grid(self, exporter: Exporter) -> Grid | None:
+        args, dtype = self.args, exporter.recipe.dtype
+        if args.float_type:
+            return self._float_grid(args.float_type, dtype)
+        if not args.bits:
+            return None
+        group_size = exporter.group_size or self._group_size()
+        symmetric = exporter.symmetric_by_default if args.symmetric is None else args.symmetric
+        return Grid(args.bits, group_size, symmetric, exporter.scale_dtype or dtype)
 
     def _format_of_method(self) -> str | None:
         """The format that users of GPTQ or AWQ expect, where it may be possible."""
@@ -110,14 +192,8 @@ class ExportPlan:
 
     def _warnings(self) -> Iterator[str]:
         layers, recipe = self.layers, self.recipe
-        if recipe.grid and any(".experts." in name for name in layers.unquantized):
-            cause = (
-                "a layer's experts are skipped together"
-                if layers.skips_experts
-                else "we cannot split them"
-            )
-            yield f"MoE experts stay float, since {cause}. They are most of the model."
-        yield from self.exporter.warnings(layers)
+        if recipe.grid and layers.layers_with_float_experts():
+            yield f"MoE experts stay float, and they are most of the model: {self._why_float()}."
         for method, sites in {"shift": layers.shifted, "smooth": layers.smoothed}.items():
             if getattr(recipe, method) and not self._applies(sites, recipe):
                 key = "do_awq" if method == "smooth" and self.args.smoothing == "awq" else method
@@ -125,6 +201,15 @@ class ExportPlan:
                     f"{key} does nothing, since we know no weight of this model to fold it into. "
                     f"{method}_all_linears would add steps of its own."
                 )
+
+    def _why_float(self) -> str:
+        if self.layers.skips_experts:
+            return "a layer's experts are skipped together"
+        if self.layers.has_biased_experts:
+            return "their readers take them only in MXFP4. Set quant_type to mxfp4"
+        if self.layers.can_split_more:
+            return "transformers cannot load this family's quantized. Set readers to vllm"
+        return "they are not laid out as transformers' usual experts are"
 
     def _applies(self, sites: Callable[[int, Recipe], list[InputSite]], recipe: Recipe) -> bool:
         """Whether a method has an input to work on, in any decoder layer."""
@@ -172,6 +257,10 @@ class ExportPlan:
                 f"{_GROUP_SIZES[0]} does not divide the {odd.width} inputs of {odd.name}."
             )
         return size
+
+
+def _cannot_load(reader: str, obstacle: readers.Obstacle) -> str:
+    return f"{readers.TITLES[reader]} could not load the export, since {obstacle.cause}"
 
 
 def _recipe_without_grid(args: QuantArgument) -> Recipe:

@@ -75,5 +75,5 @@ def _trained(job: QuantJob, trainer: SFTTrainer) -> SourceModel:
     source = SourceModel(
         ModelArgument(**given), run.training.device, run.quant.skip_list_names or ()
     )
-    source.plan.leave_float(job.source.plan.unquantized)
+    source.plan.follow(job.source.plan)
     return source

@@ -61,6 +61,7 @@ class ExportRecord:
             "quantization": {
                 "methods": methods or ["ptq"],
                 **plan.exporter.scheme.summary(),
+                "readers": list(plan.exporter.readers),
                 "calibration": self.calibration,
                 "check": {
                     "data": self.checked,

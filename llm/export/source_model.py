@@ -42,15 +42,15 @@ class SourceModel:
             self.config = pretrained.load_config(args)
             self.scheme, self.dtype = pop_scheme(self.config), self.config.dtype or torch.float32
             check_mergeable(self.scheme, pretrained.model_name(args))
-            self._plain = self._build()
+            self._plain = self.build_empty()
 
         if is_reward_config(self.config):
             raise not_a_language_model(args.lora_path or pretrained.model_name(args))
-        model = self._build()
+        model = self.build_empty()
         model.tie_weights()
         self.config.architectures = [type(model).__name__]
-        self._towers = set(tower_tensors(model))
-        self._names = model.state_dict().keys() - self._towers
+        self.towers = set(tower_tensors(model))
+        self._names = model.state_dict().keys() - self.towers
         self._tied = model.all_tied_weights_keys.keys()
         self.parameters = sum(weight.numel() for weight in model.parameters())
         self.embedding, self.head = (
@@ -122,7 +122,7 @@ class SourceModel:
     def untouched_tensors(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         """The towers and the extras, which are not quantized, under their names in the files."""
         weights = dict(self._plain.named_parameters())
-        for layer in self._layers(self._towers):
+        for layer in self._layers(self.towers):
             cast = {
                 name: each.to(dtype) if name in weights else each for name, each in layer.items()
             }
@@ -157,5 +157,5 @@ class SourceModel:
             tensors[self.head] = head
             structure.untie(self.config)
 
-    def _build(self) -> Any:
+    def build_empty(self) -> Any:
         return pretrained.build_empty(self.args, copy.deepcopy(self.config), torch.float32)

@@ -7,6 +7,7 @@ from statistics import fmean
 
 from llm.display import format_table
 from llm.export.plan import ExportPlan
+from llm.export.readers import TITLES
 from llm.export.scores import CHECK_PREFIX, METRIC_PREFIXES
 from quantization.layer_quantizer import Findings
 
@@ -26,6 +27,7 @@ def describe_plan(plan: ExportPlan) -> Iterator[str]:
         )
         if names := plan.unquantized():
             yield f"These stay float: {_kinds(names)}."
+    yield f"It is for {' and '.join(TITLES[name] for name in plan.exporter.readers)}."
     if plan.exporter.name == "gptq" and plan.source.is_tied:
         yield "The tied head is saved a second time, since auto-gptq would otherwise read zeros."
 

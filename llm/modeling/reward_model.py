@@ -10,6 +10,7 @@ from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
 
 from llm.errors import InputError
 from llm.modeling.structure import unwrap_peft
+from llm.weight_formats.older_readers import add_older_tokenizer_keys
 
 SCORE = "score"
 _CLASS_SUFFIX = "ForSequenceClassification"
@@ -89,6 +90,7 @@ def save_reward_tokenizer(tokenizer: Any, config: Any, folder: Path) -> None:
         tokenizer = copy.deepcopy(tokenizer)
         tokenizer.pad_token_id = config.pad_token_id
     tokenizer.save_pretrained(folder)
+    add_older_tokenizer_keys(folder)
 
 
 def _unsupported(config: Any) -> InputError:

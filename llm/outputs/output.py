@@ -25,7 +25,7 @@ _MODEL = (
     r"|tokenizer\.(json|model)|chat_template\.jinja"
     r"|(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
     r"|(run|all_results|trainer_state|weight_scales|act_scales)\.json|model-\w+\.gguf"
-    r"|latest_checkpointed_iteration\.txt"
+    r"|latest_checkpointed_iteration\.txt|Modelfile"
 )
 _SCORES = r"report\.txt|predictions\.jsonl"
 _REPORT = "|".join(map(re.escape, inventory.REPORT_FILES))

@@ -73,6 +73,7 @@ def _method(record: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         yield "methods", ", ".join(quantization["methods"])
         for key in ("format", "float_type", "bits", "group_size", "symmetric", "activations"):
             yield key, quantization.get(key)
+        yield "written for", ", ".join(quantization.get("readers", ())) or None
     yield "weight_quantize_algo", arguments.get("weight_quantize_algo")
     if record.get("trained"):
         if method in ("lora", "adalora"):
@@ -99,7 +100,10 @@ def _scores(record: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
 def _loading(record: Mapping[str, Any], model_class: str | None, base: str | None) -> Iterator[str]:
     quantization = record.get("quantization") or {}
     if quantization.get("format") == "gguf":
-        yield from ("```sh", "llama-cli -m THIS_MODEL/model-*.gguf", "```")
+        yield from ("```sh", "llama-cli -m THIS_MODEL/model-*.gguf")
+        if "ollama" in quantization.get("readers", ()):
+            yield "ollama create my-model -f THIS_MODEL/Modelfile"
+        yield "```"
         return
     is_adapter, base = _is_adapter(record), base or "THE_BASE_MODEL"
     is_reward_adapter = is_adapter and record["arguments"].get("stage") == "rm"
@@ -107,7 +111,8 @@ def _loading(record: Mapping[str, Any], model_class: str | None, base: str | Non
         yield "Run `sculler merge` on it. The result is an ordinary sequence classifier."
         return
     yield from ("`THIS_MODEL` is this folder's path, or its name on a hub.", "", "```python")
-    if model_class is None or quantization.get("format") == "sculler":
+    is_stock = "transformers" in quantization.get("readers", ["transformers"])
+    if model_class is None or not is_stock or quantization.get("format") == "sculler":
         adapter_key = (
             "prefix_path" if record["model"].get("method") == "prefix_tuning" else "lora_path"
         )

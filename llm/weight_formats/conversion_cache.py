@@ -1,4 +1,4 @@
-"""Lets every command take a Megatron or Qwen-1 model: it is converted once, into a cache."""
+"""Lets every command take a GGUF, Megatron or Qwen-1 model: it is converted once, into a cache."""
 
 import logging
 from pathlib import Path
@@ -9,6 +9,7 @@ from llm.arguments.paths import cache_home
 from llm.hub.snapshots import snapshot_at
 from llm.stored import digest
 from llm.weight_formats.detection import layout_of, open_model
+from llm.weight_formats.gguf_reader import gguf_file_at
 from llm.weight_formats.megatron.reader import iteration_of
 from llm.weight_formats.shards import SHARD_SIZE
 
@@ -61,7 +62,9 @@ def _root() -> Path:
 def _key(source: str) -> str:
     """It changes with any file of a folder, and with a hub repository's commit."""
     facts: list[Any] = [_VERSION]
-    if snapshot_at(folder := Path(source)):
+    if file := gguf_file_at(folder := Path(source)):
+        facts += [str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns]
+    elif snapshot_at(folder):
         facts.append(str(folder / "config.json"))
     else:
         iteration = iteration_of(folder)

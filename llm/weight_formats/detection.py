@@ -10,6 +10,7 @@ from llm.data.tokenizer_files import open_tokenizer
 from llm.errors import InputError
 from llm.hub.snapshots import find_file
 from llm.weight_formats import qwen1
+from llm.weight_formats.gguf_reader import GgufReader, gguf_file_at
 from llm.weight_formats.huggingface import LazyModel, TensorFiles, read_json
 from llm.weight_formats.megatron.config import config_differences
 from llm.weight_formats.megatron.layout import HF_FOLDER
@@ -17,8 +18,10 @@ from llm.weight_formats.megatron.reader import iteration_of, open_megatron
 
 
 def layout_of(source: str) -> str:
-    """`megatron`, `qwen` or `huggingface`. Anything unknown is left for transformers to refuse."""
+    """`gguf`, `megatron`, `qwen` or `huggingface`. Anything else is for transformers to refuse."""
     folder = Path(source)
+    if gguf_file_at(folder):
+        return "gguf"
     if folder.is_dir() and not (folder / "config.json").exists() and iteration_of(folder):
         return "megatron"
     try:
@@ -33,6 +36,10 @@ def layout_of(source: str) -> str:
 
 def open_model(source: str, tokenizer: Any = None, template: str | None = None) -> LazyModel:
     """`template` is the Hugging Face model that a Megatron checkpoint was made from."""
+    if file := gguf_file_at(Path(source)):
+        model = GgufReader(file).model()
+        model.tokenizer = tokenizer or model.tokenizer
+        return model
     kind = layout_of(source)
     if kind == "qwen":
         return qwen1.open_qwen(source, read_json(source, "config.json"), tokenizer)

@@ -13,6 +13,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from llm.hub.snapshots import find_file
+from llm.weight_formats.older_readers import add_older_config_keys, add_older_tokenizer_keys
 from llm.weight_formats.shards import write_shards
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
@@ -75,6 +76,9 @@ class LazyModel:
         for part in filter(lambda part: part is not None, (self.tokenizer, self.generation)):
             part.save_pretrained(folder)
         self.config.save_pretrained(folder)
+        add_older_config_keys(folder)
+        if self.tokenizer is not None:
+            add_older_tokenizer_keys(folder)
 
     def save_weights(self, folder: Path, limit: int, progress: Callable[..., Any] = iter) -> int:
         """Rows past the vocabulary are padding, and are left out. Returns the number of shards."""

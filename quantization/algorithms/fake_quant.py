@@ -17,7 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 from quantization.algorithms.observers import PeakObserver
 from quantization.errors import QuantizationError
-from quantization.experts import DOWN, GATE, STACKS, is_fused_experts, matrices, route
+from quantization.experts import DOWN, STACKS, can_split, run_experts, split_weights
 from quantization.grid import Grid
 from quantization.input_sites import weight_matrix
 from quantization.input_transform import round_activations, static_scale, straight_through
@@ -39,7 +39,7 @@ class FakeQuantization:
             if name in plan.rounded and _is_mergeable(module):
                 vars(module).update(forward=partial(self._linear, name, module), is_simulated=True)
                 left.remove(name)
-            elif f"{stack}.0.{DOWN}" in plan.rounded and is_fused_experts(module):
+            elif f"{stack}.0.{DOWN}" in plan.rounded and can_split(module):
                 vars(module)["forward"] = partial(self._experts, stack, module)
                 left = {each for each in left if not each.startswith(f"{stack}.")}
         if left:
@@ -78,12 +78,15 @@ class FakeQuantization:
 
     def _experts(self, name: str, module: Any, hidden: Tensor, *routing: Tensor) -> Tensor:
         # Under LoRA, PEFT replaces the attributes by the merged weights.
-        weights = matrices({key: getattr(module, key) for key in STACKS if hasattr(module, key)})
+        stacks = {key: getattr(module, key, None) for key in STACKS}
+        weights = split_weights(module, {k: v for k, v in stacks.items() if v is not None})
 
         def product(expert: int, kind: int, x: Tensor) -> Tensor:
-            return self._product(f"{name}.{expert}.{kind}", x, weights[expert][kind].float(), None)
+            weight, bias = (weights.get(f"{expert}.{kind}.{each}") for each in ("weight", "bias"))
+            assert weight is not None
+            return self._product(f"{name}.{expert}.{kind}", x, weight.float(), bias)
 
-        return route(hidden, routing[0], routing[1], module.act_fn, product, GATE in weights[0])
+        return run_experts(module, hasattr(module, "gate_up_proj"), product, hidden, *routing)
 
     def _product(self, name: str, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         dtype = x.dtype

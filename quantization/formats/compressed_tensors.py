@@ -54,13 +54,15 @@ def describe(scheme: Scheme, coverage: Coverage) -> dict[str, Any]:
     if isinstance(grid, FloatGrid):
         layout = compressed_floats.LAYOUTS[grid.name]
         weights, inputs = compressed_floats.describe(grid)
+    # vLLM has other names than the files for some families' experts.
+    experts = (rf"re:.*\.{number}\.(.*\.)?experts\..*" for number in coverage.float_experts)
     group = {"targets": ["Linear"], "format": layout, "weights": weights}
     return {
         "quant_method": NAME,
         "quantization_status": "compressed",
         "format": layout,
         "config_groups": {"group_0": group | {"input_activations": scheme.activations and inputs}},
-        "ignore": [*coverage.skipped, *coverage.outside],
+        "ignore": [*coverage.skipped, *coverage.outside, *experts],
     }
 
 

@@ -1,5 +1,6 @@
 """llama.cpp's GGUF, for Llama and Qwen models. Its Q4_0 and Q8_0 are grids of ours."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from quantization.grid import Grid, QuantizedWeight
 
 NAME, BLOCK = "gguf", 32
 _KINDS = {None: "F16", 8: "Q8_0", 4: "Q4_0"}
+# transformers' own rotary settings, of which llama.cpp's keys and tensors hold only the result.
+ROPE_KEY = "sculler.rope_parameters"
 
 
 class GgufFile:
@@ -63,6 +66,7 @@ class GgufFile:
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         for setting, value in self._settings(gguf):
             getattr(writer, f"add_{setting}")(value)
+        writer.add_string(ROPE_KEY, json.dumps(self.config.rope_parameters))
         self.vocabulary.write(writer, stops)
         try:
             writer.write_header_to_file()

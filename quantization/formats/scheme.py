@@ -48,6 +48,8 @@ class Coverage:
     # The linear layers that stay float: in that list, and outside it.
     skipped: Sequence[str]
     outside: Sequence[str]
+    # The numbers of the decoder layers whose MoE experts stay float.
+    float_experts: Sequence[int] = ()
 
 
 def pack(values: Tensor, bits: int) -> Tensor:

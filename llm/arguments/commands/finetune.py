@@ -38,6 +38,8 @@ def parse_finetune(argv: Sequence[str], must_quantize: bool = False) -> Finetune
     given = read(FINETUNE_CLASSES, argv, faults, command="quant" if must_quantize else None)
     if given.values.get("do_qat"):
         given.values["do_train"] = True
+    if must_quantize and given.values.get("quant_type") == "float16":  # it has no method to choose
+        given.values["do_ptq"] = True
     model, data, training, quant, sampling = build(FINETUNE_CLASSES, given, faults)
     quantizes = any(given.values.get(name) or name in given.rejected for name in QUANT_SWITCHES)
     rejected = set(given.rejected)

@@ -65,8 +65,6 @@ def quantizing_faults(
     switch = next(name for name in QUANT_SWITCHES if getattr(quant, name))
     if model.prefix_tuning:
         yield f"{switch} cannot take a prefix, which does not merge. Quantize its base model."
-    if quant.export_format == "gguf" and (data.eval_with_do_generation or training.eval_tasks):
-        yield "Only llama.cpp runs a GGUF file. Remove eval_with_do_generation and eval_tasks."
     if training.metrics:
         yield f"{switch} takes no metrics. To score the export on your rows, use `sculler eval`."
     if quant.do_qat:

@@ -10,7 +10,7 @@ from huggingface_hub.utils import validate_repo_id
 from safetensors import SafetensorError, safe_open
 
 from llm.arguments.hub import HubArgument, is_repo_id
-from llm.arguments.paths import absolute_or_hub_name, resolve_path
+from llm.arguments.paths import absolute_or_hub_name, is_local_model
 from llm.errors import InputError
 from llm.hub.aistudio import AIStudioRepo
 from llm.hub.errors import HubError
@@ -36,8 +36,8 @@ def fetch(name: str, args: HubArgument, weights: bool = True) -> str:
 
 
 def locate(name: str, args: HubArgument, weights: bool = True) -> str:
-    """Like `fetch`, but it leaves a Megatron or Qwen-1 model as it is."""
-    if resolve_path(name).is_dir():
+    """Like `fetch`, but it leaves a GGUF, Megatron or Qwen-1 model as it is."""
+    if is_local_model(name):
         return absolute_or_hub_name(name)
     repo = _repository(name, args)
     try:
@@ -64,7 +64,7 @@ def huggingface_snapshot(name: str | None, args: HubArgument) -> Snapshot | None
     """The pinned commit of a model that comes from Hugging Face. None for any other."""
     if not name or args.from_aistudio:
         return None
-    return None if resolve_path(name).is_dir() else snapshot_at(locate(name, args, weights=False))
+    return None if is_local_model(name) else snapshot_at(locate(name, args, weights=False))
 
 
 def _repository(name: str, args: HubArgument) -> Repository:

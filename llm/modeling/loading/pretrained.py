@@ -18,7 +18,7 @@ from transformers.utils.logging import is_progress_bar_enabled
 
 from llm.arguments import ModelArgument
 from llm.arguments.methods import BLOCKWISE
-from llm.arguments.paths import resolve_path
+from llm.arguments.paths import is_local_model, resolve_path
 from llm.data.tokenizer_files import from_tiktoken, open_tokenizer
 from llm.errors import InputError, ScullerError, first_line
 from llm.families import ModelSpec, spec_of
@@ -40,7 +40,7 @@ from quantization.formats.scheme import Scheme
 def load_config(args: ModelArgument) -> Any:
     name = model_name(args)
     with explaining_load_errors("model_name_or_path", name):
-        if not (args.trust_remote_code or resolve_path(name).is_dir()):
+        if not (args.trust_remote_code or is_local_model(name)):
             _refuse_lacking(name, hub_name=name)
         source = fetch(name, args, weights=False)
         if Path(source, "adapter_config.json").is_file():

@@ -17,13 +17,13 @@ from llm.modeling.structure import LINEAR, decoder_linears
 from llm.modeling.tuners.qlora import grid_linear
 from quantization import formats
 from quantization.errors import QuantizationError
-from quantization.experts import DOWN, Experts, split_experts
+from quantization.experts import DOWN, Experts, is_fused_experts, split_experts, stack_weights
 from quantization.formats import sculler
-from quantization.formats.scheme import QuantizedLayer, Scheme, require
+from quantization.formats.scheme import QuantizedLayer, Scheme, Tensors, require
 from quantization.grid import Grid
 from quantization.input_sites import weight_matrix
 from quantization.input_transform import InputTransform
-from quantization.naming import file_names
+from quantization.naming import FileNames
 
 MXFP4 = "mxfp4"
 
@@ -83,7 +83,7 @@ def check_mergeable(scheme: Scheme | None, name: str) -> None:
 
 def quantize_like(model: Any, scheme: Scheme) -> None:
     """Gives a random model, or one without weights, the layers of a file in this scheme."""
-    split_experts(model)
+    split_experts(model, lambda name: is_fused_experts(model.get_submodule(name)))
     experts = (each for each in model.modules() if isinstance(each, Experts))
     layers = {
         *decoder_linears(model).values(),
@@ -101,8 +101,14 @@ class QuantizedReader(WeightReader):
 
     def __init__(self, source: str, scheme: Scheme) -> None:
         self.scheme, self.stays_quantized = scheme, False
-        super().__init__(source)
         self._modules: dict[str, str] = {}
+        # The tensors of the input transforms that have been read, by their layers' names.
+        self.transforms: dict[str, Tensors] = {}
+        # The experts that are apart in the files, though transformers reads them only stacked:
+        # for each matrix its module of experts, and for each of those, its matrices.
+        self._stack_of: dict[str, str] = {}
+        self._stacks: dict[str, list[dict[int, str]]] = {}
+        super().__init__(source)
         self._installed: set[str] = set()
 
     def install_in(self, model: Any, stays_quantized: bool) -> None:
@@ -114,6 +120,14 @@ class QuantizedReader(WeightReader):
             split_experts(model, lambda experts: f"{experts}.0.{DOWN}" in names)
             linears = {name for name, layer in model.named_modules() if isinstance(layer, LINEAR)}
             self._installed = names & linears
+
+    def model_names(self, model: Any) -> dict[str, str | None]:
+        names = super().model_names(model)
+        for key in (key for key, name in names.items() if name is None):
+            matrix = self._module(model, key.rpartition(".")[0])
+            if matrix in self._stack_of:  # any of the stacks will do, since a layer is read whole
+                names[key] = f"{self._stack_of[matrix]}.down_proj"
+        return names
 
     def _quantized_layers(self, keys: Iterable[str]) -> list[str]:
         mark = f".{formats.FORMATS[self.scheme.format].MARK}"
@@ -132,14 +146,21 @@ class QuantizedReader(WeightReader):
     def _tensors(self, model: Any, keys: Iterable[str]) -> dict[str, Tensor]:
         tensors = super()._tensors(model, keys)
         modules = dict(model.named_modules()) if model else {}
+        apart: dict[str, Tensor] = {}
         for key, stored in formats.take_layers(tensors, self.scheme).items():
             name = self._module(model, key) if model else key
+            self.transforms[name] = stored.inputs
             if name in self._installed:
                 self._install(model, name, stored, tensors.pop(f"{key}.bias", None))
+            elif name in self._stack_of:
+                apart[name] = stored.weight.values()
             else:
                 is_conv = isinstance(modules.get(name), Conv1D)
                 values = stored.weight.values()
                 tensors[f"{key}.weight"] = values.T.contiguous() if is_conv else values
+        for name in {self._stack_of[matrix] for matrix in apart}:
+            experts = [{k: apart.pop(n) for k, n in each.items()} for each in self._stacks[name]]
+            tensors |= {f"{name}.{k}": v for k, v in stack_weights(modules[name], experts).items()}
         return tensors
 
     def _install(self, model: Any, name: str, stored: QuantizedLayer, bias: Tensor | None) -> None:
@@ -163,7 +184,11 @@ class QuantizedReader(WeightReader):
         if not self._modules:
             if is_wrapper(model.config):
                 self.restore_names_on_saving(model, split_experts=True)
-            self._modules = {file: name for name, file in file_names(model).items()}
+            names = FileNames(model)
+            self._modules = {file: name for name, file in names.items()}
+            self._stacks = {name: names.experts[name] for name in names.always_stacked}
+            for name, experts in self._stacks.items():
+                self._stack_of |= {matrix: name for each in experts for matrix in each.values()}
         return self._modules.get(key) or self._modules.get(f"{model.base_model_prefix}.{key}", key)
 
 

@@ -1,0 +1,112 @@
+"""Writes Ollama's `Modelfile`: the chat template in Go's syntax, the stop tokens and the sampling.
+
+Ollama does not run Jinja. So the template is rendered around stand-ins for the messages, and the
+text between them becomes the Go template.
+"""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jinja2 import TemplateError
+
+NAME = "Modelfile"
+_SYSTEM, *_TURNS = (f"\ue000{number}\ue001" for number in range(6))
+
+
+class _Frame(NamedTuple):
+    """The text that a template puts around and between the messages."""
+
+    start: str
+    before_system: str
+    after_system: str
+    before_reply: str
+    after_reply: str
+    ask: str
+
+    def render(self, has_system: bool, turns: Sequence[str]) -> str:
+        text = self.before_system + _SYSTEM + self.after_system if has_system else self.start
+        for number, turn in enumerate(turns):
+            text += self.before_reply + turn + self.after_reply if number % 2 else turn
+        return text + self.ask
+
+    def in_go(self) -> str:
+        start, before_system, after_system, before_reply, after_reply, ask = map(_go_text, self)
+        return (
+            f"{{{{ if .System }}}}{before_system}{{{{ .System }}}}{after_system}\n"
+            f"{{{{- else }}}}{start}{{{{ end }}}}\n"
+            '{{- $last := "" }}{{ range .Messages }}{{ if ne .Role "system" }}\n'
+            f'{{{{- if eq .Role "assistant" }}}}{before_reply}\n'
+            f'{{{{- else if eq $last "assistant" }}}}{after_reply}{{{{ end }}}}\n'
+            "{{- .Content }}{{ $last = .Role }}{{ end }}{{ end }}\n"
+            f'{{{{- if ne $last "assistant" }}}}{ask}{{{{ end }}}}'
+        )
+
+
+def has_go_form(tokenizer: Any) -> bool:
+    """Whether the chat template, if there is one, treats every turn alike, as a Modelfile must."""
+    return not tokenizer.chat_template or _frame(tokenizer) is not None
+
+
+def write_modelfile(
+    source: str, tokenizer: Any, stops: Sequence[int], generation: Any, folder: Path
+) -> None:
+    """`source` is the model's path from `folder`. Without a Go form, nothing is written."""
+    if not has_go_form(tokenizer):
+        return
+    lines = [f"FROM {source}"]
+    if frame := _frame(tokenizer):
+        lines.append(f'TEMPLATE """{frame.in_go()}"""')
+    for token in tokenizer.convert_ids_to_tokens(list(stops)):
+        if token and token.isprintable() and '"' not in token:  # a Modelfile has no escapes
+            lines.append(f'PARAMETER stop "{token}"')
+    lines += [f"PARAMETER {name} {value}" for name, value in _sampling(generation)]
+    (folder / NAME).write_text("\n".join(lines) + "\n", "utf-8", newline="\n")
+
+
+def _sampling(generation: Any) -> Iterator[tuple[str, float]]:
+    # Ollama would penalize repeats even in a greedy reply.
+    yield "repeat_penalty", generation.repetition_penalty or 1.0
+    for name in ("temperature", "top_k", "top_p", "min_p") if generation.do_sample else ():
+        if (value := getattr(generation, name)) is not None:
+            yield name, value
+
+
+def _frame(tokenizer: Any) -> _Frame | None:
+    if not tokenizer.chat_template:
+        return None
+    user, reply, next_user = _TURNS[:3]
+    try:
+        start, _, rest = _render(tokenizer, False, _TURNS[:3]).partition(user)
+    except (TemplateError, ValueError, TypeError):
+        return None
+    before_reply, _, rest = rest.partition(reply)
+    after_reply, _, ask = rest.partition(next_user)
+    try:
+        head = _render(tokenizer, True, [user]).partition(user)[0]
+    except (TemplateError, TypeError):
+        head = ""
+    # Where the template has no place for a system prompt, it opens the first message.
+    before_system, has_system, after_system = head.partition(_SYSTEM)
+    system = (before_system, after_system) if has_system else (start, "\n\n")
+    frame = _Frame(start, *system, before_reply, after_reply, ask)
+    cases = [(with_system, _TURNS[:n]) for with_system in {False, bool(has_system)} for n in (1, 5)]
+    return (
+        frame if all(frame.render(*case) == _render(tokenizer, *case) for case in cases) else None
+    )
+
+
+def _render(tokenizer: Any, has_system: bool, turns: Sequence[str]) -> str:
+    messages = [{"role": "system", "content": _SYSTEM}] if has_system else []
+    roles = ("user", "assistant")
+    messages += [{"role": roles[number % 2], "content": turn} for number, turn in enumerate(turns)]
+    text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+    adds_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id  # then Ollama adds it too
+    return text.removeprefix(tokenizer.bos_token) if adds_bos else text
+
+
+def _go_text(text: str) -> str:
+    """As a Go string without a bare quote, no text can end the action or the Modelfile's value."""
+    parts = (json.dumps(part, ensure_ascii=False)[1:-1] for part in text.split('"'))
+    return '{{ "' + r"\u0022".join(parts) + '" }}' if text else ""
