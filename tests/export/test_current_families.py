@@ -17,7 +17,11 @@ def test_awq_and_gptq_give_what_transformers_reads(model_type, tmp_path):
     trial = Trial(tiny_model(model_type), tmp_path)
     methods = {"do_ptq": False, "do_awq": True, "do_gptq": True, "gptq_correction": True}
     record = trial.quantize(
-        **methods, eval_dataset=trial.data, export_format="compressed-tensors", group_size=16
+        **methods,
+        eval_dataset=trial.data,
+        export_format="compressed-tensors",
+        group_size=16,
+        readers="transformers",
     )
     assert not any("does nothing" in fallback for fallback in record["fallbacks"])
     assert all(

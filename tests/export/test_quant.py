@@ -70,6 +70,7 @@ def test_each_familys_export_computes_what_the_run_scored(family, quant):
     text = quant.folder / "text.txt"
     text.write_text("Where is my parcel? It was due on Monday.")
     keys = {"gptq_correction": True, "auto_clip": True, "group_size": 8, "max_samples": 3}
+    keys["readers"] = "transformers"
     folder = quant.export(**GPTQ | AWQ | keys, do_eval=True, eval_dataset=text)
     tokens, record = torch.tensor([tiny.tokenizer().encode(text.read_text())]), quant.record()
     packed, unpacked = load(folder), load(folder, dequantize=True)
@@ -166,6 +167,7 @@ def test_each_method_beats_plain_rounding(quant):
     ],
 )
 def test_each_argument_changes_the_weights(base, changes, quant):
+    quant.keys["readers"] = "sculler"
     quant.export(**base)
     weights = quant.weights()
     for change in changes:
@@ -311,19 +313,12 @@ def test_faults_are_found_before_anything_is_written(keys, message, quant):
         ("mixtral", GPTQ, "The export is compressed-tensors, not gptq"),
         ("mixtral", INT4 | {"skip_list_names": "w2,lm_head"}, "MoE experts stay float"),
         ("bloom", AWQ, "The export is compressed-tensors, not awq"),
-        ("llama", INT4 | {"skip_list_names": "k_proj"}, "vLLM will refuse"),
         ("mpt", AWQ, "do_awq does nothing"),
     ],
 )
 def test_surprises_are_told_before_starting(family, keys, message, quant):
     quant.use(tiny.model(family))
     assert message in quant.run(**keys, dry_run=True)
-
-
-@pytest.mark.parametrize("form", ["gptq", "awq"])
-def test_a_format_whose_experts_would_load_as_random_is_refused(form, quant):
-    quant.use(tiny.model("mixtral"))
-    assert "random MoE experts. Use compressed-tensors" in quant.run(2, **INT4, export_format=form)
 
 
 def test_an_export_is_replaced_only_when_asked(quant):

@@ -114,7 +114,7 @@ def test_a_rejected_export_of_another_run_is_not_accepted(change, quant):
     stale = quant.weights(quant.out / "rejected-export")
     if change == "weights":
         with_outliers(tiny.model()).save_pretrained(quant.keys["model_name_or_path"])
-    quant.run(**INT4, max_perplexity_ratio=0, group_size=8 if change == "argument" else None)
+    quant.run(**INT4, max_perplexity_ratio=0, group_size=-1 if change == "argument" else None)
     assert quant.weights() != stale and not (quant.out / "rejected-export").exists()
 
 
@@ -132,7 +132,7 @@ def share_kept(saved, tuned, base):
 def test_the_float_remainder_keeps_a_light_tuning(quant):
     base = quant.use(tiny.model(intermediate_size=2048).bfloat16()).state_dict()
     adapter = tune(quant, quant.keys["model_name_or_path"], learning_rate=1e-4, max_steps=1)
-    folder = quant.export(**INT8, lora_path=adapter, skip_list_names="up_proj")
+    folder = quant.export(**INT8, lora_path=adapter, skip_list_names="up_proj,gate_proj")
     name = "model.layers.0.mlp.up_proj"
     factors = load_file(adapter / "adapter_model.safetensors")
     down, up = (factors[f"base_model.model.{name}.lora_{x}.weight"].float() for x in "AB")

@@ -103,8 +103,9 @@ def test_the_export_is_prompted_as_it_was_tuned(keys, quant):
         ("llama", {"quant_type": "weight_only_int4", "lora": True, "symmetric": False}),
         ("qwen2", {"lora": True, "skip_list_names": "down_proj", "ptq_step": 2}),
         ("gpt2", {"quant_type": "weight_only_int4", "lora": True}),
+        ("llama", {"quant_type": "nvfp4a16", "lora": True}),
         ("mixtral", {"quant_type": "weight_only_int4", "lora": True}),
-        ("mixtral", {"act_quant_method": "abs_max"}),
+        ("mixtral", {"act_quant_method": "abs_max", "readers": "sculler"}),
     ],
 )
 def test_qat_exports_what_it_trained(family, keys, quant):
@@ -131,7 +132,7 @@ def test_qat_resumes_exactly_and_only_under_the_same_rounding(quant, monkeypatch
     with monkeypatch.context() as patch:
         patch.setattr("llm.export.exporter.write_shards", full_disk)
         quant.run(1, **keys, overwrite_output_dir=True)
-    assert "do_qat was" in quant.run(2, **keys, symmetric=False)
+    assert "do_qat was" in quant.run(2, **keys, quant_type="weight_only_int8")
     assert "checkpoint-" in quant.run(**keys) and quant.weights() == whole
 
 

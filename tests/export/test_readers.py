@@ -66,7 +66,7 @@ def test_auto_gptqs_kernel_gives_our_logits(family, keys, quant, quant_linear):
     if keys.get("group_size") == 16:  # zero points of 0
         model.model.layers[0].mlp.up_proj.weight.data.abs_()
     quant.use(model)
-    folder = quant.export(do_gptq=True, **keys)
+    folder = quant.export(do_gptq=True, readers="transformers", **keys)
     assert quant.config()["checkpoint_format"] == "gptq"
     assert distance(load(folder), with_kernel(folder, quant_linear)) < 1e-5
 
@@ -90,7 +90,7 @@ def test_auto_gptqs_kernel_gives_our_logits(family, keys, quant, quant_linear):
 def test_compressed_tensors_gives_our_logits(family, keys, quant):
     pytest.importorskip("compressed_tensors")
     quant.use(tiny.model(family))
-    folder = quant.export(**keys)
+    folder = quant.export(**keys, readers="transformers")
     assert quant.config()["quant_method"] == "compressed-tensors"
     assert distance(load(folder), stock(folder)) < 1e-5
     assert AutoTokenizer.from_pretrained(folder).chat_template == tiny.CHATML
@@ -165,7 +165,7 @@ def rewrite(folder, tensors=None, **settings):
 
 def test_we_read_another_tools_gptq_with_shuffled_groups_and_idle_biases(quant, quant_linear):
     quant.use(tiny.model(**WIDE))
-    folder = quant.export(**INT4, export_format="gptq", symmetric=False)
+    folder = quant.export(**INT4, export_format="gptq", symmetric=False, readers="transformers")
     tensors = load_file(folder / "model.safetensors")
     for key in [key for key in tensors if key.endswith(".g_idx")]:
         tensors[key] = tensors[key][torch.randperm(len(tensors[key]))]
