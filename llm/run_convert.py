@@ -1,6 +1,7 @@
 """Converts a model's format: `python run_convert.py --model_name_or_path IN --output_dir OUT`."""
 
 import logging
+import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -39,6 +40,8 @@ def convert(args: ConvertArgument, files: TokenizerArgument, output: Output) -> 
         }
         (staged / record.NAME).write_text(record.to_json(content), "utf-8")
     logger.info(f"Converted from {converter.layout} to {converter.saver}, in {output.path}.")
+    if converter.writer:
+        logger.info(f"Give Megatron these flags: {shlex.join(converter.writer.flags(output.path))}")
 
 
 main = command_main("convert", start)

@@ -72,6 +72,7 @@ class LayerPlan:
         self.stack = next(name for name, module in model.named_modules() if module is layers)
         self._names, self._skip = FileNames(model), skip
         self.skips_experts = False
+        self._tied = set(model.all_tied_weights_keys)
         # For each decoder layer, the names inside it of the linear layers to quantize.
         self.targets: list[list[str]] = []
         self.rounded: dict[str, Any] = {}
@@ -89,7 +90,11 @@ class LayerPlan:
     def unquantized(self) -> list[str]:
         """The names of the matrices that stay float."""
         weights = self.model.named_parameters()
-        matrices = (name.removesuffix(".weight") for name, each in weights if each.ndim > 1)
+        matrices = (
+            name.removesuffix(".weight")
+            for name, each in weights
+            if each.ndim > 1 and name not in self._tied
+        )
         return [name for name in matrices if name not in self.rounded]
 
     def quantize_experts(self, wanted: Callable[[str, Any], bool]) -> None:

@@ -17,7 +17,7 @@ from llm.modeling.loading.builder import megatron_tokenizer
 from llm.modeling.loading.pretrained import explaining_load_errors
 from llm.weight_formats.detection import layout_of, open_model
 from llm.weight_formats.megatron.layout import MegatronSplit
-from llm.weight_formats.megatron.writer import MegatronWriter
+from llm.weight_formats.megatron.writer import HF_TOKENIZER, MegatronWriter
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class Converter:
             raise InputError(
                 f"{source} is a plain Hugging Face model already. Set saver to megatron."
             )
-        self.writer = self._writer() if self.saver == "megatron" else None
+        self.writer = self._writer(files) if self.saver == "megatron" else None
         unused = list(args.unused(self.layout))
         if files.eod_token and tokenizer is None:
             unused.append(("eod_token", "no tokenizer is given"))
@@ -71,7 +71,7 @@ class Converter:
         self.model.save_settings(folder)
         return self.model.save_weights(folder, round(self.args.max_shard_size * 1e9), progress)
 
-    def _writer(self) -> MegatronWriter:
+    def _writer(self, files: TokenizerArgument) -> MegatronWriter:
         args, saved = self.args, self.model.megatron_args
         stages, chunks = args.pipeline_parallel_degree, args.virtual_pp_degree
         if size := args.num_layers_per_virtual_pipeline_stage:
@@ -87,6 +87,11 @@ class Converter:
             if args.legacy_names is None
             else args.legacy_names
         )
-        return MegatronWriter(
-            self.model, MegatronSplit(args.tensor_parallel_degree, stages, chunks), unit, legacy
-        )
+        if legacy and args.transformer_impl == "transformer_engine":
+            raise InputError(
+                "Legacy names are not Transformer Engine's. Set legacy_names to false."
+            )
+        split = MegatronSplit(args.tensor_parallel_degree, stages, chunks)
+        build = args.transformer_impl or "transformer_engine"
+        tokenizer = "GPT2BPETokenizer" if files.vocab_file else saved.get("tokenizer_type")
+        return MegatronWriter(self.model, split, unit, legacy, build, tokenizer or HF_TOKENIZER)

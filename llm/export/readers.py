@@ -6,6 +6,9 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
 from llm.export import transformers_probes
 from llm.export.exporter import Exporter
 from llm.weight_formats import ollama
@@ -52,7 +55,13 @@ def _transformers(exporter: Exporter) -> Iterator[Obstacle]:
         if plan.has_experts:
             yield Obstacle("it would leave the MoE experts random", general, ("export_format",))
         if transformers_probes.needs_float_weights(plan, replaces_layers=True):
-            yield Obstacle("this family's code needs float weights", general, ("export_format",))
+            cause = "this family's code needs some layers' float weights"
+            if plan.has_conv1d:  # no other format holds those
+                yield Obstacle(cause, "Put c_proj in skip_list_names")
+            yield Obstacle(cause, general, ("export_format",))
+        if any(type(layer) not in (nn.Linear, Conv1D) for layer in plan.rounded.values()):
+            cause = "it would leave this family's own kind of linear layer random"
+            yield Obstacle(cause, general, ("export_format",))
     if scheme.format != compressed_tensors.NAME:
         return
     kind = grid.name if isinstance(grid, FloatGrid) else "int"

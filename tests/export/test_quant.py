@@ -70,7 +70,7 @@ def test_each_familys_export_computes_what_the_run_scored(family, quant):
     text = quant.folder / "text.txt"
     text.write_text("Where is my parcel? It was due on Monday.")
     keys = {"gptq_correction": True, "auto_clip": True, "group_size": 8, "max_samples": 3}
-    keys["readers"] = "transformers"
+    keys["readers"] = "sculler" if family == "gpt2" else "transformers"
     folder = quant.export(**GPTQ | AWQ | keys, do_eval=True, eval_dataset=text)
     tokens, record = torch.tensor([tiny.tokenizer().encode(text.read_text())]), quant.record()
     packed, unpacked = load(folder), load(folder, dequantize=True)

@@ -27,6 +27,7 @@ GPTQ, MOE = INT4 | {"export_format": "gptq"}, {"moe_intermediate_size": 32}
         ("llama", PTQ | {"group_size": 32}, "one symmetric scale", "transformers"),
         ("llama", INT8 | {"symmetric": False}, "zero points at 8 bits", "transformers"),
         ("llama", INT8 | {"skip_list_names": "k_proj"}, "joins model.layers.0", "transformers"),
+        ("falcon", GPTQ, "own kind of linear layer random", "vllm"),
         ("qwen3_moe", GPTQ, "leave the MoE experts random", "vllm"),
         ("qwen3_moe", GPTQ | {"skip_list_names": "experts"}, "every MoE expert", "transformers"),
         ("qwen3_moe", PTQ | {"quant_type": "nvfp4a16"}, "misreads MoE experts", "vllm"),
@@ -34,7 +35,8 @@ GPTQ, MOE = INT4 | {"export_format": "gptq"}, {"moe_intermediate_size": 32}
     ],
 )
 def test_a_setting_is_refused_unless_its_reader_is_named(family, keys, message, other, quant):
-    quant.use(tiny.model(family, **WIDE, **MOE if family == "qwen3_moe" else {}))
+    sizes = WIDE | (MOE if family == "qwen3_moe" else {})
+    quant.use(tiny_model(family) if family == "falcon" else tiny.model(family, **sizes))
     printed = quant.run(2, **keys, dry_run=True)
     assert message in printed and f"set readers to {other}." in printed
     assert "It is for" in quant.run(**keys, readers=other, dry_run=True)

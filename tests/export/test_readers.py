@@ -66,7 +66,7 @@ def test_auto_gptqs_kernel_gives_our_logits(family, keys, quant, quant_linear):
     if keys.get("group_size") == 16:  # zero points of 0
         model.model.layers[0].mlp.up_proj.weight.data.abs_()
     quant.use(model)
-    folder = quant.export(do_gptq=True, readers="transformers", **keys)
+    folder = quant.export(do_gptq=True, readers="sculler", **keys)
     assert quant.config()["checkpoint_format"] == "gptq"
     assert distance(load(folder), with_kernel(folder, quant_linear)) < 1e-5
 

@@ -46,7 +46,7 @@ def _logits(folder, tokens, rank, stage):
     args = content["args"]
     is_last = stage == args.pipeline_model_parallel_size - 1
     model = _model(args, stage == 0, is_last).eval()
-    report = model.load_state_dict(content["model"], strict=False)
+    report = model.load_state_dict(_local_names(content["model"], args), strict=False)
     assert not [key for key in sum(report, []) if not key.endswith("_extra_state")]  # noqa: RUF017
     if stage:
         hidden = torch.empty(tokens.shape[1], 1, args.hidden_size)
@@ -58,6 +58,18 @@ def _logits(folder, tokens, rank, stage):
         return output
     dist.send(output.contiguous(), dist.get_rank() + args.tensor_model_parallel_size)
     return None
+
+
+def _local_names(tensors, args):
+    """Transformer Engine needs a GPU. megatron-core's own table gives the local names."""
+    from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+
+    if args.transformer_impl == "local":
+        return tensors
+    for local, fused in get_gpt_layer_local_spec().submodules.sharded_state_dict_keys_map.items():
+        assert not any(local in key for key in tensors)
+        tensors = {key.replace(fused, local): tensor for key, tensor in tensors.items()}
+    return tensors
 
 
 def _model(args, is_first, is_last):

@@ -35,7 +35,7 @@ WRAPPERS = ("lfm2_vl", "llava", "mistral3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_
 MODEL_TYPES = sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *WRAPPERS})
 DOCS = Path(__file__).resolve().parents[2] / "docs/models.md"
 EQUAL, REFUSED, WRONG, CRASHED = "equal", "refused", "wrong", "crashed"
-NOT_BUILT, UNREADABLE = "not built", "transformers cannot load it"
+NOT_BUILT, UNREADABLE = "not built", "not for transformers, as the run says"
 
 # Of unequal lengths, so that a model that leaks through padding or between rows is found out.
 _ROWS = [
@@ -167,12 +167,11 @@ class Trial:
             **{"do_ptq": True, "quant_type": "weight_only_int8"} | keys,
         )
         assert_close("the loss before", record["results"]["float_eval_loss"], self.base_loss)
+        if "transformers" not in record["quantization"]["readers"]:
+            raise UnreadableError(record["fallbacks"])
         if record["quantization"]["format"] == "compressed-tensors":  # others need a GPU's kernels
-            try:
-                with contextlib.redirect_stderr(io.StringIO()):
-                    loss = self.loss(self.load(export))
-            except Exception as error:
-                raise UnreadableError(error) from None
+            with contextlib.redirect_stderr(io.StringIO()):
+                loss = self.loss(self.load(export))
             assert_close("the loss after", record["results"]["eval_loss"], loss)
         return record
 

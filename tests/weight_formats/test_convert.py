@@ -65,6 +65,7 @@ def assert_same_weights(one, other):
 def test_megatron_gives_the_same_logits(models, tensor, pipeline, tmp_path):
     pytest.importorskip("megatron")
     split = f"--tensor_parallel_degree {tensor} --pipeline_parallel_degree {pipeline}"
+    split += " --transformer_impl local" if tensor == 1 else ""
     folders = [convert(source, tmp_path / name, split) for name, source in models.items()]
     found, _ = on_ranks(tensor * pipeline, megatron_core.logits_of, folders, TOKENS)
     for source, theirs in zip(models.values(), found[-1], strict=True):
@@ -87,6 +88,18 @@ def test_a_round_trip_through_three_splits_is_exact(models, family, legacy, tmp_
     assert_same_weights(folder, models[family])
     assert torch.equal(logits(folder), logits(models[family]))
     assert AutoTokenizer.from_pretrained(folder).chat_template == tiny.CHATML
+
+
+def test_it_names_the_flags_that_megatron_does_not_restore(tmp_path, capsys):
+    rope = {"rope_type": "linear", "rope_theta": 10_000.0, "factor": 2.0}
+    tiny.model(rope_parameters=rope).save_pretrained(tmp_path / "source")
+    folder = convert(tmp_path / "source", tmp_path / "out")
+    flags = "transformer_engine --norm-epsilon 1e-06 --rotary-seq-len-interpolation-factor 2"
+    assert flags in capsys.readouterr().err
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        saved = torch.load(next(folder.glob("release/*/*.pt")), weights_only=True)
+    assert "decoder.layers.1.mlp.linear_fc1.layer_norm_weight" in saved["model"]
+    assert saved["args"].tokenizer_type == "HuggingFaceTokenizer"
 
 
 def test_another_tools_checkpoint_needs_only_its_arguments(models, tmp_path, capsys):

@@ -15,6 +15,7 @@ from llm.arguments.training import TrainingArguments
 _MEGATRON_FIELDS = (
     *("tensor_parallel_degree", "pipeline_parallel_degree", "virtual_pp_degree"),
     *("num_layers_per_virtual_pipeline_stage", "make_vocab_size_divisible_by", "legacy_names"),
+    "transformer_impl",
 )
 
 
@@ -32,7 +33,7 @@ class ConvertArgument(Arguments):
     saver: str | None = option(
         None,
         "The format to write. If unset, `megatron` when the source is a plain Hugging Face model "
-        "or any of the next six keys is set, and otherwise `huggingface`.",
+        "or any of the next seven keys is set, and otherwise `huggingface`.",
         ("megatron", "huggingface"),
     )
     tensor_parallel_degree: int = option(
@@ -68,6 +69,12 @@ class ConvertArgument(Arguments):
     legacy_names: bool | None = option(
         None,
         "Use the tensor names from before Megatron Core. If unset, follow the source checkpoint.",
+    )
+    transformer_impl: str | None = option(
+        None,
+        "The build of Megatron's layers that will load the checkpoint, which names their norms. "
+        "If unset, `transformer_engine`, as in Megatron.",
+        ("transformer_engine", "local"),
     )
     template_model: str | None = option(
         None,

@@ -362,6 +362,15 @@ def implied_defaults(config: Config) -> Iterator[tuple[str, Any]]:
         yield "recompute", True
     if config.command == "convert" and "loader" in typed and ours.get("saver") == "megatron":
         yield "legacy_names", typed.get("saver") in ("megatron", "legacy")
+    if (
+        config.command == "convert"
+        and "use_mcore_models" in typed
+        and ours.get("saver") == "megatron"
+    ):
+        yield (
+            "transformer_impl",
+            "local",
+        )  # the flag is ModelLink's, which has no Transformer Engine
 
 
 def _says_how_to_recompute(typed: Mapping[str, Any]) -> bool:

@@ -114,6 +114,7 @@ class QuantizedReader(WeightReader):
     def install_in(self, model: Any, stays_quantized: bool) -> None:
         """Makes `fill` build layers that compute exactly what the file describes."""
         self.stays_quantized = stays_quantized
+        self._learn_names(model)
         if stays_quantized or _transforms_inputs(self.scheme):
             layers = self._quantized_layers(self._tensor_files.places)
             names = {self._module(model, key) for key in layers}
@@ -122,6 +123,7 @@ class QuantizedReader(WeightReader):
             self._installed = names & linears
 
     def model_names(self, model: Any) -> dict[str, str | None]:
+        self._learn_names(model)
         names = super().model_names(model)
         for key in (key for key, name in names.items() if name is None):
             matrix = self._module(model, key.rpartition(".")[0])
@@ -181,15 +183,20 @@ class QuantizedReader(WeightReader):
 
     def _module(self, model: Any, key: str) -> str:
         """The model's name for a layer of the file, which may lack the base model's prefix."""
-        if not self._modules:
-            if is_wrapper(model.config):
-                self.restore_names_on_saving(model, split_experts=True)
-            names = FileNames(model)
-            self._modules = {file: name for name, file in names.items()}
-            self._stacks = {name: names.experts[name] for name in names.always_stacked}
-            for name, experts in self._stacks.items():
-                self._stack_of |= {matrix: name for each in experts for matrix in each.values()}
+        self._learn_names(model)
         return self._modules.get(key) or self._modules.get(f"{model.base_model_prefix}.{key}", key)
+
+    def _learn_names(self, model: Any) -> None:
+        """Call it before `fill`, which makes the model forget its unused conversions."""
+        if self._modules:
+            return
+        if is_wrapper(model.config):
+            self.restore_names_on_saving(model, split_experts=True)
+        names = FileNames(model)
+        self._modules = {file: name for name, file in names.items()}
+        self._stacks = {name: names.experts[name] for name in names.always_stacked}
+        for name, experts in self._stacks.items():
+            self._stack_of |= {matrix: name for each in experts for matrix in each.values()}
 
 
 def _transforms_inputs(scheme: Scheme) -> bool:

@@ -47,6 +47,8 @@ def megatron_args_of(config: Any, biases: Collection[str]) -> dict[str, Any]:
         "kv_channels": head_size(config),
         "seq_length": config.max_position_embeddings,
         "norm_epsilon": config.rms_norm_eps,
+        "hidden_dropout": 0.0,  # Megatron's defaults are 0.1
+        "attention_dropout": config.attention_dropout,
         "use_rotary_position_embeddings": True,
         "add_position_embedding": False,
         "rotary_base": rope["rope_theta"],

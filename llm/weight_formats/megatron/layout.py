@@ -20,6 +20,7 @@ NORM = "model.norm.weight"
 class LayerModule(NamedTuple):
     """A module of a decoder layer. Its first name is the one written, and all are read."""
 
+    # Transformer Engine's name, which is Megatron's default, and then any other of the local build.
     current: tuple[str, ...]
     legacy: tuple[str, ...]
     # transformers' modules in it.
@@ -27,10 +28,13 @@ class LayerModule(NamedTuple):
     # The dimension of its weight that tensor ranks split, if any.
     split: int | None
 
+    def name(self, legacy: bool, transformer_impl: str) -> str:
+        return self.legacy[0] if legacy else self.current[-1 if transformer_impl == "local" else 0]
+
 
 LAYER_MODULES = (
     LayerModule(
-        ("input_layernorm.", "self_attention.linear_qkv.layer_norm_"),
+        ("self_attention.linear_qkv.layer_norm_", "input_layernorm."),
         ("input_norm.", "input_layernorm."),
         ("input_layernorm",),
         None,
@@ -45,7 +49,7 @@ LAYER_MODULES = (
         ("self_attention.linear_proj.",), ("self_attention.dense.",), ("self_attn.o_proj",), 1
     ),
     LayerModule(
-        ("pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_"),
+        ("mlp.linear_fc1.layer_norm_", "pre_mlp_layernorm."),
         ("post_attention_norm.", "post_attention_layernorm."),
         ("post_attention_layernorm",),
         None,

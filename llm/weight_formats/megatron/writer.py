@@ -15,13 +15,22 @@ from llm.weight_formats.megatron import layout
 from llm.weight_formats.megatron.config import megatron_args_of
 from llm.weight_formats.megatron.layout import NORM, MegatronSplit
 
+HF_TOKENIZER = "HuggingFaceTokenizer"
+
 
 class MegatronWriter:
     """Building one checks that the model fits the split."""
 
     def __init__(
-        self, model: LazyModel, split: MegatronSplit, divisible_by: int, legacy: bool
+        self,
+        model: LazyModel,
+        split: MegatronSplit,
+        divisible_by: int,
+        legacy: bool,
+        transformer_impl: str,
+        tokenizer_type: str,
     ) -> None:
+        """`transformer_impl` and `tokenizer_type` are the values of Megatron's flags."""
         self.model, self.config, self.split, self.legacy = model, model.config, split, legacy
         self.names = set(model.names())
         shape = megatron_args_of(self.config, layout.biased_modules(self.names))
@@ -45,6 +54,9 @@ class MegatronWriter:
             "padded_vocab_size": self.rows,
             "use_legacy_models": legacy,
             "use_mcore_models": not legacy,
+            "transformer_impl": "local" if legacy else transformer_impl,
+            "tokenizer_type": tokenizer_type,
+            "data_parallel_random_init": False,
             "params_dtype": dtype,
             "bf16": dtype == torch.bfloat16,
             "fp16": dtype == torch.float16,
@@ -71,6 +83,31 @@ class MegatronWriter:
         (folder / layout.TRACKER_FILE).write_text("release")
         return len(ranks)
 
+    def flags(self, folder: Path) -> list[str]:
+        """Those that Megatron needs to load it. Several are saved, but it does not restore them."""
+        args = self.args
+        flags = [
+            "--load",
+            str(folder),
+            "--use-checkpoint-args",
+            "--use-mp-args-from-checkpoint-args",
+        ]
+        flags += ["--transformer-impl", args["transformer_impl"]]
+        flags += ["--norm-epsilon", f"{args['norm_epsilon']:g}"]
+        if self.legacy:
+            flags += ["--use-legacy-models", "--ckpt-format", "torch"]
+        if args["use_rope_scaling"]:
+            flags += [
+                "--use-rope-scaling",
+                "--rope-scaling-factor",
+                f"{args['rope_scaling_factor']:g}",
+            ]
+        if factor := args["rotary_seq_len_interpolation_factor"]:
+            flags += ["--rotary-seq-len-interpolation-factor", f"{factor:g}"]
+        if args["tokenizer_type"] == HF_TOKENIZER and self.model.tokenizer is not None:
+            flags += ["--tokenizer-model", str(folder / layout.HF_FOLDER)]
+        return flags
+
     def _chunk(self, number: int, rank: int) -> dict[str, Any]:
         split, first = self.split, number * self.per_chunk
         tensors = {}
@@ -84,7 +121,7 @@ class MegatronWriter:
             names = [f"model.layers.{first + layer}.{member}.{field}" for member in part.members]
             if names[0] in self.names:
                 members, groups = list(map(self.model.read, names)), self.config.num_key_value_heads
-                name = (part.legacy if self.legacy else part.current)[0]
+                name = part.name(self.legacy, self.args["transformer_impl"])
                 key = f"{layout.LAYER_PREFIXES[self.legacy]}{layer}.{name}{field}"
                 tensors[key] = layout.shard_for_rank(
                     part, field, members, groups, rank, split.tensor
