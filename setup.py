@@ -69,7 +69,7 @@ setup(
         "pyarrow",
         "pyyaml",
         "referencing",
-        "safetensors",
+        "safetensors>=0.8",
         "scipy",
         "tokenizers",
         "tqdm",

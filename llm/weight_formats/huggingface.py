@@ -17,6 +17,8 @@ from llm.weight_formats.older_readers import add_older_config_keys, add_older_to
 from llm.weight_formats.shards import write_shards
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+# Opening a file parses its whole header, so the last few stay open. A layer may span several.
+_OPEN_FILES = 16
 
 
 def read_json(source: str, name: str) -> Any:
@@ -28,20 +30,22 @@ def read_json(source: str, name: str) -> Any:
 class TensorFiles:
     def __init__(self, source: str) -> None:
         self._unpickle = functools.lru_cache(1)(_unpickle)
+        self._open = functools.lru_cache(_OPEN_FILES)(_open)
         self.files = _find_files(source)
         self.places = {key: file for file in self.files for key in self._keys(file)}
 
     def read(self, key: str) -> Tensor:
         if (file := self.places[key]).suffix != ".safetensors":
             return self._unpickle(file)[key]
-        # Opened for each tensor, since the pages of an open file stay in the process's memory.
-        with safe_open(file, "pt") as tensors:
-            return tensors.get_tensor(key)
+        return self._open(file).get_tensor(key)
 
     def _keys(self, file: Path) -> Iterable[str]:
-        return (
-            safe_open(file, "pt").keys() if file.suffix == ".safetensors" else self._unpickle(file)
-        )
+        return self._open(file).keys() if file.suffix == ".safetensors" else self._unpickle(file)
+
+
+def _open(file: Path) -> Any:
+    """Not mapped, since the pages of a mapped file stay in the process's memory."""
+    return safe_open(file, "pt", backend="pread")
 
 
 def _unpickle(file: Path) -> dict[str, Tensor]:

@@ -8,14 +8,20 @@ from typing import Any, NamedTuple
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import PrefixChange, revert_weight_conversion
 
 SHARD_SIZE = 5 * 10**9
 
 
 def in_file_layout(model: Any, tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
     """Converts tensors from the model's names and layout to those that its files use."""
-    for name, tensor in revert_weight_conversion(model, tensors).items():
+    # For a model that was not loaded, transformers would search every module again on each call.
+    if getattr(model, "_weight_conversions", None) is None:
+        usual = get_model_conversion_mapping(model, add_legacy=False)
+        model._weight_conversions = [each for each in usual if not isinstance(each, PrefixChange)]
+    converted = revert_weight_conversion(model, tensors) if model._weight_conversions else tensors
+    for name, tensor in converted.items():
         is_part = tensor.nbytes < tensor.untyped_storage().nbytes()  # as one expert of many is
         yield name, tensor.clone() if is_part else tensor
 

@@ -181,21 +181,23 @@ class SavedAdapter:
             with warnings.catch_warnings(action="ignore"):  # that `meta` takes no values
                 # It also converts the names and the experts of an adapter from transformers 4.
                 report = set_peft_model_state_dict(adapted, self.weights, name)
-            expected = get_peft_model_state_dict(
-                adapted, adapter_name=name, save_embedding_layers=False
-            )
+            # Whole weights that PEFT saves only if it is asked to. Its list takes quadratic time.
+            prefix = adapted.base_model.prefix
+            if whole := {key for key in self.weights if prefix not in key}:
+                whole -= get_peft_model_state_dict(
+                    adapted, adapter_name=name, save_embedding_layers=False
+                ).keys()
         except Exception as error:
             cause = "its shapes are not the model's" if "size mismatch" in str(error) else None
             raise self._unfit(cause or first_line(error)) from None
         # PEFT only warns about weights that it cannot place, and leaves the adapter untrained.
-        prefix = adapted.base_model.prefix
         missing = [key for key in report.missing_keys if name in key.split(".")]
         if stray := sorted(key for key in missing + report.unexpected_keys if prefix in key):
             raise InputError(
                 f"{self.subject} does not fit this model: {len(stray)} weights are missing or "
                 f"unexpected, such as {stray[0]}. Use the model that it was trained on."
             )
-        adapted.saves_embeddings = any(prefix not in key for key in self.weights.keys() - expected)
+        adapted.saves_embeddings = bool(whole)
         return adapted if trainable else adapted.eval()
 
     def _unfit(self, cause: str) -> InputError:

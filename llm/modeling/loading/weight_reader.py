@@ -4,8 +4,10 @@ import io
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import redirect_stderr
+from contextlib import contextmanager, redirect_stderr
 from typing import Any
+from unittest.mock import patch
+from weakref import WeakKeyDictionary
 
 from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
@@ -24,6 +26,9 @@ _LAYER = re.compile(r".*?\.\d+\.")
 # Constants that older versions of transformers saved, and that every reader now computes.
 _OBSOLETE = re.compile(r"\.(inv_freq|position_ids|masked_bias|(attn|attention)\.bias)$")
 
+# The loader's settings, and for each layer of the files the path of its module in the model.
+_Plan = tuple[LoadStateDictConfig, dict[str, str]]
+
 
 class WeightReader:
     """Uses transformers' own loader, which knows each family's names and layouts on disk."""
@@ -33,20 +38,21 @@ class WeightReader:
         self._tensor_files = TensorFiles(source)
         self.files = self._tensor_files.files
         self.layers = self._by_layer(self._tensor_files.places)
+        self._plans: WeakKeyDictionary[Any, _Plan] = WeakKeyDictionary()
 
     def fill(self, model: Any, only: Collection[str] | None = None) -> Iterator[list[str]]:
         """Puts each layer into a model on `meta`, in the model's dtypes, and yields its names.
 
         `only` limits it to these keys of `layers`.
         """
-        names, mapping = list(model.state_dict()), get_model_conversion_mapping(model)
-        settings = LoadStateDictConfig(
-            weight_mapping=mapping, dtype=model.dtype, dtype_plan=model._get_dtype_plan(model.dtype)
-        )
+        if model not in self._plans:
+            self._plans[model] = self._plan(model)
+        settings, paths = self._plans[model]
         for layer in sorted(self.layers if only is None else only, key=lambda n: (len(n), n)):
+            names = list(_state_of(model, paths[layer]))
             tensors = self._tensors(model, self.layers[layer])
-            present = model.state_dict().keys()
-            with redirect_stderr(io.StringIO()):  # it would draw a progress bar for each layer
+            # stderr would get a progress bar for each layer.
+            with _showing_only(model, paths[layer]) as present, redirect_stderr(io.StringIO()):
                 report, _ = convert_and_load_state_dict_in_model(model, tensors, settings)
             del tensors
             if unfit := [name for name, *_ in report.mismatched_keys] + [*report.conversion_errors]:
@@ -85,6 +91,20 @@ class WeightReader:
             if conversion.was_used() or (split_experts and isinstance(conversion, WeightConverter))
         ]
 
+    def _plan(self, model: Any) -> _Plan:
+        """Where a layer's tensors do not all go into one numbered module, its path is the root."""
+        names, paths = self.model_names(model), {}
+        for layer, keys in self.layers.items():
+            found = (_LAYER.match(names[key] or "") for key in keys if not _OBSOLETE.search(key))
+            prefixes = {each[0] if each else "" for each in found}
+            paths[layer] = prefixes.pop().removesuffix(".") if len(prefixes) == 1 else ""
+        settings = LoadStateDictConfig(
+            weight_mapping=get_model_conversion_mapping(model),
+            dtype=model.dtype,
+            dtype_plan=model._get_dtype_plan(model.dtype),
+        )
+        return settings, paths
+
     def _match(self, model: Any) -> tuple[dict[str, str | None], list[Any]]:
         """Renames each key as transformers' loader does. Also returns the conversions it tried."""
         state, conversions = model.state_dict(), get_model_conversion_mapping(model)
@@ -113,6 +133,21 @@ class WeightReader:
             layer = _LAYER.match(key)
             layers[layer[0] if layer else self._float_key(key).rpartition(".")[0]].append(key)
         return layers
+
+
+def _state_of(model: Any, path: str) -> dict[str, Tensor]:
+    return model.get_submodule(path).state_dict(prefix=f"{path}." if path else "")
+
+
+@contextmanager
+def _showing_only(model: Any, path: str) -> Iterator[set[str]]:
+    """transformers' loader lists the whole model on each call, which would take quadratic time.
+
+    Inside this block, the model lists only one module's tensors. Their names are yielded.
+    """
+    state, buffers = _state_of(model, path), list(model.get_submodule(path).named_buffers(path))
+    with patch.multiple(model, state_dict=lambda: state, named_buffers=lambda: buffers):
+        yield set(state)
 
 
 def take_tensor(model: Any, name: str) -> Tensor:

@@ -17,6 +17,10 @@ from llm.weight_formats.megatron import layout
 from llm.weight_formats.megatron.config import hf_config_of
 from llm.weight_formats.megatron.layout import RANK_FILE, TRACKER_FILE, LayerModule, MegatronSplit
 
+# Mapped pages count as this process's memory until their file is closed, but opening it unpickles
+# every layer's entry. So a chunk is opened anew a fixed number of times, however deep it is.
+_MAPPINGS, _LEAST_MAPPED_BYTES = 16, 2**24
+
 
 class _Placeholder:
     """Stands in for each class and function that a file names, such as enums and random states."""
@@ -98,23 +102,26 @@ class _Files:
         )
         chunks = sum(bool(re.fullmatch(r"model\d*", key)) for key in first)
         self.split = MegatronSplit(*parallel_dims, chunks)  # type: ignore[call-arg]
-        # Mapped pages count as this process's, so the files are opened anew for each layer.
         self._opened = functools.lru_cache(1)(self._open)
+        self._bytes_read = 0
         self.places: dict[str, _Place] = {}
         self.layers = 0
         for pipeline_rank, chunk in self.split.chunks():
             self._find_places(pipeline_rank, chunk)
 
     def shards(self, place: _Place) -> list[Tensor]:
-        layer = re.match(r".*?\.\d+\.|.*", place.key)
-        return [
-            rank[place.key]
-            for rank in self._opened(place.pipeline_rank, place.chunk, layer and layer[0])
-        ]
+        ranks, size = self._opened(place.pipeline_rank, place.chunk)
+        shards = [rank[place.key] for rank in ranks]
+        self._bytes_read += sum(shard.nbytes for shard in shards)
+        if self._bytes_read > max(size // _MAPPINGS, _LEAST_MAPPED_BYTES):
+            self._opened.cache_clear()
+            self._bytes_read = 0
+        return shards
 
-    def _open(self, pipeline_rank: int, chunk: str, layer: str | None) -> list[dict[str, Tensor]]:
-        """`layer` only keys the cache, so that each layer maps the files again."""
-        return [self._tensors(pipeline_rank, chunk, rank) for rank in range(self.split.tensor)]
+    def _open(self, pipeline_rank: int, chunk: str) -> tuple[list[dict[str, Tensor]], int]:
+        """Each tensor-parallel rank's part of a chunk, and their size in bytes."""
+        ranks = [self._tensors(pipeline_rank, chunk, rank) for rank in range(self.split.tensor)]
+        return ranks, sum(tensor.nbytes for rank in ranks for tensor in rank.values())
 
     def _tensors(self, pipeline_rank: int, chunk: str, rank: int) -> dict[str, Tensor]:
         return dict(
