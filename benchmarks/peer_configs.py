@@ -5,8 +5,8 @@
         --paddlenlp PaddleNLP/llm/config --paddleformers PaddleFormers/examples/config
 
 Each option is a folder of a clone, and may be left out. Only an example's model and data are
-replaced. Its shell scripts are read, never run. `merge` and `generate` have no dry run, so they
-really run, on a small random model. Everything runs in this one process.
+replaced. Its shell scripts are read, never run. `merge`, `tokenize` and `generate` have no dry
+run, so they really run, on a small random model. Everything runs in this one process.
 """
 
 import argparse
@@ -39,14 +39,14 @@ MODEL_KEYS = ("model", "model_name_or_path", "tokenizer_name_or_path", "tokenize
 ADAPTER_KEYS = ("adapters", "adapter_name_or_path")
 DATA_KEYS = (
     *("dataset", "dataset_name_or_path", "train_dataset", "train_dataset_path"),
-    *("train_datasets", "export_quantization_dataset"),
+    *("train_datasets", "export_quantization_dataset", "cached_dataset"),
 )
-DEV_KEYS = ("eval_dataset", "val_dataset", "eval_dataset_path", "dev_dataset_path", "eval_datasets")
+DEV_KEYS = (
+    *("eval_dataset", "val_dataset", "eval_dataset_path", "dev_dataset_path"),
+    *("eval_datasets", "cached_val_dataset"),
+)
 # These only say where the example's own data or tokenizer is.
-DROPPED_KEYS = (
-    *("dataset_dir", "vocab_file", "merge_file", "mock_data", "tokenizer_type"),
-    *("cached_dataset", "cached_val_dataset"),
-)
+DROPPED_KEYS = ("dataset_dir", "vocab_file", "merge_file", "mock_data", "tokenizer_type")
 
 Keys = dict[str, Any]
 Examples = Iterator[tuple[str, Keys]]
@@ -156,8 +156,6 @@ def with_stand_ins(name: str, keys: Keys, folder: Path) -> Keys:
     paths |= dict.fromkeys(DATA_KEYS, data / "train.json") | {"dataset_name_or_path": data}
     paths |= {} if "eval_use_evalscope" in keys else dict.fromkeys(DEV_KEYS, data / "dev.json")
     paths |= dict.fromkeys(("input_dir", "data_path"), folder / "corpus_text_document")
-    if "cached_dataset" in keys:
-        keys = keys | {"dataset": None}
     if "vocab_file" in keys:
         keys = keys | {"tokenizer_model": None}
     if stage and "stage" not in keys:  # the tool has a script or a command for each stage
@@ -193,7 +191,7 @@ def why_refused(keys: Keys, examples: Path, stand_ins: Path) -> str | None:
     from llm.arguments.commands.translate import command_for
 
     command = command_for(keys)
-    flags = {"merge": [], "generate": ["--prompt=Hi", "--max_new_tokens=1"]}
+    flags = {"merge": [], "tokenize": [], "generate": ["--prompt=Hi", "--max_new_tokens=1"]}
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         Path("examples").symlink_to(examples)  # for the files that an example names
         shutil.copytree(stand_ins / "adapter", "adapter")  # a merge writes next to it, or into it

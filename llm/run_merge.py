@@ -39,7 +39,7 @@ def merge(args: MergeArgument, output: Output) -> None:
     started, merger = record.now(), Merger(args)
     check_upload(args)
     unused = dict(args.unused())
-    if args.is_non_default("device") and not merger.quantized_layers:
+    if args.is_non_default("device") and not (merger.quantized_layers or merger.export):
         unused["device"] = "the base model is not quantized"
     warn_unused(unused.items())
     for fallback in merger.fallbacks:
@@ -76,6 +76,7 @@ def merge(args: MergeArgument, output: Output) -> None:
         write_card(content, stock_class_name(merger.plain), staged, output.path)
     base = f"the base as {packing.weight_quantize_algo} rounds it" if packing else "the base"
     done = f"Merged into {base}" if args.lora_path else "There is no lora_path to merge"
+    done += f", and the linear layers are saved in {args.quantize_to}" if args.quantize_to else ""
     logger.info(f"{done}. The model is in {output.path}.")
     upload(output, args)
 

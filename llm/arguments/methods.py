@@ -8,7 +8,7 @@ from llm.arguments.base import UnusedReasons
 from llm.arguments.parallel_dims import parallel_method_faults, unused_parallel_model_keys
 
 BLOCKWISE = ("nf4", "fp4")
-WEIGHT_QUANTIZE_ALGOS = (*BLOCKWISE, "weight_only_int8", "weight_only_int4", "none")
+WEIGHT_QUANTIZE_ALGOS = (*BLOCKWISE, "weight_only_int8", "weight_only_int4", "hqq", "none")
 _BLOCK_SIZES = (32, 64, 128, 256, 512, 1024, 2048, 4096)
 
 # PEFT's adapters that, like LoRA, change linear layers and can be merged into them.
@@ -16,7 +16,11 @@ PEFT_METHODS = ("oft", "boft", "vera", "loha", "lokr", "fourierft", "miss")
 
 # `all` leaves the embeddings and the output head out of LoRA, so they may be named next to it.
 _WITH_ALL = {"lora_target": {"all", "embed_tokens", "lm_head"}, "freeze_trainable_modules": {"all"}}
-_VARIANTS = ("rslora", "use_dora", "pissa", "adalora")
+LORA_INITS = ("pissa", "olora", "lora_ga")
+_VARIANTS = ("rslora", "use_dora", *LORA_INITS, "adalora")
+_LORA_GA = ("lora_ga_samples", "lora_ga_max_length", "lora_ga_stable_gamma")
+_BADAM = ("badam_switch_interval", "badam_switch_mode", "badam_start_block")
+_SOME_WEIGHTS = ("lora", "prefix_tuning", "llamapro_num_new_blocks", "freeze_trainable_layers")
 _LORA_SHAPE = ("lora_rank", "lora_alpha", "lora_dropout", "lora_target", *_VARIANTS)
 _ADALORA = (
     *("adalora_init_r", "adalora_tinit", "adalora_tfinal"),
@@ -52,7 +56,7 @@ _CONFLICTS = (
     ("llamapro_num_new_blocks", ("freeze_trainable_layers",), "each chooses the layers to train"),
     (
         "adalora",
-        ("use_dora", "pissa", "rslora"),
+        ("use_dora", *LORA_INITS, "rslora"),
         "AdaLoRA has its own factors, initialization and scale",
     ),
     (
@@ -60,6 +64,11 @@ _CONFLICTS = (
         (*_VARIANTS, "longlora", *_VOCABULARY),
         "that is built for LoRA, and additional_target trains any module in full",
     ),
+    ("pissa", ("olora", "lora_ga"), "each initializes the adapter"),
+    ("olora", ("lora_ga",), "each initializes the adapter"),
+    ("lora_ga", ("use_dora",), "its gradient is that of a plain linear layer"),
+    ("lisa_activated_layers", ("use_badam", *_SOME_WEIGHTS), "each chooses the weights to train"),
+    ("use_badam", _SOME_WEIGHTS, "each chooses the weights to train"),
     ("adalora", ("lora_path",), "a saved adapter's ranks are fixed"),
 )
 
@@ -105,7 +114,7 @@ def resolve(args: Any) -> Iterator[str]:
 def resolve_weight_quantization(args: Any) -> Iterator[str]:
     if args.weight_quantize_algo == "none":
         args.weight_quantize_algo = None
-    if args.weight_quantize_algo not in BLOCKWISE:
+    if not (field := _blockwise_field(args)):
         return
     if args.weight_blocksize not in _BLOCK_SIZES:
         sizes = ", ".join(map(str, _BLOCK_SIZES))
@@ -113,8 +122,14 @@ def resolve_weight_quantization(args: Any) -> Iterator[str]:
     if args.weight_double_quant and args.is_non_default("weight_double_quant_block_size"):
         size = args.weight_double_quant_block_size
         yield f"weight_double_quant_block_size = {size}: bitsandbytes has only 256. Remove the key."
-    if fault := bitsandbytes_fault(f"weight_quantize_algo = {args.weight_quantize_algo!r}"):
+    if fault := bitsandbytes_fault(f"{field} = {getattr(args, field)!r}"):
         yield fault
+
+
+def _blockwise_field(args: Any) -> str | None:
+    """The field that asks for bitsandbytes' 4 bits, if one does. `quantize_to` is merge's."""
+    names = ("weight_quantize_algo", "quantize_to")
+    return next((name for name in names if getattr(args, name, None) in BLOCKWISE), None)
 
 
 def saves_memory(args: Any, training: Any) -> bool:
@@ -134,6 +149,10 @@ def conflicts(args: Any, training: Any) -> Iterator[str]:
         yield "The weights that weight_quantize_algo quantizes cannot be trained. Set lora."
     if training.use_galore and args.has_adapter:
         yield "use_galore trains the weights themselves, so it takes no adapter. Remove one."
+    if training.use_galore and args.switches_layers:
+        yield "use_galore keeps a projection for every layer, which LISA and BAdam do not. Remove one."
+    if args.lora_init == "lora_ga" and training.stage != "sft":
+        yield f"lora_ga takes the gradient of cross-entropy, so it is not for stage {training.stage}."
     if args.shift_attn and not training.fast_path:
         yield "shift_attn is part of the fast path's attention. Remove it, or set fast_path."
     yield from parallel_method_faults(args, training.parallel_dims)
@@ -145,6 +164,10 @@ def unused(args: Any) -> Iterator[tuple[str, str]]:
     lora_only = ("lora_rank", "lora_alpha", "lora_dropout", "lora_plus_scale", "use_quick_lora")
     reasons.unless(not args.peft_method, "peft_method takes peft_kwargs instead", *lora_only)
     reasons.unless(args.pissa, "pissa is off", "pissa_iter")
+    reasons.unless(args.lora_ga, "lora_ga is off", *_LORA_GA)
+    reasons.unless(args.lisa_activated_layers, "LISA is off", "lisa_step_interval")
+    reasons.unless(args.badam_switch_mode != "random", "the order is random", "badam_start_block")
+    reasons.unless(args.use_badam, "use_badam is off", *_BADAM)
     reasons.unless(args.adalora, "adalora is off", *_ADALORA)
     reasons.unless(args.neftune, "neftune is off", "neftune_noise_alpha")
     stretches = args.rope_scaling or args.shift_attn or args.longlora
@@ -169,7 +192,7 @@ def unused(args: Any) -> Iterator[tuple[str, str]]:
 
 
 def unused_weight_quantization(args: Any) -> Iterator[tuple[str, str]]:
-    if args.weight_quantize_algo not in BLOCKWISE:
+    if not _blockwise_field(args):
         reason = "weight_quantize_algo is not nf4 or fp4"
         yield from ((name, reason) for name in _BLOCKS if args.is_non_default(name))
     elif args.is_non_default(_BLOCKS[-1]):
@@ -181,7 +204,8 @@ def unused_in_run(args: Any, training: Any, trains: bool) -> Iterator[tuple[str,
     reasons, is_full = UnusedReasons(), args.recompute_granularity == "full"
     reasons.unless(is_full, "recompute_granularity is not full", *_CHUNKING)
     reasons.unless(training.recompute, "recompute is off", *_RECOMPUTE)
-    in_training = (*_RECOMPUTE, "neftune", "shift_attn", "lora_plus_scale")
+    in_training: tuple[str, ...] = (*_RECOMPUTE, "neftune", "shift_attn", "lora_plus_scale")
+    in_training += ("lisa_activated_layers", "use_badam", "lora_ga")
     reasons.unless(trains, "nothing is trained", *in_training)
     yield from reasons.of(args)
     yield from unused_parallel_model_keys(args, training)

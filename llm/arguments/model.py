@@ -105,6 +105,28 @@ class ModelArgument(HubArgument):
         at_least=0,
         at_most=1000,
     )
+    olora: bool = option(
+        False, "OLoRA: initialize the adapter from the QR decomposition of each weight."
+    )
+    lora_ga: bool = option(
+        False,
+        "LoRA-GA: initialize the adapter from the singular vectors of each weight's gradient.",
+    )
+    lora_ga_samples: int = option(
+        4,
+        "The number of training examples that LoRA-GA takes the gradient on.",
+        at_least=1,
+        at_most=limits.MAX_WIDTH,
+    )
+    lora_ga_max_length: int = option(
+        1024, "LoRA-GA reads at most this many tokens of each of those examples.", at_least=2
+    )
+    lora_ga_stable_gamma: float = option(
+        16.0,
+        "LoRA-GA's factors are scaled by output width ** 0.25 / this ** 0.5.",
+        at_least=1e-6,
+        at_most=limits.MAX_FACTOR,
+    )
     adalora: bool = option(
         False, "AdaLoRA: start with a higher rank, and prune until the average rank is `lora_rank`."
     )
@@ -202,6 +224,27 @@ class ModelArgument(HubArgument):
         False,
         "Choose the `freeze_trainable_layers` at even intervals, where the new layers of a model "
         "already expanded with LLaMA-Pro are.",
+    )
+    lisa_activated_layers: int = option(
+        0,
+        "LISA: each step trains only this many decoder layers, drawn at random, besides the "
+        "embeddings, the last norm and the output head.",
+        at_least=0,
+    )
+    lisa_step_interval: int = option(20, "LISA draws new layers every N steps.", at_least=1)
+    use_badam: bool = option(
+        False, "BAdam: train one decoder layer at a time, and nothing outside the layers."
+    )
+    badam_switch_interval: int = option(
+        50, "BAdam moves to the next layer every N steps.", at_least=1
+    )
+    badam_switch_mode: str = option(
+        "ascending", "The order of BAdam's layers.", ("ascending", "descending", "random", "fixed")
+    )
+    badam_start_block: int | None = option(
+        None,
+        "BAdam's first layer, counted from 0. If unset, the first, or the last when descending.",
+        at_least=0,
     )
 
     additional_target: list[str] | None = option(
@@ -330,12 +373,18 @@ class ModelArgument(HubArgument):
         return self.lora or self.prefix_tuning
 
     @property
-    def starts_pissa(self) -> bool:
-        return self.pissa and self.lora and not self.lora_path
+    def lora_init(self) -> str | None:
+        """The field that gives a new adapter's factors a product other than zero, if one does."""
+        names = (name for name in methods.LORA_INITS if getattr(self, name))
+        return next(names, None) if self.lora and not self.lora_path else None
+
+    @property
+    def switches_layers(self) -> bool:
+        return bool(self.lisa_activated_layers or self.use_badam)
 
     @property
     def trains_all(self) -> bool:
-        some_layers = self.llamapro_num_new_blocks or self.freeze_trainable_layers
+        some_layers = self.llamapro_num_new_blocks or self.freeze_trainable_layers or self.use_badam
         return not (self.has_adapter or some_layers or self.weight_quantize_algo)
 
     def fill_model_max_length(self, length: int) -> None:

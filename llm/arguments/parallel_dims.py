@@ -15,7 +15,8 @@ _NEED_WHOLE_MODEL = {
     **dict.fromkeys(
         ("use_dora", "adalora", "peft_method", "weight_quantize_algo"), _NEEDS_MATRICES
     ),
-    **dict.fromkeys(("pissa", "prefix_tuning", "longlora"), _NEEDS_WEIGHTS),
+    **dict.fromkeys(("pissa", "olora", "lora_ga", "prefix_tuning", "longlora"), _NEEDS_WEIGHTS),
+    **dict.fromkeys(("lisa_activated_layers", "use_badam"), "it changes which weights are trained"),
     **dict.fromkeys(("llamapro_num_new_blocks", "resize_vocab"), _NEEDS_WEIGHTS),
 }
 _ELEMENTWISE_OPTIMIZERS = (None, "adamw_torch", "adamw_torch_fused", "sgd")

@@ -15,6 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from llm.arguments import ModelArgument
 from llm.arguments.commands.merge import MergeArgument
+from llm.checkpoint.bitsandbytes_export import BitsAndBytesExport
 from llm.checkpoint.weights import save_config
 from llm.errors import InputError
 from llm.modeling import structure
@@ -108,6 +109,10 @@ class Merger:
                 )
             self.optional.add(name)
         self.extras = SourceExtras()
+        self.export = (
+            BitsAndBytesExport(self.plain, args, self.device) if args.quantize_to else None
+        )
+        self.fallbacks += self.export.warnings() if self.export else ()
         # Sums over all weights: the squared norms of the adapter's update and of the rounding
         # error, and their dot product, which is how much of the update the rounding undoes.
         self.update = self.rounding = self.lost = 0.0
@@ -122,6 +127,8 @@ class Merger:
             self.extras = SourceExtras.find(self.args.to_model_args(), reader, self.plain)
         shards = write_shards(self._tensors(reader, name), folder, limit)
         self.adapted.config.architectures = [type(self.plain).__name__]
+        if self.export:
+            self.adapted.config.quantization_config = self.export.config(self.dtype)
         save_config(self.adapted.config, self.dtype, folder)
         return {
             "shards": shards,
@@ -155,7 +162,10 @@ class Merger:
         with pretrained.explaining_load_errors("model_name_or_path", source):
             for layer in self.merged(pretrained.fill_with_progress(reader, self.plain, "Merging")):
                 missing -= layer.keys()
-                yield from in_file_layout(self.plain, layer)
+                if self.export:
+                    yield from self.export.in_file_layout(layer)
+                else:
+                    yield from in_file_layout(self.plain, layer)
             yield from self.extras.tensors()
         if (score := f"{SCORE}.weight") in missing & self.adapter_tensors.keys():
             missing.remove(score)
@@ -269,7 +279,9 @@ def write_merged(merger: Merger, folder: Path) -> tuple[dict[str, float], list[s
     fp16 is not tried, since without data nothing shows that the model's activations fit in it.
     """
     results, warnings = merger.write(folder), list(merger.base.warnings)
-    if abs(results["lost_share"]) <= MAX_LOST_SHARE:
+    if merger.export and results["update_norm"]:
+        warnings.append("Rounding to 4 bits can undo a small adapter's update. Score the result.")
+    if merger.export or abs(results["lost_share"]) <= MAX_LOST_SHARE:
         return results, warnings
     if merger.args.save_dtype != "auto":
         asked, share = merger.args.save_dtype, abs(results["lost_share"])

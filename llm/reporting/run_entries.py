@@ -106,8 +106,11 @@ def _settings(model: Record, args: Record) -> dict[str, Any]:
             "rsLoRA": adapter["rslora"],
             "DoRA": adapter["dora"],
             "PiSSA": args.get("pissa"),
+            "OLoRA": args.get("olora"),
+            "LoRA-GA": args.get("lora_ga"),
             "LoRA+": None if lora_plus == 1 else lora_plus,
         }
+    settings |= {"LISA layers": args.get("lisa_activated_layers"), "BAdam": args.get("use_badam")}
     if args.get("use_galore"):
         settings |= {label: args[key] for label, key in GALORE_SETTINGS.items()}
     return settings | {

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Mapping
+from os import PathLike
 from typing import Any
 
 from torch.utils.data import IterableDataset
@@ -42,6 +43,13 @@ def to_examples(
         )
     if isinstance(data, Mapping):
         raise InputError(f"The {split} data must be one data set, not a mapping of several.")
+    if isinstance(data, str | bytes | PathLike) or not (
+        isinstance(data, Iterable) or hasattr(data, "__getitem__")
+    ):
+        raise InputError(
+            f"The {split} data must be rows, such as a list or a Dataset, and it is of type "
+            f"{type(data).__name__}. To read files, call load_splits."
+        )
     if not hasattr(data, "columns"):  # iterating over a DataFrame gives no rows
         rows = iter(data)
         if (first := next(rows, None)) is None:

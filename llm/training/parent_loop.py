@@ -24,6 +24,7 @@ _TEXT_COLUMNS = {"messages", "conversations", "prompt", "text"}
 # Keys of ModelArgument that only Sculler's loop applies or saves.
 _OWN_LOOP_KEYS = (
     *("neftune", "shift_attn", "adalora", "pissa", "lora_plus_scale", "rope_scaling"),
+    *("olora", "lora_ga", "lisa_activated_layers", "use_badam"),
     *("weight_quantize_algo", "push_to_hub", "save_to_aistudio"),
 )
 

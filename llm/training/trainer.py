@@ -62,6 +62,7 @@ from llm.training.hf_arguments import check_schedule, check_unchanged, to_hf_arg
 from llm.training.launch import launch
 from llm.training.live_weights import already_finished
 from llm.training.memory import token_budget
+from llm.training.optim.method_callbacks import method_callbacks
 from llm.training.optim.setup import adapt_optimizer
 from llm.training.optim.updater import Updater
 from llm.training.parent_loop import run_as_parent
@@ -545,6 +546,8 @@ class SFTTrainer(transformers.Trainer):
         self.pop_callback(transformers.PrinterCallback)
         names = self.criterion.metric_names, self.generation_evaluator.score_names
         self.add_callback(ProgressCallback(*names))
+        for callback in method_callbacks(self):
+            self.add_callback(callback)
         settings = self.settings
         if settings.early_stopping_patience and settings.evaluates_in_training:
             limits = settings.early_stopping_patience, settings.early_stopping_threshold

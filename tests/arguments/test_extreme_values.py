@@ -120,12 +120,16 @@ COMMAND_LINES = {
     "pretrain": f"--tokenizer_name_or_path={STORED}/base --input_dir={STORED}/text.jsonl {TRAIN} "
     "--num_layers=1 --hidden_size=8 --num_attention_heads=2 --max_seq_length=8 --do_eval "
     "--split=8,2",
+    "tokenize": f"{MODEL} --dataset_name_or_path={STORED}/rows --output_dir=out",
     "convert": f"{MODEL} --output_dir=out",
     "report": f"--compare {STORED}/adapter {STORED}/adapter",
 }
 # What makes a key take effect, by a part of its name.
 SWITCHES = {
     "pissa": "--pissa",
+    "lora_ga": "--lora_ga --lora_rank=2",
+    "lisa": "--lora=false --lisa_activated_layers=1",
+    "badam": "--lora=false --use_badam",
     "adalora": "--adalora --max_steps=8",
     "model_max_length": "--longlora",
     "prefix": "--lora=false --prefix_tuning",

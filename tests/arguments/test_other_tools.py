@@ -11,6 +11,7 @@ from llm import cli
 from llm.arguments.commands.table import COMMANDS
 from llm.data import load_splits
 from llm.errors import InputError
+from tests.conftest import ROOT
 from tests.support import tiny
 from tests.support.templates import template_tokenizer
 
@@ -45,6 +46,24 @@ def values(command, words):
 
 
 MEANINGS = [
+    (SWIFT + "--init_weights olora", "finetune", {"olora": True, "lora_alpha": 32}),
+    (
+        SWIFT + "--init_weights lora-ga --lora_ga_iters 3 --lora_ga_direction ArB2r",
+        "finetune",
+        {"lora_ga": True, "lora_ga_samples": 6},
+    ),
+    (
+        SWIFT + "--tuner_type lora --quant_method hqq --quant_bits 4",
+        "finetune",
+        {"weight_quantize_algo": "hqq"},
+    ),
+    ("--model a/b --quant_method fp8", "quant", {"quant_type": "fp8_block", "output_dir": "b-fp8"}),
+    ("--model a/b --to_ollama true", "quant", {"export_format": "gguf", "output_dir": "b-ollama"}),
+    (
+        f"--model_name_or_path a/b --dataset_name {DATA} --output_dir out --dtype float16",
+        "finetune",
+        {"fp16": True, "bf16": False},
+    ),
     (
         SWIFT,
         "finetune",
@@ -247,3 +266,9 @@ def test_swift_learns_reasoning_but_no_empty_think_block(tmp_path):
         for example in load_splits(data, tokenizer, ["train"])["train"]
     ]
     assert learned == [f"{reply}<|im_end|>" for reply in replies]
+
+
+def test_a_runs_record_translates_to_the_config_that_repeats_it(capsys):
+    assert cli.main(["translate", str(ROOT / "tests/release/d7723f5/stored/merged/run.json")]) == 0
+    config, notes = capsys.readouterr()
+    assert "lora_path" in json.loads(config) and "`sculler merge`" in notes

@@ -105,6 +105,14 @@ def test_pissa_trains_as_pefts_does(keys, model_dir, tmp_path):
     assert record["trainable_parameters"] == stock.get_nb_trainable_parameters()[0]
 
 
+def test_olora_trains_as_pefts_does(model_dir, tmp_path):
+    config = LoraConfig(r=4, lora_alpha=8, init_lora_weights="olora", target_modules="all-linear")
+    stock = train_stock(get_peft_model(tiny.model(), config), 3)
+    trained(model_dir, tmp_path, olora=True, lora_rank=4, **CONSTANT)
+    assert not torch.allclose(logits(stock), logits(tiny.model()), atol=0.1)
+    torch.testing.assert_close(logits(load_stock(tmp_path)), logits(stock), atol=1e-2, rtol=0)
+
+
 def test_pissas_fast_svd_nears_the_exact_one(model_dir, tmp_path):
     def component(rounds):
         model = trainer_for(model_dir, tmp_path, pissa=True, lora_rank=4, pissa_iter=rounds).model

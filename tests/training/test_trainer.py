@@ -200,3 +200,10 @@ def test_an_adapter_keeps_resized_embeddings(model_dir, data_dir, tmp_path):
     ids = torch.tensor([[5, tiny.VOCABULARY + 1]])
     reloaded = peft.PeftModel.from_pretrained(base, tmp_path)
     assert torch.equal(reloaded(ids).logits, trainer.model(ids).logits)
+
+
+@pytest.mark.parametrize("data", [5, "train.json"])
+def test_data_that_is_not_rows_is_refused(data, tokenizer, tmp_path):
+    args = TrainingArguments(output_dir=str(tmp_path), device="cpu")
+    with pytest.raises(InputError, match="The train data must be rows"):
+        SFTTrainer(tiny.model(), args, train_dataset=data, processing_class=tokenizer)

@@ -30,6 +30,12 @@ class MergeArgument(HubArgument):
     allow_other_base: bool = same_as(ModelArgument, "allow_other_base")
     trust_remote_code: bool = same_as(ModelArgument, "trust_remote_code")
     save_dtype: str = same_as(TrainingArguments, "save_dtype")
+    quantize_to: str | None = option(
+        None,
+        "Save the linear layers in bitsandbytes' 4 bits, of this type. `sculler quant` has the "
+        "other formats.",
+        methods.BLOCKWISE,
+    )
     max_shard_size: float | None = option(
         None,
         "The largest size of one weights file, in GB. If unset, the size of the base model's "
@@ -41,7 +47,7 @@ class MergeArgument(HubArgument):
     )
     device: str = option(
         "auto",
-        "The device on which the base model of a QLoRA adapter is quantized again before merging.",
+        "The device that quantizes, for `quantize_to` or for the base of a QLoRA adapter.",
         check=values.check_device_name,
     )
     disable_tqdm: bool = same_as(TrainingArguments, "disable_tqdm")

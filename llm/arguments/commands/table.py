@@ -13,6 +13,7 @@ from llm.arguments.commands import (
     pretrain,
     report,
     sweep,
+    tokenize,
     translate,
 )
 from llm.arguments.parsing.parser import Classes
@@ -53,6 +54,11 @@ COMMANDS: dict[str, Command] = {
         "Score a model on MMLU, C-Eval, GSM8K, ARC, perplexity or your own questions",
         evaluate.EVAL_CLASSES,
         evaluate.parse_eval,
+    ),
+    "tokenize": Command(
+        "Save fine-tuning data as token ids and labels",
+        tokenize.TOKENIZE_CLASSES,
+        tokenize.parse_tokenize,
     ),
     "preprocess": Command(
         "Tokenize a corpus into Megatron's indexed files",

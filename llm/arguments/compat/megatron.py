@@ -202,9 +202,8 @@ PARALLEL_RULES: dict[str, Rule] = {
         "overlap_* account_for_*_in_pipeline_split grad_reduce_in_bf16",
         no_effect("Sculler schedules its own communication"),
     ),
-    **for_keys(
-        "fp8 fp8_*", no_effect("this version has no FP8 training, and computes in 16 or 32 bits")
-    ),
+    **for_keys("fp8 fp8_format", unsupported("FP8 training", "Remove the key to train in bf16")),
+    "fp8_*": no_effect("FP8 training is off"),
 }
 _TOKENIZER: dict[str, Rule] = {
     "tokenizer_type": _tokenizer_type,

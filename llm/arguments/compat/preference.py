@@ -163,6 +163,13 @@ def _trl_smoothing(given: GivenKey) -> Meaning:
     return "TRL's sigmoid loss does not read it"
 
 
+def _trl_dtype(given: GivenKey) -> Meaning:
+    """TRL computes in bf16 by default, on weights of any dtype."""
+    if given.value == "float32" and given.command == "finetune":
+        return {"fp16_opt_level": "O1"}
+    return spellings.model_dtype(given)
+
+
 def _trl_split(usual: str) -> Rule:
     return unsupported("choice of split by this key", "Name it in a dataset_info.json", off=usual)
 
@@ -216,6 +223,7 @@ TRL = Tool(
         "load_in_8bit": switch(weight_quantize_algo="weight_only_int8"),
         "use_bnb_nested_quant": renamed("weight_double_quant"),
         "attn_implementation": spellings.attention,
+        **for_keys("dtype torch_dtype", _trl_dtype),
         "activation_offloading": no_effect("recompute saves that memory"),
         "model_init_kwargs": unsupported("such key", "Use the model's own keys"),
         **for_keys("pad_token eos_token", unsupported("such key", "Set it in the tokenizer")),

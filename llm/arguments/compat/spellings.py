@@ -9,6 +9,7 @@ from llm.arguments.compat.rules import (
     Meaning,
     Rule,
     always_on,
+    choice,
     for_keys,
     no_effect,
     processes,
@@ -71,6 +72,18 @@ def attention(given: GivenKey) -> Meaning:
     if not (is_flash or name in ("auto", "sdpa", "false")):
         raise given.fault("must be auto, sdpa, eager, or a kind of flash attention.")
     return {"use_flash_attention": True} if is_flash else {}
+
+
+def model_dtype(given: GivenKey) -> Meaning:
+    """The dtype that ms-swift or TRL loads a model in. In training it sets the precision."""
+    if "dtype" in given.fields:
+        return {"dtype": given.value}
+    if given.command == "merge":
+        return {"save_dtype": given.value}
+    if {"bf16", "fp16"} & given.others.keys():
+        return "bf16 and fp16 set the precision"
+    meanings = {"bfloat16": {"bf16": True}, "float16": {"fp16": True}, "float32": {"bf16": False}}
+    return choice(meanings | {"auto": {}})(given)
 
 
 def _stage(given: GivenKey) -> Meaning:

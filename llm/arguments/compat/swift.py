@@ -63,7 +63,8 @@ def _recognizes(config: Collection[str], flags: Collection[str], command: str | 
 def _prepare(config: dict[str, Any], flags: dict[str, Any]) -> Mapping[str, str]:
     """`swift sft` reads its number of processes from the environment."""
     is_chosen = {"nproc_per_node", "hostfile", "world_size"} & {*config, *flags}
-    trains = "dataset" in config and config.get("quant_method") not in _CALIBRATED
+    exports = config.get("quant_method") in _CALIBRATED or "to_cached_dataset" in config
+    trains = {"dataset", "cached_dataset"} & {*config} and not exports
     if not current_task().may_start_ranks or is_chosen or not trains:
         return {}
     if read_or(os.environ.get("NNODES"), int, 1) > 1:
@@ -91,15 +92,26 @@ def _dataset(given: GivenKey) -> Meaning:
     return {"dataset": [found[1] + (found[3] or "")], "task_name": found[2]}
 
 
-def _torch_dtype(given: GivenKey) -> Meaning:
-    if "dtype" in given.fields:
-        return {"dtype": given.value}
-    if given.command == "merge":
-        return {"save_dtype": given.value}
-    if {"bf16", "fp16"} & given.others.keys():
-        return "bf16 and fp16 set the precision"
-    meanings = {"bfloat16": {"bf16": True}, "float16": {"fp16": True}, "float32": {"bf16": False}}
-    return choice(meanings)(given)
+def _cached(ours: str, uncached: str) -> Rule:
+    """A folder that `swift export` or `sculler tokenize` wrote is read like any other data set."""
+
+    def rule(given: GivenKey) -> Meaning:
+        if given.others.get(uncached):
+            raise given.fault(f"list these folders in {uncached}, with the other data sets.")
+        return {ours: given.read(list[str])}
+
+    return rule
+
+
+def _for_command(command: str, **ours: Any) -> Rule:
+    """A switch of `swift export` that one of our commands carries out."""
+
+    def rule(given: GivenKey) -> Meaning:
+        if given.read(bool) and given.command != command:
+            raise given.fault(f"run `sculler {command}` with these arguments.")
+        return ours if given.read(bool) else {}
+
+    return rule
 
 
 def _target_modules(given: GivenKey) -> Meaning:
@@ -118,7 +130,16 @@ def _init_weights(given: GivenKey) -> Meaning:
     start, _, rounds = str(given.value).lower().partition("_niter_")
     if start == "pissa":
         return {"pissa": True, "pissa_iter": rounds or 0}
-    return unsupported(f"{start} initialization of LoRA", "Use true or pissa", off=True)(given)
+    if start in ("olora", "lora-ga"):
+        return {start.replace("-", "_"): True}
+    way_out = "Use true, pissa, olora or lora-ga"
+    return unsupported(f"{start} initialization of LoRA", way_out, off=True)(given)
+
+
+def _lora_ga_samples(given: GivenKey) -> Meaning:
+    given.read(int)
+    sizes = (given.other(key, int, 2) for key in ("lora_ga_batch_size", "lora_ga_iters"))
+    return {"lora_ga_samples": math.prod(sizes)}
 
 
 def _peft_setting(given: GivenKey) -> Meaning:
@@ -215,22 +236,33 @@ def _eval_dataset(given: GivenKey) -> Meaning:
 
 
 def _quant_method(given: GivenKey) -> Meaning:
+    """In `swift sft`, bnb and hqq quantize the frozen base. In `swift export`, all are exports."""
     method, bits = str(given.value).lower(), given.other("quant_bits", int)
-    if method in _CALIBRATED and given.command != "quant":
-        raise given.fault("that is a quantized export. Run `sculler quant` with these arguments.")
-    if method == "bnb" and given.command != "finetune":
-        raise given.fault("this version has no bitsandbytes export. Use gptq or awq.")
-    if method in (*_CALIBRATED, "bnb") and bits not in (4, 8):
-        raise given.fault("quant_bits must be 4 or 8.")
     four_bits = given.other("bnb_4bit_quant_type", str, "nf4")
     weights = {"quant_type": f"weight_only_int{bits}"}
-    meanings: dict[str, Meaning] = {
-        "bnb": {"weight_quantize_algo": four_bits if bits == 4 else "weight_only_int8"},
-        **dict.fromkeys(("gptq", "gptq_v2"), weights | {"do_gptq": True}),
-        "awq": weights | {"do_awq": True},
+    by_command: dict[str, dict[str, Meaning]] = {
+        "finetune": {
+            "bnb": {"weight_quantize_algo": four_bits if bits == 4 else "weight_only_int8"},
+            "hqq": {"weight_quantize_algo": "hqq"},
+        },
+        "merge": {"bnb": {"quantize_to": four_bits}},
+        "quant": {
+            **dict.fromkeys(("gptq", "gptq_v2"), weights | {"do_gptq": True}),
+            "awq": weights | {"do_awq": True},
+            "fp8": {"quant_type": "fp8_block", "do_ptq": True},
+        },
     }
-    missing = {name: f"{name.upper()} quantization" for name in ("hqq", "eetq", "quanto", "fp8")}
-    return choice(meanings, missing)(given)
+    meanings = by_command.get(given.command or "", {})
+    if method not in meanings and method in (*by_command["merge"], *by_command["quant"]):
+        command = "merge" if method == "bnb" else "quant"
+        raise given.fault(
+            f"that is a quantized export. Run `sculler {command}` with these arguments."
+        )
+    allowed = (4,) if method == "hqq" or given.command == "merge" else (4, 8)
+    if method in meanings and method != "fp8" and bits not in allowed:
+        raise given.fault(f"quant_bits must be {' or '.join(map(str, allowed))}.")
+    missing = {name: f"{name.upper()} quantization" for name in ("eetq", "quanto")}
+    return choice(meanings, missing | ({} if "hqq" in meanings else {"hqq": "HQQ export"}))(given)
 
 
 def _max_shard_size(given: GivenKey) -> Meaning:
@@ -287,7 +319,10 @@ _METHOD: dict[str, Rule] = {
     "lora_bias": unsupported("training of biases with LoRA", off="none"),
     **for_keys("adalora_beta1 adalora_beta2", unsupported("setting of AdaLoRA's betas", off=0.85)),
     "llamapro_num_groups": unsupported("grouping of LLaMA-Pro's layers"),
-    "lisa_activated_layers": unsupported("LISA", "Use freeze_trainable_layers or LoRA"),
+    **for_keys("lora_ga_batch_size lora_ga_iters", _lora_ga_samples),
+    "lora_ga_direction": unsupported("LoRA-GA direction but ArB2r", off="ArB2r"),
+    "lora_ga_scale": unsupported("LoRA-GA scale but stable", off="stable"),
+    "hqq_axis": unsupported("HQQ groups along another axis", off=1),
     **for_keys("galore_quantization galore_proj_quant", unsupported("Q-GaLore")),
     **for_keys("freeze_llm", unsupported("training of anything but the language model")),
     **for_keys("resume_only_model", unsupported("such resume", "Give the checkpoint as model")),
@@ -298,9 +333,9 @@ _METHOD: dict[str, Rule] = {
         _PLUGINS,
     ),
     **for_keys(
-        "lora_ga_* lisa_step_interval reft_* adapter_act adapter_length galore_proj_bits "
+        "reft_* adapter_act adapter_length galore_proj_bits "
         "galore_proj_group_size galore_cos_threshold galore_gamma_proj galore_queue_size "
-        "num_labels problem_type mrl_dims hqq_axis",
+        "num_labels problem_type mrl_dims",
         no_effect("their method is off"),
     ),
     "lora_dtype": no_effect("adapters are trained in float32", off="float32"),
@@ -310,7 +345,7 @@ _METHOD: dict[str, Rule] = {
 }
 _MODEL: dict[str, Rule] = {
     **renamed_keys(model="model_name_or_path", max_model_len="model_max_length"),
-    "torch_dtype": _torch_dtype,
+    "torch_dtype": spellings.model_dtype,
     "attn_impl": spellings.attention,
     "new_special_tokens": _new_special_tokens,
     "model_type": no_effect("the model's config tells its type"),
@@ -359,10 +394,8 @@ _DATA: dict[str, Rule] = {
         "mixing that ends with the smallest dataset", "Use all_exhausted", off="all_exhausted"
     ),
     **for_keys("model_name model_author", _self_cognition),
-    **for_keys(
-        "cached_dataset cached_val_dataset",
-        unsupported("reader of ms-swift's caches", "Name the data itself; tokens are cached"),
-    ),
+    "cached_dataset": _cached("dataset", "dataset"),
+    "cached_val_dataset": _cached("eval_dataset", "val_dataset"),
     "custom_dataset_info": unsupported("reader of that registry", "Give the files, with columns"),
     "agent_template": choice(
         {"hermes": "the model's chat template formats tool calls"},
@@ -417,10 +450,8 @@ _EXPORT: dict[str, Rule] = {
     ),
     "max_shard_size": _max_shard_size,
     "exist_ok": renamed("overwrite_output_dir"),
-    "to_ollama": unsupported("Ollama export", "`sculler quant --export_format gguf` writes GGUF"),
-    "to_cached_dataset": unsupported(
-        "export of tokenized data", "Every run caches its tokens, even with --dry_run"
-    ),
+    "to_ollama": _for_command("quant", export_format="gguf", quant_type="float16"),
+    "to_cached_dataset": _for_command("tokenize"),
     **for_keys(
         "to_mcore to_hf mcore_model mcore_adapter",
         unsupported("such conversion in this command", "Use `sculler convert`"),
@@ -433,15 +464,23 @@ _EXPORT: dict[str, Rule] = {
 def _defaults(config: Config) -> Iterator[tuple[str, Any]]:
     typed, ours = config.typed, config.ours
     source = Path(ours.get("lora_path") or Path(ours.get("model_name_or_path", "model")).name)
+    method, bits = typed.get("quant_method"), typed.get("quant_bits")
+    suffix = f"{method}-int{bits}" if bits else method
     if config.command == "merge":
-        yield from {"output_dir": f"{source}-merged", "max_shard_size": 5.0}.items()
+        yield from {"output_dir": f"{source}-{suffix or 'merged'}", "max_shard_size": 5.0}.items()
+        if ours.get("quantize_to"):
+            yield "weight_double_quant", True
+    elif config.command == "tokenize":
+        yield from {"output_dir": f"{source}-cached_dataset", "ignore_empty_think": True}.items()
     elif config.command == "quant":
-        yield "output_dir", f"{source}-{typed.get('quant_method')}-int{typed.get('quant_bits')}"
-        yield from _calibration_defaults(config)
+        yield "output_dir", f"{source}-{suffix or 'ollama'}"
+        if method in _CALIBRATED:
+            yield from _calibration_defaults(config)
     elif config.command == "finetune":
         yield "output_dir", f"output/{Path(ours.get('model_name_or_path', 'model')).name}"
         yield from _training_defaults(config)
         yield from _method_defaults(config)
+        yield from _reference_free_defaults(config)
 
 
 def _calibration_defaults(config: Config) -> Iterator[tuple[str, Any]]:
@@ -449,6 +488,19 @@ def _calibration_defaults(config: Config) -> Iterator[tuple[str, Any]]:
     yield "per_device_train_batch_size", 1  # so that a calibration step is one sample
     yield "gptq_step" if config.ours.get("do_gptq") else "awq_step", samples
     yield "max_length", 2048
+
+
+def _reference_free_defaults(config: Config) -> Iterator[tuple[str, Any]]:
+    """ORPO, SimPO and CPO are losses of our `dpo` stage."""
+    kind = str(config.typed.get("rlhf_type")).lower()
+    if kind == "orpo":
+        yield from {"loss_type": ["orpo"], "sft_loss_average": "reply_tokens"}.items()
+    if kind == "simpo":
+        yield from {"loss_type": ["simpo"], "beta": 2.0}.items()
+    if kind in ("simpo", "cpo"):
+        losses = config.ours.get("loss_type", ["simpo" if kind == "simpo" else "sigmoid"])
+        yield "sft_loss_ratio", 1.0
+        yield ("simpo_gamma", 1.0) if "simpo" in losses else ("reference_free", True)
 
 
 def _training_defaults(config: Config) -> Iterator[tuple[str, Any]]:

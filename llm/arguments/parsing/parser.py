@@ -19,14 +19,16 @@ Classes = Sequence[type]
 
 
 @contextmanager
-def parsing(classes: Classes, argv: Sequence[str]) -> Iterator[tuple[list[Any], Faults, set[str]]]:
+def parsing(
+    classes: Classes, argv: Sequence[str], command: str | None = None
+) -> Iterator[tuple[list[Any], Faults, set[str]]]:
     """Yields an instance of each class, the faults so far, and the keys with rejected values.
 
     The body adds the command's own faults, and on exit all are raised in one InputError. A class
     whose fields contradict each other is yielded as None.
     """
     faults = Faults()
-    given = read(classes, argv, faults)
+    given = read(classes, argv, faults, command=command)
     yield build(classes, given, faults), faults, given.rejected
     faults.raise_any()
     warn_unused(given.ignored.items())

@@ -17,12 +17,15 @@ logger = logging.getLogger(__name__)
 _NOT_REPEATED = (*UPLOAD_FIELDS, "overwrite_output_dir", "trust_remote_code")
 
 
+def read_run_record(name: str) -> dict[str, Any]:
+    """It is empty if the file is not a run record."""
+    path = resolve_path(name)
+    return read_versioned(path, RUN_FORMAT, RUN_VERSION) if _starts_like_a_record(path) else {}
+
+
 def recorded_config(name: str, fields: Fields) -> dict[str, Any] | None:
     """The keys that give the recorded run's arguments, or None if the file is not a run record."""
-    path = resolve_path(name)
-    if not (
-        _starts_like_a_record(path) and (record := read_versioned(path, RUN_FORMAT, RUN_VERSION))
-    ):
+    if not (record := read_run_record(name)):
         return None
     arguments, given = record.get("arguments"), record.get("given", ())
     if not isinstance(arguments, dict) or arguments.keys() - fields.keys():

@@ -25,7 +25,7 @@ from llm.data.sources.split_names import (
     stem_of,
 )
 from llm.errors import InputError
-from llm.outputs.inventory import without_results
+from llm.outputs.inventory import read_inventory, without_results
 
 logger = logging.getLogger(__name__)
 
@@ -144,6 +144,8 @@ def is_corpus_file(path: Path) -> bool:
 
 def _entries(folder: Path, with_readmes: bool = False) -> list[Path]:
     paths = sorted(without_results(folder.iterdir()))  # output_dir may be the data's folder
+    if not paths and (saved := read_inventory(folder)).command == "tokenize":  # its result is data
+        paths = sorted({(folder / name).parent for name in saved.files})
     names = {path.name.lower() for path in paths}
     readmes = {"readme.md", "readme.rst"} if with_readmes else set()
     # `train.xlsx` beside `train.csv` is what that was exported from.

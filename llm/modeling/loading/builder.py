@@ -44,8 +44,9 @@ from llm.modeling.loading.source_extras import SourceExtras
 from llm.modeling.multimodal import is_wrapper, tower_tensors
 from llm.modeling.precision import INSTEAD_OF_OVERFLOW, Precision, choose_precision
 from llm.modeling.probes import check_causal, connect_gradients, overflows
-from llm.modeling.structure import unwrap_peft
+from llm.modeling.structure import decoder_layers, unwrap_peft
 from llm.modeling.tuners.freezing import chosen_layers, train_only
+from llm.modeling.tuners.layer_schedule import check_schedule
 from llm.modeling.tuners.llama_pro import add_blocks
 from llm.modeling.tuners.lora import add_lora
 from llm.modeling.tuners.prefix_tuning import add_prefix
@@ -314,11 +315,15 @@ def _prepare(model: Any, args: ModelArgument, tokenizer: Any) -> Any:
         model.saves_embeddings = False
     elif args.llamapro_num_new_blocks:
         train_only(model, add_blocks(model, args.llamapro_num_new_blocks), args, bool(rows))
+    elif args.use_badam:
+        train_only(model, range(len(decoder_layers(model, "use_badam"))), args, bool(rows))
     elif layers := chosen_layers(model, args):
         train_only(model, layers, args, bool(rows))
     else:
         for tensor in tower_tensors(model).values():  # weight decay would still shrink them
             tensor.requires_grad_(False)
+    if args.switches_layers:
+        check_schedule(model, args)
     if reward_model.is_reward_model(model) and not args.has_adapter:
         model.score.requires_grad_(True)
     if args.weight_quantize_algo and not args.has_adapter:

@@ -15,18 +15,19 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
 from llm.arguments import ModelArgument
+from llm.arguments.methods import LORA_INITS
 from llm.errors import InputError, first_line
 from llm.modeling import structure
 from llm.modeling.multimodal import tower_tensors
 from llm.modeling.reward_model import is_reward_model
 from llm.modeling.structure import LINEAR, leaf_name, matches_target
-from llm.modeling.tuners import pissa
+from llm.modeling.tuners import lora_init
 from llm.modeling.tuners.freezing import chosen_layers, norm_names, whole_modules
 from llm.modeling.tuners.peft_methods import add_peft_method
 from llm.modeling.tuners.qlora import QuantizedLinear
 
 # PEFT adapts an MoE's experts by plain LoRA alone.
-_NOT_FOR_EXPERTS = ("lora_dropout", "use_dora", "pissa", "adalora", "peft_method")
+_NOT_FOR_EXPERTS = ("lora_dropout", "use_dora", *LORA_INITS, "adalora", "peft_method")
 _EXPERT_NAMES = {
     "gate_up_proj": {"experts", "gate_up_proj", "gate_proj", "up_proj", "w1", "w3"},
     "down_proj": {"experts", "down_proj", "w2"},
@@ -50,7 +51,7 @@ def add_lora(model: Any, args: ModelArgument, rows: Sequence[int] = ()) -> Any:
         experts = _within(structure.expert_weights(model), experts, chosen)
 
     alpha = args.lora_alpha or (4 if args.rslora else args.lora_rank * (1 if args.pissa else 2))
-    if args.pissa:  # it has twice the rank, at the same scale
+    if args.lora_init:  # it has twice the rank, at the same scale
         alpha *= math.sqrt(2) if args.rslora else 2
     settings = _trained_whole(model, args, rows) | {
         "task_type": "SEQ_CLS" if is_reward_model(model) else "CAUSAL_LM",
@@ -74,7 +75,7 @@ def add_lora(model: Any, args: ModelArgument, rows: Sequence[int] = ()) -> Any:
     else:
         config = LoraConfig(
             **settings,
-            r=args.lora_rank * (2 if args.pissa else 1),
+            r=args.lora_rank * (2 if args.lora_init else 1),
             use_rslora=args.rslora,
             use_dora=args.use_dora,
             target_parameters=experts or None,
@@ -86,8 +87,8 @@ def add_lora(model: Any, args: ModelArgument, rows: Sequence[int] = ()) -> Any:
             f"PEFT cannot adapt this model's layers: {first_line(error)}. "
             "Name others in lora_target."
         ) from None
-    if args.pissa:
-        pissa.init_factors(adapted, args.pissa_iter)
+    if args.lora_init:
+        lora_init.init_from_weights(adapted, args)
     return adapted
 
 

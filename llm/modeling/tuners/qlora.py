@@ -16,6 +16,7 @@ from llm.errors import InputError
 from llm.modeling.hub.hub_kernels import refusing_downloads
 from llm.modeling.ops.lora_matmul import Projection, project
 from llm.modeling.structure import decoder_linears, expert_weights
+from quantization.algorithms import hqq
 from quantization.float_grid import FloatWeight
 from quantization.formats.compressed_floats import pack_fp4, unpack_fp4
 from quantization.grid import Grid, QuantizedWeight
@@ -42,6 +43,8 @@ class BaseQuantization:
         weight = weight_matrix(layer).detach().float().contiguous()
         if self.weight_quantize_algo in BLOCKWISE:
             return BlockwiseLinear(weight.shape, layer.bias, self, dtype, *_blockwise(weight, self))
+        if self.weight_quantize_algo == "hqq":
+            return _HalfQuadratic(weight, layer.bias, dtype)
         return _PerChannel(weight, layer.bias, self, dtype)
 
 
@@ -131,6 +134,23 @@ class _PerChannel(QuantizedLinear):
     def unpack(self, dtype: torch.dtype) -> Tensor:
         levels = unpack_nibbles(self.levels, self.in_features) if self.bits == 4 else self.levels
         return levels.float().mul_(self.scales).to(dtype)
+
+
+class _HalfQuadratic(QuantizedLinear):
+    """HQQ's 4 bits: each group of weights has a step size, and a zero point that is a float."""
+
+    zeros: Tensor
+
+    def __init__(self, weight: Tensor, bias: Any, dtype: torch.dtype) -> None:
+        super().__init__(weight.shape, bias, dtype)
+        levels, steps, zeros = hqq.quantize(weight)
+        signed = (levels - 8).to(torch.int8)
+        self.hold({"levels": pack_nibbles(signed), "scales": steps, "zeros": zeros - 8})
+
+    def unpack(self, dtype: torch.dtype) -> Tensor:
+        groups = unpack_nibbles(self.levels, hqq.GROUP).float().sub_(self.zeros).mul_(self.scales)
+        values = groups.flatten()[: self.out_features * self.in_features]
+        return values.view(self.out_features, -1).to(dtype)
 
 
 class BlockwiseLinear(QuantizedLinear):

@@ -12,6 +12,7 @@ from llm.data.batching.batches import Batch, Step
 from llm.modeling.lm_head import CPU_CHUNK, DEVICE_CHUNK
 from llm.modeling.runner import Runner
 from llm.modeling.structure import decoder_layers, output_head
+from llm.modeling.tuners.layer_schedule import idle_weights
 from llm.parallel.plan import ParallelPlan
 from llm.training.optim.setup import galore_weights
 from quantization.architectures import largest_size
@@ -84,7 +85,8 @@ def static_bytes(
         for module in modules
         for weight in module.parameters()
     }
-    trained = {weight: count for weight, count in numbers.items() if weight.requires_grad}
+    idle = idle_weights(plan.model, plan.model_args) if plan.model_args.switches_layers else ()
+    trained = {w: count for w, count in numbers.items() if w.requires_grad and w not in idle}
     parts = {
         "weights": sum(count * weight.itemsize for weight, count in numbers.items()),
         "gradients": sum(count * weight.itemsize for weight, count in trained.items()),

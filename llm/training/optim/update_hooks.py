@@ -1,4 +1,4 @@
-"""Hooks around the optimizer step: PiSSA freezes half of its adapter, and AdaLoRA prunes."""
+"""Hooks around the optimizer step: PiSSA and its kin freeze half an adapter, and AdaLoRA prunes."""
 
 import math
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from llm.arguments import ModelArgument
 from llm.errors import InputError
-from llm.modeling.tuners import pissa
+from llm.modeling.tuners import lora_init
 
 
 class UpdateHooks:
@@ -33,12 +33,12 @@ class UpdateHooks:
 def update_hooks_for(model: Any, args: ModelArgument | None, steps: int) -> UpdateHooks:
     if getattr(model, "peft_type", None) == "ADALORA":
         return _AdaLora(model, args, steps)
-    return _Pissa(model) if args and args.starts_pissa else UpdateHooks()
+    return _FrozenHalves(model) if args and args.lora_init else UpdateHooks()
 
 
-class _Pissa(UpdateHooks):
+class _FrozenHalves(UpdateHooks):
     def __init__(self, model: Any) -> None:
-        self.halves = list(pissa.frozen_halves(model))
+        self.halves = list(lora_init.frozen_halves(model))
         self.kept: list[Tensor] = []
 
     def before_update(self, loss_scale: float) -> None:

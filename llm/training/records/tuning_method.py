@@ -5,7 +5,7 @@ from typing import Any
 from llm.arguments import ModelArgument, TrainingArguments
 from llm.arguments.training import GALORE_FIELDS
 from llm.modeling.loading.builder import origin_of
-from llm.modeling.tuners import pissa
+from llm.modeling.tuners import lora_init
 from llm.modeling.tuners.prefix_tuning import prefix_length
 from llm.modeling.tuners.qlora import count_parameters
 
@@ -14,6 +14,10 @@ _SWITCHES = {
     "neftune": ("neftune_noise_alpha",),
     "shift_attn": ("model_max_length",),
     "pissa": ("pissa_iter",),
+    "olora": (),
+    "lora_ga": ("lora_ga_samples", "lora_ga_max_length", "lora_ga_stable_gamma"),
+    "lisa_activated_layers": ("lisa_step_interval",),
+    "use_badam": ("badam_switch_interval", "badam_switch_mode", "badam_start_block"),
     "adalora": ("adalora_tinit", "adalora_tfinal"),
     "lora_plus_scale": (),
     "llamapro_num_new_blocks": (),
@@ -35,7 +39,7 @@ def method_settings(model: Any, training: TrainingArguments) -> dict[str, Any]:
 
 def count_trained(model: Any) -> int:
     args = origin_of(model).args
-    held = pissa.frozen_halves(model) if args and args.starts_pissa else ()
+    held = lora_init.frozen_halves(model) if args and args.lora_init else ()
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     return trained - sum(weight[half].numel() for weight, half in held)
 

@@ -92,7 +92,9 @@ def _of_a_run(ours: Keys) -> Iterator[tuple[str, Any]]:
 
 
 def _of_a_method(typed: Keys, ours: Keys) -> Iterator[tuple[str, Any]]:
-    adapts = ours.get("lora", not (ours.get("use_galore") or typed.get("use_apollo")))
+    adapts = ours.get(
+        "lora", not (ours.get("use_galore") or ours.get("use_badam") or typed.get("use_apollo"))
+    )
     has_layers = ours.get("use_llama_pro") if adapts else typed.get("finetuning_type") == "freeze"
     if has_layers:
         yield "freeze_trainable_layers", 2

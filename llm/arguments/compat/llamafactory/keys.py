@@ -189,7 +189,9 @@ _METHOD: dict[str, Rule] = {
     "apollo_proj": unsupported("APOLLO projection but a random one", off="random"),
     "apollo_proj_type": unsupported("APOLLO projection but std", off="std"),
     "apollo_scale_front": unsupported("scaling before APOLLO's limiter"),
-    "use_badam": unsupported("BAdam optimizer", "use_galore or LoRA saves memory too"),
+    "badam_mode": unsupported("BAdam mode but layer", off="layer"),
+    **for_keys("badam_update_ratio badam_mask_mode", no_effect("badam_mode is layer")),
+    "badam_verbose": no_effect("the order of the layers is not logged"),
     "use_adam_mini": unsupported("Adam-mini optimizer", "Choose one in optim"),
     "use_muon": switch(optim="muon"),
     "use_dft_loss": switch(token_weighting="dft"),
@@ -200,7 +202,7 @@ _METHOD: dict[str, Rule] = {
     "pissa_convert": always_on,
     "loraplus_lr_embedding": no_effect("LoRA+ speeds up B alone", off=1e-6),
     **for_keys("oft_rank oft_block_size oft_target module_dropout", _oft_setting),
-    **for_keys("badam_* asft_alpha", no_effect("their method is off")),
+    "asft_alpha": no_effect("its method is off"),
 }
 _MODEL: dict[str, Rule] = {
     "flash_attn": attention,
