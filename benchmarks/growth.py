@@ -7,6 +7,7 @@ Times are CPU seconds without Python's imports, and the best of several rounds.
 import argparse
 import contextlib
 import io
+import json
 import multiprocessing
 import resource
 import tempfile
@@ -17,9 +18,9 @@ from llm import cli
 from llm.arguments.paths import PACKAGE_DIR
 from llm.console import set_progress_bars
 from llm.modeling.hub.hub_kernels import refusing_downloads
-from tests.support import tiny
 
 DATA = PACKAGE_DIR / "samples/tickets"
+TOKENIZER = Path(__file__).resolve().parents[1] / "tests/release/d7723f5/stored/base"  # a small one
 
 
 def run(verb: str, **keys: object) -> None:
@@ -33,12 +34,17 @@ def run(verb: str, **keys: object) -> None:
 def prepare(folder: Path, layers: int, prompts: int) -> dict[str, tuple[str, dict[str, object]]]:
     """Writes the inputs of every job, and returns each job's command and keys."""
     from peft import LoraConfig, get_peft_model
+    from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
     base, adapter, small = folder / "base", folder / "adapter", folder / "small"
-    model = tiny.model(num_hidden_layers=layers, hidden_size=64, intermediate_size=128)
-    for each, place in ((model, base), (tiny.model(num_hidden_layers=1), small)):
-        each.save_pretrained(place)
-        tiny.tokenizer().save_pretrained(place)
+    tokenizer = AutoTokenizer.from_pretrained(TOKENIZER)
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
+    for count, place in ((1, small), (layers, base)):
+        model = LlamaForCausalLM(
+            LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=count, **sizes)
+        )
+        model.save_pretrained(place)
+        tokenizer.save_pretrained(place)
     model.name_or_path = str(base)
     config = LoraConfig(target_modules="all-linear", init_lora_weights=False)
     with refusing_downloads():  # PEFT imports bitsandbytes, which would ask the hub for a kernel
@@ -46,9 +52,9 @@ def prepare(folder: Path, layers: int, prompts: int) -> dict[str, tuple[str, dic
     to_megatron = {"model_name_or_path": base, "saver": "megatron", "tensor_parallel_degree": 2}
     run("convert", **to_megatron, output_dir=folder / "megatron")
     rows = ({"src": f"{number} " + "kettle " * 20} for number in range(prompts))
-    file = tiny.write_rows(folder / "prompts.jsonl", rows)
+    (file := folder / "prompts.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
     on_cpu = {"device": "cpu"}
-    ptq = {"do_ptq": True, "quant_type": "weight_only_int8", "dataset_name_or_path": DATA}
+    ptq = {"do_ptq": True, "quant_type": "weight_only_int8"}
     generate = {"model_name_or_path": small, "dataset_name_or_path": file, "max_new_tokens": 1}
     return {
         "convert from Megatron": ("convert", {"model_name_or_path": folder / "megatron"}),

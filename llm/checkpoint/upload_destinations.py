@@ -5,7 +5,13 @@ from collections.abc import Collection, Mapping
 from http import HTTPStatus
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub import (
+    CommitOperation,
+    CommitOperationAdd,
+    CommitOperationDelete,
+    HfApi,
+    get_token,
+)
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 
 from llm import __version__
@@ -82,8 +88,8 @@ class HuggingFace(Destination):
         return self.api.list_repo_files(self.name)
 
     def commit(self, files: Mapping[str, Path], removed: Collection[str]) -> None:
-        additions = [CommitOperationAdd(name, path) for name, path in files.items()]
-        changes = [*additions, *(CommitOperationDelete(name) for name in removed)]
+        changes: list[CommitOperation] = [CommitOperationDelete(name) for name in removed]
+        changes += [CommitOperationAdd(name, path) for name, path in files.items()]
         self.api.create_commit(self.name, changes, commit_message=_MESSAGE)
         if lost := sorted(files.keys() - set(self.files())):
             raise HubError(f"{lost[0]} was left out. Check the repository's .gitignore")

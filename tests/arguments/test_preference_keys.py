@@ -191,3 +191,16 @@ def test_paddlenlps_configs_run(name, model_dir, tmp_path, monkeypatch):
         json.loads(next(tmp_path.glob("checkpoints/*/run.json")).read_text())["status"]
         == "finished"
     )
+
+
+@pytest.mark.parametrize(
+    ("kind", "wanted"),
+    [
+        ("orpo", {"loss_type": ["orpo"], "beta": 0.1, "sft_loss_average": "reply_tokens"}),
+        ("simpo", {"loss_type": ["simpo"], "beta": 2, "simpo_gamma": 1, "sft_loss_ratio": 1}),
+        ("cpo", {"reference_free": True, "beta": 0.1, "sft_loss_ratio": 1}),
+    ],
+)
+def test_ms_swifts_reference_free_types_are_losses_of_dpo(kind, wanted, parse):
+    found = parse({"dataset": __file__}, rlhf_type=kind)[0]
+    assert {key: found[key] for key in wanted} == wanted and found["stage"] == "dpo"

@@ -73,9 +73,9 @@ RULES: dict[str, Rule] = {
     **for_keys("ppo_* reward_model*", no_effect("it is for PPO")),
     # ms-swift
     "rlhf_type": choice(
-        {stage: {"stage": stage} for stage in _PREFERENCE_STAGES},
-        dict.fromkeys(("ppo", "grpo", "gkd"), "reinforcement learning or distillation")
-        | dict.fromkeys(("orpo", "simpo", "cpo"), "such rlhf_type; use dpo, and set loss_type"),
+        {stage: {"stage": stage} for stage in _PREFERENCE_STAGES}
+        | {loss: {"stage": "dpo"} for loss in ("orpo", "simpo", "cpo")},  # see swift.py's defaults
+        dict.fromkeys(("ppo", "grpo", "gkd"), "reinforcement learning or distillation"),
     ),
     "rpo_alpha": renamed("sft_loss_ratio"),
     # PaddleNLP

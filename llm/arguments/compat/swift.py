@@ -450,7 +450,7 @@ _EXPORT: dict[str, Rule] = {
     ),
     "max_shard_size": _max_shard_size,
     "exist_ok": renamed("overwrite_output_dir"),
-    "to_ollama": _for_command("quant", export_format="gguf", quant_type="float16"),
+    "to_ollama": _for_command("quant", export_format="gguf", quant_type="float16", do_ptq=True),
     "to_cached_dataset": _for_command("tokenize"),
     **for_keys(
         "to_mcore to_hf mcore_model mcore_adapter",
