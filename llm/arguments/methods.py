@@ -150,9 +150,9 @@ def conflicts(args: Any, training: Any) -> Iterator[str]:
     if training.use_galore and args.has_adapter:
         yield "use_galore trains the weights themselves, so it takes no adapter. Remove one."
     if training.use_galore and args.switches_layers:
-        yield "use_galore keeps a projection for every layer, which LISA and BAdam do not. Remove one."
+        yield "use_galore needs every layer's gradient, so it excludes LISA and BAdam. Remove one."
     if args.lora_init == "lora_ga" and training.stage != "sft":
-        yield f"lora_ga takes the gradient of cross-entropy, so it is not for stage {training.stage}."
+        yield "lora_ga takes the gradient of cross-entropy, so it needs stage sft. Remove one."
     if args.shift_attn and not training.fast_path:
         yield "shift_attn is part of the fast path's attention. Remove it, or set fast_path."
     yield from parallel_method_faults(args, training.parallel_dims)

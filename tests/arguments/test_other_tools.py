@@ -46,6 +46,11 @@ def values(command, words):
 
 
 MEANINGS = [
+    (
+        PADDLENLP | {"do_train": False, "do_ptq": True, "quant_type": "W8A8", "use_fp8": "WA"},
+        "quant",
+        {"quant_type": "fp8"},
+    ),
     (SWIFT + "--init_weights olora", "finetune", {"olora": True, "lora_alpha": 32}),
     (
         SWIFT + "--init_weights lora-ga --lora_ga_iters 3 --lora_ga_direction ArB2r",

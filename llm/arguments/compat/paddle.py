@@ -46,7 +46,19 @@ def _quant_type(given: GivenKey) -> Meaning:
     name = str(given.value).lower()
     if "c8" in name:
         raise given.fault("this version has no quantization of the KV cache. Use a8w8.")
-    return {"quant_type": _QUANT_TYPES.get(name, name)}
+    name = _QUANT_TYPES.get(name, name)
+    return {"quant_type": "fp8" if name == "a8w8" and given.others.get("use_fp8") else name}
+
+
+def _use_fp8(given: GivenKey) -> Meaning:
+    """Its letters name what is FP8: the weights, the activations or the cache."""
+    if sorted(given.read(str).upper()) == ["A", "W"]:
+        return {} if "quant_type" in given.others else {"quant_type": "fp8"}
+    return unsupported("FP8 but for both weights and activations", "Set it to WA")(given)
+
+
+def _fp8_type(given: GivenKey) -> Meaning:
+    return {} if set(given.read(list[str])) <= {"e4m3"} else unsupported("FP8 but e4m3")(given)
 
 
 def _peft_method(given: GivenKey) -> Meaning:
@@ -83,6 +95,9 @@ def _scheduler_setting(schedule: str) -> Rule:
 
 RULES: dict[str, Rule] = {
     "quant_type": _quant_type,
+    "use_fp8": _use_fp8,
+    "fp8_type": _fp8_type,
+    "using_fake_gate": unsupported("random routing of experts for benchmarks"),
     "rslora_plus": _rslora_plus,
     **for_keys("vera lokr", _peft_method),
     **{rank: read_by(method) for method, rank in _PEFT_RANKS.items()},
@@ -116,7 +131,7 @@ RULES: dict[str, Rule] = {
     "moe_router_bias_update_rate": unsupported("bias-based load balancing of experts"),
     **for_keys(
         "dislora_* nola_* lorapro_* use_lorapro_* ssa_group_size_ratio rope_scaling_factor "
-        "strategy_type strategy_name fp8_type cachekv_quant_method",
+        "strategy_type strategy_name cachekv_quant_method",
         no_effect("their method is off"),
     ),
     **for_keys("search_alpha_* search_scale_*", no_effect("the search has its own range")),
@@ -133,7 +148,8 @@ RULES: dict[str, Rule] = {
         "use_fused_linear use_fused_linear_cross_entropy use_fused_dropout_add use_fast_layer_norm "
         "use_fused_head_and_loss_fn use_sparse_head_and_loss_fn loss_subbatch_* fuse_rms_norm "
         "fuse_rope fuse_swiglu fuse_linear enable_linear_fused_grad_add tensor_parallel_output "
-        "use_attn_mask_start* use_sparse_flash_attn fa_version",
+        "use_attn_mask_start* use_sparse_flash_attn fa_version using_flex_token "
+        "moe_subbatch_token_num*",
         no_effect(_OWN_KERNELS),
     ),
     **for_keys(
