@@ -39,6 +39,7 @@ setup(
             "py.typed",
             "config/*/*.json",
             "reporting/page.*s",
+            "serving/page/*",
             "templates/*.jinja",
             "samples/README.md",
             "samples/*.csv",
@@ -81,11 +82,13 @@ setup(
         "aistudio": ["aistudio-sdk>=0.3.9,<0.4"],
         "gguf": ["gguf>=0.19"],
         "plot": ["matplotlib"],
+        "serve": ["fastapi>=0.118", "pydantic>=2.7", "uvicorn>=0.30"],
         "auto-gptq": ["auto-gptq"],
         "dev": [
             "aistudio-sdk",
             "bitsandbytes",
             "compressed-tensors",  # an independent reader of our exports
+            "fastapi",
             "galore-torch",  # what our GaLore is compared with
             "gguf",
             "hypothesis",
@@ -93,7 +96,8 @@ setup(
             "matplotlib",
             "megatron-core",  # the oracle for indexed files and conversions
             "mypy",
-            "playwright",  # drives the report's page in the system's Chromium
+            "openai",  # the client that the server is tested with
+            "playwright",  # drives the report's page and the chat page in the system's Chromium
             "pytest",
             "pytest-xdist",
             "ruff",
@@ -103,6 +107,7 @@ setup(
             "triton; sys_platform == 'linux'",  # torch's CPU build does not bring it
             "trl",  # for the chat templates that it ships
             "types-PyYAML",
+            "uvicorn",
             "wandb",
         ],
     },

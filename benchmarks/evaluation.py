@@ -10,10 +10,12 @@ import re
 import subprocess
 import tempfile
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from peers import python_for
+from servers import SCULLER, running
 
 from llm.arguments import InferenceArgument, TaskArgument
 from llm.console import reuse_freed_memory
@@ -48,11 +50,13 @@ def their_name(job: Job, subject: str) -> str:
 
 def run_peer(options: argparse.Namespace, job: Job, batch: int) -> dict[str, Any]:
     python = python_for("lm-eval", options.peers.resolve())
-    with tempfile.TemporaryDirectory() as scratch:
+    serve = [*SCULLER, "serve", "--model_name_or_path", options.model, "--device", "cpu"]
+    server = running([*serve, "--served_model_name", "served"]) if options.serve else nullcontext()
+    with tempfile.TemporaryDirectory() as scratch, server as url:
         result = Path(scratch, "result.json")
         keys = {"model": options.model, "data": str(options.folder.resolve()), "batch": batch}
         keys |= {"tasks": [their_name(job, subject) for subject in job.subjects]}
-        keys |= {"shots": job.shots, "limit": job.limit, "result": str(result)}
+        keys |= {"shots": job.shots, "limit": job.limit, "result": str(result), "server": url}
         script = Path(__file__).with_name("lm_eval_job.py")
         subprocess.run([python, "-P", script, json.dumps(keys)], check=True)
         return json.loads(result.read_text())
@@ -82,6 +86,7 @@ def main() -> None:
     parser.add_argument("--batches", nargs="+", type=int, default=[1], help="lm-eval's")
     parser.add_argument("--our-batch", type=int, default=16)
     parser.add_argument("--limit", type=int, help="fewer questions of each subject, for a trial")
+    parser.add_argument("--serve", action="store_true", help="lm-eval asks `sculler serve`")
     parser.add_argument("--peers", type=Path, default=Path(__file__).with_name(".peers"))
     options = parser.parse_args()
     reuse_freed_memory()

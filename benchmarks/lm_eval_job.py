@@ -13,6 +13,7 @@ from typing import Any
 import datasets
 import lm_eval
 from lm_eval.models.huggingface import HFLM
+from lm_eval.models.openai_completions import LocalCompletionsAPI
 from lm_eval.tasks import TaskManager
 
 
@@ -62,7 +63,17 @@ def main(job: dict[str, Any]) -> None:
     for task in tasks.values():
         task.set_config("num_fewshot", job["shots"])
         task.sampler = lm_eval.api.samplers.FirstNSampler(task.sampler.df)
-    model = HFLM(job["model"], dtype="float32", device="cpu", batch_size=job["batch"])
+    if url := job["server"]:
+        model = LocalCompletionsAPI(
+            base_url=f"{url}/completions",
+            model="served",
+            tokenizer=job["model"],
+            tokenizer_backend="huggingface",
+            batch_size=job["batch"],
+            max_length=8192,
+        )
+    else:
+        model = HFLM(job["model"], dtype="float32", device="cpu", batch_size=job["batch"])
     start = time.perf_counter()
     results = lm_eval.evaluate(
         model,

@@ -10,7 +10,7 @@ ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str
 PEERS = {
     "trl": "trl==1.20.0",
     "ms-swift": "ms-swift==4.6.0",
-    "lm-eval": "lm-eval[hf]==0.4.13",
+    "lm-eval": "lm-eval[hf,api]==0.4.13",
     "llmcompressor": "llmcompressor==0.15.0",
     "gptqmodel": "gptqmodel==7.6.0 optimum==2.3.0 transformers==5.27.1 compressed-tensors==0.21.0",
 }

@@ -8,7 +8,12 @@ from collections.abc import Sequence
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202d\u202e]")
 # Hugging Face's access tokens. No key or package name has such a long word after `hf_`.
 _HUB_TOKEN = re.compile(r"hf_(?:[a-z]+_)?[A-Za-z0-9]{20,}")
-_TOKEN_VARIABLES = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "AISTUDIO_ACCESS_TOKEN")
+_TOKEN_VARIABLES = (
+    "HF_TOKEN",
+    "HUGGING_FACE_HUB_TOKEN",
+    "AISTUDIO_ACCESS_TOKEN",
+    "SCULLER_API_KEY",
+)
 _SHORTEST_TOKEN = 16
 
 

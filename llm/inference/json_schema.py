@@ -14,9 +14,12 @@ from llm.errors import InputError, ScullerError, first_line
 _WHITESPACE = r"[\x20\x0A\x0D\x09]{1,24}"
 
 
-def json_rule(schema: dict[str, Any]) -> str:
-    """The right-hand side of a Lark rule for JSON that fits the schema."""
-    options = {"x-guidance": {"whitespace_pattern": _WHITESPACE}}
+def json_rule(schema: dict[str, Any], is_lenient: bool = False) -> str:
+    """The right-hand side of a Lark rule for JSON that fits the schema.
+
+    If it is lenient, a keyword that cannot be enforced is skipped, and is not an error.
+    """
+    options = {"x-guidance": {"whitespace_pattern": _WHITESPACE, "lenient": is_lenient}}
     return f"%json {json.dumps(options | schema)}"
 
 

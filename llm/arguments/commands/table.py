@@ -12,6 +12,7 @@ from llm.arguments.commands import (
     preprocess,
     pretrain,
     report,
+    serve,
     sweep,
     tokenize,
     translate,
@@ -49,6 +50,11 @@ COMMANDS: dict[str, Command] = {
         "Answer a prompt or a file of prompts, or chat",
         generate.GENERATE_CLASSES,
         generate.parse_generate,
+    ),
+    "serve": Command(
+        "Serve a model through OpenAI's API, with a page to chat with it",
+        serve.SERVE_CLASSES,
+        serve.parse_serve,
     ),
     "eval": Command(
         "Score a model on MMLU, C-Eval, GSM8K, ARC, perplexity or your own questions",

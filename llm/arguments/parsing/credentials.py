@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 # Any tool's key for an access token, however it is typed.
-TOKEN_KEY = re.compile(r"(hub|aistudio)[\s_-]token", re.IGNORECASE)
+TOKEN_KEY = re.compile(r"(hub|aistudio)[\s_-]token|api[\s_-]?key", re.IGNORECASE)
 # Other users can read a process's command line, but not its environment.
 _VARIABLE = "SCULLER_TOKEN_FLAGS"
 

@@ -1,0 +1,1 @@
+"""How a model writes reasoning and tool calls: to parse a reply, and to constrain one."""
