@@ -124,8 +124,8 @@ class DataArgument(Arguments):
     )
     plain_text_prompts: bool = option(
         False,
-        "With `dpo`, `kto` and `rm`, a prompt that is a string is text to continue, as in TRL. "
-        "Only messages then get the chat template.",
+        "With `dpo`, `kto`, `rm` and `grpo`, a prompt that is a string is text to continue, as in "
+        "TRL. Only messages then get the chat template.",
     )
     template_date: str | None = option(
         None,

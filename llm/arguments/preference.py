@@ -13,7 +13,8 @@ PAIR_LOSSES = (
     *("kto_pair", "bco_pair", "apo_zero", "apo_down", "sigmoid_norm", "or", "sft"),
 )
 KTO_LOSSES = ("kto", "apo_zero_unpaired")
-_LOSSES = {"dpo": PAIR_LOSSES, "kto": KTO_LOSSES}
+GRPO_LOSSES = ("dapo", "grpo", "dr_grpo", "bnpo")
+_LOSSES = {"dpo": PAIR_LOSSES, "kto": KTO_LOSSES, "grpo": GRPO_LOSSES}
 WITHOUT_REFERENCE = ("orpo", "simpo", "or", "sft")
 _SMOOTHED = ("sigmoid", "robust", "simpo")
 # The fields that each stage reads, besides `disable_dropout`.
@@ -25,6 +26,16 @@ LOSS_FIELDS = {
     ),
     "kto": ("beta", "loss_type", "desirable_weight", "undesirable_weight"),
     "rm": ("center_rewards_coefficient", "reward_regularization"),
+    "distill": (
+        *("teacher_model_name_or_path", "teacher_weight_quantize_algo", "beta", "lmbda"),
+        *("distill_temperature", "sft_loss_ratio", "max_completion_length", "rollout_batch_size"),
+    ),
+    "grpo": (
+        *("reward_funcs", "reward_weights", "num_generations", "num_generations_eval", "beta"),
+        *("loss_type", "max_completion_length", "num_iterations", "epsilon", "epsilon_high"),
+        *("delta", "importance_sampling_level", "scale_rewards", "mask_truncated_completions"),
+        *("use_bias_correction_kl", "rollout_batch_size", "save_rollouts_steps"),
+    ),
 }
 
 _NOT_WITH_PREFERENCES = {
@@ -45,19 +56,22 @@ class PreferenceArgument(Arguments):
         "sft",
         "What to train for. `sft` imitates replies. `dpo` prefers a chosen reply to a rejected "
         "one, by any `loss_type`. `kto` learns from replies rated good or bad. `rm` trains a "
-        "reward model on pairs.",
+        "reward model on pairs. `distill` imitates a teacher's probabilities. `grpo` learns from "
+        "rewards for its own replies.",
         tuple(STAGES),
     )
     beta: float = option(
         0.1,
         "With `dpo` and `kto`, how strongly the model is held to the reference. With ORPO, the "
-        "weight of the odds-ratio term.",
-        above=0,
+        "weight of the odds-ratio term. With `grpo`, the weight of the KL penalty, by default 0. "
+        "With `distill`, the divergence: from forward KL at 0, the default, to reverse KL at 1.",
+        at_least=0,
     )
     loss_type: list[str] | None = option(
         None,
-        "The loss, or several to add up. If unset, `sigmoid` with `dpo`, and `kto` with `kto`.",
-        (*PAIR_LOSSES, *KTO_LOSSES),
+        "The loss, or several to add up. If unset, `sigmoid` with `dpo`, `kto` with `kto`, and "
+        "`dapo` with `grpo`.",
+        (*PAIR_LOSSES, *KTO_LOSSES, *GRPO_LOSSES),
     )
     loss_weights: list[float] | None = option(
         None, "The weight of each entry of `loss_type`. If unset, 1 for each.", at_least=0
@@ -70,7 +84,10 @@ class PreferenceArgument(Arguments):
         below=0.5,
     )
     sft_loss_ratio: float = option(
-        0.0, "Add the chosen reply's cross-entropy to the loss, with this weight.", at_least=0
+        0.0,
+        "Add the cross-entropy of the chosen reply, or with `distill` of the row's reply, to the "
+        "loss, with this weight.",
+        at_least=0,
     )
     sft_loss_average: str | None = option(
         None,
@@ -108,8 +125,8 @@ class PreferenceArgument(Arguments):
     )
     disable_dropout: bool = option(
         True,
-        "With `dpo`, `kto` and `rm`, turn all dropout off, LoRA's included, so that noise does not "
-        "count as a preference.",
+        "In every stage but `sft`, turn all dropout off, LoRA's included, so that noise does not "
+        "count as a difference between two replies or two models.",
     )
 
     def _resolve(self) -> Iterator[str]:
@@ -118,8 +135,10 @@ class PreferenceArgument(Arguments):
             return
         if unknown := [name for name in self.loss_type or () if name not in known]:
             yield f"loss_type = {unknown[0]!r}: stage {self.stage} has only {', '.join(known)}."
-        if self.stage == "kto" and len(self.loss_type or ()) > 1:
-            yield "loss_type: stage kto takes one loss."
+        if self.stage != "dpo" and len(self.loss_type or ()) > 1:
+            yield f"loss_type: stage {self.stage} takes one loss."
+        if self.stage != "grpo" and not self.beta:
+            yield f"beta = 0: must be above 0 with stage {self.stage}."
         count = len(self.loss_type or known[:1])
         if self.stage == "dpo" and self.loss_weights and len(self.loss_weights) != count:
             yield f"loss_weights = {self.loss_weights}: give one for each of the {count} losses."
@@ -135,11 +154,11 @@ class PreferenceArgument(Arguments):
     @property
     def turns_dropout_off(self) -> bool:
         """Whether dropout is turned off for this run."""
-        return self.disable_dropout and self.stage_spec.rows != "conversations"
+        return self.disable_dropout and self.stage in LOSS_FIELDS
 
     def stage_faults(self, *groups: Arguments | None) -> Iterator[str]:
         """The keys of these other argument groups that this stage cannot honour."""
-        if self.stage_spec.rows == "conversations":
+        if self.stage_spec.rows not in ("pairs", "ratings"):
             return
         refused = _NOT_WITH_PREFERENCES | (
             _NOT_WITH_REWARDS if self.stage_spec.trains_reward_model else {}
@@ -160,13 +179,12 @@ class PreferenceArgument(Arguments):
         reasons.unless(losses & {*_SMOOTHED}, listed, "label_smoothing")
         reasons.unless("simpo" in losses, listed, "simpo_gamma")
         reasons.unless("dpop" in losses, listed, "dpop_lambda")
-        reasons.unless(losses - {"or", "sft"}, listed, "beta")
+        reasons.unless(self.stage != "dpo" or losses - {"or", "sft"}, listed, "beta")
         reasons.unless(losses - {*WITHOUT_REFERENCE}, listed, "ld_alpha")
         reasons.unless(self.ld_alpha is not None, "ld_alpha is not set", "ld_reference")
         has_sft = self.sft_loss_ratio or losses & {"orpo", "sft"}
         reasons.unless(has_sft, "sft_loss_ratio is 0", "sft_loss_average")
         every = {"disable_dropout", *(name for names in LOSS_FIELDS.values() for name in names)}
-        reasons |= dict.fromkeys(
-            sorted(every - {*self.objective_settings()}), f"stage is {self.stage}"
-        )
+        read = (*LOSS_FIELDS[self.stage], "disable_dropout") if self.stage in LOSS_FIELDS else ()
+        reasons |= dict.fromkeys(sorted(every - {*read}), f"stage is {self.stage}")
         yield from reasons.of(self)

@@ -2,8 +2,9 @@
 
 from typing import Literal, NamedTuple
 
-# What a row holds: a conversation to imitate, a chosen and a rejected reply, or one rated reply.
-RowKind = Literal["conversations", "pairs", "ratings"]
+# What a row holds: a conversation to imitate, a chosen and a rejected reply, one rated reply, or a
+# prompt that the model samples its own replies to.
+RowKind = Literal["conversations", "pairs", "ratings", "prompts"]
 
 
 class Stage(NamedTuple):
@@ -29,4 +30,6 @@ STAGES = {
         rows="pairs",
         trains_reward_model=True,
     ),
+    "distill": Stage("llm.objectives.distill:Distillation", ("agreement",)),
+    "grpo": Stage("llm.objectives.grpo:GRPO", ("reward",), rows="prompts"),
 }

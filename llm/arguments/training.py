@@ -24,7 +24,7 @@ from llm.arguments.parallel_dims import (
 )
 from llm.arguments.parsing import values
 from llm.arguments.parsing.values import JsonObject
-from llm.arguments.preference import PreferenceArgument
+from llm.arguments.post_training import PostTrainingArgument
 from llm.arguments.tasks import TaskArgument
 
 _STRATEGIES = ("no", "steps", "epoch")
@@ -53,7 +53,7 @@ _NEED_EVALUATION = (
 )
 _USED_IN_EVALUATION = (
     *("output_dir", "do_train", "do_eval", "do_predict", "seed", "per_device_eval_batch_size"),
-    *("metrics", *(field.name for field in fields(PreferenceArgument))),
+    *("metrics", *(field.name for field in fields(PostTrainingArgument))),
     *("device", "bf16", "fp16", "pure_bf16", "fp16_opt_level", "fast_path"),
     *("dry_run", "disable_tqdm", "report_to", "logging_dir", "run_name", "run_group"),
     *(
@@ -93,7 +93,7 @@ _AUTOTUNER = {
 
 
 @dataclass(kw_only=True)
-class TrainingArguments(LaunchArgument, PreferenceArgument):
+class TrainingArguments(LaunchArgument, PostTrainingArgument):
     """The run: its schedule, device, checkpoints and reports."""
 
     output_dir: str | None = option(
@@ -448,6 +448,7 @@ class TrainingArguments(LaunchArgument, PreferenceArgument):
                 f"{limits.MAX_BATCH:,}. Lower per_device_train_batch_size or "
                 "gradient_accumulation_steps."
             )
+        yield from self.layout_faults(self.global_batch, self.parallel_dims)
         if self.max_steps == 0:
             yield "max_steps = 0: must be positive, or -1 to train for num_train_epochs."
         eval_is_off = self.is_set("do_eval") and not self.do_eval
@@ -457,8 +458,8 @@ class TrainingArguments(LaunchArgument, PreferenceArgument):
         if self.early_stopping_patience and not self.is_set("load_best_model_at_end"):
             self.load_best_model_at_end = self.evaluates_in_training
         yield from metric_faults(self.metrics)
-        if self.metrics and self.stage != "sft":
-            yield "metrics needs stage sft. To score the result of this run, use `sculler eval`."
+        if self.metrics and self.stage_spec.rows not in ("conversations", "prompts"):
+            yield f"stage {self.stage} takes no metrics. To score its result, use `sculler eval`."
         if self.metrics and self.parallel_dims.splits_model:
             yield self.parallel_dims.refusal("metrics", GENERATION_NEEDS_WHOLE_MODEL)
         yield from optimizer_faults(self)

@@ -15,6 +15,7 @@ from llm.arguments.stages import RowKind
 from llm.data.account import TOO_LONG, RowAccount
 from llm.data.chat.encoder import EncodedRow
 from llm.data.formats.rows import Row, RowError
+from llm.data.preference.prompts import PromptSchema
 from llm.data.schemas.tokenized import IGNORE_INDEX, TOKENIZED_KEYS, LabelledTokens, read_tokenized
 from llm.data.sources.source import Source
 from llm.data.token_blocks import INDEX_DTYPE, NO_ROOM, BlockBuilder, TokenBlock
@@ -156,6 +157,8 @@ class Examples:
 
     @property
     def row_kind(self) -> RowKind:
+        if any(part.source and isinstance(part.source.schema, PromptSchema) for part in self.parts):
+            return "prompts"
         if self.column("rating").any():
             return "ratings"
         return "pairs" if self.column("second").any() else "conversations"

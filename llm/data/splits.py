@@ -14,6 +14,7 @@ from llm.data.chat.base_templates import choose_template, with_saved_prompt_sett
 from llm.data.chat.tokenizer_records import copy_tokenizer
 from llm.data.examples import DatasetPart, Examples
 from llm.data.overlap import remove_train_overlap
+from llm.data.preference.prompts import PromptSchema
 from llm.data.preference.rows import schema_for
 from llm.data.schemas.saved_columns import save_columns
 from llm.data.sources.selection import SPLITS, SelectedSource, select_sources
@@ -42,7 +43,7 @@ def load_splits(
     that the arguments choose, and the trainer saves that one. With `args.lazy`, the train
     split is a stream, which only the trainer reads. `positions` is the model's context length. It
     limits a row unless `max_length` is set. By default it is the tokenizer's `model_max_length`.
-    `stage` is the trainer's, and says whether the rows are conversations, pairs or rated replies.
+    `stage` is the trainer's, and says whether rows are conversations, pairs, ratings or prompts.
     """
     tokenizer = copy_tokenizer(tokenizer)
     loaded = read_splits(args, tokenizer, splits, data=data, positions=positions, stage=stage)
@@ -132,7 +133,11 @@ def _for_stage(
         raise InputError(f"stage = {stage!r}: must be one of {', '.join(STAGES)}.")
     for role, found in picks.items():
         for pick in found:
-            schema = schema_for(pick.source.schema, stage, role)
+            schema = pick.source.schema
+            if STAGES[stage].rows == "prompts":
+                schema = PromptSchema(schema.columns, schema.tags, is_complete=schema.is_complete)
+            else:
+                schema = schema_for(schema, stage, role)
             pick.source = dataclasses.replace(pick.source, schema=schema)
     return picks
 

@@ -62,7 +62,7 @@ def rows_of_examples(examples: Examples, tokenizer: Any) -> list[TaskRow]:
         own, index, records = (
             Examples(examples.args, [part]),
             part.block.index,
-            _records(part, examples),
+            records_of(part, examples),
         )
         for number, entry in enumerate(index):
             # Some templates make an example of each turn. Only the row's last reply is scored.
@@ -108,7 +108,7 @@ def check_has_prompts(examples: Examples) -> None:
 def held_out_rows(examples: Examples) -> Iterator[dict[str, Any]]:
     """Says where each row of a split is in the user's data."""
     for part in examples.parts:
-        records = _records(part, examples)
+        records = records_of(part, examples)
         for entry in part.first_of_each_row():
             yield {
                 "id": row_id(records.get(int(entry["row"]))),
@@ -117,7 +117,7 @@ def held_out_rows(examples: Examples) -> Iterator[dict[str, Any]]:
             }
 
 
-def _records(part: DatasetPart, examples: Examples) -> dict[int, Any]:
+def records_of(part: DatasetPart, examples: Examples) -> dict[int, Any]:
     """Reads the part's rows from its source again, since the token cache keeps no text."""
     wanted, records = set(part.block.index["row"].tolist()), dict[int, Any]()
     if part.source and wanted:

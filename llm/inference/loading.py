@@ -83,8 +83,8 @@ class InferenceLoader:
         ):
             yield "enable_thinking", "the chat template has no such switch"
 
-    def load(self, adapters: Mapping[str, str] | None = None) -> Any:
-        """`adapters` maps names to the paths of further LoRA adapters."""
+    def load(self, adapters: Mapping[str, str] | None = None, scores: bool = False) -> Any:
+        """`adapters` maps names to further LoRA adapters. With `scores`, it is a reward model."""
         args, sources, fallbacks = self.args, self.sources, list[str]()
         dtype = self._dtype(fallbacks)
         precision = Precision(dtype, dtype, dtype, replaces_bf16=bool(fallbacks))
@@ -95,6 +95,7 @@ class InferenceLoader:
             torch.device("cpu") if is_spread else self.device,
             False,
             for_inference=True,
+            scores=scores,
         )
         if adapters:
             model, warnings = add_adapters(model, adapters, args, pretrained.model_name(sources))

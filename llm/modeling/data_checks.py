@@ -43,6 +43,8 @@ def check_row_kind(args: TrainingArguments, split: str, data: Examples | Stream)
     """Refuses examples that were loaded for another stage. A reward model scores any test row."""
     examples, wanted = first_examples(data), args.stage_spec.rows
     is_scored = args.stage_spec.trains_reward_model and split not in ("train", "dev")
+    if args.needs_only_prompts and examples.row_kind == "prompts":
+        return
     if len(examples) and (found := examples.row_kind) != wanted and not is_scored:
         raise InputError(
             f"stage {args.stage} needs {wanted}, but the {split} split has {found}. Pass "

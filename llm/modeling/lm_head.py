@@ -67,13 +67,22 @@ class LMHead:
         return -softmax.logprobs.sum(), softmax.loss_gradient(scale).to(logits.dtype)
 
 
-def summed_loss(head: LMHead, hidden: Tensor, targets: Tensor, gradient_scale: float) -> Tensor:
+def summed_loss(
+    head: LMHead,
+    hidden: Tensor,
+    targets: Tensor,
+    gradient_scale: float,
+    function: Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor]] | None = None,
+) -> Tensor:
     """The cross-entropy of [rows, hidden size] and [rows], summed. It takes one backward pass.
 
     `gradient_scale` is roughly the gradient that the sum will get. It changes no result, but keeps
-    fp16 gradients in the range that loss scaling chose for them.
+    fp16 gradients in the range that loss scaling chose for them. A `function` takes the place of
+    `head.cross_entropy`.
     """
-    return _ChunkedLoss.apply(head, targets, gradient_scale, hidden, *head.trained_weights)
+    return _ChunkedLoss.apply(
+        head, function, targets, gradient_scale, hidden, *head.trained_weights
+    )
 
 
 def token_logprobs(
@@ -182,6 +191,7 @@ class _ChunkedLoss(torch.autograd.Function):
     def forward(
         ctx: Any,
         head: LMHead,
+        function: Any,
         targets: Tensor,
         gradient_scale: float,
         hidden: Tensor,
@@ -190,14 +200,15 @@ class _ChunkedLoss(torch.autograd.Function):
         total = torch.zeros((), device=hidden.device)
         grad_hidden: list[Tensor] = []
         grad_weights: list[Tensor] = []
-        upcast = head.kernels.upcasts_logits or head.shard is not None
+        upcast = head.kernels.upcasts_logits or head.shard is not None or function is not None
+        function = function or head.cross_entropy
         for states, tokens in head.chunks(hidden.detach(), targets, upcast=upcast):
             with torch.enable_grad():
                 # A view, since module hooks such as the FLOP counter's refuse a leaf here.
                 states = states.detach().requires_grad_().view_as(states)
                 logits = head.logits(states)
             ctx.scale = gradient_scale if logits.dtype == torch.float16 else 1.0
-            loss, grad_logits = head.cross_entropy(logits.detach(), tokens, ctx.scale)
+            loss, grad_logits = function(logits.detach(), tokens, ctx.scale)
             total += loss
             grad, *grads = torch.autograd.grad(logits, [states, *weights], grad_logits)
             grad_hidden.append(grad)
@@ -211,4 +222,4 @@ class _ChunkedLoss(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ratio = ctx.gradients, grad / ctx.scale
         del ctx.gradients
-        return None, None, None, *(gradient.mul_(ratio) for gradient in gradients)
+        return None, None, None, None, *(gradient.mul_(ratio) for gradient in gradients)

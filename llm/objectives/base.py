@@ -42,6 +42,8 @@ class Objective:
         self.args = args
         # For each of the `reference_examples`, by its digest: `score` before the first update.
         self.reference: dict[str, Any] = {}
+        # Sums over the whole step that come from no forward pass, such as its samples' rewards.
+        self.step_metrics: Mapping[str, float] = {}
 
     def count(self, batch: Batch) -> int:
         """How many terms the micro-batch's loss has: by default, its supervised tokens."""
@@ -62,6 +64,10 @@ class Objective:
     def summarize(sums: Mapping[str, float], count: float) -> dict[str, float]:
         """Turns sums over many batches and all ranks into the figures to log."""
         return {name: x if is_extreme(name) else x / max(count, 1) for name, x in sums.items()}
+
+    def is_printed(self, name: str) -> bool:
+        """Whether the console shows this figure. The logs have them all."""
+        return True
 
     # The rest serves objectives whose terms are whole replies, or depend on the whole step.
 

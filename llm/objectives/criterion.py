@@ -50,6 +50,8 @@ class Criterion:
         collator = self.runner.collator(args, training)
         if self.objective.args.stage_spec.rows == "conversations":
             return collator
+        if self.objective.args.stage_spec.rows == "prompts":  # a sample is learned as it is
+            collator = dataclasses.replace(collator, replaced_end=None)
         return dataclasses.replace(collator, sequences_of=self.objective.sequences)
 
     def loss(self, batch: Batch, gradient_scale: float = 1.0) -> Tensor:
@@ -78,7 +80,8 @@ class Criterion:
         )
 
     def summarize(self, sums: Mapping[str, float], count: float) -> dict[str, float]:
-        self.metric_names.update(figures := self.objective.summarize(sums, count))
+        figures = self.objective.summarize(sums, count)
+        self.metric_names.update(filter(self.objective.is_printed, figures))
         return figures
 
     def apply(

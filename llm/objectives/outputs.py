@@ -1,9 +1,10 @@
 """A forward pass's result, as an objective sees it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -39,9 +40,12 @@ class Outputs:
         """[2], without gradients: that sum, and how many targets the model ranks first."""
         return lm_head.score(self.head, self.hidden, self.targets)
 
-    def token_logprobs(self) -> Tensor:
+    def token_logprobs(self, temperature: float = 1.0) -> Tensor:
         """[targets], in fp32 and differentiable: each target token's log-probability."""
-        return lm_head.token_logprobs(self.head, self.hidden, self.targets, self.gradient_scale)
+        head = self.head
+        if temperature != 1:
+            head = replace(head, logits=lambda x: self.head.logits(x).float() / temperature)
+        return lm_head.token_logprobs(head, self.hidden, self.targets, self.gradient_scale)
 
     def scores(self) -> Tensor:
         """[targets], in fp32 and differentiable: the output of a reward model's head."""
@@ -58,9 +62,30 @@ class Outputs:
         `function(logits, *rows)` gets a chunk's fp32 logits, [rows, vocabulary], and the same rows
         of each `per_token` tensor, [targets, ...]. Its results, [rows, ...], are concatenated.
         """
+        self._check_whole_vocabulary()
+        return self.head.map_chunks(function, self.hidden, *per_token)
+
+    def summed(self, function: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]) -> Tensor:
+        """A summed loss whose gradient is known. Unlike `chunked`, it computes the logits once.
+
+        `function(logits, rows)` gets a chunk's fp32 logits, which it may overwrite, and the numbers
+        of its targets. It returns the chunk's loss, and that loss's gradient by the logits.
+        """
+        self._check_whole_vocabulary()
+        head, rows = self.head, torch.arange(len(self.targets), device=self.targets.device)
+        if not torch.is_grad_enabled():
+            chunks = head.chunks(self.hidden, rows)
+            return torch.stack([function(head.logits(x).float(), n)[0] for x, n in chunks]).sum()
+
+        def scaled(logits: Tensor, rows: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+            loss, gradient = function(logits.float(), rows)
+            return loss, gradient.mul_(scale).to(logits.dtype)
+
+        return lm_head.summed_loss(head, self.hidden, rows, self.gradient_scale, scaled)
+
+    def _check_whole_vocabulary(self) -> None:
         if self.head.shard:
             raise InputError(
                 "This stage's loss needs the logits of the whole vocabulary, which "
                 "tensor_parallel_degree splits. Use sharding instead."
             )
-        return self.head.map_chunks(function, self.hidden, *per_token)

@@ -14,6 +14,7 @@ from llm.stored import read_json_object
 
 _MODELS = (
     *MODEL_PATH_FIELDS,
+    "teacher_model_name_or_path",
     "template_model",
     "tokenizer_model",
     "chat_template",

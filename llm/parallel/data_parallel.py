@@ -88,6 +88,10 @@ class DataParallel:
         """The norm of the whole model's gradient, given this rank's part of it."""
         return torch.nn.utils.get_total_norm(gradients)
 
+    def with_whole_model(self, work: Callable[[], Any]) -> Any:
+        """Runs `work`, in which each rank may make any number of forward passes of its own."""
+        return work()
+
     def map_batches(
         self,
         function: Callable[[Batch], Any],

@@ -1,6 +1,7 @@
 """ZeRO stages 1 to 3 on torch's FSDP2. Each shards the master weights and the optimizer state."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -45,6 +46,19 @@ class Fsdp:
             unit.set_requires_gradient_sync(is_last or self.zero_stage > 1, recurse=False)
             unit.set_requires_all_reduce(is_last, recurse=False)  # among replicas
             unit.set_reshard_after_backward(is_last or self.zero_stage == 3, recurse=False)
+
+    @contextmanager
+    def gathering_layers(self) -> Iterator[None]:
+        """Gathers every unit below the root, and keeps it so: forward passes then send nothing."""
+        layers: list[Any] = self.units[:-1]
+        for unit in layers:
+            unit.set_reshard_after_forward(False, recurse=False)
+            unit.unshard()
+        try:
+            yield
+        finally:
+            for unit in layers:
+                unit.set_reshard_after_forward(self.reshards_after_forward, recurse=False)
 
     def release(self) -> None:
         """Reshards the weights. Without a backward pass they would stay gathered, and go stale."""

@@ -160,6 +160,21 @@ class ModelParallel(DataParallel):
         norm = torch.nn.utils.get_total_norm([g for g in own if g.numel()]).item()
         return torch.tensor(math.hypot(*(each for (each,) in self.ranks.gather_numbers([norm]))))
 
+    def with_whole_model(self, work: Callable[[], Any]) -> Any:
+        """Only for sharding. Each rank holds all weights meanwhile, in the computation's dtype."""
+        assert self.sharding and self.dims.tensor == self.dims.pipeline == 1
+        sharding = self.sharding
+
+        def gathered() -> Any:
+            with sharding.gathering_layers():
+                return work()
+
+        try:
+            with torch.no_grad():
+                return self.runner.with_gathered_weights(gathered)
+        finally:
+            sharding.reset()
+
     def _map_batches(
         self,
         function: Callable[[Batch], Any],

@@ -43,7 +43,8 @@ class BaseComparison:
         trainer, settings = self.trainer, self.trainer.settings
         has_dev = isinstance(trainer.eval_dataset, Examples) and trainer.command == "finetune"
         is_timed = settings.benchmark or settings.autotuner_benchmark
-        return has_dev and settings.eval_base_model and settings.stage == "sft" and not is_timed
+        has_scores = settings.stage in ("sft", "distill", "grpo")
+        return has_dev and settings.eval_base_model and has_scores and not is_timed
 
     def score_base(self) -> None:
         if not self.is_wanted or self.base:
@@ -87,13 +88,9 @@ class BaseComparison:
 
     def _score(self, rows: Examples) -> tuple[dict[str, float], list[Prediction]]:
         """Returns no scores if a signal interrupts it."""
-        trainer, evaluator = self.trainer, self.trainer.generation_evaluator
-        batches = (batch for step in trainer.get_eval_dataloader(rows) for batch in step.batches)
-        sums, sizes = score_batches(trainer.parallel, batches, lambda: trainer.stop.signal)
-        if sizes["examples"] < len(rows):
-            return {}, []
-        scores = trainer.criterion.objective.summarize(sums, sizes["terms"])
+        evaluator = self.trainer.generation_evaluator
         try:
+            scores = self._objective_scores(rows)
             with suppress(NotFiniteError):  # the loss shows that too
                 if evaluator.generates_for(rows):
                     result = evaluator.score_replies(rows)
@@ -101,6 +98,18 @@ class BaseComparison:
         except EvaluationInterruptedError:
             return {}, []
         return scores, []
+
+    def _objective_scores(self, rows: Examples) -> dict[str, float]:
+        trainer = self.trainer
+        if trainer.settings.stage == "grpo":
+            scores = trainer.post_training.reward_scores(rows)
+            return {name: scores[name] for name in ("loss", "reward") if name in scores}
+        steps = trainer.post_training.held_out_batches(trainer.get_eval_dataloader(rows))
+        batches = (batch for step in steps for batch in step)
+        sums, sizes = score_batches(trainer.parallel, batches, lambda: trainer.stop.signal)
+        if sizes["examples"] < len(rows):
+            raise EvaluationInterruptedError
+        return trainer.criterion.objective.summarize(sums, sizes["terms"])
 
     def _protocol(self, rows: Examples) -> str:
         evaluator = self.trainer.generation_evaluator

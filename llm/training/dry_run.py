@@ -3,18 +3,22 @@
 import dataclasses
 import heapq
 import json
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from llm.arguments import DataArgument, ModelArgument, TrainingArguments
 from llm.arguments.base import warn_unused
 from llm.arguments.methods import unused_in_run
+from llm.arguments.rewards import reward_kind
 from llm.data import Examples, preview
 from llm.data.batching.batches import Step
 from llm.data.batching.steps import EpochSteps, MicroBatcher
 from llm.data.batching.trees import ExampleGroup
+from llm.data.examples import Example
 from llm.data.preference.preview import show_preferences
 from llm.data.stream import Stream
 from llm.data.token_blocks import check_not_empty
@@ -29,6 +33,7 @@ from llm.parallel.plan import ParallelPlan
 from llm.training.memory.check import ways_to_save
 from llm.training.memory.estimate import estimate_memory
 from llm.training.preflight import collect_faults
+from llm.training.rollouts.prompts import with_reply
 
 DONE = "This was a dry run: no weights were loaded, and output_dir is untouched."
 _SAMPLED_STEPS, _LARGEST_STEPS = 200, 20
@@ -58,13 +63,24 @@ def report(
         print_section("Scope", [f"lazy: the figures for train are of its first {rows:,} rows."])
     print_section("Examples", preview.show_examples(next(iter(splits.values())), tokenizer))
     print_section("Tokens in an example", preview.show_lengths(splits))
-    if args.stage_spec.rows != "conversations":
+    if args.stage_spec.rows in ("pairs", "ratings"):
         print_section("Preferences", show_preferences(splits))
+    if notes := list(_post_training_notes(args)):
+        print_section("Not shown", notes)
     print_section("Rows", preview.show_rows(splits))
     if "train" in splits:
         with faults.gather():
             _plan(model_args, args, splits["train"])
     finish_dry_run(model_args, args, Faults(dict.fromkeys(faults)))
+
+
+def _post_training_notes(args: TrainingArguments) -> Iterator[str]:
+    if args.needs_only_prompts:
+        yield "The examples' reply, x, stands for those that the model will sample."
+    if args.samples_replies:
+        yield "The memory estimate leaves out the KV cache of sampling."
+    if args.stage == "distill" or "model" in map(reward_kind, args.reward_funcs or ()):
+        yield "The memory estimate leaves out the weights of the teacher or the reward model."
 
 
 def finish_dry_run(model_args: ModelArgument, args: TrainingArguments, faults: Faults) -> None:
@@ -108,12 +124,39 @@ def _plan(model_args: ModelArgument, args: TrainingArguments, train: Examples) -
     steps = EpochSteps(
         train, MicroBatcher(collator, *sizes, world_size=args.parallel_dims.data), args.order_seed
     )
+    if args.samples_replies:
+        _plan_sampling(args, plan, runner, steps, device)
+        return
     total = args.total_steps(len(steps))
     epochs = "" if train.args.lazy else f": {total / len(steps):.3g} epochs of {len(steps):,}"
     count = f"{total:,} steps{epochs}. A step is {steps.describe()}, on {args.processes} device(s)."
     print_section("Steps", [count, *_token_savings(steps, total), *runner.fallbacks])
 
     print_memory(plan, runner, _largest_steps(steps, total), device)
+
+
+def _plan_sampling(
+    args: TrainingArguments,
+    plan: ParallelPlan,
+    runner: Runner,
+    rows: EpochSteps,
+    device: torch.device,
+) -> None:
+    """Plans for the worst case: the longest prompt, with replies that all reach their limit."""
+    in_epoch, size = len(rows), rows.describe()
+    if args.stage == "grpo":
+        prompts = args.global_batch // args.num_generations
+        in_epoch = math.ceil(len(rows.items) / prompts) * args.num_iterations
+        size = f"{prompts} prompts with {args.num_generations} replies each"
+    total = args.total_steps(in_epoch)
+    count = f"{total:,} steps: {total / in_epoch:.3g} epochs of {in_epoch:,}. A step is {size}."
+    print_section("Steps", [count, *runner.fallbacks])
+    length = int(rows.dataset.lengths.max())
+    replies = [
+        Example(*with_reply(np.full(length, number, np.int32), [0] * args.max_completion_length))
+        for number in range(args.per_device_train_batch_size)
+    ]
+    print_memory(plan, runner, [rows.batcher.collator([[replies]])], device)
 
 
 def planned_device(args: TrainingArguments) -> torch.device:

@@ -13,6 +13,7 @@ from torch import Tensor
 from llm.data.examples import Example
 from llm.data.stream import first_examples
 from llm.evaluation.heldout_loss import mean_loss
+from llm.modeling.precision import dtype_name
 from llm.modeling.stochastic_rounding import (
     MAX_LOST_SHARE,
     round_stochastically,
@@ -45,7 +46,14 @@ class FinalRounding:
         self.probe: list[Example] = []
         # A run that computes in the saved dtype never saw more precise weights to lose.
         may_lose = parallel.runner.precision.compute != dtype and dtype.itemsize == 2
-        if may_widen and may_lose:
+        # Prompts alone have no loss that would show what rounding loses, so it is not risked.
+        if may_widen and may_lose and parallel.criterion.objective.args.needs_only_prompts:
+            self.dtype = parallel.runner.precision.trainable
+            self.fallback = (
+                f"The model is saved in {dtype_name(self.dtype)}, since rounding it to "
+                f"{dtype_name(dtype)} could undo its small updates. To round it, set save_dtype."
+            )
+        elif may_widen and may_lose:
             self.probe = _probe(first_examples(train))
             reference.add(self.probe)
             self.first_loss = mean_loss(self.parallel, self.probe)

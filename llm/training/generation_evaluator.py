@@ -22,7 +22,7 @@ class GenerationEvaluator:
     """Its methods raise EvaluationInterruptedError on every rank if a signal reaches any rank."""
 
     def __init__(self, trainer: "SFTTrainer", sampling: GenerateArgument) -> None:
-        self.trainer, self.sampling = trainer, sampling
+        self.trainer, self.sampling = trainer, trainer.settings.evaluation_sampling(sampling)
         tasks = trainer.settings.tasks
         self.benchmarks = BenchmarkSuite(tasks, self._tokenizer("eval_tasks")) if tasks else None
         if self.benchmarks:
@@ -72,8 +72,7 @@ class GenerationEvaluator:
     def predictions(self, examples: Any) -> list[str] | None:
         """The model's answer to each row, or None if this run cannot generate any."""
         trainer = self.trainer
-        is_possible = trainer.processing_class is not None and trainer.settings.stage == "sft"
-        if not is_possible or trainer.settings.parallel_dims.splits_model:
+        if trainer.processing_class is None or trainer.settings.parallel_dims.splits_model:
             return None
         if not (isinstance(examples, Examples) and has_prompts(examples)):
             return None

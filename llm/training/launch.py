@@ -70,10 +70,10 @@ def launch(trainer: "SFTTrainer", resume: str | PathLike[str] | bool | None) -> 
         start = ranks.on_rank_zero(find_start) if writes else None
         if writes:
             ranks.check_shared_folder(trainer.output.path)
-        ranks.check_agreement(trainer.extra_identity())
+        ranks.check_agreement(trainer.post_training.identity | trainer.extra_identity())
         if start:
             check_same_checkpoint(ranks, start, resuming.is_inside(start, trainer.output))
-        steps = trainer.get_train_dataloader()
+        steps = trainer.post_training.steps(trainer.get_train_dataloader())
         # Several ranks might disagree about this check. The command has already run it for them.
         if args.processes == 1 and isinstance(trainer.train_dataset, Examples | Stream):
             plan, runner = ParallelPlan(trainer.model, args), trainer.runner
@@ -136,7 +136,9 @@ def _seek(steps: StepSource, start: Checkpoint, identity: Identity, is_explicit:
 def _identity(trainer: "SFTTrainer") -> Identity:
     identity = run_identity(trainer.settings, trainer.train_dataset, trainer.eval_dataset)
     identity |= model_identity(trainer.parallel, trainer.settings)
-    identity |= trainer.token_fix.identity() | trainer.extra_identity()
+    identity |= (
+        trainer.token_fix.identity() | trainer.post_training.identity | trainer.extra_identity()
+    )
     if given := trainer.optimizer_cls_and_kwargs:
         identity["optim"] = f"{given[0].__name__} {json.dumps(given[1], default=str)}"
     if optimizer := trainer.optimizer:  # the user's own, so the arguments do not describe it

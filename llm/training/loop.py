@@ -8,6 +8,8 @@ import logging
 import math
 import time
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +22,7 @@ from llm.data.batching.batches import Batch, Step
 from llm.data.batching.steps import StepSource, StreamSteps
 from llm.display import print_sanitized
 from llm.errors import DivergedError, InputError, StoppedError, first_line
+from llm.evaluation.inference_runner import EvaluationInterruptedError
 from llm.modeling.devices import is_out_of_memory, peak_memory
 from llm.modeling.structure import all_modules, all_weights
 from llm.parallel.workers import AllRanks
@@ -201,9 +204,9 @@ class TrainingLoop:
         )
         memory = trainer.ranks.largest(peak_memory(self.args.device))
         metrics = {name: float(total) for name, total in criterion.metrics.items() if applied}
-        trainer.meter.add(
-            tally, memory, trainer.ranks.total_by_name(metrics), count if applied else 0
-        )
+        totals = trainer.ranks.total_by_name(metrics)
+        totals.add(criterion.objective.step_metrics if applied else {})
+        trainer.meter.add(tally, memory, totals, count if applied else 0)
         updater.finish(state.global_step, applied)
         self._call("on_step_end")
         if trainer.control.should_epoch_stop:
@@ -258,16 +261,25 @@ class TrainingLoop:
         return total
 
     def _fetch(self) -> Step:
-        """The next step's data. If a stream meets a bad row, the run so far is saved first."""
         try:
-            return self.steps.step(self.state.global_step)
+            with self._saving_on_bad_input():
+                return self.steps.step(self.state.global_step)
+        except EvaluationInterruptedError:  # a signal came while replies were sampled
+            self._between_steps()
+            raise
+
+    @contextmanager
+    def _saving_on_bad_input(self) -> Iterator[None]:
+        """If a stream meets a bad row, or a reward fails, the run so far is saved first."""
+        try:
+            yield
         except InputError as error:
             if not self.state.global_step or self.trainer.settings.autotuner_benchmark:
                 raise
             *first, last = error.faults
             raise InputError(
-                *first, f"{last}\nSaved {self._save()}. Fix the data, then {self._how_to_resume()}"
-            ) from None
+                *first, f"{last}\nSaved {self._save()}. Fix that, then {self._how_to_resume()}"
+            ) from error.__cause__
 
     def _save(self) -> Path:
         """Writes a checkpoint, and removes the ones that `save_total_limit` has no room for."""
@@ -300,8 +312,11 @@ class TrainingLoop:
             }
             trainer.log(trainer.meter.take_log(self.parallel.criterion) | rates | self.hooks.log())
         # An evaluation that a signal cuts short gives no scores, and runs again on resuming.
-        if trainer.control.should_evaluate and (scores := trainer.evaluate()):
-            self._track_best(scores)
+        if trainer.control.should_evaluate:
+            with self._saving_on_bad_input():
+                scores = trainer.evaluate()
+            if scores:
+                self._track_best(scores)
         now = time.perf_counter()
         trainer.meter.runtime += now - self.clock
         self.clock = now

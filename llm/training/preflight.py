@@ -24,6 +24,7 @@ from llm.training.checkpointing.identity import run_identity
 from llm.training.hf_arguments import check_schedule
 from llm.training.memory.check import check_before_loading
 from llm.training.optim.setup import galore_weights, hidden_matrices
+from llm.training.post_training import check_post_training
 from llm.training.records.output import RunOutput
 
 
@@ -87,7 +88,9 @@ def collect_faults(
         with faults.gather():
             tokenizer = load_tokenizer(model_args)
             positions = None if skeleton is None else context_length(skeleton)
-            splits = load(data_args, tokenizer, args.splits, positions=positions, stage=args.stage)
+            stage = args.data_stage
+            splits = load(data_args, tokenizer, args.splits, positions=positions, stage=stage)
+            check_post_training(model_args, args, tokenizer, splits)
             check_system_prompt(model_args, tokenizer)
             if skeleton is not None:
                 check_examples_fit(skeleton, splits)

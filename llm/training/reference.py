@@ -1,14 +1,15 @@
-"""The reference of DPO and KTO: the model as the run found it.
+"""The reference of DPO, KTO and GRPO: the model as the run found it.
 
-Its scores are computed before the first update, so no second model is ever loaded. They are cached
-on disk, for a resumed run and for runs that differ only in how they train.
+No second model is ever loaded. The rows' scores are computed before the first update, and cached on
+disk, for a resumed run and for runs that differ only in how they train. GRPO's replies are new at
+each step, so it keeps the trained weights' starting values on the host, and swaps them in.
 """
 
 import itertools
 import json
 import logging
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -49,7 +50,7 @@ class Reference:
         self.trainer, self.parallel, self.ranks = trainer, trainer.parallel, trainer.ranks
         self.objective = trainer.criterion.objective
         self.has_trained = False
-        # An adapter's starting weights, on the host. With them, new rows can be scored later.
+        # The trained weights' starting values, on the host. With them, new rows can be scored.
         self._initial: list[Tensor] = []
         self._model_key = ""
         self._expected: list[Examples] = []
@@ -75,6 +76,9 @@ class Reference:
         if not self.objective.uses_reference:
             return
         trainer, began = self.trainer, time.perf_counter()
+        if trainer.settings.samples_replies:
+            self._keep_initial_weights()
+            return
         # A stream can only be read from its start, and a later epoch repeats the first.
         may_skip = last <= len(steps) and not isinstance(trainer.train_dataset, Stream)
         size, count = max(_WINDOW // trainer.settings.global_batch, 1), min(last, len(steps))
@@ -91,10 +95,20 @@ class Reference:
         steps.load_state_dict(None)
         for split in filter(None, [trainer.eval_dataset, *self._expected]):
             self.add(trainer.own_examples(split))
-        if isinstance(trainer.model, PeftModel) and not self.has_trained:
-            self._initial = [local_tensor(w).to("cpu", copy=True) for w in self.parallel.trained]
+        if isinstance(trainer.model, PeftModel):
+            self._keep_initial_weights()
         self.has_trained = True
         logger.info(f"The reference's scores took {time.perf_counter() - began:.1f} s.")
+
+    def score(self, examples: Sequence[Example]) -> dict[str, Any]:
+        """Every rank's scores by digest, for examples that come only once. They are not kept."""
+        with self._initial_weights():
+            return AllRanks(self.parallel).score(examples)
+
+    def _keep_initial_weights(self) -> None:
+        if not self.has_trained:
+            self._initial = [local_tensor(w).to("cpu", copy=True) for w in self.parallel.trained]
+        self.has_trained = True
 
     def _score(self, examples: list[Example]) -> None:
         path = self._cache_file(examples)
@@ -169,20 +183,26 @@ class Reference:
         if not self.has_trained:
             yield
             return
-        if not isinstance(self.trainer.model, PeftModel):
+        if not self._initial:
             raise InputError(
                 "These rows have no reference scores, and training has changed the weights that "
                 "would give them. Pass them as eval_dataset, or evaluate them once before train()."
             )
-        weights = [local_tensor(weight) for weight in self.parallel.trained]
-        tuned = [weight.clone() for weight in weights]
+        weights, swapped = [local_tensor(weight) for weight in self.parallel.trained], 0
         try:
-            for weight, initial in zip(weights, self._initial, strict=True):
-                weight.copy_(initial)
+            for number in range(len(self._initial)):
+                self._swap(weights[number], number)
+                swapped += 1
             yield
         finally:
-            for weight, value in zip(weights, tuned, strict=True):
-                weight.copy_(value)
+            for number in range(swapped):
+                self._swap(weights[number], number)
+
+    def _swap(self, weight: Tensor, number: int) -> None:
+        """Exchanges one weight with the host's copy, so that the device needs no room for both."""
+        value = weight.to("cpu", copy=True)
+        weight.copy_(self._initial[number])
+        self._initial[number] = value
 
 
 def _digest(value: Any) -> str:

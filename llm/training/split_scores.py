@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from llm.data import Examples
 from llm.data.batching.batches import Batch
-from llm.data.batching.steps import EpochSteps
 from llm.evaluation.heldout_loss import loss_metrics
 from llm.evaluation.inference_runner import EvaluationInterruptedError
 from llm.evaluation.replies import GENERATED_FILE, generated_lines
@@ -23,7 +22,13 @@ if TYPE_CHECKING:
 
 def score_split(trainer: "SFTTrainer", examples: Examples, is_dev: bool) -> dict[str, float]:
     """Returns no scores if a signal interrupts it, since there may be little time to save."""
-    scores = _loss_scores(trainer, examples)
+    try:
+        if trainer.settings.stage == "grpo":
+            scores = trainer.post_training.reward_scores(examples)
+        else:
+            scores = _loss_scores(trainer, examples)
+    except EvaluationInterruptedError:
+        return {}
     if scores["samples"] < len(examples):
         return {}
     try:
@@ -44,16 +49,19 @@ def _loss_scores(trainer: "SFTTrainer", examples: Examples) -> dict[str, float]:
         name: trainer.get_eval_dataloader(part) for name, part in examples.by_data_set().items()
     }
 
-    def batches(steps: EpochSteps) -> Iterator[Batch]:
+    def batches(steps: Iterator[list[Batch]]) -> Iterator[Batch]:
         for step in steps:
-            yield from step.batches
+            yield from step
             handler.on_prediction_step(trainer.args, trainer.state, trainer.control)
 
     trainer.reference.add(trainer.own_examples(examples))
     trainer.criterion.objective.prepare(trainer.own_examples(examples), AllRanks(parallel))
     # Progress bars read its length, and nothing else.
     handler.eval_dataloader = range(sum(map(len, loaders.values())))
-    by_data_set = {name: batches(steps) for name, steps in loaders.items()}
+    by_data_set = {
+        name: batches(trainer.post_training.held_out_batches(steps))
+        for name, steps in loaders.items()
+    }
     has_own_loss = trainer.overrides("compute_loss")
     evaluate = functools.partial(_overridden_loss, trainer) if has_own_loss else None
     return loss_metrics(parallel, by_data_set, lambda: trainer.stop.signal, evaluate)

@@ -46,7 +46,7 @@ def _unused(trainer: "SFTTrainer") -> Iterator[tuple[str, str]]:
     yield from args.unused()
     evaluator = trainer.generation_evaluator
     generates = args.do_predict or any(map(evaluator.generates_for, trainer.splits.values()))
-    yield from evaluator.sampling.unused(generates)
+    yield from args.unused_sampling(trainer.post_training.sampling, generates)
     if isinstance(trainer.model, PeftModel) and args.is_non_default("save_dtype"):
         yield "save_dtype", "an adapter is saved as it is"
     if trainer.optimizer and args.use_galore:
@@ -80,7 +80,7 @@ def _fallbacks(trainer: "SFTTrainer") -> Iterator[str]:
     yield from origin.fallbacks()
     yield from trainer.token_fix.notes
     if trainer.train_dataset is None:
-        if trainer.criterion.objective.uses_reference:
+        if trainer.criterion.objective.uses_reference and not args.samples_replies:
             yield "Nothing is trained, so the model is its own reference, and every reward is 0."
         return
     if (

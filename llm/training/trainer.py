@@ -66,6 +66,7 @@ from llm.training.optim.method_callbacks import method_callbacks
 from llm.training.optim.setup import adapt_optimizer
 from llm.training.optim.updater import Updater
 from llm.training.parent_loop import run_as_parent
+from llm.training.post_training import PostTraining
 from llm.training.records.meter import Meter
 from llm.training.records.output import RunOutput
 from llm.training.records.progress import ProgressCallback
@@ -220,7 +221,7 @@ class SFTTrainer(transformers.Trainer):
         self.runner.replaced_end = self.token_fix.replaced_end
         self.updater = Updater(self.parallel, args)
         self.generation_evaluator = GenerationEvaluator(self, gen_args)
-        self.reference = Reference(self)
+        self.reference, self.post_training = Reference(self), PostTraining(self, gen_args)
         self._set_up_callbacks()
         self.base_comparison = BaseComparison(self)
         self._built_with = dict(vars(self.args))
@@ -502,9 +503,8 @@ class SFTTrainer(transformers.Trainer):
         if dataset is None:
             return None
         train_args = self.splits["train"].args if "train" in self.splits else None
-        data = to_examples(
-            dataset, split or "evaluation", self.processing_class, train_args, self.settings.stage
-        )
+        stage = self.settings.data_stage
+        data = to_examples(dataset, split or "evaluation", self.processing_class, train_args, stage)
         if isinstance(data, Stream) and split != "train":
             raise InputError(
                 "A lazy split has no end, so it cannot be scored. Load it without lazy."

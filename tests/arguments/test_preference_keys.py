@@ -98,8 +98,8 @@ def test_each_tools_keys(parse, tool, keys, expected):
 def test_ms_swift_names_the_stage_in_rlhf_type(parse):
     keys = {"dataset": __file__, "tuner_type": "lora"}
     assert parse(keys, rlhf_type="kto")[0]["stage"] == "kto"
-    with pytest.raises(InputError, match="no reinforcement learning"):
-        parse(keys, rlhf_type="grpo")
+    with pytest.raises(InputError, match="no PPO"):
+        parse(keys, rlhf_type="ppo")
 
 
 def test_the_reference_may_name_what_the_run_starts_from(parse):

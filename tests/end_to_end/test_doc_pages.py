@@ -21,6 +21,9 @@ PAGES = {
     "docs/classification.md": {"flags": {"finetune": "--max_steps 2"}},
     "docs/domain-adaptation.md": {"flags": SHORT},
     "docs/extraction.md": {"flags": {"finetune": "--max_steps 2", "eval": "--limit 4"}},
+    "docs/grpo.md": {
+        "flags": {"finetune": "--max_steps 1 --max_samples 4 --max_completion_length 2"}
+    },
     "docs/preference.md": {"flags": {"finetune": "--max_steps 2"}},
     "docs/trainer.md": {},
     "docs/notebook.md": {"repeats": 2},

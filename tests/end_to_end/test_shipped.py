@@ -15,6 +15,7 @@ from llm.arguments.commands.reference import configs_of, reference
 from llm.arguments.paths import resolve_path
 from tests.conftest import ROOT, SMOLLM
 from tests.support import tiny
+from tests.support.tuning import save_base
 
 
 def run(*command, **options):
@@ -28,7 +29,7 @@ def distinct_configs(verb):
     by_content = {}
     for config in configs_of(verb):
         keys = json.loads(resolve_path(config).read_text())
-        keys |= {"model_name_or_path": None, "output_dir": None}
+        keys |= dict.fromkeys(("model_name_or_path", "teacher_model_name_or_path", "output_dir"))
         by_content.setdefault(json.dumps(keys, sort_keys=True), config)
     # The other stages' configs name the folder of their own family's lora.json.
     chained = [config for config in configs_of(verb) if config.endswith("/lora.json")]
@@ -40,10 +41,16 @@ def test_every_config_runs_from_any_folder(config, model_dir, tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     flags = [f"--model_name_or_path={model_dir}", "--max_steps=3", "--eval_on_start"]
     flags += ["--galore_rank=8"] * ("galore" in config)
+    if "distill" in config:
+        teacher = save_base(tmp_path / "teacher", hidden_size=64, initializer_range=0.2)
+        flags.append(f"--teacher_model_name_or_path={teacher}")
+    elif "grpo" in config:
+        flags += ["--max_completion_length=1", "--no_eval_base_model", "--no_eval_on_start"]
     assert cli.main(["finetune", config, *flags]) == 0
     (file,) = tmp_path.glob("checkpoints/*/run.json")
     record = json.loads(file.read_text())
-    assert record["results"]["eval_loss"] < record["history"][0]["eval_loss"]
+    if "grpo" not in config:  # a random model earns no reward
+        assert record["results"]["eval_loss"] < record["history"][0]["eval_loss"]
     assert not any(split["rows_dropped"] for split in record["data"].values())
     if config.endswith("/lora.json"):
         assert cli.main(["merge", config.replace("lora.json", "merge.json")]) == 0

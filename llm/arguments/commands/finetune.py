@@ -38,6 +38,9 @@ def parse_finetune(argv: Sequence[str], must_quantize: bool = False) -> Finetune
     given = read(FINETUNE_CLASSES, argv, faults, command="quant" if must_quantize else None)
     if given.values.get("do_qat"):
         given.values["do_train"] = True
+        if given.values.get("stage") == "distill":  # the float model teaches its quantized copy
+            own = given.values.get("lora_path") or given.values.get("model_name_or_path")
+            given.values.setdefault("teacher_model_name_or_path", own)
     if must_quantize and given.values.get("quant_type") == "float16":  # it has no method to choose
         given.values["do_ptq"] = True
     model, data, training, quant, sampling = build(FINETUNE_CLASSES, given, faults)
@@ -50,12 +53,14 @@ def parse_finetune(argv: Sequence[str], must_quantize: bool = False) -> Finetune
     elif quantizes and model and data and training and quant and quant.quantizes:
         faults += map(given.as_typed, quantizing_faults(model, data, training, quant))
     faults += map(given.as_typed, _run_faults(model, data, training, rejected, quantizes))
+    if training:
+        faults += map(given.as_typed, training.stage_faults(model, data, sampling))
     faults.raise_any()
     model.fill_model_max_length(data.max_length)
     generates = data.eval_with_do_generation or bool(training.metrics)
     details = filter(sampling.is_non_default, DETAIL_FIELDS)
     training.add_unused(dict.fromkeys(details, "only `sculler generate` writes that"))
-    training.add_unused(given.ignored | dict(sampling.unused(generates)))
+    training.add_unused(given.ignored | dict(training.unused_sampling(sampling, generates)))
     if not quantizes:
         training.add_unused(dict(quant.unused()))
     return FinetuneConfig(model, data, training, quant, sampling)
@@ -82,8 +87,10 @@ def _run_faults(
     if model:
         yield from missing_folders(model)
     if training:
-        yield from training.stage_faults(model, data)
-        if quantizes and training.stage_spec.rows != "conversations":
+        if training.stage == "distill":
+            yield from required(rejected, training, "teacher_model_name_or_path")
+        is_qat = training.stage == "distill" and training.do_train and training.lmbda < 1
+        if quantizes and training.stage != "sft" and not is_qat:
             yield f"Run stage {training.stage} without quantizing, and then quantize its result."
     if model and training:
         yield from conflicts(model, training)

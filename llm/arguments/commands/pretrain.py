@@ -295,8 +295,8 @@ def _faults(run: PretrainConfig) -> Iterator[str]:
                 f"split = {corpus.split!r} gives {split} no share. Give it one, or turn {switch} "
                 "off."
             )
-    if args.stage_spec.rows != "conversations":
-        yield f"stage = {args.stage!r} needs preference rows. Run `sculler finetune`."
+    if args.stage_spec.rows != "conversations" or args.stage == "distill":
+        yield f"stage = {args.stage!r} needs rows, not a corpus. Run `sculler finetune`."
     if args.best_metric in TEXT_METRICS:
         yield f"metric_for_best_model = {args.best_metric!r}: there are no replies. Use loss."
     if model.uploads and (not args.do_train or args.benchmark or args.autotuner_benchmark):

@@ -3,11 +3,10 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from llm.arguments.compat import spellings
+from llm.arguments.compat import post_training, spellings
 from llm.arguments.compat.rules import (
     Config,
     GivenKey,
-    Keys,
     Meaning,
     Rule,
     Tool,
@@ -26,22 +25,18 @@ _PREFERENCE_STAGES = ("dpo", "kto", "rm")
 _OTHER_REFERENCE = "The reference is the model that the run starts from, with its lora_path"
 
 
-def _stage_of(keys: Keys) -> str:
-    return str(keys.get("stage") or keys.get("rlhf_type") or "sft").lower()
-
-
 def _in_stages(stages: Collection[str], rule: Rule) -> Rule:
     """LLaMA-Factory parses every stage's keys, and each stage reads only its own."""
 
     def checked(given: GivenKey) -> Meaning:
-        stage = _stage_of(given.others)
+        stage = spellings.stage_of(given.others)
         return rule(given) if stage in stages else f"stage is {stage}"
 
     return checked
 
 
 def _pref_ftx(given: GivenKey) -> Meaning:
-    if _stage_of(given.others) == "kto":
+    if spellings.stage_of(given.others) == "kto":
         return unsupported("cross-entropy term in KTO")(given)
     return {"sft_loss_ratio": given.value}
 
@@ -68,14 +63,17 @@ RULES: dict[str, Rule] = {
     "dpo_label_smoothing": _in_stages(("dpo",), renamed("label_smoothing")),
     "kto_chosen_weight": _in_stages(("kto",), renamed("desirable_weight")),
     "kto_rejected_weight": _in_stages(("kto",), renamed("undesirable_weight")),
-    **for_keys("ref_model ref_model_adapters ref_adapters", _in_stages(("dpo", "kto"), _ref_model)),
+    **for_keys(
+        "ref_model ref_model_adapters ref_adapters", _in_stages(("dpo", "kto", "grpo"), _ref_model)
+    ),
     "ref_model_quantization_bit": no_effect("the reference has the trained model's precision"),
     **for_keys("ppo_* reward_model*", no_effect("it is for PPO")),
     # ms-swift
     "rlhf_type": choice(
-        {stage: {"stage": stage} for stage in _PREFERENCE_STAGES}
+        {stage: {"stage": stage} for stage in (*_PREFERENCE_STAGES, "grpo")}
+        | {"gkd": {"stage": "distill"}}
         | {loss: {"stage": "dpo"} for loss in ("orpo", "simpo", "cpo")},  # see swift.py's defaults
-        dict.fromkeys(("ppo", "grpo", "gkd"), "reinforcement learning or distillation"),
+        {"ppo": "PPO"},
     ),
     "rpo_alpha": renamed("sft_loss_ratio"),
     # PaddleNLP
@@ -106,7 +104,7 @@ def llamafactory_defaults(config: Config) -> Iterator[tuple[str, Any]]:
 
 
 def _paddle_loss(given: GivenKey) -> Meaning:
-    if _stage_of(given.others) == "rm":
+    if spellings.stage_of(given.others) == "rm":
         return choice({"sequence-wise": {}}, {"token-wise": "reward loss on every token"})(given)
     if given.value == "orpo":  # there, pref_loss_ratio weighs the odds term, and beta does not
         return {"loss_type": ["or"], "sft_loss_ratio": 1.0}
@@ -176,12 +174,10 @@ def _trl_split(usual: str) -> Rule:
 
 def _trl_defaults(config: Config) -> Iterator[tuple[str, Any]]:
     ours, stage = config.ours, config.ours.get("stage", "sft")
-    yield from {
-        "do_train": True,
-        "recompute": True,
-        "logging_steps": 10,
-        "max_length": 1024,
-    }.items()
+    yield from post_training.trl_defaults(config)
+    yield from {"do_train": True, "recompute": True, "logging_steps": 10}.items()
+    if stage != "grpo":
+        yield "max_length", 1024
     yield "learning_rate", {"sft": 2e-5, "rm": 1e-4}.get(stage, 1e-6)
     yield "long_rows", "drop" if stage == "rm" else "truncate"
     if ours.get("max_steps", -1) < 0:
@@ -192,7 +188,7 @@ def _trl_defaults(config: Config) -> Iterator[tuple[str, Any]]:
         yield "plain_text_prompts", True
     if ours.get("lora"):
         yield from {"lora_rank": 16, "lora_alpha": 32.0}.items()
-        if stage not in _PREFERENCE_STAGES or reads_as(ours.get("disable_dropout"), False):
+        if stage == "sft" or reads_as(ours.get("disable_dropout"), False):
             yield "lora_dropout", 0.05
 
 
@@ -217,6 +213,7 @@ TRL = Tool(
         "dataset_train_split": _trl_split("train"),
         "dataset_test_split": no_effect("the dev split is the one that is evaluated"),
         "label_smoothing": _trl_smoothing,
+        "max_new_tokens": post_training.trl_max_new_tokens,
         "truncation_mode": no_effect("long_rows says how a row is cut"),
         "lora_task_type": always_on,  # it follows from the stage
         "load_in_4bit": switch(weight_quantize_algo="nf4"),

@@ -6,6 +6,7 @@ from typing import Any
 
 from llm.arguments.compat.rules import (
     GivenKey,
+    Keys,
     Meaning,
     Rule,
     always_on,
@@ -86,9 +87,15 @@ def model_dtype(given: GivenKey) -> Meaning:
     return choice(meanings | {"auto": {}})(given)
 
 
+def stage_of(keys: Keys) -> str:
+    """Our stage, from keys in any tool's spelling."""
+    stage = str(keys.get("stage") or keys.get("rlhf_type") or "sft").lower()
+    return "distill" if stage == "gkd" else stage
+
+
 def _stage(given: GivenKey) -> Meaning:
     """`pt` in `finetune` learns every token. `sculler pretrain` is for a corpus in `input_dir`."""
-    stage = str(given.value).lower()
+    stage = stage_of({"stage": given.value})
     if stage.startswith("vl-") or stage in _MISSING_STAGES:
         raise given.fault(f"this version has no {_MISSING_STAGES.get(stage, 'image training')}.")
     if given.command == "pretrain" and not {"input_dir", "data_path"} & given.others.keys():
@@ -232,7 +239,7 @@ def _sampling(given: GivenKey) -> Meaning:
     return unsupported("order but a shuffled one", off="random")(given)
 
 
-_MISSING_STAGES = {"ppo": "PPO", "grpo": "GRPO", "gkd": "distillation"}
+_MISSING_STAGES = {"ppo": "PPO"}
 _MISSING_OPTIMIZERS = {
     "apollo_adamw_layerwise": "layer-wise APOLLO",
     "schedule_free": "schedule-free optimizers",

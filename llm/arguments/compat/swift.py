@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from llm.arguments.compat import spellings
+from llm.arguments.compat import post_training, spellings
 from llm.arguments.compat.rules import (
     Config,
     GivenKey,
@@ -420,6 +420,7 @@ _DATA: dict[str, Rule] = {
     ),
 }
 _RUN: dict[str, Rule] = {
+    "top_k": lambda given: {"top_k": max(given.read(int), 0)},  # -1 allows all tokens
     "eval_use_evalscope": _evalscope,
     "eval_dataset": _eval_dataset,
     **for_keys("eval_limit eval_dataset_args", read_by("eval_use_evalscope")),
@@ -478,6 +479,7 @@ def _defaults(config: Config) -> Iterator[tuple[str, Any]]:
             yield from _calibration_defaults(config)
     elif config.command == "finetune":
         yield "output_dir", f"output/{Path(ours.get('model_name_or_path', 'model')).name}"
+        yield from post_training.swift_defaults(config)
         yield from _training_defaults(config)
         yield from _method_defaults(config)
         yield from _reference_free_defaults(config)

@@ -11,7 +11,7 @@ from dataclasses import Field, dataclass
 from typing import Any, NamedTuple
 
 from llm.arguments.base import is_option, validate_value
-from llm.arguments.compat import megatron, paddle, preference, spellings, swift
+from llm.arguments.compat import megatron, paddle, post_training, preference, spellings, swift
 from llm.arguments.compat.llamafactory import defaults as llamafactory
 from llm.arguments.compat.llamafactory import keys as llamafactory_keys
 from llm.arguments.compat.llamafactory import v1 as llamafactory_v1
@@ -28,6 +28,7 @@ TOOLS = (
     llamafactory_v1.TOOL,
     swift.TOOL,
     paddle.PADDLEFORMERS,
+    post_training.PADDLENLP,
     preference.PADDLENLP,
     megatron.TOOL,
     llamafactory.TOOL,
@@ -36,7 +37,7 @@ TOOLS = (
 # Spellings that mean the same in every config: plain other names, and rules.
 KEYS = spellings.KEYS | llamafactory_keys.KEYS
 RULES = paddle.RULES | megatron.PARALLEL_RULES | spellings.RULES | llamafactory_keys.RULES
-RULES |= preference.RULES
+RULES |= preference.RULES | post_training.RULES
 # Keys that say the same thing in different ways. A flag for one overrides them all in a config.
 _RIVALS = (
     {

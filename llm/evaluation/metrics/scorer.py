@@ -12,7 +12,7 @@ from llm.evaluation.metrics.classification import classification_report
 from llm.evaluation.metrics.user_functions import UserMetric
 from llm.evaluation.task_rows import TaskRow
 
-_ROW_METRICS = {
+ROW_METRICS = {
     "exact_match": text.exact_match,
     "token_f1": text.token_f1,
     "classification": text.exact_match,
@@ -69,8 +69,8 @@ class Scorer:
         for metric in self.metrics:
             if metric == "json":
                 scores |= self._json_scores(prediction, row.reference)
-            elif metric in _ROW_METRICS:
-                scores[METRIC_SCORES[metric][0]] = _ROW_METRICS[metric](prediction, row.reference)
+            elif metric in ROW_METRICS:
+                scores[METRIC_SCORES[metric][0]] = ROW_METRICS[metric](prediction, row.reference)
             else:
                 texts = prediction.strip(), row.reference.strip()
                 own = self.functions[metric](*texts, row.record, row.source)

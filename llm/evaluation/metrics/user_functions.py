@@ -20,7 +20,7 @@ class UserMetric:
 
     def __init__(self, metric: str) -> None:
         self.metric, self.name = metric, metric.rpartition(":")[2]
-        self.function = metric.function if isinstance(metric, PythonMetric) else _load(metric)
+        self.function = load_function(metric, "metrics")
         try:
             signature = inspect.signature(self.function)
             self.takes_row = "row" in signature.parameters
@@ -56,14 +56,17 @@ def _plain(value: Any) -> float:
     return value if isinstance(value, bool) else float(value)
 
 
-def _load(metric: str) -> Callable[..., Any]:
-    file, _, name = metric.rpartition(":")
+def load_function(entry: str, key: str) -> Callable[..., Any]:
+    """The function that an entry of the argument `key` stands for, such as `file.py:name`."""
+    if isinstance(entry, PythonMetric):
+        return entry.function
+    file, _, name = entry.rpartition(":")
     try:
         function = runpy.run_path(str(resolve_path(file))).get(name)
     except Exception as error:  # the user's code may raise anything
         raise InputError(
-            f"metrics: {file} does not run: {type(error).__name__}: {first_line(error)}."
+            f"{key}: {file} does not run: {type(error).__name__}: {first_line(error)}."
         ) from None
     if not callable(function):
-        raise InputError(f"metrics: {file} has no function named {name}.")
+        raise InputError(f"{key}: {file} has no function named {name}.")
     return function

@@ -15,6 +15,8 @@ from llm.outputs.inventory import Inventory
 from llm.parallel.ranks import Ranks
 from llm.reporting import record
 
+ROLLOUTS_FILE = "rollouts.jsonl"
+
 
 class RunOutput(Output):
     """When it is claimed with `resumes`, `find_start` decides what training may replace."""
@@ -32,7 +34,9 @@ class RunOutput(Output):
     def holds_result(self) -> bool:
         """Whether it holds more than the files that a run writes while it trains."""
         inventory = self.inventory
-        return inventory.finished or bool(inventory.files - {record.NAME, GENERATED_FILE})
+        return inventory.finished or bool(
+            inventory.files - {record.NAME, GENERATED_FILE, ROLLOUTS_FILE}
+        )
 
     def begin_training(self, is_resumed: bool) -> None:
         inventory, self._is_training = self.inventory, True
@@ -48,7 +52,7 @@ class RunOutput(Output):
     def continue_training(self) -> None:
         """Takes over from another trainer of this same job, whose records stay."""
         self._is_training = True
-        self._records = set(self.inventory.files) & {record.NAME}
+        self._records = set(self.inventory.files) & {record.NAME, ROLLOUTS_FILE}
 
     def write_record(self, name: str, text: str) -> None:
         """Writes a record, or holds it back while an earlier result is still in the folder."""
