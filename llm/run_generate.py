@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -30,7 +30,8 @@ def generate(model_args: InferenceArgument, args: PromptArgument, gen: GenerateA
     from llm.inference.prompt_file import PromptFile
     from llm.inference.reply_rows import reply_rows
     from llm.modeling.devices import explaining_memory_errors
-    from llm.outputs.row_files import json_lines
+    from llm.outputs.row_files import Row, json_lines
+    from llm.outputs.spool import Spool
 
     set_progress_bars(hidden=model_args.disable_tqdm)
     if gen.json_schema is not None:
@@ -62,19 +63,22 @@ def generate(model_args: InferenceArgument, args: PromptArgument, gen: GenerateA
             long_rows=args.long_rows,
             repeatable=True,
         )
-        prompts = predictor.repeated(file.prompts(predictor.prompt_builder)) if file else []
-        rows = []
+        prompts = file.prompts(predictor.prompt_builder) if file else Spool()
+        rows: Iterable[Row] = []
         # Plain text has no place for these, so they are printed as JSON Lines.
         has_details = gen.logprobs or gen.num_return_sequences > 1
         if output:
             output.open_journal(predictor, prompts)
         if file:
-            with tqdm(total=len(prompts), unit="row", disable=model_args.disable_tqdm) as bar:
+            samples = gen.num_return_sequences
+            total = len(prompts) * samples
+            with tqdm(total=total, unit="row", disable=model_args.disable_tqdm) as bar:
                 if output:
-                    replies = output.answer(predictor, prompts, bar.update)
+                    rows = Spool(file.rows(output.answer(predictor, prompts, bar.update), samples))
                 else:
-                    replies = predictor.complete(prompts, lambda *_: bar.update())
-            rows = list(file.rows(replies, gen.num_return_sequences))
+                    replies = predictor.replies(prompts, lambda *_: bar.update())
+                    for row in file.rows(replies, samples):
+                        bar.write(json_lines([row]), sys.stdout, end="")
         elif args.prompt and has_details:
             rows = reply_rows({"prompt": args.prompt}, predictor.generate([args.prompt]))
         elif args.prompt:
@@ -85,7 +89,7 @@ def generate(model_args: InferenceArgument, args: PromptArgument, gen: GenerateA
 
         if output:
             output.write(rows)
-        elif file or has_details:
+        elif has_details:
             sys.stdout.write(json_lines(rows))
     if (usage := predictor.engine.usage).generated_tokens:
         logger.info(

@@ -46,6 +46,7 @@ class CustomTask:
         )
         tuned = load_saved_columns(tokenizer, tokenizer.name_or_path or os.devnull)
         self.file = PromptFile(reading, tuned, source)
+        self.file.entries = list(self.file.entries)  # some are marked as bad below
         builder = PromptBuilder(tokenizer)
         # By each valid entry's place in the file: its prompt as text, its reference and its length.
         self._texts: dict[int, tuple[str, str, int]] = {}

@@ -15,6 +15,7 @@ from torch.nn import functional as F
 
 from llm.errors import InputError
 from llm.inference.requests import BASE_MODEL, AdapterNames
+from llm.modeling.devices import send
 from llm.modeling.fusions.kernel import Forwards
 from llm.modeling.loading.saved_adapter import PLAIN_STARTS
 from llm.modeling.runner import Runner
@@ -90,7 +91,7 @@ class Adapters:
             self._tokens[name] = None
             if not all(uses):
                 indices = np.flatnonzero(np.repeat(uses, lengths))
-                self._tokens[name] = torch.from_numpy(indices).to(device)
+                self._tokens[name] = send(torch.from_numpy(indices), device)
         with self.only(self.active() if self.share_a_pass else adapters[0]):
             yield
 

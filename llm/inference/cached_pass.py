@@ -20,6 +20,7 @@ from llm.inference.kv_cache import KVCache
 from llm.inference.requests import Chunk, Slots
 from llm.modeling.attention import varlen
 from llm.modeling.attention.portable import attention_weights, portable_attention
+from llm.modeling.devices import send
 from llm.modeling.recurrent.recurrences import Recurrence
 
 # CUDA's kernel copies a mask whose rows are not a multiple of this.
@@ -87,7 +88,7 @@ class CachedPass:
         layer = self._cache.layer(module, new)
         if device not in self._plans:
             written = [request.slots[start:end] for request, start, end in self.chunks]
-            self._plans[device] = _send([self._virtual_slots, *written], device)
+            self._plans[device] = _joined([self._virtual_slots, *written], device)
         layer.index_copy_(0, self._plans[device], new)
 
         if (plan := ("decoding", device, window)) not in self._plans:
@@ -141,8 +142,8 @@ class CachedPass:
                 # Padding repeats its own slot: another's NaN would spoil the sum even if masked.
                 slots[row, : len(own)], slots[row, len(own) :] = own, own[0]
                 mask[row, ..., len(own) :] = -np.inf
-            bias = torch.from_numpy(mask).to(dtype).to(device)
-            yield _DecodingGroup(slice(first, end), _send([slots.ravel()], device), bias)
+            bias = send(torch.from_numpy(mask).to(dtype), device)
+            yield _DecodingGroup(slice(first, end), _joined([slots.ravel()], device), bias)
             first = end
 
     def _prefill(
@@ -162,11 +163,11 @@ class CachedPass:
             borders = (
                 torch.tensor([0, *accumulate(n)], dtype=torch.int32) for n in (lengths, counts)
             )
-            cu_seqlens_q, cu_seqlens_k = (each.to(device) for each in borders)
+            cu_seqlens_q, cu_seqlens_k = (send(each, device) for each in borders)
             plan = varlen.VarlenPlan(
                 slice(None), cu_seqlens_q, cu_seqlens_k, max(lengths), max(counts), None
             )
-            self._plans[name] = _send(visible, device), counts, plan
+            self._plans[name] = _joined(visible, device), counts, plan
         slots, counts, plan = self._plans[name]
         fits_kernel = query.shape[-1] <= varlen.MAX_HEAD_SIZE and softcap is None and sinks is None
         if self._use_varlen and fits_kernel:
@@ -206,5 +207,5 @@ def _decode(
     return output.flatten(1, 2)
 
 
-def _send(parts: Sequence[Slots], device: torch.device) -> Tensor:
-    return torch.from_numpy(np.concatenate(parts)).to(device, non_blocking=device.type == "cuda")
+def _joined(parts: Sequence[Slots], device: torch.device) -> Tensor:
+    return send(torch.from_numpy(np.concatenate(parts)), device)

@@ -1,7 +1,6 @@
 """The generation engine. Requests join, leave and are aborted at any step, with own settings."""
 
 import functools
-import logging
 import math
 from collections.abc import Generator, Hashable, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -13,12 +12,18 @@ from torch import Tensor
 
 from llm.errors import InputError, ScullerError
 from llm.inference.cached_pass import CachedPass
-from llm.inference.executor import OUT_OF_MEMORY_ADVICE, Executor, NotFiniteError, context_length
+from llm.inference.executor import (
+    OUT_OF_MEMORY_ADVICE,
+    Executor,
+    NotFiniteError,
+    context_length,
+    record_fallback,
+)
 from llm.inference.kv_cache import KVCache
 from llm.inference.labels import LabelChooser
 from llm.inference.requests import AdapterNames, Chunk, Reply, Request, SamplingParams, StepOutput
 from llm.inference.sampling import ReplyWriter, Sampler, token_logprobs
-from llm.inference.scheduler import Scheduler
+from llm.inference.scheduler import CacheFullError, Scheduler
 from llm.inference.scoring import score_continuations
 from llm.inference.stock_generation import StockBatch, next_stock_batch
 from llm.modeling.devices import is_out_of_memory
@@ -26,8 +31,6 @@ from llm.modeling.precision import Precision
 from llm.modeling.runner import Runner
 
 __all__ = ["OUT_OF_MEMORY_ADVICE", "Engine", "NotFiniteError", "context_length"]
-
-logger = logging.getLogger(__name__)
 
 NewRequest = tuple[Hashable, Sequence[int], SamplingParams]
 
@@ -131,7 +134,7 @@ class Engine(Executor):
         else:
             self._waiting_for_stock.append(request)
             if self.runner.flat:
-                self._record_fallback(_MLA_FALLBACK if has_latent_cache else _ROPE_FALLBACK)
+                record_fallback(self.runner, _MLA_FALLBACK if has_latent_cache else _ROPE_FALLBACK)
         self._writers[id] = writer
 
     def step(self) -> list[StepOutput]:
@@ -248,7 +251,9 @@ class Engine(Executor):
             outputs = self._sample(requests, logits)
         except BaseException as error:
             is_short = is_out_of_memory(error)
-            culprit = scheduler.running[0] if is_short and not scheduler.reduce_batch() else None
+            culprit = None
+            if isinstance(error, CacheFullError) or (is_short and not scheduler.reduce_batch()):
+                culprit = scheduler.running[0]
             scheduler.preempt_all()  # their newest slots may not have been written
             if not is_short:
                 raise
@@ -390,7 +395,7 @@ class Engine(Executor):
     def _after_running_out_of_memory(self, culprit: Request | None) -> list[StepOutput]:
         """`culprit` is a request that does not fit even alone."""
         if culprit is None:
-            self._record_fallback(_MEMORY_FALLBACK)
+            record_fallback(self.runner, _MEMORY_FALLBACK)
             return []
         error = ScullerError(
             f"The device ran out of memory on a request of {culprit.length:,} tokens. Shorten it, "
@@ -426,8 +431,3 @@ class Engine(Executor):
     def _trim_cache(self) -> None:
         count = min(_PREFIXES_PER_PLACE * (self.batch_size + 1), _MAX_PREFIXES)
         self._scheduler.cache.trim(self._scheduler.running, count, self._max_prefix_tokens)
-
-    def _record_fallback(self, fallback: str) -> None:
-        if fallback not in self.runner.fallbacks:
-            logger.warning(fallback)
-            self.runner.fallbacks.append(fallback)

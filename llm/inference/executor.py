@@ -1,6 +1,7 @@
 """Runs a model's forward passes for inference, and counts their work."""
 
 import functools
+import logging
 import math
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -18,13 +19,16 @@ from llm.data.batching.layout import SharedPrefix, common_prefix_length
 from llm.data.lengths import NO_LIMIT
 from llm.errors import InputError, ScullerError
 from llm.inference.adapters import Adapters
+from llm.inference.linear_kernels import linear_forwards
 from llm.inference.requests import AdapterNames, TokenIds
 from llm.modeling.forward_context import LayerState
 from llm.modeling.fusions.kernel import Forwards
 from llm.modeling.probes import ignores_left_padding
 from llm.modeling.runner import Runner
-from llm.modeling.structure import max_positions, rope_rescaling_length
+from llm.modeling.structure import all_modules, max_positions, rope_rescaling_length
 from llm.modeling.tuners.prefix_tuning import prefix_length
+
+logger = logging.getLogger(__name__)
 
 TokenIndices = list[NDArray[np.int64]]
 
@@ -38,6 +42,12 @@ _MAX_BATCH_TOKENS, _MAX_STOCK_BATCH_TOKENS = 8192, 2048
 def context_length(model: Any) -> int:
     """The most tokens in a prompt and its reply together."""
     return (max_positions(model.config) or NO_LIMIT) - prefix_length(model)
+
+
+def record_fallback(runner: Runner, fallback: str) -> None:
+    if fallback not in runner.fallbacks:
+        logger.warning(fallback)
+        runner.fallbacks.append(fallback)
 
 
 class NotFiniteError(ScullerError):
@@ -83,7 +93,8 @@ class Executor:
         self._weights = list(runner.model.parameters())
         self._weights_version = self._current_version()
         self._is_running = False
-        self._forwards: dict[bool, Forwards] = {}
+        self._linear_forwards: Forwards | None = None
+        self._lora_forwards = Forwards()
         # The last prefix that scored prompts shared.
         self._cached_adapters: AdapterNames = ()
         self._cached_tokens: TokenIds = np.empty(0, np.int32)
@@ -93,7 +104,7 @@ class Executor:
         """Frees all that was computed from the weights."""
         self._weights_version = self._current_version()
         self._adapters.reset()
-        self._forwards = {}
+        self._linear_forwards = None
         self._cached_tokens, self._cached_states = self._cached_tokens[:0], {}
 
     @contextmanager
@@ -105,7 +116,7 @@ class Executor:
         if self._weights_version != self._current_version():
             self.reset_cache()
         model, kind = self.runner.model, self.runner.device.type
-        training = [module for module in model.modules() if module.training]
+        training = [module for module in all_modules(model) if module.training]
         try:
             self._is_running = True
             for module in training:
@@ -126,7 +137,12 @@ class Executor:
         runner, start = self.runner, time.perf_counter()
         seconds = self.usage.seconds
         try:
-            with self.running(), torch.no_grad(), runner.precision.autocast(runner.device):
+            with (
+                torch.inference_mode(False),  # its tensors could not be written to in a later call
+                self.running(),
+                torch.no_grad(),
+                runner.precision.autocast(runner.device),
+            ):
                 yield
         finally:
             self.usage.seconds = seconds + time.perf_counter() - start
@@ -137,9 +153,11 @@ class Executor:
 
         With `stock`, the model keeps its own attention, and so can use its own KV cache.
         """
-        if stock not in self._forwards:
-            self._forwards[stock] = {} if stock else self._adapters.forwards()
-        forwards = self._forwards[stock]
+        if self._linear_forwards is None:
+            note = functools.partial(record_fallback, self.runner)
+            self._linear_forwards = linear_forwards(self.runner, note)
+            self._lora_forwards = self._adapters.forwards()
+        forwards = self._linear_forwards | ({} if stock else self._lora_forwards)
         with nullcontext() if stock and self.runner.flat else self.runner.active():
             replaced = {m: vars(m)["forward"] for m in forwards if "forward" in vars(m)}
             try:

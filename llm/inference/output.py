@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from llm.arguments import GenerateArgument, InferenceArgument
@@ -18,6 +18,7 @@ from llm.inference.requests import Reply
 from llm.outputs import FileOutput
 from llm.outputs.journal import Journal
 from llm.outputs.row_files import Row, column_names, is_table, write_rows
+from llm.outputs.spool import Spool
 from llm.stored import digest
 
 logger = logging.getLogger(__name__)
@@ -44,7 +45,7 @@ class RepliesFile(FileOutput):
         starts_with_bad_row = not is_table(file) and keys >= {"output", "error"}
         return starts_with_bad_row or keys >= {"output", "finish_reason", "output_tokens"}
 
-    def open_journal(self, predictor: Predictor, prompts: Sequence[Prompt]) -> None:
+    def open_journal(self, predictor: Predictor, prompts: Iterable[Prompt]) -> None:
         """Refuses to discard another job's replies. Rows added at the end keep the job the same."""
         sampling = {
             name: value
@@ -52,32 +53,35 @@ class RepliesFile(FileOutput):
             if name not in _LATER_FIELDS or predictor.args.is_non_default(name)
         }
         identity = model_identity(predictor.engine) | {"sampling": sampling}
-        self._journal = Journal(self, identity)
-        self._keys = [_key(number, prompt) for number, prompt in enumerate(prompts)]
-        if self._journal.answers.keys() - set(self._keys):
-            self._journal.start_anew("on other prompts")
+        self._journal = journal = Journal(self, identity, spools=True)
+        keys = (_key(*each) for each in predictor.numbered(prompts if journal.answers else ()))
+        if sum(key in journal.answers for key in keys) < len(journal.answers):
+            journal.start_anew("on other prompts")
 
     def answer(
-        self, predictor: Predictor, prompts: Sequence[Prompt], advance: Callable[[int], object]
-    ) -> list[Reply]:
-        """Generates the replies that the journal lacks, and adds each one to it."""
-        journal, keys = self._journal, self._keys
-        known = {n: Reply(**journal.answers[k]) for n, k in enumerate(keys) if k in journal.answers}
-        if known:
-            logger.info(f"Resuming, with the {len(known):,} replies so far.")
-            advance(len(known))
+        self, predictor: Predictor, prompts: Spool[Prompt], advance: Callable[[int], object]
+    ) -> Iterator[Reply]:
+        """Yields the replies in order. Those that the journal lacks are generated and added."""
+        journal = self._journal
+        if journal.answers:
+            logger.info(f"Resuming, with the {len(journal.answers):,} replies so far.")
+            advance(len(journal.answers))
 
-        def keep(number: int, reply: Reply) -> None:
-            journal.add(keys[number], dataclasses.asdict(reply))
+        def known(number: int, prompt: Prompt) -> Reply | None:
+            answer = journal.answers.get(_key(number, prompt))
+            return answer and Reply(**answer)
+
+        def keep(number: int, prompt: Prompt, reply: Reply) -> None:
+            journal.add(_key(number, prompt), dataclasses.asdict(reply))
             advance(1)
 
         try:
-            return predictor.complete(prompts, keep, known=known)
+            yield from predictor.replies(prompts, keep, known=known)
         except KeyboardInterrupt:
             logger.info("The replies so far are kept. Run the same command to resume.")
             raise
 
-    def write(self, rows: Sequence[Row]) -> None:
+    def write(self, rows: Iterable[Row]) -> None:
         with self.writing(remove=[self._journal.name]) as staged:
             write_rows(staged / self.path.name, as_table(rows) if is_table(self.path) else rows)
 

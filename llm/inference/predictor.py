@@ -4,7 +4,7 @@ import dataclasses
 import json
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from llm.arguments import GenerateArgument
@@ -21,10 +21,13 @@ from llm.errors import Faults, InputError
 from llm.inference.engine import Engine
 from llm.inference.requests import Reply
 from llm.inference.responder import Responder, respond
+from llm.outputs.spool import Spool
 
 logger = logging.getLogger(__name__)
 
 _DEFAULT_MAX_NEW_TOKENS = 512
+# How many prompts are in memory at a time. The batch runs empty only at a window's end.
+_WINDOW_BATCHES, _WINDOW_TOKENS = 64, 2**19
 
 PromptLike = str | dict[str, Any] | list[dict[str, Any]]
 
@@ -86,7 +89,7 @@ class Predictor:
         rows: Sequence[Any] = [prompts] if isinstance(prompts, str) else prompts
         if hasattr(prompts, "columns") or hasattr(prompts, "with_format"):
             rows = [row.content for row in memory_source(prompts, "prompts").rows(None)]
-        return self.complete(self.repeated(self._build(rows)))
+        return self.complete(self._build(rows))
 
     def stream(self, prompt: PromptLike, on_text: Callable[[str], None]) -> Reply:
         """Hands each piece of the reply to `on_text`. A chat's earlier turns are not run again."""
@@ -94,47 +97,57 @@ class Predictor:
             raise InputError("stream gives one reply. For num_return_sequences, call generate.")
         return self.complete(self._build([prompt]), on_text=on_text)[0]
 
-    def repeated(self, prompts: Sequence[Prompt]) -> list[Prompt]:
-        """Each prompt once for every sample that the arguments ask for."""
-        return [prompt for prompt in prompts for _ in range(self.args.num_return_sequences)]
-
     def complete(
-        self,
-        prompts: Sequence[Prompt],
-        on_done: Callable[[int, Reply], object] = lambda *_: None,
-        on_text: Callable[[str], None] | None = None,
-        known: Mapping[int, Reply] | None = None,
+        self, prompts: Sequence[Prompt], on_text: Callable[[str], None] | None = None
     ) -> list[Reply]:
-        """`on_done` gets each reply with its prompt's index. Those in `known` are reused.
+        return list(self.replies(prompts, on_text=on_text))
 
+    def numbered(self, prompts: Iterable[Prompt]) -> Iterator[tuple[int, Prompt]]:
+        """Each prompt once for every sample that the arguments ask for, with its index."""
+        return enumerate(p for p in prompts for _ in range(self.args.num_return_sequences))
+
+    def replies(
+        self,
+        prompts: Sequence[Prompt] | Spool[Prompt],
+        on_done: Callable[[int, Prompt, Reply], object] = lambda *_: None,
+        on_text: Callable[[str], None] | None = None,
+        known: Callable[[int, Prompt], Reply | None] = lambda *_: None,
+    ) -> Iterator[Reply]:
+        """Yields the replies in the order of `numbered`, and holds only some at a time.
+
+        `on_done` gets each new reply as it finishes. One that `known` gives is not generated.
         Prompts are numbered across calls, so asking again draws a new sample.
         """
-        engine, replies = self.engine, dict(known or {})
-        first = self._numbers.take(len(prompts))
+        total, unfinished = len(prompts) * self.args.num_return_sequences, 0
+        first = self._numbers.take(total)
         if cut := sum(prompt.truncated for prompt in prompts):
             logger.warning(
                 f"{cut:,} of {len(prompts):,} prompts are shortened, since the model takes only "
-                f"{engine.positions:,} tokens."
+                f"{self.engine.positions:,} tokens."
             )
-        requests = [
-            self.responder.request(number, prompt, self.max_new_tokens)
-            for number, prompt in enumerate(prompts, first)
-            if number - first not in replies
-        ]
+        window: dict[int, Prompt] = {}
+        replies: dict[int, Reply] = {}
 
         def finish(number: int, reply: Reply) -> None:
-            index = number - first
-            replies[index] = dataclasses.replace(reply, prompt_truncated=prompts[index].truncated)
-            on_done(index, replies[index])
+            prompt = window[index := number - first]
+            replies[index] = dataclasses.replace(reply, prompt_truncated=prompt.truncated)
+            on_done(index, prompt, replies[index])
 
-        respond(engine, requests, finish, on_text)
-        unfinished = sum(reply.finish_reason == "length" for reply in replies.values())
-        if unfinished and self.args.json_schema is not None:
-            logger.warning(
-                f"{unfinished:,} of {len(prompts):,} replies reached max_new_tokens, so their JSON "
-                "may be incomplete. Raise it, or add maxLength and maxItems to the schema."
-            )
-        return [replies[index] for index in range(len(prompts))]
+        for window in _windows(self.numbered(prompts), self.engine.batch_size):
+            replies = {n: reply for n, prompt in window.items() if (reply := known(n, prompt))}
+            requests = [
+                self.responder.request(first + index, prompt, self.max_new_tokens)
+                for index, prompt in window.items()
+                if index not in replies
+            ]
+            respond(self.engine, requests, finish, on_text)
+            unfinished += sum(reply.finish_reason == "length" for reply in replies.values())
+            if unfinished and total - 1 in window and self.args.json_schema is not None:
+                logger.warning(
+                    f"{unfinished:,} of {total:,} replies reached max_new_tokens, so their JSON "
+                    "may be incomplete. Raise it, or add maxLength and maxItems to the schema."
+                )
+            yield from (replies[index] for index in window)
 
     def _build(self, prompts: Sequence[PromptLike]) -> list[Prompt]:
         rows, faults = [], Faults()
@@ -165,3 +178,15 @@ class Predictor:
             return RowSchema(needs_reply=False).read(prompt)
         matching = (schema for schema in self._tuned_schemas if schema.is_header(list(prompt)))
         return next(matching, RowSchema(needs_reply=False)).read(prompt)
+
+
+def _windows(prompts: Iterable[tuple[int, Prompt]], batch_size: int) -> Iterator[dict[int, Prompt]]:
+    window, tokens = dict[int, Prompt](), 0
+    for index, prompt in prompts:
+        window[index], tokens = prompt, tokens + len(prompt.tokens)
+        is_long = tokens >= _WINDOW_TOKENS and len(window) >= batch_size
+        if is_long or len(window) == _WINDOW_BATCHES * batch_size:
+            yield window
+            window, tokens = {}, 0
+    if window:
+        yield window

@@ -4,16 +4,17 @@ import dataclasses
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from llm.arguments.commands.generate import PromptArgument
 from llm.data.account import RowAccount
 from llm.data.chat.prompts import Prompt, PromptBuilder
-from llm.data.formats import read_text, suffix_of
+from llm.data.formats import read_lines, suffix_of
 from llm.data.formats.json_text import record_of
 from llm.data.formats.rows import Row, RowError, SkippedLine, check_decoded
 from llm.data.formats.tables import NoHeaderError
@@ -27,10 +28,11 @@ from llm.errors import InputError
 from llm.inference.reply_rows import reply_rows
 from llm.inference.requests import Reply
 from llm.outputs.row_files import json_text
+from llm.outputs.spool import Spool
 
 logger = logging.getLogger(__name__)
 
-_PROBED_ROWS = 20
+_PROBED_ROWS, _TOKENIZED_TOGETHER = 20, 64
 
 
 @dataclass
@@ -45,6 +47,8 @@ class PromptEntry:
 
 
 class PromptFile:
+    """Its rows are read once, and then wait in a temporary file and not in memory."""
+
     def __init__(
         self, args: PromptArgument, tuned: Sequence[RowSchema] = (), source: Source | None = None
     ) -> None:
@@ -52,56 +56,75 @@ class PromptFile:
 
         `source` is for rows in memory. Without it, `args` names the file.
         """
-        self.args, self.account, self.entries = args, RowAccount(), list[PromptEntry]()
-        self.source = source = _with_schema(source or _source(args), args, tuned)
-        schema = source.schema
-        rows = _lines(source.files[0], args) if _is_lines(source) else source.rows(args.encoding)
-        for row in first_rows(rows, args.max_samples) if args.max_samples else rows:
-            place = source.place(row.file, row.line, row.item)
-            if isinstance(row.content, SkippedLine):
-                self.account.count(self.account.remarks, row.content.remark, place)
-            else:
-                self.entries.append(_entry(place, row, schema))
+        self.args, self.account = args, RowAccount()
+        self._collect = list if source else Spool
+        self.source = _with_schema(source or _source(args), args, tuned)
+        self.entries: list[PromptEntry] | Spool[PromptEntry] = self._collect(self._read())
         if not self.entries:
-            raise InputError(f"{source.label} has no rows.")
+            raise InputError(f"{self.source.label} has no rows.")
         self.raise_for_bad_rows()
 
-    def prompts(self, builder: PromptBuilder) -> list[Prompt]:
+    def prompts(self, builder: PromptBuilder) -> Spool[Prompt]:
         """The prompts of the valid rows."""
-        valid = [(e, e.state) for e in self.entries if isinstance(e.state, Conversation)]
-        for shape, count in Counter(row.shape for _, row in valid).items():
-            is_text = any(row.shape == shape and row.text is not None for _, row in valid)
-            how = "plain text to continue, with no chat template" if is_text else "prompts"
-            logger.info(printable(f"{self.source.label}: {count:,} rows of `{shape}` are {how}."))
-        unread = sorted({key for _, row in valid for key in row.unread_keys})
-        for (entry, _), built in zip(valid, builder.build([r for _, r in valid]), strict=True):
-            entry.state = built
+        self.entries = self._collect(self._with_prompts(builder))
         self.raise_for_bad_rows()
+        prompts = Spool[Prompt]()
         for entry in self.entries:
-            if isinstance(entry.state, RowError):
+            if isinstance(entry.state, Prompt):
+                prompts.append(entry.state)
+            else:
                 self.account.count(self.account.dropped, BAD, entry.place)
-        self.account.add(RowAccount(unread_keys=unread))
         self.account.warn(self.source.label)
-        return [entry.state for entry in self.entries if isinstance(entry.state, Prompt)]
+        return prompts
 
-    def rows(self, replies: Sequence[Reply], samples: int = 1) -> Iterator[dict[str, Any]]:
+    def rows(self, replies: Iterable[Reply], samples: int = 1) -> Iterator[dict[str, Any]]:
         """The output's rows. `replies` has `samples` replies for each valid row, in order."""
         waiting = iter(replies)
         for entry in self.entries:
             if isinstance(entry.state, Prompt):
-                own = [next(waiting) for _ in range(samples)]
+                own = list(islice(waiting, samples))
                 yield from reply_rows(entry.record, own, entry.state.reference)
             else:
                 error = printable(f"{entry.place}: {entry.state}.")
                 yield {"input": entry.record, "output": None, "error": error}
 
     def raise_for_bad_rows(self) -> None:
-        bad = [entry for entry in self.entries if isinstance(entry.state, RowError)]
-        if bad and (not self.args.skip_bad_rows or len(bad) == len(self.entries)):
-            *first, last = (printable(f"{e.place}: {e.state}.") for e in bad[:MAX_ERRORS_SHOWN])
-            count = f"\n{len(bad):,} of {len(self.entries):,} rows are bad."
-            advice = " skip_bad_rows answers the rest." if len(bad) < len(self.entries) else ""
-            raise InputError(*first, last + count + advice)
+        bad = (entry for entry in self.entries if isinstance(entry.state, RowError))
+        shown = [printable(f"{e.place}: {e.state}.") for e in islice(bad, MAX_ERRORS_SHOWN)]
+        count, total = len(shown) + sum(1 for _ in bad), len(self.entries)
+        if count and (not self.args.skip_bad_rows or count == total):
+            advice = " skip_bad_rows answers the rest." if count < total else ""
+            raise InputError(
+                *shown[:-1], f"{shown[-1]}\n{count:,} of {total:,} rows are bad.{advice}"
+            )
+
+    def _read(self) -> Iterator[PromptEntry]:
+        source, args = self.source, self.args
+        rows = _lines(source.files[0], args) if _is_lines(source) else source.rows(args.encoding)
+        for row in first_rows(rows, args.max_samples) if args.max_samples else rows:
+            place = source.place(row.file, row.line, row.item)
+            if isinstance(row.content, SkippedLine):
+                self.account.count(self.account.remarks, row.content.remark, place)
+            else:
+                yield _entry(place, row, source.schema)
+
+    def _with_prompts(self, builder: PromptBuilder) -> Iterator[PromptEntry]:
+        entries, shapes, text_shapes = iter(self.entries), Counter[str](), set[str]()
+        while block := list(islice(entries, _TOKENIZED_TOGETHER)):
+            valid = [(each, each.state) for each in block if isinstance(each.state, Conversation)]
+            for (entry, row), built in zip(
+                valid, builder.build([r for _, r in valid]), strict=True
+            ):
+                entry.state = built
+                shapes[row.shape] += 1
+                if row.text is not None:
+                    text_shapes.add(row.shape)
+            self.account.add(RowAccount(unread_keys=[k for _, r in valid for k in r.unread_keys]))
+            yield from block
+        for shape, count in shapes.items():
+            is_text = shape in text_shapes
+            how = "plain text to continue, with no chat template" if is_text else "prompts"
+            logger.info(printable(f"{self.source.label}: {count:,} rows of `{shape}` are {how}."))
 
 
 def _source(args: PromptArgument) -> Source:
@@ -143,8 +166,8 @@ def _is_lines(source: Source) -> bool:
 
 
 def _lines(path: Path, args: PromptArgument) -> Iterator[Row]:
-    for number, line in enumerate(read_text(path, args.encoding).split("\n"), 1):
-        if line.strip():
+    for number, whole in enumerate(read_lines(path, args.encoding), 1):
+        if (line := whole.removesuffix("\n")).strip():
             yield Row(number, line if line.startswith('{"') else {"prompt": line})
 
 

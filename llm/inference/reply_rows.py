@@ -1,11 +1,12 @@
 """The rows that `generate` writes: one for each reply, with the row of data that it answers."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from llm.inference.requests import Reply
 from llm.outputs.row_files import Row
+from llm.outputs.spool import Spool
 
 
 def reply_rows(record: Any, replies: Sequence[Reply], reference: str | None = None) -> list[Row]:
@@ -31,24 +32,20 @@ def reply_rows(record: Any, replies: Sequence[Reply], reference: str | None = No
     return rows
 
 
-def as_table(rows: Sequence[Row]) -> list[Row]:
+def as_table(rows: Iterable[Row]) -> Iterator[Row]:
     """For a spreadsheet: the data's own columns come first, and each label gets a column."""
-    inputs = [
-        row["input"] if isinstance(row["input"], dict) else {"input": row["input"]} for row in rows
-    ]
-    results = [
-        {key: value for key, value in row.items() if key not in ("input", "label_probabilities")}
-        | {f"p({label})": value for label, value in row.get("label_probabilities", {}).items()}
-        for row in rows
-    ]
-    ours = {key for result in results for key in result}
-    theirs = dict.fromkeys(key for record in inputs for key in record)
+    pairs, theirs, ours = Spool[tuple[Row, Row]](), Row(), set[str]()
+    for row in rows:
+        record = row["input"] if isinstance(row["input"], dict) else {"input": row["input"]}
+        result = {k: value for k, value in row.items() if k not in ("input", "label_probabilities")}
+        result |= {f"p({label})": p for label, p in row.get("label_probabilities", {}).items()}
+        pairs.append((record, result))
+        theirs |= dict.fromkeys(record)
+        ours.update(result)
     taken = ours | theirs.keys()
     names = {key: _unused_name(key, taken) if key in ours else key for key in theirs}
-    return [
-        {name: record.get(key) for key, name in names.items()} | result
-        for record, result in zip(inputs, results, strict=True)
-    ]
+    for record, result in pairs:
+        yield {name: record.get(key) for key, name in names.items()} | result
 
 
 def _unused_name(name: str, taken: Collection[str]) -> str:

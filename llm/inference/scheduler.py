@@ -20,6 +20,10 @@ _MIN_BRANCH_TOKENS = 16
 _MIN_PREFILL_TOKENS = 64
 
 
+class CacheFullError(MemoryError):
+    """The only running request needs more slots than there is memory for."""
+
+
 class Scheduler:
     def __init__(
         self, cache: KVCache, batch_size: int, prefill_tokens: int, is_recurrent: bool
@@ -33,10 +37,7 @@ class Scheduler:
         self.running: list[Request] = []
 
     def schedule(self) -> list[Chunk]:
-        """Gives the next pass's tokens their slots.
-
-        Raises MemoryError if a request does not fit even alone.
-        """
+        """Gives the next pass's tokens their slots."""
         chunks: list[Chunk] = []
         budget, index = self._prefill_tokens, 0
         while index < len(self.running) or (budget > 0 and self._admit()):
@@ -48,7 +49,7 @@ class Scheduler:
                 budget -= end - start if start < request.length - 1 else 0
                 index += 1
             elif len(self.running) == 1:
-                raise MemoryError
+                raise CacheFullError
             else:
                 self.preempt(self.running[-1])
                 self._max_running = len(self.running)

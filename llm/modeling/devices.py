@@ -73,6 +73,11 @@ def input_device(model: Any) -> torch.device:
     return next(embedding.parameters()).device if place is None else torch.device(place)
 
 
+def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copies from the host. On CUDA that need not wait for the device; elsewhere it must."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
+
+
 def total_memory(device: torch.device) -> int | None:
     if device.type in ("cpu", "mps"):
         return psutil.virtual_memory().total

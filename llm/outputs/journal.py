@@ -1,11 +1,14 @@
 """Saves each answer of an unfinished job under a hash of its question, so the job can resume."""
 
+import io
 import json
+from collections.abc import MutableMapping
 from contextlib import suppress
 from typing import Any
 
 from llm.errors import InputError
 from llm.outputs.output import Output
+from llm.outputs.spool import SpooledDict
 
 VERSION = 1
 
@@ -13,18 +16,22 @@ VERSION = 1
 class Journal:
     """A hidden file next to the output. To remove it with the result, pass `name` to `writing`."""
 
-    def __init__(self, output: Output, model: dict[str, Any]) -> None:
-        """`model` is all that an answer depends on, besides its question."""
+    def __init__(self, output: Output, model: dict[str, Any], spools: bool = False) -> None:
+        """`model` is all that an answer depends on, besides its question.
+
+        With `spools`, the earlier answers are not held in memory.
+        """
         self.output, self.path = output, output.hidden("answers.jsonl")
         self.name, self.heading = self.path.name, {"version": VERSION, "model": model}
         # The answers from earlier launches of this job.
-        self.answers: dict[str, Any] = {}
+        self.answers: MutableMapping[str, Any] = SpooledDict() if spools else {}
         self._has_added = False
-        heading, *lines = self.path.read_bytes().split(b"\n") if self.path.exists() else [b""]
-        for line in lines:
-            with suppress(ValueError, TypeError):  # a kill may have cut a line short
-                key, answer = json.loads(line)
-                self.answers[key] = answer
+        with self.path.open("rb") if self.path.exists() else io.BytesIO() as file:
+            heading = file.readline().removesuffix(b"\n")
+            for line in file:
+                with suppress(ValueError, TypeError):  # a kill may have cut a line short
+                    key, answer = json.loads(line)
+                    self.answers[key] = answer
         if heading != json.dumps(self.heading).encode():
             self.start_anew("with other weights or settings")
 

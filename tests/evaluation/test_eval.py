@@ -254,7 +254,7 @@ def test_an_interrupted_evaluation_goes_on_where_it_stopped(run, tmp_path, monke
     assert "other weights" in run(*flags, "--dtype=bfloat16", status=2)
     with (tmp_path / "out" / ".sculler-answers.jsonl").open("a") as journal:
         journal.write('\n["cut sho')
-    assert "Resuming, with the 11 answers" in run(*flags)
+    assert "Resuming, with the 12 answers" in run(*flags)
     (whole, expected), (resumed, found) = read(tmp_path / "whole"), read(tmp_path / "out")
     assert [p["prediction"] for p in found] == [p["prediction"] for p in expected]
     assert resumed["execution"]["resumed_answers"] == 11

@@ -3,7 +3,9 @@
 import io
 import itertools
 import json
+import re
 import shutil
+import tracemalloc
 
 import pytest
 import torch
@@ -16,7 +18,7 @@ from llm.data import load_splits
 from llm.data.chat.prompts import PromptBuilder
 from llm.data.schemas.row_schema import RowSchema
 from llm.errors import InputError
-from llm.inference import Predictor, load_pretrained
+from llm.inference import Predictor, Reply, load_pretrained
 from tests.inference.test_engine import stock_reply, untied
 from tests.support import tiny
 from tests.support.tuning import METHODS, QLORA_FORMATS, load_stock, save_base, trained
@@ -256,3 +258,29 @@ def test_arguments():
     for flag, fault in faults.items():
         with pytest.raises(InputError, match=fault):
             sampling(flag)
+
+
+def test_only_a_window_of_a_files_rows_is_in_memory(run, tmp_path, monkeypatch):
+    """140 more rows of 20 kB each would add 2.8 MB for every copy that is held."""
+    monkeypatch.setattr("llm.inference.predictor._WINDOW_BATCHES", 1)
+    monkeypatch.setattr("llm.inference.prompt_file._TOKENIZED_TOGETHER", 8)
+    monkeypatch.setattr("llm.outputs.spool._BYTES_IN_MEMORY", 1)
+    # The model is the same for any number of rows, and tracing it is slow.
+    monkeypatch.setattr("llm.inference.predictor.respond", reply_at_once)
+    peaks = []
+    for count in (60, 200):
+        rows = ({"src": f"Is it {n}?", "notes": f"{n:20}" * 1000} for n in range(count))
+        data, out = tiny.write_rows(tmp_path / "rows.jsonl", rows), tmp_path / f"{count}.csv"
+        tracemalloc.start()
+        try:
+            run(f"--dataset_name_or_path={data}", f"--output_file={out}")
+            peaks.append(tracemalloc.get_traced_memory()[1])
+        finally:
+            tracemalloc.stop()
+    assert peaks[1] < peaks[0] + 2**20
+    assert re.findall(r"reply (\d+)", out.read_text()) == list(map(str, range(200)))
+
+
+def reply_at_once(engine, requests, on_done, on_text):
+    for number, tokens, _ in reversed(requests):
+        on_done(number, Reply(f"reply {number}", [0], "end", len(tokens)))

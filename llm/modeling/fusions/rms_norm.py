@@ -16,7 +16,7 @@ class FusedRmsNorm(Kernel):
     def handles(self, module: Any) -> bool:
         kind = type(module)
         is_norm = kind.__name__.endswith("RMSNorm") and kind.__module__.startswith("transformers.")
-        has_weight = type(getattr(module, "weight", None)) is nn.Parameter
+        has_weight = type(module._parameters.get("weight")) is nn.Parameter
         return "rms_norm" in self.spec.fusions and is_norm and has_weight
 
     def build(self, module: Any) -> Forwards:

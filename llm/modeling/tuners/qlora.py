@@ -53,6 +53,8 @@ class QuantizedLinear(nn.Linear):
 
     levels: Tensor
     scales: Tensor
+    # Whether its levels are integers of at most 4 bits. It then has `signed_weight`.
+    is_int4 = False
 
     def __init__(self, shape: Sequence[int], bias: Any, dtype: torch.dtype) -> None:
         nn.Module.__init__(self)
@@ -73,6 +75,10 @@ class QuantizedLinear(nn.Linear):
     def unpack(self, dtype: torch.dtype) -> Tensor:
         raise NotImplementedError
 
+    def signed_weight(self) -> QuantizedWeight:
+        """Its integer levels, one to a byte, with their scales and zeros."""
+        raise NotImplementedError
+
 
 class GridLinear(QuantizedLinear):
     """A layer of a quantized file. Levels and zeros are signed, and 4-bit levels two to a byte."""
@@ -81,18 +87,20 @@ class GridLinear(QuantizedLinear):
 
     def __init__(self, weight: QuantizedWeight, grid: Grid, bias: Any, dtype: torch.dtype) -> None:
         super().__init__(weight.levels.shape, bias, dtype)
-        self.has_nibbles = grid.bits <= 4
+        self.is_int4 = grid.bits <= 4
         levels, zeros = (
             (each - grid.middle).view(torch.int8) for each in (weight.levels, weight.zeros)
         )
-        levels = pack_nibbles(levels) if self.has_nibbles else levels
+        levels = pack_nibbles(levels) if self.is_int4 else levels
         self.hold({"levels": levels, "scales": weight.scales.float(), "zeros": zeros})
         self.hold({} if weight.groups is None else {"groups": weight.groups})
 
     def unpack(self, dtype: torch.dtype) -> Tensor:
-        levels = unpack_nibbles(self.levels, self.in_features) if self.has_nibbles else self.levels
-        groups = getattr(self, "groups", None)
-        return QuantizedWeight(levels, self.scales, self.zeros, groups).values().to(dtype)
+        return self.signed_weight().values().to(dtype)
+
+    def signed_weight(self) -> QuantizedWeight:
+        levels = unpack_nibbles(self.levels, self.in_features) if self.is_int4 else self.levels
+        return QuantizedWeight(levels, self.scales, self.zeros, getattr(self, "groups", None))
 
 
 class FloatGridLinear(QuantizedLinear):
@@ -128,12 +136,18 @@ class _PerChannel(QuantizedLinear):
     ) -> None:
         super().__init__(weight.shape, bias, dtype)
         self.bits = int(how.weight_quantize_algo[-1])
+        self.is_int4 = self.bits == 4
         levels, steps = round_rows(weight, self.bits)
-        self.hold({"levels": pack_nibbles(levels) if self.bits == 4 else levels, "scales": steps})
+        self.hold({"levels": pack_nibbles(levels) if self.is_int4 else levels, "scales": steps})
 
     def unpack(self, dtype: torch.dtype) -> Tensor:
-        levels = unpack_nibbles(self.levels, self.in_features) if self.bits == 4 else self.levels
-        return levels.float().mul_(self.scales).to(dtype)
+        return self._levels().float().mul_(self.scales).to(dtype)
+
+    def signed_weight(self) -> QuantizedWeight:
+        return QuantizedWeight(self._levels(), self.scales, torch.zeros_like(self.scales))
+
+    def _levels(self) -> Tensor:
+        return unpack_nibbles(self.levels, self.in_features) if self.is_int4 else self.levels
 
 
 class _HalfQuadratic(QuantizedLinear):

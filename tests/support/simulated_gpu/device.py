@@ -84,6 +84,8 @@ def _add_operations(capability):
         "_fused_rms_norm": _norm_forward,
         "_fused_rms_norm_backward": _norm_backward,
         "_softmax": softmax,
+        "_convert_weight_to_int4pack": _pack_int4,
+        "_weight_int4pack_mm": _int4_matmul,
         "convolution": _through_host(torch.ops.aten.convolution),
         "convolution_backward": _through_host(torch.ops.aten.convolution_backward),
         "mm.dtype": multiply,
@@ -124,6 +126,23 @@ def _norm_backward(grad, x, shape, inverse, gain, wanted):
     unit, scaled = wide * inverse, grad * gain
     grad_x = (scaled - unit * (scaled * unit).mean(-1, keepdim=True)) * inverse
     return grad_x.to(x), (grad * unit).flatten(0, -2).sum(0).to(x)
+
+
+def _pack_int4(pairs, tiles):
+    """The real one has this shape, and another order inside it."""
+    assert pairs.dtype == torch.uint8 and pairs.is_contiguous() and tiles in (2, 4, 8)
+    return pairs.clone().view(torch.int32).view(len(pairs) // 8, -1, 32, tiles // 2)
+
+
+def _int4_matmul(x, packed, group_size, factors):
+    if torch.cuda.get_device_capability() < (8, 0):
+        raise RuntimeError("_weight_int4pack_mm_cuda is not available for build.")
+    assert x.dtype == factors.dtype == torch.bfloat16 and group_size in (32, 64, 128, 256)
+    assert all(each.is_cuda and each.is_contiguous() for each in (x, packed, factors))
+    pairs = packed.cpu().view(len(packed) * 8, -1).view(torch.uint8)
+    levels = torch.stack([pairs >> 4, pairs & 15], -1).view(len(pairs), -1, group_size).float()
+    rows, factors = _on_host(x, factors.transpose(0, 1))
+    return (rows @ ((levels - 8) * factors[..., :1] + factors[..., 1:]).flatten(1).T).to(x)
 
 
 def _scores(query, key, cu_q, cu_k, scale, window):
