@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from llm.errors import InputError, ScullerError
-from llm.inference.cached_pass import CachedPass
 from llm.inference.executor import (
     OUT_OF_MEMORY_ADVICE,
     Executor,
@@ -21,8 +20,9 @@ from llm.inference.executor import (
 )
 from llm.inference.kv_cache import KVCache
 from llm.inference.labels import LabelChooser
-from llm.inference.requests import AdapterNames, Chunk, Reply, Request, SamplingParams, StepOutput
-from llm.inference.sampling import ReplyWriter, Sampler, token_logprobs
+from llm.inference.logits import run_chunks, score_prompt
+from llm.inference.requests import Reply, Request, SamplingParams, StepOutput
+from llm.inference.sampling import ReplyWriter, Sampler
 from llm.inference.scheduler import CacheFullError, Scheduler
 from llm.inference.scoring import score_continuations
 from llm.inference.stock_generation import StockBatch, next_stock_batch
@@ -247,7 +247,8 @@ class Engine(Executor):
     def _step_scheduled(self) -> list[StepOutput]:
         scheduler = self._scheduler
         try:
-            requests, logits = self._run_chunks(scheduler.schedule())
+            requests, logits = run_chunks(self, scheduler.cache, chunks := scheduler.schedule())
+            scheduler.computed(chunks)
             outputs = self._sample(requests, logits)
         except BaseException as error:
             is_short = is_out_of_memory(error)
@@ -260,44 +261,6 @@ class Engine(Executor):
             scheduler.cache = KVCache(self.runner.prefix)
             return self._after_running_out_of_memory(culprit)
         return [output for output in outputs if not self._retries_alone(output)]
-
-    def _run_chunks(self, chunks: list[Chunk]) -> tuple[list[Request], list[Tensor]]:
-        """Returns the requests that are ready for their next token, and their logits in parts."""
-        passes: dict[AdapterNames, list[Chunk]] = {}
-        for chunk in chunks:
-            key = () if self._adapters.share_a_pass else chunk.request.adapters
-            passes.setdefault(key, []).append(chunk)
-        requests, logits = list[Request](), list[Tensor]()
-        for own_chunks in passes.values():
-            run = CachedPass(self._scheduler.cache, own_chunks, self.runner.use_varlen)
-            spans = list(zip(run.chunks, run.offsets, run.offsets[1:], strict=False))
-            ready = {c.request: end - 1 for c, _, end in spans if c.end == c.request.length}
-            scored = [span for span in spans if span[0].request.lacks_prompt_logprobs]
-            indices = [*ready.values(), *(n for _, *span in scored for n in range(*span))]
-            adapters, lengths = zip(
-                *((c.request.adapters, c.length) for c in run.chunks), strict=True
-            )
-            with self.fast_path(), self._adapters.for_tokens(adapters, lengths, self.runner.device):
-                features = self.features(run.batch(indices), cache=run)
-                last, *parts = features.split([len(ready), *(c.length for c, *_ in scored)])
-                for (chunk, *_), part in zip(scored, parts, strict=True):
-                    self._add_prompt_logprobs(chunk.request, part, chunk.start)
-                if ready:
-                    requests += ready
-                    logits.append(self.runner.head().logits(last))
-            for chunk, states in zip(run.chunks, run.recurrent_states, strict=True):
-                chunk.request.recurrent_states = states
-                self._scheduler.computed(chunk)
-        return requests, logits
-
-    def _add_prompt_logprobs(self, request: Request, features: Tensor, start: int) -> None:
-        """`features` are those of the prompt's tokens from `start` on."""
-        del request.prompt_logprobs[start:]
-        targets = torch.from_numpy(request.prompt[start + 1 :][: len(features)])
-        head, top = self.runner.head(), request.params.prompt_logprobs or 0
-        for rows, tokens in head.chunks(features[: len(targets)], targets) if len(targets) else ():
-            found = token_logprobs(head.logits(rows), tokens.tolist(), [top] * len(tokens))
-            request.prompt_logprobs += found
 
     def _sample(self, requests: list[Request], logits: list[Tensor]) -> list[StepOutput]:
         writers = [self._writers[request.id] for request in requests]
@@ -337,7 +300,7 @@ class Engine(Executor):
         try:
             for request in requests:
                 if request.lacks_prompt_logprobs:
-                    self._score_prompt(request)
+                    score_prompt(self, request)
             self.heartbeat()
             self.usage.computed_tokens += batch.next_pass_tokens
             with self.fast_path(stock=True), self._adapters.only(batch.adapters):
@@ -348,12 +311,6 @@ class Engine(Executor):
                 raise
             self._stock_batch_size = max(len(requests) // 2, 1)
             return self._after_running_out_of_memory(requests[0] if len(requests) == 1 else None)
-
-    def _score_prompt(self, request: Request) -> None:
-        with self.scoring(request.adapters):
-            batch, (indices,) = self.build_batch([request.prompt], None)
-            batch.logit_indices = torch.from_numpy(indices)
-            self._add_prompt_logprobs(request, self.features(batch), 0)
 
     def _end_stock_batch(self) -> None:
         """Its requests that have not finished wait again."""

@@ -177,9 +177,21 @@ class Executor:
         if adapters != self._cached_adapters:
             self._cached_adapters, self._cached_states = adapters, {}
             self._cached_tokens = self._cached_tokens[:0]
-        on_all_tokens = self._adapters.for_tokens([adapters], [1], self.runner.device)
-        with self.computing(), self.fast_path(), on_all_tokens:
+        with self.computing(), self.with_adapters([adapters], [1]):
             yield
+
+    @contextmanager
+    def with_adapters(
+        self, adapters: Sequence[AdapterNames], lengths: Sequence[int]
+    ) -> Iterator[None]:
+        """The fast path, with these adapters for runs of so many tokens. One run stands for all."""
+        with self.fast_path(), self._adapters.for_tokens(adapters, lengths, self.runner.device):
+            yield
+
+    @property
+    def mixes_adapters(self) -> bool:
+        """Whether the tokens of one pass may have different adapters."""
+        return self._adapters.share_a_pass
 
     @functools.cached_property
     def allows_padding(self) -> bool:

@@ -55,10 +55,12 @@ class Scheduler:
                 self._max_running = len(self.running)
         return chunks
 
-    def computed(self, chunk: Chunk) -> None:
-        if chunk.end in chunk.request.branch_points:
-            chunk.request.branch_points.remove(chunk.end)
-            self.cache.keep_prefix(chunk.request)
+    def computed(self, chunks: list[Chunk]) -> None:
+        """Keeps the recurrent state of each request that has reached a branch point."""
+        for request, _, end in chunks:
+            if end in request.branch_points:
+                request.branch_points.remove(end)
+                self.cache.keep_prefix(request)
 
     def remove(self, request: Request, keep_prefix: bool) -> None:
         if request in self.running:

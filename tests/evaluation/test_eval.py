@@ -257,7 +257,7 @@ def test_an_interrupted_evaluation_goes_on_where_it_stopped(run, tmp_path, monke
     assert "Resuming, with the 12 answers" in run(*flags)
     (whole, expected), (resumed, found) = read(tmp_path / "whole"), read(tmp_path / "out")
     assert [p["prediction"] for p in found] == [p["prediction"] for p in expected]
-    assert resumed["execution"]["resumed_answers"] == 11
+    assert resumed["execution"]["resumed_answers"] == 12
     assert resumed["execution"]["computed_tokens"] < 0.8 * whole["execution"]["computed_tokens"]
 
 
