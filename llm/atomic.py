@@ -69,10 +69,15 @@ def build_entry(
     try:
         staged.mkdir(0o700)  # tokens decode to the text, which may be private
         build(staged)
-        with suppress(OSError):
-            if (folder / manifest).read_bytes() == (staged / manifest).read_bytes() and is_whole():
-                return
         with explaining_write_errors(folder.parent):
+            for name in (*files_in(staged), "."):
+                flush(staged / name)
+            if rename_folder(staged, folder):  # it fails if another node was first
+                return
+            with suppress(OSError):
+                is_equal = (folder / manifest).read_bytes() == (staged / manifest).read_bytes()
+                if is_equal and is_whole():
+                    return
             publish(staged, folder, last=[manifest])
     finally:
         shutil.rmtree(staged, ignore_errors=True)

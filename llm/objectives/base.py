@@ -19,7 +19,7 @@ class Workers(Protocol):
         """Sums each number over the ranks."""
 
     def gather(self, value: Any, /) -> list[Any]:
-        """Every rank's value."""
+        """Every rank's value, which must be plain JSON."""
 
     def score(self, examples: Sequence[Example], /) -> dict[str, Any]:
         """Runs `Objective.score` without gradients. Returns every rank's results, by digest."""

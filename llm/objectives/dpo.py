@@ -134,8 +134,11 @@ class PairLoss(PreferenceObjective):
     def _prepare_kto_pair(self, pairs: list[Example], workers: Workers) -> None:
         """Its baselines are means over the step, and take a gradient. One more pass finds both."""
         scores = workers.score(pairs)
-        pairs = [pair for of_rank in workers.gather(pairs) for pair in of_rank]
-        logratios = self._logratios(torch.tensor([scores[pair.digest] for pair in pairs]), pairs)
+        own = []
+        if pairs:
+            sums = torch.tensor([scores[pair.digest] for pair in pairs])
+            own = self._logratios(sums, pairs).T.tolist()
+        logratios = torch.tensor([row for of_rank in workers.gather(own) for row in of_rank]).T
         self.mean_logratios = logratios.mean(1)
         with torch.enable_grad():
             means = self.mean_logratios.clone().requires_grad_()

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from llm.arguments.base import warn_unused
 from llm.arguments.launch import LaunchArgument
 from llm.arguments.scheduler import current_task
 from llm.data import node
@@ -36,6 +37,8 @@ def join_process_group(choice: str, args: LaunchArgument | None = None) -> bool:
     if task.count == 1 or dist.is_initialized():
         if Watchdog.running:
             Watchdog.running.timeout = args.ddp_timeout
+        elif task.count > 1 and args.is_non_default("ddp_timeout"):
+            warn_unused([("ddp_timeout", "your own process group has its own timeout")])
         return False
     device, backend = choose_device(choice), "gloo"
     if device.type != "cpu":

@@ -69,9 +69,6 @@ class Ranks:
         dims = self.parallel_dims
         return gathered[-dims.data * dims.tensor :: dims.tensor]
 
-    def gather_data_ranks(self, value: T) -> list[T]:
-        return self.of_data_ranks(self.gather(value))
-
     def total(self, numbers: Sequence[float]) -> list[float]:
         """Sums each number over the data-parallel ranks."""
         rows = self.of_data_ranks(self.gather_numbers(numbers))

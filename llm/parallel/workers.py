@@ -17,7 +17,10 @@ class AllRanks:
 
     def __init__(self, parallel: DataParallel) -> None:
         self.parallel, self.ranks = parallel, parallel.ranks
-        self.total, self.gather = self.ranks.total, self.ranks.gather_data_ranks
+        self.total = self.ranks.total
+
+    def gather(self, value: Any) -> list[Any]:
+        return self.ranks.of_data_ranks(self.ranks.gather_json(value))
 
     def score(
         self,
@@ -31,8 +34,7 @@ class AllRanks:
         ):
             found |= dict(zip((each.digest for each in batch.members), scores or (), strict=False))
             on_scored(len(batch.members))
-        parts = self.ranks.of_data_ranks(self.ranks.gather_json(found))
-        return {digest: score for part in parts for digest, score in part.items()}
+        return {digest: score for part in self.gather(found) for digest, score in part.items()}
 
     def _batches(self, examples: Sequence[Example]) -> Iterator[Batch]:
         """Sorted, the examples with one prompt land in one batch, which computes it once."""

@@ -46,7 +46,11 @@ def test_a_step_pickles_nothing_and_sums_during_the_backward_pass(job, tmp_path)
     shared = tiny.write_rows(tmp_path / "a.json", ({"messages": [system, *t]} for t in turns))
     job.keys |= {"max_steps": 2, "save_strategy": "no"}
     cases = [({}, True), ({}, False), ({"dataset_name_or_path": shared}, True)]
-    cases += [({"dataset_name_or_path": shared}, False), (STAGE3, True), (PIPELINE, True)]
+    cases += [
+        ({"dataset_name_or_path": shared}, False),
+        (STAGE3 | {"lazy": True}, True),
+        (PIPELINE, True),
+    ]
     commands = [
         (job.words(**on(2, keys), output_dir=job.out / str(number)), overlaps)
         for number, (keys, overlaps) in enumerate(cases)

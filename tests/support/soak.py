@@ -45,6 +45,7 @@ FAULTS = {
 }
 _CHANGES = {"os.rename", "os.remove", "os.rmdir", "os.mkdir", "os.symlink", "os.link"}
 _MOST_RUNS = 12
+_SHORT_TIMEOUT, _LONG_TIMEOUT = 6, 100
 
 
 class Soak:
@@ -66,45 +67,43 @@ class Soak:
             self.references[layout] = _weights(undisturbed), events
         expected, events = self.references[layout]
         names, history = draw.choices(list(FAULTS), k=draw.choice([1, 1, 1, 2])), []
+        timeout = _SHORT_TIMEOUT if "a rank is stopped" in names else _LONG_TIMEOUT
         for run in range(_MOST_RUNS):
             rank = draw.choice([0, draw.randrange(RANKS)])  # rank 0 does most of the writing
             fault = (names[0], rank, draw.randrange(events[rank])) if names else None
             is_flaky = run < 3 and draw.random() < 0.3
             self.hub.be_flaky(0.3 * is_flaky, f"{seed} {run}")
-            status, printed = self._run(folder, layout, fault)
+            status, printed = self._run(folder, layout, fault, timeout)
             history.append(f"{layout}, seed {seed}, {fault}: status {status}\n{printed}")
             if has_struck := "INJECTED" in printed:
                 self.faults[names.pop(0)] += 1
             self.faults["the hub is flaky"] += is_flaky
             assert "Traceback" not in printed, "\n".join(history)
-            assert has_struck or is_flaky or status == 0, "\n".join(history)
-            is_stopped = fault and FAULTS[fault[0]][1] == signal.SIGSTOP
-            assert is_stopped or "ddp_timeout" not in printed, "\n".join(history)
+            # On a loaded machine, the short timeout may also run out with no rank stopped.
+            has_timed_out = "ddp_timeout" in printed
+            assert timeout == _SHORT_TIMEOUT or not has_timed_out, "\n".join(history)
+            assert has_struck or is_flaky or has_timed_out or status == 0, "\n".join(history)
             if _has_finished(folder):
                 assert _weights(folder) == expected, "\n".join(history)
                 return
         raise AssertionError("\n".join(history))
 
-    def _run(self, folder, layout, fault=None):
-        is_stopped = fault and FAULTS[fault[0]][1] == signal.SIGSTOP
+    def _run(self, folder, layout, fault=None, timeout=_LONG_TIMEOUT):
         keys = {"model_name_or_path": "me/base", "dataset_name_or_path": self.rows}
         keys |= {"output_dir": folder / "out", "data_cache": folder / "tokens", "do_train": True}
         keys |= {"max_steps": 3, "save_steps": 1, "save_total_limit": 2, "learning_rate": 0.01}
         keys |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 1}
         keys |= {"device": "cpu", "disable_tqdm": True, "nproc_per_node": RANKS}
-        keys |= {"ddp_timeout": 6 if is_stopped else 100} | LAYOUTS[layout]
+        keys |= {"ddp_timeout": timeout} | LAYOUTS[layout]
         words = ["finetune", *(f"--{key}={value}" for key, value in keys.items())]
         variables = self.hub.environment(folder / "hub") | {"OMP_NUM_THREADS": 1}
         folder.mkdir(exist_ok=True)
         launcher = Launcher(words, _prepare, folder, fault, **variables)
         try:
-            status = launcher.result()
+            return launcher.result(), launcher.printed
         finally:
             launcher.process.kill()
             launcher.assert_no_process_is_left()
-        # On a loaded machine, the short timeout may run out before the fault has come.
-        was_slow = is_stopped and "ddp_timeout" in launcher.printed
-        return 0 if was_slow else status, launcher.printed
 
 
 def _weights(folder):
@@ -112,7 +111,7 @@ def _weights(folder):
 
 
 def _has_finished(folder):
-    """By its status, or by its record, if it was killed after that was written."""
+    """By its record, since a run may be killed after it has written that."""
     record = folder / "out/run.json"
     return record.exists() and json.loads(record.read_bytes())["status"] == "finished"
 

@@ -268,6 +268,7 @@ _PRETRAIN: dict[str, Rule] = {
         "use_fused_swiglu use_mc2 transformer_impl",
         no_effect("the fast path has its own kernels"),
     ),
+    "distributed_timeout_minutes": lambda given: {"ddp_timeout": 60 * given.read(int)},
     **for_keys("distributed_* local_rank", no_effect("torchrun sets up the processes")),
     **for_keys(
         "data_impl num_workers skip_warmup share_folder no_shared_storage no_mmap_bin_files "

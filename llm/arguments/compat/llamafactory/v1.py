@@ -153,9 +153,10 @@ _RULES: dict[str, Rule] = {
     "save_ckpt_as_hf": always_on,
     "sample_backend": no_effect("Sculler generates itself", off="hf"),
     "batching_workers": no_effect("examples are tokenized before training"),
+    "dist_timeout": renamed("ddp_timeout"),
     "cp_size": unsupported_parallelism("context parallelism"),
     **for_keys(
-        "cp_mode dp_size mp_replicate_size dist_timeout",
+        "cp_mode dp_size mp_replicate_size",
         no_effect("torchrun sets up the processes"),
     ),
     **{f"peft_config.{key}": rule for key, rule in _PEFT.items()},
