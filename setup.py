@@ -38,6 +38,8 @@ setup(
         "llm": [
             "py.typed",
             "config/*/*.json",
+            "modeling/ops/cpu/*.cpp",
+            "modeling/ops/cpu/*.h",
             "reporting/page.*s",
             "serving/page/*",
             "templates/*.jinja",

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from llm.data.batching.layout import Layout
+from llm.modeling.ops.portable import TORCH_OPS, TorchOps
 
 # What a layer carries from earlier tokens to later ones. For attention, that is the keys and the
 # values, each [tokens, KV heads, head size]. For a recurrent layer, it is one tensor of [1, ...].
@@ -32,6 +33,10 @@ class ForwardContext:
     use_varlen: bool = False
     # The group size of LongLoRA's shifted attention, or 0.
     shift_group: int = 0
+    # They may have an attention kernel of their own.
+    kernels: TorchOps = TORCH_OPS
+    # The only tokens whose final hidden states the caller reads, if it does not read them all.
+    read_tokens: Tensor | None = None
     # Is given each layer's key, and its state at the end of the layout's first segment.
     keep_states: Callable[[Hashable, LayerState], object] | None = None
     # In generation, it decides what each token attends to, and the layout does not.

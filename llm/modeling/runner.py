@@ -29,7 +29,7 @@ from llm.modeling.fusions.selection import Fusions
 from llm.modeling.gradient_checkpointing import GradientCheckpointing
 from llm.modeling.lm_head import LMHead, VocabularyShard
 from llm.modeling.ops.portable import TORCH_OPS
-from llm.modeling.ops.selection import ModelSizes, choose_ops
+from llm.modeling.ops.selection import choose_ops
 from llm.modeling.precision import Precision
 from llm.modeling.recurrent.layers import recurrent_forwards
 from llm.modeling.reward_model import is_reward_model, score
@@ -110,13 +110,10 @@ class Runner:
                 "runs on padded ones. Set shift_attn to false."
             )
         self.kernels = TORCH_OPS
-        if spec is not None and self.device.type == "cuda":
-            sizes = ModelSizes.of(self.config)
-            self.kernels, reason = choose_ops(self.device, precision.compute, sizes)
-            if reason:
-                self.fallbacks.append(
-                    f"RoPE, the MLP's gate and the loss run as several torch operations: {reason}."
-                )
+        if spec is not None:
+            self.kernels, warning = choose_ops(self.config, self.device, precision.compute)
+            if warning:
+                self.fallbacks.append(warning)
         fusions = Fusions(model, self.family, fast, args, self.kernels)
         # `unfused` maps each kernel switch that is not available to the reason.
         self.unfused, self._forwards = fusions.unfused, fusions.forwards
@@ -239,8 +236,10 @@ class Runner:
 
         That input is [targets, hidden size]. If the model runs its stock code, it is the logits.
         """
-        outputs = self.outputs(batch, **extra)
+        outputs = self.outputs(batch, read_tokens=batch.logit_indices, **extra)
         features = outputs.logits if self.gives_logits else outputs.last_hidden_state
+        if not self.gives_logits:  # it is right only at the tokens that are read
+            outputs.last_hidden_state = None
         indices = batch.logit_indices.to(features.device)
         return features.flatten(0, 1).index_select(0, indices), outputs
 
@@ -255,7 +254,9 @@ class Runner:
             inputs["attention_mask"] = F.pad(batch.use_counts, (self.prefix, 0), value=1)
         else:
             shift_group = self.shift_group if self.model.training else 0
-            context = ForwardContext(batch.layout, self.use_varlen, shift_group, **extra)
+            context = ForwardContext(
+                batch.layout, self.use_varlen, shift_group, self.kernels, **extra
+            )
             inputs["forward_context"] = context
             if self.is_recurrent:
                 inputs["seq_idx"] = context

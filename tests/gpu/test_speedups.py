@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import TrainerCallback
 
 from llm.modeling.ops.portable import TORCH_OPS
-from llm.modeling.ops.selection import ModelSizes, choose_ops, wrong_operation
+from llm.modeling.ops.selection import ModelSizes, triton_ops, wrong_operation
 from llm.training import SFTTrainer
 from tests.gpu.test_commands import error, is_ampere, on_host
 from tests.support import tiny
@@ -62,7 +62,7 @@ def test_a_kernel_that_fails_its_check_gives_way(fault, kernels, tmp_path, monke
         raise RuntimeError(fault)
 
     monkeypatch.setattr(type(kernels), "gate", gate)
-    monkeypatch.setattr("llm.modeling.runner.choose_ops", choose_ops.__wrapped__)
+    monkeypatch.setattr("llm.modeling.ops.selection.triton_ops", triton_ops.__wrapped__)
     model = tiny.model()
     expected = stock_step(model, ROWS)
     trainer = one_step_trainer(model.cuda(), ROWS, tmp_path, device="cuda")

@@ -81,7 +81,8 @@ def saved_bytes(trainer):
     return sum(t.untyped_storage().nbytes() for place, t in kept.items() if place not in weights)
 
 
-def test_each_mode_keeps_less_than_the_one_before(tmp_path):
+def test_each_mode_keeps_less_than_the_one_before(tmp_path, monkeypatch):
+    monkeypatch.setattr("llm.modeling.fusions.last_layer._MAX_READ_SHARE", 0)  # for equal layers
     model = tiny.model(num_hidden_layers=4)
     sizes = {"none": saved_bytes(one_step_trainer(model, ROWS, tmp_path))}
     for mode, keys in MODES.items():

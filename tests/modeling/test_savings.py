@@ -148,3 +148,16 @@ def test_a_step_that_runs_out_of_memory_starts_again_in_smaller_parts(tmp_path):
     assert any("split further" in fallback for fallback in small.fallbacks)
     with pytest.raises(torch.OutOfMemoryError):
         trainer(0).train()
+
+
+def test_the_last_mlp_runs_only_on_tokens_whose_logits_are_read(tmp_path):
+    model, tokens = tiny.model(), {}
+    expected = stock_step(model, ROWS)
+    trainer = one_step_trainer(model, ROWS, tmp_path)
+    for layer in model.get_decoder().layers:
+        layer.mlp.act_fn.register_forward_hook(
+            lambda act, _, output: tokens.update({act: max(tokens.get(act, 0), output.shape[1])})
+        )
+    assert_same_step(run_step(trainer), expected)
+    *earlier, last = tokens.values()
+    assert last == sum(label != -100 for row in ROWS for label in row["labels"][1:]) < min(earlier)

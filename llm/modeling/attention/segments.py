@@ -63,8 +63,11 @@ def segment_attention(
         query, key, value = (F.pad(x, (0, size - x.shape[-1])) for x in (query, key, value))
 
     attend: Attend
-    if context.use_varlen and size <= MAX_HEAD_SIZE and not dropout and softcap is None:
+    is_plain = not dropout and softcap is None
+    if is_plain and context.use_varlen and size <= MAX_HEAD_SIZE:
         attend = functools.partial(varlen_attention, scale=scale, window=sliding_window)
+    elif is_plain and s_aux is None and (kernel := context.kernels.attention_for(query)):
+        attend = functools.partial(_without_sinks, kernel, scale, sliding_window)
     else:
         attend = functools.partial(
             portable_attention, scale=scale, window=sliding_window, dropout=dropout, softcap=softcap
@@ -91,6 +94,12 @@ def segment_attention(
     else:
         output = recompute(core, query, key, value) if recompute else core(query, key, value)
     return (output if size == value_size else output[..., :value_size]).unsqueeze(0), None
+
+
+def _without_sinks(
+    kernel: Callable[..., Tensor], scale: float, window: int | None, *inputs: Any, sinks: None
+) -> Tensor:
+    return kernel(*inputs, scale, window)
 
 
 def _refuse_unknown(

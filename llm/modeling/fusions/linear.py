@@ -51,7 +51,7 @@ class _Linear:
     def weight(self, dtype: torch.dtype) -> Tensor:
         if isinstance(self.base, QuantizedLinear):
             return self.base.unpack(dtype)
-        return weight_matrix(self.base).to(dtype)
+        return weight_matrix(self.base)
 
     def update(self) -> LoraUpdate | None:
         if self.adapter is None:
@@ -71,6 +71,16 @@ class _Linear:
 
     def projection(self) -> Projection:
         return Projection(self.weight, self.base.bias, self.update(), self.trained())
+
+
+class OwnMatmul(Kernel):
+    """Gives a plain linear layer our own matrix multiplication, where that is the faster one."""
+
+    def handles(self, module: Any) -> bool:
+        return self.ops.has_own_matmul and isinstance(module, nn.Linear) and _is_plain(module)
+
+    def build(self, module: Any) -> Forwards:
+        return {module: functools.partial(_lora, _Linear(module), self.ops, False)}
 
 
 class FusedLora(Kernel):
@@ -100,8 +110,7 @@ class GatedMlp(Kernel):
         return "gated_mlp" in self.spec.fusions and module._modules.keys() == _GATED
 
     def why_not(self, module: Any) -> str | None:
-        is_stock = type(module).forward.__module__.startswith("transformers.")
-        if not is_stock or not _activation_of(module):
+        if not is_gated_mlp(module):
             return "its forward function or its activation is not the usual one"
         return super().why_not(module) or _why_not_one_node([module.down_proj])
 
@@ -176,8 +185,18 @@ class JoinedGateUp(_JoinedLinears):
     joined_names = ("gate_up_proj",)
 
 
+def is_gated_mlp(module: Any) -> bool:
+    """Whether it is transformers' own `down_proj(act_fn(gate_proj(x)) * up_proj(x))`."""
+    is_stock = type(module).forward.__module__.startswith("transformers.")
+    return is_stock and module._modules.keys() == _GATED and bool(_activation_of(module))
+
+
+def is_plain_linear_or_lora(layer: Any) -> bool:
+    return _is_plain(layer) or _is_plain_lora(layer)
+
+
 def _why_not_one_node(layers: Sequence[Any]) -> str | None:
-    if not all(_is_plain(layer) or _is_plain_lora(layer) for layer in layers):
+    if not all(map(is_plain_linear_or_lora, layers)):
         return "the layers are not plain linear layers, with or without plain LoRA"
     if len({_is_frozen(_base(layer)) for layer in layers}) > 1:
         return "only some of the layers are trained"
@@ -218,7 +237,7 @@ def _dora(linear: _Linear, ops: TorchOps, x: Tensor) -> Tensor:
         return type(layer).forward(layer, x)
     (lengths,) = layer.lora_magnitude_vector.values()
     with torch.no_grad():  # DoRA takes no gradient through the rows' norms
-        weight = linear.weight(update.up.dtype)
+        weight = linear.weight(update.up.dtype).to(update.up.dtype)
         merged = torch.addmm(weight, update.up, update.down, alpha=update.scale)
     (output,) = project(x, [Projection(linear.weight, None, update)], ops)
     ratio = lengths.weight / torch.linalg.vector_norm(merged, dim=1, dtype=torch.float32)
@@ -246,7 +265,7 @@ def _as_one_matrix(linears: Sequence[_Linear], ops: TorchOps, x: Tensor) -> Sequ
     bases = [each.base for each in linears]
 
     def weight(dtype: torch.dtype) -> Tensor:
-        return torch.cat([each.weight(dtype) for each in linears])
+        return torch.cat([each.weight(dtype).to(dtype) for each in linears])
 
     bias = update = None
     if any(base.bias is not None for base in bases):

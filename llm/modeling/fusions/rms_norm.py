@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from llm.modeling.fusions.kernel import Forwards, Kernel
+from llm.modeling.ops.portable import TorchOps
 
 
 class FusedRmsNorm(Kernel):
@@ -21,13 +22,15 @@ class FusedRmsNorm(Kernel):
 
     def build(self, module: Any) -> Forwards:
         epsilon = module.eps if hasattr(module, "eps") else module.variance_epsilon
-        return {module: functools.partial(_forward, module, self.spec.norm_offset, epsilon)}
+        return {
+            module: functools.partial(_forward, module, self.ops, self.spec.norm_offset, epsilon)
+        }
 
 
-def _forward(module: Any, offset: float, epsilon: float, x: Tensor) -> Tensor:
+def _forward(module: Any, ops: TorchOps, offset: float, epsilon: float, x: Tensor) -> Tensor:
     gain = module.weight.float() + offset if offset else module.weight
     if not x.is_cuda:
-        return _RMSNorm.apply(x, gain, epsilon)
+        return _RMSNorm.apply(ops, x, gain, epsilon)
     # torch's own kernel is fused on CUDA alone, and only for operands of one dtype.
     dtype = torch.promote_types(x.dtype, gain.dtype)
     with torch.autocast("cuda", enabled=False):
@@ -36,18 +39,16 @@ def _forward(module: Any, offset: float, epsilon: float, x: Tensor) -> Tensor:
 
 class _RMSNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
-        wide = x.float()
-        length = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
-        inverse = length.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
+    def forward(ctx: Any, ops: TorchOps, x: Tensor, gain: Tensor, epsilon: float) -> Tensor:
+        output, inverse = ops.rms_norm(x, gain, epsilon)
+        ctx.ops = ops
         ctx.save_for_backward(x, gain, inverse)
-        return (wide * inverse).mul_(gain).to(x.dtype)
+        return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, gain, inverse = ctx.saved_tensors
-        unit, grad = x * inverse, grad.float()
-        grad_gain = (grad * unit).flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None
-        grad = grad * gain
-        along = (grad * unit).mean(-1, keepdim=True)
-        return grad.addcmul_(unit, along, value=-1).mul_(inverse), grad_gain, None
+        grad_gain = None
+        if ctx.needs_input_grad[2]:
+            grad_gain = (x * inverse).mul_(grad).flatten(0, -2).sum(0)
+        return None, ctx.ops.rms_norm_backward(x, gain, inverse, grad), grad_gain, None

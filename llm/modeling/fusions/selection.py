@@ -5,19 +5,29 @@ from typing import Any
 from llm.arguments import ModelArgument
 from llm.families import ModelSpec
 from llm.modeling.fusions.kernel import Forwards, Kernel
+from llm.modeling.fusions.last_layer import LastLayerOnReadTokens
 from llm.modeling.fusions.linear import (
     AutocastExperts,
     FusedLora,
     GatedMlp,
     JoinedGateUp,
     JoinedQkv,
+    OwnMatmul,
 )
 from llm.modeling.fusions.rms_norm import FusedRmsNorm
 from llm.modeling.fusions.rope import FusedRope
 from llm.modeling.ops.portable import TorchOps
 
 # For a decoder's modules. Where two kernels give one module a forward, the later one wins.
-KERNELS = (FusedRmsNorm, FusedRope, GatedMlp, AutocastExperts, JoinedQkv, JoinedGateUp)
+KERNELS = (
+    FusedRmsNorm,
+    FusedRope,
+    GatedMlp,
+    AutocastExperts,
+    JoinedQkv,
+    JoinedGateUp,
+    LastLayerOnReadTokens,
+)
 
 
 class Fusions:
@@ -39,6 +49,7 @@ class Fusions:
             if left := reasons.count(FusedLora.NOT_PLAIN):
                 self.fallbacks.append(f"{left} of {len(reasons)} LoRA layers run PEFT's own code.")
         if spec is not None:
+            self._apply(OwnMatmul(spec, args, ops), model)
             for kind in KERNELS:
                 self._apply(kind(spec, args, ops), model.get_decoder())
         # The gated MLPs that are fused.

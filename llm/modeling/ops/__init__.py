@@ -1,1 +1,1 @@
-"""The innermost operations of the fast path, in plain torch and as Triton kernels."""
+"""The innermost operations of the fast path, in plain torch, in Triton and in C++."""

@@ -5,7 +5,7 @@ again in the backward pass, so the weight may be dequantized, concatenated or ca
 """
 
 from collections.abc import Callable, Sequence
-from itertools import islice
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +24,10 @@ class LoraUpdate(NamedTuple):
 
 
 class Projection(NamedTuple):
-    """x W' + bias + scale (x A') B'. `weight` gives W in a dtype, as [outputs, inputs]."""
+    """x W' + bias + scale (x A') B'. `weight` gives W as [outputs, inputs].
+
+    It is told the compute dtype, to dequantize to. A float weight may keep its own dtype.
+    """
 
     weight: Callable[[torch.dtype], Tensor]
     bias: Tensor | None = None
@@ -94,9 +97,11 @@ class _Projections(torch.autograd.Function):
         down = low = None
         ups: list[Tensor] = []
         if updates := [each.update for each in projections if each.update]:
-            down, ups = _factors(updates, dtype)
+            down, ups = _factors(updates, updates[0].down.dtype if ops.has_own_matmul else dtype)
             low = rows.new_empty(rows.shape[0], down.shape[0])
-            low.addmm_(rows if dropped is None else dropped, down.T, beta=0, alpha=updates[0].scale)
+            ops.matmul(
+                low, [(rows if dropped is None else dropped, down.T)], None, updates[0].scale
+            )
         factors = zip(_by_rank(low, ups), ups, strict=True)
 
         outputs = []
@@ -104,14 +109,11 @@ class _Projections(torch.autograd.Function):
             weight = each.weight(dtype)
             # Not a view, since a model may change it in place.
             outputs.append(rows.new_empty(*ctx.shape[:-1], weight.shape[0]))
-            output = outputs[-1].view(-1, weight.shape[0])
-            if each.bias is None:
-                torch.mm(rows, weight.T, out=output)
-            else:
-                torch.addmm(each.bias.to(dtype), rows, weight.T, out=output)
+            terms = [(rows, weight.T)]
             if each.update:
                 own_low, up = next(factors)
-                output.addmm_(own_low, up.T)
+                terms.append((own_low, up.T))
+            ops.matmul(outputs[-1].view(-1, weight.shape[0]), terms, each.bias)
 
         is_read = any(each.trained for each in projections) or (updates and dropped is None)
         kept = x if is_read or gate is not None else None
@@ -125,21 +127,20 @@ class _Projections(torch.autograd.Function):
         grads = tuple(grad.reshape(-1, grad.shape[-1]) for grad in grads)
         pairs = list(zip(projections, grads, strict=True))
 
-        grad_x = grad_gate = grad_dropped = None
-        if ctx.needs_input_grad[3] or ctx.needs_input_grad[4]:
-            grad_x = torch.mm(grads[0], projections[0].weight(grads[0].dtype))
-            for each, grad in islice(pairs, 1, None):
-                grad_x.addmm_(grad, each.weight(grad.dtype))
-
         adapted = [(each.update, grad) for each, grad in pairs if each.update]
         if adapted:
             grad_low = torch.empty_like(low)
             for (update, grad), up, own in zip(adapted, ups, _by_rank(grad_low, ups), strict=True):
-                own.addmm_(grad, up, beta=0, alpha=update.scale)
-            if grad_x is not None and dropped is None:
-                grad_x.addmm_(grad_low, down)
-            elif grad_x is not None:
-                grad_dropped = torch.mm(grad_low, down)
+                ops.matmul(own, [(grad, up)], None, update.scale)
+
+        grad_x = grad_gate = grad_dropped = None
+        if ctx.needs_input_grad[3] or ctx.needs_input_grad[4]:
+            grad_x = grads[0].new_empty(len(grads[0]), ctx.shape[-1])
+            through_base = ((grad, each.weight(grad.dtype)) for each, grad in pairs)
+            through_lora = [(grad_low, down)] if adapted else []
+            if through_lora and dropped is not None:
+                grad_dropped, through_lora = ops.matmul(torch.empty_like(grad_x), through_lora), []
+            ops.matmul(grad_x, chain(through_base, through_lora))
 
         if gate is not None and grad_x is not None:
             rows, grad_gate, grad_x = ops.gate_backward(ctx.activation, gate, rows, grad_x)

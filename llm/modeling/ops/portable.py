@@ -1,5 +1,6 @@
 """The operations in plain torch. They run on any device, and faster ones must agree with them."""
 
+from collections.abc import Callable, Iterable
 from typing import Literal
 
 import torch
@@ -15,6 +16,49 @@ class TorchOps:
     name = "torch"
     # Whether the loss copies 16-bit logits to fp32, which triples their memory.
     upcasts_logits = True
+    # Whether `matmul` is faster than torch's, and reads an fp32 `b` without a 16-bit copy.
+    has_own_matmul = False
+
+    def matmul(
+        self,
+        output: Tensor,
+        terms: Iterable[tuple[Tensor, Tensor]],
+        bias: Tensor | None = None,
+        scale: float = 1.0,
+    ) -> Tensor:
+        """Writes `scale * sum(a @ b for a, b in terms) + bias` to `output`, at a's precision."""
+        total = None
+        for a, b in terms:
+            b = b.to(a.dtype)
+            if total is not None:
+                total.addmm_(a, b, alpha=scale)
+            else:
+                total = output if output.dtype == a.dtype else a.new_empty(output.shape)
+                if bias is not None:
+                    torch.addmm(bias.to(a.dtype), a, b, alpha=scale, out=total)
+                elif scale == 1:
+                    torch.mm(a, b, out=total)
+                else:
+                    total.addmm_(a, b, beta=0, alpha=scale)
+            del b  # a dequantized weight is freed before the next is made
+        return output if total is None or total is output else output.copy_(total)
+
+    def attention_for(self, query: Tensor) -> Callable[..., Tensor] | None:
+        """A kernel of (query, key, value, layout, scale, window) for such queries, if any."""
+        return None
+
+    def rms_norm(self, x: Tensor, gain: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
+        """The norm of [..., width], and the inverse of each row's RMS as [..., 1] in fp32."""
+        wide = x.float()
+        length = torch.linalg.vector_norm(wide, dim=-1, keepdim=True)
+        inverse = length.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_()
+        return (wide * inverse).mul_(gain).to(x.dtype), inverse
+
+    def rms_norm_backward(self, x: Tensor, gain: Tensor, inverse: Tensor, grad: Tensor) -> Tensor:
+        """The gradient of `x`."""
+        unit, grad = x * inverse, grad.float() * gain
+        along = (grad * unit).mean(-1, keepdim=True)
+        return grad.addcmul_(unit, along, value=-1).mul_(inverse)
 
     def rotate(
         self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, sign: int

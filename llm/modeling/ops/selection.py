@@ -1,4 +1,4 @@
-"""Chooses Triton's operations or torch's. Triton's must first match torch's on the device."""
+"""Chooses the operations for a device. Triton's and those in C++ must first match torch's."""
 
 import functools
 from collections.abc import Iterator
@@ -7,8 +7,12 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from llm.errors import first_line
+from llm.data.batching.layout import Layout
+from llm.errors import ScullerError, first_line
+from llm.modeling.attention.portable import portable_attention
 from llm.modeling.devices import is_out_of_memory
+from llm.modeling.ops.cpu.library import AVX512_BF16, instruction_set
+from llm.modeling.ops.cpu.ops import CppOps
 from llm.modeling.ops.portable import TORCH_OPS, Activation, TorchOps
 from quantization.architectures import head_size, largest_size
 
@@ -16,10 +20,12 @@ from quantization.architectures import head_size, largest_size
 _TOLERANCE = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 # An odd number, so that the check covers tiles that are not full.
 _TOKENS = 5
+# A narrower model's step is mostly Python, so it would not pay for compiling the C++ kernels.
+MIN_CPP_WIDTH = 256
 
 
 class ModelSizes(NamedTuple):
-    """The sizes that Triton compiles into its kernels, so that the check runs the model's own."""
+    """The check runs the model's own sizes, because Triton compiles them into its kernels."""
 
     query_heads: int
     key_heads: int
@@ -42,13 +48,40 @@ class ModelSizes(NamedTuple):
         )
 
 
-@functools.cache
 def choose_ops(
+    config: Any, device: torch.device, dtype: torch.dtype
+) -> tuple[TorchOps, str | None]:
+    """Returns the operations, and a warning if faster ones exist but cannot be used."""
+    if device.type == "cuda":
+        ops, reason = triton_ops(device, dtype, ModelSizes.of(config))
+        slower = "RoPE, the MLP's gate and the loss run as several torch operations"
+    elif device.type == "cpu" and config.hidden_size >= MIN_CPP_WIDTH:
+        ops, reason = cpp_ops(dtype, ModelSizes.of(config))
+        slower = "The run uses torch's operations, which are slower than Sculler's C++ kernels"
+    else:
+        return TORCH_OPS, None
+    return ops, reason and f"{slower}: {reason}."
+
+
+@functools.cache
+def cpp_ops(dtype: torch.dtype, sizes: ModelSizes) -> tuple[TorchOps, str | None]:
+    instructions = instruction_set()
+    has_bf16 = instructions == AVX512_BF16
+    if not instructions or not (dtype == torch.float32 or (dtype == torch.bfloat16 and has_bf16)):
+        return TORCH_OPS, None
+    try:
+        ops = CppOps(instructions)
+    except (ScullerError, OSError) as error:
+        return TORCH_OPS, first_line(error).rstrip(".")
+    if wrong := wrong_operation(ops, torch.device("cpu"), dtype, sizes):
+        return TORCH_OPS, f"the {wrong} that they compute here differs from torch's"
+    return ops, None
+
+
+@functools.cache
+def triton_ops(
     device: torch.device, dtype: torch.dtype, sizes: ModelSizes
 ) -> tuple[TorchOps, str | None]:
-    """Returns the operations, and on CUDA the reason if they are not Triton's."""
-    if device.type != "cuda":
-        return TORCH_OPS, None
     if torch.cuda.get_device_capability(device) < (8, 0):
         return TORCH_OPS, "Triton needs an Ampere card or a later one"
     try:
@@ -65,6 +98,7 @@ def choose_ops(
     return ops, None
 
 
+@torch.inference_mode(False)
 @torch.no_grad()
 def wrong_operation(
     ops: TorchOps, device: torch.device, dtype: torch.dtype, sizes: ModelSizes
@@ -89,8 +123,8 @@ def _results(
 ) -> Iterator[tuple[str, tuple[Tensor, ...]]]:
     generator = torch.Generator().manual_seed(0)
 
-    def draw(*shape: int) -> Tensor:
-        return torch.randn(_TOKENS, *shape, generator=generator).to(rounded_to).to(device, dtype)
+    def draw(*shape: int, rows: int = _TOKENS) -> Tensor:
+        return torch.randn(rows, *shape, generator=generator).to(rounded_to).to(device, dtype)
 
     query, key = (draw(heads, sizes.head_size).transpose(0, 1)[None] for heads in sizes[:2])
     cos, sin = (draw(sizes.head_size // 2).repeat(1, 1, 2) for _ in range(2))
@@ -102,3 +136,23 @@ def _results(
     yield "weight gradient", (ops.weight_gradient(draw(24), draw(8), torch.float32),)
     targets = torch.linspace(0, sizes.vocabulary - 1, _TOKENS).long().to(device)
     yield "loss", ops.cross_entropy(4 * draw(sizes.vocabulary), targets, 2.0)
+    if device.type != "cpu":  # the others are torch's own there
+        return
+    output, inverse = ops.rms_norm(gate, up[0], 1e-5)
+    yield "norm", (output, ops.rms_norm_backward(gate, up[0], inverse, up))
+    x, low = draw(sizes.mlp_width, rows=53), draw(7, rows=53)
+    terms = [(x, draw(sizes.mlp_width, rows=70).T), (low, draw(70, rows=7).float())]
+    yield "matmul", (ops.matmul(x.new_empty(53, 70), terms, draw(70)[0], 0.5),)
+
+    layout = Layout(prefix=3)
+    parent = layout.add(70)
+    for length, ancestors in ((9, parent), (21, parent), (17, ())):
+        layout.add(length, ancestors)
+    grad = draw(4, sizes.head_size, rows=layout.length)
+    inputs = [draw(2, sizes.head_size, rows=layout.past + layout.length) for _ in range(2)]
+    inputs = [x.requires_grad_() for x in (draw(4, sizes.head_size, rows=layout.length), *inputs)]
+    for window in (None, 40):
+        with torch.enable_grad():
+            attend = ops.attention_for(grad) or portable_attention
+            output = attend(*inputs, layout, sizes.head_size**-0.5, window)
+        yield "attention", (output, *torch.autograd.grad(output, inputs, grad))
