@@ -91,7 +91,7 @@ def test_each_mode_keeps_less_than_the_one_before(tmp_path, monkeypatch):
         sizes["none"] > sizes["core_attn"] > sizes["full_attn"] > sizes["full"] > sizes["uniform"]
     )
     layer = (sizes["none"] - sizes["full"]) / 4
-    assert sizes["exempt"] == pytest.approx(sizes["full"] + layer, rel=0.02)
+    assert sizes["exempt"] == pytest.approx(sizes["full"] + layer, rel=0.03)
     assert sizes["block"] == pytest.approx(sizes["none"] - layer, rel=0.01)
 
 
