@@ -41,7 +41,7 @@ class LayerwiseDriver:
         self._outer: Weights = {}
         self._original_outer: dict[str, Tensor] = {}
         # The scored rows, through the float model and through the quantized one.
-        self._float_scored, self._quantized_scored = self._hidden_states(), self._hidden_states()
+        self._float_scored, self._quantized_scored = self.hidden_states(), self.hidden_states()
 
     @torch.no_grad()
     def run(
@@ -51,23 +51,18 @@ class LayerwiseDriver:
 
         `rows` are the calibration examples, and `scored` those for `logits`. Each is [tokens].
         """
-        recipe, states = self.recipe, self._hidden_states()
+        recipe, states = self.recipe, self.hidden_states()
         outer = _finite(self.read(None))
-        with self._holding(outer):
+        with self.holding(outer):
             self._float_scored.start(scored)
-        self._outer = {
-            name: QuantizedLayer(recipe.embedding_grid.round(tensor))
-            if recipe.embedding_grid and tensor.ndim == 2
-            else _in_range(name, recipe.stored(name, tensor))
-            for name, tensor in outer.items()
-        }
+        self._outer = {key: self._outer_as_saved(key, tensor) for key, tensor in outer.items()}
         self._original_outer = {
             name: original
             for name, original in outer.items()
             if scored and not torch.equal(original, _floats(self._outer[name]))
         }
         del outer
-        with self._holding(self._outer):
+        with self.holding(self._outer):
             self._quantized_scored = (
                 self._quantized_scored.start(scored)
                 if self._original_outer
@@ -98,22 +93,44 @@ class LayerwiseDriver:
             yield weights
 
     @torch.no_grad()
-    def logits(self, quantized: bool) -> Generator[Tensor, None, None]:
-        """Each scored row's logits [tokens, vocabulary], once `run` has finished."""
-        with self._holding(self._outer if quantized else self._outer | self._original_outer):
-            yield from (self._quantized_scored if quantized else self._float_scored).logits()
+    def logits(self) -> Generator[tuple[Tensor, Tensor], None, None]:
+        """Each scored row's logits [tokens, vocabulary], of the float model and the quantized one.
+
+        Call it once `run` has finished.
+        """
+        quantized = self._on_device(self._outer)
+        # The scored rows are past the embedding, so the two models can share one.
+        embedding = self.model.get_input_embeddings()
+        is_tied = bool(self.model.all_tied_weights_keys)
+        changed = {
+            key: tensor
+            for key, tensor in self._original_outer.items()
+            if is_tied or self.model.get_submodule(key.rpartition(".")[0]) is not embedding
+        }
+        original = quantized | self._on_device(changed)
+        for row in range(len(self._float_scored.rows)):
+            with self.holding(original):
+                before = self._float_scored.logits(row)
+            with self.holding(quantized):
+                yield before, self._quantized_scored.logits(row)
+            del before
 
     def _quantize(
         self, number: int, data: Calibration, float_states: HiddenStates | None
     ) -> dict[str, QuantizedWeight]:
-        plan, recipe = self.plan, self.recipe
+        plan, recipe = self.plan, self.recipe.inside(f"{self.plan.stack}.{number}.")
         shifted, smoothed = plan.shifted(number, recipe), plan.smoothed(number, recipe)
         for site in shift_and_smooth(data, shifted, smoothed, recipe, plan):
             self.findings.unreached |= set(map(data.label, site.targets))
         if not recipe.grid:
             return {}
         phases = quantization_order(data.layer, plan.mappings, plan.targets[number])
-        return LayerQuantizer(data, recipe, recipe.grid, float_states, self.findings).run(phases)
+        return LayerQuantizer(data, recipe, float_states, self.findings).run(phases)
+
+    def _outer_as_saved(self, key: str, tensor: Tensor) -> Tensor | QuantizedLayer:
+        if grid := self.recipe.grids.get(key.removesuffix(".weight")):
+            return QuantizedLayer(self.recipe.round_uncalibrated(tensor, grid))
+        return _in_range(key, self.recipe.stored(key, tensor))
 
     def _saved(self, layer: nn.Module, prefix: str, rounded: dict[str, QuantizedWeight]) -> Weights:
         """Also rounds the layer's floats as the file does, so that it computes what is saved."""
@@ -142,10 +159,10 @@ class LayerwiseDriver:
         layer.load_state_dict(own, assign=True)
 
     @contextmanager
-    def _holding(self, outer: Mapping[str, Tensor | QuantizedLayer]) -> Iterator[None]:
+    def holding(self, outer: Mapping[str, Tensor | QuantizedLayer]) -> Iterator[None]:
         """Loads the weights outside the decoder layers for the block. A tied head may be absent."""
         embedding, head = self.model.get_input_embeddings(), self.model.get_output_embeddings()
-        tensors = {name: _floats(weight).to(self.device) for name, weight in outer.items()}
+        tensors = self._on_device(outer)
         ties = self.model.all_tied_weights_keys.items()
         tensors = {name: tensors[other] for name, other in ties if other in tensors} | tensors
         self.model.load_state_dict(tensors, strict=False, assign=True)
@@ -159,7 +176,10 @@ class LayerwiseDriver:
                 for name, weight in list(module.named_parameters(recurse=False)):
                     setattr(module, name, nn.Parameter(weight.to("meta"), requires_grad=False))
 
-    def _hidden_states(self) -> HiddenStates:
+    def _on_device(self, weights: Mapping[str, Tensor | QuantizedLayer]) -> dict[str, Tensor]:
+        return {name: _floats(weight).to(self.device) for name, weight in weights.items()}
+
+    def hidden_states(self) -> HiddenStates:
         return HiddenStates(self.model, self.plan.layers, self.device, self.dtype)
 
 

@@ -8,9 +8,12 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-# The shares of a group's range that the clip search tries.
-_SHARES = tuple(1 - step / 50 for step in range(16))
-_END_SHARES = (1.0, 0.94, 0.88, 0.82, 0.74)
+# The shares of a group's range that the clip search tries. Those above 1 clip nothing, but may
+# put the levels nearer to the weights.
+_SHARES = (1.0, *(1 + step / 40 for step in range(-10, 6) if step))
+_END_SHARES = (1.0, 1.06, 0.95, 0.89, 0.82)
+# How often the distance to the nearest level is doubled, in the search for the level beyond.
+_DOUBLINGS = 12
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,12 @@ class Grid:
     def middle(self) -> int:
         return 2 ** (self.bits - 1)
 
+    def stored_bits(self, shape: Sequence[int]) -> int:
+        """What a matrix of this shape takes in a file, with its scales and zeros."""
+        outputs, inputs = shape
+        per_group = 8 * self.scale_dtype.itemsize + (0 if self.symmetric else self.bits)
+        return outputs * (inputs * self.bits + inputs // (self.group_size or inputs) * per_group)
+
     def fits(self, shape: Sequence[int]) -> bool:
         """Whether a matrix of this shape is a whole number of groups."""
         return not shape[1] % (self.group_size or 1)
@@ -82,7 +91,7 @@ class Grid:
 
         They are in fp32, but already rounded as the file rounds them, and no scale is 0.
         """
-        low, high = groups.amin(-1).clamp_(max=0), groups.amax(-1).clamp_(min=0)
+        low, high = self._ends(groups)
         if self.symmetric:
             shares = [(share, share) for share in _SHARES]
         else:
@@ -113,14 +122,16 @@ class Grid:
         """Rounds up with the chance that makes the mean right."""
         grid = self.for_matrix(weight)
         (scales, zeros), groups = grid.fit(weight), self.grouped(weight)
-        noise = torch.rand(groups.shape, generator=torch.Generator().manual_seed(seed)) - 0.5
-        steps = grid._steps(groups + noise.to(groups.device) * scales[..., None], scales, zeros)
-        return grid.rounded(steps, scales, zeros)
+        nearest, other, share = grid._neighbours(groups / scales[..., None], zeros[..., None])
+        noise = torch.rand(groups.shape, generator=torch.Generator().manual_seed(seed))
+        return grid.rounded(other.where(noise.to(groups.device) < share, nearest), scales, zeros)
 
     def alignment(self, weight: Tensor) -> float:
         """1 if the weights lie on the levels, and 0 if they are spread evenly between them."""
-        steps = self.grouped(weight) / self.for_matrix(weight).fit(weight)[0][..., None]
-        return steps.mul_(2 * math.pi).cos_().mean().item()
+        grid = self.for_matrix(weight)
+        scales, zeros = grid.fit(weight)
+        share = grid._neighbours(self.grouped(weight) / scales[..., None], zeros[..., None])[2]
+        return share.mul_(2 * math.pi).cos_().mean().item()
 
     def nearest(self, weight: Tensor) -> Tensor:
         """The values of `round(weight)`, in fewer passes."""
@@ -148,18 +159,23 @@ class Grid:
     def grouped(self, weight: Tensor) -> Tensor:
         return weight.float().unflatten(1, (-1, self.group_size or weight.shape[1]))
 
+    def _ends(self, groups: Tensor) -> tuple[Tensor, Tensor]:
+        return groups.amin(-1).clamp_(max=0), groups.amax(-1).clamp_(min=0)
+
     def _spanning(self, low: Tensor, high: Tensor) -> tuple[Tensor, Tensor]:
         if not self.symmetric:
             scales = self._stored((high - low) / self.top)
             return scales, (-low / scales).round_().clamp_(0, self.top)
-        if self.bits == 8:
-            scales = torch.maximum(-low, high) / (self.middle - 1)
-        else:
-            # There is one more level below zero than above. A negative scale gives it to `high`.
-            longer, shorter = torch.maximum(-low, high), torch.minimum(-low, high)
-            scales = torch.maximum(longer / self.middle, shorter / (self.middle - 0.5))
-            scales = scales.where(-low >= high, -scales)
+        scales = self._symmetric_scales(low, high)
         return self._stored(scales), torch.full_like(scales, self.middle)
+
+    def _symmetric_scales(self, low: Tensor, high: Tensor) -> Tensor:
+        if self.bits == 8:
+            return torch.maximum(-low, high) / (self.middle - 1)
+        # There is one more level below zero than above. A negative scale gives it to `high`.
+        longer, shorter = torch.maximum(-low, high), torch.minimum(-low, high)
+        scales = torch.maximum(longer / self.middle, shorter / (self.middle - 0.5))
+        return scales.where(-low >= high, -scales)
 
     def _stored(self, scales: Tensor) -> Tensor:
         stored = scales.to(self.scale_dtype).float()
@@ -168,6 +184,14 @@ class Grid:
 
     def _steps(self, groups: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
         return self.snap(groups / scales[..., None], zeros[..., None])
+
+    def _neighbours(self, steps: Tensor, zeros: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The nearest level, the one on the other side, and the share of the way to that one."""
+        nearest = other = self.snap(steps.clone(), zeros)
+        rest = steps - nearest
+        for doubling in range(1, _DOUBLINGS + 1):
+            other = other.where(other != nearest, self.snap(nearest + rest * 2**doubling, zeros))
+        return nearest, other, (rest / (other - nearest)).masked_fill_(other == nearest, 0)
 
     def _values(self, groups: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
         return self._steps(groups, scales, zeros).mul_(scales[..., None])

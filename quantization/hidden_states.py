@@ -3,7 +3,7 @@
 Between layers they are kept in host memory, so the device holds one example at a time.
 """
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -119,13 +119,12 @@ class HiddenStates:
             self._kept.pop(row, None)
         self.depth, self._kept_bytes = self.depth + 1, 0
 
-    def logits(self) -> Iterator[Tensor]:
-        """Each row's logits [tokens, vocabulary]. The final norm and the head must be loaded."""
-        for row, state in zip(self.rows, self.states, strict=True):
-            skip = partial(_constant, layer_output(state.to(self.device), self.outputs))
-            with replaced_forwards(dict.fromkeys(self.layers, skip)), self._autocast():
-                logits = self.model(input_ids=row[None].to(self.device), use_cache=False).logits
-            yield logits[0]
+    def logits(self, row: int) -> Tensor:
+        """[tokens, vocabulary]. The final norm and the head must be loaded."""
+        skip = partial(_constant, layer_output(self.states[row].to(self.device), self.outputs))
+        tokens = self.rows[row][None].to(self.device)
+        with replaced_forwards(dict.fromkeys(self.layers, skip)), self._autocast():
+            return self.model(input_ids=tokens, use_cache=False).logits[0]
 
     def _run(self, layer: nn.Module, row: int) -> tuple[Tensor, dict[int | str, Any]]:
         """The layer's hidden states, and what it hands on. The row's own state is not changed."""

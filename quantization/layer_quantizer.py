@@ -21,6 +21,8 @@ from quantization.recipe import Recipe
 
 # Above this alignment, rounding to the nearest level undoes about half of an update, or more.
 _ALIGNED = 0.25
+# In a Hessian, no token counts as longer than this many times its example's median.
+_LONGEST_TOKEN = 4
 
 
 @dataclass
@@ -51,17 +53,10 @@ class LayerQuantizer:
         self,
         data: Calibration,
         recipe: Recipe,
-        grid: Grid,
         float_states: HiddenStates | None,
         found: Findings,
     ) -> None:
-        self.data, self.recipe, self.grid, self.float_states, self.found = (
-            data,
-            recipe,
-            grid,
-            float_states,
-            found,
-        )
+        self.data, self.recipe, self.float_states, self.found = data, recipe, float_states, found
         self.float_layer = copy.deepcopy(data.layer) if float_states else data.layer
         self.float_modules = dict(
             zip(data.layer.modules(), self.float_layer.modules(), strict=True)
@@ -96,7 +91,8 @@ class LayerQuantizer:
             if row in self.scale_rows:
                 seen[site].peaks.add(x)
             if row in self.gram_rows:
-                seen[site].gram.add(x)
+                token_weights = _token_weights(x)
+                seen[site].gram.add(weighted := x * token_weights)
             if site.block:
                 data.states.keep(
                     row, found[site.entry], site.entry, site.block, site.behind, site.is_attention
@@ -105,10 +101,10 @@ class LayerQuantizer:
                 self.float_states
                 and (float_entry := self.float_modules[site.entry]) in float_inputs
             ):
-                error = site.transformed(float_inputs[float_entry]) - x
-                seen[site].drift.add(
-                    error @ weight_matrix(float_entry).T if site.has_narrow_output else error, x
-                )
+                error = (site.transformed(float_inputs[float_entry]) - x).mul_(token_weights)
+                if site.has_narrow_output:
+                    error = error @ weight_matrix(float_entry).T
+                seen[site].drift.add(error, weighted)
                 if site.block:
                     block, norm = (
                         self.float_modules[site.block],
@@ -125,7 +121,7 @@ class LayerQuantizer:
         for site, peak in peaks.items():
             for name, target in site.targets.items():
                 step, label = InputTransform.of(target), self.data.label(name)
-                step.grid = self.grid
+                step.grid = recipe.grid_of(name)
                 if recipe.activations == "dynamic":
                     step.dynamic = True
                 elif label in recipe.scales:
@@ -138,39 +134,61 @@ class LayerQuantizer:
                 else:  # an unused expert takes the largest of the others'
                     self.found.unreached |= {label} if peak is None else set()
                     covered = max(known) if peak is None else peak
-                    step.scale = static_scale(covered, recipe.dtype, self.grid)
+                    step.scale = static_scale(covered, recipe.dtype, step.grid)
 
     def _round(self, site: InputSite, seen: _Observers) -> dict[str, QuantizedWeight]:
-        """Quantizes the site's targets as one matrix, since they share their input's statistics."""
-        labels = [self.data.label(name) for name in site.targets]
-        weights = [weight_matrix(target) for target in site.targets.values()]
-        weight, gram = torch.cat(weights), seen.gram.total()
-        if gram is not None:
+        """Targets with the same grid are quantized as one matrix, since they share their input."""
+        if (gram := seen.gram.total()) is not None:
             self.data.checked(site, gram)
-        if self.recipe.keeps_update and self.grid.alignment(weight) > _ALIGNED:
-            self.found.stochastic |= set(labels)
-            whole = self.grid.round_stochastically(weight, zlib.crc32(labels[0].encode()))
-        elif gram is None:
-            self.found.unreached |= set(labels if self.gram_rows else ())
-            whole = self.grid.round(weight)
-        elif how := self.recipe.gptq:
-            if (drift := seen.drift.total()) is not None:
-                drift = self.data.checked(site, drift if site.has_narrow_output else weight @ drift)
-                weight = corrected(weight, gram, drift, seen.gram.tokens, how.damping)
-            whole, damping = gptq(weight, gram, self.grid, how, bool(self.recipe.clip_batches))
-            if damping > how.damping:
-                self.found.raised_damping |= dict.fromkeys(labels, damping)
-        else:
-            whole = self.grid.round(weight, gram)
+        by_grid: dict[Grid, list[str]] = {}
+        for name in site.targets:
+            by_grid.setdefault(self.recipe.grid_of(name), []).append(name)
+        rounded = {}
+        for grid, names in by_grid.items():
+            labels = [self.data.label(name) for name in names]
+            weights = [weight_matrix(site.targets[name]) for name in names]
+            whole = self._round_matrix(torch.cat(weights), grid, site, seen, gram, labels)
+            parts = whole.split([len(each) for each in weights])
+            for name, label, before, part in zip(names, labels, weights, parts, strict=True):
+                after = require_finite(
+                    part.values(), f"{label} is too large for 16-bit scales, or is damaged."
+                )
+                self.found.errors[label] = _errors(before, after, gram)
+                before.copy_(after)
+                rounded[name] = part.cpu()
+        return rounded
 
-        parts = whole.split([len(each) for each in weights])
-        for label, before, part in zip(labels, weights, parts, strict=True):
-            after = require_finite(
-                part.values(), f"{label} is too large for 16-bit scales, or is damaged."
-            )
-            self.found.errors[label] = _errors(before, after, gram)
-            before.copy_(after)
-        return {name: part.cpu() for name, part in zip(site.targets, parts, strict=True)}
+    def _round_matrix(
+        self,
+        weight: Tensor,
+        grid: Grid,
+        site: InputSite,
+        seen: _Observers,
+        gram: Tensor | None,
+        labels: list[str],
+    ) -> QuantizedWeight:
+        if self.recipe.keeps_update and grid.alignment(weight) > _ALIGNED:
+            self.found.stochastic |= set(labels)
+            return grid.round_stochastically(weight, zlib.crc32(labels[0].encode()))
+        if gram is None:
+            self.found.unreached |= set(labels if self.gram_rows else ())
+            return self.recipe.round_uncalibrated(weight, grid)
+        if not (how := self.recipe.gptq):
+            return grid.round(weight, gram)
+        if (drift := seen.drift.total()) is not None:
+            drift = self.data.checked(site, drift if site.has_narrow_output else weight @ drift)
+            weight = corrected(weight, gram, drift, seen.gram.tokens, how.damping)
+        whole, damping = gptq(weight, gram, grid, how, bool(self.recipe.clip_batches))
+        if damping > how.damping:
+            self.found.raised_damping |= dict.fromkeys(labels, damping)
+        return whole
+
+
+def _token_weights(x: Tensor) -> Tensor:
+    """[tokens, 1]. Attention sinks are hundreds of times as long as other tokens, and hide them."""
+    lengths = x.norm(dim=1, keepdim=True)
+    limit = _LONGEST_TOKEN * lengths.median()
+    return torch.where((lengths > limit) & (limit > 0), limit / lengths, 1.0)
 
 
 def _errors(before: Tensor, after: Tensor, gram: Tensor | None) -> dict[str, float]:

@@ -22,8 +22,17 @@ FLOAT_TYPES: dict[str, tuple[int, Literal["static", "dynamic"] | None]] = {
 _BITS |= {name: bits for name, (bits, _) in FLOAT_TYPES.items()}
 _GGUF_READERS = ("llama.cpp", "ollama")
 _PER_CHANNEL = "abs_max_channel_wise"
+# llama.cpp's names, with the bits of most layers.
+GGUF_TYPES = {
+    **dict.fromkeys(("iq4_xs", "iq4_nl", "q4_0", "q4_k", "q4_k_m"), 4),
+    **dict.fromkeys(("q5_0", "q5_1", "q5_k", "q5_k_m"), 5),
+    "q6_k": 6,
+    "q8_0": 8,
+}
+_BITS |= GGUF_TYPES
+_GROUP_KEYS = ("weight_quant_method", "group_size", "symmetric")
 _PIECEWISE = ("smooth_sampler", "smooth_k_piece", "smooth_search_piece")
-_GRID = ("weight_quant_method", "group_size", "symmetric", "skip_list_names")
+_GRID = (*_GROUP_KEYS, "skip_list_names")
 
 
 @dataclass(kw_only=True)
@@ -50,8 +59,9 @@ class QuantArgument(Arguments):
         "a8w8",
         "What to quantize. `a8w8` is 8-bit weights and activations, and `float16` is only for "
         "GGUF. `fp8`, `fp8_block`, `nvfp4` and `mxfp4` round weights and activations to small "
-        "floats, and with `a16` only the weights. The default becomes `weight_only_int4` with "
-        "GPTQ or AWQ, or with the `gptq`, `awq` or `gguf` format.",
+        "floats, and with `a16` only the weights. Those from `iq4_xs` on are llama.cpp's, and "
+        "write GGUF. The default becomes `iq4_nl` for the `gguf` format, and otherwise "
+        "`weight_only_int4` with GPTQ or AWQ, or with the `gptq` or `awq` format.",
         tuple(_BITS),
     )
     export_format: str | None = option(
@@ -97,7 +107,9 @@ class QuantArgument(Arguments):
         None, "Do not quantize layers whose name contains one of these, such as `down_proj`."
     )
     auto_clip: bool = option(
-        False, "Search for the clipping range that gives each group of weights the smallest error."
+        False,
+        "Search for the clipping range that gives each group of weights the smallest error. The "
+        "default becomes true with GPTQ below 8 bits.",
     )
     autoclip_step: int = option(
         8,
@@ -162,16 +174,17 @@ class QuantArgument(Arguments):
         True, "GPTQ's activation order: quantize the weights with the largest activations first."
     )
     gptq_damping: float = option(
-        0.01,
-        "GPTQ adds this fraction of the Hessian's mean diagonal to its diagonal. It is raised "
-        "automatically if the Hessian is still singular.",
+        0.4,
+        "GPTQ enlarges the Hessian's diagonal by this fraction. Less damping fits the calibration "
+        "text more closely, and other text less well. It is raised automatically if the Hessian "
+        "is still singular.",
         above=0,
         at_most=limits.MAX_FACTOR,
     )
     gptq_correction: bool = option(
         False,
         "Make GPTQ match the unquantized model's outputs, so that each layer also corrects the "
-        "errors of earlier layers.",
+        "errors of earlier layers. The default becomes true below 8 bits.",
     )
 
     max_perplexity_ratio: float = option(
@@ -187,7 +200,16 @@ class QuantArgument(Arguments):
             self.export_format = "gguf"
         wants_four = self.do_gptq or self.do_awq or self.export_format in ("gptq", "awq", "gguf")
         if wants_four and not self.is_set("quant_type"):
-            self.quant_type = "weight_only_int4"
+            # QAT and the keys for groups describe evenly spaced levels.
+            is_even = self.do_qat or any(map(self.was_given, _GROUP_KEYS))
+            is_gguf = self.export_format == "gguf" and not is_even
+            self.quant_type = "iq4_nl" if is_gguf else "weight_only_int4"
+        if self.quant_type in GGUF_TYPES:
+            self.export_format = self.export_format or "gguf"
+            self.do_ptq = self.do_ptq or not self.quantizes
+        if self.do_gptq and (self.bits or 16) < 8:
+            for key in ("auto_clip", "gptq_correction"):
+                setattr(self, key, getattr(self, key) or not self.was_given(key))
         if self.quantizes and self.quant_type == "a8w8":
             # `ptq_step` has no meaning but for static ranges, so it asks for them.
             if not (self.was_given("act_quant_method") or self.was_given("ptq_step")):
@@ -241,10 +263,15 @@ class QuantArgument(Arguments):
             yield f"{subject} holds weights alone, and a8w8 needs more. Use compressed-tensors."
         elif form == "awq" and self.bits == 8:
             yield f"{subject} has only 4 bits. Use gptq or compressed-tensors."
+        if self.quant_type in GGUF_TYPES and form != "gguf":
+            yield f"{subject} cannot hold {self.quant_type}. Use gguf."
         if form != "gguf":
             return
         is_other = self.group_size not in (None, 32) or not self.is_grouped
-        if self.bits and (is_other or self.symmetric is False):
+        if self.quant_type in GGUF_TYPES:
+            for key in filter(self.was_given, _GROUP_KEYS):
+                yield f"quant_type = {self.quant_type!r} has groups of its own. Remove {key}."
+        elif self.bits and (is_other or self.symmetric is False):
             yield f"{subject} has symmetric groups of 32. Remove the keys that ask for others."
         if importlib.util.find_spec("gguf") is None:
             yield f"{subject} needs gguf, which is not installed. Run `pip install gguf`."

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from transformers.integrations.awq import AWQ_SCALES_MAPPINGS
 
+from llm.arguments.quant import GGUF_TYPES
 from llm.export import transformers_probes
 from llm.export.exporter import Exporter, HuggingFaceExporter
 from llm.families.table import exportable
@@ -26,11 +27,14 @@ from quantization.float_grid import Fp8Grid
 from quantization.formats import compressed_tensors, gguf_file, gptq, sculler
 from quantization.formats.compressed_floats import mxfp4_exponents, pack_fp4
 from quantization.formats.scheme import Coverage
+from quantization.gguf_grids import GGUF_GRIDS
+from quantization.gguf_mixes import GgufMix, fitted
 from quantization.grid import Grid, QuantizedWeight
 from quantization.plan import INPUTS, OUTPUTS, LayerPlan
 from quantization.recipe import Recipe
 
 _NO_CONV1D = "its readers do not replace Conv1D layers"
+_GGUF_KINDS = {"float16": "F16", "weight_only_int8": "Q8_0", "weight_only_int4": "Q4_0"}
 
 
 class CompressedTensorsExporter(HuggingFaceExporter):
@@ -132,9 +136,29 @@ class GgufExporter(Exporter):
         return _check_widths(plan, gguf_file.BLOCK, [INPUTS]) if self.args.bits else None
 
     def adapt(self, recipe: Recipe) -> Recipe:
-        """llama.cpp wants float16 matrices and fp32 vectors. The embedding and head go to Q8_0."""
-        q8_0 = Grid(8, gguf_file.BLOCK, True, torch.float16) if recipe.grid else None
-        return replace(recipe, dtype=torch.float16, vector_dtype=torch.float32, embedding_grid=q8_0)
+        """Gives each matrix its type. llama.cpp wants the rest in float16, and vectors in fp32."""
+        recipe = replace(recipe, dtype=torch.float16, vector_dtype=torch.float32)
+        if not recipe.grid:
+            return recipe
+        source, plan = self.source, self.source.plan
+        embedding, head = (key.removesuffix(".weight") for key in (source.embedding, source.head))
+        if self.args.quant_type not in GGUF_TYPES:
+            outer = dict.fromkeys((embedding, head), GGUF_GRIDS["Q8_0"])
+            return replace(recipe, grid=GGUF_GRIDS[self.kind], grids=outer)
+        mix = GgufMix(self.kind, source.config, is_calibrated=bool(recipe.clip_batches))
+        wanted = {embedding: mix.head if source.is_tied else mix.main, head: mix.head}
+        for number, names in enumerate(plan.targets):
+            wanted |= {f"{plan.stack}.{number}.{name}": mix.layer(number, name) for name in names}
+        grids = {
+            name: fitted(grid, plan.model.get_submodule(name).weight.shape[1])
+            for name, grid in wanted.items()
+        }
+        return replace(recipe, grid=mix.main, grids=grids, always_clips=not self.args.do_qat)
+
+    @property
+    def kind(self) -> str:
+        """llama.cpp's name for the file's type."""
+        return _GGUF_KINDS.get(self.args.quant_type, self.args.quant_type.upper())
 
     def write(self, layers: Iterable[Weights], folder: Path) -> int:
         file, tensors = self._file(), (pair for layer in layers for pair in layer.items())
@@ -148,9 +172,7 @@ class GgufExporter(Exporter):
         return ((name, reader.read(name)) for name in reader.tensors)
 
     def _file(self) -> gguf_file.GgufFile:
-        return gguf_file.GgufFile(
-            self.source.config, self.tokenizer, self.recipe.grid, exportable("gguf")
-        )
+        return gguf_file.GgufFile(self.source.config, self.tokenizer, self.kind, exportable("gguf"))
 
 
 EXPORTERS: dict[str, type[Exporter]] = {

@@ -129,7 +129,7 @@ class QuantJob:
             outcome.results |= {
                 "size_bytes": size,
                 "float_size_bytes": source.parameters * self.source.dtype.itemsize,
-                **scores.perplexities(driver, scored, replaced_end(self.tokenizer)),
+                **scores.compare_with_source(driver, scored, replaced_end(self.tokenizer)),
                 "runtime": time.perf_counter() - start,
                 "peak_memory_gib": devices.peak_memory(self.device) / 2**30,
             }

@@ -73,9 +73,7 @@ class ExportPlan:
 
     def unquantized(self) -> list[str]:
         """The matrices that stay float, by their names in the file."""
-        names = self.layers.unquantized
-        if self.recipe.embedding_grid:
-            names = [name for name in names if name.startswith(self.layers.stack)]
+        names = (name for name in self.layers.unquantized if name not in self.recipe.grids)
         return list(map(self.layers.file_name, names))
 
     def _choose_default_type(self) -> None:

@@ -1,13 +1,14 @@
-"""Measures what quantizing cost: perplexity before and after, generation and benchmarks."""
+"""Measures what quantizing cost: perplexity, KL divergence, generation and benchmarks."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from llm.arguments import InferenceArgument, QuantArgument
 from llm.arguments.commands.finetune import FinetuneConfig
@@ -18,7 +19,6 @@ from llm.evaluation.replies import GENERATED_FILE, ReplyEvaluation, generated_li
 from llm.evaluation.report import Report
 from llm.inference.engine import Engine
 from llm.inference.loading import InferenceLoader
-from llm.modeling.lm_head import LMHead, score
 from llm.objectives.sft import CrossEntropy, perplexity_of
 from quantization.driver import LayerwiseDriver
 
@@ -26,22 +26,29 @@ METRIC_PREFIXES = {"dev": "eval", "test": "test"}
 # The prefix of the scores that decide whether the export is accepted.
 CHECK_PREFIX = "check"
 _LARGE_RISE = 0.1
+# The tokens whose log-probabilities are held at once.
+_CHUNK = 128
 
 
-def perplexities(
+def compare_with_source(
     driver: LayerwiseDriver, scored: dict[str, list[Example]], replaced_end: tuple[int, int] | None
 ) -> dict[str, float]:
-    """Metrics named as in fine-tuning's evaluation. The float model's start with `float_`."""
-    if not scored:
-        return {}
+    """Metrics named as in fine-tuning's evaluation. The float model's start with `float_`.
+
+    `kl` is the mean KL divergence of the export from the float model, in nats for each token.
+    """
     results: dict[str, float] = {}
-    for start, is_quantized in (("float_", False), ("", True)):
-        logits = driver.logits(is_quantized)
+    with closing(driver.logits()) as logits:
         for split, examples in scored.items():
-            scores = _loss_metrics(itertools.islice(logits, len(examples)), examples, replaced_end)
+            sums = sum(_row_sums(*next(logits), example, replaced_end) for example in examples)
+            targets = sum(int(example.supervised[1:].sum()) for example in examples)
+            before, after, (kl, agreed) = torch.as_tensor(sums).tolist()
             prefix = METRIC_PREFIXES.get(split, split)
-            results |= {f"{start}{prefix}_{k}": v for k, v in scores.items()}
-        logits.close()
+            for start, (loss, hits) in {"float_": before, "": after}.items():
+                metrics = CrossEntropy.summarize({"loss": loss, "accuracy": hits}, targets)
+                results |= {f"{start}{prefix}_{name}": value for name, value in metrics.items()}
+            results[f"{prefix}_kl"] = kl / max(targets, 1)
+            results[f"{prefix}_top_token_agreement"] = agreed / max(targets, 1)
     return results
 
 
@@ -110,19 +117,28 @@ def whole_model_scores(
     return results, report
 
 
-def _loss_metrics(
-    logits: Iterator[Tensor], examples: list[Example], replaced_end: tuple[int, int] | None
-) -> dict[str, float]:
-    sums, targets = torch.zeros(2, dtype=torch.float64), 0
-    for each, example in zip(logits, examples, strict=True):
-        learned = torch.from_numpy(example.supervised[1:]).to(each.device)
-        tokens = torch.from_numpy(example.tokens[1:]).to(each.device)[learned].long()
-        if replaced_end:
-            tokens[tokens == replaced_end[0]] = replaced_end[1]
-        sums += score(LMHead(each.shape[1]), each[:-1][learned], tokens).cpu()
-        targets += len(tokens)
-    loss, hits = sums.tolist()
-    return CrossEntropy.summarize({"loss": loss, "accuracy": hits}, targets)
+def _row_sums(
+    before: Tensor, after: Tensor, example: Example, replaced_end: tuple[int, int] | None
+) -> Tensor:
+    """[3, 2]: the loss and hits before, the same after, and the KL and the agreeing top tokens."""
+    learned = torch.from_numpy(example.supervised[1:]).nonzero()[:, 0].to(before.device)
+    next_tokens = torch.from_numpy(example.tokens[1:]).to(before.device).long()
+    if replaced_end:
+        next_tokens = next_tokens.masked_fill(next_tokens == replaced_end[0], replaced_end[1])
+    sums = torch.zeros(3, 2, dtype=torch.float64)
+    for places in learned.split(_CHUNK) if len(learned) else ():
+        tokens = next_tokens[places]
+        logprobs = [logits[places].float().log_softmax(-1) for logits in (before, after)]
+        tops = [each.argmax(-1) for each in logprobs]
+        rows = [
+            (F.nll_loss(each, tokens, reduction="sum"), (top == tokens).sum())
+            for each, top in zip(logprobs, tops, strict=True)
+        ]
+        # A model may rule a token out altogether, and -inf minus -inf is not a number.
+        exact, rounded = (each.clamp_(min=-1e4) for each in logprobs)
+        kl = F.kl_div(rounded, exact, reduction="sum", log_target=True)
+        sums += torch.tensor([*rows, (kl, (tops[0] == tops[1]).sum())])
+    return sums
 
 
 def _advice(args: QuantArgument) -> str:
@@ -140,6 +156,8 @@ def _advice(args: QuantArgument) -> str:
         return "Set quant_type to weight_only_int8"
     if not (args.do_gptq and args.auto_clip and args.gptq_correction):
         return "Use do_gptq with auto_clip and gptq_correction, as gptq.json does"
+    if args.export_format == "gguf" and args.bits != 8:
+        return "A quant_type with more bits would lose less"
     if args.bits == 4:
         return "A smaller group_size, symmetric: false or weight_only_int8 would lose less"
     return "Name the layers with the largest errors in skip_list_names"

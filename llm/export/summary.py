@@ -72,6 +72,8 @@ def describe_results(
             change = f"{before:.3f} -> {after:.3f} ({after / before - 1:+.1%})"
             start = ", from the trained floats" if was_trained else ""
             yield f"Perplexity on {split}{start}: {change}"
+            kl, agreement = results[f"{prefix}_kl"], results[f"{prefix}_top_token_agreement"]
+            yield f"KL divergence on {split}: {kl:.4f}, with the same top token for {agreement:.1%}"
 
 
 def _by_kind(names: Iterable[str]) -> dict[str, list[str]]:

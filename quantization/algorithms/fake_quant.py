@@ -94,7 +94,7 @@ class FakeQuantization:
             self._peaks[name].add(x)
         elif self.recipe.activations:
             x = round_activations(x, self.scales.get(self.plan.file_name(name)), self.grid)
-        weight = straight_through(weight, self.grid.nearest(weight.detach()))
+        weight = straight_through(weight, self.recipe.grid_of(name).nearest(weight.detach()))
         return F.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))
 
 

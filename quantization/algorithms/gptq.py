@@ -4,6 +4,8 @@ It is the LDL form of the algorithm, which gives the same levels from one Choles
 no inverse. Groups are runs of neighbours whatever the order, so no kernel has to permute.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -14,6 +16,9 @@ from quantization.recipe import Gptq
 _BLOCK = 128
 # Any finite Hessian can be factored long before this.
 _MAX_DAMPING = 1e6
+# Trying each scale means finishing one group before the next, which gives up some of the gain of
+# activation order. That pays for groups up to this size, with at least this many scales to try.
+_LARGEST_TRIED_GROUP, _FEWEST_TRIED_SCALES = 64, 8
 
 
 def gptq(
@@ -23,18 +28,23 @@ def gptq(
 
     `gram` is the Hessian X'X [inputs, inputs]. With `clips`, the scales come from a clip search.
     """
-    width, energy = weight.shape[1], gram.diagonal()
-    # The loop runs from the last column to the first.
-    backwards = torch.arange(width - 1, -1, -1, device=weight.device)
-    order = energy.argsort(stable=True) if how.act_order else backwards
+    grid, width = grid.for_matrix(weight), weight.shape[1]
+    size = grid.group_size or width
+    is_small = clips and size <= _LARGEST_TRIED_GROUP
+    candidates = list(grid.candidates(grid.grouped(weight))) if is_small else []
+    tries_scales = len(candidates) >= _FEWEST_TRIED_SCALES
+    order = _order(gram.diagonal(), how.act_order, size if tries_scales else 1)
     factor, damping = _cholesky(gram[order][:, order], how.damping)
     pivots = factor.diagonal().clone()
     # What an input's error still costs, once the others have made up for it.
-    cost = pivots.square()[order.argsort()]
-    grid = grid.for_matrix(weight)
-    scales, zeros = grid.fit(weight, cost if clips else None)
-    groups = (order // (width // scales.shape[1])).tolist()
-    steps = _steps(weight.T[order], factor.div_(pivots).T.contiguous(), groups, scales, zeros, grid)
+    cost = pivots.square()
+    columns, feedback = weight.T[order].contiguous(), factor.div_(pivots).T.contiguous()
+    groups = (order // size).tolist()
+    if tries_scales:
+        steps, scales, zeros = _with_best_scales(columns, feedback, cost, groups, candidates, grid)
+    else:
+        scales, zeros = grid.fit(weight, cost[order.argsort()] if clips else None)
+        steps = _with_fixed_scales(columns, feedback, groups, scales, zeros, grid)
     return grid.rounded(grid.grouped(steps[order.argsort()].T), scales, zeros), damping
 
 
@@ -48,10 +58,24 @@ def corrected(weight: Tensor, gram: Tensor, drift: Tensor, tokens: int, damping:
     return weight + torch.cholesky_solve(drift.T, factor).T
 
 
+def _order(energy: Tensor, act_order: bool, run: int) -> Tensor:
+    """The inputs from the last to be rounded to the first. Each `run` of them stays together."""
+    if not act_order:
+        return torch.arange(len(energy) - 1, -1, -1, device=energy.device)
+    runs = energy.view(-1, run)
+    starts = torch.arange(0, len(energy), run, device=energy.device)
+    inside = runs.argsort(dim=1, stable=True) + starts[:, None]
+    return inside[runs.amax(1).argsort(stable=True)].flatten()
+
+
 def _cholesky(gram: Tensor, damping: float) -> tuple[Tensor, float]:
-    """Damping is a share of the diagonal's mean. It rises until the matrix can be factored."""
+    """Damping rises until the matrix can be factored.
+
+    Half of it is a share of the diagonal's mean, and half a share of each entry. The second half
+    weakens every correlation, since those of the calibration text hold only in part for other text.
+    """
     diagonal = gram.diagonal().clone()
-    unit = diagonal.mean().item() or 1.0
+    unit = (diagonal + (diagonal.mean().item() or 1.0)) / 2
     while True:
         gram.diagonal().copy_(diagonal + damping * unit)
         factor, failed = torch.linalg.cholesky_ex(gram)
@@ -66,18 +90,64 @@ def _cholesky(gram: Tensor, damping: float) -> tuple[Tensor, float]:
         damping = max(10 * damping, 1e-4)
 
 
-def _steps(
+def _with_fixed_scales(
     columns: Tensor, feedback: Tensor, groups: list[int], scales: Tensor, zeros: Tensor, grid: Grid
 ) -> Tensor:
-    """Each column's distance from its zero, in steps. Row j of `feedback` weighs later errors."""
+    """Each column in steps of its scale. Row j of `feedback` weighs the later columns' errors."""
     by_group = list(zip(scales.T.contiguous(), zeros.T.contiguous(), strict=True))
-    steps, errors = torch.empty_like(columns), columns  # a column becomes its error
+    steps = torch.empty_like(columns)
     for end in range(len(columns), 0, -_BLOCK):
-        start = max(end - _BLOCK, 0)
-        wanted = torch.addmm(columns[start:end], feedback[start:end, end:], errors[end:])
-        for j in reversed(range(start, end)):
-            scale, zero = by_group[groups[j]]
-            step = torch.addmv(wanted[j - start], errors[j + 1 : end].T, feedback[j, j + 1 : end])
-            steps[j] = grid.snap(step.div_(scale), zero)
-            errors[j].addcmul_(steps[j], scale, value=-1)
+        span = slice(max(end - _BLOCK, 0), end)
+        wanted = torch.addmm(columns[span], feedback[span, end:], columns[end:])
+        scaling = [by_group[group] for group in groups[span]]
+        steps[span] = _round_span(columns[span], wanted, feedback[span, span], scaling, grid)
+    return steps
+
+
+def _with_best_scales(
+    columns: Tensor,
+    feedback: Tensor,
+    cost: Tensor,
+    groups: list[int],
+    candidates: Sequence[tuple[Tensor, Tensor]],
+    grid: Grid,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Rounds each group once for every candidate scale, and keeps each output's best result.
+
+    A search beforehand cannot know where the feedback will move the weights. Returns the steps,
+    the scales and the zeros.
+    """
+    (width, outputs), count = columns.shape, len(candidates)
+    steps = torch.empty_like(columns)
+    scales, zeros = (torch.empty_like(each) for each in candidates[0])
+    size, rows = width // scales.shape[1], torch.arange(outputs, device=columns.device)
+    for end in range(width, 0, -size):
+        span, group = slice(end - size, end), groups[end - 1]
+        wanted = torch.addmm(columns[span], feedback[span, end:], columns[end:]).repeat(1, count)
+        errors = columns[span].repeat(1, count)
+        scale, zero = (torch.cat([each[side][:, group] for each in candidates]) for side in (0, 1))
+        tried = _round_span(errors, wanted, feedback[span, span], [(scale, zero)] * size, grid)
+        losses = cost[span] @ wanted.addcmul_(tried, scale, value=-1).square_()
+        best = losses.view(count, outputs).argmin(0) * outputs + rows
+        steps[span], columns[span] = tried[:, best], errors[:, best]
+        scales[:, group], zeros[:, group] = scale[best], zero[best]
+    return steps, scales, zeros
+
+
+def _round_span(
+    columns: Tensor,
+    wanted: Tensor,
+    feedback: Tensor,
+    scaling: Sequence[tuple[Tensor, Tensor]],
+    grid: Grid,
+) -> Tensor:
+    """Rounds from the last column to the first, each by its scale and zero, and returns the steps.
+
+    `columns` become their errors. `wanted` are the values to round, and take up the feedback.
+    """
+    steps = torch.empty_like(columns)
+    for j, (scale, zero) in reversed(list(enumerate(scaling))):
+        value = wanted[j].addmv_(columns[j + 1 :].T, feedback[j, j + 1 :])
+        steps[j] = grid.snap(value / scale, zero)
+        columns[j].addcmul_(steps[j], scale, value=-1)
     return steps

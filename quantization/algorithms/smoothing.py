@@ -58,7 +58,8 @@ def shift_and_smooth(
 def _scales(
     site: InputSite, seen: MagnitudeObserver, tie: scale_search.Tie, how: Smooth, recipe: Recipe
 ) -> Tensor:
-    weights, grid = [weight_matrix(target) for target in site.targets.values()], recipe.grid
+    weights = [weight_matrix(target) for target in site.targets.values()]
+    grid = recipe.grids.get(site.name, recipe.grid)
     if grid and (gram := seen.gram.total()) is not None:
         return scale_search.awq(seen.mean, gram, weights, tie, grid)
     if grid and how.method == "piecewise":

@@ -1,4 +1,4 @@
-"""llama.cpp's GGUF, for Llama and Qwen models. Its Q4_0 and Q8_0 are grids of ours."""
+"""llama.cpp's GGUF, for Llama and Qwen models."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -10,28 +10,32 @@ from torch import Tensor
 
 from quantization.architectures import has_window, head_size
 from quantization.errors import QuantizationError
+from quantization.formats.gguf_blocks import pack_blocks
 from quantization.formats.gguf_vocabulary import Vocabulary
 from quantization.formats.scheme import QuantizedLayer
-from quantization.grid import Grid, QuantizedWeight
+from quantization.gguf_grids import GgufWeight
 
 NAME, BLOCK = "gguf", 32
-_KINDS = {None: "F16", 8: "Q8_0", 4: "Q4_0"}
 # transformers' own rotary settings, of which llama.cpp's keys and tensors hold only the result.
 ROPE_KEY = "sculler.rope_parameters"
+# llama.cpp has no label for a file in one K-quant throughout. These are the nearest.
+_FILE_TYPES = {"Q4_K": "Q4_K_S", "Q5_K": "Q5_K_S"}
 
 
 class GgufFile:
     """Building one refuses a model that llama.cpp would run differently from transformers."""
 
     def __init__(
-        self, config: Any, tokenizer: Any, grid: Grid | None, architectures: Mapping[str, str]
+        self, config: Any, tokenizer: Any, kind: str, architectures: Mapping[str, str]
     ) -> None:
-        """`architectures` has llama.cpp's name for each model type that can be written."""
+        """`kind` labels the file, as Q4_K_M does.
+
+        `architectures` has llama.cpp's name for each model type that can be written.
+        """
         if obstacle := _obstacle(config, architectures):
             raise QuantizationError(f"GGUF cannot hold this model: {obstacle}")
         self.config, self.vocabulary = config, Vocabulary(tokenizer, config.vocab_size)
-        self.architecture, self.grid = architectures[config.model_type], grid
-        self.kind = _KINDS[grid.bits if grid else None]
+        self.architecture, self.kind = architectures[config.model_type], kind
         self.name = f"model-{self.kind}.gguf"
         self.head_size = head_size(config)
 
@@ -54,15 +58,13 @@ class GgufFile:
             if not isinstance(tensor, QuantizedLayer):
                 writer.add_tensor(name, self._permuted(name, tensor).numpy())
                 continue
-            bits = 8 if ".layers." not in key or not self.grid else self.grid.bits
-            blocks = self._permuted(name, _blocks(tensor.weight, bits))
-            writer.add_tensor(
-                name, blocks.numpy(), raw_dtype=gguf.GGMLQuantizationType[_KINDS[bits]]
-            )
+            assert isinstance(weight := tensor.weight, GgufWeight)
+            blocks = self._permuted(name, pack_blocks(weight)).numpy()
+            writer.add_tensor(name, blocks, raw_dtype=gguf.GGMLQuantizationType[weight.grid.name])
         if self.config.rope_parameters["rope_type"] == "llama3":
             writer.add_tensor("rope_freqs.weight", self._rope_factors(model).numpy())
         writer.add_name(title)
-        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{self.kind}"])
+        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{_FILE_TYPES.get(self.kind, self.kind)}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         for setting, value in self._settings(gguf):
             getattr(writer, f"add_{setting}")(value)
@@ -108,15 +110,6 @@ class GgufFile:
         exponents = torch.arange(0, self.head_size, 2) / self.head_size
         plain = self.config.rope_parameters["rope_theta"] ** -exponents
         return plain / model.get_decoder().rotary_emb.inv_freq.float().cpu()
-
-
-def _blocks(weight: QuantizedWeight, bits: int) -> Tensor:
-    """A block is its float16 scale, then signed bytes, or the nibbles of its two halves."""
-    levels = weight.levels.unflatten(1, (-1, BLOCK))
-    half = BLOCK // 2
-    data = levels ^ 128 if bits == 8 else levels[..., :half] | levels[..., half:] << 4
-    scales = weight.scales.flatten().view(torch.uint8).view(len(levels), -1, 2)
-    return torch.cat([scales, data], -1).flatten(1)
 
 
 def _obstacle(config: Any, architectures: Mapping[str, str]) -> str | None:

@@ -53,7 +53,7 @@ def drive(quant, recipe, rows=TOKENS):
 
 
 def scored(driver, quantized=True):
-    return torch.stack(list(driver.logits(quantized)))
+    return torch.stack([pair[quantized] for pair in driver.logits()])
 
 
 @pytest.mark.parametrize(("family", "changes"), [(name, {}) for name in tiny.CONFIGS] + VARIANTS)

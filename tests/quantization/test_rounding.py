@@ -48,10 +48,10 @@ def test_rounding_is_within_half_a_step(grid):
 def test_gptq_gives_the_levels_of_the_papers_algorithm(act_order, symmetric):
     (weight, x), grid = layer(), Grid(4, 32, symmetric)
     gram = x.T @ x
-    ours, _ = gptq(weight, gram, grid, Gptq(1, act_order), clips=False)
+    ours, _ = gptq(weight, gram, grid, Gptq(1, act_order, 0.01), clips=False)
 
     steps, zeros = (each.double().repeat_interleave(32, 1) for each in grid.fit(weight))
-    inverse = (gram.double() + 0.01 * gram.diag().mean() * torch.eye(160)).inverse()
+    inverse = (gram.double() + 0.01 * (gram.diag() + gram.diag().mean()).diag() / 2).inverse()
     left, levels = weight.double(), torch.empty_like(ours.levels)
     for j in gram.diag().argsort(descending=True) if act_order else range(160):
         levels[:, j] = ((left[:, j] / steps[:, j]).round() + zeros[:, j]).clamp(0, 15)
