@@ -12,6 +12,7 @@ PEERS = {
     "ms-swift": "ms-swift==4.6.0",
     "lm-eval": "lm-eval[hf,api]==0.4.13",
     "llmcompressor": "llmcompressor==0.15.0",
+    "auto-round": "auto-round==0.16.1",
     "gptqmodel": "gptqmodel==7.6.0 optimum==2.3.0 transformers==5.27.1 compressed-tensors==0.21.0",
 }
 

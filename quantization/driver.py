@@ -77,7 +77,7 @@ class LayerwiseDriver:
         )
         for number, layer in enumerate(self.plan.layers):
             prefix = f"{self.plan.stack}.{number}."
-            self._load(layer, prefix, _finite(self.read(number)))
+            self.load_layer(number)
             self._float_scored.advance(layer)
             data = Calibration(
                 layer,
@@ -140,7 +140,9 @@ class LayerwiseDriver:
             step = getattr(layer.get_submodule(name), "input_step", InputTransform())
             if name in rounded and field == "weight":
                 inputs = {kind: each.to("cpu", copy=True) for kind, each in step.named_buffers()}
-                weights[prefix + key] = QuantizedLayer(rounded[name], inputs)
+                weights[prefix + key] = QuantizedLayer(
+                    rounded[name], inputs, self.recipe.grid_of(prefix + name)
+                )
                 continue
             # A shift's bias has to cancel a large product.
             stored = self.recipe.stored(prefix + key, tensor) if step.shift is None else tensor
@@ -148,7 +150,10 @@ class LayerwiseDriver:
             tensor.copy_(stored)
         return weights
 
-    def _load(self, layer: nn.Module, prefix: str, tensors: dict[str, Tensor]) -> None:
+    def load_layer(self, number: int) -> None:
+        """Puts a decoder layer's float weights on the device."""
+        layer, prefix = self.plan.layers[number], f"{self.plan.stack}.{number}."
+        tensors = _finite(self.read(number))
         own = {key.removeprefix(prefix): tensors.pop(key).to(self.device) for key in list(tensors)}
         for name, module in layer.named_modules():
             if isinstance(module, Experts):
@@ -174,7 +179,8 @@ class LayerwiseDriver:
         finally:
             for module in self.model.modules():
                 for name, weight in list(module.named_parameters(recurse=False)):
-                    setattr(module, name, nn.Parameter(weight.to("meta"), requires_grad=False))
+                    if not weight.is_meta:
+                        setattr(module, name, nn.Parameter(weight.to("meta"), requires_grad=False))
 
     def _on_device(self, weights: Mapping[str, Tensor | QuantizedLayer]) -> dict[str, Tensor]:
         return {name: _floats(weight).to(self.device) for name, weight in weights.items()}

@@ -48,3 +48,10 @@ class GgufMix:
 def fitted(grid: GgufGrid, width: int) -> GgufGrid:
     """The type itself, or what llama.cpp falls back to at this width."""
     return GGUF_GRIDS[_FALLBACKS.get(grid.name, grid.name)] if width % SUPER_BLOCK else grid
+
+
+def mixable(width: int) -> list[GgufGrid]:
+    """The types that mixed precision chooses from, for a layer of this width."""
+    if width % SUPER_BLOCK:
+        return [GGUF_GRIDS[name] for name in ("IQ4_NL", "Q5_0", "Q5_1", "Q8_0")]
+    return [GGUF_GRIDS[name] for name in ("IQ4_XS", "Q4_K", "Q5_K", "Q6_K", "Q8_0")]

@@ -70,6 +70,7 @@ class HiddenStates:
             self.calls[:count],
             self.carried[:count],
             self.outputs,
+            self.depth,
         )
 
     def inputs(
@@ -110,12 +111,12 @@ class HiddenStates:
         self._kept[row] |= {norm: lambda hidden: hidden} if norm else {}
 
     def output(self, layer: nn.Module, row: int) -> Tensor:
-        return self._run(layer, row)[0]
+        return self.run(layer, row)[0]
 
     def advance(self, layer: nn.Module) -> None:
         """Replaces each row's state [1, tokens, hidden] by this layer's output."""
         for row in range(len(self.states)):
-            self.states[row], self.carried[row] = _moved(self._run(layer, row), _CPU)
+            self.states[row], self.carried[row] = _moved(self.run(layer, row), _CPU)
             self._kept.pop(row, None)
         self.depth, self._kept_bytes = self.depth + 1, 0
 
@@ -126,7 +127,7 @@ class HiddenStates:
         with replaced_forwards(dict.fromkeys(self.layers, skip)), self._autocast():
             return self.model(input_ids=tokens, use_cache=False).logits[0]
 
-    def _run(self, layer: nn.Module, row: int) -> tuple[Tensor, dict[int | str, Any]]:
+    def run(self, layer: nn.Module, row: int) -> tuple[Tensor, dict[int | str, Any]]:
         """The layer's hidden states, and what it hands on. The row's own state is not changed."""
         call, carried = _moved((self.calls[row][self.depth], self.carried[row]), self.device)
         args, kwargs = tree_map_only(Carried, lambda each: carried.setdefault(each.key, {}), call)

@@ -77,6 +77,23 @@ class QuantArgument(Arguments):
         "`transformers`.",
         ("vllm", "transformers", "sglang", *_GGUF_READERS, "sculler"),
     )
+    target_bits: float | None = option(
+        None,
+        "Mixed precision: choose each layer's type from its measured sensitivity, so that the "
+        "quantized weights take at most this many bits each on average, with their scales.",
+        above=0,
+        at_most=16,
+    )
+    target_size_mb: float | None = option(
+        None,
+        "Mixed precision, as with `target_bits`, so that the files of weights take at most this "
+        "many megabytes.",
+        above=0,
+        at_most=10**7,
+    )
+    sensitivity_step: int = option(
+        2, "The number of calibration batches for measuring the layers' sensitivity.", at_least=1
+    )
     weight_quant_method: str = option(
         _PER_CHANNEL,
         "Use one scale per output channel, or one per group of weights. The default becomes "
@@ -199,13 +216,14 @@ class QuantArgument(Arguments):
         if not self.export_format and set(self.readers or ()) & set(_GGUF_READERS):
             self.export_format = "gguf"
         wants_four = self.do_gptq or self.do_awq or self.export_format in ("gptq", "awq", "gguf")
-        if wants_four and not self.is_set("quant_type"):
+        if (wants_four or self.is_mixed) and not self.is_set("quant_type"):
             # QAT and the keys for groups describe evenly spaced levels.
             is_even = self.do_qat or any(map(self.was_given, _GROUP_KEYS))
-            is_gguf = self.export_format == "gguf" and not is_even
+            is_gguf = self.export_format == "gguf" and (self.is_mixed or not is_even)
             self.quant_type = "iq4_nl" if is_gguf else "weight_only_int4"
         if self.quant_type in GGUF_TYPES:
             self.export_format = self.export_format or "gguf"
+        if self.quant_type in GGUF_TYPES or self.is_mixed:
             self.do_ptq = self.do_ptq or not self.quantizes
         if self.do_gptq and (self.bits or 16) < 8:
             for key in ("auto_clip", "gptq_correction"):
@@ -233,6 +251,22 @@ class QuantArgument(Arguments):
         if self.quantizes:
             yield from self._method_faults()
             yield from self._format_faults()
+        if self.is_mixed:
+            yield from self._mix_faults()
+
+    def _mix_faults(self) -> Iterator[str]:
+        key = "target_bits" if self.target_bits else "target_size_mb"
+        if self.target_bits and self.target_size_mb:
+            yield "target_bits and target_size_mb each set the size. Keep one."
+        if self.was_given("quant_type"):
+            yield f"{key} chooses each layer's type. Remove it, or quant_type."
+        if self.do_qat:
+            yield f"do_qat trains for one type of layer. Remove it, or {key}."
+        if self.export_format in ("gptq", "awq"):
+            yield (
+                f"export_format = {self.export_format!r} has one type for all layers, and {key} "
+                "mixes types. Use compressed-tensors or gguf."
+            )
 
     def _method_faults(self) -> Iterator[str]:
         searches = ("do_gptq", "do_awq", "auto_clip", "shift", "smooth")
@@ -281,6 +315,10 @@ class QuantArgument(Arguments):
         return any(getattr(self, name) for name in QUANT_SWITCHES)
 
     @property
+    def is_mixed(self) -> bool:
+        return bool(self.target_bits or self.target_size_mb)
+
+    @property
     def bits(self) -> int | None:
         return _BITS[self.quant_type]
 
@@ -314,8 +352,8 @@ class QuantArgument(Arguments):
 
     @property
     def needs_calibration_data(self) -> bool:
-        """SmoothQuant's formula and NVFP4 need only the inputs' sizes, which any text shows."""
-        any_text = {"smooth": self.smoothing == "formula", "ptq": self.float_type}
+        """SmoothQuant's formula, NVFP4 and mixes need only sizes, which any text shows."""
+        any_text = {"smooth": self.smoothing == "formula", "ptq": self.float_type, "mix": True}
         return any(not any_text.get(step) for step in self.steps)
 
     @property
@@ -325,6 +363,7 @@ class QuantArgument(Arguments):
         follows_smooth = self.is_set("smooth_step") and not self.is_set("awq_step")
         scaling = self.awq_step if is_awq and not follows_smooth else self.smooth_step
         steps = [
+            ("mix", self.is_mixed, self.sensitivity_step),
             ("shift", self.shift, self.shift_step),
             ("smooth", self.smoothing, scaling),
             ("clip", self.auto_clip, self.gptq_step if self.do_gptq else self.autoclip_step),
@@ -343,6 +382,7 @@ class QuantArgument(Arguments):
         reasons.unless(
             not self.do_gptq, "under GPTQ, the clip search uses gptq_step", "autoclip_step"
         )
+        reasons.unless(self.is_mixed, "no target size is set", "sensitivity_step")
         reasons.unless(self.auto_clip, "auto_clip is off", "autoclip_step")
         reasons.unless(self.do_gptq, "do_gptq is off", *(f"gptq_{name}" for name in gptq))
         reasons.unless(

@@ -3,7 +3,7 @@
 import copy
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
@@ -43,6 +43,8 @@ class Exporter(ABC):
     # Set these if the format allows only one group size, or only one dtype for its scales.
     group_size: ClassVar[int | None] = None
     scale_dtype: ClassVar[torch.dtype | None] = None
+    # The most that listing one layer's tensors takes in the file.
+    header_bytes: ClassVar[int] = 640
 
     args: QuantArgument
     source: SourceModel
@@ -64,6 +66,26 @@ class Exporter(ABC):
     def adapt(self, recipe: Recipe) -> Recipe:
         """Changes the recipe, if the format has its own rules for the unquantized weights."""
         return recipe
+
+    def mix_choices(self) -> dict[str, list[Grid]]:
+        """The grids that mixed precision may give each matrix, by its name in the model."""
+        raise NotImplementedError(f"{self.name} has one grid for all layers")
+
+    def shares_type_with(self, name: str) -> str:
+        """A name that is the same for all matrices that a reader fuses."""
+        return name
+
+    def other_bytes(self, quantized: Collection[str]) -> int:
+        """At least the bytes that the export takes beside these matrices' levels and scales."""
+        source, total = self.source, 0
+        for key, tensor in source.plan.model.state_dict().items():
+            if key.removesuffix(".weight") in quantized:
+                total += self.header_bytes
+            elif key != source.head or not source.is_tied:
+                # A vector may be kept in fp32.
+                itemsize = self.recipe.dtype.itemsize if tensor.ndim > 1 else 4
+                total += self.header_bytes + tensor.numel() * itemsize
+        return total
 
     def stops(self) -> list[int]:
         """The tokens that end a reply: the template's, and those of the model's own settings."""
@@ -90,7 +112,8 @@ class Exporter(ABC):
 
     @property
     def scheme(self) -> Scheme:
-        return Scheme(self.name, self.recipe.grid or Grid(16), self.recipe.activations)
+        recipe = self.recipe
+        return Scheme(self.name, recipe.grid or Grid(16), recipe.activations, self.args.is_mixed)
 
 
 @dataclass
@@ -172,7 +195,8 @@ class HuggingFaceExporter(Exporter):
         """Adds the layer to PaddleNLP's two lists of ranges."""
         weights = self.extra_files.setdefault("weight_scales.json", {})
         inputs = self.extra_files.setdefault("act_scales.json", {})
-        ranges = layer.weight.scales.float().abs().amax(1) * (self.scheme.grid.middle - 1)
+        grid = layer.grid or self.scheme.grid
+        ranges = layer.weight.scales.float().abs().amax(1) * (grid.middle - 1)
         weights[f"{name}.weight_quanter"] = [float(f"{value:.6g}") for value in ranges.tolist()]
         if "scale" in layer.inputs:
             inputs[f"{name}.activation_quanter"] = layer.inputs["scale"].item() * 127

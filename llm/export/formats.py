@@ -4,9 +4,10 @@ To add one, subclass `Exporter`, list it in `EXPORTERS`, and add its name to the
 `export_format` in `llm/arguments/quant.py`.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from llm.families.table import exportable
 from llm.modeling.loading.quantized import MXFP4
 from llm.weight_formats.gguf_reader import GgufReader
 from llm.weight_formats.ollama import write_modelfile
+from quantization.architectures import joined_with
 from quantization.driver import Weights
 from quantization.errors import QuantizationError
 from quantization.experts import DOWN, GATE, UP, join_gate_and_up
@@ -28,7 +30,7 @@ from quantization.formats import compressed_tensors, gguf_file, gptq, sculler
 from quantization.formats.compressed_floats import mxfp4_exponents, pack_fp4
 from quantization.formats.scheme import Coverage
 from quantization.gguf_grids import GGUF_GRIDS
-from quantization.gguf_mixes import GgufMix, fitted
+from quantization.gguf_mixes import GgufMix, fitted, mixable
 from quantization.grid import Grid, QuantizedWeight
 from quantization.plan import INPUTS, OUTPUTS, LayerPlan
 from quantization.recipe import Recipe
@@ -43,13 +45,28 @@ class CompressedTensorsExporter(HuggingFaceExporter):
     def check(self, plan: LayerPlan) -> str | None:
         return _NO_CONV1D if plan.has_conv1d else None
 
+    def mix_choices(self) -> dict[str, list[Grid]]:
+        grids = [replace(self.scheme.grid, bits=bits) for bits in (4, 8)]
+        return dict.fromkeys(self.source.plan.rounded, grids)
+
+    def shares_type_with(self, name: str) -> str:
+        """vLLM fuses the layers that read one input, and transformers reads all experts alike."""
+        return "experts" if ".experts." in name else joined_with(name)[0]
+
+    def other_bytes(self, quantized: Collection[str]) -> int:
+        extras = sum(self.header_bytes + each.nbytes for _, each in self.source.extras.tensors())
+        return super().other_bytes(quantized) + extras
+
     def unconverted_floats(self) -> list[str]:
         if "transformers" not in self.readers or isinstance(self.recipe.grid, Fp8Grid):
             return []
         return transformers_probes.converted_floats(self.source.plan)
 
     def describe(self, coverage: Coverage) -> dict[str, Any]:
-        config, plan = super().describe(coverage), self.source.plan
+        plan, by_bits = self.source.plan, dict[int, list[str]]()
+        for name, grid in self.recipe.grids.items():
+            by_bits.setdefault(grid.bits, []).extend(dict.fromkeys([name, plan.file_name(name)]))
+        config = super().describe(replace(coverage, by_bits=by_bits))
         is_packed = "pack" in config["format"]
         if is_packed and transformers_probes.needs_float_weights(plan, replaces_layers=False):
             config["dequantize"] = True  # transformers then unpacks the weights as it reads them
@@ -126,7 +143,7 @@ class ScullerExporter(HuggingFaceExporter):
 
 class GgufExporter(Exporter):
     name, scale_dtype, group_size = gguf_file.NAME, torch.float16, gguf_file.BLOCK
-    main_readers = ("llama.cpp", "ollama")
+    main_readers, header_bytes = ("llama.cpp", "ollama"), 128
 
     def check(self, plan: LayerPlan) -> str | None:
         try:
@@ -145,7 +162,9 @@ class GgufExporter(Exporter):
         if self.args.quant_type not in GGUF_TYPES:
             outer = dict.fromkeys((embedding, head), GGUF_GRIDS["Q8_0"])
             return replace(recipe, grid=GGUF_GRIDS[self.kind], grids=outer)
-        mix = GgufMix(self.kind, source.config, is_calibrated=bool(recipe.clip_batches))
+        mix = GgufMix(
+            self.args.quant_type.upper(), source.config, is_calibrated=bool(recipe.clip_batches)
+        )
         wanted = {embedding: mix.head if source.is_tied else mix.main, head: mix.head}
         for number, names in enumerate(plan.targets):
             wanted |= {f"{plan.stack}.{number}.{name}": mix.layer(number, name) for name in names}
@@ -158,7 +177,22 @@ class GgufExporter(Exporter):
     @property
     def kind(self) -> str:
         """llama.cpp's name for the file's type."""
-        return _GGUF_KINDS.get(self.args.quant_type, self.args.quant_type.upper())
+        name = self.args.quant_type
+        return gguf_file.MIXED if self.args.is_mixed else _GGUF_KINDS.get(name, name.upper())
+
+    def mix_choices(self) -> dict[str, list[Grid]]:
+        model = self.source.plan.model
+        return {
+            name: list(mixable(model.get_submodule(name).weight.shape[1]))
+            for name in self.recipe.grids
+        }
+
+    def other_bytes(self, quantized: Collection[str]) -> int:
+        """The vocabulary is most of it. A file without weights shows its size."""
+        file = self._file()
+        with TemporaryDirectory() as folder:
+            file.write([], self.source.plan.model, self.title, self.stops(), Path(folder))
+            return super().other_bytes(quantized) + Path(folder, file.name).stat().st_size
 
     def write(self, layers: Iterable[Weights], folder: Path) -> int:
         file, tensors = self._file(), (pair for layer in layers for pair in layer.items())

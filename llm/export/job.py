@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,6 +29,7 @@ from llm.errors import Faults, InputError, ScullerError, first_line
 from llm.evaluation.benchmarks.suite import BenchmarkSuite
 from llm.evaluation.task_rows import check_has_prompts
 from llm.export import calibration_data, scores, summary
+from llm.export.mixed_precision import MixedPrecision
 from llm.export.plan import ExportPlan
 from llm.export.read_back import ReadBack
 from llm.export.record import ExportRecord
@@ -95,7 +97,7 @@ class QuantJob:
     def export(self, source: SourceModel, **settled: Any) -> None:
         """Quantizes `source` into the output. `settled` are recipe fields that QAT decided."""
         run, outcome, start = self.run, self.outcome, time.perf_counter()
-        merger = source.merger
+        merger, is_mixed = source.merger, run.quant.is_mixed
         # Weights that are finer than the file's round stochastically, to keep a small update.
         is_finer = merger or run.quant.do_qat or source.dtype == torch.float32
         recipe = dataclasses.replace(
@@ -105,15 +107,25 @@ class QuantJob:
             keeps_update=bool(merger and (source.scheme or merger.changes.packing)),
             **settled,
         )
+        exporter = dataclasses.replace(self.plan.exporter, source=source)
+        calibration = self._calibration_examples(source) if recipe.batches or is_mixed else []
+        rows = [torch.from_numpy(example.tokens).long() for example in calibration]
+        batch_size = run.training.per_device_train_batch_size
         driver = LayerwiseDriver(
             source.plan, recipe, source.read, self.device, self.precision.compute
         )
-        exporter = dataclasses.replace(self.plan.exporter, source=source)
-        calibration = self._calibration_examples(source) if recipe.batches else []
+        if is_mixed:
+            logger.info("Measuring each layer's sensitivity.")
+            source.open()  # it finds the files' other tensors, which count towards the size
+            with self._explaining_model_errors():
+                sample = rows[: run.quant.sensitivity_step * batch_size]
+                driver.recipe = MixedPrecision(exporter).choose(driver, sample)
+            exporter.recipe = self.plan.recipe = driver.recipe
+            logger.info(summary.describe_types(self.plan))
         scored = self._scored_examples(source)
         layers = driver.run(
-            [torch.from_numpy(example.tokens).long() for example in calibration],
-            run.training.per_device_train_batch_size,
+            rows[: recipe.batches * batch_size],
+            batch_size,
             [torch.from_numpy(each.tokens).long() for split in scored.values() for each in split],
         )
         with (
@@ -125,6 +137,8 @@ class QuantJob:
             read_back = ReadBack()
             size = exporter.write(read_back.watching(self._with_progress(layers)), staged)
             read_back.compare(exporter.read(staged))
+            if size > (run.quant.target_size_mb or math.inf) * 1e6:
+                outcome.note(f"The export takes {size / 1e6:,.2f} MB, more than target_size_mb.")
             outcome.findings = found = driver.findings
             outcome.results |= {
                 "size_bytes": size,
@@ -282,9 +296,14 @@ class QuantJob:
     def _with_progress(self, layers: Iterator[Weights]) -> Iterator[Weights]:
         """Shows progress, and explains errors here so that the writer does not blame the disk."""
         total, quiet = len(self.source.plan.layers) + 1, self.run.training.disable_tqdm
+        with self._explaining_model_errors():
+            yield from tqdm(layers, "Quantizing", total, leave=False, disable=quiet)
+
+    @contextmanager
+    def _explaining_model_errors(self) -> Iterator[None]:
         try:
             with explaining_errors(), devices.explaining_memory_errors(_MEMORY_ADVICE):
-                yield from tqdm(layers, "Quantizing", total, leave=False, disable=quiet)
+                yield
         except ScullerError:
             raise
         except Exception as error:  # the model's own code may raise anything

@@ -11,6 +11,7 @@ from llm.errors import Faults, InputError
 from llm.export import readers, transformers_probes
 from llm.export.exporter import Exporter
 from llm.export.formats import EXPORTERS, GptOssExporter
+from llm.export.mixed_precision import MixedPrecision
 from llm.export.source_model import SourceModel
 from quantization.experts import has_biases
 from quantization.float_grid import float_grid
@@ -69,12 +70,24 @@ class ExportPlan:
             ]
         )
         self.recipe = self.exporter.recipe
+        if args.is_mixed:
+            MixedPrecision(self.exporter)  # refuses a target that is out of reach
         self.fallbacks = list(dict.fromkeys([*self.fallbacks, *self._warnings()]))
 
     def unquantized(self) -> list[str]:
         """The matrices that stay float, by their names in the file."""
         names = (name for name in self.layers.unquantized if name not in self.recipe.grids)
         return list(map(self.layers.file_name, names))
+
+    def types(self) -> dict[str, str]:
+        """Each quantized matrix's type by its name in the file, if the types may differ."""
+        names = [*self.layers.rounded, *self.recipe.grids] if self.recipe.grids else []
+        tied = self.source.head.removesuffix(".weight") if self.source.is_tied else None
+        grids = {name: self.recipe.grid_of(name) for name in names if name != tied}
+        return {
+            self.layers.file_name(name): getattr(grid, "name", f"int{grid.bits}")
+            for name, grid in grids.items()
+        }
 
     def _choose_default_type(self) -> None:
         """a8w8 is not the default of a model that transformers could not load in it."""
@@ -101,7 +114,14 @@ class ExportPlan:
     def _formats(self, recipe: Recipe) -> list[str]:
         """The formats to try, best first."""
         asked, named = self.args.export_format, set(self.args.readers or ()) - {"sculler"}
+        if self.args.is_mixed and self.layers.has_conv1d:
+            raise InputError(
+                "This model's Conv1D layers need the gptq format, which has one type for all "
+                "layers. Set quant_type in place of the target size."
+            )
         for cause, way_out in self._nonstandard_parts(recipe):
+            if self.args.is_mixed:
+                raise InputError(f"Mixed precision needs a standard format: {cause}. {way_out}.")
             if asked or named:
                 key, value = ("export_format", asked) if asked else ("readers", self.args.readers)
                 raise InputError(f"{key} = {value!r}: {cause}. {way_out}, or remove {key}.")
@@ -170,7 +190,8 @@ class ExportPlan:
 
     def _format_of_method(self) -> str | None:
         """The format that users of GPTQ or AWQ expect, where it may be possible."""
-        if self.args.activations or self.args.float_type or self.layers.has_conv1d:
+        args = self.args
+        if args.activations or args.float_type or args.is_mixed or self.layers.has_conv1d:
             return None
         if self.args.do_gptq:
             return "gptq"

@@ -61,6 +61,8 @@ class ExportRecord:
             "quantization": {
                 "methods": methods or ["ptq"],
                 **plan.exporter.scheme.summary(),
+                **({"bits": None} if plan.args.is_mixed else {}),
+                "types": plan.types(),
                 "readers": list(plan.exporter.readers),
                 "calibration": self.calibration,
                 "check": {

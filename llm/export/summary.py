@@ -1,7 +1,7 @@
 """What a run prints: its plan before it starts, and its size, errors and perplexity after."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from statistics import fmean
 
@@ -21,15 +21,22 @@ def describe_plan(plan: ExportPlan) -> Iterator[str]:
         inputs = f", with {recipe.activations} 8-bit inputs" if recipe.activations else ""
         if float_type := plan.args.float_type:
             kind, inputs = float_type, ", and so do their inputs" if recipe.activations else ""
-        yield (
-            f"{len(plan.layers.rounded):,} layers go to {kind}{inputs}. The format is "
-            f"{plan.exporter.name}."
-        )
+        start = f"{len(plan.layers.rounded):,} layers go to {kind}{inputs}."
+        if plan.args.is_mixed:
+            start = f"{len(plan.layers.rounded):,} layers get types that suit their sensitivity."
+        elif recipe.grids:
+            start = describe_types(plan)
+        yield f"{start} The format is {plan.exporter.name}."
         if names := plan.unquantized():
             yield f"These stay float: {_kinds(names)}."
     yield f"It is for {' and '.join(TITLES[name] for name in plan.exporter.readers)}."
     if plan.exporter.name == "gptq" and plan.source.is_tied:
         yield "The tied head is saved a second time, since auto-gptq would otherwise read zeros."
+
+
+def describe_types(plan: ExportPlan) -> str:
+    counts = Counter(plan.types().values()).most_common()
+    return f"The matrices' types are {', '.join(f'{name} ({count:,})' for name, count in counts)}."
 
 
 def describe_findings(found: Findings) -> Iterator[str]:

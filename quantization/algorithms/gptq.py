@@ -13,7 +13,8 @@ from quantization.errors import QuantizationError
 from quantization.grid import Grid, QuantizedWeight
 from quantization.recipe import Gptq
 
-_BLOCK = 128
+# Errors are fed back in blocks of columns, so that most of the work is in matrix products.
+_BLOCK, _INNER_BLOCK = 128, 8
 # Any finite Hessian can be factored long before this.
 _MAX_DAMPING = 1e6
 # Trying each scale means finishing one group before the next, which gives up some of the gain of
@@ -146,8 +147,12 @@ def _round_span(
     `columns` become their errors. `wanted` are the values to round, and take up the feedback.
     """
     steps = torch.empty_like(columns)
-    for j, (scale, zero) in reversed(list(enumerate(scaling))):
-        value = wanted[j].addmv_(columns[j + 1 :].T, feedback[j, j + 1 :])
-        steps[j] = grid.snap(value / scale, zero)
-        columns[j].addcmul_(steps[j], scale, value=-1)
+    for end in range(len(columns), 0, -_INNER_BLOCK):
+        start = max(end - _INNER_BLOCK, 0)
+        wanted[start:end].addmm_(feedback[start:end, end:], columns[end:])
+        for j in reversed(range(start, end)):
+            scale, zero = scaling[j]
+            steps[j] = grid.snap(wanted[j] / scale, zero)
+            error = columns[j].addcmul_(steps[j], scale, value=-1)
+            wanted[start:j].addcmul_(feedback[start:j, j, None], error)
     return steps

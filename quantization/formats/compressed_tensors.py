@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -57,11 +58,18 @@ def describe(scheme: Scheme, coverage: Coverage) -> dict[str, Any]:
     # vLLM has other names than the files for some families' experts.
     experts = (rf"re:.*\.{number}\.(.*\.)?experts\..*" for number in coverage.float_experts)
     group = {"targets": ["Linear"], "format": layout, "weights": weights}
+    groups = [group | {"input_activations": scheme.activations and inputs}]
+    if scheme.is_mixed:
+        # Every layer is named, since vLLM would match its joined layers to `Linear` first.
+        groups = [
+            groups[0] | {"targets": list(names), "weights": weights | {"num_bits": bits}}
+            for bits, names in sorted(coverage.by_bits.items())
+        ]
     return {
         "quant_method": NAME,
         "quantization_status": "compressed",
         "format": layout,
-        "config_groups": {"group_0": group | {"input_activations": scheme.activations and inputs}},
+        "config_groups": {f"group_{number}": each for number, each in enumerate(groups)},
         "ignore": [*coverage.skipped, *coverage.outside, *experts],
     }
 
@@ -72,9 +80,22 @@ def parse(config: Mapping[str, Any]) -> Scheme:
     for key in ("kv_cache_scheme", "transform_config"):
         require(config, key, None, {})
     require(config.get("sparsity_config") or {}, "format", "dense")
-    group, *others = config["config_groups"].values()
-    if others:
-        raise QuantizationError("it mixes several schemes, which this version cannot read")
+    scheme, *others = map(_parse_group, config["config_groups"].values())
+    if not others:
+        return scheme
+    is_packed = config.get("format") == "pack-quantized" and not scheme.activations
+    if not is_packed or any(_with_bits(each, scheme.grid.bits) != scheme for each in others):
+        raise QuantizationError(
+            "it mixes schemes that differ in more than their bits, which this version cannot read"
+        )
+    return replace(scheme, is_mixed=True)
+
+
+def _with_bits(scheme: Scheme, bits: int) -> Scheme:
+    return replace(scheme, grid=replace(scheme.grid, bits=bits))
+
+
+def _parse_group(group: Mapping[str, Any]) -> Scheme:
     require(group, "output_activations", None)
     weights = group["weights"]
     if require(weights, "type", "int", "float") == "float":
@@ -96,7 +117,7 @@ def _activations(inputs: Mapping[str, Any] | None) -> Activations:
 
 
 def encode(layer: QuantizedLayer, scheme: Scheme, as_int32: bool = False) -> dict[str, Tensor]:
-    weight, grid = layer.weight, scheme.grid
+    weight, grid = layer.weight, layer.grid or scheme.grid
     if isinstance(grid, FloatGrid):
         return compressed_floats.encode(layer, grid)
     if as_int32 or not scheme.activations:
@@ -113,6 +134,9 @@ def decode(tensors: Tensors, scheme: Scheme) -> QuantizedLayer:
     grid = scheme.grid
     if isinstance(grid, FloatGrid):
         return compressed_floats.decode(tensors, scheme, grid)
+    if scheme.is_mixed:
+        is_wide = 4 * tensors["weight_packed"].shape[1] >= tensors["weight_shape"][1]
+        grid = replace(grid, bits=8 if is_wide else 4)
     if "weight_packed" in tensors:
         levels = unpack(tensors["weight_packed"], grid.bits, int(tensors["weight_shape"][1]))
     else:
@@ -127,9 +151,8 @@ def decode(tensors: Tensors, scheme: Scheme) -> QuantizedLayer:
     weight = QuantizedWeight(
         levels, scales, zeros, irregular_groups(tensors.get("weight_g_idx"), scales.shape[1])
     )
-    return QuantizedLayer(
-        weight, {"scale": tensors["input_scale"]} if scheme.activations == "static" else {}
-    )
+    inputs = {"scale": tensors["input_scale"]} if scheme.activations == "static" else {}
+    return QuantizedLayer(weight, inputs, grid)
 
 
 def _signed(levels: Tensor) -> Tensor:

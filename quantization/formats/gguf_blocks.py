@@ -30,7 +30,7 @@ def pack_blocks(weight: GgufWeight) -> Tensor:
 
 
 def _pack(values: Tensor, bits: int, stride: int) -> Tensor:
-    """The low `bits` of each value. A byte holds values `stride` apart, the first in its low bits."""
+    """Each value's low `bits`. A byte holds values `stride` apart, from its low end up."""
     parts = (values & (2**bits - 1)).unflatten(1, (-1, 8 // bits, stride))
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=values.device)
     return (parts << shifts[:, None]).sum(2, dtype=torch.uint8).flatten(1)

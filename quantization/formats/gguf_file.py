@@ -1,6 +1,7 @@
 """llama.cpp's GGUF, for Llama and Qwen models."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from quantization.gguf_grids import GgufWeight
 NAME, BLOCK = "gguf", 32
 # transformers' own rotary settings, of which llama.cpp's keys and tensors hold only the result.
 ROPE_KEY = "sculler.rope_parameters"
+# The kind of a file whose types were chosen by measuring.
+MIXED = "mixed"
 # llama.cpp has no label for a file in one K-quant throughout. These are the nearest.
 _FILE_TYPES = {"Q4_K": "Q4_K_S", "Q5_K": "Q5_K_S"}
 
@@ -52,19 +55,25 @@ class GgufFile:
         writer = gguf.GGUFWriter(folder / self.name, self.architecture)
         kind = next(k for k, name in gguf.MODEL_ARCH_NAMES.items() if name == self.architecture)
         names = gguf.get_tensor_name_map(kind, self.config.num_hidden_layers)
+        weights_by_type: Counter[str] = Counter()
         for key, tensor in tensors:
             if not (name := names.get_name(key, (".weight", ".bias"))):
                 raise QuantizationError(f"GGUF has no place for {key}. Use another format.")
             if not isinstance(tensor, QuantizedLayer):
                 writer.add_tensor(name, self._permuted(name, tensor).numpy())
                 continue
-            assert isinstance(weight := tensor.weight, GgufWeight)
+            weight = tensor.weight
+            assert isinstance(weight, GgufWeight)
+            weights_by_type[weight.grid.name] += weight.levels.numel()
             blocks = self._permuted(name, pack_blocks(weight)).numpy()
             writer.add_tensor(name, blocks, raw_dtype=gguf.GGMLQuantizationType[weight.grid.name])
         if self.config.rope_parameters["rope_type"] == "llama3":
             writer.add_tensor("rope_freqs.weight", self._rope_factors(model).numpy())
         writer.add_name(title)
-        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{_FILE_TYPES.get(self.kind, self.kind)}"])
+        label = self.kind
+        if label == MIXED:
+            label = max(weights_by_type, key=weights_by_type.__getitem__, default="F16")
+        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{_FILE_TYPES.get(label, label)}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         for setting, value in self._settings(gguf):
             getattr(writer, f"add_{setting}")(value)

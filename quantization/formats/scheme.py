@@ -21,6 +21,8 @@ class Scheme:
     format: str
     grid: Grid
     activations: Activations = None
+    # Whether each layer has either 4 or 8 bits, on a grid that is otherwise `grid`.
+    is_mixed: bool = False
 
     def summary(self) -> dict[str, Any]:
         grid = {name: getattr(self.grid, name) for name in ("bits", "group_size", "symmetric")}
@@ -36,6 +38,8 @@ class QuantizedLayer:
     weight: QuantizedWeight
     # The tensors of its `InputTransform`.
     inputs: Tensors = field(default_factory=dict)
+    # Its grid, which a mixed scheme does not tell.
+    grid: Grid | None = None
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,8 @@ class Coverage:
     outside: Sequence[str]
     # The numbers of the decoder layers whose MoE experts stay float.
     float_experts: Sequence[int] = ()
+    # In a mixed scheme, those of `rounded` that have each number of bits.
+    by_bits: Mapping[int, Sequence[str]] = field(default_factory=dict)
 
 
 def pack(values: Tensor, bits: int) -> Tensor:

@@ -162,7 +162,8 @@ def test_each_method_beats_plain_rounding(quant):
         (STATIC | {"smooth": True}, ["smooth_step=1", "smooth_alpha=0.8", "smooth_all_linears=1"]),
         (PIECEWISE, ["smooth_k_piece=3", "smooth_sampler=multi_step", "smooth_piecewise_search=0"]),
         (AWQ, ["awq_step=1", "smooth_step=1", "auto_clip=1"]),
-        (GPTQ, ["gptq_act_order=0", "gptq_damping=0.5", "gptq_correction=1", "auto_clip=1"]),
+        (GPTQ, ["gptq_act_order=0", "gptq_damping=0.1", "gptq_correction=0", "auto_clip=0"]),
+        ({"target_bits": 7.5}, ["target_bits=8"]),
         (GPTQ | {"gptq_step": 1}, ["gptq_step=2", "seed=1", "per_device_train_batch_size=1"]),
     ],
 )

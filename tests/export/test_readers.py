@@ -131,7 +131,7 @@ def test_other_loaders_refuse_what_they_could_not_run(keys, quant):
     [
         ("llama", {"do_ptq": True, "quant_type": "float16"}, "F16", 2e-3),
         ("qwen2", INT8, "Q8_0", 0.05),
-        ("qwen3", {"do_gptq": True}, "Q4_0", 0.6),
+        ("qwen3", {"do_gptq": True}, "IQ4_NL", 0.6),
     ],
 )
 def test_gguf_opens_in_transformers_with_the_perplexity_that_we_report(

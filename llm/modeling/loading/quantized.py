@@ -172,7 +172,7 @@ class QuantizedReader(WeightReader):
         if bias is not None and (layer.bias is not None or bias.any()):
             layer.bias = nn.Parameter(bias.to(dtype))
         if self.stays_quantized and layer is not model.get_output_embeddings():
-            layer = grid_linear(stored.weight, self.scheme.grid, layer.bias, dtype)
+            layer = grid_linear(stored.weight, stored.grid or self.scheme.grid, layer.bias, dtype)
             model.set_submodule(name, layer)
         else:
             layer.weight = nn.Parameter(torch.empty(layer.weight.shape, dtype=dtype))
