@@ -1,9 +1,9 @@
 """How to quantize a model."""
 
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
-from typing import Literal
+from typing import Any, Literal
 
 from llm.arguments import limits
 from llm.arguments.base import Arguments, UnusedReasons, option
@@ -33,6 +33,13 @@ _BITS |= GGUF_TYPES
 _GROUP_KEYS = ("weight_quant_method", "group_size", "symmetric")
 _PIECEWISE = ("smooth_sampler", "smooth_k_piece", "smooth_search_piece")
 _GRID = (*_GROUP_KEYS, "skip_list_names")
+
+
+def implies_ptq(given: Mapping[str, Any]) -> bool:
+    """Whether the keys given to `quant` say what to write, and leave only the method open."""
+    names_type = str(given.get("quant_type")).lower() in ("float16", *GGUF_TYPES)
+    names_size = given.get("target_bits") or given.get("target_size_mb")
+    return bool(names_type or names_size) and not any(map(given.get, QUANT_SWITCHES))
 
 
 @dataclass(kw_only=True)
@@ -223,8 +230,6 @@ class QuantArgument(Arguments):
             self.quant_type = "iq4_nl" if is_gguf else "weight_only_int4"
         if self.quant_type in GGUF_TYPES:
             self.export_format = self.export_format or "gguf"
-        if self.quant_type in GGUF_TYPES or self.is_mixed:
-            self.do_ptq = self.do_ptq or not self.quantizes
         if self.do_gptq and (self.bits or 16) < 8:
             for key in ("auto_clip", "gptq_correction"):
                 setattr(self, key, getattr(self, key) or not self.was_given(key))
@@ -251,7 +256,7 @@ class QuantArgument(Arguments):
         if self.quantizes:
             yield from self._method_faults()
             yield from self._format_faults()
-        if self.is_mixed:
+        if self.quantizes and self.is_mixed:
             yield from self._mix_faults()
 
     def _mix_faults(self) -> Iterator[str]:

@@ -17,7 +17,7 @@ from llm.arguments.methods import conflicts
 from llm.arguments.parallel_dims import GENERATION_NEEDS_WHOLE_MODEL
 from llm.arguments.parsing.parser import build, read, required
 from llm.arguments.paths import data_fault, missing_folders
-from llm.arguments.quant import QUANT_SWITCHES
+from llm.arguments.quant import QUANT_SWITCHES, implies_ptq
 from llm.arguments.training import TEXT_METRICS
 from llm.errors import Faults
 
@@ -41,7 +41,7 @@ def parse_finetune(argv: Sequence[str], must_quantize: bool = False) -> Finetune
         if given.values.get("stage") == "distill":  # the float model teaches its quantized copy
             own = given.values.get("lora_path") or given.values.get("model_name_or_path")
             given.values.setdefault("teacher_model_name_or_path", own)
-    if must_quantize and given.values.get("quant_type") == "float16":  # it has no method to choose
+    if must_quantize and implies_ptq(given.values):
         given.values["do_ptq"] = True
     model, data, training, quant, sampling = build(FINETUNE_CLASSES, given, faults)
     quantizes = any(given.values.get(name) or name in given.rejected for name in QUANT_SWITCHES)
