@@ -4,7 +4,6 @@ For small errors that is half the error's square under the Fisher information, w
 pass from the model's own samples gives. Like the driver, it holds one decoder layer at a time.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -61,7 +60,7 @@ class Sensitivity:
     def __init__(self, driver: LayerwiseDriver, choices: Mapping[str, Sequence[Grid]]) -> None:
         self.driver, self.model, self.choices = driver, driver.model, choices
         self.names = {module: name for name, module in self.model.named_modules()}
-        self._costs: dict[str, Any] = defaultdict(int)
+        self._costs: dict[str, Tensor] = {}
 
     @torch.no_grad()
     def measure(self, rows: Sequence[Tensor]) -> dict[str, list[float]]:

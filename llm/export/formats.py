@@ -64,7 +64,8 @@ class CompressedTensorsExporter(HuggingFaceExporter):
 
     def describe(self, coverage: Coverage) -> dict[str, Any]:
         plan, by_bits = self.source.plan, dict[int, list[str]]()
-        for name, grid in self.recipe.grids.items():
+        # transformers reads every MoE expert by the first group.
+        for name, grid in sorted(self.recipe.grids.items(), key=lambda x: ".experts." not in x[0]):
             by_bits.setdefault(grid.bits, []).extend(dict.fromkeys([name, plan.file_name(name)]))
         config = super().describe(replace(coverage, by_bits=by_bits))
         is_packed = "pack" in config["format"]
@@ -163,7 +164,7 @@ class GgufExporter(Exporter):
             outer = dict.fromkeys((embedding, head), GGUF_GRIDS["Q8_0"])
             return replace(recipe, grid=GGUF_GRIDS[self.kind], grids=outer)
         mix = GgufMix(
-            self.args.quant_type.upper(), source.config, is_calibrated=bool(recipe.clip_batches)
+            self.args.quant_type.upper(), source.config, is_calibrated=bool(recipe.batches)
         )
         wanted = {embedding: mix.head if source.is_tied else mix.main, head: mix.head}
         for number, names in enumerate(plan.targets):

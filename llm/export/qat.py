@@ -4,6 +4,7 @@ import dataclasses
 
 from llm.arguments import ModelArgument
 from llm.arguments.commands.quantize import SOURCE_FIELDS, qat_arguments
+from llm.arguments.quant import GGUF_TYPES
 from llm.errors import Faults
 from llm.evaluation.heldout_loss import mean_loss
 from llm.export.calibration_data import calibration_examples
@@ -50,7 +51,9 @@ def _trainer(job: QuantJob) -> tuple[SFTTrainer, FakeQuantization]:
     simulation = FakeQuantization(
         unwrap_peft(model), job.source.plan, recipe, job.plan.exporter.scheme.grid
     )
-    settings = ("skip_list_names", "act_quant_method", "ptq_step")
+    settings = ["skip_list_names", "act_quant_method", "ptq_step"]
+    if run.quant.quant_type in GGUF_TYPES:  # several have the same bits and groups
+        settings.append("quant_type")
     simulated = job.plan.exporter.scheme.summary() | {
         name: getattr(run.quant, name) for name in settings
     }

@@ -63,7 +63,7 @@ def describe(scheme: Scheme, coverage: Coverage) -> dict[str, Any]:
         # Every layer is named, since vLLM would match its joined layers to `Linear` first.
         groups = [
             groups[0] | {"targets": list(names), "weights": weights | {"num_bits": bits}}
-            for bits, names in sorted(coverage.by_bits.items())
+            for bits, names in coverage.by_bits.items()
         ]
     return {
         "quant_method": NAME,
