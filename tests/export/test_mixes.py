@@ -16,6 +16,7 @@ from quantization.gguf_mixes import GgufMix, fitted
 from quantization.grid import Grid
 from quantization.recipe import Recipe
 from quantization.sensitivity import Sensitivity
+from tests.export.test_quantized_tuning import QAT, tune
 from tests.export.test_readers import stock
 from tests.support import tiny
 from tests.support.quant_job import INT4, TOKENS, WIDE, distance, load, logits
@@ -129,11 +130,25 @@ def test_a_compressed_tensors_mix_opens_in_transformers_and_here(family, quant):
         for number in ".0.", ".1.":
             ends = tuple(f".{each}_proj" for each in fused)
             assert len({t for n, t in types.items() if number in n and n.endswith(ends)}) <= 1
+    first = quant.config()["config_groups"]["group_0"]["targets"]
+    assert all(name in first for name in types if ".experts." in name)
     weights = load_file(folder / "model.safetensors")
     stored = sum(8 * w.nbytes for n, w in weights.items() if n.endswith(("_packed", "_scale")))
     assert stored <= 6.2 * sum(w.prod() for n, w in weights.items() if n.endswith("_shape"))
     ours = logits(load(folder))
     assert distance(stock(folder), ours) < 1e-5 and distance(ours, model) < 0.5
+
+
+def test_a_mix_merges_an_adapter_and_qat_trains_for_a_gguf_type(quant):
+    pytest.importorskip("gguf")
+    quant.use(tiny.model(**WIDE))
+    adapter = tune(quant, quant.keys["model_name_or_path"], max_steps=1, learning_rate=0.1)
+    folder = quant.export(lora_path=adapter, target_bits=16, group_size=32)
+    assert distance(load(folder), load(adapter)) < 0.1 * distance(tiny.model(**WIDE), load(adapter))
+
+    folder = quant.export(**QAT | {"max_steps": 1}, quant_type="q5_k_m", lora=True, do_eval=True)
+    trained = quant.record(folder / "training")["results"]["eval_loss"]
+    assert quant.record()["results"]["eval_loss"] == pytest.approx(trained, abs=5e-3)
 
 
 @pytest.mark.parametrize(

@@ -288,3 +288,11 @@ def test_quantizing_on_cuda_is_as_good_as_on_a_cpu(family, keys, quant):
     on_cuda, _ = load_pretrained(InferenceArgument(model_name_or_path=str(folder), dtype="float32"))
     with torch.no_grad():
         assert distance(on_cuda(TOKENS.cuda()).logits.cpu(), load(folder)) < 0.05
+
+
+def test_a_gguf_mix_is_measured_and_rounded_on_cuda(quant):
+    pytest.importorskip("gguf")
+    quant.use(tiny.model(hidden_size=32, intermediate_size=256, num_hidden_layers=1))
+    keys = {"export_format": "gguf", "target_bits": 5, "do_gptq": True, "max_samples": 2}
+    quant.export(**keys, device="cuda", bf16=True)
+    assert 0 < quant.record()["results"]["check_kl"] < 0.1

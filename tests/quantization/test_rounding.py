@@ -14,6 +14,7 @@ from quantization.algorithms.observers import (
 )
 from quantization.formats.scheme import QuantizedLayer, Scheme
 from quantization.grid import Grid
+from quantization.layer_quantizer import _token_weights
 from quantization.recipe import Gptq
 
 GRIDS = [
@@ -136,3 +137,11 @@ def test_the_statistics():
     torch.testing.assert_close(middles.centre, a / 4 + b / 4 + c / 2, atol=1e-4, rtol=1e-4)
     assert torch.equal(last.sample, parts[-1]) and torch.equal(pooled.sample, x)
     assert torch.equal(last.largest, x.abs().amax(0))
+
+
+def test_an_attention_sink_counts_as_four_ordinary_tokens_long():
+    x = torch.ones(9, 4)
+    x[0] *= 1000
+    assert (x * _token_weights(x))[:, 0].tolist() == pytest.approx([4] + 8 * [1])
+    x[1:] = 0  # nothing to compare it with
+    assert torch.equal(x * _token_weights(x), x)
