@@ -3,7 +3,8 @@
 SmolLM2-135M is calibrated on the first 32 windows of 512 tokens of WikiText-2's valid.txt, and
 scored on four such windows each of GSM8K, MMLU's history passages and Python source. GGUF files
 are scored by llama-perplexity, and the others in the same way here: on each window's second half.
-Everything runs on one thread. What is already in the work folder is not run again.
+The wide model is calibrated on 8 windows. Everything runs on one thread, and what
+is already in the work folder is not run again.
 """
 
 import argparse
@@ -30,11 +31,12 @@ MODEL, LENGTH = "HuggingFaceTB/SmolLM2-135M", 512
 OURS = {
     "iq4_nl": "--do_gptq --quant_type iq4_nl",
     "q4_k_m": "--do_gptq --quant_type q4_k_m",
-    "mix": "--do_gptq --export_format gguf --target_size_mb 91.7",
+    "iq4_nl-rounded": "--quant_type iq4_nl",
+    "mix-rounded": "--export_format gguf --target_size_mb 91.7",
     "gptq": "--do_gptq",
 }
 RUNS = (
-    *("llama-iq4_nl", "iq4_nl", "mix", "llama-q4_k_m", "q4_k_m"),
+    *("llama-iq4_nl", "iq4_nl", "llama-q4_k_m", "q4_k_m", "iq4_nl-rounded", "mix-rounded"),
     *("wide:llama-q4_k_m", "wide:q4_k_m", "autoround", "gptq", "rotated:gptq"),
 )
 
@@ -77,6 +79,7 @@ class Bench:
     def __init__(self, args: argparse.Namespace, variant: str) -> None:
         self.programs, self.folder, self.model = args.llama_cpp, args.work / variant, MODEL
         self.calibration, self.unseen = args.work / "calibration.txt", args.work / "unseen.txt"
+        self.windows = 8 if variant == "wide" else 32
         if variant:
             self.model = str(self.folder / "model")
             if not Path(self.model).exists():
@@ -99,13 +102,12 @@ class Bench:
         if name.startswith("llama-"):
             imatrix, out = self.folder / "imatrix.gguf", out.with_suffix(".gguf")
             if not imatrix.exists():
-                self._llama(
-                    "imatrix", self._f16(), "-f", self.calibration, "--no-ppl", "-o", imatrix
-                )
+                text = "-f", self.calibration, "--chunks", self.windows
+                self._llama("imatrix", self._f16(), *text, "--no-ppl", "-o", imatrix)
             kind, program = name.removeprefix("llama-"), self.programs / "llama-quantize"
             return out, run(program, "--imatrix", imatrix, self._f16(), out, kind, 1)[1]
         data = "--dataset_name_or_path", self.calibration, "--max_length", LENGTH
-        batches = "--max_samples", 32, "--per_device_train_batch_size", 4
+        batches = "--max_samples", self.windows, "--per_device_train_batch_size", 4
         seconds = self._quant(out, *data, *batches, "--bf16", *OURS[name].split())
         return next(out.glob("*.gguf"), out), seconds
 

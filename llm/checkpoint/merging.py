@@ -240,6 +240,7 @@ class Merger:
             setattr(module, field, nn.Parameter(before[field].clone(), requires_grad=False))
         for tuner in self.tuners[module]:
             tuner.merge()
+            tuner.merged_adapters.clear()  # or PEFT would skip it when the layer is read again
         after = before | {field: getattr(module, field).detach() for field in placeholders}
         for field, placeholder in placeholders.items():
             setattr(module, field, placeholder)
