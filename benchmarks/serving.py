@@ -38,7 +38,7 @@ def commands(options: argparse.Namespace, scratch: str) -> dict[str, list[str]]:
     found["transformers"] += [*common, "--continuous-batching", *options.transformers_flags.split()]
     if options.llama_server:
         if not (file := options.gguf):
-            export = ["--model_name_or_path", model, "--output_dir", scratch, "--do_ptq"]
+            export = ["--model_name_or_path", model, "--output_dir", scratch]
             export += ["--export_format", "gguf", "--quant_type", "float16"]
             subprocess.run([*SCULLER, "quant", *export], check=True, stdout=sys.stderr)
             (file,) = map(str, Path(scratch).glob("*.gguf"))
@@ -93,7 +93,9 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=["sculler", "transformers", "llama.cpp"])
     parser.add_argument("--llama-server", help="the path of llama.cpp's llama-server")
     parser.add_argument("--gguf", help="its model; if unset, the model is exported in float16")
-    parser.add_argument("--transformers-flags", default="")
+    # Left to itself, it sizes its KV cache by the machine's whole memory.
+    cache = "--cb-block-size 32 --cb-num-blocks 512 --cb-max-batch-tokens 512"
+    parser.add_argument("--transformers-flags", default=cache)
     options = parser.parse_args()
     rows = map(json.loads, options.file.read_bytes().splitlines())
     prompts = [f"{row['instruction']}\n\n{row['context']}".strip() for row in rows]
