@@ -14,8 +14,8 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from local_server import SCULLER, running
 from peers import python_for
-from servers import SCULLER, running
 
 from llm.arguments import InferenceArgument, TaskArgument
 from llm.console import reuse_freed_memory

@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import openai
+from local_server import SCULLER, running
 from peers import ALLOCATOR
-from servers import SCULLER, running
 
 
 class Reply(NamedTuple):

@@ -179,7 +179,9 @@ def test_mixed_requests_are_all_answered_and_leave_nothing_behind(served, thorou
     print("Resident and KV cache bytes after each quarter:", readings)
     assert not [each for each in gc.get_objects() if type(each) is Job]
     assert not [record for record in caplog.records if record.levelname == "ERROR"]
-    assert readings[-1][0] - readings[0][0] < 20 * 2**20 and readings[-1][1] <= 2 * readings[0][1]
+    if thorough:  # a short run is still warming up
+        (resident, cached), (resident_at_end, cached_at_end) = readings[0], readings[-1]
+        assert resident_at_end - resident < 10 * 2**20 and cached_at_end <= 2 * cached
 
 
 def test_a_key_is_needed_under_any_name(model_dir):

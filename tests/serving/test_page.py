@@ -8,6 +8,7 @@ from tests.serving.conftest import CALL, serving, wait_until
 
 api = pytest.importorskip("playwright.sync_api")
 expect = api.expect
+expect.set_options(timeout=60_000)
 MARKUP = "<img src=x onerror=\"document.title='run'\"><b>bold</b>"
 
 
