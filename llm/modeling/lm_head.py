@@ -43,9 +43,9 @@ class LMHead:
     def chunks(
         self, hidden: Tensor, *per_row: Tensor, upcast: bool = True
     ) -> Iterator[tuple[Tensor, ...]]:
-        """Splits these tensors by rows. A chunk is twice as large if its logits stay in 16 bits."""
+        """Splits these tensors by rows. A GPU's chunk is doubled if its logits stay in 16 bits."""
         width = self.vocab_size // (self.shard.ranks if self.shard else 1)
-        size = (CPU_CHUNK if hidden.is_cpu else DEVICE_CHUNK) * (1 if upcast else 2)
+        size = CPU_CHUNK if hidden.is_cpu else DEVICE_CHUNK * (1 if upcast else 2)
         return zip(*(x.split(max(size // width, 1)) for x in (hidden, *per_row)), strict=True)
 
     def map_chunks(

@@ -12,6 +12,7 @@ from llm.modeling.ops import selection
 from llm.modeling.ops.cpu import library, ops
 from llm.modeling.ops.portable import TORCH_OPS
 from llm.modeling.ops.selection import ModelSizes, wrong_operation
+from tests.modeling.test_gradient_checkpointing import saved_bytes
 from tests.modeling.test_parity import ROWS, WAYS, our_step
 from tests.support import tiny
 from tests.support.stock import assert_same_step, one_step_trainer, run_step, stock_step, with_lora
@@ -165,6 +166,16 @@ def test_a_bf16_step_is_near_the_stock_step_in_fp32(lora, tmp_path):
     trainer = one_step_trainer(model, ROWS, tmp_path, bf16=True)
     assert_same_step(run_step(trainer), stock, tolerance=0.05)
     assert trainer.runner.kernels.name == "c++"
+
+
+def test_a_norms_output_is_not_saved_unless_it_was_changed(tmp_path, monkeypatch):
+    model = with_lora(tiny.model())
+    recomputed = saved_bytes(one_step_trainer(model, ROWS, tmp_path))
+    with monkeypatch.context() as patch:
+        patch.setattr(ops.CppOps, "has_cheap_norm", False)
+        assert recomputed < 0.9 * saved_bytes(one_step_trainer(model, ROWS, tmp_path))
+    model.get_decoder().layers[1].input_layernorm.register_forward_hook(lambda _, x, y: y.mul_(2))
+    assert_same_step(run_step(one_step_trainer(model, ROWS, tmp_path)), stock_step(model, ROWS))
 
 
 @pytest.mark.parametrize("fault", ["is not installed", "cannot compile", "differs"])

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from llm.modeling.fusions.kernel import Forwards, Kernel
+from llm.modeling.ops.lora_matmul import NormInput
 from llm.modeling.ops.portable import TorchOps
 
 
@@ -30,7 +31,12 @@ class FusedRmsNorm(Kernel):
 def _forward(module: Any, ops: TorchOps, offset: float, epsilon: float, x: Tensor) -> Tensor:
     gain = module.weight.float() + offset if offset else module.weight
     if not x.is_cuda:
-        return _RMSNorm.apply(ops, x, gain, epsilon)
+        if not torch.is_grad_enabled():
+            return ops.rms_norm(x, gain, epsilon)[0]
+        output = _RMSNorm.apply(ops, x, gain, epsilon)
+        if ops.has_cheap_norm:
+            NormInput(x.detach(), gain.detach(), epsilon).attach_to(output)
+        return output
     # torch's own kernel is fused on CUDA alone, and only for operands of one dtype.
     dtype = torch.promote_types(x.dtype, gain.dtype)
     with torch.autocast("cuda", enabled=False):

@@ -41,6 +41,23 @@ class Gate(NamedTuple):
     values: Tensor
 
 
+class NormInput(NamedTuple):
+    """What an RMS norm was given. The norm saves it anyway, so its output need not be saved too."""
+
+    x: Tensor
+    gain: Tensor
+    epsilon: float
+
+    def attach_to(self, output: Tensor) -> None:
+        vars(output)["norm_input"] = self, output._version
+
+    @staticmethod
+    def of(output: Tensor) -> "NormInput | None":
+        """None if it is not a norm's output, or was changed in place since."""
+        found, version = vars(output).get("norm_input", (None, None))
+        return found if found and version == output._version else None
+
+
 def project(
     x: Tensor,
     projections: Sequence[Projection],
@@ -86,7 +103,7 @@ class _Projections(torch.autograd.Function):
         *_: Tensor | None,
     ) -> tuple[Tensor, ...]:
         ctx.projections, ctx.ops, ctx.activation = projections, ops, activation
-        ctx.shape, dtype = x.shape, compute_dtype(x)
+        ctx.shape, dtype, norm = x.shape, compute_dtype(x), NormInput.of(x)
         rows = x = _as_rows(x, dtype)
         if activation and gate is not None:
             gate = _as_rows(gate, dtype)
@@ -117,13 +134,18 @@ class _Projections(torch.autograd.Function):
 
         is_read = any(each.trained for each in projections) or (updates and dropped is None)
         kept = x if is_read or gate is not None else None
-        ctx.save_for_backward(kept, gate, dropped, low, down, *ups)
+        gain = None
+        if norm and kept is not None:
+            kept, gain, ctx.epsilon = norm
+        ctx.save_for_backward(kept, gain, gate, dropped, low, down, *ups)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        rows, gate, dropped, low, down, *ups = ctx.saved_tensors
+        rows, gain, gate, dropped, low, down, *ups = ctx.saved_tensors
         projections, ops = ctx.projections, ctx.ops
+        if gain is not None:
+            rows = _as_rows(ops.rms_norm(rows, gain, ctx.epsilon)[0], grads[0].dtype)
         grads = tuple(grad.reshape(-1, grad.shape[-1]) for grad in grads)
         pairs = list(zip(projections, grads, strict=True))
 

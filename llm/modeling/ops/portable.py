@@ -18,6 +18,8 @@ class TorchOps:
     upcasts_logits = True
     # Whether `matmul` is faster than torch's, and reads an fp32 `b` without a 16-bit copy.
     has_own_matmul = False
+    # Whether repeating `rms_norm` in the backward pass is as fast as reading its saved output.
+    has_cheap_norm = False
 
     def matmul(
         self,

@@ -155,11 +155,14 @@ class _Activations:
         with_dropout = adapters if runner.sharing_blocked_by == "Dropout" else []
         dropped = sum(weight.shape[-1] for weight in with_dropout) // self.layers
         # Two norms' inputs and outputs; attention's inputs and output; the gated MLP's two or four.
-        self.attention = 3 * self.queries + 2 * self.keys
+        self.has_cpp_kernels = runner.kernels.name == "c++"
+        self.attention = (2 if self.has_cpp_kernels else 3) * self.queries + 2 * self.keys
         self.per_token = 2 * (self.kept_width + self.width) + self.attention + ranks + 2 * dropped
         self.per_token += (2 if runner.has_fused_gates else 4) * inner // tensor
         if "use_fused_rms_norm" in runner.unfused:
             self.per_token += 2 * self.width
+        elif runner.kernels.has_cheap_norm and not with_dropout and tensor == 1:
+            self.per_token -= 2 * self.width
 
     def step_bytes(self, step: Step) -> int:
         stem = self._layers_bytes(step.shared_prefix[1]) if step.shared_prefix else 0
@@ -175,7 +178,8 @@ class _Activations:
                 pairs = zip(layout.seen_lengths(), layout.segments, strict=True)
                 seen += sum(length for length, segment in pairs if length > segment.length)
             core += 2 * self.keys * seen
-            if self.on_cpu and sum(layout.seen_lengths()) > tokens:  # it keeps one output, not two
+            is_tree = sum(layout.seen_lengths()) > tokens
+            if self.on_cpu and is_tree and not self.has_cpp_kernels:  # it keeps one output, not two
                 core -= tokens * self.queries
         elif self.runner.describe()["attention"] == "eager":
             core += 2 * self.heads * tokens * batch.input_ids.shape[1]

@@ -23,7 +23,7 @@ class CppOps(TorchOps):
     """The kernels trust their arguments, so each method checks the dtypes, strides and shapes."""
 
     name = "c++"
-    upcasts_logits = False
+    has_cheap_norm = True
 
     def __init__(self, instructions: str) -> None:
         self.library = load_library(instructions)
