@@ -1,5 +1,6 @@
 """Attention over a whole layout in one call of the C++ kernel, which copies no ancestor's keys."""
 
+import math
 from typing import Any
 
 import torch
@@ -37,9 +38,11 @@ def _blocks(layout: Layout) -> Tensor:
     blocks: list[tuple[int, int, int, int]] = []
 
     def add(start: int, length: int, previous: int) -> int:
-        for offset in range(0, length, _BLOCK):
+        # Of about one size, in whole vectors, since a short block is slow.
+        size = 16 * math.ceil(length / math.ceil(length / _BLOCK) / 16) if length else _BLOCK
+        for offset in range(0, length, size):
             position = blocks[previous][1] + blocks[previous][2] if previous >= 0 else 0
-            blocks.append((start + offset, min(_BLOCK, length - offset), position, previous))
+            blocks.append((start + offset, min(size, length - offset), position, previous))
             previous = len(blocks) - 1
         return previous
 

@@ -32,12 +32,14 @@ struct Prefetcher {
     lines += added.rows * divide_up(added.columns * (4 >> m.is_bf16), 64);
   }
   void fetch(Index wanted) {
-    for (; wanted && index < count; wanted--) {
+    while (wanted > 0 && index < count) {
       const Matrix& m = matrices[index];
-      __builtin_prefetch(m.address(row, 0) + byte, 0, 2);
-      if ((byte += 64) < m.columns * (4 >> m.is_bf16)) continue;
-      byte = 0;
-      if (++row == m.rows) row = 0, index++;
+      const char* start = m.address(row, 0);
+      const Index end = m.columns * (4 >> m.is_bf16), stop = smaller(end, byte + 64 * wanted);
+      Index next = byte;
+      for (; next < stop; next += 64, wanted--) __builtin_prefetch(start + next, 0, 2);
+      byte = next < end ? next : 0;
+      if (!byte && ++row == m.rows) row = 0, index++;
     }
   }
 };
@@ -148,11 +150,12 @@ extern "C" int matmul(const Matrix* m, int threads, Index count, float scale) tr
 #pragma omp for
       for (Index word = 0; word < t.words; word += LANES) {
         Index start = word << job.pairs, depth = smaller(LANES << job.pairs, t.a.columns - start);
+        Prefetcher ahead;
+        if (Index rest = t.a.columns - start - depth)
+          ahead.add(t.a.part(0, rows, start + depth, smaller(depth, rest)));
         for (Index row = 0; row < rows; row += STRIP_ROWS) {
           Matrix piece = t.a.part(row, smaller(STRIP_ROWS, rows - row), start, depth);
-          for (Index k = 0; k < depth; k++)
-            for (Index i = 0; i < STRIP_ROWS; i += LANES)
-              __builtin_prefetch(piece.address(2 * STRIP_ROWS + i, k), 0, 2);
+          ahead.fetch(divide_up(ahead.lines, strips));
           float* place = t.strips + row * t.words + word * STRIP_ROWS;
           pack(piece.transposed(), job.pairs, place, STRIP_ROWS);
         }

@@ -50,13 +50,14 @@ class CppOps(TorchOps):
         bias: Tensor | None = None,
         scale: float = 1.0,
     ) -> Tensor:
-        if not self.has_own_matmul or len(output) < _MIN_ROWS:
+        if not self.has_own_matmul:
             return super().matmul(output, terms, bias, scale)
         terms, (rows, columns) = list(terms), output.shape
         operands, dtype = [x for term in terms for x in term], terms[0][0].dtype
         row = None if bias is None else bias.contiguous().view(1, columns)
         fits = (
             len(terms) <= _MAX_TERMS
+            and (rows >= _MIN_ROWS or terms[0][0].stride(1) != 1)  # a weight's gradient
             and self._takes_rows(output)
             and self._takes(*operands, *([] if row is None else [row]))
             and all(1 in x.stride() for x in operands)
@@ -73,8 +74,8 @@ class CppOps(TorchOps):
     def weight_gradient(self, grad: Tensor, inputs: Tensor, dtype: torch.dtype) -> Tensor:
         if not self.has_own_matmul:
             return super().weight_gradient(grad, inputs, dtype)
-        # For LoRA's A: the kernel is faster with the wide operand on the left.
-        if grad.shape[1] <= _MAX_RANK < inputs.shape[1]:
+        # For LoRA's B: the kernel is faster with the narrow operand on the left.
+        if inputs.shape[1] <= _MAX_RANK < grad.shape[1]:
             return self.weight_gradient(inputs, grad, dtype).T.contiguous()
         output = grad.new_empty(grad.shape[1], inputs.shape[1], dtype=dtype)
         return self.matmul(output, [(grad.T, inputs)])

@@ -15,45 +15,70 @@ INLINE Index words_in(Index count, bool pairs) { return pairs ? divide_up(count,
 INLINE Vector words_along(const Matrix& m, Index row, Index first, bool pairs) {
 #ifdef __AVX512BF16__
   Index column = 2 * first;
-  if (pairs && m.is_bf16 && column + 2 * LANES <= m.columns) return at((float*)m.address(row, column));
+  if (pairs && m.is_bf16 && column + 2 * LANES <= m.columns)
+    return at((float*)m.address(row, column));
   if (pairs) return (Vector)_mm512_cvtne2ps_pbh(load(m, row, column + LANES), load(m, row, column));
 #endif
   return load(m, row, first);
 }
 
-// Word number `word` of each of LANES columns.
-INLINE Vector words_across(const Matrix& m, Index word, Index column, bool pairs) {
+// Pairs up two rows of LANES numbers.
+INLINE Vector pairs_of(Vector even, Vector odd, bool are_rounded) {
 #ifdef __AVX512BF16__
-  if (pairs) {
-    Vector odd = 2 * word + 1 < m.rows ? load(m, 2 * word + 1, column) : Vector{};
-    __m512i halves = (__m512i)_mm512_cvtne2ps_pbh(odd, load(m, 2 * word, column));
+  if (!are_rounded) {
     Integers interleaved = lane_numbers() | (lane_numbers() + LANES) << 16;
+    __m512i halves = (__m512i)_mm512_cvtne2ps_pbh(odd, even);
     return (Vector)_mm512_permutexvar_epi16((__m512i)interleaved, halves);
   }
 #endif
-  return load(m, word, column);
+  return (Vector)((Integers)even >> 16 | (Integers)odd);
+}
+
+// The two kinds of `pack`. Their dtypes are constants, which takes the branches out of the loops.
+template <bool PAIRS, bool IS_BF16>
+static void pack_rows(Matrix source, float* packed, Index stride) {
+  source.is_bf16 = IS_BF16, source.column_stride = 1;
+  for (Index row = 0; row < source.rows; row += 1 + PAIRS, packed += stride)
+    for (Index column = 0; column < source.columns; column += LANES) {
+      Vector even = load(source, row, column);
+      Vector odd = PAIRS && row + 1 < source.rows ? load(source, row + 1, column) : Vector{};
+      at(packed + column) = PAIRS ? pairs_of(even, odd, IS_BF16) : even;
+    }
+}
+
+template <bool PAIRS, bool IS_BF16>
+static void pack_columns(Matrix source, float* packed, Index stride) {
+  Matrix lines = source.transposed();
+  lines.is_bf16 = IS_BF16, lines.column_stride = 1;
+  const Index words = words_in(lines.columns, PAIRS);
+  for (Index line = 0; line < lines.rows; line += LANES)
+    for (Index word = 0; word < words; word += LANES) {
+      Vector square[LANES];
+      if (line + LANES <= lines.rows && (word + LANES) << PAIRS <= lines.columns) {
+        const Matrix whole = lines.part(line, LANES, word << PAIRS, LANES << PAIRS);
+        UNROLL for (int i = 0; i < LANES; i++) square[i] = words_along(whole, i, 0, PAIRS);
+      } else {
+        Vector edge[LANES];
+        for (Index i = 0; i < LANES; i++)
+          edge[i] = line + i < lines.rows ? words_along(lines, line + i, word, PAIRS) : Vector{};
+        UNROLL for (int i = 0; i < LANES; i++) square[i] = edge[i];
+      }
+      transpose(square);
+      UNROLL for (int i = 0; i < LANES; i++)
+        if (word + i < words) at(packed + (word + i) * stride + line) = square[i];
+    }
 }
 
 // Copies [depth, columns] to [words, columns], with zeros up to a whole vector. It converts the
 // dtype on the way. Either the rows or the columns of `source` must be contiguous.
-static void pack(const Matrix source, bool pairs, float* packed, Index stride) {
-  Index words = words_in(source.rows, pairs);
-  if (source.column_stride == 1) {
-    for (Index word = 0; word < words; word++)
-      for (Index column = 0; column < source.columns; column += LANES)
-        at(packed + word * stride + column) = words_across(source, word, column, pairs);
-    return;
-  }
-  const Matrix lines = source.transposed();
-  for (Index line = 0; line < lines.rows; line += LANES)
-    for (Index word = 0; word < words; word += LANES) {
-      Vector square[LANES];
-      for (Index i = 0; i < LANES; i++)
-        square[i] = line + i < lines.rows ? words_along(lines, line + i, word, pairs) : Vector{};
-      transpose(square);
-      for (Index i = 0; i < smaller(LANES, words - word); i++)
-        at(packed + (word + i) * stride + line) = square[i];
-    }
+static void pack(const Matrix& source, bool pairs, float* packed, Index stride) {
+  static constexpr decltype(&pack_rows<false, false>) kinds[2][2][2] = {
+      {{pack_columns<false, false>, pack_columns<false, true>},
+       {pack_columns<true, false>, pack_columns<true, true>}},
+      {{pack_rows<false, false>, pack_rows<false, true>},
+       {pack_rows<true, false>, pack_rows<true, true>}},
+  };
+  kinds[source.column_stride == 1][pairs][source.is_bf16](source, packed, stride);
 }
 
 // The left operand of a product, as [rows, words]. It need not be packed.
