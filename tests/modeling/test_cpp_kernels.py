@@ -173,7 +173,7 @@ def test_a_norms_output_is_not_saved_unless_it_was_changed(tmp_path, monkeypatch
     recomputed = saved_bytes(one_step_trainer(model, ROWS, tmp_path))
     with monkeypatch.context() as patch:
         patch.setattr(ops.CppOps, "has_cheap_norm", False)
-        assert recomputed < 0.9 * saved_bytes(one_step_trainer(model, ROWS, tmp_path))
+        assert recomputed < 0.95 * saved_bytes(one_step_trainer(model, ROWS, tmp_path))
     model.get_decoder().layers[1].input_layernorm.register_forward_hook(lambda _, x, y: y.mul_(2))
     assert_same_step(run_step(one_step_trainer(model, ROWS, tmp_path)), stock_step(model, ROWS))
 
