@@ -133,16 +133,18 @@ class Bench:
         if not base[1].exists():
             self._llama("perplexity", self._f16(), "-f", self.unseen, *base)
         printed = self._llama("perplexity", file, *base, "--kl-divergence")
-        found = re.search(r"Mean +KLD: +(\S+) ± +(\S+).*Same top p: +(\S+)", printed, re.DOTALL)
-        kl, error, top = map(float, found.groups())
+        found = re.findall(r"Mean +KLD: +(\S+) ± +(\S+).*Same top p: +(\S+)", printed, re.DOTALL)
+        kl, error, top = map(float, found[0])
         return {"mb": file.stat().st_size / 1e6, "kl": kl, "error": error, "top": top}
 
     @torch.no_grad()
     def _score_folder(self, folder: Path) -> dict[str, float]:
         # In fp32, since bf16's own rounding would add to the KL.
         (exact, tokenizer), (rounded, _) = (
-            load_pretrained(InferenceArgument(model_name_or_path=path, dtype="float32", **keys))
-            for path, keys in ((MODEL, {}), (str(folder), {"dequantize": True}))
+            load_pretrained(
+                InferenceArgument(model_name_or_path=path, dtype="float32", dequantize=is_export)
+            )
+            for path, is_export in ((MODEL, False), (str(folder), True))
         )
         tokens = torch.tensor(tokenizer.encode(self.unseen.read_text("utf-8")))
         kls, agree = [], []

@@ -113,9 +113,11 @@ class Sensitivity:
             states.states[row], states.carried[row] = inputs
             # The head reads only the first of the last layer's outputs.
             outputs = zip(tree_leaves(states.run(layer, row)), gradients, strict=False)
-            total = sum((y * g.to(y.device)).sum() for y, g in outputs if g is not None)
+            total: Any = sum((y * g.to(y.device)).sum() for y, g in outputs if g is not None)
             leaves = tree_leaves(inputs)
-            total.backward(inputs=[x for x in leaves if getattr(x, "requires_grad", False)])
+            torch.autograd.backward(
+                total, inputs=[x for x in leaves if getattr(x, "requires_grad", False)]
+            )
             before.append([getattr(x, "grad", None) for x in leaves])
         return before
 
