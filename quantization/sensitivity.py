@@ -78,7 +78,7 @@ class Sensitivity:
             driver.holding(driver.read(None)),
             self._watching([self.model.get_output_embeddings()]),
         ):
-            generator = torch.Generator(driver.device).manual_seed(0)
+            generator = torch.Generator().manual_seed(0)
             gradients = [self._through_head(states, row, generator) for row in range(len(rows))]
         for number in reversed(range(len(layers))):
             driver.load_layer(number)
@@ -100,7 +100,9 @@ class Sensitivity:
         probabilities = require_finite(
             logits.detach().softmax(-1), "The model's logits are not finite. Remove fp16."
         )
-        samples = torch.multinomial(probabilities, 1, generator=generator)[:, 0]
+        # Drawn on the host, so that every device gets the same samples.
+        draws = torch.rand(len(logits), 1, generator=generator).to(logits.device)
+        samples = (probabilities.cumsum_(-1) < draws).sum(-1).clamp_(max=logits.shape[1] - 1)
         return list(torch.autograd.grad(F.cross_entropy(logits, samples, reduction="sum"), state))
 
     @torch.enable_grad()
