@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from llm.arguments.methods import bitsandbytes_fault
 from llm.errors import InputError
 from llm.modeling.loading.quantized import QuantizedReader
-from llm.modeling.loading.weight_reader import WeightReader
+from llm.modeling.loading.weight_reader import WeightReader, find_module
 from llm.modeling.tuners.qlora import BaseQuantization, BlockwiseLinear
 from quantization.errors import QuantizationError
 from quantization.formats.scheme import Scheme
@@ -40,7 +40,6 @@ class BitsAndBytesReader(QuantizedReader):
 
     def _tensors(self, model: Any, keys: Iterable[str]) -> dict[str, Tensor]:
         tensors = WeightReader._tensors(self, model, keys)
-        modules = dict(model.named_modules()) if model else {}
         for key in self._quantized_layers(list(tensors)):
             parts = {
                 name.removeprefix(f"{key}.weight").lstrip("."): tensors.pop(name)
@@ -48,7 +47,7 @@ class BitsAndBytesReader(QuantizedReader):
                 if self._float_key(name) == f"{key}.weight"
             }
             name = self._module(model, key) if model else key
-            layer, original = self._layer(key, parts), modules.get(name)
+            layer, original = self._layer(key, parts), find_module(model, name)
             if name not in self._installed or original is model.get_output_embeddings():
                 values = layer.unpack(torch.float32)
                 tensors[f"{key}.weight"] = values.T if isinstance(original, Conv1D) else values

@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 from llm.arguments import ModelArgument
 from llm.errors import InputError
 from llm.modeling.loading.base_changes import BaseChanges
-from llm.modeling.loading.weight_reader import WeightReader
+from llm.modeling.loading.weight_reader import WeightReader, find_module
 from llm.modeling.multimodal import is_wrapper
 from llm.modeling.structure import LINEAR, decoder_linears
 from llm.modeling.tuners.qlora import grid_linear
@@ -147,7 +147,6 @@ class QuantizedReader(WeightReader):
 
     def _tensors(self, model: Any, keys: Iterable[str]) -> dict[str, Tensor]:
         tensors = super()._tensors(model, keys)
-        modules = dict(model.named_modules()) if model else {}
         apart: dict[str, Tensor] = {}
         for key, stored in formats.take_layers(tensors, self.scheme).items():
             name = self._module(model, key) if model else key
@@ -157,12 +156,15 @@ class QuantizedReader(WeightReader):
             elif name in self._stack_of:
                 apart[name] = stored.weight.values()
             else:
-                is_conv = isinstance(modules.get(name), Conv1D)
+                is_conv = isinstance(find_module(model, name), Conv1D)
                 values = stored.weight.values()
                 tensors[f"{key}.weight"] = values.T.contiguous() if is_conv else values
         for name in {self._stack_of[matrix] for matrix in apart}:
             experts = [{k: apart.pop(n) for k, n in each.items()} for each in self._stacks[name]]
-            tensors |= {f"{name}.{k}": v for k, v in stack_weights(modules[name], experts).items()}
+            tensors |= {
+                f"{name}.{k}": v
+                for k, v in stack_weights(model.get_submodule(name), experts).items()
+            }
         return tensors
 
     def _install(self, model: Any, name: str, stored: QuantizedLayer, bias: Tensor | None) -> None:

@@ -150,6 +150,14 @@ def _showing_only(model: Any, path: str) -> Iterator[set[str]]:
         yield set(state)
 
 
+def find_module(model: Any, path: str) -> nn.Module | None:
+    """None if there is no model, or it has no such module."""
+    try:
+        return model.get_submodule(path) if model else None
+    except AttributeError:
+        return None
+
+
 def take_tensor(model: Any, name: str) -> Tensor:
     """Takes a tensor that was just read out of the model. A weight goes back to `meta`."""
     path, _, field = name.rpartition(".")
