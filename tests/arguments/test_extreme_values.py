@@ -120,7 +120,6 @@ COMMAND_LINES = {
     "pretrain": f"--tokenizer_name_or_path={STORED}/base --input_dir={STORED}/text.jsonl {TRAIN} "
     "--num_layers=1 --hidden_size=8 --num_attention_heads=2 --max_seq_length=8 --do_eval "
     "--split=8,2",
-    "tokenize": f"{MODEL} --dataset_name_or_path={STORED}/rows --output_dir=out",
     "convert": f"{MODEL} --output_dir=out",
     "report": f"--compare {STORED}/adapter {STORED}/adapter",
 }

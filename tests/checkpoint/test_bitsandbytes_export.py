@@ -15,7 +15,11 @@ pytest.importorskip("bitsandbytes")
 
 @pytest.mark.parametrize(
     ("family", "kind", "is_nested"),
-    [("llama", "nf4", True), ("gpt2", "fp4", False), ("qwen3_moe", "nf4", False)],
+    [
+        ("llama", "nf4", True),
+        pytest.param("gpt2", "fp4", False, marks=pytest.mark.thorough),
+        pytest.param("qwen3_moe", "nf4", False, marks=pytest.mark.thorough),
+    ],
 )
 @refusing_downloads()
 def test_the_export_equals_transformers_own(family, kind, is_nested, tmp_path, capsys):

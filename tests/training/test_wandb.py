@@ -29,6 +29,7 @@ def test_a_resumed_run_continues_its_wandb_run(job, run_ids, tmp_path, thorough)
         assert len(run_ids()) == 2
 
 
+@pytest.mark.thorough
 def test_a_sharded_model_is_logged_whole(job, run_ids, tmp_path, monkeypatch):
     monkeypatch.setenv("WANDB_LOG_MODEL", "end")
     finish(job, max_steps=1, nproc_per_node=2, sharding="stage3")
