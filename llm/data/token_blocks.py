@@ -96,8 +96,8 @@ class BlockBuilder:
                 place = (account.tokens, row.number, row.line, row.item)
                 sizes = (len(tokens), learned, tokens.max(), row.file)
                 entry = (*place, *sizes, digest, key or digest, encoded.truncated)
-                entry += (bool(chat) and len(self._index) > before, *prompts)
-                self._index.append((*entry, *(preference or Preference())))
+                turn = (bool(chat) and len(self._index) > before, *prompts)
+                self._index.append((*entry, *turn, *(preference or Preference())))
                 self._tokens.append(tokens)
                 self._supervised.append(supervised)
                 account.examples += 1
