@@ -5,6 +5,7 @@ and then the chunks of prompts. A layer writes all its new keys and values befor
 request can use a prefix that another one computes in the same pass.
 """
 
+import functools
 from collections.abc import Hashable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from llm.inference.requests import Chunk, Slots
 from llm.modeling.attention import varlen
 from llm.modeling.attention.portable import attention_weights, portable_attention
 from llm.modeling.devices import send
+from llm.modeling.ops.portable import TorchOps
 from llm.modeling.recurrent.recurrences import Recurrence
 
 # CUDA's kernel copies a mask whose rows are not a multiple of this.
@@ -44,8 +46,10 @@ class _DecodingGroup(NamedTuple):
 class CachedPass:
     """It is the `GenerationCache` of the pass's `ForwardContext`."""
 
-    def __init__(self, cache: KVCache, chunks: Sequence[Chunk], use_varlen: bool) -> None:
-        self._cache, self._use_varlen = cache, use_varlen
+    def __init__(
+        self, cache: KVCache, chunks: Sequence[Chunk], use_varlen: bool, kernels: TorchOps
+    ) -> None:
+        self._cache, self._use_varlen, self._kernels = cache, use_varlen, kernels
         self.chunks = sorted(chunks, key=lambda chunk: (chunk.length > 1, -chunk.end))
         # Where each chunk starts in the pass, and where the last one ends.
         self.offsets = [0, *accumulate(chunk.length for chunk in self.chunks)]
@@ -91,12 +95,9 @@ class CachedPass:
             self._plans[device] = _joined([self._virtual_slots, *written], device)
         layer.index_copy_(0, self._plans[device], new)
 
-        if (plan := ("decoding", device, window)) not in self._plans:
-            self._plans[plan] = list(self._decoding_groups(window, device, key.dtype))
-        outputs = [
-            _decode(query[group.rows], layer, group, scale, softcap, sinks)
-            for group in self._plans[plan]
-        ]
+        outputs = []
+        if self._num_decoding:
+            outputs += self._decode(query, layer, scale, window, softcap, sinks)
         if self._num_decoding < len(self.chunks):
             outputs += self._prefill(query, layer, scale, window, softcap, sinks)
         return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
@@ -124,6 +125,31 @@ class CachedPass:
     def _visible_slots(self, chunk: Chunk, window: int | None) -> Slots:
         slots = np.concatenate([self._virtual_slots, chunk.request.slots[: chunk.end]])
         return slots[-(window + chunk.length - 1) :] if window else slots
+
+    def _decode(
+        self,
+        query: Tensor,
+        layer: Tensor,
+        scale: float,
+        window: int | None,
+        softcap: float | None,
+        sinks: Tensor | None,
+    ) -> list[Tensor]:
+        device, is_plain = layer.device, softcap is None and sinks is None
+        if is_plain and (kernel := self._kernels.decoding_attention_for(query)):
+            if (name := ("in place", device, window)) not in self._plans:
+                visible = [
+                    self._visible_slots(c, window) for c in self.chunks[: self._num_decoding]
+                ]
+                starts = torch.tensor([0, *accumulate(map(len, visible))])
+                self._plans[name] = _joined(visible, device), starts
+            return [kernel(query[: self._num_decoding], layer, *self._plans[name], scale)]
+        if (name := ("padded", device, window)) not in self._plans:
+            self._plans[name] = list(self._decoding_groups(window, device, layer.dtype))
+        return [
+            _padded_attention(query[group.rows], layer, group, scale, softcap, sinks)
+            for group in self._plans[name]
+        ]
 
     def _decoding_groups(
         self, window: int | None, device: torch.device, dtype: torch.dtype
@@ -169,24 +195,22 @@ class CachedPass:
             )
             self._plans[name] = _joined(visible, device), counts, plan
         slots, counts, plan = self._plans[name]
-        fits_kernel = query.shape[-1] <= varlen.MAX_HEAD_SIZE and softcap is None and sinks is None
-        if self._use_varlen and fits_kernel:
+        is_plain = softcap is None and sinks is None
+        if is_plain and self._use_varlen and query.shape[-1] <= varlen.MAX_HEAD_SIZE:
             keys, values = layer.index_select(0, slots).unbind(1)
             return [varlen.flash_forward(query, keys, values, plan, scale, window)[0]]
+        attend = self._kernels.attention_for(query) if is_plain else None
+        attend = attend or functools.partial(portable_attention, sinks=sinks, softcap=softcap)
         outputs = []
         for own_query, own_slots in zip(query.split(lengths), slots.split(counts), strict=True):
             keys, values = layer.index_select(0, own_slots).unbind(1)
             layout = Layout(prefix=len(keys) - len(own_query))
             layout.add(len(own_query))
-            outputs.append(
-                portable_attention(
-                    own_query, keys, values, layout, scale, window, sinks, softcap=softcap
-                )
-            )
+            outputs.append(attend(own_query, keys, values, layout, scale, window))
         return outputs
 
 
-def _decode(
+def _padded_attention(
     query: Tensor,
     layer: Tensor,
     group: _DecodingGroup,

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from llm.errors import first_line
 from llm.modeling.devices import free_memory, is_out_of_memory
@@ -87,8 +88,17 @@ class _OneDnnForward:
         weight, bias = self.operands
         if compute_dtype(x) != weight.dtype or not x.numel():  # a model may turn autocast off
             return nn.Linear.forward(self.layer, x)
-        x = x.to(self.dtype).contiguous()
-        return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+        x, rows = x.to(self.dtype).contiguous(), x.numel() // x.shape[-1]
+        if not (padding := _row_padding(rows)):
+            return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+        padded = F.pad(x.view(rows, -1), (0, 0, 0, padding))
+        output = torch.ops.mkldnn._linear_pointwise.default(padded, weight, bias, "none", [], "")
+        return output[:rows].view(*x.shape[:-1], -1)
+
+
+def _row_padding(rows: int) -> int:
+    """oneDNN keeps about 0.6 MB of code for each shape, so only some row counts are used."""
+    return 0 if rows <= 16 else -rows % max(1 << rows.bit_length() - 4, 8)
 
 
 class _Int4Forward:

@@ -22,7 +22,7 @@ def run_chunks(
         passes.setdefault(key, []).append(chunk)
     requests, logits = list[Request](), list[Tensor]()
     for own_chunks in passes.values():
-        run = CachedPass(cache, own_chunks, executor.runner.use_varlen)
+        run = CachedPass(cache, own_chunks, executor.runner.use_varlen, executor.runner.kernels)
         # The positions in the pass whose logits are needed.
         last_tokens, prompt_tokens, scored = list[int](), list[int](), list[Chunk]()
         for chunk, offset in zip(run.chunks, run.offsets, strict=False):

@@ -16,8 +16,6 @@ from llm.inference.json_schema import GrammarMatcher, grammar_vocabulary, schema
 from llm.inference.requests import Reply, Request, SamplingParams, StepOutput, TokenLogprob
 from llm.modeling.structure import eos_token_ids
 
-# On a CPU, sorting the vocabulary for `top_p` is slow, and the nucleus is seldom larger than this.
-_LIKELY_NUCLEUS = 512
 _TINY = torch.finfo(torch.float32).tiny
 
 
@@ -216,16 +214,14 @@ def _probabilities(logits: Tensor, top_k: int, top_p: float, min_p: float) -> Te
         return probabilities
     least = probabilities.amax(-1, keepdim=True) * min_p
     if top_p < 1:
-        likely = min(top_k or (_LIKELY_NUCLEUS if logits.is_cpu else size), size)
-        least_in_nucleus, is_short = _nucleus(probabilities, likely, top_p)
-        if not top_k and likely < size and is_short.any():
-            least_in_nucleus[is_short] = _nucleus(probabilities[is_short], size, top_p)[0]
-        least = torch.maximum(least, least_in_nucleus)
+        ranked = probabilities.topk(top_k).values if 0 < top_k < size else _sorted(probabilities)
+        last = (ranked.cumsum(-1) < top_p).sum(-1, keepdim=True).clamp(max=ranked.shape[1] - 1)
+        least = torch.maximum(least, ranked.gather(1, last))
     return probabilities.masked_fill_(probabilities < least, 0)
 
 
-def _nucleus(probabilities: Tensor, count: int, top_p: float) -> tuple[Tensor, Tensor]:
-    """Each row's least probability in its nucleus, and whether `count` tokens were too few."""
-    ranked = probabilities.topk(count).values
-    last = (ranked.cumsum(-1) < top_p).sum(-1, keepdim=True)
-    return ranked.gather(1, last.clamp(max=count - 1)), last.flatten() == count
+def _sorted(x: Tensor) -> Tensor:
+    """Each row from its largest value down. On a CPU, NumPy sorts many times faster than torch."""
+    if x.is_cpu:
+        return torch.from_numpy(np.sort(x.numpy())).flip(-1)
+    return x.sort(descending=True).values

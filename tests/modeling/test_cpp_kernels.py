@@ -12,6 +12,7 @@ from llm.modeling.ops import selection
 from llm.modeling.ops.cpu import library, ops
 from llm.modeling.ops.portable import TORCH_OPS
 from llm.modeling.ops.selection import ModelSizes, wrong_operation
+from tests.inference.test_engine import MODELS, PROMPTS, replies, stock_reply
 from tests.modeling.test_gradient_checkpointing import saved_bytes
 from tests.modeling.test_parity import ROWS, WAYS, our_step
 from tests.support import tiny
@@ -210,3 +211,28 @@ def test_a_build_is_cached_and_a_cache_that_is_broken_costs_only_time(tmp_path, 
     damaged.touch()
     assert builds_after_using("damaged") == builds_after_using("damaged") == 2
     assert builds_after_using("kernels.cpp") == 3  # a file, so nothing can be written under it
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("heads", "size"), [(2, 64), (6, 22)])
+def test_decoding_attention_reads_only_each_requests_slots(heads, size, dtype, kernels, threads):
+    lengths = torch.tensor([1, 16, 17, 300, 5])
+    slots = torch.randperm(400)[: lengths.sum()]
+    query = 3 * torch.randn(len(lengths), heads, size).to(dtype)
+    cache = torch.full((400, 2, 2, size), torch.nan, dtype=dtype)
+    cache[slots] = torch.randn_like(cache[slots])
+    cache[slots[-2], 0] = torch.nan
+    starts = F.pad(lengths.cumsum(0), (1, 0))
+    *found, damaged = kernels.decoding_attention_for(query)(query, cache, slots, starts, 0.2)
+    for output, q, own in zip(found, query.double(), slots.split(lengths.tolist()), strict=False):
+        k, v = cache[own].double().permute(1, 2, 0, 3)
+        expected = F.scaled_dot_product_attention(q[:, None], k, v, scale=0.2, enable_gqa=True)
+        assert_near(output, expected[:, 0])
+    assert damaged.isnan().all()
+
+
+@pytest.mark.parametrize("name", ["lora", "gemma3_text", "prefix"])
+def test_greedy_replies_equal_stock(name):
+    model = MODELS[name]()
+    found, _ = replies(model, PROMPTS[:4], max_new_tokens=4)
+    assert [reply.tokens for reply in found] == [stock_reply(model, p, 4) for p in PROMPTS[:4]]

@@ -49,6 +49,14 @@ class TorchOps:
         """A kernel of (query, key, value, layout, scale, window) for such queries, if any."""
         return None
 
+    def decoding_attention_for(self, query: Tensor) -> Callable[..., Tensor] | None:
+        """A kernel of (query, cache, slots, starts, scale) for such queries, if any.
+
+        `query` is [requests, heads, size], and `cache` is [slots, 2, KV heads, size]. Request `r`
+        attends to `slots[starts[r] : starts[r + 1]]`.
+        """
+        return None
+
     def rms_norm(self, x: Tensor, gain: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
         """The norm of [..., width], and the inverse of each row's RMS as [..., 1] in fp32."""
         wide = x.float()

@@ -144,6 +144,17 @@ def _results(
     terms = [(x, draw(sizes.mlp_width, rows=70).T), (low, draw(70, rows=7).float())]
     yield "matmul", (ops.matmul(x.new_empty(53, 70), terms, draw(70)[0], 0.5),)
 
+    query, cache = draw(4, sizes.head_size, rows=1), draw(2, 2, sizes.head_size, rows=42)
+    slots, layout = torch.arange(41, 0, -2), Layout(prefix=20)
+    layout.add(1)
+    if decode := ops.decoding_attention_for(query):
+        yield "decoding", (decode(query, cache, slots, torch.tensor([0, len(slots)]), 0.1),)
+    else:
+        yield (
+            "decoding",
+            (portable_attention(query, cache[slots, 0], cache[slots, 1], layout, 0.1),),
+        )
+
     layout = Layout(prefix=3)
     parent = layout.add(70)
     for length, ancestors in ((9, parent), (21, parent), (17, ())):

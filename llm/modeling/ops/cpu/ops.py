@@ -85,6 +85,19 @@ class CppOps(TorchOps):
             return None
         return functools.partial(tree_attention, self.library)
 
+    def decoding_attention_for(self, query: Tensor) -> Callable[..., Tensor] | None:
+        return self._decoding_attention if self._takes(query) else None
+
+    def _decoding_attention(
+        self, query: Tensor, cache: Tensor, slots: Tensor, starts: Tensor, scale: float
+    ) -> Tensor:
+        """`slots` and `starts` must be contiguous int64, and within their bounds."""
+        output = query.new_empty(query.shape)
+        matrices = [query.contiguous().flatten(1), cache.view(len(cache), -1), output.flatten(1)]
+        numbers = (slots.data_ptr(), starts.data_ptr(), query.shape[-1], float(scale))
+        self.library.call("decoding_attention", matrices, *numbers)
+        return output
+
     def rms_norm(self, x: Tensor, gain: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
         if not (self._takes(x, gain) and gain.shape == x.shape[-1:]):
             return super().rms_norm(x, gain, epsilon)
