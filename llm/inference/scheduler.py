@@ -101,7 +101,7 @@ class Scheduler:
             for source, common in sources:
                 if isinstance(source, Request) and any(n <= common for n in source.branch_points):
                     return False  # it is about to compute a state that this request can start from
-            reusable = [
+            reusable: list[tuple[Request | CachedPrefix, int]] = [
                 (source, common)
                 for source, common in sources
                 if isinstance(source, CachedPrefix) and common == len(source.slots)
