@@ -27,7 +27,10 @@ class Detokenizer:
         self._tokenizer, self._params = tokenizer, params
         self._previous: list[int] = []
         if params.continues_text:
-            self._previous = prompt[-_CHARACTER_TOKENS:].tolist()
+            # With byte fallback, starting inside a character would spoil all bytes after it too.
+            ends = [prompt[-count:].tolist() for count in range(_CHARACTER_TOKENS, 0, -1)]
+            whole = (end for end in ends if not self._decode(end).startswith("\ufffd"))
+            self._previous = next(whole, ends[0])
         self._undecoded: list[int] = []
         # Text that may be the start of a stop string.
         self._held = ""

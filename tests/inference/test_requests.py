@@ -7,10 +7,17 @@ import threading
 import weakref
 from collections import defaultdict
 
+import numpy as np
 import pytest
 import torch
 from peft import PeftModel
-from tokenizers import decoders
+from tokenizers import Tokenizer, decoders, models
+from transformers import (
+    MinPLogitsWarper,
+    PreTrainedTokenizerFast,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from llm.arguments import InferenceArgument
 from llm.errors import InputError
@@ -262,8 +269,6 @@ def test_penalties_and_logit_bias_follow_openais_formula():
     "cuts", [(0, 0.3, 0), (0, 0.99, 0), (50, 0.9, 0), (0, 1, 0.1), (9999, 0.5, 0.2)]
 )
 def test_the_tokens_that_are_cut_off_are_those_of_transformers(cuts):
-    from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
-
     logits = torch.randn(4, 2000, generator=torch.Generator().manual_seed(0))
     logits *= torch.tensor([[0.5], [1], [3], [9]])
     kept = TopKLogitsWarper(cuts[0] or 2000)(None, logits)
@@ -291,6 +296,17 @@ def test_a_stream_is_decoded_in_linear_time_and_in_whole_characters(strips_space
     stream = Detokenizer(tokenizer, Greedy(stop_strings=["🙂 to"]), None)
     pieces = [stream.add([token], False) for token in tokens] + [stream.add([], True)]
     assert "".join(pieces) == text and sum(decoded) < 10 * len(tokens)
+
+
+@pytest.mark.parametrize(("prompt", "reply"), [("a🙂\n", "\n a"), ("東京", "都 a"), ("a", " a")])
+def test_a_text_is_continued_under_byte_fallback(prompt, reply):
+    vocabulary = {f"<0x{n:02X}>": n for n in range(256)} | {" ": 256, "a": 257}
+    backend = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
+    steps = [decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    backend.decoder = decoders.Sequence(steps)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend)
+    stream = Detokenizer(tokenizer, Greedy(continues_text=True), np.array(tokenizer.encode(prompt)))
+    assert "".join(stream.add([token], False) for token in tokenizer.encode(reply)) == reply
 
 
 @pytest.mark.parametrize("is_plain", [True, False], ids=["one pass", "a pass each"])
