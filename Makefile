@@ -5,7 +5,7 @@ GPU_TESTS := tests/gpu
 # pip compiles nothing below, which halves its time, so Python must keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: test test-all types suite simulated-gpu simulated-h100 simulated-t4 gpu demo docs
+.PHONY: test test-all types suite simulated-gpu simulated-h100 simulated-t4 gpu demo docs readers
 
 # The quick checks come first. The long ones overlap, since only the suite keeps two cores busy.
 test: .venv/ready
@@ -36,6 +36,10 @@ gpu:
 
 demo: .venv/ready
 	$(BIN)/python examples/demo.py
+
+# Loads exports in the programs that they are for, and rewrites the tables of docs/readers.md.
+readers: .venv/ready
+	$(BIN)/python benchmarks/quant_readers.py --write
 
 # Rewrites the argument reference from the dataclasses.
 docs: .venv/ready

@@ -84,7 +84,7 @@ class LlamaCpp(Client):
         return self.request("/tokenize", {"content": text, "parse_special": True})["tokens"]
 
     def logprobs(self, tokens: list[int]) -> dict[int, float]:
-        """Those of the likeliest next tokens."""
+        """Those of the likeliest next tokens. The grammar only keeps the reply valid text."""
         body = {
             "prompt": tokens,
             "n_predict": 1,
@@ -125,7 +125,8 @@ class Ollama(Client):
         return self._chat(messages, 1, _debug_render_only=True)["_debug_info"]["rendered_template"]
 
     def top_logprobs(self, messages: Messages) -> list[float]:
-        (step,) = self._chat(messages, 1, logprobs=True, top_logprobs=20)["logprobs"]
+        # JSON keeps a random model from choosing half a character, which Ollama would hold back.
+        (step,) = self._chat(messages, 1, logprobs=True, top_logprobs=20, format="json")["logprobs"]
         return [each["logprob"] for each in step["top_logprobs"]]
 
     def answer(self, messages: Messages, limit: int) -> Answer:

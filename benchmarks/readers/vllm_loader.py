@@ -95,9 +95,10 @@ def load(folder: str) -> None:
         }
         loader = DefaultModelLoader(settings.load_config)
         loaded = model.load_weights(loader.get_all_weights(settings.model_config, model))
-    # Some of its models do not list all that they load. The experts' biases are its own.
+    # Some of its models do not list all that they load. The experts' biases are its own, and
+    # so are their input scales where only weights are quantized.
     for name, weight in octets.items():
-        is_loaded = name in loaded or name.endswith(("w13_bias", "w2_bias"))
+        is_loaded = name in loaded or name.endswith(("w13_bias", "w2_bias", "_input_global_scale"))
         if not is_loaded and (weight == _UNLOADED).all():
             raise ValueError(f"{name} is not loaded")
 

@@ -1,0 +1,1 @@
+"""The programs that load our exports, for `quant_readers.py`."""
