@@ -164,7 +164,7 @@ def reply(programs: Programs, scratch: Path) -> Iterator[str]:
     assert sculler("quant", _TUNED, out, flags)
     chats, answers = [[{"role": "user", "content": text}] for text in _TICKETS], {}
     for name, path in {"Sculler, the adapter": adapter, "Sculler, the file": out}.items():
-        predictor = Predictor(*load(path), GenerateArgument(do_sample=False, max_new_tokens=48))
+        predictor = Predictor(*load(path), GenerateArgument(temperature=0, max_new_tokens=48))
         replies = predictor.generate(chats)
         answers[name] = [(r.text, r.prompt_tokens, r.finish_reason == "end") for r in replies]
     with (server := LlamaCpp()).serving(programs.binaries("llama.cpp"), out / "model-F16.gguf"):
