@@ -38,6 +38,7 @@ FORMATS = {
     "`weight_only_int4`": _INT4,
     "The same, with zero points": f"{_INT4} --symmetric false",
     "`weight_only_int8`": _INT8,
+    "4 and 8 bits, mixed": "--target_bits 6",
     "`a8w8`": "--quant_type a8w8",
     **{
         f"`{name}`": f"--quant_type {name}"
@@ -55,15 +56,7 @@ FAMILIES = [
     ("gpt_oss", "--quant_type mxfp4"),
     *((name, _INT4) for name in ("falcon", "mamba2", "gpt2")),
 ]
-GGUF_TYPES = (
-    "float16",
-    "weight_only_int8",
-    "weight_only_int4",
-    "iq4_nl",
-    "iq4_xs",
-    "q4_k_m",
-    "q5_k_m",
-)
+GGUF_TYPES = ("float16", "Q8_0", "Q4_0", "IQ4_NL", "IQ4_XS", "Q4_K_M", "Q5_K_M")
 _QUICK = "--do_ptq --max_perplexity_ratio 0"
 _PADDLE = {"system": "Help.\n", "conversation": ["Q: {{user}}\nA:", " {{bot}}<|im_end|>"]}
 _TUNED = "HuggingFaceTB/SmolLM2-135M-Instruct"

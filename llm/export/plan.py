@@ -106,7 +106,7 @@ class ExportPlan:
             args.quant_type, what = "weight_only_int8", "MoE experts"
         else:
             return
-        args.smooth = False
+        args.smooth = False  # it was on for a8w8's sake
         self.fallbacks.append(
             f"quant_type is {args.quant_type}, since transformers cannot load {what} in a8w8."
         )

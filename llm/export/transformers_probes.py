@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 from transformers import PreTrainedModel
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import PrefixChange, WeightConverter
+from transformers.core_model_loading import WeightConverter
 
+from llm.weight_formats.shards import file_conversions
 from quantization.plan import LayerPlan
 
 
@@ -42,7 +42,7 @@ def dequantizing_converters(model: Any) -> list[WeightConverter]:
     Under compressed-tensors, transformers makes each of them unpack its inputs, and except in an
     FP8 model, it then drops those that are plain floats.
     """
-    return [each for each in _conversions(model) if _reads_weights(each)]
+    return [each for each in file_conversions(model) if _reads_weights(each)]
 
 
 def converted_floats(plan: LayerPlan) -> list[str]:
@@ -62,15 +62,9 @@ def always_converted(plan: LayerPlan) -> str | None:
 
 def save_floats_unconverted(model: Any) -> None:
     """Makes the model's float tensors be saved as it holds them, so that they pass no converter."""
-    model._weight_conversions = [each for each in _conversions(model) if not _reads_weights(each)]
-
-
-def _conversions(model: Any) -> list[Any]:
-    """Those that saving the model reverts."""
-    if (known := getattr(model, "_weight_conversions", None)) is not None:
-        return known
-    usual = get_model_conversion_mapping(model, add_legacy=False)
-    return [each for each in usual if not isinstance(each, PrefixChange)]
+    model._weight_conversions = [
+        each for each in file_conversions(model) if not _reads_weights(each)
+    ]
 
 
 def _reads_weights(conversion: Any) -> bool:

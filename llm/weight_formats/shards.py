@@ -14,13 +14,18 @@ from transformers.core_model_loading import PrefixChange, revert_weight_conversi
 SHARD_SIZE = 5 * 10**9
 
 
-def in_file_layout(model: Any, tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    """Converts tensors from the model's names and layout to those that its files use."""
+def file_conversions(model: Any) -> list[Any]:
+    """The conversions from the layout of the model's files, which saving it reverts."""
     # For a model that was not loaded, transformers would search every module again on each call.
     if getattr(model, "_weight_conversions", None) is None:
         usual = get_model_conversion_mapping(model, add_legacy=False)
         model._weight_conversions = [each for each in usual if not isinstance(each, PrefixChange)]
-    converted = revert_weight_conversion(model, tensors) if model._weight_conversions else tensors
+    return model._weight_conversions
+
+
+def in_file_layout(model: Any, tensors: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """Converts tensors from the model's names and layout to those that its files use."""
+    converted = revert_weight_conversion(model, tensors) if file_conversions(model) else tensors
     for name, tensor in converted.items():
         is_part = tensor.nbytes < tensor.untyped_storage().nbytes()  # as one expert of many is
         yield name, tensor.clone() if is_part else tensor
