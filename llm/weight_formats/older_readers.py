@@ -14,6 +14,8 @@ def add_older_config_keys(folder: Path) -> None:
     config = read_json_object(file := folder / "config.json")
     for part in (config, *(each for each in config.values() if isinstance(each, dict))):
         rope, family = part.get("rope_parameters") or {}, part.get("model_type")
+        if family in ("qwen3_moe", "qwen3_vl_moe_text") and "num_local_experts" in part:
+            part["num_experts"] = part["num_local_experts"]
         if family in ("gemma3_text", "gemma3n_text", "olmo3") and "full_attention" in rope:
             if family != "olmo3":
                 part["rope_local_base_freq"] = rope["sliding_attention"]["rope_theta"]
