@@ -33,6 +33,8 @@ def needs_float_weights(plan: LayerPlan, replaces_layers: bool) -> bool:
                         initialize(module)
                     except AttributeError:
                         return True
+                    except (RuntimeError, TypeError):  # it needs values, which `meta` does not have
+                        continue
     return False
 
 

@@ -36,10 +36,12 @@ _LLAMA3 = {
 
 
 def gguf_file_at(path: Path) -> Path | None:
-    """The file itself, or the only one in a folder that has no Hugging Face model."""
+    """The file itself, or the only one in a folder that has no Hugging Face model or adapter."""
     if path.is_file():
         return path if path.suffix == ".gguf" else None
-    files = [] if (path / "config.json").exists() else sorted(path.glob("*.gguf"))
+    if any((path / name).exists() for name in ("config.json", "adapter_config.json")):
+        return None
+    files = sorted(path.glob("*.gguf"))
     if len(files) > 1:
         raise InputError(f"{path} has {len(files)} GGUF files. Name one, such as {files[0]}.")
     return files[0] if files else None

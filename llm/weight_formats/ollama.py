@@ -53,12 +53,12 @@ def write_modelfile(
     source: str, tokenizer: Any, stops: Sequence[int], generation: Any, folder: Path
 ) -> None:
     """`source` is the model's path from `folder`. Without a Go form, nothing is written."""
-    if not has_go_form(tokenizer):
-        return
     lines = [f"FROM {source}"]
     if frame := _frame(tokenizer):
         lines.append(f'TEMPLATE """{frame.in_go()}"""')
-    for token in tokenizer.convert_ids_to_tokens(list(stops)):
+    elif tokenizer.chat_template:
+        return
+    for token in tokenizer.convert_ids_to_tokens([n for n in stops if 0 <= n < len(tokenizer)]):
         if token and token.isprintable() and '"' not in token:  # a Modelfile has no escapes
             lines.append(f'PARAMETER stop "{token}"')
     lines += [f"PARAMETER {name} {value}" for name, value in _sampling(generation)]
@@ -74,18 +74,20 @@ def _sampling(generation: Any) -> Iterator[tuple[str, float]]:
 
 
 def _frame(tokenizer: Any) -> _Frame | None:
-    if not tokenizer.chat_template:
-        return None
-    user, reply, next_user = _TURNS[:3]
     try:
-        start, _, rest = _render(tokenizer, False, _TURNS[:3]).partition(user)
-    except (TemplateError, ValueError, TypeError):
+        return _find_frame(tokenizer) if tokenizer.chat_template else None
+    except Exception:  # a template may raise anything, and a model is saved all the same
         return None
+
+
+def _find_frame(tokenizer: Any) -> _Frame | None:
+    user, reply, next_user = _TURNS[:3]
+    start, _, rest = _render(tokenizer, False, _TURNS[:3]).partition(user)
     before_reply, _, rest = rest.partition(reply)
     after_reply, _, ask = rest.partition(next_user)
     try:
         head = _render(tokenizer, True, [user]).partition(user)[0]
-    except (TemplateError, TypeError):
+    except TemplateError:
         head = ""
     # Where the template has no place for a system prompt, it opens the first message.
     before_system, has_system, after_system = head.partition(_SYSTEM)

@@ -32,7 +32,7 @@ def test_inputs_are_rounded_as_compressed_tensors_rounds_them(name):
     ("quant_type", "keys", "most"),
     [
         ("fp8", {"auto_clip": True}, 0.25),
-        ("fp8_block", {}, 0.25),
+        ("fp8_block", {"do_awq": True, "do_gptq": True}, 0.25),
         ("nvfp4", {"dataset_name_or_path": None, "max_samples": None}, 0.7),
         ("nvfp4a16", {"do_gptq": True, "auto_clip": True}, 0.6),
         ("mxfp4", {}, 0.8),

@@ -13,6 +13,7 @@ from llm.data.chat.paddle_template import from_paddle
 from llm.errors import InputError
 from llm.inference import load_pretrained
 from llm.weight_formats import ollama
+from llm.weight_formats.detection import layout_of
 from quantization.formats import gguf_templates
 from tests.support import tiny
 from tests.support.quant_job import INT4, WIDE, distance, load
@@ -91,6 +92,12 @@ def test_a_sentencepiece_vocabulary_gets_no_space_after_special_tokens(quant):
     file = quant.export(**F16) / "model-F16.gguf"
     assert not gguf.GGUFReader(file).fields["tokenizer.ggml.add_space_prefix"].contents()
     assert opened(file)[1].encode(TEXT + " ab") == source.encode(TEXT + " ab")
+
+
+def test_a_gguf_file_beside_an_adapter_is_not_taken_for_the_model(tmp_path):
+    for name in ("adapter.gguf", "adapter_config.json"):
+        (tmp_path / name).write_text("{}")
+    assert layout_of(str(tmp_path)) == "huggingface"
 
 
 def test_a_paddlenlp_template_is_rewritten_for_llama_cpp():
