@@ -84,7 +84,8 @@ def save_tokenizer_and_generation_config(
     (folder / "generation_config.json").write_text(json.dumps(generation, indent=2), "utf-8")
     saved = read_json_object(folder / "config.json")
     if saved.get("model_type") in exportable("gguf") and "quantization_config" not in saved:
-        write_modelfile(".", tokenizer, generation["eos_token_id"], config, folder)
+        adds_bos = read_json_object(folder / "tokenizer_config.json").get("add_bos_token", False)
+        write_modelfile(".", tokenizer, generation["eos_token_id"], config, folder, adds_bos)
 
 
 def load_weights(model: Any, folder: Path) -> None:

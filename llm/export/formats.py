@@ -199,7 +199,9 @@ class GgufExporter(Exporter):
         file, tensors = self._file(), (pair for layer in layers for pair in layer.items())
         stops, generation = self.stops(), self.source.generation_config()
         file.write(tensors, self.source.plan.model, self.title, stops, folder)
-        write_modelfile(f"./{file.name}", self.tokenizer, stops, generation, folder)
+        write_modelfile(
+            f"./{file.name}", self.tokenizer, stops, generation, folder, file.vocabulary.adds_bos
+        )
         return (folder / file.name).stat().st_size
 
     def read(self, folder: Path) -> Iterator[tuple[str, Tensor]]:

@@ -65,6 +65,11 @@ def _transformers(exporter: Exporter) -> Iterator[Obstacle]:
     if scheme.format != compressed_tensors.NAME:
         return
     kind = grid.name if isinstance(grid, FloatGrid) else "int"
+    if exporter.args.is_mixed and transformers_probes.needs_float_weights(
+        plan, replaces_layers=False
+    ):
+        cause = "it unpacks all of this family's layers as one type"
+        yield Obstacle(cause, "Set quant_type instead", ("target_bits", "target_size_mb"))
     if plan.skips_dense_experts:
         cause = "it takes Llama 4's experts only if they are quantized"
         yield Obstacle(cause, "Remove them from skip_list_names", ("skip_list_names",))

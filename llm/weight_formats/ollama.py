@@ -50,11 +50,17 @@ def has_go_form(tokenizer: Any) -> bool:
 
 
 def write_modelfile(
-    source: str, tokenizer: Any, stops: Sequence[int], generation: Any, folder: Path
+    source: str, tokenizer: Any, stops: Sequence[int], generation: Any, folder: Path, adds_bos: bool
 ) -> None:
-    """`source` is the model's path from `folder`. Without a Go form, nothing is written."""
+    """`source` is the model's path from `folder`. Without a Go form, nothing is written.
+
+    `adds_bos` is whether the model's files tell Ollama to start each prompt with BOS.
+    """
     lines = [f"FROM {source}"]
     if frame := _frame(tokenizer):
+        bos = (tokenizer.bos_token or "") if adds_bos else ""
+        start, before_system = (text.removeprefix(bos) for text in frame[:2])
+        frame = frame._replace(start=start, before_system=before_system)
         lines.append(f'TEMPLATE """{frame.in_go()}"""')
     elif tokenizer.chat_template:
         return
@@ -103,9 +109,7 @@ def _render(tokenizer: Any, has_system: bool, turns: Sequence[str]) -> str:
     messages = [{"role": "system", "content": _SYSTEM}] if has_system else []
     roles = ("user", "assistant")
     messages += [{"role": roles[number % 2], "content": turn} for number, turn in enumerate(turns)]
-    text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    adds_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id  # then Ollama adds it too
-    return text.removeprefix(tokenizer.bos_token) if adds_bos else text
+    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
 
 
 def _go_text(text: str) -> str:

@@ -53,6 +53,10 @@ class Vocabulary:
                 "SmolLM and GPT-2"
             )
 
+    @property
+    def adds_bos(self) -> bool:
+        return self.tokenizer.encode("a")[0] == self.tokenizer.bos_token_id
+
     def write(self, writer: Any, stops: Sequence[int]) -> None:
         tokenizer = self.tokenizer
         known = {number: token for token, number in tokenizer.get_vocab().items()}
@@ -76,7 +80,7 @@ class Vocabulary:
         for key, number in zip(STOP_KEYS, stops, strict=False):
             writer.add_uint32(key, number)
         writer.add_array(_ALL_STOPS, list(stops))
-        writer.add_add_bos_token(tokenizer.encode("a")[0] == tokenizer.bos_token_id)
+        writer.add_add_bos_token(self.adds_bos)
         if templates := for_llama_cpp(tokenizer.chat_template):
             writer.add_chat_template([{"name": k, "template": v} for k, v in templates.items()])
 

@@ -122,7 +122,7 @@ def test_a_template_without_a_go_form_rules_ollama_out(quant):
 def test_a_system_prompt_stays_text_in_the_modelfile(tmp_path):
     prompt = 'Say """{{ .Prompt }}""" \\ \nFROM other'
     tokenizer = tiny.tokenizer(f"{{{{ {json.dumps(prompt)} }}}}{tiny.CHATML}")
-    ollama.write_modelfile(".", tokenizer, [2], tiny.model().generation_config, tmp_path)
+    ollama.write_modelfile(".", tokenizer, [2], tiny.model().generation_config, tmp_path, False)
     text = (tmp_path / "Modelfile").read_text()
     assert text.count('"""') == 2 and "\nFROM" not in text
     assert json.loads(text.partition("else }}{{ ")[2].partition('" }}')[0] + '"').startswith(prompt)
