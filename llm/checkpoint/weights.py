@@ -43,6 +43,7 @@ def save_weights(model: Any, folder: Path, dtype: torch.dtype | None = None) -> 
         (folder / "README.md").unlink(missing_ok=True)  # a blank model card
     elif dtype is None:
         model.save_pretrained(folder, max_shard_size=_SHARD_SIZE, save_original_format=False)
+        add_older_config_keys(folder)  # Ollama may take a subfolder's config for the model's
     else:
         model.save_pretrained(folder, state_dict=_cast(model, dtype), max_shard_size=_SHARD_SIZE)
         save_config(model.config, dtype, folder)
