@@ -55,8 +55,8 @@ def choose_ops(
     if device.type == "cuda":
         ops, reason = triton_ops(device, dtype, ModelSizes.of(config))
         slower = "RoPE, the MLP's gate and the loss run as several torch operations"
-    elif device.type == "cpu" and config.hidden_size >= MIN_CPP_WIDTH:
-        ops, reason = cpp_ops(dtype, ModelSizes.of(config))
+    elif device.type == "cpu" and getattr(config, "hidden_size", 0) >= MIN_CPP_WIDTH:
+        ops, reason = cpp_ops(dtype)
         slower = "The run uses torch's operations, which are slower than Sculler's C++ kernels"
     else:
         return TORCH_OPS, None
@@ -64,7 +64,7 @@ def choose_ops(
 
 
 @functools.cache
-def cpp_ops(dtype: torch.dtype, sizes: ModelSizes) -> tuple[TorchOps, str | None]:
+def cpp_ops(dtype: torch.dtype) -> tuple[TorchOps, str | None]:
     instructions = instruction_set()
     has_bf16 = instructions == AVX512_BF16
     if not instructions or not (dtype == torch.float32 or (dtype == torch.bfloat16 and has_bf16)):
@@ -73,6 +73,7 @@ def cpp_ops(dtype: torch.dtype, sizes: ModelSizes) -> tuple[TorchOps, str | None
         ops = CppOps(instructions)
     except (ScullerError, OSError) as error:
         return TORCH_OPS, first_line(error).rstrip(".")
+    sizes = ModelSizes(3, 1, 72, 300, 1100, "silu")  # one build serves all sizes
     if wrong := wrong_operation(ops, torch.device("cpu"), dtype, sizes):
         return TORCH_OPS, f"the {wrong} that they compute here differs from torch's"
     return ops, None
@@ -160,10 +161,11 @@ def _results(
     for length, ancestors in ((9, parent), (21, parent), (17, ())):
         layout.add(length, ancestors)
     grad = draw(4, sizes.head_size, rows=layout.length)
-    inputs = [draw(2, sizes.head_size, rows=layout.past + layout.length) for _ in range(2)]
-    inputs = [x.requires_grad_() for x in (draw(4, sizes.head_size, rows=layout.length), *inputs)]
+    query = draw(4, sizes.head_size, rows=layout.length)
+    key, value = (draw(2, sizes.head_size, rows=layout.past + layout.length) for _ in range(2))
+    inputs = [x.requires_grad_() for x in (query, key, value)]
     for window in (None, 40):
         with torch.enable_grad():
             attend = ops.attention_for(grad) or portable_attention
-            output = attend(*inputs, layout, sizes.head_size**-0.5, window)
+            output = attend(query, key, value, layout, sizes.head_size**-0.5, window)
         yield "attention", (output, *torch.autograd.grad(output, inputs, grad))

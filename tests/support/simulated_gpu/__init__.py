@@ -59,10 +59,10 @@ def pytest_addoption(parser):
 def _without_triton_in_long_tests(request, monkeypatch):
     if request.node.get_closest_marker("many_steps") and not request.config.getoption("thorough"):
         from llm.modeling.ops.portable import TorchOps
-        from llm.modeling.ops.selection import choose_ops
+        from llm.modeling.ops.selection import triton_ops
 
         monkeypatch.setattr("llm.modeling.ops.cuda.TritonOps", TorchOps)
-        monkeypatch.setattr("llm.modeling.runner.choose_ops", choose_ops.__wrapped__)
+        monkeypatch.setattr("llm.modeling.ops.selection.triton_ops", triton_ops.__wrapped__)
 
 
 def pytest_configure(config):
