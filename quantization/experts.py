@@ -42,7 +42,7 @@ def has_biases(module: Any) -> bool:
 
 def split_weights(fused: Any, stacked: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """From the fused module's weights by name to those of `Experts`, such as `3.0.weight`."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, stack in stacked.items():
         field = "bias" if name.endswith("_bias") else "weight"
         if field == "weight" and _is_transposed(fused):

@@ -114,7 +114,7 @@ class Ollama(Client):
 
     def create(self, folder: Path) -> None:
         """Makes the folder's Modelfile the model of the requests that follow."""
-        command = [self._program, "create", "export", "-f", folder / "Modelfile"]
+        command: list[Any] = [self._program, "create", "export", "-f", folder / "Modelfile"]
         run = subprocess.run(
             command, env=os.environ | self._variables, capture_output=True, text=True
         )

@@ -17,8 +17,8 @@ from unittest.mock import MagicMock
 CAPABILITY = (8, 9)
 # Every byte of a weight, until something is loaded into it.
 _UNLOADED = 0x5A
-_COMPILED = ("_C_stable_libtorch", "_moe_C_stable_libtorch")
-_COMPILED += tuple(f"vllm_flash_attn._vllm_fa{version}_C" for version in (2, 3))
+_COMPILED = ["_C_stable_libtorch", "_moe_C_stable_libtorch"]
+_COMPILED += [f"vllm_flash_attn._vllm_fa{version}_C" for version in (2, 3)]
 
 
 def pretend_a_card() -> None:
@@ -43,7 +43,7 @@ def pretend_a_card() -> None:
         is_pin_memory_available = classmethod(lambda _: False)
         use_custom_op_collectives = classmethod(lambda _: False)
 
-    class MissingKernels(type(torch.ops._C)):
+    class MissingKernels(type(torch.ops._C)):  # type: ignore[misc]
         """They are never called. Only the code that registers their fakes must not see them."""
 
         def __getattr__(self, name: str) -> Any:
@@ -68,7 +68,7 @@ def pretend_a_card() -> None:
     for group in ("_TP", "_PP", "_DP", "_EP", "_PCP", "_DCP"):
         setattr(parallel_state, group, alone)
     torch.cuda.current_device = torch.accelerator.current_device_index = lambda: 0
-    torch.cuda.Stream = MagicMock
+    torch.cuda.Stream = MagicMock  # type: ignore[misc]
 
 
 def load(folder: str) -> None:

@@ -38,7 +38,9 @@ def _older_rope_keys(rope: dict[str, Any]) -> dict[str, Any]:
     """transformers 5 reads these too, and they give it the same positions."""
     if "rope_theta" not in rope:
         return {}
-    keys = {name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+    keys: dict[str, Any] = {
+        name: rope[name] for name in ("rope_theta", "partial_rotary_factor") if name in rope
+    }
     scaling = {name: value for name, value in rope.items() if name not in keys}
     kind = rope.get("rope_type", "default")
     if kind in ("linear", "yarn"):  # Ollama knows these two by the oldest key

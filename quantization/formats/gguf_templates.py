@@ -14,7 +14,7 @@ _REWRITES = {
     ),
 }
 # What its build 9222 lacks.
-_OPERATORS = {nodes.FloorDiv: "//", nodes.Pow: "**"}
+_OPERATORS: dict[type[nodes.Node], str] = {nodes.FloorDiv: "//", nodes.Pow: "**"}
 _MISSING_FILTERS = {
     *("attr", "batch", "center", "count", "d", "e", "escape", "filesizeformat", "forceescape"),
     *("format", "groupby", "max", "min", "pprint", "random", "round", "striptags", "sum"),
@@ -35,9 +35,9 @@ def unsupported(templates: str | Mapping[str, str] | None) -> str | None:
     environment = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
     with suppress(jinja2.TemplateSyntaxError):  # transformers has a tag of its own
         tree = environment.parse(for_llama_cpp(templates).get("default", ""))
-        for node in tree.find_all((*_OPERATORS, nodes.Filter)):
-            if not isinstance(node, nodes.Filter):
-                return f"operator {_OPERATORS[type(node)]}"
-            if node.name in _MISSING_FILTERS:
-                return f"filter {node.name}"
+        for kind, operator in _OPERATORS.items():
+            if tree.find(kind):
+                return f"operator {operator}"
+        if missing := _MISSING_FILTERS & {node.name for node in tree.find_all(nodes.Filter)}:
+            return f"filter {min(missing)}"
     return None

@@ -35,6 +35,8 @@ STOP_KEYS = tuple(
     f"tokenizer.ggml.{name}_token_id"
     for name in ("eos", "eot", "eom", "fim_sep", "fim_rep", "fim_pad")
 )
+# What Sculler keeps in a tokenizer's config, such as the system prompt that it was tuned with.
+_RECORDS, _RECORD_PREFIX = "tokenizer.sculler.records", "sculler_"
 # Ollama's list.
 _ALL_STOPS, _TEMPLATE, _SPACE = "tokenizer.ggml.eos_token_ids", "tokenizer.chat_template", "\u2581"
 
@@ -81,6 +83,8 @@ class Vocabulary:
             writer.add_uint32(key, number)
         writer.add_array(_ALL_STOPS, list(stops))
         writer.add_add_bos_token(self.adds_bos)
+        records = {k: v for k, v in tokenizer.init_kwargs.items() if k.startswith(_RECORD_PREFIX)}
+        writer.add_string(_RECORDS, json.dumps(records))
         if templates := for_llama_cpp(tokenizer.chat_template):
             writer.add_chat_template([{"name": k, "template": v} for k, v in templates.items()])
 
@@ -142,6 +146,8 @@ def read(fields: Mapping[str, Any]) -> tuple[Any, list[int]]:
         chat_template=default | named if named else default.get("default"),
         **special,
     )
+    records = json.loads(fields.get(_RECORDS, "{}"))
+    tokenizer.init_kwargs |= {k: v for k, v in records.items() if k.startswith(_RECORD_PREFIX)}
     stops = [*fields.get(_ALL_STOPS, ()), *(fields[key] for key in STOP_KEYS if key in fields)]
     return tokenizer, list(dict.fromkeys(stops))
 

@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerFast
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from llm.arguments import InferenceArgument
+from llm.data.chat.base_templates import saved_prompt_settings
 from llm.data.chat.paddle_template import from_paddle
 from llm.errors import InputError
 from llm.inference import load_pretrained
@@ -75,6 +76,11 @@ def test_it_has_every_template_and_stop_token_and_a_modelfile(quant):
     assert modelfile.startswith("FROM ./model-F16.gguf\nTEMPLATE")
     assert r'{{ "<|im_end|>\n<|im_start|>assistant\n" }}' in modelfile
     assert 'PARAMETER stop "<|im_end|>"' in modelfile
+
+
+def test_it_keeps_the_system_prompt_that_it_was_exported_with(quant):
+    _, tokenizer = opened(quant.export(**F16, default_system="Be brief."))
+    assert saved_prompt_settings(tokenizer)["default_system"] == "Be brief."
 
 
 def test_a_sentencepiece_vocabulary_gets_no_space_after_special_tokens(quant):

@@ -45,7 +45,7 @@ class MegatronWriter:
         self.config.vocab_size = min(self.config.vocab_size, self.rows)
         self.per_chunk = self.config.num_hidden_layers // (split.pipeline * split.virtual)
         dtype = model.read(NORM).dtype
-        self.args = shape | {
+        self.args: dict[str, Any] = shape | {
             "tensor_model_parallel_size": split.tensor,
             "pipeline_model_parallel_size": split.pipeline,
             "virtual_pipeline_model_parallel_size": split.virtual if split.virtual > 1 else None,
