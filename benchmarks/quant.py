@@ -33,7 +33,7 @@ OURS = {
     "rounding-asym": f"{_INT4} --symmetric false",
     "awq": "sculler:config/smollm/awq.json",
     "qat": f"sculler:config/smollm/qat.json {_TRAINING}",
-    "plain-gptq": "--do_gptq --group_size 64",
+    "plain-gptq": "--do_gptq --group_size 64 --auto_clip false --gptq_correction false",
     "gptq": "sculler:config/smollm/gptq.json",
     "gptq-asym": "sculler:config/smollm/gptq_asym.json",
     "w8a8": "sculler:config/smollm/w8a8.json",
