@@ -82,6 +82,7 @@ def test_a_chat_with_two_models(browser, served):
     expect(replies.locator(".error")).to_contain_text("maximum context length")
 
 
+@pytest.mark.thorough
 def test_a_narrow_screen_and_a_key(browser, folders):
     with serving(f"--model_name_or_path={folders}/tuned", "--api_key=sesame") as served:
         page = browser.new_page(viewport={"width": 340, "height": 640})
