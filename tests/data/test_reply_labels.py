@@ -17,6 +17,8 @@ from tests.support.templates import template_tokenizer
 ASK = {"role": "user", "content": "Rain today?"}
 FUNCTION = {"name": "wx", "arguments": {"city": "Oslo"}}
 CALL = {"type": "function", "function": FUNCTION}
+# Each name occurs by chance in the text of the calls before it.
+SHORT_CALLS = [{"function": {"name": name, "arguments": {}}} for name in "fun"]
 THOUGHT = "<think>\nClouds are low.\n</think>\n\n"
 END = "<\uff5cend\u2581of\u2581sentence\uff5c>"
 
@@ -139,6 +141,7 @@ def test_glms_turns_stay_one_example():
     [
         ("llama3_1", answer("a", tool_calls=[CALL]), "the text beside its tool call"),
         ("gptoss", answer("", tool_calls=[CALL, CALL]), "tool call 2 of 2 in one turn"),
+        ("deepseekv3_v3", answer("", tool_calls=SHORT_CALLS), "tool call 3 of 3 in one turn"),
         ("deepseekv3_v3", answer("I look.", tool_calls=[CALL]), "its tool call"),
     ],
 )

@@ -87,7 +87,7 @@ class ReplyWriter:
         text = self.template.render([SAMPLE_QUESTION, reply], variables, ask=False)
         head = head if text.startswith(head) else head.rstrip()
         if not text.startswith(head):  # its calls are messages of their own
-            lost = self._lost_in_sample((bool(split.answer), False, min(len(calls), 2)), variables)
+            lost = self._lost_in_sample((bool(split.answer), False, len(calls)), variables)
             raise self._error(lost or ("its reasoning" if split.reasoning else "its tool call"))
         if lost := self._lost_part(
             text[len(head) :], reply, SplitReply("", split.answer), variables
@@ -114,7 +114,7 @@ class ReplyWriter:
         calls = len(reply.get("tool_calls", ()))
         if calls or split.reasoning:
             # A short part may occur by chance, so a made-up reply of the same kind is tried too.
-            kind = (bool(split.answer.strip()), bool(split.reasoning), min(calls, 2))
+            kind = (bool(split.answer.strip()), bool(split.reasoning), calls)
             if lost := self._lost_in_sample(kind, variables):
                 return lost
         return _first_missing(self._until_stop(written), reply, split)
@@ -127,6 +127,11 @@ class ReplyWriter:
             reply, self._sample_losses[key] = sample_reply(*kind), None
             with suppress(RowError):
                 text = self.template.render([SAMPLE_QUESTION, reply], variables, ask=False)
+                # A template may write its end token between two calls, where the model would stop.
+                calls = reply.get("tool_calls")
+                start = text.find(calls[0]["function"]["name"]) if calls else -1
+                if start >= 0:
+                    text = text[:start] + self._until_stop(text[start:])
                 self._sample_losses[key] = _first_missing(text, reply, split_reasoning(reply))
         return self._sample_losses[key]
 

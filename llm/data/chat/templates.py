@@ -44,7 +44,7 @@ def sample_reply(text: bool = True, reasoning: bool = False, calls: int = 0) -> 
         reply["reasoning_content"] = _THOUGHT
     for number in range(calls):
         function = {"name": f"sample{number}", "arguments": {"key": f"{_VALUE}{number}"}}
-        call = {"id": f"call0000{number}", "type": "function", "function": function}
+        call = {"id": f"call{number:05}", "type": "function", "function": function}
         reply.setdefault("tool_calls", []).append(call)
     return reply
 
