@@ -36,8 +36,8 @@ def current_task() -> Task:
     if "PET_NODE_RANK" in os.environ and local_rank is None:
         # Kubeflow describes its pods to torchrun. Its WORLD_SIZE may count pods or processes.
         address = address or os.environ.get("PET_MASTER_ADDR")
-        rank, count = _number("PET_NODE_RANK") or 0, _number("PET_NNODES") or 1
-        return Task(rank, count, 0, 1, address, port or _number("PET_MASTER_PORT"))
+        pod, pods = _number("PET_NODE_RANK") or 0, _number("PET_NNODES") or 1
+        return Task(pod, pods, 0, 1, address, port or _number("PET_MASTER_PORT"))
     rank, count = _number("RANK") or 0, _number("WORLD_SIZE")
     # Only `srun` sets these, so a batch script's own commands stay single processes.
     slurm_count = _number("SLURM_STEP_NUM_TASKS")

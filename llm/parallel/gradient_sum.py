@@ -64,7 +64,7 @@ class GradientSum:
 
     def _on_grad(self, weight: Tensor) -> None:
         if self._awaited is None:
-            will_run = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
+            will_run = torch._C._will_engine_execute_node
             self._awaited = {w for w in self.weights if will_run(get_gradient_edge(w).node)}
         self._awaited.discard(weight)
         while self._unstarted and self._awaited.isdisjoint(self._unstarted[-1]):

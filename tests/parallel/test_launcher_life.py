@@ -16,7 +16,7 @@ from llm.parallel.process_group import join_process_group
 from llm.parallel.watchdog import Watchdog
 from llm.training.checkpointing import state
 from llm.training.records.progress import ProgressCallback
-from tests.parallel.test_layouts import TENSOR, on
+from tests.parallel.test_layouts import PIPELINE, TENSOR, on
 from tests.support.launchers import Launcher
 from tests.support.processes import ranks
 
@@ -89,15 +89,19 @@ def with_fault(rank, how):
     ProgressCallback.on_step_begin = on_step_begin
 
 
+STUCK = "It is stuck at test_launcher_life.py:"
+
+
 @pytest.mark.parametrize(
-    ("rank", "how", "layout", "message"),
+    ("count", "rank", "how", "layout", "message"),
     [
-        (1, "stopped", {}, "rank 1: It does not answer."),
-        (2, "hangs", TENSOR, "rank 2: It is stuck at test_launcher_life.py:"),
+        (2, 1, "stopped", {}, "rank 1: It does not answer."),
+        (2, 0, "hangs", PIPELINE, f"rank 0: {STUCK}"),
+        pytest.param(4, 2, "hangs", TENSOR, f"rank 2: {STUCK}", marks=pytest.mark.thorough),
     ],
+    ids=["stopped", "hangs", "hangs_in_a_subgroup"],
 )
-def test_a_stuck_rank_is_named_and_ends_the_run(job, rank, how, layout, message):
-    count = 4 if layout else 2
+def test_a_stuck_rank_is_named_and_ends_the_run(job, count, rank, how, layout, message):
     words = job.words(**TWO | on(count, layout) | {"nproc_per_node": count, "ddp_timeout": 5})
     launcher = Launcher(words, with_fault, rank, how)
     assert launcher.result() == 1

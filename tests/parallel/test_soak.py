@@ -12,6 +12,6 @@ from tests.support.soak import Soak
 def test_a_disturbed_run_ends_with_the_weights_of_an_undisturbed_one(tmp_path, thorough):
     with HuggingFace() as hub:
         soak = Soak(tmp_path, hub)
-        for seed in range(20) if thorough else (1, 2):
+        for seed in range(20) if thorough else (4, 18):  # these two share a layout
             soak.trial(seed)
     assert soak.faults.total() >= 2
