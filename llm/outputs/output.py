@@ -2,6 +2,7 @@
 
 import filecmp
 import json
+import logging
 import os
 import re
 import shutil
@@ -19,14 +20,18 @@ from llm.outputs.inputs import data_paths, model_paths
 from llm.outputs.inventory import Inventory
 from llm.stored import digest
 
+logger = logging.getLogger(__name__)
+
 # A folder in which another tool has such files is refused at once, not after the work.
 _MODEL = (
     r"(adapter_|generation_|tokenizer_|quantize_)?config\.json"
     r"|tokenizer\.(json|model)|chat_template\.jinja"
     r"|(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
     r"|(run|all_results|trainer_state|weight_scales|act_scales)\.json|model-\w+\.gguf"
-    r"|latest_checkpointed_iteration\.txt|Modelfile"
+    r"|latest_checkpointed_iteration\.txt"
 )
+# People write their own for Ollama, and a result is whole without ours.
+_MODELFILE = "Modelfile"
 _SCORES = r"report\.txt|predictions\.jsonl"
 _REPORT = "|".join(map(re.escape, inventory.REPORT_FILES))
 _NAMES_BY_COMMAND = {
@@ -181,6 +186,10 @@ class Output:
                 earlier, names = self.inventory, set(atomic.files_in(staged))
                 if earlier.job != self.job and earlier != self._checked:
                     self.check()  # a file of the same name may have come under another lock
+                if _MODELFILE in names - earlier.files and (self.folder / _MODELFILE).exists():
+                    logger.warning(f"{self.folder / _MODELFILE} is yours, so it stays as it is.")
+                    (staged / _MODELFILE).unlink()
+                    names.remove(_MODELFILE)
                 for name in names - earlier.files:
                     self._check_free(self.folder / name, staged / name)
                 is_own = earlier.job == self.job

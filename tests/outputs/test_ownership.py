@@ -298,3 +298,11 @@ def test_a_resumed_trainer_still_owns_what_it_saved(commands, out, tmp_path):
         trainer.save_model()
         trainer.save_model(tmp_path / "best")
     assert trainer.resumed_from and (out / "train_results.json").exists()
+
+
+@pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
+def test_a_users_own_modelfile_stays(job, lora):
+    job.out.mkdir()
+    (file := job.out / "Modelfile").write_text("FROM mine")
+    assert ("is yours" in job.run(lora=lora, max_steps=1)) != lora
+    assert file.read_text() == "FROM mine"
