@@ -125,7 +125,7 @@ class _Int4Forward:
             probe = torch.linspace(0, 1000, self.layer.in_features).sin()[None]
             probe = probe.to(weight.levels.device, self.dtype)
             expected = (probe.float() * weight.values()).sum(1)
-            if not (matmul(probe) - expected).norm() > 0.03 * expected.norm():
+            if (matmul(probe) - expected).norm() <= 0.03 * expected.norm():
                 return matmul
             reason = "the kernel's result differs"
         except (RuntimeError, AttributeError) as error:

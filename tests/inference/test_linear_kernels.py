@@ -44,8 +44,9 @@ def test_a_4_bit_layer_decodes_without_unpacking(kind, dtype, monkeypatch):
 
 
 @torch.no_grad()
-def test_a_kernel_that_gives_another_result_is_not_used(monkeypatch):
-    monkeypatch.setattr(linear_kernels, "_fp32_matmul", lambda *_: lambda x: x[:, :48])
+@pytest.mark.parametrize("factor", [1, torch.nan])
+def test_a_kernel_that_gives_another_result_is_not_used(factor, monkeypatch):
+    monkeypatch.setattr(linear_kernels, "_fp32_matmul", lambda *_: lambda x: x[:, :48] * factor)
     layer, x, notes = int4_layer("symmetric", torch.float32), torch.randn(2, 192), []
     assert torch.equal(linear_kernels._Int4Forward(layer, x.dtype, notes.append)(x), layer(x))
     assert "unpacked for each token" in notes[0]
