@@ -8,6 +8,7 @@ from typing import Any
 
 from llm.arguments.parsing.config_files import read_config
 from llm.arguments.paths import MODEL_PATH_FIELDS, resolve_path, split_sample_count
+from llm.arguments.rewards import reward_kind
 from llm.errors import InputError
 from llm.outputs.inventory import find_matches
 from llm.stored import read_json_object
@@ -30,8 +31,11 @@ _DATA = (
 
 def model_paths(settings: Mapping[str, Any]) -> Iterator[tuple[str, Path]]:
     """Each model, adapter, tokenizer or template, with its key. An adapter brings its base."""
-    for key in _MODELS:
-        if name := settings.get(key):
+    named = [(key, settings.get(key)) for key in _MODELS]
+    rewards = settings.get("reward_funcs") or ()
+    named += [("reward_funcs", entry) for entry in rewards if reward_kind(entry) == "model"]
+    for key, name in named:
+        if name:
             yield key, resolve_path(name)
             config = read_json_object(resolve_path(name) / "adapter_config.json")
             if isinstance(base := config.get("base_model_name_or_path"), str):

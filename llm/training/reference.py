@@ -10,7 +10,7 @@ import json
 import logging
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -51,7 +51,7 @@ class Reference:
         self.objective = trainer.criterion.objective
         self.has_trained = False
         # The trained weights' starting values, on the host. With them, new rows can be scored.
-        self._initial: list[Tensor] = []
+        self._initial: dict[Tensor, Tensor] = {}
         self._model_key = ""
         self._expected: list[Examples] = []
 
@@ -107,7 +107,7 @@ class Reference:
 
     def _keep_initial_weights(self) -> None:
         if not self.has_trained:
-            self._initial = [local_tensor(w).to("cpu", copy=True) for w in self.parallel.trained]
+            self._initial = {w: local_tensor(w).to("cpu", copy=True) for w in self.parallel.trained}
         self.has_trained = True
 
     def _score(self, examples: list[Example]) -> None:
@@ -188,21 +188,17 @@ class Reference:
                 "These rows have no reference scores, and training has changed the weights that "
                 "would give them. Pass them as eval_dataset, or evaluate them once before train()."
             )
-        weights, swapped = [local_tensor(weight) for weight in self.parallel.trained], 0
-        try:
-            for number in range(len(self._initial)):
-                self._swap(weights[number], number)
-                swapped += 1
+        with ExitStack() as swapped:
+            for weight in list(self._initial):
+                self._swap(weight)
+                swapped.callback(self._swap, weight)
             yield
-        finally:
-            for number in range(swapped):
-                self._swap(weights[number], number)
 
-    def _swap(self, weight: Tensor, number: int) -> None:
+    def _swap(self, weight: Tensor) -> None:
         """Exchanges one weight with the host's copy, so that the device needs no room for both."""
-        value = weight.to("cpu", copy=True)
-        weight.copy_(self._initial[number])
-        self._initial[number] = value
+        value = local_tensor(weight).to("cpu", copy=True)
+        local_tensor(weight).copy_(self._initial[weight])
+        self._initial[weight] = value
 
 
 def _digest(value: Any) -> str:

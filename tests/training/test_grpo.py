@@ -17,6 +17,8 @@ from llm.arguments import DataArgument
 from llm.data import load_splits
 from llm.errors import InputError, StoppedError
 from llm.training.rollouts.prompts import Prompts
+from llm.training.rollouts.rewards import Replies, TaskReward
+from llm.training.rollouts.sampler import Rollout
 from tests.support import tiny
 from tests.support.post_training import (
     Recorded,
@@ -216,6 +218,14 @@ def test_task_scores_compare_a_reply_with_its_rows_answer(tmp_path):
     with pytest.raises(InputError, match="or remove numeric from reward_funcs"):
         rows[0]["answer"] = "none"
         trainer_for(talker(), rows, tmp_path / "c", "grpo", reward_funcs=["numeric"]).train()
+
+
+def test_a_reply_that_is_cut_off_while_reasoning_has_no_answer():
+    tokenizer, rows = tiny.tokenizer(), [{"prompt": "my lamp<think>", "answer": "7"}]
+    split = load_splits(DataArgument(plain_text_prompts=True), tokenizer, data=rows, stage="grpo")
+    rollouts = [Rollout([1], text, False, 0) for text in ("it is 7", "5, no</think>7")]
+    replies = Replies([Prompts(split["train"])[0]] * 2, rollouts, [], None)
+    assert TaskReward("numeric", tokenizer)(replies) == [0, 1]
 
 
 def test_a_reward_model_scores_as_in_transformers(files, tmp_path):

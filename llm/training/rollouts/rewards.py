@@ -64,8 +64,8 @@ class Reward(Protocol):
 class TaskReward:
     """One of the task scores, from 0 to 1, of the reply's answer without its reasoning."""
 
-    def __init__(self, name: str) -> None:
-        self.name = name
+    def __init__(self, name: str, tokenizer: Any) -> None:
+        self.name, self.tokenizer = name, tokenizer
 
     def check(self, prompts: Prompts) -> None:
         if self.name == "valid_json":
@@ -86,12 +86,12 @@ class TaskReward:
             raise InputError(*faults) from None
 
     def __call__(self, replies: Replies) -> list[float]:
-        return [
-            self._score(without_reasoning(reply.text), without_reasoning(prompt.row.answer or ""))
-            for prompt, reply in zip(replies.prompts, replies.rollouts, strict=True)
-        ]
+        return list(map(self._score, replies.prompts, replies.rollouts))
 
-    def _score(self, reply: str, answer: str) -> float:
+    def _score(self, prompt: Prompt, rollout: Rollout) -> float:
+        # Some templates open the reasoning at the end of the prompt.
+        reply = without_reasoning(rollout.text, self.tokenizer.decode(prompt.tokens[-16:].tolist()))
+        answer = without_reasoning(prompt.row.answer or "")
         if self.name in ROW_METRICS:
             return ROW_METRICS[self.name](reply, answer)
         if (value := json_fields.parse(reply)) is json_fields.INVALID:
@@ -251,7 +251,7 @@ def _reward_for(
 ) -> Reward:
     match reward_kind(entry):
         case "task score":
-            return TaskReward(entry)
+            return TaskReward(entry, tokenizer)
         case "function":
             return FunctionReward(entry)
         case "server":
