@@ -1,5 +1,7 @@
 """Distillation's loss and gradient equal TRL's, however the step is computed."""
 
+import json
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -115,3 +117,12 @@ def test_a_quantized_teacher_teaches_and_a_resume_needs_the_same_one(teacher, tm
         other = save(moved(teacher[0]), tmp_path / "other")
     with pytest.raises(InputError, match=r"the teacher \(its weights\) was"):
         distiller(tiny.model(), tmp_path / "out", other, **keys).train()
+
+
+def test_the_float_model_teaches_its_quantized_copy(quant):
+    """The two have the same weights, so all of the first loss comes from the rounding."""
+    quant.use(tiny.model(hidden_size=64, intermediate_size=64, num_hidden_layers=1))
+    keys = {"quant_type": "weight_only_int4", "max_steps": 1, "logging_steps": 1}
+    out = quant.export(do_qat=True, stage="distill", **keys)
+    first = json.loads((out / "training/trainer_state.json").read_text())["log_history"][0]
+    assert 1e-6 < first["loss"] < 0.01 * first["nll_loss"] and quant.config()
