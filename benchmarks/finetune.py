@@ -13,6 +13,7 @@ import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from queue import SimpleQueue
 from statistics import mean, median
@@ -73,7 +74,7 @@ def operations(work: Workload, ours: Result) -> float:
     template = work.template and work.template.read_text("utf-8")
     rows = sorted(tokenizer.apply_chat_template(chats, chat_template=template, return_dict=False))
     # Sorted, each row shares the most with the one before it.
-    shared = [len(os.path.commonprefix(pair)) for pair in zip([[], *rows], rows, strict=False)]  # noqa: RUF071
+    shared = [0, *(len(os.path.commonprefix(pair)) for pair in pairwise(rows))]  # noqa: RUF071
     pairs = sum(len(row) ** 2 - start**2 for row, start in zip(rows, shared, strict=True)) / 2
     computed, supervised = ours["computed_tokens"], ours["supervised_tokens"]
     by_token = (4 * layer_weights(config) + 6 * ours["trainable"]) * computed

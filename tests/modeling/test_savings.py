@@ -161,3 +161,12 @@ def test_the_last_mlp_runs_only_on_tokens_whose_logits_are_read(tmp_path):
     assert_same_step(run_step(trainer), expected)
     *earlier, last = tokens.values()
     assert last == sum(label != -100 for row in ROWS for label in row["labels"][1:]) < min(earlier)
+
+
+def test_a_hook_on_the_last_layer_sees_every_tokens_own_state(tmp_path):
+    model, outputs = tiny.model(), []
+    model.get_decoder().layers[-1].register_forward_hook(lambda *call: outputs.append(call[-1]))
+    stock_step(model, ROWS[:1])
+    run_step(one_step_trainer(model, ROWS[:1], tmp_path))
+    expected, *others = (output for output in outputs if output.shape == outputs[0].shape)
+    torch.testing.assert_close(others[0], expected)

@@ -33,14 +33,17 @@ class LastLayerOnReadTokens(Kernel):
         return super().why_not(module.layers[-1])
 
     def build(self, module: Any) -> Forwards:
-        return {module.layers[-1]: functools.partial(_forward, module.layers[-1])}
+        return {module.layers[-1]: functools.partial(_forward, module, module.layers[-1])}
 
 
-def _forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
+def _forward(decoder: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
     """Only the layer is given the context, so it hands the tokens to its MLP for this one call."""
-    context = kwargs.get("forward_context")
+    context: Any = kwargs.get("forward_context")
     # In generation, each token may have an adapter of its own, which is found by its index.
-    if context is None or context.cache or context.read_tokens is None:
+    reads_all = context is None or context.cache or context.read_tokens is None
+    # A hook may read the hidden states of every token.
+    later = (layer.mlp, layer, decoder._modules.get("norm", decoder), decoder)
+    if reads_all or any(module._forward_hooks for module in later):
         return type(layer).forward(layer, *args, **kwargs)
     mlp = layer.mlp
     installed = vars(mlp).get("forward")
@@ -60,8 +63,11 @@ def _on_tokens(forward: Callable[[Tensor], Tensor], read: Tensor, x: Tensor) -> 
     read = read.to(x.device)
     # Examples that share a token each read it. One of those copies stands for it, so that its
     # gradient is counted once. Making them unique instead would wait for the device.
-    sources = torch.arange(x.shape[1], device=x.device) % len(read)
-    copies = torch.arange(len(read), device=x.device)
-    sources.scatter_reduce_(0, read, copies, "amax", include_self=False)
+    # The indices are floats, because MPS cannot reduce integers.
+    sources, copies = (
+        torch.arange(count, device=x.device, dtype=torch.float32)
+        for count in (x.shape[1], len(read))
+    )
+    sources = (sources % len(read)).scatter_reduce_(0, read, copies, "amax", include_self=False)
     output = forward(x.squeeze(0).index_select(0, read).unsqueeze(0))
-    return output.squeeze(0).index_select(0, sources).unsqueeze(0)
+    return output.squeeze(0).index_select(0, sources.long()).unsqueeze(0)
