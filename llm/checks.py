@@ -1,7 +1,10 @@
-"""The result of a check that a run makes of what it relies on. `run.json` lists them all."""
+"""A run's checks of what it relies on, and its fallbacks. `run.json` lists them all."""
 
+import logging
 from dataclasses import dataclass, field
 from typing import Literal
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -14,3 +17,10 @@ class CheckResult:
     detail: str = ""
     # What was measured, and the tolerances.
     measured: dict[str, float] = field(default_factory=dict)
+
+
+def record_fallback(fallbacks: list[str], fallback: str) -> None:
+    """Warns of a fallback once, and keeps it for the run's record."""
+    if fallback not in fallbacks:
+        logger.warning(fallback)
+        fallbacks.append(fallback)

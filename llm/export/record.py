@@ -1,15 +1,13 @@
 """What a run of `quant` measures, as its `run.json` stores it."""
 
-import logging
 from collections.abc import Sequence, Sized
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from llm.checks import record_fallback
 from llm.export.plan import ExportPlan
 from llm.reporting import record
 from quantization.layer_quantizer import Findings
-
-logger = logging.getLogger(__name__)
 
 _METHODS = ("shift", "smooth", "do_awq", "auto_clip", "do_gptq", "do_qat")
 
@@ -44,9 +42,7 @@ class ExportRecord:
         self.calibration = {"examples": len(examples), "tokens": sum(map(len, examples))}
 
     def note(self, fallback: str) -> None:
-        if fallback not in self.fallbacks:
-            logger.warning(fallback)
-            self.fallbacks.append(fallback)
+        record_fallback(self.fallbacks, fallback)
 
     def to_dict(self, plan: ExportPlan, signature: str) -> dict[str, Any]:
         """This part of `run.json`. `signature` identifies the run's arguments and inputs."""

@@ -10,13 +10,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from llm.checks import record_fallback
 from llm.errors import InputError, ScullerError
 from llm.inference.executor import (
     OUT_OF_MEMORY_ADVICE,
     Executor,
     NotFiniteError,
     context_length,
-    record_fallback,
 )
 from llm.inference.kv_cache import KVCache
 from llm.inference.labels import LabelChooser
@@ -134,7 +134,9 @@ class Engine(Executor):
         else:
             self._waiting_for_stock.append(request)
             if self.runner.flat:
-                record_fallback(self.runner, _MLA_FALLBACK if has_latent_cache else _ROPE_FALLBACK)
+                record_fallback(
+                    self.runner.fallbacks, _MLA_FALLBACK if has_latent_cache else _ROPE_FALLBACK
+                )
         self._writers[id] = writer
 
     def step(self) -> list[StepOutput]:
@@ -352,7 +354,7 @@ class Engine(Executor):
     def _after_running_out_of_memory(self, culprit: Request | None) -> list[StepOutput]:
         """`culprit` is a request that does not fit even alone."""
         if culprit is None:
-            record_fallback(self.runner, _MEMORY_FALLBACK)
+            record_fallback(self.runner.fallbacks, _MEMORY_FALLBACK)
             return []
         error = ScullerError(
             f"The device ran out of memory on a request of {culprit.length:,} tokens. Shorten it, "

@@ -1,7 +1,6 @@
 """Runs a model's forward passes for inference, and counts their work."""
 
 import functools
-import logging
 import math
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -14,6 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from llm.checks import record_fallback
 from llm.data.batching.batches import Batch
 from llm.data.batching.layout import SharedPrefix, common_prefix_length
 from llm.data.lengths import NO_LIMIT
@@ -28,8 +28,6 @@ from llm.modeling.runner import Runner
 from llm.modeling.structure import all_modules, max_positions, rope_rescaling_length
 from llm.modeling.tuners.prefix_tuning import prefix_length
 
-logger = logging.getLogger(__name__)
-
 TokenIndices = list[NDArray[np.int64]]
 
 OUT_OF_MEMORY_ADVICE = "Lower batch_size, or set dtype, weight_quantize_algo or device_map"
@@ -42,12 +40,6 @@ _MAX_BATCH_TOKENS, _MAX_STOCK_BATCH_TOKENS = 8192, 2048
 def context_length(model: Any) -> int:
     """The most tokens in a prompt and its reply together."""
     return (max_positions(model.config) or NO_LIMIT) - prefix_length(model)
-
-
-def record_fallback(runner: Runner, fallback: str) -> None:
-    if fallback not in runner.fallbacks:
-        logger.warning(fallback)
-        runner.fallbacks.append(fallback)
 
 
 class NotFiniteError(ScullerError):
@@ -154,7 +146,7 @@ class Executor:
         With `stock`, the model keeps its own attention, and so can use its own KV cache.
         """
         if self._linear_forwards is None:
-            note = functools.partial(record_fallback, self.runner)
+            note = functools.partial(record_fallback, self.runner.fallbacks)
             self._linear_forwards = linear_forwards(self.runner, note)
             self._lora_forwards = self._adapters.forwards()
         forwards = self._linear_forwards | ({} if stock else self._lora_forwards)

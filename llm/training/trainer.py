@@ -26,6 +26,7 @@ from llm.arguments.parallel_dims import GENERATION_NEEDS_WHOLE_MODEL
 from llm.arguments.paths import resolve_path
 from llm.checkpoint.checkpoints import Checkpoint
 from llm.checkpoint.upload import check_upload, upload
+from llm.checks import record_fallback
 from llm.data import Examples
 from llm.data.batching.batches import Batch, Collator
 from llm.data.batching.steps import EpochSteps, MicroBatcher, StepSource, StreamSteps
@@ -431,10 +432,7 @@ class SFTTrainer(transformers.Trainer):
         return {}
 
     def note(self, fallback: str) -> None:
-        """Warns of a fallback once, and keeps it for the run's record."""
-        if fallback not in self.fallbacks:
-            logger.warning(fallback)
-            self.fallbacks.append(fallback)
+        record_fallback(self.fallbacks, fallback)
 
     def stop_signal(self) -> int:
         """The signal that any process has received, or 0."""
