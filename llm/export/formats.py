@@ -27,8 +27,8 @@ from quantization.errors import QuantizationError
 from quantization.experts import DOWN, GATE, UP, join_gate_and_up
 from quantization.float_grid import Fp8Grid
 from quantization.formats import compressed_tensors, gguf_file, gptq, sculler
-from quantization.formats.compressed_floats import mxfp4_exponents, pack_fp4
-from quantization.formats.scheme import Coverage
+from quantization.formats.compressed_floats import mxfp4_exponents
+from quantization.formats.scheme import Coverage, pack_pairs
 from quantization.gguf_grids import GGUF_GRIDS
 from quantization.gguf_mixes import GgufMix, fitted, mixable
 from quantization.grid import Grid, QuantizedWeight
@@ -226,7 +226,7 @@ EXPORTERS: dict[str, type[Exporter]] = {
 
 
 def _mxfp4_fields(weight: QuantizedWeight, bias: Tensor) -> dict[str, Tensor]:
-    blocks = pack_fp4(weight.levels).unflatten(1, (weight.scales.shape[1], -1))
+    blocks = pack_pairs(weight.levels).unflatten(1, (weight.scales.shape[1], -1))
     return {"blocks": blocks, "scales": mxfp4_exponents(weight.scales), "bias": bias}
 
 

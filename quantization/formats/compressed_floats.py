@@ -8,7 +8,14 @@ from torch import Tensor
 
 from quantization.errors import QuantizationError
 from quantization.float_grid import E4M3, FP8_BLOCK, FloatGrid, FloatWeight, float_grid
-from quantization.formats.scheme import QuantizedLayer, Scheme, Tensors, require
+from quantization.formats.scheme import (
+    QuantizedLayer,
+    Scheme,
+    Tensors,
+    pack_pairs,
+    require,
+    unpack_pairs,
+)
 from quantization.recipe import Activations
 
 LAYOUTS = {
@@ -75,7 +82,7 @@ def encode(layer: QuantizedLayer, grid: FloatGrid) -> dict[str, Tensor]:
     if grid.bits == 8:
         rows = FP8_BLOCK if grid.group_size else 1
         return tensors | {"weight": weight.levels.view(E4M3), "weight_scale": weight.scales[::rows]}
-    tensors["weight_packed"] = pack_fp4(weight.levels)
+    tensors["weight_packed"] = pack_pairs(weight.levels)
     if weight.global_scale is None:
         return tensors | {"weight_scale": mxfp4_exponents(weight.scales)}
     tensors["weight_global_scale"] = weight.global_scale[0].clone()
@@ -92,7 +99,7 @@ def decode(tensors: Tensors, scheme: Scheme, grid: FloatGrid) -> QuantizedLayer:
             scales = scales.repeat_interleave(FP8_BLOCK, 0)[: len(levels)]
         scales = scales.expand(len(levels), -1)
     else:
-        levels = unpack_fp4(tensors["weight_packed"])
+        levels = unpack_pairs(tensors["weight_packed"])
         if grid.name == "nvfp4":
             global_scale = tensors["weight_global_scale"].float().expand(len(levels), 1)
         else:
@@ -103,15 +110,6 @@ def decode(tensors: Tensors, scheme: Scheme, grid: FloatGrid) -> QuantizedLayer:
     return QuantizedLayer(
         weight, {"scale": tensors[_input_field(grid, "scale")]} if is_static else {}
     )
-
-
-def pack_fp4(levels: Tensor) -> Tensor:
-    """Two neighbours to a byte, the first in its low bits."""
-    return levels[..., ::2] | levels[..., 1::2] << 4
-
-
-def unpack_fp4(packed: Tensor) -> Tensor:
-    return torch.stack([packed & 15, packed >> 4], -1).flatten(-2)
 
 
 def mxfp4_exponents(scales: Tensor) -> Tensor:

@@ -58,11 +58,19 @@ class Coverage:
     by_bits: Mapping[int, Sequence[str]] = field(default_factory=dict)
 
 
+def pack_pairs(levels: Tensor) -> Tensor:
+    """Two 4-bit neighbours to a byte, the first in its low bits."""
+    return levels[..., ::2] | levels[..., 1::2] << 4
+
+
+def unpack_pairs(packed: Tensor) -> Tensor:
+    return torch.stack([packed & 15, packed >> 4], -1).flatten(-2)
+
+
 def pack(values: Tensor, bits: int) -> Tensor:
     """Along the last dimension, with the first value in an int32's low bits."""
     if bits == 4:
-        values = F.pad(values, (0, values.shape[-1] % 2))
-        values = values[..., ::2] | values[..., 1::2] << 4
+        values = pack_pairs(F.pad(values, (0, values.shape[-1] % 2)))
     padded = F.pad(values, (0, -values.shape[-1] % 4))
     return padded.flatten().view(torch.int32).view(*padded.shape[:-1], -1)
 

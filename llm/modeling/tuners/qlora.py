@@ -18,7 +18,7 @@ from llm.modeling.ops.lora_matmul import Projection, project
 from llm.modeling.structure import decoder_linears, expert_weights
 from quantization.algorithms import hqq
 from quantization.float_grid import FloatWeight
-from quantization.formats.compressed_floats import pack_fp4, unpack_fp4
+from quantization.formats.scheme import pack_pairs, unpack_pairs
 from quantization.grid import Grid, QuantizedWeight
 from quantization.input_sites import weight_matrix
 from quantization.rounding import pack_nibbles, round_rows, unpack_nibbles
@@ -111,11 +111,11 @@ class FloatGridLinear(QuantizedLinear):
         self.bits, scales = weight.bits, weight.scales.float()
         if weight.global_scale is not None:
             scales = scales / weight.global_scale
-        levels = pack_fp4(weight.levels) if self.bits == 4 else weight.levels
+        levels = pack_pairs(weight.levels) if self.bits == 4 else weight.levels
         self.hold({"levels": levels, "scales": scales})
 
     def unpack(self, dtype: torch.dtype) -> Tensor:
-        levels = unpack_fp4(self.levels) if self.bits == 4 else self.levels
+        levels = unpack_pairs(self.levels) if self.bits == 4 else self.levels
         zeros = levels.new_zeros(())
         return FloatWeight(levels, self.scales, zeros, bits=self.bits).values().to(dtype)
 
