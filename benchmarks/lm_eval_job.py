@@ -15,15 +15,12 @@ import lm_eval
 from lm_eval.models.huggingface import HFLM
 from lm_eval.models.openai_completions import LocalCompletionsAPI
 from lm_eval.tasks import TaskManager
+from workloads import read_rows
 
 
 def table(file: Path) -> list[list[str]]:
     with file.open(newline="", encoding="utf-8") as text:
         return list(csv.reader(text))
-
-
-def records(file: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in file.read_text("utf-8").split("\n") if line]
 
 
 def local_splits(root: Path, path: str, name: str) -> dict[str, list[dict[str, Any]]]:
@@ -40,14 +37,14 @@ def local_splits(root: Path, path: str, name: str) -> dict[str, list[dict[str, A
         tables = {s: table(root / f"ceval/{s}/{name}_{s}.csv") for s in ("val", "dev")}
         return {s: [dict(zip(t[0], row, strict=True)) for row in t[1:]] for s, t in tables.items()}
     if "gsm8k" in path:
-        return {split: records(root / f"gsm8k/{split}.jsonl") for split in ("test", "train")}
+        return {split: read_rows(root / f"gsm8k/{split}.jsonl") for split in ("test", "train")}
     rows = [
         {
             "question": row["question"]["stem"],
             "choices": {k: [c[k] for c in row["question"]["choices"]] for k in ("text", "label")},
             "answerKey": row["answerKey"],
         }
-        for row in records(root / f"arc/{name}/{name}-Test.jsonl")
+        for row in read_rows(root / f"arc/{name}/{name}-Test.jsonl")
     ]
     return {"test": rows, "train": rows[:1], "validation": rows[:1]}
 

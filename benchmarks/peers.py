@@ -1,9 +1,15 @@
-"""The tools that we compare with, each in an environment of its own."""
+"""The tools that we compare with, each in an environment of its own, and jobs in them."""
 
 import importlib.metadata
+import importlib.util
+import json
+import os
 import subprocess
 import sys
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 # What our commands tell glibc, for a peer to have too.
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**40)}
@@ -31,3 +37,24 @@ def python_for(tool: str, peers: Path) -> Path:
             subprocess.run([python, "-m", "pip", "install", "-q", *packages], check=True)
         (folder / "ready").touch()
     return python
+
+
+def run_or_exit(name: str, command: Sequence[object], **options: Any) -> str:
+    """All that the command prints. If it fails, the benchmark ends with the end of its errors."""
+    run = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    if run.returncode:
+        sys.exit(f"{name} failed:\n{run.stderr[-3000:]}")
+    return run.stdout + run.stderr
+
+
+def run_on_cpu(
+    tool: str, words: Sequence[object], peers: Path, tunes_allocator: bool
+) -> dict[str, float]:
+    """Runs a script for Sculler or TRL in an empty folder, and reads its `result.json`."""
+    is_here = tool == "sculler" or importlib.util.find_spec(tool)
+    python = sys.executable if is_here else python_for(tool, peers.resolve())
+    with tempfile.TemporaryDirectory() as folder:
+        environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HF_DATASETS_CACHE": folder}
+        environment |= ALLOCATOR if tunes_allocator else {}
+        run_or_exit(tool, [python, *words], cwd=folder, env=environment)
+        return json.loads(Path(folder, "result.json").read_text())

@@ -6,20 +6,17 @@ take turns, each in a new process. The time is that of the steps, sampling inclu
 """
 
 import argparse
-import importlib.util
 import json
-import os
 import random
 import resource
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
-from peers import ALLOCATOR, python_for
+from peers import run_on_cpu
+from workloads import read_rows
 
 HERE = Path(__file__).resolve().parent
 RANK, ALPHA, BATCH = 8, 16, 8
@@ -32,8 +29,7 @@ def length_reward(completions: list[str], **_: Any) -> list[float]:
 
 def make_rows(options: argparse.Namespace) -> list[dict[str, Any]]:
     """Each GRPO prompt has its own shots, so only a group's replies share their prompt."""
-    lines = Path(options.data).read_text("utf-8").split("\n")
-    rows, rng = [json.loads(line) for line in lines if line.strip()], random.Random(0)
+    rows, rng = read_rows(Path(options.data)), random.Random(0)
     if options.race == "grpo":
         picks = (rng.sample(rows, options.shots + 1) for _ in range(options.steps))
         shot = "Question: {question}\nAnswer: {answer}\n\n"
@@ -135,25 +131,11 @@ def run_job(options: argparse.Namespace) -> None:
 
 
 def measure(tool: str, options: argparse.Namespace) -> dict[str, float]:
-    is_here = tool == "sculler" or importlib.util.find_spec("trl")
-    python = sys.executable if is_here else python_for(tool, Path(options.peers))
     job = json.dumps(vars(options) | {"tool": tool})
-    with tempfile.TemporaryDirectory() as folder:
-        environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HF_DATASETS_CACHE": folder}
-        if tool == "trl" and options.race == "grpo":  # it is faster with Sculler's setting
-            environment |= ALLOCATOR
-        command = [
-            str(python),
-            str(HERE / "post_training.py"),
-            options.race,
-            options.data,
-            "--job",
-            job,
-        ]
-        run = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-        if run.returncode:
-            sys.exit(f"{tool} failed:\n{run.stderr[-2000:]}")
-        result = json.loads(Path(folder, "result.json").read_text())
+    words = [HERE / "post_training.py", options.race, options.data, "--job", job]
+    # TRL's GRPO is faster with Sculler's setting.
+    tunes_allocator = tool == "trl" and options.race == "grpo"
+    result = run_on_cpu(tool, words, Path(options.peers), tunes_allocator)
     print(tool, result, file=sys.stderr)
     return result
 

@@ -6,20 +6,18 @@ only. Run nothing else meanwhile.
 """
 
 import argparse
-import importlib.util
 import json
-import os
 import random
 import resource
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from peers import ALLOCATOR, python_for
+from peers import run_on_cpu
+from workloads import read_rows
 
 HERE = Path(__file__).resolve().parent
 RANK, ALPHA, STEP_SIZE, MAX_LENGTH = 8, 16, 8, 2048
@@ -119,10 +117,6 @@ def run_trl(setting: Setting, name: str, data: Path, folder: Path) -> tuple[floa
     return time.perf_counter() - start, trainer
 
 
-def read_rows(path: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in path.read_text("utf-8").split("\n") if line.strip()]
-
-
 def write_sample(source: Path, count: int, path: Path) -> None:
     """As messages, since TRL applies the chat template only to those."""
     rows = read_rows(source)
@@ -145,17 +139,9 @@ def run_job(job: dict[str, Any]) -> None:
 
 
 def measure(setting: Setting, model: str, data: Path, peers: Path) -> dict[str, float]:
-    is_here = setting.tool == "sculler" or importlib.util.find_spec("trl")
-    python = sys.executable if is_here else python_for(setting.tool, peers.resolve())
     job = json.dumps({"setting": setting, "model": model, "data": str(data)})
-    with tempfile.TemporaryDirectory() as folder:
-        environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "HF_DATASETS_CACHE": folder}
-        environment |= ALLOCATOR if setting.tunes_allocator else {}
-        command = [str(python), str(HERE / "preference.py"), "--job", job]
-        run = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
-        if run.returncode:
-            sys.exit(f"{setting} failed:\n{run.stderr[-2000:]}")
-        result = json.loads(Path(folder, "result.json").read_text())
+    words = [HERE / "preference.py", "--job", job]
+    result = run_on_cpu(setting.tool, words, peers, setting.tunes_allocator)
     print(f"{setting}: {result['seconds']:.1f} s, {result['peak_gib']:.2f} GiB", file=sys.stderr)
     return result
 

@@ -8,12 +8,11 @@ what is there is not run again. For the times, run nothing else meanwhile.
 import argparse
 import json
 import os
-import subprocess
 import sys
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
-from peers import ALLOCATOR, python_for
+from peers import ALLOCATOR, python_for, run_or_exit
 
 from llm.arguments import InferenceArgument, TaskArgument
 from llm.console import reuse_freed_memory
@@ -60,9 +59,7 @@ def export(name: str, model: str, text: Path, out: Path) -> None:
         command = [str(python_for(tool, HERE / ".peers")), str(HERE / "quant_peer.py")]
         command += [tool, recipe, model, str(text), str(out)]
         environment |= ALLOCATOR
-    run = subprocess.run(command, cwd=out.parent, env=environment, capture_output=True, text=True)
-    if run.returncode:
-        sys.exit(f"{name} failed:\n{run.stderr[-3000:]}")
+    run_or_exit(name, command, cwd=out.parent, env=environment)
 
 
 def perplexities(model: str, texts: list[Path]) -> list[float]:

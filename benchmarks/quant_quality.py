@@ -13,12 +13,11 @@ import json
 import os
 import re
 import resource
-import subprocess
 import sys
 from pathlib import Path
 
 import torch
-from peers import ALLOCATOR, python_for
+from peers import ALLOCATOR, python_for, run_or_exit
 from quant_variants import VARIANTS
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -45,10 +44,8 @@ def run(*command: object) -> tuple[str, float]:
     """A command's output, and its CPU seconds."""
     before = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
     environment = os.environ | ALLOCATOR | {"OMP_NUM_THREADS": "1"}
-    done = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{command[0]} failed:\n{done.stderr[-3000:]}")
-    return done.stdout + done.stderr, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
+    printed = run_or_exit(str(command[0]), command, env=environment)
+    return printed, sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
 
 
 def write_texts(args: argparse.Namespace) -> None:
