@@ -23,6 +23,7 @@ from llm.inference.linear_kernels import linear_forwards
 from llm.inference.requests import AdapterNames, TokenIds
 from llm.modeling.forward_context import LayerState
 from llm.modeling.fusions.kernel import Forwards
+from llm.modeling.fusions.linear import JoinedGateUp, JoinedQkv
 from llm.modeling.probes import ignores_left_padding
 from llm.modeling.runner import Runner
 from llm.modeling.structure import all_modules, max_positions, rope_rescaling_length
@@ -85,8 +86,8 @@ class Executor:
         self._weights = list(runner.model.parameters())
         self._weights_version = self._current_version()
         self._is_running = False
-        self._linear_forwards: Forwards | None = None
-        self._lora_forwards = Forwards()
+        # By the `stock` argument of `fast_path`.
+        self._forwards: dict[bool, Forwards] = {}
         # The last prefix that scored prompts shared.
         self._cached_adapters: AdapterNames = ()
         self._cached_tokens: TokenIds = np.empty(0, np.int32)
@@ -96,7 +97,7 @@ class Executor:
         """Frees all that was computed from the weights."""
         self._weights_version = self._current_version()
         self._adapters.reset()
-        self._linear_forwards = None
+        self._forwards = {}
         self._cached_tokens, self._cached_states = self._cached_tokens[:0], {}
 
     @contextmanager
@@ -145,11 +146,13 @@ class Executor:
 
         With `stock`, the model keeps its own attention, and so can use its own KV cache.
         """
-        if self._linear_forwards is None:
-            note = functools.partial(record_fallback, self.runner.fallbacks)
-            self._linear_forwards = linear_forwards(self.runner, note)
-            self._lora_forwards = self._adapters.forwards()
-        forwards = self._linear_forwards | ({} if stock else self._lora_forwards)
+        if not self._forwards:
+            linear = linear_forwards(self.runner, functools.partial(record_fallback, self.runner))
+            self._forwards = {
+                True: _with_whole_groups(self.runner.model, linear),
+                False: _with_whole_groups(self.runner.model, linear | self._adapters.forwards()),
+            }
+        forwards = self._forwards[stock]
         with nullcontext() if stock and self.runner.flat else self.runner.active():
             replaced = {m: vars(m)["forward"] for m in forwards if "forward" in vars(m)}
             try:
@@ -265,3 +268,21 @@ class Executor:
         shared_prefix, new = self._cached_prefix(cached), dict[Hashable, LayerState]()
         self.features(self.build_batch([tokens], shared_prefix)[0], keep_states=new.__setitem__)
         self._cached_tokens, self._cached_states = tokens, new
+
+
+def _with_whole_groups(model: Any, forwards: Forwards) -> Forwards:
+    """Gives the other layers of a partly replaced joined group their own forward functions.
+
+    A layer that stayed joined would compute the whole group's outputs again, and keep them.
+    """
+    siblings = Forwards()
+    for module in all_modules(model):
+        for names in (JoinedQkv.names, JoinedGateUp.names):
+            group = [
+                module._modules[name] for name in names if module._modules.get(name) is not None
+            ]
+            if any(layer in forwards for layer in group):
+                siblings |= {
+                    layer: layer.forward for layer in group if "forward" not in vars(layer)
+                }
+    return siblings | forwards

@@ -12,6 +12,7 @@ import pytest
 import torch
 from peft import PeftModel
 from tokenizers import Tokenizer, decoders, models
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import (
     MinPLogitsWarper,
     PreTrainedTokenizerFast,
@@ -342,6 +343,18 @@ def test_an_adapter_can_be_turned_off_for_one_request_or_by_peft():
     assert trainable == [weight.requires_grad for weight in model.parameters()]
     with model.disable_adapter():
         assert tokens_of(engine, requests) == [base, base, tuned]
+
+
+def test_lora_on_some_of_the_attention_layers_costs_only_its_own_products():
+    def flops(model):
+        engine = engine_of(model)
+        with FlopCounterMode(display=False) as counter:
+            run(engine, [(PROMPTS[0], Greedy(max_new_tokens=1))])
+        return counter.get_total_flops()
+
+    model = with_lora(untied(), target_modules=["q_proj", "v_proj"])
+    size = sum(weight.numel() for name, weight in model.named_parameters() if "lora_" in name)
+    assert 0 < flops(model) - flops(untied()) <= 2 * len(PROMPTS[0]) * size
 
 
 def test_an_adapter_of_another_base_is_refused(tmp_path):
