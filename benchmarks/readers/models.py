@@ -52,6 +52,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
         "layer_types": ["conv", "full_attention"],
         "block_auto_adjust_ff_dim": False,
         "conv_dim": 256,
+        "block_dim": 256,
     },
     "mixtral": _SIZES | _EXPERTS,
     "llama4_text": _SIZES | _EXPERTS | {"intermediate_size_mlp": 256, "num_experts_per_tok": 1},
