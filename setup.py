@@ -29,7 +29,7 @@ class BuildWithCommit(build_py):
 setup(
     name="sculler",
     version=VERSION,
-    description="Pre-train, fine-tune and quantize language models, fast and never silently wrong.",
+    description="Train, quantize and serve language models, fast and never silently wrong.",
     long_description=(ROOT / "README.md").read_text("utf-8"),
     long_description_content_type="text/markdown",
     python_requires=">=3.11",

@@ -1,3 +1,3 @@
-"""Sculler: fine-tune language models from one JSON file."""
+"""Sculler: train, quantize and serve language models, each from one config file."""
 
 __version__ = "0.1.0"
