@@ -182,6 +182,7 @@ class PostTrainingArgument(PreferenceArgument):
                 yield f"top_k = 1 is greedy, and stage {self.stage} samples. Remove the key."
         refused = {"lazy": "its prompts are read whole", "train_on_prompt": "it samples replies"}
         if self.needs_only_prompts:
+            refused["ignore_empty_think"] = "no row has reasoning, so it would turn thinking off"
             refused["zero_padding"] = "its batches count replies, and have no padding anyway"
         for name, reason in refused.items() if self.samples_replies else ():
             if any(getattr(group, name, None) for group in groups):

@@ -82,6 +82,7 @@ def test_each_tools_keys(parse, keys, expected):
         (GRPO | {"reward_funcs": "http://me:secret@a.invalid"}, "URL with a password"),
         (GRPO | {"reward_weights": [1, 2]}, "one for each"),
         (GRPO | {"per_device_train_batch_size": 12}, "12 replies .* multiple of num_generations"),
+        (GRPO | {"ignore_empty_think": True}, "would turn thinking off"),
         (GRPO | {"top_k": 1}, "is greedy"),
         (GRPO | {"temperature": 0}, "above 0"),
         (GRPO | {"loss_type": "sigmoid"}, "stage grpo has only dapo"),

@@ -223,7 +223,7 @@ def test_task_scores_compare_a_reply_with_its_rows_answer(tmp_path):
 def test_a_reply_that_is_cut_off_while_reasoning_has_no_answer():
     tokenizer, rows = tiny.tokenizer(), [{"prompt": "my lamp<think>", "answer": "7"}]
     split = load_splits(DataArgument(plain_text_prompts=True), tokenizer, data=rows, stage="grpo")
-    rollouts = [Rollout([1], text, False, 0) for text in ("it is 7", "5, no</think>7")]
+    rollouts = [Rollout([1], "7", False, 0, text) for text in ("it is 7", "5, no</think>7")]
     replies = Replies([Prompts(split["train"])[0]] * 2, rollouts, [], None)
     assert TaskReward("numeric", tokenizer)(replies) == [0, 1]
 

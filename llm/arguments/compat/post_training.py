@@ -143,6 +143,8 @@ def swift_defaults(config: Config) -> Iterator[tuple[str, Any]]:
         yield from {"beta": 0.5, "lmbda": 0.5}.items()
     if stage in ("grpo", "distill"):
         yield "temperature", 0.9
+    if stage == "grpo" or (stage == "distill" and config.ours.get("lmbda") == 1):
+        yield "ignore_empty_think", False
 
 
 def _paddle_rewards(given: GivenKey) -> Meaning:

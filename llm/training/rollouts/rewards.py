@@ -90,7 +90,8 @@ class TaskReward:
 
     def _score(self, prompt: Prompt, rollout: Rollout) -> float:
         # Some templates open the reasoning at the end of the prompt.
-        reply = without_reasoning(rollout.text, self.tokenizer.decode(prompt.tokens[-16:].tolist()))
+        prompt_end = self.tokenizer.decode(prompt.tokens[-16:].tolist())
+        reply = without_reasoning(rollout.marked_text, prompt_end)
         answer = without_reasoning(prompt.row.answer or "")
         if self.name in ROW_METRICS:
             return ROW_METRICS[self.name](reply, answer)

@@ -1,6 +1,6 @@
 """Samples replies from the model in training, on its live weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
@@ -11,7 +11,7 @@ from llm.arguments import GenerateArgument
 from llm.errors import ScullerError
 from llm.evaluation.inference_runner import EvaluationInterruptedError
 from llm.inference.engine import Engine, context_length
-from llm.inference.requests import SamplingParams
+from llm.inference.requests import Reply, SamplingParams
 from llm.parallel.ranks import Ranks
 
 if TYPE_CHECKING:
@@ -38,6 +38,8 @@ class Rollout:
     is_truncated: bool
     # The sum over its tokens, at the sampling temperature.
     logprob: float
+    # `text` with its special tokens, which some models mark their reasoning with.
+    marked_text: str
 
 
 class RolloutSampler:
@@ -71,10 +73,9 @@ class RolloutSampler:
         asked = ((n, each.prompt.tolist(), self._params(each)) for n, each in enumerate(requests))
         replies = dict(engine.generate(asked))
         engine.reset_cache()
-        return [
-            Rollout(r.tokens, r.text, r.finish_reason == "length", sum(r.sampling_logprobs or ()))
-            for r in map(replies.__getitem__, range(len(requests)))
-        ]
+        added = trainer.processing_class.added_tokens_decoder.items()
+        special = {number: token.content for number, token in added if token.special}
+        return [_rollout(replies[number], special) for number in range(len(requests))]
 
     def _stop_on_signal(self) -> None:
         if self.trainer.stop.signal:
@@ -88,7 +89,16 @@ class RolloutSampler:
             seed=(self.args.seed, *request.seed),
             continues_text=request.continues_text,
             sampling_logprobs=True,
+            keep_special_tokens=True,
         )
+
+
+def _rollout(reply: Reply, special: Mapping[int, str]) -> Rollout:
+    text = reply.text
+    for token in special.keys() & set(reply.tokens):
+        text = text.replace(special[token], "")
+    logprob = sum(reply.sampling_logprobs or ())
+    return Rollout(reply.tokens, text, reply.finish_reason == "length", logprob, reply.text)
 
 
 def on_every_rank(ranks: Ranks, work: Callable[[], T]) -> T:
