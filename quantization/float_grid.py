@@ -31,7 +31,7 @@ class FloatWeight(QuantizedWeight):
 
     def values(self) -> Tensor:
         if self.bits == 8:
-            steps = self.levels.view(E4M3).float()
+            steps = _from_e4m3(self.levels)
         else:
             table = torch.tensor([*_E2M1, *(-each for each in _E2M1)], device=self.levels.device)
             steps = table[self.levels.int()]
@@ -56,14 +56,14 @@ class FloatGrid(Grid, ABC):
 
     def snap(self, steps: Tensor, zeros: Tensor) -> Tensor:
         if self.bits == 8:
-            return steps.clamp_(-_E4M3_MAX, _E4M3_MAX).to(E4M3).float()
+            return _from_e4m3(_to_e4m3(steps))
         size = steps.clamp_(-_E2M1_MAX, _E2M1_MAX).abs()
         spacing = 0.5 + 0.5 * (size >= 2) + (size >= 4)
         return steps.div_(spacing).round_().mul_(spacing)
 
     def rounded(self, steps: Tensor, scales: Tensor, zeros: Tensor) -> FloatWeight:
         if self.bits == 8:
-            levels = steps.to(E4M3).view(torch.uint8)
+            levels = _to_e4m3(steps)
         else:
             sizes = torch.tensor(_E2M1, device=steps.device)
             levels = torch.bucketize(steps.abs().contiguous(), sizes, out_int32=True)
@@ -139,11 +139,11 @@ class Nvfp4Grid(FloatGrid):
     def input_scales(self, peaks: Tensor, global_scale: Tensor | None) -> Tensor:
         assert global_scale is not None
         scales = (peaks / _E2M1_MAX * global_scale).clamp_(2.0**-9, _E4M3_MAX)
-        return scales.to(E4M3).float() / global_scale
+        return _from_e4m3(_to_e4m3(scales)) / global_scale
 
     def rounded(self, steps: Tensor, scales: Tensor, zeros: Tensor) -> FloatWeight:
         assert self.global_scale is not None
-        stored = (scales * self.global_scale).clamp_(max=_E4M3_MAX).to(E4M3).float()
+        stored = _from_e4m3(_to_e4m3(scales * self.global_scale))
         weight = super().rounded(steps, stored, zeros)
         return replace(weight, global_scale=self.global_scale.expand(len(steps), 1))
 
@@ -164,6 +164,20 @@ class Mxfp4Grid(FloatGrid):
         """The scale puts the peak between 3.5 and 7. Clipping 7 to 6 loses less than doubling."""
         fractions, exponents = torch.frexp(peaks.clamp(min=2.0**-100))
         return torch.exp2((exponents - 3 + (fractions >= 7 / 8)).float())
+
+
+def _to_e4m3(values: Tensor) -> Tensor:
+    """The bit patterns of the nearest E4M3 numbers."""
+    bounded = _where_fp8_runs(values).clamp(-_E4M3_MAX, _E4M3_MAX)
+    return bounded.to(E4M3).view(torch.uint8).to(values.device)
+
+
+def _from_e4m3(levels: Tensor) -> Tensor:
+    return _where_fp8_runs(levels).view(E4M3).float().to(levels.device)
+
+
+def _where_fp8_runs(tensor: Tensor) -> Tensor:
+    return tensor.cpu() if tensor.is_mps else tensor
 
 
 def float_grid(name: str, dtype: torch.dtype = torch.float32) -> FloatGrid:

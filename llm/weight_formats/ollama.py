@@ -5,11 +5,14 @@ text between them becomes the Go template.
 """
 
 import json
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
+
+logger = logging.getLogger(__name__)
 
 NAME = "Modelfile"
 _SYSTEM, *_TURNS = (f"\ue000{number}\ue001" for number in range(6))
@@ -73,10 +76,14 @@ def write_modelfile(
 
 def _sampling(generation: Any) -> Iterator[tuple[str, float]]:
     # Ollama would penalize repeats even in a greedy reply.
-    yield "repeat_penalty", generation.repetition_penalty or 1.0
+    settings = {"repeat_penalty": generation.repetition_penalty or 1.0}
     for name in ("temperature", "top_k", "top_p", "min_p") if generation.do_sample else ():
-        if (value := getattr(generation, name)) is not None:
-            yield name, value
+        settings[name] = getattr(generation, name)
+    for name, value in settings.items():
+        if isinstance(value, int | float):
+            yield name, int(value) if name == "top_k" else float(value)
+        elif value is not None:
+            logger.warning(f"The Modelfile has no {name}, since the model's own is not a number.")
 
 
 def _frame(tokenizer: Any) -> _Frame | None:
@@ -113,6 +120,17 @@ def _render(tokenizer: Any, has_system: bool, turns: Sequence[str]) -> str:
 
 
 def _go_text(text: str) -> str:
-    """As a Go string without a bare quote, no text can end the action or the Modelfile's value."""
-    parts = (json.dumps(part, ensure_ascii=False)[1:-1] for part in text.split('"'))
-    return '{{ "' + r"\u0022".join(parts) + '" }}' if text else ""
+    """A Go string with no bare quote, so that no text can end the action or the Modelfile's value.
+
+    Ollama drops characters that are not printable, such as a no-break space, so those are escaped.
+    """
+    return '{{ "' + "".join(map(_escaped, text)) + '" }}' if text else ""
+
+
+def _escaped(character: str) -> str:
+    if character in "\\\n":
+        return json.dumps(character)[1:-1]
+    if character.isprintable() and character != '"':
+        return character
+    code = ord(character)
+    return f"\\u{code:04x}" if code < 2**16 else f"\\U{code:08x}"

@@ -1,6 +1,7 @@
 """What a GGUF export carries besides its weights, and opening one again."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -126,9 +127,10 @@ def test_a_template_without_a_go_form_rules_ollama_out(quant):
 
 
 def test_a_system_prompt_stays_text_in_the_modelfile(tmp_path):
-    prompt = 'Say """{{ .Prompt }}""" \\ \nFROM other'
+    prompt = 'Say """{{ .Prompt }}""" \\ \nFROM other\u00a0\u200d'
     tokenizer = tiny.tokenizer(f"{{{{ {json.dumps(prompt)} }}}}{tiny.CHATML}")
-    ollama.write_modelfile(".", tokenizer, [2], tiny.model().generation_config, tmp_path, False)
+    settings = SimpleNamespace(repetition_penalty="1\nFROM other", do_sample=False)
+    ollama.write_modelfile(".", tokenizer, [2], settings, tmp_path, False)
     text = (tmp_path / "Modelfile").read_text()
-    assert text.count('"""') == 2 and "\nFROM" not in text
+    assert text.count('"""') == 2 and "\nFROM" not in text and text.isascii()
     assert json.loads(text.partition("else }}{{ ")[2].partition('" }}')[0] + '"').startswith(prompt)
