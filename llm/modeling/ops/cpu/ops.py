@@ -101,7 +101,7 @@ class CppOps(TorchOps):
     def rms_norm(self, x: Tensor, gain: Tensor, epsilon: float) -> tuple[Tensor, Tensor]:
         if not (self._takes(x, gain) and gain.shape == x.shape[-1:]):
             return super().rms_norm(x, gain, epsilon)
-        output, inverse = x.new_empty(x.shape), x.new_empty(*x.shape[:-1], 1, dtype=torch.float32)
+        output, inverse = _short_lived(x), x.new_empty(*x.shape[:-1], 1, dtype=torch.float32)
         self.library.call("rms_norm", _rows(x, gain, output, inverse), float(epsilon))
         return output, inverse
 
@@ -131,7 +131,7 @@ class CppOps(TorchOps):
     def gate(self, activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
         if not self._takes_rows(gate, up):
             return super().gate(activation, gate, up)
-        output = up.new_empty(up.shape)
+        output = _short_lived(up)
         self.library.call("gate", [gate, up, output], activation == "silu")
         return output
 
@@ -153,6 +153,15 @@ class CppOps(TorchOps):
         losses = logits.new_empty(len(logits), 1, dtype=torch.float32)
         self.library.call("cross_entropy", [logits, losses], targets.data_ptr(), float(scale))
         return losses.sum(), logits
+
+
+def _short_lived(like: Tensor) -> Tensor:
+    """An empty tensor with a little room to spare, for a result that is freed soon.
+
+    glibc cannot fit an aligned tensor into the gap that one of the same size has left. So without
+    the room, the activations that are saved would not reuse this memory.
+    """
+    return like.new_empty(like.numel() + 128).resize_(like.shape)
 
 
 def _rows(*tensors: Tensor) -> list[Tensor]:
