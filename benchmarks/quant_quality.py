@@ -30,12 +30,14 @@ MODEL, LENGTH = "HuggingFaceTB/SmolLM2-135M", 512
 OURS = {
     "iq4_nl": "--do_gptq --quant_type iq4_nl",
     "q4_k_m": "--do_gptq --quant_type q4_k_m",
-    "iq4_nl-rounded": "--quant_type iq4_nl",
-    "mix-rounded": "--export_format gguf --target_size_mb 91.7",
+    "iq4_nl-rounded": "--quant_type iq4_nl --auto_clip false",
+    "mix-rounded": "--export_format gguf --target_size_mb 91.7 --auto_clip false",
+    "iq4_nl-no-data": "--quant_type iq4_nl",
     "gptq": "--do_gptq",
 }
 RUNS = (
     *("llama-iq4_nl", "iq4_nl", "llama-q4_k_m", "q4_k_m", "iq4_nl-rounded", "mix-rounded"),
+    "iq4_nl-no-data",
     *("wide:llama-q4_k_m", "wide:q4_k_m", "autoround", "gptq", "rotated:gptq"),
 )
 
@@ -105,7 +107,8 @@ class Bench:
             return out, run(program, "--imatrix", imatrix, self._f16(), out, kind, 1)[1]
         data = "--dataset_name_or_path", self.calibration, "--max_length", LENGTH
         batches = "--max_samples", self.windows, "--per_device_train_batch_size", 4
-        seconds = self._quant(out, *data, *batches, "--bf16", *OURS[name].split())
+        calibration = () if name.endswith("no-data") else (*data, *batches, "--bf16")
+        seconds = self._quant(out, *calibration, *OURS[name].split())
         return next(out.glob("*.gguf"), out), seconds
 
     def _quant(self, out: Path, *flags: object) -> float:

@@ -111,7 +111,7 @@ class LayerPlan:
             split_experts(layer, taken.__contains__)
             linears = (name for name, each in layer.named_modules() if is_plain_linear(each))
             inner = (name for name in linears if ROUTERS.isdisjoint(name.split(".")))
-            self.targets.append([name for name in inner if not self._skips(prefix + name)])
+            self.targets.append([name for name in inner if not self.skips(prefix + name)])
         self.rounded = {
             f"{self.stack}.{number}.{name}": self.layers[number].get_submodule(name)
             for number, names in enumerate(self.targets)
@@ -255,11 +255,12 @@ class LayerPlan:
 
     def _skips_experts(self, name: str) -> bool:
         matrices = (each for expert in self._names.experts[name] for each in expert.values())
-        is_skipped = any(map(self._skips, matrices))
+        is_skipped = any(map(self.skips, matrices))
         self.skips_experts |= is_skipped
         return is_skipped
 
-    def _skips(self, name: str) -> bool:
+    def skips(self, name: str) -> bool:
+        """Whether `skip` names this layer."""
         return any(part in name or part in self.file_name(name) for part in self._skip)
 
 

@@ -133,7 +133,7 @@ class QuantArgument(Arguments):
     auto_clip: bool = option(
         False,
         "Search for the clipping range that gives each group of weights the smallest error. The "
-        "default becomes true with GPTQ below 8 bits.",
+        "default becomes true below 8 bits, with GPTQ or one of llama.cpp's types.",
     )
     autoclip_step: int = option(
         8,
@@ -230,6 +230,13 @@ class QuantArgument(Arguments):
             self.quant_type = "iq4_nl" if is_gguf else "weight_only_int4"
         if self.quant_type in GGUF_TYPES:
             self.export_format = self.export_format or "gguf"
+            # It does the work of llama.cpp's importance matrix.
+            if (
+                self.quantizes
+                and self.bits != 8
+                and not (self.do_qat or self.was_given("auto_clip"))
+            ):
+                self.auto_clip = True
         if self.do_gptq and (self.bits or 16) < 8:
             for key in ("auto_clip", "gptq_correction"):
                 setattr(self, key, getattr(self, key) or not self.was_given(key))
@@ -357,8 +364,9 @@ class QuantArgument(Arguments):
 
     @property
     def needs_calibration_data(self) -> bool:
-        """SmoothQuant's formula, NVFP4 and mixes need only sizes, which any text shows."""
+        """Some steps need only the inputs' sizes, which any text shows."""
         any_text = {"smooth": self.smoothing == "formula", "ptq": self.float_type, "mix": True}
+        any_text["clip"] = not self.was_given("auto_clip")
         return any(not any_text.get(step) for step in self.steps)
 
     @property

@@ -160,13 +160,19 @@ class GgufExporter(Exporter):
             return recipe
         source, plan = self.source, self.source.plan
         embedding, head = (key.removesuffix(".weight") for key in (source.embedding, source.head))
+        outer = [name for name in (embedding, head) if not plan.skips(name)]
+        if source.is_tied and len(outer) == 1:  # they are one matrix
+            outer = []
         if self.args.quant_type not in GGUF_TYPES:
-            outer = dict.fromkeys((embedding, head), GGUF_GRIDS["Q8_0"])
-            return replace(recipe, grid=GGUF_GRIDS[self.kind], grids=outer)
+            grids: dict[str, Grid] = dict.fromkeys(outer, GGUF_GRIDS["Q8_0"])
+            return replace(recipe, grid=GGUF_GRIDS[self.kind], grids=grids)
         mix = GgufMix(
             self.args.quant_type.upper(), source.config, is_calibrated=bool(recipe.batches)
         )
-        wanted = {embedding: mix.head if source.is_tied else mix.main, head: mix.head}
+        wanted = dict.fromkeys(outer, mix.head)
+        # QAT does not simulate the embedding's rounding, so there it keeps more bits.
+        if embedding in outer and not (source.is_tied or self.args.do_qat):
+            wanted[embedding] = mix.main
         for number, names in enumerate(plan.targets):
             wanted |= {f"{plan.stack}.{number}.{name}": mix.layer(number, name) for name in names}
         grids = {

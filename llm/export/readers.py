@@ -112,7 +112,7 @@ def _vllm(exporter: Exporter) -> Iterator[Obstacle]:
     if scheme.activations == "static" and plan.has_experts:
         cause = "it takes no static input scales for MoE experts"
         yield Obstacle(cause, "Set quant_type to fp8 or weight_only_int8", _INPUT_KEYS)
-    if grid.bits == 8 and not grid.symmetric:
+    if (grid.bits == 8 or scheme.is_mixed) and not grid.symmetric:
         yield Obstacle(
             "its kernels take no zero points at 8 bits", "Remove symmetric", ("symmetric",)
         )

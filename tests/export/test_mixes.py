@@ -139,6 +139,19 @@ def test_a_compressed_tensors_mix_opens_in_transformers_and_here(family, quant):
     assert distance(stock(folder), ours) < 1e-5 and distance(ours, model) < 0.5
 
 
+@pytest.mark.parametrize(
+    ("is_tied", "keys"),
+    [(True, {"target_bits": 6}), (False, {"quant_type": "q4_0"}), (False, INT4)],
+)
+def test_gguf_leaves_a_skipped_head_float_and_needs_no_data(is_tied, keys, quant):
+    pytest.importorskip("gguf")
+    quant.use(tiny.model(**WIDE, num_hidden_layers=1, tie_word_embeddings=is_tied))
+    quant.export(**keys, export_format="gguf", skip_list_names="lm_head", dataset_name_or_path=None)
+    found = quant.record()["quantization"]
+    assert found["left_float"] == ["model.embed_tokens" if is_tied else "lm_head"]
+    assert ("auto_clip" in found["methods"]) == (keys != INT4)
+
+
 def test_a_mix_merges_an_adapter_and_qat_trains_for_a_gguf_type(quant):
     pytest.importorskip("gguf")
     quant.use(tiny.model(**WIDE))
@@ -159,6 +172,7 @@ def test_a_mix_merges_an_adapter_and_qat_trains_for_a_gguf_type(quant):
         ({"target_bits": 5, "target_size_mb": 5}, "Keep one"),
         (INT4 | {"target_bits": 5}, "Remove it, or quant_type"),
         ({"target_bits": 5, "export_format": "gptq"}, "one type for all layers"),
+        ({"target_bits": 6, "symmetric": False}, "no zero points at 8 bits"),
         ({"target_bits": 5, "do_qat": True}, "Remove it, or target_bits"),
         ({"quant_type": "Q4_K_M", "export_format": "awq"}, "cannot hold q4_k_m. Use gguf"),
         ({"quant_type": "Q6_K", "group_size": 32}, "has groups of its own"),
