@@ -259,7 +259,8 @@ def test_the_tables_hide_no_field_and_name_only_real_ones():
     fields = {field.name for cls in FINETUNE_CLASSES for field in dataclasses.fields(cls)}
     assert not KEYS.keys() & (fields | RULES.keys())
     shared = "stage warmup_steps pissa_iter master_port quant_type optim optim_args"
-    assert RULES.keys() & fields == {*shared.split(), "optim_target_modules"}
+    shared += " optim_target_modules reward_funcs scale_rewards"
+    assert RULES.keys() & fields == {*shared.split()}
     assert set(KEYS.values()) <= fields | {"hub_token"}
 
 
