@@ -147,7 +147,8 @@ class Executor:
         With `stock`, the model keeps its own attention, and so can use its own KV cache.
         """
         if not self._forwards:
-            linear = linear_forwards(self.runner, functools.partial(record_fallback, self.runner))
+            on_fallback = functools.partial(record_fallback, self.runner.fallbacks)
+            linear = linear_forwards(self.runner, on_fallback)
             self._forwards = {
                 True: _with_whole_groups(self.runner.model, linear),
                 False: _with_whole_groups(self.runner.model, linear | self._adapters.forwards()),
