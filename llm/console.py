@@ -13,6 +13,7 @@ from llm.arguments.commands.table import COMMANDS
 from llm.arguments.launch import is_first_process
 from llm.arguments.parsing.credentials import split_token_flags
 from llm.arguments.parsing.help_text import help_text
+from llm.arguments.paths import PACKAGE_DIR, SHIPPED_PREFIX
 from llm.display import sanitized
 from llm.errors import ScullerError, first_line
 from llm.hub.snapshots import forget_commits
@@ -68,10 +69,13 @@ def run_command(recipe: Callable[[], None]) -> int:
 
 
 def set_progress_bars(hidden: bool) -> None:
-    """Hides the bars of transformers and the hub. Call it once the arguments are checked."""
+    """Hides the bars of transformers and the hub, if asked to or if they would go to a file.
+
+    Call it once the arguments are checked.
+    """
     from transformers.utils.logging import disable_progress_bar
 
-    if hidden:
+    if hidden or not sys.stderr.isatty():
         disable_progress_bar()
 
 
@@ -104,5 +108,7 @@ class _ConsoleHandler(logging.Handler):
         from tqdm import tqdm
 
         label = "warning: " if record.levelno >= logging.WARNING else ""
+        # A shipped sample is shown as the user named it, without the long path of the package.
+        text = record.getMessage().replace(str(PACKAGE_DIR / "samples"), f"{SHIPPED_PREFIX}samples")
         # Through tqdm, so that a message does not break a progress bar.
-        tqdm.write(label + sanitized(record.getMessage()), file=sys.stderr)
+        tqdm.write(label + sanitized(text), file=sys.stderr)

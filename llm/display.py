@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Sequence
 
 # Control characters except tabs and line breaks, and those that override the text's direction.
@@ -38,6 +39,11 @@ def sanitized(text: str) -> str:
 def print_sanitized(*lines: object) -> None:
     """`print`, for lines that contain file names or other text from the user."""
     print(sanitized("\n".join(map(str, lines))), flush=True)
+
+
+def inner_bar_position() -> int | None:
+    """tqdm's `position` for a bar inside another. A second line would put cursor codes in a log."""
+    return None if sys.stderr.isatty() else 0
 
 
 def pad_cells(rows: Sequence[Sequence[str]], right: Sequence[bool]) -> list[list[str]]:

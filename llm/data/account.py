@@ -10,7 +10,7 @@ from llm.display import printable
 
 logger = logging.getLogger(__name__)
 
-TRUNCATED, TOO_LONG = "shortened to fit", "too long"
+TRUNCATED, TOO_LONG, PAST_LIMIT = "shortened to fit", "too long", "past max_samples"
 _COUNTS = ("read", "kept", "truncated", "examples", "tokens", "supervised")
 _MAX_PLACES, _MAX_KEYS = 5, 30
 # run.json lists the rows that are too long, because the user never asked to drop them.
@@ -81,7 +81,9 @@ class RowAccount:
         return f"{self.read:,} rows read = {self.kept:,} kept + {dropped}"
 
     def warnings(self) -> Iterator[str]:
-        for tally, verb in ((self.dropped, "dropped, "), (self.remarks, "")):
+        # The user asked to leave out the rows past max_samples, and `balance` counts them.
+        unasked = {why: count for why, count in self.dropped.items() if why != PAST_LIMIT}
+        for tally, verb in ((unasked, "dropped, "), (self.remarks, "")):
             for what, count in tally.items():
                 yield f"{verb}{what} ({count:,}): {first_places(self.places.get(what, []), count)}"
         if absent := [key for key, had in self.columns.items() if not had]:

@@ -13,12 +13,12 @@ from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
 from llm.arguments.scheduler import usable_cpus
+from llm.data.account import PAST_LIMIT
 from llm.data.formats.rows import Row, SkippedLine
 from llm.data.sources.source import Source, first_rows
 from llm.data.token_blocks import BlockBuilder, RowTokenizer, TokenBlock
 from llm.errors import ScullerError
 
-_PAST_LIMIT = "past max_samples"
 T = TypeVar("T")
 _job: Callable[[list[Row]], Any]  # set in each worker
 
@@ -41,7 +41,7 @@ def _left_out(source: Source, rows: Iterable[Row]) -> TokenBlock:
         if not isinstance(row.content, SkippedLine):
             place = source.place(row.file, row.line, row.item)
             built.account.read += 1
-            built.account.count(built.account.dropped, _PAST_LIMIT, place)
+            built.account.count(built.account.dropped, PAST_LIMIT, place)
     return built.build()
 
 

@@ -9,6 +9,7 @@ from tqdm import tqdm
 from llm.arguments import GenerateArgument
 from llm.data.chat.encoder import Tokens
 from llm.data.chat.prompts import Prompt
+from llm.display import inner_bar_position
 from llm.inference.engine import Engine
 from llm.inference.executor import NotFiniteError, Usage
 from llm.inference.requests import SamplingParams
@@ -42,7 +43,9 @@ class InferenceRunner:
     def progress(self, title: str, total: int) -> Any:
         """A progress bar, as a context manager. The methods below must run inside one."""
         is_off = self.quiet or bool(self.ranks and self.ranks.rank)
-        self._bar = tqdm(desc=title, total=total, leave=False, disable=is_off)
+        self._bar = tqdm(
+            desc=title, total=total, leave=False, position=inner_bar_position(), disable=is_off
+        )
         return self._bar
 
     def score(self, requests: Sequence[ScoringRequest]) -> list[list[float]]:

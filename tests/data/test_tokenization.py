@@ -295,6 +295,7 @@ def test_max_samples_takes_the_first_rows_and_counts_the_rest(load, workers):
         examples = load(rows, tokenizer, max_samples=count, preprocessing_num_workers=workers)
         assert replies(examples, tokenizer) == [f"a{n}<|im_end|>" for n in range(5)][:count]
         assert (examples.account.read, examples.account.dropped) == (5, dropped)
+        assert not list(examples.account.warnings())
     assert len(load([*rows, {"bad": 1}], tokenizer, max_samples=5)) == 5
 
 

@@ -32,6 +32,7 @@ def test_what_a_run_leaves_and_records(job):
     keys = {"lora": True, "lora_rank": 4, "do_eval": True, "do_predict": True, "run_group": "g"}
     printed = job.run(**keys, warmup_ratio=0.3, disable_tqdm=False)
     assert "tokens/s" in printed and "GiB" in printed and "6/6 [" in printed
+    assert "scoring" in printed and "\x1b" not in printed and "Loading weights" not in printed
     assert {path.name for path in job.out.iterdir()} == {
         *("sculler-files.json", "base_weights.json", "README.md"),
         *("adapter_config.json", "adapter_model.safetensors", "generation_config.json"),

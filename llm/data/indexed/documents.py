@@ -53,13 +53,12 @@ def training_sources(names: Sequence[str], subset: str | None, keys: Sequence[st
     corpora = [
         find_corpus(name, subset, keys) for name in names if resolve_path(name) not in held_out
     ]
-    labels = [
-        source.label for each in corpora for split, source in each.items() if split != "train"
-    ]
-    if labels := [*map(str, held_out), *labels]:
+    if held_out:  # find_corpus names those of a folder or a pattern
+        logger.info(f"By their names, these are held out: {', '.join(map(str, held_out)):.300}.")
+    if held_out or any(len(each) > 1 for each in corpora):
         logger.info(
-            f"Dev and test data stay out of the corpus: {', '.join(labels):.300}. To index them, "
-            "give each as the input of another output_prefix."
+            "Dev and test data stay out of the corpus. To index them, give each as the input of "
+            "another output_prefix."
         )
     return [each["train"] for each in corpora]
 

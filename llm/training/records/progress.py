@@ -9,6 +9,7 @@ from transformers import TrainerCallback
 from llm.arguments.metrics import METRIC_SCORES, VALID_SCHEMA, score_names
 from llm.arguments.tasks import TASK_SCORES
 from llm.arguments.training import TEXT_METRICS
+from llm.display import inner_bar_position
 
 _TASK_SCORES = [f"{task}_{name}" for task, names in TASK_SCORES.items() for name in names]
 _FORMATS = {
@@ -56,7 +57,13 @@ class ProgressCallback(TrainerCallback):
         if self.scoring is None:
             quiet = args.disable_tqdm or not state.is_world_process_zero
             total = len(kwargs["eval_dataloader"])
-            self.scoring = tqdm(desc="scoring", total=total, leave=False, disable=quiet)
+            self.scoring = tqdm(
+                desc="scoring",
+                total=total,
+                leave=False,
+                position=inner_bar_position(),
+                disable=quiet,
+            )
         self.scoring.update()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **_: Any) -> None:
