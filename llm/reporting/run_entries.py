@@ -37,6 +37,8 @@ def entry_of(record: Record, folder: Path) -> Entry:
     if record["trained"]:
         _add_training(entry, record)
     results = record.get("results") or {}
+    if record.get("quantization"):
+        entry.set_measure("kl", results.get("check_kl", results.get("eval_kl")))
     entry.set_measure("size", (size := results.get("size_bytes")) and size / 1e6)
     entry.set_measure("eval_loss", results.get("eval_loss"), _data_protocol(record, "dev"))
     key = "eval_accuracy" if args.get("stage") == "rm" else "eval_rewards/accuracies"
@@ -110,7 +112,8 @@ def _settings(model: Record, args: Record) -> dict[str, Any]:
             "LoRA-GA": args.get("lora_ga"),
             "LoRA+": None if lora_plus == 1 else lora_plus,
         }
-    settings |= {"LISA layers": args.get("lisa_activated_layers"), "BAdam": args.get("use_badam")}
+    settings["LISA layers"] = args.get("lisa_activated_layers") or None
+    settings["BAdam"] = args.get("use_badam")
     if args.get("use_galore"):
         settings |= {label: args[key] for label, key in GALORE_SETTINGS.items()}
     return settings | {

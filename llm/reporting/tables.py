@@ -49,9 +49,9 @@ _TASK_SCORES = (
 )
 SCORES = (
     Column("pairs", "Pairs right %", ".1f", 1, is_optional=True),
-    Column("gsm8k", "GSM8K %", ".1f", 1),
-    Column("arc", "ARC %", ".1f", 1),
-    Column("ceval", "C-Eval %", ".1f", 1),
+    Column("gsm8k", "GSM8K %", ".1f", 1, is_optional=True),
+    Column("arc", "ARC %", ".1f", 1, is_optional=True),
+    Column("ceval", "C-Eval %", ".1f", 1, is_optional=True),
     Column("mmlu", "MMLU %", ".1f", 1, is_optional=True),
     Column("choice", "Own questions %", ".1f", 1, is_optional=True),
     Column("ppl", "Perplexity", ".2f", -1, is_optional=True),
@@ -85,6 +85,8 @@ COLUMNS = {
         Column("bits", "Bits", "g"),
         Column("format", "Format", is_optional=True),
         Column("size", "Size, MB", ",.1f", -1, is_optional=True),
+        # Not ranked, since each export may have its own source model and text.
+        Column("kl", "KL from source", ".3g", is_optional=True),
         _INFERENCE,
         _EVAL_LOSS._replace(is_optional=True),
         *SCORES,

@@ -107,6 +107,9 @@ def test_each_evaluation_joins_its_run(runs, tmp_path, capsys):
         "rounding",
         "pileval",
     )
+    checked = json.loads((runs / "int8/run.json").read_text())["results"]
+    assert float(exports["int8"]["KL from source"]) == checked["check_kl"]
+    assert "GSM8K" in printed.out and "C-Eval" not in printed.out
     wanted = {"Eval loss": "0.0", "GSM8K %": "0.0", "C-Eval %": "", "Mix ratio": "0", "Epochs": ""}
     wanted |= {"Trained, M": "19.9885", "Memory, GiB": "16.5", "Inference tokens/s": "30.0"}
     assert {key: tuning["theirs"][key] for key in wanted} == wanted
@@ -114,9 +117,9 @@ def test_each_evaluation_joins_its_run(runs, tmp_path, capsys):
 
 def test_only_like_is_ranked_against_like(runs, capsys):
     lines = report(capsys, runs).out.splitlines()
-    header, _, *rows = ([cell.strip() for cell in line.split(" | ")] for line in lines[2:8])
+    header, _, *rows = ([cell.strip() for cell in line[2:-2].split(" | ")] for line in lines[2:8])
     assert {len(row) for row in rows} == {len(header)}
-    cells = {row[0][2:]: dict(zip(header, row, strict=True)) for row in rows}
+    cells = {row[0]: dict(zip(header, row, strict=True)) for row in rows}
     odd = next(name for name in cells if name.startswith("="))
     assert odd == r"=a\|b \<script\>document.title='sprung'\</script\> \*x\* \_y\_"
     assert [name for name, row in cells.items() if "**" in row["Eval loss"]] == ["full"]
