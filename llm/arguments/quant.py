@@ -247,7 +247,7 @@ class QuantArgument(Arguments):
             if not (self.was_given("smooth") or self.do_awq or self.do_qat):
                 self.smooth = True
         if self.group_size is None and not self.is_set("weight_quant_method"):
-            is_grouped = self.bits == 4 or self.export_format == "gguf"
+            is_grouped = self._is_grouped_by_default
         elif self.group_size is None:
             is_grouped = self.weight_quant_method == "groupwise"
         else:
@@ -301,7 +301,7 @@ class QuantArgument(Arguments):
         if self.float_type:
             if form not in (None, "compressed-tensors"):
                 yield f"{subject} cannot hold {self.quant_type}. Use compressed-tensors."
-            for key in filter(self.was_given, ("group_size", "weight_quant_method")):
+            for key in filter(self._changes_groups, ("group_size", "weight_quant_method")):
                 yield f"quant_type = {self.quant_type!r} has groups of its own. Remove {key}."
             if self.symmetric is False:
                 yield f"quant_type = {self.quant_type!r} has no zero points. Remove symmetric."
@@ -315,12 +315,22 @@ class QuantArgument(Arguments):
             return
         is_other = self.group_size not in (None, 32) or not self.is_grouped
         if self.quant_type in GGUF_TYPES:
-            for key in filter(self.was_given, _GROUP_KEYS):
+            for key in filter(self._changes_groups, _GROUP_KEYS):
                 yield f"quant_type = {self.quant_type!r} has groups of its own. Remove {key}."
         elif self.bits and (is_other or self.symmetric is False):
             yield f"{subject} has symmetric groups of 32. Remove the keys that ask for others."
         if importlib.util.find_spec("gguf") is None:
             yield f"{subject} needs gguf, which is not installed. Run `pip install gguf`."
+
+    @property
+    def _is_grouped_by_default(self) -> bool:
+        return self.bits == 4 or self.export_format == "gguf"
+
+    def _changes_groups(self, key: str) -> bool:
+        """A run's record also has the `weight_quant_method` that its type implied."""
+        if key == "weight_quant_method" and self.is_grouped == self._is_grouped_by_default:
+            return False
+        return self.was_given(key)
 
     @property
     def quantizes(self) -> bool:

@@ -114,6 +114,10 @@ def test_every_shipped_config_survives_its_record(tmp_path, model_dir):
         and "sweep" not in file.name
     ]
     assert len(configs) > 10
+    for name in ("fp8", "fp8_block", "nvfp4", "mxfp4a16", "q8_0", "iq4_xs"):  # these imply keys
+        keys = {"quant_type": name, "do_ptq": True, "output_dir": "out"}
+        configs.append(tmp_path / f"{name}.json")
+        configs[-1].write_text(json.dumps(keys | {"dataset_name_or_path": "sculler:samples/chat"}))
     for config in configs:
         run = parse_finetune(
             [str(config), f"--model_name_or_path={model_dir}", "--hub_token=hf_secret"]

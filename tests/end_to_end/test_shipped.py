@@ -46,6 +46,10 @@ def test_every_config_runs_from_any_folder(config, model_dir, tmp_path, monkeypa
         flags.append(f"--teacher_model_name_or_path={teacher}")
     elif "grpo" in config:
         flags += ["--max_completion_length=1", "--no_eval_base_model", "--no_eval_on_start"]
+    elif config.endswith(("/dpo.json", "/kto.json")):  # a random model learns only these rows
+        lines = resolve_path("sculler:samples/preferences/train.json").read_text().splitlines()
+        file = tiny.write_rows(tmp_path / "pairs.jsonl", map(json.loads, lines[:8]))
+        flags += [f"--dataset_name_or_path={file}", f"--eval_dataset={file}"]
     assert cli.main(["finetune", config, *flags]) == 0
     (file,) = tmp_path.glob("checkpoints/*/run.json")
     record = json.loads(file.read_text())

@@ -72,7 +72,8 @@ class ProgressCallback(TrainerCallback):
         if not state.is_world_process_zero:
             return
         # Scores have a prefix, such as `eval_`, and a training step's figures have none.
-        prefix = next((key.removesuffix("loss") for key in logs if key.endswith("loss")), "")
+        losses = (key.removesuffix("loss") for key in logs if key.endswith("loss"))
+        prefix = min(losses, key=len, default="")
         prefix = prefix or next((key[:5] for key in logs if key[:5] in ("eval_", "test_")), "")
         values = {key.removeprefix(prefix): value for key, value in logs.items()}
         own = {
