@@ -18,7 +18,7 @@ from llm.errors import InputError
 from llm.outputs import commit, inventory, lock
 from llm.outputs.inputs import data_paths, model_paths
 from llm.outputs.inventory import Inventory
-from llm.stored import digest
+from llm.stored import digest, read_json_object
 
 logger = logging.getLogger(__name__)
 
@@ -254,7 +254,7 @@ class Output:
 
     def _check_free(self, path: Path, new: Path) -> None:
         """A script may have saved the same tokenizer there already."""
-        if os.path.lexists(path) and not (path.is_file() and filecmp.cmp(path, new, shallow=False)):
+        if os.path.lexists(path) and not (path.is_file() and _is_same_content(path, new)):
             raise InputError(f"{path} was not written by this job. Move it, and run again.")
 
     def _stage_inventory(self, new: Inventory, staged: Path) -> set[str]:
@@ -282,3 +282,12 @@ def _owner(command: str | None) -> str:
 
 def _real(path: Path) -> Path:
     return Path(os.path.realpath(path))  # `resolve` raises on a loop of links
+
+
+def _is_same_content(old: Path, new: Path) -> bool:
+    """Our configs have the same settings as transformers', and some spellings for older readers."""
+    if old.name not in ("config.json", "tokenizer_config.json"):
+        return filecmp.cmp(old, new, shallow=False)
+    theirs, ours = read_json_object(old), read_json_object(new)
+    renamed = {"tokenizer_class", "extra_special_tokens"}
+    return bool(theirs) and all(ours.get(key) == theirs[key] for key in theirs.keys() - renamed)

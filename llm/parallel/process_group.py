@@ -71,7 +71,9 @@ def join_process_group(choice: str, args: LaunchArgument | None = None) -> bool:
 def leave_timeout_to_watchdog(group: Any) -> None:
     """For every further process group. One of a user's own default group keeps torch's timeout."""
     if Watchdog.running and isinstance(group, dist.ProcessGroup):
-        dist.distributed_c10d._set_pg_timeout(_NO_TIMEOUT, group)
+        # It is public from torch 2.14 on, where its private name warns.
+        set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+        set_timeout(_NO_TIMEOUT, group)
 
 
 def _start_watching(args: LaunchArgument) -> dist.Store:

@@ -39,7 +39,8 @@ def _lines(record: Mapping[str, Any], model_class: str | None) -> Iterator[str]:
     model = record["model"]
     base, is_adapter = hub_name_of(model["name"] or ""), _is_adapter(record)
     yield "---"
-    yield f"library_name: {'peft' if is_adapter else 'transformers'}"
+    is_gguf = (record.get("quantization") or {}).get("format") == "gguf"
+    yield f"library_name: {'gguf' if is_gguf else 'peft' if is_adapter else 'transformers'}"
     if base:
         yield f"base_model: {json.dumps(base)}"
     yield from ("tags:", "- sculler", "---", "")

@@ -21,6 +21,8 @@ def _child(function, args, environment, directory, folder):
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(directory)
+    # A fork drops torch's thread pool, and two threads that both make it anew would abort.
+    sys.modules["torch"].set_num_threads(1)
     if hasattr(os, "SCHED_BATCH"):  # or gloo's threads spin on a lock whose holder they displaced
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     with (folder / "printed").open("a") as file:

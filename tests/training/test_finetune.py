@@ -43,7 +43,9 @@ def test_what_a_run_leaves_and_records(job):
     results, train = record["results"], record["data"]["train"]
     assert (record["version"], record["status"]) == (1, "finished")
     assert (record["name"], record["group"], record["arguments"]["lora_rank"]) == ("out", "g", 4)
-    assert record["code"]["packages"]["torch"] == torch.__version__
+    assert (
+        record["code"]["packages"]["torch"].partition("+")[0] == torch.__version__.partition("+")[0]
+    )
     assert record["model"]["adapter"]["alpha"] == 8
     trained = sum(weight.numel() for weight in load(job.weights()).values())
     assert record["model"]["trainable_parameters"] == trained

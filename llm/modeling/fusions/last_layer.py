@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from llm.modeling.eligibility import has_dropout
 from llm.modeling.fusions.kernel import Forwards, Kernel
 from llm.modeling.fusions.linear import is_gated_mlp, is_plain_linear_or_lora
 
@@ -30,6 +31,8 @@ class LastLayerOnReadTokens(Kernel):
         # Other kinds of layer may look across tokens, as an activation's quantizer does.
         if not all(map(is_plain_linear_or_lora, (mlp.gate_proj, mlp.up_proj, mlp.down_proj))):
             return "its layers are not plain linear layers, with or without plain LoRA"
+        if has_dropout(mlp):  # or a checkpoint of an earlier release would not resume exactly
+            return "its dropout would draw other random numbers"
         return super().why_not(module.layers[-1])
 
     def build(self, module: Any) -> Forwards:
