@@ -5,6 +5,7 @@ has new prompts, so that no server can answer from its prefix cache. Run nothing
 """
 
 import argparse
+import functools
 import json
 import os
 import statistics
@@ -13,6 +14,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
@@ -65,20 +67,25 @@ def ask(client: openai.OpenAI, model: str, prompt: str, most: int) -> Reply:
 
 
 def race(
-    url: str, prompts: list[str], options: argparse.Namespace
-) -> tuple[list[Reply], list[float]]:
-    """All replies, and the tokens per second of each round."""
-    client = openai.OpenAI(base_url=url, api_key="-", max_retries=0)
+    urls: dict[str, str], prompts: list[str], options: argparse.Namespace
+) -> dict[str, tuple[list[Reply], list[float]]]:
+    """Each server's replies, and its tokens per second in each round. The servers take turns."""
     model = Path(options.model).name if Path(options.model).is_dir() else options.model
-    ask(client, model, "Hello", 4)  # a warm-up
-    replies, speeds = [], []
+    clients = {
+        n: openai.OpenAI(base_url=url, api_key="-", max_retries=0) for n, url in urls.items()
+    }
+    for client in clients.values():
+        ask(client, model, "Hello", 4)  # a warm-up
+    results: dict[str, tuple[list[Reply], list[float]]] = {name: ([], []) for name in urls}
     with ThreadPoolExecutor(options.clients) as pool:
         for first in range(0, len(prompts), options.rows):
-            start, part = time.perf_counter(), prompts[first : first + options.rows]
-            found = list(pool.map(lambda p: ask(client, model, p, options.new_tokens), part))
-            speeds.append(sum(reply.tokens for reply in found) / (time.perf_counter() - start))
-            replies += found
-    return replies, speeds
+            for name, (replies, speeds) in results.items():
+                asking = functools.partial(ask, clients[name], model, most=options.new_tokens)
+                start = time.perf_counter()
+                found = list(pool.map(asking, prompts[first : first + options.rows]))
+                speeds.append(sum(reply.tokens for reply in found) / (time.perf_counter() - start))
+                replies += found
+    return results
 
 
 def main() -> None:
@@ -104,10 +111,12 @@ def main() -> None:
 
     print("| Server | Tokens | Tokens/s in each round | Median | First token, s | Same text |")
     ours: list[Reply] = []
-    with tempfile.TemporaryDirectory() as scratch:
-        for name, command in commands(options, scratch).items():
-            with running(command, environment) as url:
-                replies, speeds = race(url, prompts, options)
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as servers:
+        urls = {
+            name: servers.enter_context(running(command, environment))
+            for name, command in commands(options, scratch).items()
+        }
+        for name, (replies, speeds) in race(urls, prompts, options).items():
             ours = ours or replies
             same = sum(a.text.strip() == b.text.strip() for a, b in zip(ours, replies, strict=True))
             wait = statistics.median(reply.first_token_seconds for reply in replies)
