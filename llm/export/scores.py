@@ -47,7 +47,7 @@ def compare_with_source(
             for start, (loss, hits) in {"float_": before, "": after}.items():
                 metrics = CrossEntropy.summarize({"loss": loss, "accuracy": hits}, targets)
                 results |= {f"{start}{prefix}_{name}": value for name, value in metrics.items()}
-            results[f"{prefix}_kl"] = kl / max(targets, 1)
+            results[f"{prefix}_kl"] = max(kl, 0.0) / max(targets, 1)  # rounding can go below 0
             results[f"{prefix}_top_token_agreement"] = agreed / max(targets, 1)
     return results
 
