@@ -18,8 +18,8 @@ PEFT_METHODS = ("oft", "boft", "vera", "loha", "lokr", "fourierft", "miss")
 _WITH_ALL = {"lora_target": {"all", "embed_tokens", "lm_head"}, "freeze_trainable_modules": {"all"}}
 LORA_INITS = ("pissa", "olora", "lora_ga")
 _VARIANTS = ("rslora", "use_dora", *LORA_INITS, "adalora")
-_LORA_GA = ("lora_ga_samples", "lora_ga_max_length", "lora_ga_stable_gamma")
-_BADAM = ("badam_switch_interval", "badam_switch_mode", "badam_start_block")
+LORA_GA_FIELDS = ("lora_ga_samples", "lora_ga_max_length", "lora_ga_stable_gamma")
+BADAM_FIELDS = ("badam_switch_interval", "badam_switch_mode", "badam_start_block")
 _SOME_WEIGHTS = ("lora", "prefix_tuning", "llamapro_num_new_blocks", "freeze_trainable_layers")
 _LORA_SHAPE = ("lora_rank", "lora_alpha", "lora_dropout", "lora_target", *_VARIANTS)
 _ADALORA = (
@@ -164,10 +164,10 @@ def unused(args: Any) -> Iterator[tuple[str, str]]:
     lora_only = ("lora_rank", "lora_alpha", "lora_dropout", "lora_plus_scale", "use_quick_lora")
     reasons.unless(not args.peft_method, "peft_method takes peft_kwargs instead", *lora_only)
     reasons.unless(args.pissa, "pissa is off", "pissa_iter")
-    reasons.unless(args.lora_ga, "lora_ga is off", *_LORA_GA)
+    reasons.unless(args.lora_ga, "lora_ga is off", *LORA_GA_FIELDS)
     reasons.unless(args.lisa_activated_layers, "LISA is off", "lisa_step_interval")
     reasons.unless(args.badam_switch_mode != "random", "the order is random", "badam_start_block")
-    reasons.unless(args.use_badam, "use_badam is off", *_BADAM)
+    reasons.unless(args.use_badam, "use_badam is off", *BADAM_FIELDS)
     reasons.unless(args.adalora, "adalora is off", *_ADALORA)
     reasons.unless(args.neftune, "neftune is off", "neftune_noise_alpha")
     stretches = args.rope_scaling or args.shift_attn or args.longlora

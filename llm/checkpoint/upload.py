@@ -30,7 +30,7 @@ from llm.errors import Faults, InputError, ScullerError
 from llm.hub.errors import HubError, redacting_token
 from llm.hub.snapshots import forget_commits
 from llm.outputs import Output
-from llm.outputs.inventory import MODEL_CARD
+from llm.outputs.inventory import MODEL_CARD, MODELFILE
 
 _MODULE = "llm.checkpoint.upload"  # not `__name__`, which a command's module loses
 logger = logging.getLogger(_MODULE)
@@ -170,7 +170,7 @@ def _result(folder: Output) -> list[str]:
     names = sorted(filter(is_model_file, folder.inventory.files))
     # A Modelfile has the system prompt, which can be withheld from any model but a GGUF file.
     if any(name.endswith(".gguf") for name in names):
-        names += folder.inventory.files & {"Modelfile"}
+        names += folder.inventory.files & {MODELFILE}
     if not (names and folder.inventory.holds_model):
         raise InputError(f"{folder.path} holds no result of Sculler's. Give a run's output_dir.")
     if gone := sorted(filter(is_model_file, set(folder.inventory.missing) - {MODEL_CARD})):

@@ -101,7 +101,7 @@ class InferenceRunner:
         rank, size = (self.ranks.rank, self.ranks.size) if self.ranks else (0, 1)
         keys = [_journal_key(request) for request in requests] if self.journal else []
         if self.ranks and size > 1:
-            checksum = digest(str([_journal_key(request) for request in requests]))
+            checksum = digest(str(keys or [_journal_key(request) for request in requests]))
             self.ranks.check_agreement({"the questions' checksum": checksum})
         known = self.journal.answers if self.journal else {}
         results = {number: known[key] for number, key in enumerate(keys) if key in known}

@@ -211,7 +211,8 @@ class GgufExporter(Exporter):
         return (folder / file.name).stat().st_size
 
     def read(self, folder: Path) -> Iterator[tuple[str, Tensor]]:
-        reader = GgufReader(folder / self._file().name)
+        (file,) = folder.glob("*.gguf")
+        reader = GgufReader(file)
         return ((name, reader.read(name)) for name in reader.tensors)
 
     def _file(self) -> gguf_file.GgufFile:

@@ -19,7 +19,7 @@ from urllib.parse import quote
 
 from llm import atomic
 from llm.errors import InputError
-from llm.hub.errors import HubError, MissingRevisionError
+from llm.hub.errors import HIDDEN, HubError, MissingRevisionError
 from llm.hub.repository import Repository
 
 LOGIN = "aistudio_token or AISTUDIO_ACCESS_TOKEN"
@@ -27,7 +27,6 @@ _BRANCH = "master"
 # Inside the SDK's cache, which has only one folder for all commits of a repository.
 _SNAPSHOTS = ".sculler"
 _COMMIT_TIMEOUT = 600
-_HIDDEN = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
 
 
 class AIStudioRepo(Repository):
@@ -189,7 +188,7 @@ class AIStudioRepo(Repository):
             headers={"Authorization": f"token {token}"} if token else {},
             timeout=self._sdk.config.CONNECTION_TIMEOUT,
         )
-        if reply.status_code not in (HTTPStatus.OK, HTTPStatus.BAD_REQUEST, *_HIDDEN):
+        if reply.status_code not in (HTTPStatus.OK, HTTPStatus.BAD_REQUEST, *HIDDEN):
             raise HubError(f"it answers with HTTP {reply.status_code}. Try again later")
         return reply.status_code
 

@@ -7,6 +7,8 @@ from llm.errors import ScullerError, first_line
 
 # The statuses of a hub that is busy or down for a while.
 PASSING_FAILURES = (429, 500, 502, 503, 504)
+# The statuses for a repository that does not exist, or that the caller may not see.
+HIDDEN = (401, 403, 404)
 _LONGEST = 300
 
 

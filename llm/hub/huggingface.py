@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from http import HTTPStatus
 from pathlib import Path
 from urllib.parse import quote
 
@@ -10,10 +9,9 @@ from huggingface_hub import constants, get_token, hf_hub_download
 from huggingface_hub.errors import GatedRepoError
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 
-from llm.hub.errors import PASSING_FAILURES, HubError, MissingRevisionError
+from llm.hub.errors import HIDDEN, PASSING_FAILURES, HubError, MissingRevisionError
 from llm.hub.repository import Repository
 
-_HIDDEN = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND)
 _RETRIES, _PARALLEL_DOWNLOADS = 5, 8
 _LOG_IN = "set HF_TOKEN or run `hf auth login`"
 
@@ -38,7 +36,7 @@ class HuggingFaceRepo(Repository):
         )
         if reply.headers.get("X-Error-Code") == "RevisionNotFound":
             raise MissingRevisionError(revision)
-        if reply.status_code in _HIDDEN:
+        if reply.status_code in HIDDEN:
             raise HubError(f"it is not there, or is private. Check the name, or {_LOG_IN}")
         hf_raise_for_status(reply)
         found = reply.json()

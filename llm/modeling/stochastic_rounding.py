@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from llm.modeling.devices import send
 from llm.modeling.precision import dtype_name
 
 # If rounding would lose more than this share of the weights' change, a wider dtype is saved.
@@ -40,7 +41,7 @@ def round_stochastically(
     for dim, size in enumerate(exact.shape):
         drawn = torch.randint(step, [shape[dim] if shape else size], generator=generator)
         drawn = drawn.narrow(0, offsets[dim] if offsets else 0, size).int()
-        noise = noise[..., None] + drawn.to(exact.device, non_blocking=exact.is_cuda)
+        noise = noise[..., None] + send(drawn, exact.device)
     bits = noise.bitwise_and_(step - 1).add_(exact.view(torch.int32)).bitwise_and_(-step)
     return bits.view(torch.float32).to(dtype)
 

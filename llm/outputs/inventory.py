@@ -19,6 +19,8 @@ VERSION_1_NAME = ".sculler-files.json"
 MODEL_MARKERS = ("config.json", "adapter_config.json", "latest_checkpointed_iteration.txt")
 CHECKPOINT_NAMES = re.compile(r"(superseded-\d+-)?checkpoint-\d+")
 MODEL_CARD = "README.md"
+# Ollama's. People also write their own, and a result is whole without ours.
+MODELFILE = "Modelfile"
 REPORT_FILES = frozenset({"report.md", "report.html", "tuning.csv", "export.csv"})
 # Owners that are not commands.
 SAVE_MODEL, UNKNOWN = "save_model", "unknown"

@@ -17,7 +17,7 @@ from llm.arguments.paths import resolve_path
 from llm.errors import InputError
 from llm.outputs import commit, inventory, lock
 from llm.outputs.inputs import data_paths, model_paths
-from llm.outputs.inventory import Inventory
+from llm.outputs.inventory import MODELFILE, Inventory
 from llm.stored import digest, read_json_object
 
 logger = logging.getLogger(__name__)
@@ -30,8 +30,6 @@ _MODEL = (
     r"|(run|all_results|trainer_state|weight_scales|act_scales)\.json|model-\w+\.gguf"
     r"|latest_checkpointed_iteration\.txt"
 )
-# People write their own for Ollama, and a result is whole without ours.
-_MODELFILE = "Modelfile"
 _SCORES = r"report\.txt|predictions\.jsonl"
 _REPORT = "|".join(map(re.escape, inventory.REPORT_FILES))
 _NAMES_BY_COMMAND = {
@@ -186,10 +184,10 @@ class Output:
                 earlier, names = self.inventory, set(atomic.files_in(staged))
                 if earlier.job != self.job and earlier != self._checked:
                     self.check()  # a file of the same name may have come under another lock
-                if _MODELFILE in names - earlier.files and (self.folder / _MODELFILE).exists():
-                    logger.warning(f"{self.folder / _MODELFILE} is yours, so it stays as it is.")
-                    (staged / _MODELFILE).unlink()
-                    names.remove(_MODELFILE)
+                if MODELFILE in names - earlier.files and (self.folder / MODELFILE).exists():
+                    logger.warning(f"{self.folder / MODELFILE} is yours, so it stays as it is.")
+                    (staged / MODELFILE).unlink()
+                    names.remove(MODELFILE)
                 for name in names - earlier.files:
                     self._check_free(self.folder / name, staged / name)
                 is_own = earlier.job == self.job

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 from jinja2 import TemplateError
 
+from llm.outputs.inventory import MODELFILE
+
 logger = logging.getLogger(__name__)
 
-NAME = "Modelfile"
 _SYSTEM, *_TURNS = (f"\ue000{number}\ue001" for number in range(6))
 
 
@@ -71,7 +72,7 @@ def write_modelfile(
         if token and token.isprintable() and '"' not in token:  # a Modelfile has no escapes
             lines.append(f'PARAMETER stop "{token}"')
     lines += [f"PARAMETER {name} {value}" for name, value in _sampling(generation)]
-    (folder / NAME).write_text("\n".join(lines) + "\n", "utf-8", newline="\n")
+    (folder / MODELFILE).write_text("\n".join(lines) + "\n", "utf-8", newline="\n")
 
 
 def _sampling(generation: Any) -> Iterator[tuple[str, float]]:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from llm.data.batching.packing import pack
 from llm.data.batching.trees import ExampleGroup, find_continuations, split_tree
-from llm.data.examples import Example, Examples
+from llm.data.examples import Examples
 from llm.stored import digest
 
 
@@ -43,9 +43,6 @@ class BatchItems:
 
     def members(self, item: int) -> Sequence[int]:
         return self._row(item) if self.packs is None else self.packs[item].members
-
-    def load(self, item: int) -> list[Example]:
-        return list(map(self.examples.example, self.members(item)))
 
     def order(self, epoch: int) -> NDArray[np.int64]:
         if self._shuffled is None or self._shuffled[0] != epoch:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from llm.arguments import ModelArgument, TrainingArguments
+from llm.arguments.methods import BADAM_FIELDS, LORA_GA_FIELDS
 from llm.arguments.training import GALORE_FIELDS
 from llm.modeling.loading.builder import origin_of
 from llm.modeling.tuners import lora_init
@@ -15,9 +16,9 @@ _SWITCHES = {
     "shift_attn": ("model_max_length",),
     "pissa": ("pissa_iter",),
     "olora": (),
-    "lora_ga": ("lora_ga_samples", "lora_ga_max_length", "lora_ga_stable_gamma"),
+    "lora_ga": LORA_GA_FIELDS,
     "lisa_activated_layers": ("lisa_step_interval",),
-    "use_badam": ("badam_switch_interval", "badam_switch_mode", "badam_start_block"),
+    "use_badam": BADAM_FIELDS,
     "adalora": ("adalora_tinit", "adalora_tfinal"),
     "lora_plus_scale": (),
     "llamapro_num_new_blocks": (),
