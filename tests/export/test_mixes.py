@@ -182,3 +182,17 @@ def test_a_mix_that_cannot_be_made_is_refused(keys, message, quant):
     quant.use(tiny.model(**WIDE))
     assert message in quant.run(2, **keys)
     assert not quant.out.exists()
+
+
+def test_sensitivity_step_limits_the_rows_that_are_measured(quant, monkeypatch):
+    def measure(self, rows):
+        counts.append(len(rows))
+        return stock_measure(self, rows)
+
+    counts, stock_measure = [], Sensitivity.measure
+    monkeypatch.setattr(Sensitivity, "measure", measure)
+    quant.use(tiny.model(**WIDE))
+    keys = {"target_bits": 7.5, "group_size": 32, "do_gptq": True, "gptq_step": 3}
+    for batches in (1, 3):
+        quant.export(**keys, per_device_train_batch_size=1, sensitivity_step=batches)
+    assert counts == [1, 3]

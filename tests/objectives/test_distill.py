@@ -126,3 +126,10 @@ def test_the_float_model_teaches_its_quantized_copy(quant):
     out = quant.export(do_qat=True, stage="distill", **keys)
     first = json.loads((out / "training/trainer_state.json").read_text())["log_history"][0]
     assert 1e-6 < first["loss"] < 0.01 * first["nll_loss"] and quant.config()
+
+
+def test_distill_temperature_replaces_the_sampling_one_in_the_loss(teacher, tmp_path):
+    student, keys = tiny.model(), {"beta": 0.0, "distill_temperature": 2.0}
+    trainer = distiller(student, tmp_path, teacher[1], sampling={"temperature": 0.7}, **keys)
+    expected = trl_step(student, teacher[0], list(trainer.train_dataset), temperature=2.0)
+    assert_same_step(run_step(trainer), expected)

@@ -225,3 +225,8 @@ def test_langchain(served):
         result = {"role": "tool", "tool_call_id": call["id"], "content": "wet"}
         assert agent.invoke(["Weather?", asking, result]).content == "Rain."
     assert call["args"] == {"city": "Oslo"} and CALL in prompts[1]
+
+
+def test_served_model_name_renames_the_first_model(model_dir):
+    with serving(f"--model_name_or_path={model_dir}", "--served_model_name=mine") as served:
+        assert [model.id for model in served.client.models.list()] == ["mine"]

@@ -16,6 +16,7 @@ from llm import cli
 from llm.arguments import DataArgument
 from llm.data import load_splits
 from llm.errors import InputError, StoppedError
+from llm.inference.engine import Engine
 from llm.training.rollouts.prompts import Prompts
 from llm.training.rollouts.rewards import Replies, TaskReward
 from llm.training.rollouts.sampler import Rollout
@@ -306,3 +307,25 @@ def test_a_prompt_with_the_start_of_a_reply_is_refused():
         load_splits(
             DataArgument(), tiny.tokenizer(), data=[{"prompt": [USER, REPLY]}], stage="grpo"
         )
+
+
+@pytest.mark.parametrize(("every", "steps"), [(0, set()), (2, {1, 3})])
+def test_save_rollouts_steps_chooses_the_saved_steps(every, steps, files, tmp_path):
+    assert cli.main(command(files, tmp_path, save_rollouts_steps=every)) == 0
+    assert {json.loads(line)["step"] for line in outcome(tmp_path)[2].splitlines()} == steps
+
+
+def test_the_sampling_batch_and_the_replies_for_evaluation_follow_their_keys(tmp_path, monkeypatch):
+    def engine(runner, batch_size, **options):
+        sizes.append(batch_size)
+        return Engine(runner, batch_size, **options)
+
+    sizes, reward = [], Recorded()
+    monkeypatch.setattr("llm.training.rollouts.sampler.Engine", engine)
+    keys = {"reward_funcs": [reward], "rollout_batch_size": 5, "num_generations_eval": 2}
+    trainer = trainer_for(talker(), prompts(3), tmp_path, "grpo", dev=prompts(6)[3:], **keys)
+    trainer.train()
+    assert set(sizes) == {5}
+    reward.calls.clear()
+    trainer.evaluate()
+    assert sum(len(call["completion_ids"]) for call in reward.calls) == 2 * 3

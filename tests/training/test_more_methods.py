@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 
 from llm import cli
 from llm.arguments import ModelArgument
+from llm.errors import InputError
 from llm.modeling.tuners.layer_schedule import active_layers
 from llm.modeling.tuners.qlora import BaseQuantization
 from tests.support import tiny
@@ -96,3 +97,16 @@ def test_hqq_equals_its_own_package():
     levels, meta = quantizer.quantize(layer.weight, **settings, device="cpu")
     theirs = quantizer.dequantize(levels, meta | {"compute_dtype": torch.float32})
     torch.testing.assert_close(BaseQuantization("hqq").pack(layer, torch.float32).weight, theirs)
+
+
+def test_each_lora_ga_key_changes_its_start(model_dir, tmp_path):
+    def factor(name, **keys):
+        keys |= {"lora_ga": True, "lora_rank": 4, "learning_rate": 1e-12, "max_steps": 1}
+        model = trained(model_dir, tmp_path / name, rows=tiny.token_rows()[:3], **keys).model
+        return model.get_base_model().model.layers[0].self_attn.v_proj.lora_A["default"].weight[:4]
+
+    usual = factor("usual")
+    torch.testing.assert_close(factor("gamma", lora_ga_stable_gamma=4), 2 * usual)
+    assert not torch.allclose(factor("samples", lora_ga_samples=1).abs(), usual.abs(), atol=0.01)
+    with pytest.raises(InputError, match="No reply begins within"):
+        factor("length", lora_ga_max_length=8)

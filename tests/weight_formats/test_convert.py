@@ -267,3 +267,13 @@ def test_a_converted_model_is_cached_for_its_owner_alone(models, tmp_path, token
     )
     assert folder.parent == root and (folder / "model.safetensors").exists()
     assert not [path for path in (root, *folder.iterdir()) if path.stat().st_mode & 0o077]
+
+
+@pytest.mark.parametrize("is_local", [False, True])
+def test_transformer_impl_chooses_the_norms_names(is_local, models, tmp_path):
+    flags = "--tensor_parallel_degree 2" + (" --transformer_impl local" if is_local else "")
+    file = next(convert(models["llama"], tmp_path / "out", flags).glob("*/mp_rank_00/*.pt"))
+    with torch.serialization.safe_globals([argparse.Namespace]):
+        names = " ".join(torch.load(file, weights_only=True)["model"])
+    assert ("pre_mlp_layernorm.weight" in names) == is_local
+    assert ("linear_fc1.layer_norm_weight" in names) != is_local
