@@ -1,5 +1,6 @@
 """Sampling: chooses each request's next token by its own settings, and detects the reply's end."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +13,13 @@ from llm.data.chat.templates import stop_tokens
 from llm.errors import ScullerError
 from llm.inference.detokenizer import Detokenizer, decode
 from llm.inference.executor import NotFiniteError
-from llm.inference.json_schema import GrammarMatcher, grammar_vocabulary, schema_grammar
+from llm.inference.json_schema import (
+    CACHED_GRAMMARS,
+    Grammar,
+    GrammarMatcher,
+    grammar_vocabulary,
+    schema_grammar,
+)
 from llm.inference.requests import Reply, Request, SamplingParams, StepOutput, TokenLogprob
 from llm.modeling.structure import eos_token_ids
 
@@ -28,6 +35,7 @@ class Sampler:
         self.repetition_penalty = config.repetition_penalty or 1.0
         self._tokenizer_ends, self._model_ends = stop_tokens(tokenizer), eos_token_ids(config)
         self._grammar_vocabularies: dict[frozenset[int], Any] = {}
+        self._grammar = functools.lru_cache(CACHED_GRAMMARS)(Grammar)
         added = tokenizer.added_tokens_decoder.items()
         self.special_tokens = {token.content: number for number, token in added if token.special}
 
@@ -40,7 +48,7 @@ class Sampler:
         if (ends := self.end_tokens(params)) not in self._grammar_vocabularies:
             vocabulary = grammar_vocabulary(self.tokenizer, ends, self.vocab_size)
             self._grammar_vocabularies[ends] = vocabulary
-        return GrammarMatcher(self._grammar_vocabularies[ends], grammar)
+        return GrammarMatcher(self._grammar(self._grammar_vocabularies[ends], grammar))
 
     def end_tokens(self, params: SamplingParams) -> frozenset[int]:
         own = self._tokenizer_ends if params.end_tokens is None else params.end_tokens

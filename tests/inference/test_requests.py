@@ -10,6 +10,7 @@ from collections import defaultdict
 import numpy as np
 import pytest
 import torch
+from llguidance import LLMatcher, LLParserLimits
 from peft import PeftModel
 from tokenizers import Tokenizer, decoders, models
 from torch.utils.flop_counter import FlopCounterMode
@@ -21,7 +22,7 @@ from transformers import (
 )
 
 from llm.arguments import InferenceArgument
-from llm.errors import InputError
+from llm.errors import InputError, ScullerError
 from llm.inference import engine as engine_module
 from llm.inference import kv_cache, sampling
 from llm.inference.detokenizer import Detokenizer
@@ -282,6 +283,47 @@ def test_each_request_follows_its_own_grammar():
     outputs = run(engine_of(untied()), [([5], Greedy(max_new_tokens=40, **keys)) for keys in asked])
     assert [each.reply.text.strip() for each in outputs[:2]] == ['"yes"', "a-b"]
     assert outputs[2].reply.tokens == stock_reply(untied(), [5], 40)
+
+
+def compiled_grammars(monkeypatch, **limits):
+    """The list of the grammars that are compiled from now on."""
+    compiled = []
+
+    def counting(vocabulary, grammar, **options):
+        compiled.append(grammar)
+        return LLMatcher(vocabulary, grammar, limits=LLParserLimits(**limits), **options)
+
+    counting.validate_grammar_with_warnings = LLMatcher.validate_grammar_with_warnings
+    monkeypatch.setattr("llguidance.LLMatcher", counting)
+    return compiled
+
+
+def test_requests_with_the_same_schema_compile_it_once(monkeypatch):
+    compiled, words = compiled_grammars(monkeypatch), ["yes", "no"] * 3
+    asked = [([5], Greedy(max_new_tokens=40, json_schema={"enum": [word]})) for word in words]
+    outputs = run(engine_of(untied(), 4), asked)
+    assert [each.reply.text.strip() for each in outputs] == [f'"{word}"' for word in words]
+    assert len(compiled) == 2
+
+
+def test_earlier_replies_do_not_use_up_a_grammars_lexer_states(monkeypatch):
+    def masks(sampler, seed):
+        matcher, rng, found = sampler.matcher(params), random.Random(seed), []
+        for _ in range(16):
+            found.append((~matcher.ruled_out(sampler.vocab_size)).nonzero().flatten().tolist())
+            matcher.consume(rng.choice(found[-1]))
+        return found
+
+    model, params = untied(), Greedy(grammar="start: /[ab]*a[ab]{12}c/")
+    expected = [masks(sampling.Sampler(model, PLAIN), seed) for seed in range(12)]
+    compiled = compiled_grammars(monkeypatch, max_lexer_states=100)
+    shared = sampling.Sampler(model, PLAIN)
+    assert [masks(shared, seed) for seed in range(12)] == expected
+    assert 1 < len(compiled) < 12
+
+    compiled_grammars(monkeypatch, max_lexer_states=12)  # too few for a single reply
+    with pytest.raises(ScullerError, match="too many states"):
+        masks(sampling.Sampler(model, PLAIN), 0)
 
 
 @pytest.mark.parametrize("strips_space", [False, True])
