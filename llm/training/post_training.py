@@ -17,6 +17,7 @@ from llm.objectives.grpo import GRPO
 from llm.training.frozen_model import TEACHER_KEY, TeacherModel, dtype_beside, naming, open_teacher
 from llm.training.rollouts.distill_steps import OnPolicySteps, with_samples
 from llm.training.rollouts.grpo_steps import GRPOSteps
+from llm.training.rollouts.prompts import Prompts
 from llm.training.rollouts.rewards import Rewards
 from llm.training.rollouts.sampler import EVALUATION, RolloutSampler
 from llm.training.rollouts.scoring import GroupScorer
@@ -63,6 +64,7 @@ class PostTraining:
         self.objective = trainer.criterion.objective
         # What must be unchanged for the run to resume, besides the training arguments.
         self.identity: dict[str, Any] = {}
+        self._dev_prompts: Prompts | None = None
         if self.args.samples_replies:
             if trainer.processing_class is None:
                 raise InputError("Sampling needs the tokenizer. Pass it as processing_class.")
@@ -99,12 +101,21 @@ class PostTraining:
 
     def reward_scores(self, examples: Examples) -> dict[str, float]:
         """GRPO's evaluation. Its `loss` is minus the mean reward, so that lower is better."""
-        began, prompts = time.perf_counter(), self.scorer.rewards.prompts_of(examples)
+        began, prompts = time.perf_counter(), self._held_out_prompts(examples)
         size = self.args.num_generations_eval
         scores = self.scorer(prompts, range(len(prompts)), size, (EVALUATION,)).metrics()
         totals = {"samples": len(prompts), "runtime": time.perf_counter() - began}
         self.trainer.criterion.metric_names.update(filter(self.objective.is_printed, scores))
         return {"loss": 0.0 - scores.get("reward", float("nan"))} | scores | totals
+
+    def _held_out_prompts(self, examples: Examples) -> Prompts:
+        """The dev split is scored again and again, so its rows are read and checked only once."""
+        if self._dev_prompts is not None and self._dev_prompts.examples is examples:
+            return self._dev_prompts
+        prompts = self.scorer.rewards.prompts_of(examples)
+        if examples is self.trainer.eval_dataset:
+            self._dev_prompts = prompts
+        return prompts
 
     def _load_teacher(self) -> TeacherModel:
         trainer, dtype = self.trainer, dtype_beside(self.trainer.runner.precision)

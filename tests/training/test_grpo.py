@@ -329,3 +329,22 @@ def test_the_sampling_batch_and_the_replies_for_evaluation_follow_their_keys(tmp
     reward.calls.clear()
     trainer.evaluate()
     assert sum(len(call["completion_ids"]) for call in reward.calls) == 2 * 3
+
+
+def test_the_dev_split_is_read_once(tmp_path, monkeypatch):
+    def counted(examples):
+        read.append(len(examples))
+        return Prompts(examples)
+
+    def its_number(number, **_):
+        return number
+
+    read, dev = [], prompts(3)[1:]
+    monkeypatch.setattr("llm.training.rollouts.rewards.Prompts", counted)
+    trainer = trainer_for(
+        talker(), prompts(1), tmp_path, "grpo", dev=dev, reward_funcs=[its_number]
+    )
+    # These rows have the dev split's tokens, so its fingerprint would not tell them apart.
+    others = [row | {"number": 7} for row in dev]
+    rewards = [trainer.evaluate(rows)["eval_reward"] for rows in (None, None, others, None)]
+    assert (rewards, read) == ([1.5, 1.5, 7, 1.5], [2, 2])
