@@ -107,8 +107,15 @@ class LayerwiseDriver:
             for key, tensor in self._original_outer.items()
             if is_tied or self.model.get_submodule(key.rpartition(".")[0]) is not embedding
         }
+        rows = range(len(self._float_scored.rows))
+        if not changed:
+            with self.holding(quantized):
+                for row in rows:
+                    yield self._float_scored.logits(row), self._quantized_scored.logits(row)
+            return
+        # The models take turns, since one pass for each would keep every row's logits in memory.
         original = quantized | self._on_device(changed)
-        for row in range(len(self._float_scored.rows)):
+        for row in rows:
             with self.holding(original):
                 before = self._float_scored.logits(row)
             with self.holding(quantized):

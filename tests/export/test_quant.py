@@ -64,6 +64,18 @@ def test_shift_and_smooth_keep_each_familys_function(family, changes, quant):
     assert 0 < distance(scored(driver), scored(driver, quantized=False)) < 1e-5
 
 
+@pytest.mark.parametrize("rounds_head", [False, True])
+def test_scoring_swaps_the_outer_weights_only_if_they_changed(rounds_head, quant, monkeypatch):
+    model = quant.use(tiny.model(tie_word_embeddings=False))
+    driver = drive(quant, Recipe(None, grids={"lm_head": Grid(4)} if rounds_head else {}))
+    loads, holding = [], driver.holding
+    monkeypatch.setattr(driver, "holding", lambda outer: loads.append(1) or holding(outer))
+    before, after = map(torch.stack, zip(*driver.logits(), strict=True))
+    assert len(loads) == (2 * len(TOKENS) if rounds_head else 1)
+    assert distance(before, model) < 1e-5 and torch.equal(before, after) != rounds_head
+    assert all(weight.is_meta for weight in driver.model.parameters())
+
+
 @pytest.mark.parametrize("family", tiny.CONFIGS)
 def test_each_familys_export_computes_what_the_run_scored(family, quant):
     model = quant.use(tiny.model(family))
