@@ -91,13 +91,14 @@ class RowAccount:
         if self.unread_keys:
             yield f"these keys are not read: {', '.join(self.unread_keys):.200}"
 
-    def report(self, label: str) -> None:
+    def report(self, label: str, prompt_tokens: int | None = None) -> None:
+        """`prompt_tokens` is for rows whose replies only stand in for sampled ones."""
         counted = (f"{count:,} {shape}" for shape, count in self.shapes.items())
         shapes = ", ".join(counted if len(self.shapes) > 1 else self.shapes)
-        logger.info(
-            f"{label} ({shapes}): {self.balance()}; {self.tokens:,} tokens, "
-            f"{self.supervised:,} supervised"
-        )
+        tokens = f"{self.tokens:,} tokens, {self.supervised:,} supervised"
+        if prompt_tokens is not None:
+            tokens = f"{prompt_tokens:,} prompt tokens"
+        logger.info(f"{label} ({shapes}): {self.balance()}; {tokens}")
         self.warn(label)
 
     def warn(self, label: str) -> None:

@@ -71,6 +71,15 @@ class DatasetPart:
     # Where the rows can be read again, by the index's `row`.
     source: Source | None = None
 
+    @property
+    def has_only_prompts(self) -> bool:
+        return self.source is not None and isinstance(self.source.schema, PromptSchema)
+
+    def count_prompt_tokens(self) -> int:
+        """The tokens before each example's first supervised one. A template may add more later."""
+        starts, supervised = self.block.index["start"], np.flatnonzero(self.block.supervised)
+        return int((supervised[supervised.searchsorted(starts)] - starts).sum())
+
     def first_of_each_row(self) -> NDArray[Any]:
         return self.block.index[np.unique(self.block.index["row"], return_index=True)[1]]
 
@@ -157,7 +166,7 @@ class Examples:
 
     @property
     def row_kind(self) -> RowKind:
-        if any(part.source and isinstance(part.source.schema, PromptSchema) for part in self.parts):
+        if any(part.has_only_prompts for part in self.parts):
             return "prompts"
         if self.column("rating").any():
             return "ratings"

@@ -160,7 +160,9 @@ def _load(
             else:
                 block = load_tokens(row_tokenizer, pick.source)
                 parts.append(DatasetPart(pick.name, block, pick.source.place, source=pick.source))
-            parts[-1].block.account.report(pick.source.label)
+            part = parts[-1]
+            prompt_tokens = part.count_prompt_tokens() if part.has_only_prompts else None
+            part.block.account.report(pick.source.label, prompt_tokens)
     return parts
 
 

@@ -36,7 +36,12 @@ class ReplyEvaluation:
         if metrics:
             self.scorer.check_references([(row.source, row.reference) for row in self.rows])
 
-    def run(self, inference: InferenceRunner, note: Callable[[str], None]) -> TaskResult:
+    def run(
+        self,
+        inference: InferenceRunner,
+        note: Callable[[str], None],
+        limit_key: str = "max_new_tokens",
+    ) -> TaskResult:
         """With `eval_with_do_generation`, the scores include ROUGE and BLEU."""
         if (skipped := self.examples.account.kept - len(self.rows)) > 0:
             note(f"{skipped:,} rows have no prompt, so no reply is generated for them.")
@@ -44,8 +49,8 @@ class ReplyEvaluation:
         if self.examples.args.eval_with_do_generation:
             texts = [(each["prediction"], each["reference"]) for each in result.predictions]
             result.summary["scores"] |= rouge_and_bleu(texts)
-        if self.scorer.metrics and result.warning:
-            note(result.warning)
+        if self.scorer.metrics and (warning := result.warning(limit_key)):
+            note(warning)
         return result
 
     def _limits(self) -> list[int]:

@@ -25,12 +25,12 @@ class TaskResult:
     summary: dict[str, Any]
     predictions: list[Prediction]
 
-    @property
-    def warning(self) -> str | None:
+    def warning(self, limit_key: str = "max_new_tokens") -> str | None:
+        """`limit_key` is the argument that limited the answers' length."""
         if not self.summary["counts"]["answers_cut"]:
             return None
         return (
-            "Some answers reached max_new_tokens, and are scored as far as they got. Their "
+            f"Some answers reached {limit_key}, and are scored as far as they got. Their "
             "finish_reason is length."
         )
 

@@ -25,7 +25,7 @@ def score_tables(summary: dict[str, Any]) -> Iterator[TaskTable]:
     counts = summary["counts"]
     note = f"{counts['correct']:,} of {counts['rows']:,} answers are right."
     if counts["answers_cut"]:
-        note += f" {counts['answers_cut']:,} were cut off by max_new_tokens."
+        note += f" {counts['answers_cut']:,} were cut off at the token limit."
     rows = [[name, _decimal(value)] for name, value in summary["scores"].items()]
     yield TaskTable("Scores", ["score", "value"], rows, note=note)
     for key, kind in (("classes", "class"), ("fields", "field")):

@@ -23,6 +23,9 @@ class GenerationEvaluator:
 
     def __init__(self, trainer: "SFTTrainer", sampling: GenerateArgument) -> None:
         self.trainer, self.sampling = trainer, trainer.settings.evaluation_sampling(sampling)
+        # Where the model samples its replies, their limit is the default of max_new_tokens.
+        is_default = self.sampling.max_new_tokens != sampling.max_new_tokens
+        self._limit_key = "max_completion_length" if is_default else "max_new_tokens"
         tasks = trainer.settings.tasks
         self.benchmarks = BenchmarkSuite(tasks, self._tokenizer("eval_tasks")) if tasks else None
         if self.benchmarks:
@@ -50,7 +53,7 @@ class GenerationEvaluator:
         """Generates and scores the replies, unless that was already done with these weights."""
         if (result := self.current_result(examples)) is None:
             inference = self._inference_runner("Generating replies")
-            result = self._evaluation(examples).run(inference, self.trainer.note)
+            result = self._evaluation(examples).run(inference, self.trainer.note, self._limit_key)
             self._results[examples.fingerprint()] = self._weights(), result
             self.score_names.update(result.summary["scores"])
         return result

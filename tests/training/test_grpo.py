@@ -1,6 +1,7 @@
 """GRPO as a run: its rows, rewards, files, resuming and layouts."""
 
 import json
+import logging
 import math
 import os
 import signal
@@ -348,3 +349,24 @@ def test_the_dev_split_is_read_once(tmp_path, monkeypatch):
     others = [row | {"number": 7} for row in dev]
     rewards = [trainer.evaluate(rows)["eval_reward"] for rows in (None, None, others, None)]
     assert (rewards, read) == ([1.5, 1.5, 7, 1.5], [2, 2])
+
+
+@pytest.mark.parametrize("is_plain", [False, True])
+def test_the_data_line_counts_only_the_prompts_tokens(is_plain, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("llm"), "propagate", True)
+    tokenizer, rows = tiny.tokenizer(), [{"prompt": "my lamp", "answer": n} for n in "78"]
+    with caplog.at_level("INFO", "llm"):
+        load_splits(DataArgument(plain_text_prompts=is_plain), tokenizer, data=rows, stage="grpo")
+    chat = tokenizer.apply_chat_template([USER], add_generation_prompt=True)["input_ids"]
+    count = len(tokenizer.encode("my lamp") if is_plain else chat)
+    assert f"0 dropped; {2 * count} prompt tokens\n" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("sampling", "key"), [({}, "max_completion_length"), ({"max_new_tokens": 2}, "max_new_tokens")]
+)
+def test_the_warning_about_cut_off_answers_names_the_key_that_cut_them(sampling, key, tmp_path):
+    dev, keys = [{"prompt": "my lamp", "answer": "7"}], {"metrics": "exact_match", "do_eval": True}
+    trainer = trainer_for(tiny.model(), prompts(1), tmp_path, "grpo", sampling, dev, **keys)
+    trainer.evaluate()
+    assert trainer.fallbacks[-1].startswith(f"Some answers reached {key}, ")

@@ -106,7 +106,7 @@ class BenchmarkSuite:
             if isinstance(data, CustomTask):
                 result = data.run(inference)
                 report.tasks[name], predictions = result.summary, result.predictions
-                report.fallbacks += filter(None, [result.warning])
+                report.fallbacks += filter(None, [result.warning()])
             elif isinstance(data, PerplexityText):
                 report.tasks[name], predictions = perplexity(
                     data, inference, self.args, report.fallbacks
