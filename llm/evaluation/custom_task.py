@@ -16,7 +16,7 @@ from llm.errors import InputError
 from llm.evaluation.benchmarks.discovery import path_for
 from llm.evaluation.inference_runner import InferenceRunner
 from llm.evaluation.metrics.scorer import Scorer
-from llm.evaluation.task_rows import TaskRow, prompt_text, reference_of
+from llm.evaluation.task_rows import TaskRow, other_references_of, prompt_text, reference_of
 from llm.evaluation.task_scores import TaskResult, default_max_new_tokens, score_rows
 from llm.inference.json_schema import schema_grammar
 from llm.inference.labels import LabelChooser
@@ -50,6 +50,7 @@ class CustomTask:
         builder = PromptBuilder(tokenizer)
         # By each valid entry's place in the file: its prompt as text, its reference and its length.
         self._texts: dict[int, tuple[str, str, int]] = {}
+        self._others: dict[int, tuple[str, ...]] = {}
         for number, entry in enumerate(self.file.entries):
             if not isinstance(row := entry.state, Conversation):
                 continue
@@ -57,11 +58,14 @@ class CustomTask:
                 if len(row.messages) < 2 or row.messages[-1]["role"] != "assistant":
                     raise RowError(_NO_ANSWER)
                 self._texts[number] = prompt_text(row.messages[:-1]), *reference_of(row, builder)
+                self._others[number] = other_references_of(row)
             except RowError as error:
                 entry.state = error
         self.file.raise_for_bad_rows()
         places = [entry.place for entry in self.file.entries]
-        self.scorer.check_references([(places[n], texts[1]) for n, texts in self._texts.items()])
+        self.scorer.check_references(
+            [(places[n], texts[1], *self._others[n]) for n, texts in self._texts.items()]
+        )
         self.rows: list[TaskRow] = []
 
     def prepare(self, positions: int) -> None:
@@ -74,7 +78,14 @@ class CustomTask:
         shortened = min(positions - min(self.args.max_new_tokens, positions // 2), limit)
         self.file.prompts(PromptBuilder(self.tokenizer, limit, shortened, cuts))
         self.rows = [
-            TaskRow(entry.state, *self._texts[number], entry.place, entry.line, entry.record)
+            TaskRow(
+                entry.state,
+                *self._texts[number],
+                entry.place,
+                entry.line,
+                entry.record,
+                self._others[number],
+            )
             for number, entry in enumerate(self.file.entries)
             if isinstance(entry.state, Prompt)
         ]

@@ -8,7 +8,7 @@ from llm.arguments.generate import DETAIL_FIELDS
 from llm.data import Examples
 from llm.evaluation.inference_runner import InferenceRunner
 from llm.evaluation.metrics.scorer import Scorer
-from llm.evaluation.rouge_bleu import rouge_and_bleu
+from llm.evaluation.rouge_bleu import closest_reference, rouge_and_bleu
 from llm.evaluation.task_rows import check_has_prompts, rows_of_examples
 from llm.evaluation.task_scores import TaskResult, default_max_new_tokens, score_rows
 from llm.inference.json_schema import schema_grammar
@@ -34,7 +34,7 @@ class ReplyEvaluation:
         check_has_prompts(examples)
         self.rows = rows_of_examples(examples, tokenizer)
         if metrics:
-            self.scorer.check_references([(row.source, row.reference) for row in self.rows])
+            self.scorer.check_references([(row.source, *row.references) for row in self.rows])
 
     def run(
         self,
@@ -47,7 +47,11 @@ class ReplyEvaluation:
             note(f"{skipped:,} rows have no prompt, so no reply is generated for them.")
         result = score_rows(inference, self.rows, self._limits(), self.sampling, self.scorer)
         if self.examples.args.eval_with_do_generation:
-            texts = [(each["prediction"], each["reference"]) for each in result.predictions]
+            outputs = (each["prediction"] for each in result.predictions)
+            texts = [
+                (output, closest_reference(output, row.references))
+                for output, row in zip(outputs, self.rows, strict=True)
+            ]
             result.summary["scores"] |= rouge_and_bleu(texts)
         if self.scorer.metrics and (warning := result.warning(limit_key)):
             note(warning)

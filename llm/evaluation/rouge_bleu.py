@@ -19,6 +19,10 @@ def rouge_and_bleu(pairs: Pairs) -> dict[str, float]:
     }
 
 
+def closest_reference(output: str, references: Sequence[str]) -> str:
+    return max(references, key=lambda reference: _rouge_l(output, reference))
+
+
 def _ngrams(text: str, n: int) -> Counter[str]:
     return Counter(text[start : start + n] for start in range(len(text) - n + 1))
 

@@ -38,6 +38,12 @@ class TaskRow:
     line: int
     # The row as it is in the data, if it can be read again.
     record: Any = None
+    # Further answers that are just as right.
+    other_references: tuple[str, ...] = ()
+
+    @property
+    def references(self) -> tuple[str, ...]:
+        return self.reference, *self.other_references
 
 
 def row_id(record: Any) -> Any:
@@ -53,6 +59,10 @@ def reference_of(conversation: Conversation, builder: PromptBuilder) -> tuple[st
     reply = conversation.messages[-1]
     tokens = builder.reply_tokens(reply, conversation.variables)
     return _reference(builder.encoder.tokenizer, tokens, reply), len(tokens)
+
+
+def other_references_of(conversation: Conversation) -> tuple[str, ...]:
+    return tuple(map(without_reasoning, conversation.other_answers))
 
 
 def rows_of_examples(examples: Examples, tokenizer: Any) -> list[TaskRow]:
@@ -71,10 +81,13 @@ def rows_of_examples(examples: Examples, tokenizer: Any) -> list[TaskRow]:
                 continue
             prompt, reply = split
             record, text, message = records.get(int(entry["row"])), None, None
+            others: tuple[str, ...] = ()
             # If a row lost its end, only the tokens tell which reply is now the last.
             lost_end = entry["cut"] and examples.args.long_rows == "balance"
             if record is not None and part.source and not lost_end:
-                text, message = _last_exchange(part.source.schema.read(record))
+                conversation = part.source.schema.read(record)
+                text, message = _last_exchange(conversation)
+                others = other_references_of(conversation)
             rows.append(
                 TaskRow(
                     Prompt(prompt, truncated=bool(entry["cut"])),
@@ -84,6 +97,7 @@ def rows_of_examples(examples: Examples, tokenizer: Any) -> list[TaskRow]:
                     part.where(entry),
                     int(entry["line"] or entry["item"]),
                     record,
+                    others,
                 )
             )
     return rows

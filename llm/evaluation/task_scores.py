@@ -75,23 +75,26 @@ def score_rows(
         if reply["label_probabilities"]:
             prediction["label_probabilities"] = reply["label_probabilities"]
         predictions.append(prediction)
-    return TaskResult(summarize(predictions, args, scorer), predictions)
+    return TaskResult(summarize(rows, predictions, args, scorer), predictions)
 
 
 def summarize(
-    predictions: Sequence[Prediction], args: GenerateArgument, scorer: Scorer
+    rows: Sequence[TaskRow],
+    predictions: Sequence[Prediction],
+    args: GenerateArgument,
+    scorer: Scorer,
 ) -> dict[str, Any]:
-    pairs = [(each["prompt"], each["reference"]) for each in predictions]
+    texts = [(row.prompt_text, *row.references) for row in rows]
     settings = {name: value for name, value in args.to_dict().items() if args.is_non_default(name)}
     if args.is_greedy:
         settings.pop("seed", None)
     return {
-        "protocol": {"data_fingerprint": digest(repr(pairs)), **settings},
+        "protocol": {"data_fingerprint": digest(repr(texts)), **settings},
         "counts": {
             "rows": len(predictions),
             "correct": sum(each["correct"] for each in predictions),
             "truncated": sum(each["truncated"] for each in predictions),
             "answers_cut": sum(each["finish_reason"] == "length" for each in predictions),
         },
-        **scorer.summarize(predictions),
+        **scorer.summarize(rows, predictions),
     }

@@ -277,6 +277,17 @@ def test_other_trainers_spellings_of_plain_text(row):
     assert RowSchema().read(row).text == "Once."
 
 
+def test_rows_with_answers_that_are_not_learned_are_counted():
+    lists = [["a", "b"], ["c", "c", " ", None], [{"text": "d"}, {"text": 4}]]
+    rows = [{"question": f"q{n}", "answers": each} for n, each in enumerate(lists)]
+    assert [RowSchema().read(row).other_answers for row in rows] == [("b",), (), ("4",)]
+    train = load(rows)["train"]
+    assert answers(train) == ["a", "c", "d"]
+    assert train.account.remarks == {
+        "of several `answers`, training learns only the first, and scores accept any": 2
+    }
+
+
 def test_xlams_answers_are_tool_calls():
     call = {"name": "f", "arguments": {"n": 1}}
     row = {"query": "q", "answers": json.dumps([call]), "tools": json.dumps([{"name": "f"}])}

@@ -17,18 +17,19 @@ from llm.reporting.predictions import count_changes, pair_rows
 from llm.reporting.task_tables import score_tables, verdict
 
 
-def row(reference, record=None):
-    return TaskRow(Prompt([1]), "prompt", reference, 1, "rows.csv, line 2", 2, record)
+def row(references, record=None):
+    first, *others = [references] if isinstance(references, str) else references
+    return TaskRow(Prompt([1]), "prompt", first, 1, "rows.csv, line 2", 2, record, tuple(others))
 
 
 def summary(metrics, pairs, **keys):
     scorer = Scorer(TaskArgument(metrics=metrics).metrics, **keys)
+    rows = [row(references, {"weight": 3}) for _, references in pairs]
     predictions = [
-        {"prediction": answer, "reference": reference}
-        | scorer.score_row(row(reference, {"weight": 3}), answer)
-        for answer, reference in pairs
+        {"prediction": answer} | scorer.score_row(each, answer)
+        for (answer, _), each in zip(pairs, rows, strict=True)
     ]
-    return scorer.summarize(predictions) | {"correct": [p["correct"] for p in predictions]}
+    return scorer.summarize(rows, predictions) | {"correct": [p["correct"] for p in predictions]}
 
 
 @pytest.mark.parametrize(
@@ -208,3 +209,27 @@ def test_rows_pair_in_any_order_and_few_changes_are_noise():
     assert "could be noise" in verdict(changes)
     changes = count_changes(pair_rows(rows("111111"), rows("000000")))
     assert "The loss is more than noise (McNemar's test, p = 0.031)" in verdict(changes)
+
+
+@pytest.mark.parametrize(
+    ("metric", "pairs", "scores"),
+    [
+        ("exact_match", [("b", ["a", "b"]), ("c", ["a", "b"])], {"exact_match": 0.5}),
+        ("token_f1", [("x y", ["z", "x y"]), ("x y", ["z", "x w"])], {"token_f1": 0.75}),
+        ("numeric", [("7.0", ["seven", "7"]), ("8", ["seven", "7"])], {"numeric_match": 0.5}),
+        (
+            "classification",
+            [("b", ["a", "b"]), ("c", ["a", "b"])],
+            {"label_accuracy": 0.5, "macro_f1": 0.5},
+        ),
+        (
+            "json",
+            [("[1, 2]", ["[2, 1]", "[1, 2]"]), ("[1, 2]", ["no", "[5, 6]", "[1, 3]"])],
+            {"json_match": 0.5, "valid_json": 1, "field_f1": 0.75},
+        ),
+    ],
+)
+def test_a_score_is_the_best_over_a_rows_references(metric, pairs, scores):
+    Scorer([metric]).check_references([("line 2", *references) for _, references in pairs])
+    found = summary([metric], pairs)
+    assert (found["scores"], found["correct"]) == (scores, [True, False])

@@ -294,3 +294,20 @@ def test_eval_and_training_agree_on_chats_with_reasoning_and_tool_calls(lazy, jo
     assert len(predictions) == 6
     for each in predictions:
         assert each == by_id[each["id"]] | {"number": each["number"]}
+
+
+def test_eval_and_training_accept_any_of_a_rows_answers(tmp_path):
+    model, tokenizer = tiny.model(), tiny.tokenizer()
+    task = TaskArgument(metrics=["exact_match"], max_new_tokens=4)
+    row = {"question": "my lamp", "answers": ["no"]}
+    (alone,) = evaluate(model, tokenizer, task, data=[row]).predictions
+    rows = [row | {"answers": {"text": ["no", alone["prediction"]]}}]
+    (among,) = evaluate(model, tokenizer, task, data=rows).predictions
+    assert (alone["correct"], among["correct"], among["reference"]) == (False, True, "no")
+
+    data_args = DataArgument(eval_with_do_generation=True)
+    dev = load_splits(data_args, tokenizer, ["dev"], data={"dev": rows})["dev"]
+    args = TrainingArguments(output_dir=tmp_path, metrics="exact_match", do_eval=True, device="cpu")
+    trainer = SFTTrainer(model, args, eval_dataset=dev, gen_args=GenerateArgument(max_new_tokens=4))
+    scores = trainer.evaluate()
+    assert (scores["eval_exact_match"], scores["eval_rougel"]) == (1, 1)

@@ -370,3 +370,13 @@ def test_the_warning_about_cut_off_answers_names_the_key_that_cut_them(sampling,
     trainer = trainer_for(tiny.model(), prompts(1), tmp_path, "grpo", sampling, dev, **keys)
     trainer.evaluate()
     assert trainer.fallbacks[-1].startswith(f"Some answers reached {key}, ")
+
+
+@pytest.mark.parametrize("name", ["exact_match", "numeric", "json"])
+def test_a_task_score_rewards_any_of_a_rows_answers(name):
+    tokenizer, rows = tiny.tokenizer(), [{"prompt": "my lamp", "answers": ["seven", "7", "8"]}]
+    split = load_splits(DataArgument(), tokenizer, data=rows, stage="grpo")["train"]
+    (reward := TaskReward(name, tokenizer)).check(Prompts(split))
+    rollouts = [Rollout([1], text, False, 0, text) for text in "789"]
+    assert reward(Replies([Prompts(split)[0]] * 3, rollouts, [], None)) == [1, 1, 0]
+    assert not split.account.remarks

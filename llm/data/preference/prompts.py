@@ -36,6 +36,11 @@ class PromptRow(PreferenceRow):
     def answer(self) -> str | None:
         return self.messages[-1]["content"] if self.has_answer else None
 
+    @property
+    def answers(self) -> list[str]:
+        """Every answer that is right."""
+        return [] if self.answer is None else [self.answer, *self.other_answers]
+
 
 @dataclass(frozen=True)
 class PromptSchema(RowSchema):
@@ -58,7 +63,10 @@ class PromptSchema(RowSchema):
             raise RowError("its prompt ends with a reply. End it with the user's message")
         reply = _STAND_IN if answer is None else _STAND_IN | {"content": answer}
         asked = dataclasses.replace(
-            read, text=None, messages=supervise_last_reply_only([*messages, _STAND_IN])
+            read,
+            text=None,
+            messages=supervise_last_reply_only([*messages, _STAND_IN]),
+            remarks=frozenset(),  # they are about the answer that would be learned
         )
         # Every other column goes to the reward functions.
         own: dict[str, Any] = vars(asked) | {

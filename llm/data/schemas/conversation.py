@@ -1,6 +1,7 @@
 """Builds a conversation from the parts of a row: its messages, or its prompt and reply."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +13,8 @@ from llm.data.schemas.passages_and_choices import passage_text, text_or_json
 from llm.data.schemas.tokenized import LabelledTokens
 from llm.data.schemas.tool_calls import read_calls, read_tools
 from llm.data.schemas.values import as_structure, as_text
+
+_SEVERAL_ANSWERS = "of several `answers`, training learns only the first, and scores accept any"
 
 
 @dataclass
@@ -28,6 +31,8 @@ class Conversation:
     keys: frozenset[str] = frozenset()
     unread_keys: frozenset[str] = frozenset()
     remarks: frozenset[str] = frozenset()
+    # Answers that are as right as the last reply. They are scored against, and never learned.
+    other_answers: tuple[str, ...] = ()
 
 
 def read_conversation(
@@ -49,6 +54,7 @@ def read_conversation(
         raise RowError("`chat_template_kwargs` must be an object")
     variables = extra | context
 
+    other_answers: list[str] = []
     prompt = parts.get("prompt")
     is_chat = isinstance(prompt, list) and any(isinstance(item, dict) for item in prompt)
     if "messages" in parts:
@@ -64,7 +70,10 @@ def read_conversation(
         messages = _turns(prompt, parts["response"], names)
     else:
         messages = [{"role": "user", "content": as_text(prompt, names["prompt"])}]
-        reply = _reply(parts["response"], names["response"], tags, "tools" in parts)
+        response = parts["response"]
+        if names["response"] == "`answers`" and "tools" not in parts:
+            response, *other_answers = _alternatives(response, names["response"])
+        reply = _reply(response, names["response"], tags, "tools" in parts)
         if reply[0]["role"] == "assistant":
             messages += reply
         elif any(messages[0]["content"].strip() in turn["content"] for turn in reply):
@@ -104,7 +113,13 @@ def read_conversation(
     is_bare = names.get("tools") == "`functions`" or names.get("messages") != "`messages`"
     if "tools" in parts and (tools := read_tools(parts["tools"], is_bare and not is_chat)):
         variables["tools"] = tools
-    return Conversation(messages, variables, from_messages=is_chat or "messages" in parts)
+    return Conversation(
+        messages,
+        variables,
+        from_messages=is_chat or "messages" in parts,
+        remarks=frozenset([_SEVERAL_ANSWERS] if other_answers else ()),
+        other_answers=tuple(other_answers),
+    )
 
 
 def _is_blank(value: Any) -> bool:
@@ -154,15 +169,23 @@ def _turns(prompts: Any, replies: Any, names: Mapping[str, str]) -> list[Message
     return messages
 
 
+def _alternatives(value: Any, name: str) -> list[str]:
+    """The distinct `answers` of SQuAD and its kin. Only the first has to be text."""
+    value = value.get("text") if isinstance(value, dict) else value
+    items = (value or [None]) if isinstance(value, list) else [value]
+    first, *rest = (item.get("text") if isinstance(item, dict) else item for item in items)
+    texts = [as_text(first, name)]
+    for item in rest:
+        with suppress(RowError):
+            if (text := as_text(item, name)).strip():
+                texts.append(text)
+    return list(dict.fromkeys(texts))
+
+
 def _reply(value: Any, name: str, tags: Mapping[str, str], has_tools: bool) -> list[Message]:
     """A list or an object is learned as JSON, unless it is the assistant's own message."""
     if name == "`answers`" and has_tools:  # xLAM's function calls
         return [{"role": "assistant", "content": "", "tool_calls": read_calls(value, name)}]
-    if name == "`answers`":  # SQuAD's and its kin's are alternatives, of which one is learned
-        value = value.get("text") if isinstance(value, dict) else value
-        if isinstance(value, list):
-            value = next(iter(value), None)
-        value = as_text(value.get("text") if isinstance(value, dict) else value, name)
     items = value if isinstance(value, list) else [value]
     if items and all(map(is_message, items)):
         speakers = [item.get("role") or item.get("from") for item in items]

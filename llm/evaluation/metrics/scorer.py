@@ -35,6 +35,7 @@ class Scorer:
         schema: dict[str, Any] | None = None,
     ) -> None:
         self.metrics, self.labels = list(metrics), labels or ()
+        self._comparable_labels = set(map(text.comparable, self.labels))
         self.functions = {m: UserMetric(m) for m in metrics if m not in METRIC_SCORES}
         self.validator = None
         if schema is not None and "json" in metrics:
@@ -44,33 +45,32 @@ class Scorer:
             # With an empty registry, a `$ref` to a URL is never downloaded.
             self.validator = validator_for(schema)(schema, registry=Registry())
 
-    def check_references(self, rows: Sequence[tuple[str, str]]) -> None:
-        """Refuses any reference that no answer could match. Each row is (source, reference)."""
-        labels = set(map(text.comparable, self.labels))
-        faults = []
-        for source, reference in rows:
-            if "json" in self.metrics and json_fields.parse(reference) is json_fields.INVALID:
-                problem = "is not valid JSON. Fix it, or remove json from metrics"
-            elif "numeric" in self.metrics and text.final_number(reference) is None:
-                problem = "has no number. Fix it, or remove numeric from metrics"
-            elif labels and text.comparable(reference) not in labels:
-                problem = "is not one of the labels. Fix it, or add it to labels"
-            else:
-                continue
-            faults.append(printable(f"{source}: its answer {reference!r:.60} {problem}."))
+    def check_references(self, rows: Sequence[Sequence[str]]) -> None:
+        """Refuses any row that no answer could match. Each row is (source, *references)."""
+        faults = [
+            printable(f"{source}: its answer {references[0]!r:.60} {self._problem(references[0])}.")
+            for source, *references in rows
+            if all(map(self._problem, references))
+        ]
         if faults:
             count = f"\n{len(faults):,} of {len(rows):,} rows have such an answer."
             *first, last = faults[:5]
             raise InputError(*first, last + count)
 
     def score_row(self, row: TaskRow, prediction: str) -> dict[str, Any]:
-        """Returns the row's `scores`, and whether it is `correct` by the first metric."""
+        """Returns the row's `scores`, and whether it is `correct` by the first metric.
+
+        Each built-in score is the best over the row's references. A user's function gets the
+        first, since its best score may be the lowest.
+        """
         scores: dict[str, float] = {}
         for metric in self.metrics:
             if metric == "json":
-                scores |= self._json_scores(prediction, row.reference)
+                scores |= self._json_scores(prediction, self._closest_json(row, prediction))
             elif metric in ROW_METRICS:
-                scores[METRIC_SCORES[metric][0]] = ROW_METRICS[metric](prediction, row.reference)
+                scores[METRIC_SCORES[metric][0]] = max(
+                    ROW_METRICS[metric](prediction, each) for each in row.references
+                )
             else:
                 texts = prediction.strip(), row.reference.strip()
                 own = self.functions[metric](*texts, row.record, row.source)
@@ -84,9 +84,12 @@ class Scorer:
         if isinstance(first, bool) or self.metrics[:1] == ["token_f1"]:
             return {"scores": scores, "correct": first == 1}
         # A user's number has no known best value.
-        return {"scores": scores, "correct": text.exact_match(prediction, row.reference)}
+        is_exact = any(text.exact_match(prediction, each) for each in row.references)
+        return {"scores": scores, "correct": is_exact}
 
-    def summarize(self, predictions: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    def summarize(
+        self, rows: Sequence[TaskRow], predictions: Sequence[dict[str, Any]]
+    ) -> dict[str, Any]:
         """Returns the overall `scores`, and the tables by class or field that the metrics have."""
         by_name: dict[str, list[float]] = {}
         for prediction in predictions:
@@ -94,16 +97,45 @@ class Scorer:
                 by_name.setdefault(name, []).append(value)
         scores = {name: statistics.fmean(values) for name, values in by_name.items()}
         answers = [prediction["prediction"] for prediction in predictions]
-        references = [prediction["reference"] for prediction in predictions]
         tables: dict[str, Any] = {}
         if "classification" in self.metrics:
+            references = list(map(self._closest_label, rows, answers))
             tables |= classification_report(answers, references, self.labels)
             scores["macro_f1"] = tables.pop("macro_f1")
         if "json" in self.metrics:
+            references = list(map(self._closest_json, rows, answers))
             parsed = (list(map(json_fields.parse, side)) for side in (answers, references))
             tables |= json_fields.field_report(*parsed)
             scores["field_f1"] = tables.pop("field_f1")
         return {"scores": scores, **tables}
+
+    def _problem(self, reference: str) -> str | None:
+        """Why no answer could match this reference."""
+        if "json" in self.metrics and json_fields.parse(reference) is json_fields.INVALID:
+            return "is not valid JSON. Fix it, or remove json from metrics"
+        if "numeric" in self.metrics and text.final_number(reference) is None:
+            return "has no number. Fix it, or remove numeric from metrics"
+        if self.labels and text.comparable(reference) not in self._comparable_labels:
+            return "is not one of the labels. Fix it, or add it to labels"
+        return None
+
+    def _closest_label(self, row: TaskRow, prediction: str) -> str:
+        return max(
+            row.references,
+            key=lambda each: (text.exact_match(prediction, each), not self._problem(each)),
+        )
+
+    def _closest_json(self, row: TaskRow, prediction: str) -> str:
+        if not row.other_references:
+            return row.reference
+        value = json_fields.parse(prediction)
+
+        def closeness(reference: str) -> tuple[bool, bool, float]:
+            expected = json_fields.parse(reference)
+            f1 = json_fields.field_report([value], [expected])["field_f1"]
+            return expected is not json_fields.INVALID, json_fields.is_same(value, expected), f1
+
+        return max(row.references, key=closeness)
 
     def _json_scores(self, prediction: str, reference: str) -> dict[str, float]:
         value = json_fields.parse(prediction)

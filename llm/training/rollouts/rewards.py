@@ -78,7 +78,7 @@ class TaskReward:
                     "compare with. Add one, or name its key with --columns "
                     """'{"response": "KEY"}'."""
                 )
-            answers.append((prompt.source, without_reasoning(prompt.row.answer)))
+            answers.append((prompt.source, *map(without_reasoning, prompt.row.answers)))
         try:
             Scorer([self.name]).check_references(answers)
         except InputError as error:
@@ -92,12 +92,14 @@ class TaskReward:
         # Some templates open the reasoning at the end of the prompt.
         prompt_end = self.tokenizer.decode(prompt.tokens[-16:].tolist())
         reply = without_reasoning(rollout.marked_text, prompt_end)
-        answer = without_reasoning(prompt.row.answer or "")
+        answers = list(map(without_reasoning, prompt.row.answers))
         if self.name in ROW_METRICS:
-            return ROW_METRICS[self.name](reply, answer)
+            return max(ROW_METRICS[self.name](reply, answer) for answer in answers)
         if (value := json_fields.parse(reply)) is json_fields.INVALID:
             return 0.0
-        return self.name == "valid_json" or json_fields.is_same(value, json_fields.parse(answer))
+        return self.name == "valid_json" or any(
+            json_fields.is_same(value, json_fields.parse(answer)) for answer in answers
+        )
 
 
 class FunctionReward:
