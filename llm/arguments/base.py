@@ -129,6 +129,7 @@ class Arguments:
                 name: given[name] for name in fields if given[name] is not fields[name].default
             }
         vars(self)["_given"] = {name for name, value in given.items() if value is not None}
+        vars(self)["_from_config"] = frozenset()
         return self
 
     def __post_init__(self) -> None:
@@ -150,6 +151,15 @@ class Arguments:
     def was_given(self, name: str) -> bool:
         """Whether the user gave this field. It is false if another field only implied it."""
         return name in vars(self)["_given"]
+
+    def mark_from_config(self, names: Iterable[str]) -> None:
+        """Records which fields a config file gave, as opposed to flags."""
+        vars(self)["_from_config"] = frozenset(names)
+
+    def flag_overrides(self, name: str, other: str) -> bool:
+        """Whether a flag gave the field `name`, and the config file gave `other`."""
+        from_config = vars(self)["_from_config"]
+        return self.was_given(name) and name not in from_config and other in from_config
 
     def is_non_default(self, name: str) -> bool:
         return bool(getattr(self, name) != self._default(name))

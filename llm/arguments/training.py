@@ -572,7 +572,8 @@ class TrainingArguments(LaunchArgument, PostTrainingArgument):
         reasons = UnusedReasons(_NEVER_NEEDED)
         reasons.unless(self.bf16 or self.fp16, "bf16 and fp16 are off", "fp16_opt_level")
         reasons.unless(self.fp16, "fp16 is off", "scale_loss")
-        reasons.unless(self.max_steps < 0, "max_steps is set", "num_train_epochs")
+        if not self.flag_overrides("max_steps", "num_train_epochs"):
+            reasons.unless(self.max_steps < 0, "max_steps is set", "num_train_epochs")
         reasons.unless(not self.warmup_steps, "warmup_steps is set", "warmup_ratio")
         warms_up = self.lr_scheduler_type != "constant"
         reasons.unless(warms_up, "the schedule is constant", "warmup_steps", "warmup_ratio")

@@ -69,6 +69,23 @@ def test_a_flag_overrides_the_configs_other_way_of_saying_it(parse):
         parse(dataset="a")
 
 
+@pytest.mark.parametrize(
+    ("flags", "keys", "warns"),
+    [
+        ("--max_steps 5", {"num_train_epochs": 2}, False),
+        ("--max_steps 5", {"num_train_epochs": 2, "max_steps": 9}, False),
+        ("", {"num_train_epochs": 2, "max_steps": 5}, True),
+        ("--max_steps 5 --num_train_epochs 2", {"num_train_epochs": 3}, True),
+        ("--num_train_epochs 2", {"max_steps": 5}, True),
+    ],
+)
+def test_max_steps_as_a_flag_overrides_the_files_epochs_quietly(flags, keys, warns, parse):
+    training = parse(*flags.split(), **keys)[2]
+    assert dict(training.unused()) == ({"num_train_epochs": "max_steps is set"} if warns else {})
+    # Checkpoints record both, so dropping the file's value would keep a run from resuming.
+    assert (training.total_steps(100), training.num_train_epochs) == (5, 2)
+
+
 def test_a_config_is_utf8_whatever_the_encoding_of_the_data(tmp_path):
     def parse(saved_as, encoding):
         text = json.dumps(BASE | {" Run Name": "客服"}, ensure_ascii=False, indent=2)

@@ -92,6 +92,8 @@ class Translation:
     values: dict[str, Any] = dataclasses.field(default_factory=dict)
     # Those of them that were typed as another key, with that key.
     typed: dict[str, str] = dataclasses.field(default_factory=dict)
+    # Those of them that came from the config, and not from a flag or a tool's defaults.
+    from_config: set[str] = dataclasses.field(default_factory=set)
     # Other tools' keys that have no effect here, with the reason.
     ignored: dict[str, str] = dataclasses.field(default_factory=dict)
     # The keys whose values had to be left out.
@@ -139,10 +141,13 @@ def translate(
         result.ignored |= tool.prepare(base, flags) if tool else {}
 
     entries = _merged(config, flags, fields, faults)
-    for name, (key, value, _) in _in_our_keys(entries, fields, command, result, faults).items():
+    ours = _in_our_keys(entries, fields, command, result, faults)
+    for name, (key, value, in_config) in ours.items():
         if (value := value if name in own else spellings.our_value(name, value)) is not None:
             if key != name:
                 result.typed[name] = key
+            if in_config:
+                result.from_config.add(name)
             try:
                 result.values[name] = validate_value(fields[name], value)
             except InputError as error:

@@ -92,6 +92,8 @@ def build(classes: Classes, given: Translation, faults: Faults) -> list[Any]:
             instances[index] = cls(**values)
         except InputError as error:
             faults += map(given.as_typed, error.faults)
+        if isinstance(instances[index], Arguments):
+            instances[index].mark_from_config(given.from_config)
     return instances
 
 
