@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+import stat
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -113,6 +114,24 @@ def explaining_write_errors(folder: Path) -> Iterator[None]:
 def files_in(folder: Path) -> list[str]:
     files = (path for path in folder.rglob("*") if not path.is_dir())
     return sorted(path.relative_to(folder).as_posix() for path in files)
+
+
+def follow_umask(staged: Path) -> None:
+    """Gives safetensors files the mode of any other new file. That library always sets 0600.
+
+    A link is left alone, since its mode is also that of a file somewhere else.
+    """
+    found = {path: path.lstat() for path in staged.rglob("*.safetensors")}
+    files = [path for path, own in found.items() if stat.S_ISREG(own.st_mode) and own.st_nlink == 1]
+    if not files:
+        return
+    # os.umask can only be read by setting it for all threads, and a default ACL overrides it.
+    (probe := scratch_path(staged)).touch()
+    mode = stat.S_IMODE(probe.stat().st_mode)
+    probe.unlink()
+    for path in files:
+        with suppress(OSError):  # not every file system has modes
+            path.chmod(mode)
 
 
 def publish(staged: Path, destination: Path, last: Sequence[str] = ()) -> None:

@@ -90,6 +90,7 @@ def writing_checkpoint(path: Path, **manifest: Any) -> Iterator[Path]:
     """Gives a folder to fill, which then becomes the checkpoint at `path`, manifest last."""
     with atomic.staging(path.parent) as staged:
         yield staged
+        atomic.follow_umask(staged)
         names = atomic.files_in(staged)
         content = {"format": FORMAT, "version": VERSION, "data_rules": DATA_RULES, **manifest}
         content["files"] = {name: (staged / name).stat().st_size for name in names}

@@ -181,6 +181,7 @@ class Output:
             try:
                 (staged := stage / commit.NEW).mkdir(parents=True)
                 yield staged
+                atomic.follow_umask(staged)
                 earlier, names = self.inventory, set(atomic.files_in(staged))
                 if earlier.job != self.job and earlier != self._checked:
                     self.check()  # a file of the same name may have come under another lock
