@@ -3,6 +3,9 @@
 // Scores are held as [keys, queries], so that each lane of a vector is one query's softmax.
 #pragma once
 
+#include <initializer_list>
+
+#include "prefetch.h"
 #include "tiles.h"
 
 constexpr Index BLOCK = 64, SQUARE = BLOCK * BLOCK;
@@ -12,17 +15,18 @@ struct Block {
   Index start, length, position, previous;
 };
 
-// Its matrices are [tokens, heads * size], but `log_sums` is [heads, tokens].
+// Its matrices are [tokens, heads * size], but `log_sums` is [heads, tokens], in base 2.
+template <bool PAIRS>
 struct Attention {
   Matrix query, key, value, output, log_sums;
   const Block* blocks;
   Index count, size, window;
   float scale;
 
-  const bool pairs = query.is_bf16;
+  const float log2_scale = scale * LOG2_E;
   const Index heads = query.columns / size, key_heads = key.columns / size;
   const Index group = heads / key_heads, past = key.rows - query.rows;
-  const Index size_words = words_in(size, pairs), padded = round_up(size, LANES);
+  const Index size_words = words_in(size, PAIRS), padded = round_up(size, LANES);
   // The floats in one head of one block.
   const Index slab = BLOCK * padded;
 
@@ -37,16 +41,28 @@ struct Attention {
     bool is_in_window = queries.position - blocks[index].position + 1 < window;
     return is_in_window ? blocks[index].previous : -1;
   }
-  // Scales the scores of one key for LANES queries, and hides those that must not see it.
-  Vector masked(Vector scores, Index first_distance) const {
-    Integers distances = lane_numbers() + uint32_t(first_distance);  // a negative one is huge
-    return distances < uint32_t(window) ? scores * scale : broadcast(-INFINITE);
+  // [keys, queries]: the unscaled scores, with -inf where a query must not see a key.
+  void score(const Block& own, const Block& keys, Index key_head, const float* queries,
+             float* scores) const {
+    multiply<PAIRS>(words_of(keys_of(key, keys, key_head)), queries, BLOCK, size_words,
+                    matrix_of(scores, keys.length, own.length, BLOCK), false);
+    const Index distance = own.position - keys.position;
+    if (distance < keys.length || distance + own.length > window)
+      for (Index k = 0; k < keys.length; k++)
+        for (Index q = 0; q < own.length; q += LANES) {
+          Integers distances = lane_numbers() + uint32_t(distance + q - k);  // a negative one is huge
+          Vector& each = at(scores + k * BLOCK + q);
+          each = distances < uint32_t(window) ? each : broadcast(-INFINITE);
+        }
+    // Keys are then taken two at a time.
+    for (Index q = 0; keys.length % 2 && q < own.length; q += LANES)
+      at(scores + keys.length * BLOCK + q) = broadcast(-INFINITE);
   }
   // To [key heads, blocks, slab]. All threads of a parallel region must call it.
   void pack_blocks(const Matrix& m, float* packed) const {
 #pragma omp for
     for (Index i = 0; i < key_heads * count; i++)
-      pack(keys_of(m, blocks[i % count], i / count), pairs, packed + i * slab, padded);
+      pack(keys_of(m, blocks[i % count], i / count), PAIRS, packed + i * slab, padded);
   }
   // Writes [size, queries] out as [queries, size].
   void write_transposed(float* source, const Matrix target, float* spare) const {
@@ -54,43 +70,45 @@ struct Attention {
     for (Index row = 0; row < target.rows; row++)
       for (Index j = 0; j < size; j += LANES) store(target, row, j, at(spare + row * padded + j));
   }
-  // sums[size, queries] += packed_block' weights[keys, queries]
-  void add_weighted(const float* packed_block, const Matrix& weights, float* sums,
-                    float* spare) const {
-    if (pairs) pack(weights, true, spare, BLOCK);
-    multiply({packed_block, 1, padded}, pairs ? spare : (float*)weights.data, BLOCK,
-             words_in(weights.rows, pairs), pairs, matrix_of(sums, size, weights.columns, BLOCK),
-             true);
+  // Writes LANES queries of keys `k` and `k + 1`, packed as the right operand of a product.
+  static void put_two_keys(float* packed, Index k, Index q, Vector even, Vector odd) {
+    if (PAIRS) at(packed + k / 2 * BLOCK + q) = pairs_of(even, odd);
+    else at(packed + k * BLOCK + q) = even, at(packed + (k + 1) * BLOCK + q) = odd;
+  }
+  // sums[size, queries] = packed_block' weights[keys, queries], or with `adds`, += that.
+  void weigh(const float* packed_block, const float* weights, const Block& keys, const Block& own,
+             float* sums, bool adds) const {
+    multiply<PAIRS>({packed_block, 1, padded}, weights, BLOCK, words_in(keys.length, PAIRS),
+                    matrix_of(sums, size, own.length, BLOCK), adds);
   }
 
-  void forward(Index index, Index head, const float* values, float* scratch) const {
+  void forward(Index index, Index head, const float* values, float* scratch, Prefetcher ahead) const {
     const Block& own = blocks[index];
     float *queries = scratch, *sums = queries + slab, *scores = sums + slab;
-    float *spare = scores + SQUARE, highest[BLOCK], total[BLOCK] = {};
+    float highest[BLOCK], total[BLOCK] = {};
+    const Vector factor = broadcast(log2_scale);
     for (float& each : highest) each = -1e38f;  // finite, since -inf minus it must not be NaN
-    memset(sums, 0, 4 * slab);
-    pack(queries_of(query, own, head).transposed(), pairs, queries, BLOCK);
+    pack(queries_of(query, own, head).transposed(), PAIRS, queries, BLOCK);
     for (Index other = index; other >= 0; other = before(other, own)) {
-      const Block& keys = blocks[other];
-      const Matrix weights = matrix_of(scores, keys.length, own.length, BLOCK);
-      multiply(words_of(keys_of(key, keys, head / group)), queries, BLOCK, size_words, pairs,
-               weights, false);
+      const Block keys = blocks[other];
+      score(own, keys, head / group, queries, scores);
       for (Index q = 0; q < own.length; q += LANES) {
-        Vector top = at(highest + q), added = {};
-        for (Index k = 0; k < weights.rows; k++) {
-          Vector& score = at(scores + k * BLOCK + q);
-          score = masked(score, own.position + q - keys.position - k);
-          top = larger(score, top);
+        ahead.fetch(32);
+        Vector tops[2] = {broadcast(-INFINITE), broadcast(-INFINITE)}, added = {};
+        for (Index k = 0; k < keys.length; k += 2)
+          UNROLL for (int i = 0; i < 2; i++) tops[i] = larger(at(scores + (k + i) * BLOCK + q), tops[i]);
+        const Vector top = larger(larger(tops[0], tops[1]) * factor, at(highest + q));
+        for (Index k = 0; k < keys.length; k += 2) {
+          Vector even = power_of_two(at(scores + k * BLOCK + q) * factor - top, PAIRS);
+          Vector odd = power_of_two(at(scores + (k + 1) * BLOCK + q) * factor - top, PAIRS);
+          added += even + odd;
+          put_two_keys(scores, k, q, even, odd);
         }
-        for (Index k = 0; k < weights.rows; k++) {
-          Vector& score = at(scores + k * BLOCK + q);
-          added += score = exponential(score - top);
-        }
-        Vector decay = exponential(at(highest + q) - top);
+        Vector decay = power_of_two(at(highest + q) - top);
         at(highest + q) = top, at(total + q) = at(total + q) * decay + added;
-        for (Index j = 0; j < size; j++) at(sums + j * BLOCK + q) *= decay;
+        for (Index j = 0, end = other == index ? 0 : size; j < end; j++) at(sums + j * BLOCK + q) *= decay;
       }
-      add_weighted(values + (head / group * count + other) * slab, weights, sums, spare);
+      weigh(values + (head / group * count + other) * slab, scores, keys, own, sums, other != index);
     }
     for (Index q = 0; q < own.length; q += LANES) {
       Vector inverse = 1.f / at(total + q);
@@ -98,65 +116,75 @@ struct Attention {
     }
     write_transposed(sums, queries_of(output, own, head), queries);
     float* log_sum = (float*)log_sums.address(head, own.start - past);
-    for (Index q = 0; q < own.length; q++) log_sum[q] = highest[q] + __builtin_logf(total[q]);
-  }
-
-  // sums[keys, size] += weights[keys, queries] packed_block. It overwrites the weights.
-  void add_to_keys(const Matrix& weights, const float* packed_block, float* sums) const {
-    const Index words = words_in(weights.columns, pairs);
-    for (Index k = 0; pairs && k < weights.rows; k++)
-      for (Index word = 0; word < words; word += LANES)
-        at((float*)weights.address(k, word)) = words_along(weights, k, word, true);
-    multiply(words_of(weights), packed_block, padded, words, pairs,
-             matrix_of(sums, weights.rows, size, padded), true);
+    for (Index q = 0; q < own.length; q++) log_sum[q] = highest[q] + __builtin_log2f(total[q]);
   }
 
   // Writes the gradient of one block of queries, and adds to those of one head's keys and values.
   void backward(Index index, Index head, const Matrix& grad, const Matrix& grad_query,
-                const float* packed_keys, float* key_sums, float* value_sums, float* scratch) const {
-    const Block& own = blocks[index];
+                const float* packed_keys, float* key_sums, float* value_sums, float* scratch,
+                Prefetcher ahead) const {
+    const Block own = blocks[index];
     float *queries = scratch, *grads = queries + slab, *query_rows = grads + slab;
     float *grad_rows = query_rows + slab, *sums = grad_rows + slab, *scores = sums + slab;
-    float *slopes = scores + SQUARE, *spare = slopes + SQUARE;
+    // In fp32, the slopes are their own packed form.
+    float *slopes = scores + SQUARE, *packed_slopes = PAIRS ? slopes + SQUARE : slopes;
     const Matrix own_query = queries_of(query, own, head), own_grad = queries_of(grad, own, head);
     const Matrix own_output = queries_of(output, own, head);
-    pack(own_query.transposed(), pairs, queries, BLOCK), pack(own_query, pairs, query_rows, padded);
-    pack(own_grad.transposed(), pairs, grads, BLOCK), pack(own_grad, pairs, grad_rows, padded);
-    memset(sums, 0, 4 * slab);
+    pack(own_query.transposed(), PAIRS, queries, BLOCK), pack(own_query, PAIRS, query_rows, padded);
+    pack(own_grad.transposed(), PAIRS, grads, BLOCK), pack(own_grad, PAIRS, grad_rows, padded);
     float log_sum[BLOCK] = {}, mean_slope[BLOCK] = {};
     memcpy(log_sum, log_sums.address(head, own.start - past), 4 * own.length);
     for (Index q = 0; q < own.length; q++) {
       Vector dot = {};
       for (Index j = 0; j < size; j += LANES) dot += load(own_grad, q, j) * load(own_output, q, j);
-      mean_slope[q] = sum_of(dot);
+      mean_slope[q] = sum_of(dot) * scale;
     }
+    const Vector factor = broadcast(log2_scale), slope_factor = broadcast(scale);
     for (Index other = index; other >= 0; other = before(other, own)) {
-      const Block& keys = blocks[other];
-      const Matrix weights = matrix_of(scores, keys.length, own.length, BLOCK);
-      const Matrix grad_scores = matrix_of(slopes, keys.length, own.length, BLOCK);
-      multiply(words_of(keys_of(key, keys, head / group)), queries, BLOCK, size_words, pairs,
-               weights, false);
-      multiply(words_of(keys_of(value, keys, head / group)), grads, BLOCK, size_words, pairs,
-               grad_scores, false);
-      for (Index q = 0; q < own.length; q += LANES)
-        for (Index k = 0; k < weights.rows; k++) {
-          Vector &score = at(scores + k * BLOCK + q), &slope = at(slopes + k * BLOCK + q);
-          score = exponential(masked(score, own.position + q - keys.position - k) - at(log_sum + q));
-          slope = score * (slope - at(mean_slope + q)) * scale;
+      const Block keys = blocks[other];
+      score(own, keys, head / group, queries, scores);
+      multiply<PAIRS>(words_of(keys_of(value, keys, head / group)), grads, BLOCK, size_words,
+                      matrix_of(slopes, keys.length, own.length, BLOCK), false);
+      for (Index k = 0; k < keys.length; k += 2) {
+        ahead.fetch(6);
+        for (Index q = 0; q < own.length; q += LANES) {
+          Vector slope[2];
+          UNROLL for (int i = 0; i < 2; i++) {
+            const Index row = (k + i) * BLOCK;
+            Vector weight = power_of_two(at(scores + row + q) * factor - at(log_sum + q), PAIRS);
+            slope[i] = weight * (at(slopes + row + q) * slope_factor - at(mean_slope + q));
+            if (k + i == keys.length) slope[i] = Vector{};
+            // In place, as the left operands of the keys' and the values' products.
+            write((char*)(scores + row) + q * (4 >> PAIRS), PAIRS, weight);
+            write((char*)(slopes + row) + q * (4 >> PAIRS), PAIRS, slope[i]);
+          }
+          if (PAIRS) put_two_keys(packed_slopes, k, q, slope[0], slope[1]);
         }
-      add_weighted(packed_keys + (head / group * count + other) * slab, grad_scores, sums, spare);
-      add_to_keys(grad_scores, query_rows, key_sums + keys.start * padded);
-      add_to_keys(weights, grad_rows, value_sums + keys.start * padded);
+      }
+      weigh(packed_keys + (head / group * count + other) * slab, packed_slopes, keys, own, sums,
+            other != index);
+      // sums[keys, size] += weights[keys, queries] packed_block
+      auto add_to_keys = [&](float* weights, const float* packed_block, float* all_sums) {
+        multiply<PAIRS>({weights, BLOCK, 1}, packed_block, padded, words_in(own.length, PAIRS),
+                        matrix_of(all_sums + keys.start * padded, keys.length, size, padded), true);
+      };
+      add_to_keys(slopes, query_rows, key_sums), add_to_keys(scores, grad_rows, value_sums);
     }
     write_transposed(sums, queries_of(grad_query, own, head), queries);
   }
+
+  // What the task of this block and head will read and write, if there is such a task.
+  Prefetcher rows_of(Index index, Index head, std::initializer_list<Matrix> matrices) const {
+    Prefetcher ahead;
+    if (index < count && head < heads && blocks[index].start >= past)
+      for (const Matrix& m : matrices) ahead.add(queries_of(m, blocks[index], head));
+    return ahead;
+  }
 };
 
-// The matrices are those of `Attention`, in its order.
-extern "C" int attention(const Matrix* m, int threads, const Block* blocks, Index count, Index size,
-                         Index window, float scale) try {
-  const Attention job{m[0], m[1], m[2], m[3], m[4], blocks, count, size, window, scale};
-  const Index own_size = 2 * job.slab + 2 * SQUARE;
+template <bool PAIRS>
+static void attend(const Attention<PAIRS>& job, int threads) {
+  const Index count = job.count, own_size = 2 * job.slab + SQUARE;
   Buffer values, scratch;
   values.reserve(job.key_heads * count * job.slab), scratch.reserve(threads * own_size);
 #pragma omp parallel num_threads(threads)
@@ -164,19 +192,17 @@ extern "C" int attention(const Matrix* m, int threads, const Block* blocks, Inde
     job.pack_blocks(job.value, values.data);
 #pragma omp for schedule(dynamic) nowait
     for (Index task = 0; task < job.heads * count; task++)
-      if (blocks[task % count].start >= job.past)
+      if (job.blocks[task % count].start >= job.past)
         job.forward(task % count, task / count, values.data,
-                    scratch.data + omp_get_thread_num() * own_size);
+                    scratch.data + omp_get_thread_num() * own_size,
+                    job.rows_of((task + 1) % count, (task + 1) / count, {job.query, job.output}));
   }
-  return 0;
-} catch (const std::bad_alloc&) {
-  return 1;
 }
 
-// After those come the gradients of the output, the queries, the keys and the values.
-extern "C" int attention_backward(const Matrix* m, int threads, const Block* blocks, Index count,
-                                  Index size, Index window, float scale) try {
-  const Attention job{m[0], m[1], m[2], m[3], m[4], blocks, count, size, window, scale};
+// `grads` are those of the output, the queries, the keys and the values.
+template <bool PAIRS>
+static void attend_backward(const Attention<PAIRS>& job, const Matrix* grads, int threads) {
+  const Index count = job.count, size = job.size;
   // A key head's queries are dealt to several tasks. Each has sums of its own, and those are added
   // in a fixed order, so the result does not depend on which thread is faster.
   const Index parts = threads > 1 ? divide_up(2 * threads, job.key_heads) : 1;
@@ -192,16 +218,19 @@ extern "C" int attention_backward(const Matrix* m, int threads, const Block* blo
       float* own = sums.data + task * 2 * sums_size;
       memset(own, 0, 4 * 2 * sums_size);
       for (Index i = task % parts; i < count * job.group; i += parts)
-        if (blocks[i / job.group].start >= job.past)
-          job.backward(i / job.group, task / parts * job.group + i % job.group, m[5], m[6],
+        if (job.blocks[i / job.group].start >= job.past)
+          job.backward(i / job.group, task / parts * job.group + i % job.group, grads[0], grads[1],
                        keys.data, own, own + sums_size,
-                       scratch.data + omp_get_thread_num() * own_size);
+                       scratch.data + omp_get_thread_num() * own_size,
+                       job.rows_of((i + parts) / job.group,
+                                   task / parts * job.group + (i + parts) % job.group,
+                                   {job.query, grads[0], job.output, grads[1]}));
     }
 #pragma omp for nowait
     for (Index row = 0; row < job.key.rows; row++)
       for (Index head = 0; head < job.key_heads; head++)
         for (Index kind = 0; kind < 2; kind++) {
-          const Matrix target = m[7 + kind].part(row, 1, head * size, size);
+          const Matrix target = grads[2 + kind].part(row, 1, head * size, size);
           const float* first = sums.data + (head * parts * 2 + kind) * sums_size + row * job.padded;
           for (Index j = 0; j < size; j += LANES) {
             Vector sum = {};
@@ -210,6 +239,23 @@ extern "C" int attention_backward(const Matrix* m, int threads, const Block* blo
           }
         }
   }
+}
+
+// The matrices are those of `Attention`, in its order. `scale` must be positive.
+extern "C" int attention(const Matrix* m, int threads, const Block* blocks, Index count, Index size,
+                         Index window, float scale) try {
+  if (m[0].is_bf16) attend<HAS_BF16>({m[0], m[1], m[2], m[3], m[4], blocks, count, size, window, scale}, threads);
+  else attend<false>({m[0], m[1], m[2], m[3], m[4], blocks, count, size, window, scale}, threads);
+  return 0;
+} catch (const std::bad_alloc&) {
+  return 1;
+}
+
+// After those come the four gradients.
+extern "C" int attention_backward(const Matrix* m, int threads, const Block* blocks, Index count,
+                                  Index size, Index window, float scale) try {
+  if (m[0].is_bf16) attend_backward<HAS_BF16>({m[0], m[1], m[2], m[3], m[4], blocks, count, size, window, scale}, m + 5, threads);
+  else attend_backward<false>({m[0], m[1], m[2], m[3], m[4], blocks, count, size, window, scale}, m + 5, threads);
   return 0;
 } catch (const std::bad_alloc&) {
   return 1;

@@ -6,7 +6,7 @@
 
 #include "tiles.h"
 
-constexpr Index PANEL_WORDS = 1024, PANEL_ROWS = 1536, MAX_TERMS = 8;
+constexpr Index PANEL_WORDS = 1024, PANEL_ROWS = 1536, MAX_TERMS = MAX_PREFETCHED;
 // An `a` that cannot be read in place is packed in strips of whole tiles and whole vectors.
 constexpr Index STRIP_ROWS = 48;
 
@@ -19,28 +19,6 @@ struct Term {
     if (!strips) return words_of(a).from(row, word);
     Index within = row % STRIP_ROWS;
     return Words{strips + (row - within) * words, 1, STRIP_ROWS}.from(within, word);
-  }
-};
-
-// Fetches matrices into the L2 cache, a few lines at a time, so that no arithmetic waits for it.
-struct Prefetcher {
-  Matrix matrices[MAX_TERMS];
-  Index count = 0, lines = 0, index = 0, row = 0, byte = 0;
-
-  void add(const Matrix& m) {
-    const Matrix& added = matrices[count++] = m.column_stride == 1 ? m : m.transposed();
-    lines += added.rows * divide_up(added.columns * (4 >> m.is_bf16), 64);
-  }
-  void fetch(Index wanted) {
-    while (wanted > 0 && index < count) {
-      const Matrix& m = matrices[index];
-      const char* start = m.address(row, 0);
-      const Index end = m.columns * (4 >> m.is_bf16), stop = smaller(end, byte + 64 * wanted);
-      Index next = byte;
-      for (; next < stop; next += 64, wanted--) __builtin_prefetch(start + next, 0, 2);
-      byte = next < end ? next : 0;
-      if (!byte && ++row == m.rows) row = 0, index++;
-    }
   }
 };
 
@@ -77,8 +55,12 @@ struct Matmul {
     return pass;
   }
 
+  template <int VECTORS, bool PAIRS>
   void panel(Index first_row, Index end_row, Index column, float* packed, float* sums) const {
-    const Index width = smaller(TILE_COLUMNS, output.columns - column);
+    const Matrix target = output.part(0, end_row, column, smaller(TILE_COLUMNS, output.columns - column));
+    float offsets[TILE_COLUMNS] = {};
+    for (Index j = 0; bias.data && j < target.columns; j += LANES)
+      at(offsets + j) = load(bias, 0, column + j);
     Pass pass = pass_from(0, 0, column);
     for (bool is_first = true, is_last = false; !is_last; is_first = false) {
       is_last = pass.next_term == count;
@@ -86,32 +68,62 @@ struct Matmul {
                                 : pass_from(pass.next_term, pass.next_word, column);
       Prefetcher ahead;
       for (Index i = 0; i < next.count; i++) ahead.add(next.pieces[i].b);
-      const Index lines_per_tile = divide_up(ahead.lines * TILE_ROWS, end_row - first_row);
-      for (Index i = 0; i < pass.count; i++)
-        pack(pass.pieces[i].b, pairs, packed + pass.pieces[i].place, TILE_COLUMNS);
-      for (Index row = first_row; row < end_row; row += TILE_ROWS) {
-        float* tile = sums + (is_first && is_last ? 0 : row - first_row) * TILE_COLUMNS;
-        Matrix c = matrix_of(tile, smaller(TILE_ROWS, end_row - row), width, TILE_COLUMNS);
-        ahead.fetch(lines_per_tile);
+      Index turns = 0;
+      for (Index i = 0; i < pass.count; i++) {
+        pack(pass.pieces[i].b, PAIRS, packed + pass.pieces[i].place, TILE_COLUMNS);
+        turns += divide_up(pass.pieces[i].words, 16);
+      }
+      auto compute = [&](auto tile, Index row) ALWAYS_INLINE {
+        // The next panel is fetched late, or the rows that stream past would evict it.
+        const Index rows = end_row - row, turns_left = turns * divide_up(rows, TILE_ROWS);
+        const Index lines = ahead.lines > turns_left ? divide_up(ahead.lines, turns_left) : 0;
         for (Index i = 0; i < pass.count; i++) {
           const Pass::Piece& piece = pass.pieces[i];
-          multiply(piece.term->left(row, piece.first_word), packed + piece.place, TILE_COLUMNS,
-                   piece.words, pairs, c, i || !is_first);
+          tile.add(piece.term->left(row, piece.first_word), rows, piece.words, packed + piece.place,
+                   TILE_COLUMNS, &ahead, lines);
         }
-        if (is_last) finish(tile, output.part(row, c.rows, column, width), column);
+        float* kept = sums + (row - first_row) * TILE_COLUMNS;
+        if (!is_first) tile.add(kept, TILE_COLUMNS, rows);
+        if (is_last) finish(tile.sums, target.part(row, rows, 0, target.columns), offsets);
+        else tile.write_to(kept, TILE_COLUMNS, rows);
+      };
+      for (Index row = first_row; row < end_row; row += TILE_ROWS) {
+        // LoRA's gradients have so few rows that a last tile of full height would show.
+        if (VECTORS == TILE_VECTORS && end_row - row <= TILE_ROWS / 2)
+          compute(Tile<TILE_ROWS / 2, VECTORS, PAIRS>(), row);
+        else compute(Tile<TILE_ROWS, VECTORS, PAIRS>(), row);
       }
       pass = next;
     }
   }
 
-  void finish(const float* tile, const Matrix target, Index column) const {
-    for (Index j = 0; j < target.columns; j += LANES) {
-      Vector offset = bias.data ? load(bias, 0, column + j) : Vector{};
-      for (Index i = 0; i < target.rows; i++) {
-        __builtin_prefetch(target.address(i + TILE_ROWS, j), 1);
-        store(target, i, j, at(tile + i * TILE_COLUMNS + j) * scale + offset);
+  template <int ROWS, int VECTORS>
+  ALWAYS_INLINE void finish(const Vector (&sums)[ROWS][VECTORS],
+                                             const Matrix target, const float* offsets) const {
+    const Vector factor = broadcast(scale);
+    const Index row_bytes = target.row_stride * (4 >> target.is_bf16);
+    const bool is_whole = target.columns == VECTORS * LANES && VECTORS % 2 == 0;
+    float edge[ROWS * TILE_COLUMNS];
+    UNROLL for (int i = 0; i < ROWS; i++) {
+      if (i >= target.rows) break;
+      float* row = is_whole ? (float*)(target.data + i * row_bytes) : edge + i * TILE_COLUMNS;
+      auto result = [&](int j) ALWAYS_INLINE { return sums[i][j] * factor + at(offsets + j * LANES); };
+      const char* below = (char*)row + ROWS * row_bytes;
+      if (is_whole && target.is_bf16) {
+        UNROLL for (int j = 0; j < VECTORS / 2; j++) {
+          __builtin_prefetch(below + 4 * LANES * j, 1);
+          at(row + j * LANES) = rounded(result(2 * j), result(2 * j + 1));
+        }
+      } else {
+        UNROLL for (int j = 0; j < VECTORS; j++) {
+          __builtin_prefetch(below + 4 * LANES * j, 1);
+          at(row + j * LANES) = result(j);
+        }
       }
     }
+    for (Index i = 0; !is_whole && i < smaller(ROWS, target.rows); i++)
+      for (Index j = 0; j < target.columns; j += LANES)
+        store(target, i, j, at(edge + i * TILE_COLUMNS + j));
   }
 };
 
@@ -165,7 +177,10 @@ extern "C" int matmul(const Matrix* m, int threads, Index count, float scale) tr
 #pragma omp for schedule(static) nowait
     for (Index task = 0; task < tasks; task++) {
       Index row = task / panels * height, column = task % panels * TILE_COLUMNS;
-      job.panel(row, smaller(row + height, rows), column, own, own + PANEL_WORDS * TILE_COLUMNS);
+      with_vectors_for(job.output.columns - column, [&](auto vectors) {
+        auto panel = job.pairs ? &Matmul::panel<vectors, HAS_BF16> : &Matmul::panel<vectors, false>;
+        (job.*panel)(row, smaller(row + height, rows), column, own, own + PANEL_WORDS * TILE_COLUMNS);
+      });
     }
   }
   return 0;

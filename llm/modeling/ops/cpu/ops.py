@@ -38,9 +38,10 @@ class CppOps(TorchOps):
         )
 
     def _takes_rows(self, first: Tensor, *others: Tensor) -> bool:
-        """Whether they are matrices of one shape, with contiguous rows."""
+        """Whether they are matrices of one shape and dtype, with contiguous rows."""
         return self._takes(first, *others) and all(
-            x.shape == first.shape and x.ndim == 2 and x.stride(1) == 1 for x in (first, *others)
+            (x.shape, x.dtype) == (first.shape, first.dtype) and x.ndim == 2 and x.stride(1) == 1
+            for x in (first, *others)
         )
 
     def matmul(
@@ -106,7 +107,7 @@ class CppOps(TorchOps):
         return output, inverse
 
     def rms_norm_backward(self, x: Tensor, gain: Tensor, inverse: Tensor, grad: Tensor) -> Tensor:
-        if not (self._takes(x, gain, grad) and gain.shape == x.shape[-1:]):
+        if not (self._takes(x, gain, grad) and gain.shape == x.shape[-1:] and grad.dtype == x.dtype):
             return super().rms_norm_backward(x, gain, inverse, grad)
         grad_x = x.new_empty(x.shape)
         self.library.call("rms_norm_backward", _rows(x, gain, inverse, grad, grad_x))

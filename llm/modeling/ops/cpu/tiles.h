@@ -4,68 +4,95 @@
 // neighbours along the dimension that is summed over. The CPU multiplies such a pair in one step.
 #pragma once
 
-#include "vectors.h"
+#include <type_traits>
+
+#include "prefetch.h"
 
 // A tile's sums stay in registers: 24 of AVX-512's 32, or 12 of AVX2's 16.
 constexpr Index TILE_ROWS = 6, TILE_VECTORS = LANES / 4, TILE_COLUMNS = TILE_VECTORS * LANES;
 
 INLINE Index words_in(Index count, bool pairs) { return pairs ? divide_up(count, 2) : count; }
 
-// LANES words along a contiguous row, starting at word `first`.
-INLINE Vector words_along(const Matrix& m, Index row, Index first, bool pairs) {
+// Rounds 2 * LANES numbers to bf16, in their order.
+INLINE Vector rounded(Vector first, Vector second) {
 #ifdef __AVX512BF16__
-  Index column = 2 * first;
-  if (pairs && m.is_bf16 && column + 2 * LANES <= m.columns)
-    return at((float*)m.address(row, column));
-  if (pairs) return (Vector)_mm512_cvtne2ps_pbh(load(m, row, column + LANES), load(m, row, column));
+  return (Vector)_mm512_cvtne2ps_pbh(second, first);
 #endif
-  return load(m, row, first);
+  __builtin_unreachable();
 }
 
-// Pairs up two rows of LANES numbers.
-INLINE Vector pairs_of(Vector even, Vector odd, bool are_rounded) {
+// Rounds two rows of LANES numbers to bf16, and pairs them up.
+INLINE Vector pairs_of(Vector even, Vector odd) {
 #ifdef __AVX512BF16__
-  if (!are_rounded) {
-    Integers interleaved = lane_numbers() | (lane_numbers() + LANES) << 16;
-    __m512i halves = (__m512i)_mm512_cvtne2ps_pbh(odd, even);
-    return (Vector)_mm512_permutexvar_epi16((__m512i)interleaved, halves);
+  Integers interleaved = lane_numbers() | (lane_numbers() + LANES) << 16;
+  return (Vector)_mm512_permutexvar_epi16((__m512i)interleaved, (__m512i)rounded(even, odd));
+#endif
+  __builtin_unreachable();
+}
+
+// Pairs up two rows of bf16, 2 * LANES columns at a time. Returns how many columns it has done.
+INLINE Index interleave(const char* even, const char* odd, Index columns, float* packed) {
+  Index column = 0;
+#ifdef __AVX512BF16__
+  const Integers low = lane_numbers() | (lane_numbers() + 2 * LANES) << 16;
+  const Integers high = low + (LANES | LANES << 16);
+  for (; column + 2 * LANES <= columns; column += 2 * LANES) {
+    __m512i a = _mm512_loadu_si512(even + 2 * column), b = _mm512_loadu_si512(odd + 2 * column);
+    at(packed + column) = (Vector)_mm512_permutex2var_epi16(a, (__m512i)low, b);
+    at(packed + column + LANES) = (Vector)_mm512_permutex2var_epi16(a, (__m512i)high, b);
   }
 #endif
-  return (Vector)((Integers)even >> 16 | (Integers)odd);
+  return column;
 }
 
 // The two kinds of `pack`. Their dtypes are constants, which takes the branches out of the loops.
 template <bool PAIRS, bool IS_BF16>
-static void pack_rows(Matrix source, float* packed, Index stride) {
-  source.is_bf16 = IS_BF16, source.column_stride = 1;
-  for (Index row = 0; row < source.rows; row += 1 + PAIRS, packed += stride)
-    for (Index column = 0; column < source.columns; column += LANES) {
+static void pack_rows(const Matrix& given, float* packed, Index stride) {
+  const Matrix source{given.data, given.rows, given.columns, given.row_stride, 1, IS_BF16};
+  for (Index row = 0; row < source.rows; row += 1 + PAIRS, packed += stride) {
+    const bool has_odd = PAIRS && row + 1 < source.rows;
+    Index column = 0;
+    if (IS_BF16 && has_odd)
+      column = interleave(source.address(row, 0), source.address(row + 1, 0), source.columns, packed);
+    for (; column < source.columns; column += LANES) {
       Vector even = load(source, row, column);
-      Vector odd = PAIRS && row + 1 < source.rows ? load(source, row + 1, column) : Vector{};
-      at(packed + column) = PAIRS ? pairs_of(even, odd, IS_BF16) : even;
+      Vector odd = has_odd ? load(source, row + 1, column) : Vector{};
+      at(packed + column) = PAIRS ? pairs_of(even, odd) : even;
     }
+  }
+}
+
+// LANES words of a contiguous row that has them all.
+template <bool PAIRS, bool IS_BF16>
+INLINE Vector words_at(const char* address) {
+  if (PAIRS && !IS_BF16) return rounded(at((float*)address), at((float*)address + LANES));
+  return read(address, IS_BF16 && !PAIRS);
 }
 
 template <bool PAIRS, bool IS_BF16>
-static void pack_columns(Matrix source, float* packed, Index stride) {
-  Matrix lines = source.transposed();
-  lines.is_bf16 = IS_BF16, lines.column_stride = 1;
-  const Index words = words_in(lines.columns, PAIRS);
+static void pack_columns(const Matrix& source, float* packed, Index stride) {
+  const Matrix lines{source.data, source.columns, source.rows, source.column_stride, 1, IS_BF16};
+  const Index words = words_in(lines.columns, PAIRS), line_bytes = lines.row_stride * (4 >> IS_BF16);
   for (Index line = 0; line < lines.rows; line += LANES)
     for (Index word = 0; word < words; word += LANES) {
+      const Index column = word << PAIRS, count = lines.rows - line;
+      const char* address = lines.address(line, column);
+      float* target = packed + word * stride + line;
       Vector square[LANES];
-      if (line + LANES <= lines.rows && (word + LANES) << PAIRS <= lines.columns) {
-        const Matrix whole = lines.part(line, LANES, word << PAIRS, LANES << PAIRS);
-        UNROLL for (int i = 0; i < LANES; i++) square[i] = words_along(whole, i, 0, PAIRS);
-      } else {
-        Vector edge[LANES];
-        for (Index i = 0; i < LANES; i++)
-          edge[i] = line + i < lines.rows ? words_along(lines, line + i, word, PAIRS) : Vector{};
-        UNROLL for (int i = 0; i < LANES; i++) square[i] = edge[i];
+      if (column + (LANES << PAIRS) <= lines.columns) {
+        UNROLL for (int i = 0; i < LANES; i++, address += line_bytes)
+          square[i] = i < count ? words_at<PAIRS, IS_BF16>(address) : Vector{};
+        transpose(square);
+        UNROLL for (int i = 0; i < LANES; i++, target += stride) at(target) = square[i];
+        continue;
       }
-      transpose(square);
-      UNROLL for (int i = 0; i < LANES; i++)
-        if (word + i < words) at(packed + (word + i) * stride + line) = square[i];
+      Vector edge[LANES] = {};
+      for (Index i = 0; i < smaller(count, LANES); i++) {
+        Vector first = load(lines, line + i, column);
+        edge[i] = PAIRS ? rounded(first, load(lines, line + i, column + LANES)) : first;
+      }
+      transpose(edge);
+      for (Index i = 0; i < smaller(words - word, LANES); i++) at(target + i * stride) = edge[i];
     }
 }
 
@@ -102,49 +129,64 @@ INLINE Vector multiply_add(Vector sum, Vector a, Vector b) {
   return sum + a * b;
 }
 
-template <int VECTORS, bool PAIRS>
-static void multiply_tile(const Words& a, Index rows, Index words, const float* b, Index b_stride,
-                          float* c, Index c_stride, bool adds) {
-  Vector sums[TILE_ROWS][VECTORS];
-  const float* a_rows[TILE_ROWS];
-  UNROLL for (int i = 0; i < TILE_ROWS; i++) {
-    Index row = smaller(i, rows - 1);  // a tile that is not full repeats its last row
-    a_rows[i] = a.data + row * a.row_stride;
-    UNROLL for (int j = 0; j < VECTORS; j++)
-      sums[i][j] = adds ? at(c + row * c_stride + j * LANES) : Vector{};
+// Sums of products, in registers. With fewer than ROWS rows, it repeats the last.
+template <int ROWS, int VECTORS, bool PAIRS>
+struct Tile {
+  Vector sums[ROWS][VECTORS];
+
+  ALWAYS_INLINE Tile() {
+    UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int j = 0; j < VECTORS; j++) sums[i][j] = Vector{};
   }
-  const Index step = a.word_stride, next_tile = TILE_ROWS * a.row_stride;
-  for (Index word = 0, offset = 0; word < words; word++, offset += step, b += b_stride) {
-    if (word % 16 == 0) {
-      UNROLL for (int i = 0; i < TILE_ROWS; i++) __builtin_prefetch(a_rows[i] + offset + next_tile);
+  // Every 16 words, it fetches the next tile's rows of `a`, and so many `lines` from `ahead`.
+  ALWAYS_INLINE void add(const Words a, Index rows, Index words, const float* b, Index b_stride,
+                         Prefetcher* ahead = nullptr, Index lines = 0) {
+    const float* a_rows[ROWS];
+    UNROLL for (int i = 0; i < ROWS; i++) a_rows[i] = a.data + smaller(i, rows - 1) * a.row_stride;
+    const Index step = a.word_stride, next_tile = ROWS * a.row_stride;
+    for (Index word = 0, offset = 0; word < words; word++, offset += step, b += b_stride) {
+      if (ahead && __builtin_expect(word % 16 == 0, 0)) {
+        UNROLL for (int i = 0; i < ROWS; i++) __builtin_prefetch(a_rows[i] + offset + next_tile);
+        if (lines) ahead->fetch(lines);
+      }
+      UNROLL for (int i = 0; i < ROWS; i++) {
+        Vector left = (Vector)(Integers{} + *(const uint32_t*)(a_rows[i] + offset));
+        UNROLL for (int j = 0; j < VECTORS; j++)
+          sums[i][j] = multiply_add<PAIRS>(sums[i][j], left, at(b + j * LANES));
+      }
     }
-    UNROLL for (int i = 0; i < TILE_ROWS; i++) {
-      Vector left = (Vector)(Integers{} + *(const uint32_t*)(a_rows[i] + offset));
+  }
+  // Adds fp32 rows. Doing this last lets the arithmetic start without waiting for them.
+  ALWAYS_INLINE void add(const float* c, Index stride, Index rows) {
+    UNROLL for (int i = 0; i < ROWS; i++)
       UNROLL for (int j = 0; j < VECTORS; j++)
-        sums[i][j] = multiply_add<PAIRS>(sums[i][j], left, at(b + j * LANES));
-    }
+        sums[i][j] += at(c + smaller(i, rows - 1) * stride + j * LANES);
   }
-  UNROLL for (int i = 0; i < TILE_ROWS; i++) {
-    if (i >= rows) break;
-    UNROLL for (int j = 0; j < VECTORS; j++) at(c + i * c_stride + j * LANES) = sums[i][j];
+  ALWAYS_INLINE void write_to(float* c, Index stride, Index rows) const {
+    UNROLL for (int i = 0; i < ROWS; i++)
+      if (i < rows) UNROLL for (int j = 0; j < VECTORS; j++) at(c + i * stride + j * LANES) = sums[i][j];
   }
+};
+
+// Calls `function` with a constant: the number of a tile's vectors that these columns need.
+template <int VECTORS = TILE_VECTORS, class Function>
+INLINE void with_vectors_for(Index columns, Function function) {
+  if constexpr (VECTORS > 1)
+    if (columns <= (VECTORS - 1) * LANES) return with_vectors_for<VECTORS - 1>(columns, function);
+  function(std::integral_constant<int, VECTORS>());
 }
 
 // c = a b, or c += a b. `b` is packed, and the fp32 rows of `c` have room for whole vectors.
-static void multiply(const Words& a, const float* b, Index b_stride, Index words, bool pairs,
-                     const Matrix& c, bool adds) {
-  static constexpr decltype(&multiply_tile<1, false>) tiles[][2] = {
-      {multiply_tile<1, false>, multiply_tile<1, true>},
-      {multiply_tile<2, false>, multiply_tile<2, true>},
-#ifdef __AVX512F__
-      {multiply_tile<3, false>, multiply_tile<3, true>},
-      {multiply_tile<4, false>, multiply_tile<4, true>},
-#endif
-  };
-  for (Index column = 0; column < c.columns; column += TILE_COLUMNS) {
-    auto tile = tiles[smaller(divide_up(c.columns - column, LANES), TILE_VECTORS) - 1][pairs];
-    for (Index row = 0; row < c.rows; row += TILE_ROWS)
-      tile(a.from(row, 0), c.rows - row, words, b + column, b_stride,
-           (float*)c.address(row, column), c.row_stride, adds);
-  }
+template <bool PAIRS>
+static void multiply(const Words a, const float* b, Index b_stride, Index words, const Matrix c,
+                     bool adds) {
+  for (Index column = 0; column < c.columns; column += TILE_COLUMNS)
+    with_vectors_for(c.columns - column, [&](auto vectors) {
+      for (Index row = 0; row < c.rows; row += TILE_ROWS) {
+        float* target = (float*)c.data + row * c.row_stride + column;
+        Tile<TILE_ROWS, vectors, PAIRS> tile;
+        tile.add(a.from(row, 0), c.rows - row, words, b + column, b_stride);
+        if (adds) tile.add(target, c.row_stride, c.rows - row);
+        tile.write_to(target, c.row_stride, c.rows - row);
+      }
+    });
 }

@@ -8,7 +8,8 @@
 #include <cstring>
 #include <new>
 
-#define INLINE static inline __attribute__((always_inline))
+#define ALWAYS_INLINE __attribute__((always_inline))
+#define INLINE static inline ALWAYS_INLINE
 #define RARE static __attribute__((noinline, cold))
 #define UNROLL _Pragma("GCC unroll 16")
 
@@ -20,10 +21,16 @@ constexpr Index LANES = 16;
 constexpr Index LANES = 8;
 #endif
 
+#ifdef __AVX512BF16__
+constexpr bool HAS_BF16 = true;
+#else
+constexpr bool HAS_BF16 = false;
+#endif
+
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef uint32_t Integers __attribute__((vector_size(4 * LANES), aligned(4)));
 
-constexpr float INFINITE = __builtin_inff();
+constexpr float INFINITE = __builtin_inff(), LOG2_E = 1.44269504f;
 
 INLINE Index smaller(Index a, Index b) { return a < b ? a : b; }
 INLINE Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
@@ -40,20 +47,23 @@ INLINE Integers lane_numbers() {
 }
 
 INLINE float sum_of(Vector x) {
-  float sum = 0;
-  for (int lane = 0; lane < LANES; lane++) sum += x[lane];
-  return sum;
+  UNROLL for (uint32_t step = LANES / 2; step; step /= 2)
+    x += __builtin_shuffle(x, lane_numbers() ^ step);
+  return x[0];
 }
 
-// e^x, to fp32's precision. It keeps NaN, and gives 0 below -64, since denormal numbers are slow.
-INLINE Vector exponential(Vector x) {
+// 2^x, for an x below 127. It keeps NaN, and gives 0 below -92, since denormal numbers are slow.
+// For a result that will be rounded to bf16, a shorter series is enough: its error is 6e-5.
+INLINE Vector power_of_two(Vector x, bool for_bf16 = false) {
   const float shift = 12582912 + 127;  // adding 1.5 * 2^23 rounds to an integer
-  Vector capped = x > 88.f ? broadcast(88) : x;
-  Vector shifted = capped * 1.44269504f + shift, power = shifted - shift;
-  Vector r = capped - power * 0.693359375f + power * 2.12194440e-4f;  // x - power * ln(2)
-  Vector series = (r * (1.f / 720) + 1.f / 120) * r + 1.f / 24;
-  series = (((series * r + 1.f / 6) * r + 0.5f) * r + 1.f) * r + 1.f;
-  return x < -64.f ? Vector{} : series * (Vector)((Integers)shifted << 23);
+  Vector shifted = x + shift, r = x - (shifted - shift), series = broadcast(9.61812911e-3f);
+  if (!for_bf16) series += (r * 1.54035304e-4f + 1.33335581e-3f) * r;
+  series = (((series * r + 5.55041087e-2f) * r + 0.240226507f) * r + 0.693147181f) * r + 1.f;
+  return x < -92.f ? Vector{} : series * (Vector)((Integers)shifted << 23);
+}
+
+INLINE Vector exponential(Vector x, bool for_bf16 = false) {
+  return power_of_two(x * LOG2_E, for_bf16);
 }
 
 // Transposes a square of LANES vectors, by interleaving its two halves log2(LANES) times.
@@ -102,11 +112,21 @@ INLINE void write(void* address, bool is_bf16, Vector x) {
   at((float*)address) = x;
 }
 
+#ifdef __AVX512F__
+INLINE __mmask16 first_lanes(Index count) { return count > 0 ? (1 << count) - 1 : 0; }
+
+INLINE Vector read_part(const void* address, bool is_bf16, Index count) {
+  if (!is_bf16) return _mm512_maskz_loadu_ps(first_lanes(count), address);
+  __m256i halves = _mm256_maskz_loadu_epi16(first_lanes(count), address);
+  return read(&halves, true);
+}
+#else
 RARE Vector read_part(const void* address, bool is_bf16, Index count) {
   Vector copy = {};
   if (count > 0) memcpy(&copy, address, count * (is_bf16 ? 2 : 4));
   return read(&copy, is_bf16);
 }
+#endif
 
 RARE void write_part(void* address, bool is_bf16, Index count, Vector x) {
   write(&x, is_bf16, x);
