@@ -50,7 +50,8 @@ struct Attention {
     if (distance < keys.length || distance + own.length > window)
       for (Index k = 0; k < keys.length; k++)
         for (Index q = 0; q < own.length; q += LANES) {
-          Integers distances = lane_numbers() + uint32_t(distance + q - k);  // a negative one is huge
+          Integers distances =
+              lane_numbers() + uint32_t(distance + q - k);  // a negative one is huge
           Vector& each = at(scores + k * BLOCK + q);
           each = distances < uint32_t(window) ? each : broadcast(-INFINITE);
         }
@@ -82,7 +83,8 @@ struct Attention {
                     matrix_of(sums, size, own.length, BLOCK), adds);
   }
 
-  void forward(Index index, Index head, const float* values, float* scratch, Prefetcher ahead) const {
+  void forward(Index index, Index head, const float* values, float* scratch,
+               Prefetcher ahead) const {
     const Block& own = blocks[index];
     float *queries = scratch, *sums = queries + slab, *scores = sums + slab;
     float highest[BLOCK], total[BLOCK] = {};
@@ -95,8 +97,7 @@ struct Attention {
       for (Index q = 0; q < own.length; q += LANES) {
         ahead.fetch(32);
         Vector tops[2] = {broadcast(-INFINITE), broadcast(-INFINITE)}, added = {};
-        for (Index k = 0; k < keys.length; k += 2)
-          UNROLL for (int i = 0; i < 2; i++) tops[i] = larger(at(scores + (k + i) * BLOCK + q), tops[i]);
+        for (Index k = 0; k < keys.length; k += 2) UNROLL for (int i = 0; i < 2; i++) tops[i] = larger(at(scores + (k + i) * BLOCK + q), tops[i]);
         const Vector top = larger(larger(tops[0], tops[1]) * factor, at(highest + q));
         for (Index k = 0; k < keys.length; k += 2) {
           Vector even = power_of_two(at(scores + k * BLOCK + q) * factor - top, PAIRS);
@@ -246,9 +247,9 @@ extern "C" int attention(const Matrix* m, int threads, const Block* blocks, Inde
                          Index window, float scale) try {
   if (m[0].is_bf16) attend<HAS_BF16>({m[0], m[1], m[2], m[3], m[4], blocks, count, size, window, scale}, threads);
   else attend<false>({m[0], m[1], m[2], m[3], m[4], blocks, count, size, window, scale}, threads);
-  return 0;
+  return DONE;
 } catch (const std::bad_alloc&) {
-  return 1;
+  return OUT_OF_MEMORY;
 }
 
 // After those come the four gradients.
@@ -256,7 +257,7 @@ extern "C" int attention_backward(const Matrix* m, int threads, const Block* blo
                                   Index size, Index window, float scale) try {
   if (m[0].is_bf16) attend_backward<HAS_BF16>({m[0], m[1], m[2], m[3], m[4], blocks, count, size, window, scale}, m + 5, threads);
   else attend_backward<false>({m[0], m[1], m[2], m[3], m[4], blocks, count, size, window, scale}, m + 5, threads);
-  return 0;
+  return DONE;
 } catch (const std::bad_alloc&) {
-  return 1;
+  return OUT_OF_MEMORY;
 }

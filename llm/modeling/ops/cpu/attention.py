@@ -26,6 +26,8 @@ def tree_attention(
     """Attends on [tokens, heads, size]. The keys and values of any prefix come first."""
     if (len(query), len(key)) != (layout.length, layout.past + layout.length):
         raise ValueError("The queries and keys do not have the layout's length.")
+    if scale <= 0:  # the kernel finds the largest score before it scales them
+        raise ValueError("The attention's scale must be positive.")
     if "blocks_of_keys" not in layout.kernel_cache:
         layout.kernel_cache["blocks_of_keys"] = _blocks(layout)
     blocks = layout.kernel_cache["blocks_of_keys"]

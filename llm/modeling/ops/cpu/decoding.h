@@ -91,7 +91,7 @@ extern "C" int decoding_attention(const Matrix* m, int threads, const Index* slo
     job.attend(r, task % key_heads, slots + starts[r], starts[r + 1] - starts[r],
                scratch.data + omp_get_thread_num() * own_size);
   }
-  return 0;
+  return DONE;
 } catch (const std::bad_alloc&) {
-  return 1;
+  return OUT_OF_MEMORY;
 }

@@ -33,6 +33,8 @@ AVX512_BF16 = f"{AVX512} -mavx512bf16"
 # `Matrix` in vectors.h: the address, the shape, the strides, and whether it is bf16.
 _MATRIX = struct.Struct("6q")
 _NO_MATRIX = bytes(_MATRIX.size)
+# `Status` in vectors.h.
+_DONE, _OUT_OF_MEMORY = 0, 1
 
 
 def instruction_set() -> str | None:
@@ -66,8 +68,11 @@ class Library:
                     publish(staged, cached.parent)
                 self._functions = ctypes.CDLL(str(cached if cached.exists() else built))
 
-    def call(self, name: str, matrices: Sequence[Tensor | None], *numbers: float) -> None:
-        """Runs a kernel on 2-D tensors. An `int` among the numbers may be an address."""
+    def call(self, name: str, matrices: Sequence[Tensor | None], *numbers: float) -> bool:
+        """Runs a kernel on 2-D tensors, and returns False if it declines them.
+
+        An `int` among the numbers may be an address.
+        """
         described = [
             _NO_MATRIX
             if x is None
@@ -75,8 +80,11 @@ class Library:
             for x in matrices
         ]
         scalars = [ctypes.c_int64(n) if isinstance(n, int) else ctypes.c_float(n) for n in numbers]
-        if getattr(self._functions, name)(b"".join(described), torch.get_num_threads(), *scalars):
+        kernel = getattr(self._functions, name)
+        status = kernel(b"".join(described), torch.get_num_threads(), *scalars)
+        if status == _OUT_OF_MEMORY:
             raise MemoryError(f"The {name} kernel ran out of memory.")
+        return status == _DONE
 
 
 load_library = functools.cache(Library)

@@ -7,6 +7,8 @@
 #include "tiles.h"
 
 constexpr Index PANEL_WORDS = 1024, PANEL_ROWS = 1536, MAX_TERMS = MAX_PREFETCHED;
+// With fewer rows, as in decoding, packing the weights takes longer than multiplying them.
+constexpr Index MIN_ROWS = 16;
 // An `a` that cannot be read in place is packed in strips of whole tiles and whole vectors.
 constexpr Index STRIP_ROWS = 48;
 
@@ -57,7 +59,8 @@ struct Matmul {
 
   template <int VECTORS, bool PAIRS>
   void panel(Index first_row, Index end_row, Index column, float* packed, float* sums) const {
-    const Matrix target = output.part(0, end_row, column, smaller(TILE_COLUMNS, output.columns - column));
+    const Matrix target =
+        output.part(0, end_row, column, smaller(TILE_COLUMNS, output.columns - column));
     float offsets[TILE_COLUMNS] = {};
     for (Index j = 0; bias.data && j < target.columns; j += LANES)
       at(offsets + j) = load(bias, 0, column + j);
@@ -68,10 +71,10 @@ struct Matmul {
                                 : pass_from(pass.next_term, pass.next_word, column);
       Prefetcher ahead;
       for (Index i = 0; i < next.count; i++) ahead.add(next.pieces[i].b);
-      Index turns = 0;
+      Index turns = 0;  // at prefetching, in one tile
       for (Index i = 0; i < pass.count; i++) {
         pack(pass.pieces[i].b, PAIRS, packed + pass.pieces[i].place, TILE_COLUMNS);
-        turns += divide_up(pass.pieces[i].words, 16);
+        turns += divide_up(pass.pieces[i].words, WORDS_PER_TURN);
       }
       auto compute = [&](auto tile, Index row) ALWAYS_INLINE {
         // The next panel is fetched late, or the rows that stream past would evict it.
@@ -97,9 +100,10 @@ struct Matmul {
     }
   }
 
+  // Writes a tile to the output. One that is not whole vectors goes through `edge`.
   template <int ROWS, int VECTORS>
-  ALWAYS_INLINE void finish(const Vector (&sums)[ROWS][VECTORS],
-                                             const Matrix target, const float* offsets) const {
+  ALWAYS_INLINE void finish(const Vector (&sums)[ROWS][VECTORS], const Matrix target,
+                            const float* offsets) const {
     const Vector factor = broadcast(scale);
     const Index row_bytes = target.row_stride * (4 >> target.is_bf16);
     const bool is_whole = target.columns == VECTORS * LANES && VECTORS % 2 == 0;
@@ -107,17 +111,19 @@ struct Matmul {
     UNROLL for (int i = 0; i < ROWS; i++) {
       if (i >= target.rows) break;
       float* row = is_whole ? (float*)(target.data + i * row_bytes) : edge + i * TILE_COLUMNS;
-      auto result = [&](int j) ALWAYS_INLINE { return sums[i][j] * factor + at(offsets + j * LANES); };
+      Vector results[VECTORS];
+      UNROLL for (int j = 0; j < VECTORS; j++)
+        results[j] = sums[i][j] * factor + at(offsets + j * LANES);
       const char* below = (char*)row + ROWS * row_bytes;
       if (is_whole && target.is_bf16) {
         UNROLL for (int j = 0; j < VECTORS / 2; j++) {
           __builtin_prefetch(below + 4 * LANES * j, 1);
-          at(row + j * LANES) = rounded(result(2 * j), result(2 * j + 1));
+          at(row + j * LANES) = rounded(results[2 * j], results[2 * j + 1]);
         }
       } else {
         UNROLL for (int j = 0; j < VECTORS; j++) {
           __builtin_prefetch(below + 4 * LANES * j, 1);
-          at(row + j * LANES) = result(j);
+          at(row + j * LANES) = results[j];
         }
       }
     }
@@ -127,8 +133,23 @@ struct Matmul {
   }
 };
 
+// This is checked here, since in Python it would cost a small product more than its arithmetic.
+static bool is_supported(const Matrix* m, Index count) {
+  const Matrix& output = m[0];
+  const bool is_weight_gradient = m[2].column_stride != 1;
+  if (count > MAX_TERMS || (output.rows < MIN_ROWS && !is_weight_gradient)) return false;
+  auto is_contiguous = [](const Matrix& x) { return x.row_stride == 1 || x.column_stride == 1; };
+  for (Index i = 0; i < count; i++) {
+    const Matrix &a = m[2 + 2 * i], &b = m[3 + 2 * i];
+    if (a.rows != output.rows || a.columns != b.rows || b.columns != output.columns) return false;
+    if (a.is_bf16 != m[2].is_bf16 || !is_contiguous(a) || !is_contiguous(b)) return false;
+  }
+  return output.column_stride == 1;
+}
+
 // The matrices are the output, the bias, and each term's a and b. The a's set the precision.
 extern "C" int matmul(const Matrix* m, int threads, Index count, float scale) try {
+  if (!is_supported(m, count)) return DECLINED;
   Matmul job{m[0], m[1], scale, bool(m[2].is_bf16), count};
   const Index rows = job.output.rows, strips = divide_up(rows, STRIP_ROWS);
   Index starts[MAX_TERMS + 1] = {};
@@ -173,17 +194,18 @@ extern "C" int matmul(const Matrix* m, int threads, Index count, float scale) tr
         }
       }
     }
-    float* own = scratch + omp_get_thread_num() * own_size;
+    float* packed = scratch + omp_get_thread_num() * own_size;
+    float* sums = packed + PANEL_WORDS * TILE_COLUMNS;
 #pragma omp for schedule(static) nowait
     for (Index task = 0; task < tasks; task++) {
       Index row = task / panels * height, column = task % panels * TILE_COLUMNS;
       with_vectors_for(job.output.columns - column, [&](auto vectors) {
         auto panel = job.pairs ? &Matmul::panel<vectors, HAS_BF16> : &Matmul::panel<vectors, false>;
-        (job.*panel)(row, smaller(row + height, rows), column, own, own + PANEL_WORDS * TILE_COLUMNS);
+        (job.*panel)(row, smaller(row + height, rows), column, packed, sums);
       });
     }
   }
-  return 0;
+  return DONE;
 } catch (const std::bad_alloc&) {
-  return 1;
+  return OUT_OF_MEMORY;
 }

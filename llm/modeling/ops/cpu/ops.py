@@ -12,15 +12,11 @@ from llm.modeling.ops.cpu.attention import tree_attention
 from llm.modeling.ops.cpu.library import AVX2, AVX512_BF16, load_library
 from llm.modeling.ops.portable import Activation, TorchOps
 
-# As in matmul.h.
-_MAX_TERMS = 8
-# With fewer rows, as in decoding, packing the weights takes longer than multiplying them.
-_MIN_ROWS = 16
 _MAX_RANK = 128
 
 
 class CppOps(TorchOps):
-    """The kernels trust their arguments, so each method checks the dtypes, strides and shapes."""
+    """Each method checks the dtypes, strides and shapes. Only `matmul`'s kernel does so itself."""
 
     name = "c++"
     has_cheap_norm = True
@@ -53,24 +49,14 @@ class CppOps(TorchOps):
     ) -> Tensor:
         if not self.has_own_matmul:
             return super().matmul(output, terms, bias, scale)
-        terms, (rows, columns) = list(terms), output.shape
-        operands, dtype = [x for term in terms for x in term], terms[0][0].dtype
-        row = None if bias is None else bias.contiguous().view(1, columns)
-        fits = (
-            len(terms) <= _MAX_TERMS
-            and (rows >= _MIN_ROWS or terms[0][0].stride(1) != 1)  # a weight's gradient
-            and self._takes_rows(output)
-            and self._takes(*operands, *([] if row is None else [row]))
-            and all(1 in x.stride() for x in operands)
-            and all(
-                a.dtype is dtype and a.shape == (rows, b.shape[0]) and b.shape[1] == columns
-                for a, b in terms
-            )
-        )
-        if not fits:
-            return super().matmul(output, terms, bias, scale)
-        self.library.call("matmul", [output, row, *operands], len(terms), float(scale))
-        return output
+        terms = list(terms)
+        operands = [x for term in terms for x in term]
+        row = None if bias is None else bias.contiguous().view(1, output.shape[1])
+        if self._takes(output, *operands, *([] if row is None else [row])) and self.library.call(
+            "matmul", [output, row, *operands], len(terms), float(scale)
+        ):
+            return output
+        return super().matmul(output, terms, bias, scale)
 
     def weight_gradient(self, grad: Tensor, inputs: Tensor, dtype: torch.dtype) -> Tensor:
         if not self.has_own_matmul:
@@ -107,7 +93,9 @@ class CppOps(TorchOps):
         return output, inverse
 
     def rms_norm_backward(self, x: Tensor, gain: Tensor, inverse: Tensor, grad: Tensor) -> Tensor:
-        if not (self._takes(x, gain, grad) and gain.shape == x.shape[-1:] and grad.dtype == x.dtype):
+        if not (
+            self._takes(x, gain, grad) and gain.shape == x.shape[-1:] and grad.dtype == x.dtype
+        ):
             return super().rms_norm_backward(x, gain, inverse, grad)
         grad_x = x.new_empty(x.shape)
         self.library.call("rms_norm_backward", _rows(x, gain, inverse, grad, grad_x))

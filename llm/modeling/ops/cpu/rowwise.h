@@ -41,7 +41,7 @@ static int for_each_row(const Matrix& m, int threads, Function function) {
     if (HAS_BF16 && m.is_bf16) function(row, true);
     else function(row, false);
   }
-  return 0;
+  return DONE;
 }
 
 template <class Function>
@@ -60,7 +60,8 @@ extern "C" int rms_norm(const Matrix* m, int threads, float epsilon) {
     for_columns(0, width, [&](Columns c) ALWAYS_INLINE { squares += x.stream(c) * x[c]; });
     const float inverse = 1 / __builtin_sqrtf(sum_of(squares) / width + epsilon);
     scalar(m[3], row) = inverse;
-    for_columns(0, width, [&](Columns c) ALWAYS_INLINE { output.set(c, x[c] * inverse * gain[c]); });
+    for_columns(0, width,
+                [&](Columns c) ALWAYS_INLINE { output.set(c, x[c] * inverse * gain[c]); });
   });
 }
 
@@ -70,9 +71,8 @@ extern "C" int rms_norm_backward(const Matrix* m, int threads) {
     const Row grad(m[3], row, is_bf16), grad_x(m[4], row, is_bf16);
     const Index width = m[0].columns;
     Vector dot = {};
-    for_columns(0, width, [&](Columns c) ALWAYS_INLINE {
-      dot += grad.stream(c) * gain[c] * x.stream(c);
-    });
+    for_columns(0, width,
+                [&](Columns c) ALWAYS_INLINE { dot += grad.stream(c) * gain[c] * x.stream(c); });
     const float inverse = scalar(m[2], row), along = sum_of(dot) / width * inverse * inverse;
     for_columns(0, width, [&](Columns c) ALWAYS_INLINE {
       grad_x.set(c, (grad[c] * gain[c] - x[c] * along) * inverse);
@@ -157,9 +157,8 @@ extern "C" int cross_entropy(const Matrix* m, int threads, const Index* targets,
     double total = 0;
     for (Index start = 0; start < width; start += 1024) {
       Vector sum = {};
-      for_columns(start, smaller(start + 1024, width), [&](Columns c) ALWAYS_INLINE {
-        sum += exponential(logit(c) - top);
-      });
+      for_columns(start, smaller(start + 1024, width),
+                  [&](Columns c) ALWAYS_INLINE { sum += exponential(logit(c) - top); });
       total += sum_of(sum);
     }
     const Columns target{targets[row], 1};

@@ -10,6 +10,8 @@
 
 // A tile's sums stay in registers: 24 of AVX-512's 32, or 12 of AVX2's 16.
 constexpr Index TILE_ROWS = 6, TILE_VECTORS = LANES / 4, TILE_COLUMNS = TILE_VECTORS * LANES;
+// A tile takes a turn at prefetching whenever its rows reach a new cache line.
+constexpr Index WORDS_PER_TURN = 16;
 
 INLINE Index words_in(Index count, bool pairs) { return pairs ? divide_up(count, 2) : count; }
 
@@ -53,7 +55,8 @@ static void pack_rows(const Matrix& given, float* packed, Index stride) {
     const bool has_odd = PAIRS && row + 1 < source.rows;
     Index column = 0;
     if (IS_BF16 && has_odd)
-      column = interleave(source.address(row, 0), source.address(row + 1, 0), source.columns, packed);
+      column =
+          interleave(source.address(row, 0), source.address(row + 1, 0), source.columns, packed);
     for (; column < source.columns; column += LANES) {
       Vector even = load(source, row, column);
       Vector odd = has_odd ? load(source, row + 1, column) : Vector{};
@@ -72,7 +75,8 @@ INLINE Vector words_at(const char* address) {
 template <bool PAIRS, bool IS_BF16>
 static void pack_columns(const Matrix& source, float* packed, Index stride) {
   const Matrix lines{source.data, source.columns, source.rows, source.column_stride, 1, IS_BF16};
-  const Index words = words_in(lines.columns, PAIRS), line_bytes = lines.row_stride * (4 >> IS_BF16);
+  const Index words = words_in(lines.columns, PAIRS),
+              line_bytes = lines.row_stride * (4 >> IS_BF16);
   for (Index line = 0; line < lines.rows; line += LANES)
     for (Index word = 0; word < words; word += LANES) {
       const Index column = word << PAIRS, count = lines.rows - line;
@@ -80,7 +84,7 @@ static void pack_columns(const Matrix& source, float* packed, Index stride) {
       float* target = packed + word * stride + line;
       Vector square[LANES];
       if (column + (LANES << PAIRS) <= lines.columns) {
-        UNROLL for (int i = 0; i < LANES; i++, address += line_bytes)
+  UNROLL for (int i = 0; i < LANES; i++, address += line_bytes)
           square[i] = i < count ? words_at<PAIRS, IS_BF16>(address) : Vector{};
         transpose(square);
         UNROLL for (int i = 0; i < LANES; i++, target += stride) at(target) = square[i];
@@ -137,14 +141,14 @@ struct Tile {
   ALWAYS_INLINE Tile() {
     UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int j = 0; j < VECTORS; j++) sums[i][j] = Vector{};
   }
-  // Every 16 words, it fetches the next tile's rows of `a`, and so many `lines` from `ahead`.
+  // At each turn, it fetches the next tile's rows of `a`, and so many `lines` from `ahead`.
   ALWAYS_INLINE void add(const Words a, Index rows, Index words, const float* b, Index b_stride,
                          Prefetcher* ahead = nullptr, Index lines = 0) {
     const float* a_rows[ROWS];
     UNROLL for (int i = 0; i < ROWS; i++) a_rows[i] = a.data + smaller(i, rows - 1) * a.row_stride;
     const Index step = a.word_stride, next_tile = ROWS * a.row_stride;
     for (Index word = 0, offset = 0; word < words; word++, offset += step, b += b_stride) {
-      if (ahead && __builtin_expect(word % 16 == 0, 0)) {
+      if (ahead && __builtin_expect(word % WORDS_PER_TURN == 0, 0)) {
         UNROLL for (int i = 0; i < ROWS; i++) __builtin_prefetch(a_rows[i] + offset + next_tile);
         if (lines) ahead->fetch(lines);
       }

@@ -30,6 +30,9 @@ constexpr bool HAS_BF16 = false;
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4)));
 typedef uint32_t Integers __attribute__((vector_size(4 * LANES), aligned(4)));
 
+// What a kernel returns.
+enum Status { DONE, OUT_OF_MEMORY, DECLINED };
+
 constexpr float INFINITE = __builtin_inff(), LOG2_E = 1.44269504f;
 
 INLINE Index smaller(Index a, Index b) { return a < b ? a : b; }
