@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 MANIFEST = "checkpoint.json"
 FORMAT, VERSION = "sculler-checkpoint", 1
 # Raise this in any release in which the same keys and files can give other tokens or steps.
-DATA_RULES = 3
+DATA_RULES = 4
 
 _FIELDS = {"version": int, "step": int, "identity": dict, "progress": dict, "files": dict}
 _FOLDER_NAME = re.compile(r"checkpoint-(\d+)")

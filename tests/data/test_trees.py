@@ -86,6 +86,15 @@ def test_a_step_has_the_same_examples_and_stays_within_its_budget(division, pack
         assert max(part.largest for part in parts) <= 800 * (1 if not division else 2)
 
 
+def test_train_on_prompt_learns_each_token_of_a_conversations_tree_once():
+    rows, tokenizer = [conversation(0, 10)], template_tokenizer("qwen3")
+    examples = load(rows, tokenizer, train_on_prompt=True)
+    each = list(map(examples.example, range(10)))
+    assert examples.account.supervised == tree_size(each) - 1  # nothing predicts the first
+    learned = "".join(tokenizer.decode(example.tokens[example.supervised]) for example in each)
+    assert [learned.count(m["content"]) for m in rows[0]["messages"][::2]] == [1] * 10
+
+
 def test_packs_are_filled_with_trees():
     examples = load([conversation(seed, 5) for seed in range(8)], zero_padding=True)
     steps = list(steps_of(examples, 1))

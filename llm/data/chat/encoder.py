@@ -1,12 +1,17 @@
 """Turns rows into tokens without a chat template: plain `text`, and prompts with replies."""
 
+import bisect
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from llm.arguments import DataArgument
+from llm.data.batching.layout import common_prefix_length
 from llm.data.chat.control_tokens import ControlTokens, continuation, encode_escaped
 from llm.data.chat.reasoning import THINK
 from llm.data.formats.rows import RowError
@@ -165,7 +170,7 @@ class Encoder:
         encoded = self._encode(row, texts)
         encoded.remarks |= row.remarks
         if self.args.train_on_prompt and row.text is None:
-            encoded.sequences = [(tokens, [True] * len(tokens)) for tokens, _ in encoded.sequences]
+            encoded.sequences = list(_with_prompts_supervised(encoded.sequences))
         return encoded
 
     def _already_tokenized(self, row: Conversation) -> EncodedRow:
@@ -230,6 +235,21 @@ class Encoder:
             tokens += source + target
             supervised += [False] * len(source) + [learned] * len(target)
         return EncodedRow([(tokens, supervised)] if turns else [], truncated)
+
+
+def _with_prompts_supervised(
+    sequences: list[tuple[Tokens, list[bool]]],
+) -> Iterator[tuple[Tokens, list[bool]]]:
+    """A history that several of a row's sequences start with is supervised only in the first."""
+    # Kept sorted, so that a sequence has its longest common prefix with a neighbour.
+    earlier: list[NDArray[np.int32]] = []
+    for tokens, supervised in sequences:
+        own = np.array(tokens, np.int32)
+        at = bisect.bisect(earlier, own.tobytes(), key=np.ndarray.tobytes)
+        neighbours = earlier[max(at - 1, 0) : at + 1]
+        seen = max((common_prefix_length(own, other) for other in neighbours), default=0)
+        earlier.insert(at, own)
+        yield tokens, supervised[:seen] + [True] * (len(tokens) - seen)
 
 
 def prompt_share(prompt: int, reply: int, room: int) -> int:
