@@ -18,6 +18,7 @@ from tqdm import tqdm
 from llm import atomic
 from llm.arguments.paths import cache_home, resolve_path
 from llm.data.account import RowAccount
+from llm.data.chains import HISTORY_DTYPE
 from llm.data.node import once_per_node
 from llm.data.sources.source import Source
 from llm.data.token_blocks import (
@@ -37,7 +38,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT, VERSION = "sculler-tokens", 1
 _MANIFEST = "tokens.json"
-_FILES = ("tokens.bin", "supervised.bin", "index.bin")
+_FILES = ("tokens.bin", "supervised.bin", "index.bin", "history.bin")
 _ARGUMENTS = (
     *("already_templated", "skip_bad_rows", "encoding", "plain_text_prompts"),
     *("default_system", "enable_thinking", "ignore_empty_think", "train_on_prompt", "mask_history"),
@@ -150,8 +151,7 @@ def _write(row_tokenizer: RowTokenizer, source: Source, folder: Path) -> RowAcco
             )
             for block in raising_row_errors(source_blocks(row_tokenizer, source), source.label):
                 block.index["start"] += account.tokens
-                arrays = (block.tokens, block.supervised, block.index)
-                for file, array in zip(files, arrays, strict=True):
+                for file, array in zip(files, block.arrays(), strict=True):
                     file.write(array.tobytes())
                 account.add(block.account)
                 bar.update(block.account.read)
@@ -165,9 +165,10 @@ def _write(row_tokenizer: RowTokenizer, source: Source, folder: Path) -> RowAcco
 
 
 def _memory_map(folder: Path, account: RowAccount) -> TokenBlock:
-    tokens, supervised, index = (folder / name for name in _FILES)
+    tokens, supervised, index, history = (folder / name for name in _FILES)
     arrays = np.memmap(tokens, np.int32, "r"), np.memmap(supervised, np.bool_, "r")
-    return TokenBlock(*arrays, np.fromfile(index, INDEX_DTYPE), account)
+    tables = np.fromfile(index, INDEX_DTYPE), np.fromfile(history, HISTORY_DTYPE)
+    return TokenBlock(*arrays, *tables, account)
 
 
 def _write_manifest(folder: Path, account: RowAccount) -> None:

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from llm.arguments import DataArgument
 from llm.data.account import TOO_LONG, TRUNCATED, RowAccount
+from llm.data.chains import HISTORY_DTYPE, ChatHashes
 from llm.data.chat.chat_encoder import make_encoder
 from llm.data.chat.encoder import LOOKS_TEMPLATED, EncodedRow, Preference
 from llm.data.formats.json_text import record_of
@@ -20,7 +21,7 @@ from llm.data.formats.rows import Row, RowError, SkippedLine, check_whole_charac
 from llm.data.preference.encoder import encode_preferences
 from llm.data.preference.rows import PreferenceRow
 from llm.data.schemas.conversation import Conversation
-from llm.data.schemas.messages import Message, is_supervised
+from llm.data.schemas.messages import is_supervised
 from llm.data.schemas.values import normalize_key
 from llm.data.sources.source import Source
 from llm.display import printable
@@ -28,14 +29,15 @@ from llm.errors import InputError
 
 # One entry for each example. `digest` is a hash of its tokens and labels, `key` a hash of its row's
 # text, `largest` its largest token id, and `cut` whether it was truncated. `is_later_turn`
-# marks all but the first example of a conversation. `prompt` and `earlier` are its row's
-# `_prompt_hashes`. The last four fields are those of a `Preference`.
+# marks all but the first example of a conversation. Four fields are its row's `ChatHashes` at the
+# last two replies, and the last four are those of a `Preference`.
 INDEX_DTYPE = np.dtype(
     [
         *((name, "<i8") for name in ("start", "row", "line", "item")),
         *((name, "<i4") for name in ("length", "supervised", "largest", "file")),
         *((name, "<u8") for name in ("digest", "key")),
-        *(("cut", "?"), ("is_later_turn", "?"), ("prompt", "<u8"), ("earlier", "<u8")),
+        *(("cut", "?"), ("is_later_turn", "?")),
+        *((name, "<u8") for name in ("exact_before", "exact", "said_before", "said")),
         *(("second", "<i4"), ("shared", "<i4"), ("margin", "<f4"), ("rating", "i1")),
     ]
 )
@@ -64,8 +66,13 @@ class TokenBlock:
     # Which tokens the model learns to predict. An example's first never is.
     supervised: NDArray[np.bool_]
     index: NDArray[Any]
+    # See `HISTORY_DTYPE`. It may have rows that `index` leaves out.
+    history: NDArray[Any]
     account: RowAccount
     faults: list[str] = field(default_factory=list)
+
+    def arrays(self) -> tuple[NDArray[Any], ...]:
+        return self.tokens, self.supervised, self.index, self.history
 
 
 class BlockBuilder:
@@ -75,16 +82,17 @@ class BlockBuilder:
         self._tokens: list[NDArray[np.int32]] = [np.empty(0, np.int32)]
         self._supervised: list[NDArray[np.bool_]] = [np.empty(0, bool)]
         self._index: list[tuple[Any, ...]] = []
+        self._history: list[tuple[int | None, int]] = []
 
     def keep(
-        self, encoded: EncodedRow, row: Row, key: int | None = None, chat: Sequence[Message] = ()
+        self, encoded: EncodedRow, row: Row, key: int | None = None, chat: ChatHashes | None = None
     ) -> bool:
         """Adds a row's sequences. False if none of them has a supervised token.
 
-        `chat` has the row's messages, if the sequences are the turns of one conversation.
+        `chat` is given if the sequences are the turns of one conversation.
         """
         account, before = self.account, len(self._index)
-        prompts = _prompt_hashes(() if encoded.truncated else chat)
+        hashes = (chat or ChatHashes()).last_two()
         for (ids, flags), preference in itertools.zip_longest(
             encoded.sequences, encoded.preferences
         ):
@@ -96,7 +104,7 @@ class BlockBuilder:
                 place = (account.tokens, row.number, row.line, row.item)
                 sizes = (len(tokens), learned, tokens.max(), row.file)
                 entry = (*place, *sizes, digest, key or digest, encoded.truncated)
-                turn = (bool(chat) and len(self._index) > before, *prompts)
+                turn = (chat is not None and len(self._index) > before, *hashes)
                 self._index.append((*entry, *turn, *(preference or Preference())))
                 self._tokens.append(tokens)
                 self._supervised.append(supervised)
@@ -104,13 +112,16 @@ class BlockBuilder:
                 account.tokens += len(tokens)
                 account.supervised += learned
         kept = len(self._index) > before
+        if kept and chat:
+            self._history += [(key, said) for said in chat.said[:-1]]
         account.kept += kept
         account.truncated += kept and encoded.truncated
         return kept
 
     def build(self) -> TokenBlock:
         arrays = np.concatenate(self._tokens), np.concatenate(self._supervised)
-        return TokenBlock(*arrays, np.array(self._index, INDEX_DTYPE), self.account, self.faults)
+        tables = np.array(self._index, INDEX_DTYPE), np.array(self._history, HISTORY_DTYPE)
+        return TokenBlock(*arrays, *tables, self.account, self.faults)
 
 
 class RowTokenizer:
@@ -171,7 +182,6 @@ class RowTokenizer:
     ) -> None:
         account, conversation = built.account, parsed.conversation
         account.shapes[conversation.shape] = account.shapes.get(conversation.shape, 0) + 1
-        chat = () if isinstance(conversation, PreferenceRow) else conversation.messages
         is_refused = self.args.long_rows in ("drop", "fail")
         has_nothing = not (encoded.sequences or self.encoder.lengths.cuts)
         if encoded.truncated and (is_refused or has_nothing):
@@ -181,7 +191,7 @@ class RowTokenizer:
                     f"{place}: it is too long. Raise max_length, or set long_rows to truncate or "
                     "drop."
                 )
-        elif not built.keep(encoded, row, parsed.key, chat):
+        elif not built.keep(encoded, row, parsed.key, parsed.chat):
             account.count(account.dropped, NO_ROOM, place)
         else:
             cut = [TRUNCATED] if encoded.truncated else []
@@ -228,9 +238,9 @@ def concatenate_blocks(blocks: Iterable[TokenBlock]) -> TokenBlock:
         block.index["start"] += account.tokens
         account.add(block.account)
         pieces.append(block)
-    columns = zip(*((block.tokens, block.supervised, block.index) for block in pieces), strict=True)
-    tokens, supervised, index = map(np.concatenate, columns)
-    return TokenBlock(tokens, supervised, index, account)
+    columns = zip(*(block.arrays() for block in pieces), strict=True)
+    tokens, supervised, index, history = map(np.concatenate, columns)
+    return TokenBlock(tokens, supervised, index, history, account)
 
 
 def check_not_empty(account: RowAccount, label: str) -> None:
@@ -249,6 +259,8 @@ def check_not_empty(account: RowAccount, label: str) -> None:
 class ParsedRow:
     conversation: Conversation
     key: int
+    # None unless the row is one conversation.
+    chat: ChatHashes | None = None
 
 
 def parse_row(source: Source, row: Row) -> ParsedRow | RowError | SkippedLine:
@@ -266,19 +278,11 @@ def parse_row(source: Source, row: Row) -> ParsedRow | RowError | SkippedLine:
         if isinstance(conversation, PreferenceRow):  # so that rows with one prompt sort together
             prompt = json.dumps(conversation.prompt, sort_keys=True, default=str)
             key = _hash(prompt.encode()) & ~REPLY_BITS | key & REPLY_BITS
-        return ParsedRow(conversation, key)
+            return ParsedRow(conversation, key)
+        chat = ChatHashes.of(conversation) if conversation.messages else None
+        return ParsedRow(conversation, key, chat)
     except RowError as error:
         return error
-
-
-def _prompt_hashes(messages: Sequence[Message]) -> tuple[int, int]:
-    """Hashes of the messages before the last reply, and before the second-last. 0 if none."""
-    state, hashes = hashlib.blake2b(digest_size=8), (0, 0)
-    for message in messages:
-        if message["role"] == "assistant":
-            hashes = (int.from_bytes(state.digest(), "little"), hashes[0])
-        state.update(f"{message['role']}\0{message['content']}\0".encode())
-    return hashes
 
 
 def _hash(data: bytes) -> int:

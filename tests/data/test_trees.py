@@ -35,6 +35,24 @@ def agent_log(seed, turns):
     return [{"messages": messages[:end]} for end in range(2, len(messages) + 1, 2)]
 
 
+def rollout(seed, turns, field="tool_calls"):
+    """A log of one task. Its replies differ from another rollout's only in this field."""
+    messages, rows = [{"role": "user", "content": "Fix the parser."}], []
+    for turn in range(turns):
+        call = {"name": "write", "arguments": {"line": f"{seed} {turn}"}}
+        value = [call] if field == "tool_calls" else f"{seed} {turn}"
+        messages = [*messages, {"role": "assistant", "content": "", field: value}]
+        rows.append({"messages": messages})
+        messages = [*messages, {"role": "tool", "content": "ok"}]
+    return rows
+
+
+def without_old_reasoning(row):
+    *history, last = row["messages"]
+    bare = [m | {"content": m["content"].split("</think>\n\n")[-1], "weight": 0} for m in history]
+    return {"messages": [*bare, last]}
+
+
 def load(rows, tokenizer=None, **keys):
     tokenizer = tokenizer or template_tokenizer("qwen3")
     return load_splits(DataArgument(**keys), tokenizer, data=rows)["train"]
@@ -120,6 +138,23 @@ def test_an_agents_log_is_computed_as_trees_in_as_many_steps(mask_history):
     computed = [sum(step.counts()[2] for step in steps) for steps in (grouped, apart)]
     assert computed[0] <= 1.05 * sum(tree_size(step.examples) for step in grouped)
     assert computed[1] > 2.5 * computed[0]
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        lambda seed: rollout(seed, 4),
+        lambda seed: rollout(seed, 4, "reasoning_content"),
+        lambda seed: map(without_old_reasoning, agent_log(seed, 4)),
+    ],
+    ids=["calls", "reasoning", "dropped reasoning"],
+)
+def test_a_chain_has_the_rows_of_one_rollout(log):
+    rows = [(seed, row) for seed in range(6) for row in log(seed)]
+    random.Random(0).shuffle(rows)
+    items = BatchItems(load([row for _, row in rows], mask_history=True), 1, global_batch=4)
+    steps = sorted([rows[n][0] for n in step] for step in items.order(0).reshape(-1, 4))
+    assert steps == [[seed] * 4 for seed in range(6)]
 
 
 def test_a_long_log_does_not_fill_steps_in_a_row_and_repeated_rows_stay_apart():

@@ -25,8 +25,7 @@ class BatchItems:
         self._starts = np.append(np.flatnonzero(~examples.column("is_later_turn")), len(examples))
         self._following: dict[int, int] = {}
         if examples.args.group_continued_rows and not examples.args.zero_padding:
-            keys = (examples.column(name)[self._starts[:-1]] for name in ("prompt", "earlier"))
-            self._following = find_continuations(*keys)
+            self._following = find_continuations(examples, self._starts[:-1])
         self.has_trees = len(self._starts) <= len(examples) or bool(self._following)
         self._shuffled: tuple[int, NDArray[np.int64]] | None = None
 

@@ -56,17 +56,21 @@ def split_tree(split: Examples, rows: Sequence[Sequence[int]], limit: int) -> li
     return [ExampleGroup(split, members[:end], tokens), *reversed(trees)]
 
 
-def find_continuations(prompts: NDArray[np.uint64], earlier: NDArray[np.uint64]) -> dict[int, int]:
+def find_continuations(split: Examples, firsts: NDArray[np.int64]) -> dict[int, int]:
     """Maps a row to the row that continues it by one reply. No row is in two such chains.
 
-    `prompts` has a hash of the messages before each row's last reply, and `earlier` of those before
-    its second-last. 0 means that there is none.
+    `firsts` has each row's first example. A row that repeats another exactly is preferred.
     """
-    waiting: dict[int, list[int]] = defaultdict(list)
-    for row in np.flatnonzero(np.isin(earlier, prompts) & (earlier != 0))[::-1].tolist():
-        waiting[int(earlier[row])].append(row)
-    following = {}
-    for row in np.flatnonzero(np.isin(prompts, earlier) & (prompts != 0)).tolist():
-        if candidates := waiting[int(prompts[row])]:
-            following[row] = candidates.pop()
+    following: dict[int, int] = {}
+    # A truncated row may have lost the start that it had in common with the others.
+    is_whole = ~split.column("cut")[firsts]
+    for name in ("exact", "said"):
+        own, before = (split.column(key)[firsts] * is_whole for key in (name, f"{name}_before"))
+        own[list(following)], before[list(following.values())] = 0, 0
+        waiting: dict[int, list[int]] = defaultdict(list)
+        for row in np.flatnonzero(np.isin(before, own) & (before != 0))[::-1].tolist():
+            waiting[int(before[row])].append(row)
+        for row in np.flatnonzero(np.isin(own, before) & (own != 0)).tolist():
+            if candidates := waiting[int(own[row])]:
+                following[row] = candidates.pop()
     return following
