@@ -1,6 +1,6 @@
 """Finds duplicate rows within a split, and removes the rows that another split has too."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -41,18 +41,33 @@ def row_keys(parts: Iterable[DatasetPart]) -> NDArray[np.uint64]:
     return np.concatenate([np.empty(0, np.uint64), *keys])
 
 
+def contained_keys(parts: Sequence[DatasetPart]) -> NDArray[np.uint64]:
+    """`row_keys`, and hashes of the shorter conversations that the rows start with."""
+    return np.concatenate([row_keys(parts), *(part.history()["said"] for part in parts)])
+
+
+def drop_held_out(part: DatasetPart, held_out: Sequence[DatasetPart]) -> DatasetPart:
+    """Drops the rows that a held-out row equals or starts with, and those that start with one."""
+    history = part.block.history
+    said = [np.empty(0, np.uint64), *(each.block.index["said"] for each in held_out)]
+    continuing = history["key"][np.isin(history["said"], np.concatenate(said))]
+    return drop_rows(part, np.append(contained_keys(held_out), continuing), IN_HELD_OUT)
+
+
 def source_keys(source: Source, encoding: str | None) -> NDArray[np.uint64]:
-    """Like `row_keys`, for a source that has not been tokenized."""
+    """Like `contained_keys`, for a source that has not been tokenized."""
     parsed = (
         parse_row(source, row) for row in first_rows(source.rows(encoding), source.limit or -1)
     )
-    return np.fromiter((row.key for row in parsed if isinstance(row, ParsedRow)), np.uint64)
+    rows = (row for row in parsed if isinstance(row, ParsedRow))
+    keys = (key for row in rows for key in (row.key, *(row.chat.said[:-1] if row.chat else ())))
+    return np.fromiter(keys, np.uint64)
 
 
 def drop_rows(part: DatasetPart, keys: NDArray[np.uint64], reason: str) -> DatasetPart:
-    """Drops the rows that have these keys, and counts them."""
+    """Drops the rows that have these keys, by their text or their conversation, and counts them."""
     rows, index = part.first_of_each_row(), part.block.index
-    if not len(rows := rows[np.isin(rows["key"], keys)]):
+    if not len(rows := rows[np.isin(rows["key"], keys) | np.isin(rows["said"], keys)]):
         return part
     account = part.block.account.copy()
     for row in rows:

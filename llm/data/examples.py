@@ -74,6 +74,11 @@ class DatasetPart:
     def first_of_each_row(self) -> NDArray[Any]:
         return self.block.index[np.unique(self.block.index["row"], return_index=True)[1]]
 
+    def history(self) -> NDArray[Any]:
+        """The block's `history`, for the rows of this part."""
+        history = self.block.history
+        return history[np.isin(history["key"], self.block.index["key"])]
+
     def where(self, entry: Any) -> str:
         return self.place(int(entry["file"]), int(entry["line"]), int(entry["item"]))
 

@@ -3,13 +3,16 @@
 import itertools
 import logging
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from llm.arguments import DataArgument
 from llm.data.account import RowAccount
 from llm.data.examples import DatasetPart
 from llm.data.token_blocks import REPLY_BITS
+from llm.display import printable
 from llm.errors import InputError
 
 logger = logging.getLogger(__name__)
@@ -32,23 +35,71 @@ def held_out_counts(val_size: float, sizes: Sequence[int]) -> list[int]:
 def hold_out(part: DatasetPart, count: int) -> tuple[DatasetPart, DatasetPart]:
     """Splits about `count` rows off, by a hash of their text.
 
-    Every seed and model then gets the same rows, and no duplicate of one stays in the train split.
+    Every seed and model then gets the same rows. No duplicate of one stays in the train split, and
+    no row that continues one or that one continues.
     """
-    keys, index = np.sort(part.first_of_each_row()["key"]), part.block.index
-    last = keys[min(count, len(keys)) - 1]
-    if index["second"].any() or index["rating"].any():  # a prompt's other replies would leak
-        last |= np.uint64(REPLY_BITS)
-    is_held = index["key"] <= last
-    if is_held.all():
+    rows, index = part.first_of_each_row(), part.block.index
+    groups, is_chained = _groups(part, rows)
+    is_taken = np.isin(groups, _chosen_groups(groups, is_chained, count))
+    if is_taken.all():
+        if count < len(rows) and is_chained.all() and groups.min() == groups.max():
+            start = part.where(rows[rows["said"] == groups[0]][0])
+            raise InputError(
+                f"val_size cannot split {part.name}: every row repeats the conversation of "
+                f"{printable(start)}, so dev would be scored on replies that were trained on. "
+                "Remove val_size, and give other conversations in eval_dataset."
+            )
         raise InputError(
-            f"val_size leaves nothing of {part.name} to train on: it has {len(keys):,} rows. "
+            f"val_size leaves nothing of {part.name} to train on: it has {len(rows):,} rows. "
             "Lower val_size."
         )
+    if is_chained.any() and not count / 2 <= is_taken.sum() <= 2 * count:
+        logger.warning(
+            f"val_size asks for {count:,} rows of {part.name}, and gets {is_taken.sum():,}, since "
+            "rows that continue one another stay together."
+        )
+    is_held = np.isin(index["row"], rows["row"][is_taken])
     held = part.with_index(index[is_held], RowAccount())
     held.block.account.read = held.block.account.kept
     rest = part.block.account.copy()
     rest.read -= held.block.account.read
     return part.with_index(index[~is_held], rest), held
+
+
+def _groups(part: DatasetPart, rows: NDArray[Any]) -> tuple[NDArray[np.uint64], NDArray[np.bool_]]:
+    """For each row, a hash that is equal for rows that must stay together, and if it is in a chain.
+
+    A chain's hash is that of its shortest row, which all the others start with.
+    """
+    groups = rows["key"].copy()
+    if rows["second"].any() or rows["rating"].any():  # a prompt's other replies would leak
+        groups |= np.uint64(REPLY_BITS)
+    history = part.history()
+    links = history[np.isin(history["said"], rows["said"])]
+    is_continued = np.isin(rows["said"], links["said"])
+    groups[is_continued] = rows["said"][is_continued]
+    keys, oldest = np.unique(links["key"], return_index=True)
+    continues = np.isin(rows["key"], keys)
+    groups[continues] = links["said"][oldest][keys.searchsorted(rows["key"][continues])]
+    return groups, is_continued | continues
+
+
+def _chosen_groups(
+    groups: NDArray[np.uint64], is_chained: NDArray[np.bool_], count: int
+) -> NDArray[np.uint64]:
+    """The groups with the lowest hashes that together have about `count` rows."""
+    hashes, firsts, sizes = np.unique(groups, return_index=True, return_counts=True)
+    if count >= len(groups):
+        return hashes
+    chosen, missing = [], count
+    for number, size in enumerate(sizes.tolist()):
+        # Skip a chain that would overshoot by more than it fills, or that is most of the data.
+        if is_chained[firsts[number]] and (size >= 2 * missing or 2 * size > len(groups)):
+            continue
+        chosen.append(number)
+        if (missing := missing - size) <= 0:
+            break
+    return hashes[chosen or [int(sizes.argmin())]]
 
 
 def blend(

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llm.arguments import DataArgument
-from llm.data.duplicates import IN_TRAIN, RowMatches, drop_rows, row_keys, source_keys
+from llm.data.duplicates import IN_TRAIN, RowMatches, contained_keys, drop_rows, source_keys
 from llm.data.examples import DatasetPart
 from llm.data.formats.tables import NoHeaderError
 from llm.data.sources.selection import SelectedSource
@@ -34,7 +34,7 @@ def remove_train_overlap(
     if not (parts["dev"] or parts["test"]):
         return
     training = [pick.source for pick in picks["train"] + picks["seen"]]
-    trained = np.concatenate([row_keys(parts["train"]), *_unloaded_keys(args, picks["seen"])])
+    trained = np.concatenate([contained_keys(parts["train"]), *_unloaded_keys(args, picks["seen"])])
     for split in HELD_OUT:
         unseen = []
         for number, part in enumerate(parts[split]):
@@ -42,7 +42,7 @@ def remove_train_overlap(
             if source and any(source.label == each.label for each in training):
                 logger.warning(f"{source.label} is named as {split} data too: it is not held out.")
             elif stream:
-                stream.scored_keys = np.union1d(stream.scored_keys, row_keys([part]))
+                stream.scored.append(part)
             else:
                 part = _unseen(part, trained, split, split in required, calibrates)
             unseen += [part] if len(part.block.index) else []

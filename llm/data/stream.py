@@ -8,11 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from llm.data.account import RowAccount
-from llm.data.duplicates import IN_HELD_OUT, drop_rows, row_keys
+from llm.data.duplicates import drop_held_out
 from llm.data.examples import DatasetPart, Examples
 from llm.data.formats.rows import Row, RowTooLargeError
 from llm.data.mixing import held_out_counts
@@ -117,7 +114,7 @@ class Stream:
         self.head = Examples(args, [self._head(reader) for reader in self._readers], self.day)
         self.fallbacks = self.head.fallbacks
         # Dev rows may be scored before their duplicates are reached, so the stream skips those.
-        self.scored_keys: NDArray[np.uint64] = row_keys(self.held_out)
+        self.scored = list(self.held_out)
 
     def window(self, repeats: bool = True) -> Examples:
         """The next rows, in the sources' shares. It ends early where an epoch does."""
@@ -139,7 +136,7 @@ class Stream:
         for (number, passes), rows in taken.items():
             if repeats or not passes:
                 part = self._tokenize(readers[number].pick, rows)
-                parts.append(drop_rows(part, self.scored_keys, IN_HELD_OUT))
+                parts.append(drop_held_out(part, self.scored))
             if not passes:
                 readers[number].cursor.account.add(parts[-1].block.account)
         for reader in readers:
