@@ -85,6 +85,19 @@ def summed_loss(
     )
 
 
+def counted_loss(
+    head: LMHead, hidden: Tensor, targets: Tensor, counts: Tensor, gradient_scale: float
+) -> Tensor:
+    """`summed_loss`, as if each row were there as many times as `counts`, [rows], says."""
+
+    def loss(logits: Tensor, rows: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+        softmax, weights = _LogSoftmax(logits.float(), rows[:, 0], head.shard), rows[:, 1].float()
+        gradient = softmax.loss_gradient(weights[:, None] * scale)
+        return -(weights * softmax.logprobs).sum(), gradient.to(logits.dtype)
+
+    return summed_loss(head, hidden, torch.stack([targets, counts], 1), gradient_scale, loss)
+
+
 def token_logprobs(
     head: LMHead, hidden: Tensor, targets: Tensor, gradient_scale: float = 1.0
 ) -> Tensor:
@@ -96,20 +109,24 @@ def token_logprobs(
 
 
 @torch.no_grad()
-def score(head: LMHead, hidden: Tensor, targets: Tensor) -> Tensor:
-    """[2]: the summed loss, and the number of targets that are the likeliest token."""
+def score(head: LMHead, hidden: Tensor, targets: Tensor, counts: Tensor | None = None) -> Tensor:
+    """[2]: the summed loss, and the number of targets that are the likeliest token.
+
+    `counts`, [rows], says how many targets each row stands for. By default it is one.
+    """
+    counts = torch.ones_like(targets) if counts is None else counts
     totals = torch.zeros(2, device=hidden.device)
-    for states, tokens in head.chunks(hidden, targets):
+    for states, tokens, weights in head.chunks(hidden, targets, counts):
         logits = head.logits(states).float()
         highest, best = logits.max(-1)
         softmax = _LogSoftmax(logits, tokens, shard := head.shard)
         if shard:
             best = shard.all_gather(best + shard.start)
             best = best.gather(0, shard.all_gather(highest).argmax(0, keepdim=True))[0]
-        totals[0] += (
-            -softmax.logprobs.sum() if shard else F.nll_loss(logits, tokens, reduction="sum")
-        )
-        totals[1] += (best == tokens).sum()
+        # Unlike `softmax`, nll_loss refuses a target that is outside the vocabulary.
+        losses = -softmax.logprobs if shard else F.nll_loss(logits, tokens, reduction="none")
+        totals[0] += (losses * weights).sum()
+        totals[1] += ((best == tokens) * weights).sum()
     return totals
 
 

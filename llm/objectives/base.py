@@ -45,6 +45,11 @@ class Objective:
         # Sums over the whole step that come from no forward pass, such as its samples' rewards.
         self.step_metrics: Mapping[str, float] = {}
 
+    @property
+    def takes_distinct_targets(self) -> bool:
+        """Whether `loss` and `evaluate` can get a repeated target once, with `Outputs.counts`."""
+        return False
+
     def count(self, batch: Batch) -> int:
         """How many terms the micro-batch's loss has: by default, its supervised tokens."""
         return len(batch.targets)

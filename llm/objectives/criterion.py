@@ -66,11 +66,14 @@ class Criterion:
                 loss = loss + balancing * self.objective.count(batch)
             return loss
 
-        return self.apply(compute, batch, gradient_scale)
+        return self.apply(compute, batch, gradient_scale, self.objective.takes_distinct_targets)
 
     def evaluate(self, batch: Batch) -> dict[str, float]:
         """The sums of the loss and of the metrics, on held-out data."""
-        loss, metrics = self.apply(self.objective.evaluate, batch)
+        objective = self.objective
+        loss, metrics = self.apply(
+            objective.evaluate, batch, distinct=objective.takes_distinct_targets
+        )
         return {name: value.item() for name, value in ({"loss": loss} | metrics).items()}
 
     def score(self, batch: Batch) -> list[Any]:
@@ -85,16 +88,26 @@ class Criterion:
         return figures
 
     def apply(
-        self, function: Callable[[Outputs, Batch], Any], batch: Batch, gradient_scale: float = 1.0
+        self,
+        function: Callable[[Outputs, Batch], Any],
+        batch: Batch,
+        gradient_scale: float = 1.0,
+        distinct: bool = False,
     ) -> Any:
-        """Runs the forward pass, and calls `function` while the head's weights are gathered."""
-        runner = self.runner
+        """Runs the forward pass, and calls `function` while the head's weights are gathered.
+
+        With `distinct`, the outputs may have a repeated target only once. The batch stays whole.
+        """
+        runner, read, counts = self.runner, batch, None
+        if distinct and batch.distinct_targets is not None:
+            indices, targets, counts = batch.distinct_targets
+            read = dataclasses.replace(batch, logit_indices=indices, targets=targets)
 
         def run() -> Any:
             with runner.precision.autocast(runner.device):
-                hidden, model_outputs = runner.forward(batch, with_loss=self.uses_model_loss)
+                hidden, model_outputs = runner.forward(read, with_loss=self.uses_model_loss)
                 outputs = Outputs(
-                    hidden, batch.targets, runner.head(), model_outputs, gradient_scale
+                    hidden, read.targets, runner.head(), model_outputs, gradient_scale, counts
                 )
                 return function(outputs, batch)
 

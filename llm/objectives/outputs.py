@@ -29,16 +29,23 @@ class Outputs:
     model_outputs: Any
     # Roughly the gradient that the loss will get. It only keeps fp16 gradients in range.
     gradient_scale: float = 1.0
+    # [targets]: how many of the batch's targets each of these stands for. None means one each, as
+    # it always is unless the objective `takes_distinct_targets`.
+    counts: Tensor | None = None
 
     def cross_entropy(self) -> Tensor:
         """The summed cross-entropy, a scalar. Faster than `-token_logprobs().sum()`."""
+        if self.counts is not None:
+            return lm_head.counted_loss(
+                self.head, self.hidden, self.targets, self.counts, self.gradient_scale
+            )
         if self.head.is_identity:
             return F.cross_entropy(self.hidden.float(), self.targets, reduction="sum")
         return lm_head.summed_loss(self.head, self.hidden, self.targets, self.gradient_scale)
 
     def cross_entropy_and_hits(self) -> Tensor:
         """[2], without gradients: that sum, and how many targets the model ranks first."""
-        return lm_head.score(self.head, self.hidden, self.targets)
+        return lm_head.score(self.head, self.hidden, self.targets, self.counts)
 
     def token_logprobs(self, temperature: float = 1.0) -> Tensor:
         """[targets], in fp32 and differentiable: each target token's log-probability."""

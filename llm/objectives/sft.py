@@ -13,6 +13,12 @@ from llm.objectives import Objective, Outputs
 class CrossEntropy(Objective):
     """Every supervised token weighs the same in any example, unless `token_weighting` is set."""
 
+    @property
+    def takes_distinct_targets(self) -> bool:
+        """A subclass's own methods may expect a row for each of the batch's targets."""
+        own = type(self)
+        return own.loss is CrossEntropy.loss and own.evaluate is CrossEntropy.evaluate
+
     def loss(self, outputs: Outputs, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         if not self.args.token_weighting:
             return outputs.cross_entropy(), {}
@@ -22,6 +28,8 @@ class CrossEntropy(Objective):
                 weights = logprobs.exp()
             else:
                 weights = outputs.chunked(_scaled_entropy) ** self.args.eaft_alpha
+            if outputs.counts is not None:
+                weights = weights * outputs.counts
         return -(weights * logprobs).sum(), {}
 
     def evaluate(self, outputs: Outputs, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:

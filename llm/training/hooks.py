@@ -92,6 +92,7 @@ class _OverrideInputs(Batch):
 def for_override(batch: Batch) -> Batch:
     """The batch for a user's override. Code that expects the parent's dict gets a clear error."""
     guarded = copy.copy(batch)
+    guarded.distinct_targets = None  # the override may change the targets
     guarded.__class__ = _OverrideInputs
     return guarded
 

@@ -24,6 +24,8 @@ from llm.data.examples import Example
 
 # A step's shared prefix costs a forward pass of its own, which reads every weight.
 _MIN_TOKENS_SAVED = 256
+# The loss over distinct targets has no fused kernel, so it pays only above this many repeats.
+_MIN_REPEATS = 1.4
 _INPUTS = ("input_ids", "position_ids", "use_counts")
 
 # What a batch size counts: a pack, or a single example.
@@ -52,6 +54,9 @@ class Batch:
     members: Sequence[Example] = ()
     # How many of the targets belong to each sequence, in order. A pair is two sequences.
     target_counts: Sequence[int] = ()
+    # If shared tokens repeat many targets, [3, distinct targets]: each distinct pair of a logit
+    # index and a target, and how often it occurs.
+    distinct_targets: Tensor | None = None
 
     @classmethod
     def from_rows(
@@ -103,7 +108,8 @@ class Batch:
         # A copy from pageable memory need not block on CUDA; elsewhere that is not safe.
         moved = {
             name: getattr(self, name).to(device, non_blocking=device.type == "cuda")
-            for name in (*_INPUTS, "logit_indices", "targets")
+            for name in (*_INPUTS, "logit_indices", "targets", "distinct_targets")
+            if getattr(self, name) is not None
         }
         return dataclasses.replace(self, **moved)
 
@@ -241,8 +247,17 @@ class Collator:
         predicting = indices if is_preference else [where[:-1] for where in indices]
         batch.logit_indices = torch.from_numpy(np.concatenate(predicting)[supervised])
         batch.targets = torch.from_numpy(targets).long()
+        if self.flat and self.share and not is_preference:
+            batch.distinct_targets = _distinct_targets(batch.logit_indices.numpy(), targets)
         length = self._rounded(max(batch.input_ids.shape[1], min_length))
         return batch.filled(length, self.args.max_length)
+
+
+def _distinct_targets(indices: NDArray[np.int64], targets: NDArray[np.int32]) -> Tensor | None:
+    pairs, counts = np.unique(indices << 32 | targets, return_counts=True)
+    if len(targets) <= _MIN_REPEATS * len(pairs):
+        return None
+    return torch.from_numpy(np.stack([*np.divmod(pairs, 2**32), counts]))
 
 
 def _shared_prefix_length(examples: list[Example]) -> int:
