@@ -30,8 +30,9 @@ from llm.modeling.precision import choose_precision, dtype_name
 from llm.modeling.runner import Runner
 from llm.objectives.criterion import Criterion
 from llm.parallel.plan import ParallelPlan
-from llm.training.memory.check import ways_to_save
+from llm.training.memory.check import MemoryCheck, ways_to_save
 from llm.training.memory.estimate import estimate_memory
+from llm.training.memory.token_budget import tree_room
 from llm.training.preflight import collect_faults
 from llm.training.rollouts.prompts import with_reply
 
@@ -127,6 +128,9 @@ def _plan(model_args: ModelArgument, args: TrainingArguments, train: Examples) -
     if args.samples_replies:
         _plan_sampling(args, plan, runner, steps, device)
         return
+    if steps.items.has_trees:
+        room = tree_room(MemoryCheck(plan, runner, device, is_loaded=False))
+        steps.batcher = dataclasses.replace(steps.batcher, tree_room=room)
     total = args.total_steps(len(steps))
     epochs = "" if train.args.lazy else f": {total / len(steps):.3g} epochs of {len(steps):,}"
     count = f"{total:,} steps{epochs}. A step is {steps.describe()}, on {args.processes} device(s)."

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from llm.checkpoint.checkpoints import Checkpoint
 from llm.data import Examples
-from llm.data.batching.steps import StepSource, StreamSteps
+from llm.data.batching.steps import EpochSteps, StepSource, StreamSteps
 from llm.data.stream import Stream
 from llm.errors import InputError, ScullerError, StoppedError
 from llm.parallel.plan import ParallelPlan
@@ -17,6 +17,7 @@ from llm.training.checkpointing import resuming
 from llm.training.checkpointing.identity import Identity, model_identity, run_identity
 from llm.training.loop import TrainingLoop
 from llm.training.memory.check import MemoryCheck
+from llm.training.memory.token_budget import tree_room
 from llm.training.records.run_record import write_records
 
 if TYPE_CHECKING:
@@ -74,6 +75,7 @@ def launch(trainer: "SFTTrainer", resume: str | PathLike[str] | bool | None) -> 
         if start:
             check_same_checkpoint(ranks, start, resuming.is_inside(start, trainer.output))
         steps = trainer.post_training.steps(trainer.get_train_dataloader())
+        room = 0
         # Several ranks might disagree about this check. The command has already run it for them.
         if args.processes == 1 and isinstance(trainer.train_dataset, Examples | Stream):
             plan, runner = ParallelPlan(trainer.model, args), trainer.runner
@@ -81,6 +83,10 @@ def launch(trainer: "SFTTrainer", resume: str | PathLike[str] | bool | None) -> 
             check(trainer.train_dataset)
             if isinstance(steps, StreamSteps):
                 steps.checks.append(check)
+            # The user's own loss may be a mean over the micro-batch.
+            room = 0 if trainer.overridden_method() else tree_room(check)
+        if isinstance(steps, EpochSteps | StreamSteps):
+            steps.set_tree_room(room)
         loop = TrainingLoop(trainer, steps, start)
         if start and _seek(steps, start, identity, bool(explicit)):
             trainer.note(

@@ -12,6 +12,7 @@ from llm.data.batching.batches import Collator
 from llm.data.batching.items import BatchItems
 from llm.data.batching.steps import EpochSteps, MicroBatcher, StreamSteps
 from llm.training import SFTTrainer
+from llm.training.memory import check
 from tests.data.test_tokenization import REWRITING
 from tests.support import tiny
 from tests.support.rows import chat
@@ -111,6 +112,27 @@ def test_train_on_prompt_learns_each_token_of_a_conversations_tree_once():
     assert examples.account.supervised == tree_size(each) - 1  # nothing predicts the first
     learned = "".join(tokenizer.decode(example.tokens[example.supervised]) for example in each)
     assert [learned.count(m["content"]) for m in rows[0]["messages"][::2]] == [1] * 10
+
+
+@pytest.mark.parametrize(
+    ("keys", "memory", "is_whole"),
+    [({}, 2**40, True), ({"micro_batch_tokens": 0}, 2**40, False), ({}, 2**20, False)],
+    ids=["default", "not joined", "no memory"],
+)
+def test_a_long_conversation_is_computed_once_or_the_run_says_so(
+    keys, memory, is_whole, tmp_path, caplog, monkeypatch
+):
+    monkeypatch.setattr(check, "usable_memory", lambda device: memory)
+    examples = load([conversation(0, 8)], tiny.tokenizer(REWRITING), max_length=520)
+    assert not examples.account.truncated
+    args = TrainingArguments(output_dir=tmp_path, device="cpu", save_strategy="no", **keys)
+    args.max_steps, args.per_device_train_batch_size = 2, 1
+    trainer = SFTTrainer(tiny.model(max_position_embeddings=1024), args, train_dataset=examples)
+    trainer.train()
+    ratio = trainer.meter.run.computed_tokens / 2 / tree_size(map(examples.example, range(8)))
+    assert ratio <= 1.05 if is_whole else ratio > 1.15
+    assert caplog.text.count("raise micro_batch_tokens") == (not is_whole)
+    assert is_whole or f"computes {ratio:.1f} times" in caplog.text
 
 
 def test_packs_are_filled_with_trees():

@@ -54,10 +54,12 @@ class BatchItems:
             self._shuffled = (epoch, order)
         return self._shuffled[1]
 
-    def groups(self, items: Sequence[int], tree_limit: int | None) -> list[ExampleGroup]:
+    def groups(
+        self, items: Sequence[int], tree_limit: int | None, tree_room: int = 0
+    ) -> list[ExampleGroup]:
         """The examples of a step's items, grouped as they should be computed.
 
-        A tree has at most `tree_limit` tokens. None means that no prefix can be shared.
+        `split_tree` explains the two sizes. A `tree_limit` of None means that no prefix is shared.
         """
         examples = self.examples
         if self.has_trees and tree_limit is None:
@@ -70,7 +72,11 @@ class BatchItems:
             if self._following.get(before) != item:
                 chains.append([])
             chains[-1].append(self._row(item))
-        return [tree for rows in chains for tree in split_tree(examples, rows, tree_limit or 0)]
+        return [
+            tree
+            for rows in chains
+            for tree in split_tree(examples, rows, tree_limit or 0, tree_room)
+        ]
 
     def fingerprint(self) -> str:
         """Changes with the tokens, and with which examples are kept in one step."""

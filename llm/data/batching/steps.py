@@ -2,6 +2,7 @@
 
 import abc
 import heapq
+import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +13,11 @@ from llm.data.batching.items import BatchItems
 from llm.data.batching.trees import ExampleGroup
 from llm.data.examples import Examples
 from llm.data.stream import Stream, changed_data_error
+
+logger = logging.getLogger(__name__)
+
+# Splitting trees to fit is reported if it multiplies a step's tokens by more than this.
+_MAX_QUIET_RATIO = 1.1
 
 
 @dataclass(frozen=True)
@@ -25,6 +31,8 @@ class MicroBatcher:
     world_size: int = 1
     # Flat micro-batches are merged as long as each stays within this many tokens.
     token_budget: int = 0
+    # The tree of a long example may outgrow `tree_limit` up to this many tokens. Memory has room.
+    tree_room: int = 0
 
     @property
     def global_batch(self) -> int:
@@ -37,6 +45,9 @@ class MicroBatcher:
         if not (collator.flat and collator.share) or collator.args.pad_to_max_length:
             return None
         return max(self.token_budget, self.batch_size * collator.args.max_length)
+
+    def groups(self, items: BatchItems, chosen: Sequence[int]) -> list[ExampleGroup]:
+        return items.groups(chosen, self.tree_limit, self.tree_room)
 
     def divide(self, groups: Sequence[ExampleGroup]) -> list[Sequence[ExampleGroup]]:
         """This rank's share of a step's groups, by micro-batch."""
@@ -115,6 +126,8 @@ class StepSource(abc.ABC):
     """Where the training loop gets the micro-batches of each optimizer step from."""
 
     batcher: MicroBatcher
+    # Whether to warn, once, of trees that cost much more because they are split.
+    _warns_of_splits = False
 
     @abc.abstractmethod
     def __len__(self) -> int:
@@ -135,6 +148,27 @@ class StepSource(abc.ABC):
     def set_token_budget(self, tokens: int) -> None:
         """From now on, micro-batches are merged up to this many tokens. 0 merges none."""
         self.batcher = replace(self.batcher, token_budget=tokens)
+
+    def set_tree_room(self, tokens: int) -> None:
+        """Sets `MicroBatcher.tree_room` for training, and warns if trees still do not fit."""
+        self.batcher = replace(self.batcher, tree_room=tokens)
+        self._warns_of_splits = self.batcher.rank == 0
+
+    def _step_of(self, groups: Sequence[ExampleGroup]) -> Step:
+        step = self.batcher.step(groups)
+        if self._warns_of_splits and not self.batcher.collator.args.zero_padding:
+            shared = step.shared_prefix[0].length if step.shared_prefix else 0
+            once = sum(group.tokens - group.repeated for group in groups)
+            ratio = 1 + sum(max(group.repeated - shared, 0) for group in groups) / once
+            if ratio > _MAX_QUIET_RATIO:
+                self._warns_of_splits = False
+                logger.warning(
+                    f"A step computes {ratio:.1f} times its distinct tokens, because long "
+                    "conversations are split among micro-batches of up to "
+                    f"{max(group.tokens for group in groups):,} tokens. If memory allows, raise "
+                    "micro_batch_tokens above that."
+                )
+        return step
 
     def state_dict(self) -> dict[str, Any] | None:
         """The position in the data, as JSON. None if the step's number alone says it."""
@@ -165,10 +199,10 @@ class EpochSteps(StepSource):
         return self.items.order(epoch)[index * size :][:size].tolist()
 
     def groups(self, number: int) -> list[ExampleGroup]:
-        return self.items.groups(self.chosen(number), self.batcher.tree_limit)
+        return self.batcher.groups(self.items, self.chosen(number))
 
     def step(self, number: int) -> Step:
-        return self.batcher.step(self.groups(number))
+        return self._step_of(self.groups(number))
 
     def describe(self) -> str:
         return f"{self.batcher.global_batch} {self.items.describe()}"
@@ -218,11 +252,11 @@ class StreamSteps(StepSource):
             if self._used == len(self._items):
                 self._next_window()
             chosen = self._items.order(self._start["window"])[self._used :][:missing]
-            groups += self._items.groups(chosen.tolist(), self.batcher.tree_limit)
+            groups += self.batcher.groups(self._items, chosen.tolist())
             self._used, missing = self._used + len(chosen), missing - len(chosen)
         # Set last, so that a bad row leaves the position at the last whole step.
         self._position = self._start | {"used": self._used}
-        return self.batcher.step(groups)
+        return self._step_of(groups)
 
     def describe(self) -> str:
         items = "packs" if self.dataset.args.zero_padding else "rows"

@@ -23,6 +23,8 @@ class ExampleGroup(NamedTuple):
     members: Sequence[int]
     # The tokens to compute, with a common prefix counted once.
     tokens: int
+    # In a part of a tree that was split, how many of those the part before it computes too.
+    repeated: int = 0
 
     @classmethod
     def of(cls, split: Examples, members: Sequence[int]) -> "ExampleGroup":
@@ -33,27 +35,45 @@ class ExampleGroup(NamedTuple):
         return list(map(self.split.example, self.members))
 
 
-def split_tree(split: Examples, rows: Sequence[Sequence[int]], limit: int) -> list[ExampleGroup]:
+class Tree:
+    """Examples in an order in which each has its longest common prefix with a neighbour."""
+
+    def __init__(self, split: Examples, members: Sequence[int]) -> None:
+        self.split, self.members = split, members
+        self._lengths = [int(split.lengths[member]) for member in members]
+        self.longest = max(self._lengths)
+        sequences = (split.example(member).tokens for member in members) if members[1:] else ()
+        self._common = [common_prefix_length(a, b) for a, b in itertools.pairwise(sequences)]
+
+    def parts(self, limit: int) -> list[ExampleGroup]:
+        """As few parts as fit within `limit` tokens each, or within the longest example's.
+
+        Every part computes its own copy of the history before it. So the last part is filled
+        first, which leaves the shortest histories to be computed again.
+        """
+        split, members, limit = self.split, self.members, max(limit, self.longest)
+        parts, end, tokens = [], len(members), self._lengths[-1]
+        for at in reversed(range(end - 1)):
+            added = self._lengths[at] - self._common[at]
+            if tokens + added > limit:
+                parts.append(ExampleGroup(split, members[at + 1 : end], tokens, self._common[at]))
+                end, tokens = at + 1, self._lengths[at]
+            else:
+                tokens += added
+        return [ExampleGroup(split, members[:end], tokens), *reversed(parts)]
+
+
+def split_tree(
+    split: Examples, rows: Sequence[Sequence[int]], limit: int, room: int = 0
+) -> list[ExampleGroup]:
     """Divides the examples of these rows into as few trees as fit within `limit` tokens each.
 
-    Every tree computes its own copy of the history before it. So the last tree is filled first,
-    which leaves the shortest histories to be computed again. No limit is below the longest example.
+    A long example would fill the limit alone, and each reply would compute its history again. So
+    the limit grows to twice the longest example, but not past `room`.
     """
-    # Turn by turn, so that each example has its longest common prefix with a neighbour.
-    members = [m for turn in itertools.zip_longest(*rows) for m in turn if m is not None]
-    if len(members) == 1:
-        return [ExampleGroup.of(split, members)]
-    sequences = [split.example(member).tokens for member in members]
-    limit = max(limit, *map(len, sequences))
-    trees, end, tokens = [], len(members), len(sequences[-1])
-    for at in reversed(range(end - 1)):
-        added = len(sequences[at]) - common_prefix_length(sequences[at], sequences[at + 1])
-        if tokens + added > limit:
-            trees.append(ExampleGroup(split, members[at + 1 : end], tokens))
-            end, tokens = at + 1, len(sequences[at])
-        else:
-            tokens += added
-    return [ExampleGroup(split, members[:end], tokens), *reversed(trees)]
+    # Turn by turn, which is the order that a tree needs.
+    tree = Tree(split, [m for turn in itertools.zip_longest(*rows) for m in turn if m is not None])
+    return tree.parts(max(limit, min(2 * tree.longest, room)))
 
 
 def find_continuations(split: Examples, firsts: NDArray[np.int64]) -> dict[int, int]:

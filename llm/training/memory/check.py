@@ -27,6 +27,8 @@ from llm.training.memory.estimate import activation_bytes, estimate_memory, scor
 _UNIT = 256
 # The estimate is rough. A length that the user set gets the benefit of the doubt.
 _SAFE_SHARE, _DOUBTFUL_SHARE = 0.9, 1.15
+# The length from which `spare_tokens` extrapolates, and the share of the spare memory that it uses.
+_PROBED, _SPARE_SHARE = 2048, 0.75
 _CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
@@ -69,6 +71,13 @@ class MemoryCheck:
             f"{needed / 2**30:.1f} GiB, and the device has {self.room / 2**30:.1f}. Set max_length "
             f"to {fitting}, which fits" + (f", or save memory with {ways}." if ways else ".")
         )
+
+    def spare_tokens(self) -> int:
+        """About how many tokens a micro-batch can have, with some memory left over."""
+        short, long = (self._needed(n, n, is_trained=True) for n in (_PROBED, 2 * _PROBED))
+        spare = _SAFE_SHARE * self.room - short
+        # Rounded, so that a resumed run divides its steps alike although the free memory varies.
+        return (1 + int(_SPARE_SHARE * spare / max(long - short, 1))) * _PROBED if spare > 0 else 0
 
     def _needed(self, length: int, learned: int, is_trained: bool) -> int:
         supervised = np.arange(length) >= max(length - learned, 1)

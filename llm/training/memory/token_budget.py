@@ -10,6 +10,7 @@ from llm.arguments import TrainingArguments
 from llm.modeling.runner import Runner
 from llm.modeling.structure import rope_rescaling_length
 from llm.parallel.plan import ParallelPlan
+from llm.training.memory.check import MemoryCheck
 from llm.training.memory.estimate import tokens_that_fit
 
 # By estimate, this many tokens keep an H100 busy even with a 0.5B model.
@@ -49,3 +50,14 @@ def default_budget(runner: Runner, args: TrainingArguments, earlier: int | None)
     free = torch.cuda.mem_get_info(device)[0] + cached
     fitting = tokens_that_fit(ParallelPlan(runner.model, args), runner, free)
     return min(int(_USED_SHARE * fitting) // 256 * 256, MAX_DEFAULT_BUDGET)
+
+
+def tree_room(check: MemoryCheck) -> int:
+    """The tokens up to which the tree of a long conversation may stay in one micro-batch.
+
+    A retry is not enough to make that safe, since a host that runs out of memory ends the process.
+    """
+    args = check.plan.args
+    if args.micro_batch_tokens is not None or not may_retry(args):
+        return 0
+    return 0 if why_not_joined(check.runner, args, pads=False) else check.spare_tokens()
