@@ -135,6 +135,27 @@ def test_a_long_conversation_is_computed_once_or_the_run_says_so(
     assert is_whole or f"computes {ratio:.1f} times" in caplog.text
 
 
+@pytest.mark.parametrize("others", [0, 3])
+def test_a_large_tree_is_spread_over_the_ranks(others):
+    examples = load([conversation(0, 12), *(conversation(n + 1, 1) for n in range(others))])
+    parts = [steps_of(examples, 1, 1, rank, 4).step(0) for rank in range(4)]
+    assert digests(*parts) == every_digest(examples)
+    slowest = max(part.counts()[2] for part in parts)
+    assert (
+        slowest <= 1.1 * examples.lengths.max() < 0.75 * tree_size(map(examples.example, range(12)))
+    )
+
+
+def test_a_tree_stays_on_one_rank_if_a_split_saves_no_time():
+    examples = load(agent_log(0, 8), tiny.tokenizer())  # its last row is the whole tree
+    assert [steps_of(examples, 2, 1, rank, 4).step(0).counts()[0] for rank in range(4)] == [
+        8,
+        0,
+        0,
+        0,
+    ]
+
+
 def test_packs_are_filled_with_trees():
     examples = load([conversation(seed, 5) for seed in range(8)], zero_padding=True)
     steps = list(steps_of(examples, 1))

@@ -10,7 +10,7 @@ from typing import Any
 
 from llm.data.batching.batches import Collator, Step
 from llm.data.batching.items import BatchItems
-from llm.data.batching.trees import ExampleGroup
+from llm.data.batching.trees import ExampleGroup, Tree
 from llm.data.examples import Examples
 from llm.data.stream import Stream, changed_data_error
 
@@ -18,6 +18,9 @@ logger = logging.getLogger(__name__)
 
 # Splitting trees to fit is reported if it multiplies a step's tokens by more than this.
 _MAX_QUIET_RATIO = 1.1
+# Spreading trees over ranks computes histories again, so it must cut the slowest rank's tokens to
+# this share. So many sizes of parts are tried.
+_MAX_SPREAD_SHARE, _SPREAD_TRIES = 0.9, 16
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,8 @@ class MicroBatcher:
         """This rank's share of a step's groups, by micro-batch."""
         is_packed = self.collator.args.zero_padding
         has_trees = not is_packed and any(len(group.members) > 1 for group in groups)
+        if has_trees and self.world_size > 1:
+            groups = _spread(groups, self.world_size)
         sizes = [group.tokens for group in groups]
         return self.micro_batches(groups, sizes, self.tree_limit if has_trees else None)
 
@@ -101,6 +106,29 @@ class MicroBatcher:
             if _largest_load(groups, lengths) <= self.token_budget:
                 return groups
         return []
+
+
+def _spread(groups: Sequence[ExampleGroup], ranks: int) -> Sequence[ExampleGroup]:
+    """Splits the trees that are larger than a rank's share, if that lets the step end sooner."""
+    share = sum(group.tokens for group in groups) // ranks
+    trees = {n: Tree(g.split, g.members) for n, g in enumerate(groups) if g.tokens > share}
+    if not trees:
+        return groups
+
+    def within(limit: int) -> list[ExampleGroup]:
+        each = (trees[n].parts(limit) if n in trees else [g] for n, g in enumerate(groups))
+        return [part for parts in each for part in parts]
+
+    def slowest(parts: Sequence[ExampleGroup]) -> int:
+        sizes = [part.tokens for part in parts]
+        by_rank = _balanced_groups(range(len(parts)), sizes, ranks, None)
+        return max(sum(sizes[number] for number in numbers) for numbers in by_rank)
+
+    least = max(share, *(tree.longest for tree in trees.values()))
+    most = max(group.tokens for group in groups)
+    limits = range(least, most, (most - least) // _SPREAD_TRIES + 1)
+    best = min(map(within, reversed(limits)), key=slowest, default=groups)
+    return best if slowest(best) <= _MAX_SPREAD_SHARE * slowest(groups) else groups
 
 
 def _largest_load(groups: Sequence[Sequence[int]], lengths: Sequence[int]) -> int:
