@@ -123,13 +123,14 @@ class TrainingArguments(LaunchArgument, PostTrainingArgument):
 
     per_device_train_batch_size: int = option(
         8,
-        "The number of examples per device in each training micro-batch.",
+        "The number of data rows per device in each training micro-batch. A conversation is one "
+        "row. It counts packs under `zero_padding`, and replies in GRPO.",
         at_least=1,
         at_most=limits.MAX_BATCH,
     )
     per_device_eval_batch_size: int = option(
         8,
-        "The number of examples per device in each evaluation batch.",
+        "The number of data rows, or of packs, per device in each evaluation batch.",
         at_least=1,
         at_most=limits.MAX_BATCH,
     )
