@@ -12,6 +12,7 @@ from llm.data.batching.batches import Collator
 from llm.data.batching.items import BatchItems
 from llm.data.batching.steps import EpochSteps, MicroBatcher, StreamSteps
 from llm.training import SFTTrainer
+from llm.training.memory import check
 from tests.data.test_tokenization import REWRITING
 from tests.support import tiny
 from tests.support.rows import chat
@@ -33,6 +34,24 @@ def agent_log(seed, turns):
     """A row for each reply, with its whole history."""
     messages = conversation(seed, turns)["messages"]
     return [{"messages": messages[:end]} for end in range(2, len(messages) + 1, 2)]
+
+
+def rollout(seed, turns, field="tool_calls"):
+    """A log of one task. Its replies differ from another rollout's only in this field."""
+    messages, rows = [{"role": "user", "content": "Fix the parser."}], []
+    for turn in range(turns):
+        call = {"name": "write", "arguments": {"line": f"{seed} {turn}"}}
+        value = [call] if field == "tool_calls" else f"{seed} {turn}"
+        messages = [*messages, {"role": "assistant", "content": "", field: value}]
+        rows.append({"messages": messages})
+        messages = [*messages, {"role": "tool", "content": "ok"}]
+    return rows
+
+
+def without_old_reasoning(row):
+    *history, last = row["messages"]
+    bare = [m | {"content": m["content"].split("</think>\n\n")[-1], "weight": 0} for m in history]
+    return {"messages": [*bare, last]}
 
 
 def load(rows, tokenizer=None, **keys):
@@ -86,6 +105,57 @@ def test_a_step_has_the_same_examples_and_stays_within_its_budget(division, pack
         assert max(part.largest for part in parts) <= 800 * (1 if not division else 2)
 
 
+def test_train_on_prompt_learns_each_token_of_a_conversations_tree_once():
+    rows, tokenizer = [conversation(0, 10)], template_tokenizer("qwen3")
+    examples = load(rows, tokenizer, train_on_prompt=True)
+    each = list(map(examples.example, range(10)))
+    assert examples.account.supervised == tree_size(each) - 1  # nothing predicts the first
+    learned = "".join(tokenizer.decode(example.tokens[example.supervised]) for example in each)
+    assert [learned.count(m["content"]) for m in rows[0]["messages"][::2]] == [1] * 10
+
+
+@pytest.mark.parametrize(
+    ("keys", "memory", "is_whole"),
+    [({}, 2**40, True), ({"micro_batch_tokens": 0}, 2**40, False), ({}, 2**20, False)],
+    ids=["default", "not joined", "no memory"],
+)
+def test_a_long_conversation_is_computed_once_or_the_run_says_so(
+    keys, memory, is_whole, tmp_path, caplog, monkeypatch
+):
+    monkeypatch.setattr(check, "usable_memory", lambda device: memory)
+    examples = load([conversation(0, 8)], tiny.tokenizer(REWRITING), max_length=520)
+    assert not examples.account.truncated
+    args = TrainingArguments(output_dir=tmp_path, device="cpu", save_strategy="no", **keys)
+    args.max_steps, args.per_device_train_batch_size = 2, 1
+    trainer = SFTTrainer(tiny.model(max_position_embeddings=1024), args, train_dataset=examples)
+    trainer.train()
+    ratio = trainer.meter.run.computed_tokens / 2 / tree_size(map(examples.example, range(8)))
+    assert ratio <= 1.05 if is_whole else ratio > 1.15
+    assert caplog.text.count("raise micro_batch_tokens") == (not is_whole)
+    assert is_whole or f"computes {ratio:.1f} times" in caplog.text
+
+
+@pytest.mark.parametrize("others", [0, 3])
+def test_a_large_tree_is_spread_over_the_ranks(others):
+    examples = load([conversation(0, 12), *(conversation(n + 1, 1) for n in range(others))])
+    parts = [steps_of(examples, 1, 1, rank, 4).step(0) for rank in range(4)]
+    assert digests(*parts) == every_digest(examples)
+    slowest = max(part.counts()[2] for part in parts)
+    assert (
+        slowest <= 1.1 * examples.lengths.max() < 0.75 * tree_size(map(examples.example, range(12)))
+    )
+
+
+def test_a_tree_stays_on_one_rank_if_a_split_saves_no_time():
+    examples = load(agent_log(0, 8), tiny.tokenizer())  # its last row is the whole tree
+    assert [steps_of(examples, 2, 1, rank, 4).step(0).counts()[0] for rank in range(4)] == [
+        8,
+        0,
+        0,
+        0,
+    ]
+
+
 def test_packs_are_filled_with_trees():
     examples = load([conversation(seed, 5) for seed in range(8)], zero_padding=True)
     steps = list(steps_of(examples, 1))
@@ -111,6 +181,23 @@ def test_an_agents_log_is_computed_as_trees_in_as_many_steps(mask_history):
     computed = [sum(step.counts()[2] for step in steps) for steps in (grouped, apart)]
     assert computed[0] <= 1.05 * sum(tree_size(step.examples) for step in grouped)
     assert computed[1] > 2.5 * computed[0]
+
+
+@pytest.mark.parametrize(
+    "log",
+    [
+        lambda seed: rollout(seed, 4),
+        lambda seed: rollout(seed, 4, "reasoning_content"),
+        lambda seed: map(without_old_reasoning, agent_log(seed, 4)),
+    ],
+    ids=["calls", "reasoning", "dropped reasoning"],
+)
+def test_a_chain_has_the_rows_of_one_rollout(log):
+    rows = [(seed, row) for seed in range(6) for row in log(seed)]
+    random.Random(0).shuffle(rows)
+    items = BatchItems(load([row for _, row in rows], mask_history=True), 1, global_batch=4)
+    steps = sorted([rows[n][0] for n in step] for step in items.order(0).reshape(-1, 4))
+    assert steps == [[seed] * 4 for seed in range(6)]
 
 
 def test_a_long_log_does_not_fill_steps_in_a_row_and_repeated_rows_stay_apart():
