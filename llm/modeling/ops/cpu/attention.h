@@ -50,8 +50,7 @@ struct Attention {
     if (distance < keys.length || distance + own.length > window)
       for (Index k = 0; k < keys.length; k++)
         for (Index q = 0; q < own.length; q += LANES) {
-          Integers distances =
-              lane_numbers() + uint32_t(distance + q - k);  // a negative one is huge
+          Integers distances = lane_numbers() + uint32_t(distance + q - k);  // huge if negative
           Vector& each = at(scores + k * BLOCK + q);
           each = distances < uint32_t(window) ? each : broadcast(-INFINITE);
         }
@@ -97,7 +96,10 @@ struct Attention {
       for (Index q = 0; q < own.length; q += LANES) {
         ahead.fetch(32);
         Vector tops[2] = {broadcast(-INFINITE), broadcast(-INFINITE)}, added = {};
-        for (Index k = 0; k < keys.length; k += 2) UNROLL for (int i = 0; i < 2; i++) tops[i] = larger(at(scores + (k + i) * BLOCK + q), tops[i]);
+        for (Index k = 0; k < keys.length; k += 2) {
+          tops[0] = larger(at(scores + k * BLOCK + q), tops[0]);
+          tops[1] = larger(at(scores + (k + 1) * BLOCK + q), tops[1]);
+        }
         const Vector top = larger(larger(tops[0], tops[1]) * factor, at(highest + q));
         for (Index k = 0; k < keys.length; k += 2) {
           Vector even = power_of_two(at(scores + k * BLOCK + q) * factor - top, PAIRS);
@@ -107,9 +109,11 @@ struct Attention {
         }
         Vector decay = power_of_two(at(highest + q) - top);
         at(highest + q) = top, at(total + q) = at(total + q) * decay + added;
-        for (Index j = 0, end = other == index ? 0 : size; j < end; j++) at(sums + j * BLOCK + q) *= decay;
+        if (other != index)
+          for (Index j = 0; j < size; j++) at(sums + j * BLOCK + q) *= decay;
       }
-      weigh(values + (head / group * count + other) * slab, scores, keys, own, sums, other != index);
+      weigh(values + (head / group * count + other) * slab, scores, keys, own, sums,
+            other != index);
     }
     for (Index q = 0; q < own.length; q += LANES) {
       Vector inverse = 1.f / at(total + q);
@@ -245,8 +249,9 @@ static void attend_backward(const Attention<PAIRS>& job, const Matrix* grads, in
 // The matrices are those of `Attention`, in its order. `scale` must be positive.
 extern "C" int attention(const Matrix* m, int threads, const Block* blocks, Index count, Index size,
                          Index window, float scale) try {
-  if (m[0].is_bf16) attend<HAS_BF16>({m[0], m[1], m[2], m[3], m[4], blocks, count, size, window, scale}, threads);
-  else attend<false>({m[0], m[1], m[2], m[3], m[4], blocks, count, size, window, scale}, threads);
+  with_pairs(m[0].is_bf16, [&](auto pairs) {
+    attend<pairs>({m[0], m[1], m[2], m[3], m[4], blocks, count, size, window, scale}, threads);
+  });
   return DONE;
 } catch (const std::bad_alloc&) {
   return OUT_OF_MEMORY;
@@ -255,8 +260,10 @@ extern "C" int attention(const Matrix* m, int threads, const Block* blocks, Inde
 // After those come the four gradients.
 extern "C" int attention_backward(const Matrix* m, int threads, const Block* blocks, Index count,
                                   Index size, Index window, float scale) try {
-  if (m[0].is_bf16) attend_backward<HAS_BF16>({m[0], m[1], m[2], m[3], m[4], blocks, count, size, window, scale}, m + 5, threads);
-  else attend_backward<false>({m[0], m[1], m[2], m[3], m[4], blocks, count, size, window, scale}, m + 5, threads);
+  with_pairs(m[0].is_bf16, [&](auto pairs) {
+    const Attention<pairs> job{m[0], m[1], m[2], m[3], m[4], blocks, count, size, window, scale};
+    attend_backward(job, m + 5, threads);
+  });
   return DONE;
 } catch (const std::bad_alloc&) {
   return OUT_OF_MEMORY;

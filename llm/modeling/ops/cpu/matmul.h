@@ -200,8 +200,9 @@ extern "C" int matmul(const Matrix* m, int threads, Index count, float scale) tr
     for (Index task = 0; task < tasks; task++) {
       Index row = task / panels * height, column = task % panels * TILE_COLUMNS;
       with_vectors_for(job.output.columns - column, [&](auto vectors) {
-        auto panel = job.pairs ? &Matmul::panel<vectors, HAS_BF16> : &Matmul::panel<vectors, false>;
-        (job.*panel)(row, smaller(row + height, rows), column, packed, sums);
+        with_pairs(job.pairs, [&](auto pairs) {
+          job.panel<vectors, pairs>(row, smaller(row + height, rows), column, packed, sums);
+        });
       });
     }
   }

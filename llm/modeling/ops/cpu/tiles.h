@@ -84,7 +84,7 @@ static void pack_columns(const Matrix& source, float* packed, Index stride) {
       float* target = packed + word * stride + line;
       Vector square[LANES];
       if (column + (LANES << PAIRS) <= lines.columns) {
-  UNROLL for (int i = 0; i < LANES; i++, address += line_bytes)
+        UNROLL for (int i = 0; i < LANES; i++, address += line_bytes)
           square[i] = i < count ? words_at<PAIRS, IS_BF16>(address) : Vector{};
         transpose(square);
         UNROLL for (int i = 0; i < LANES; i++, target += stride) at(target) = square[i];
@@ -139,7 +139,8 @@ struct Tile {
   Vector sums[ROWS][VECTORS];
 
   ALWAYS_INLINE Tile() {
-    UNROLL for (int i = 0; i < ROWS; i++) UNROLL for (int j = 0; j < VECTORS; j++) sums[i][j] = Vector{};
+    UNROLL for (int i = 0; i < ROWS; i++)
+      UNROLL for (int j = 0; j < VECTORS; j++) sums[i][j] = Vector{};
   }
   // At each turn, it fetches the next tile's rows of `a`, and so many `lines` from `ahead`.
   ALWAYS_INLINE void add(const Words a, Index rows, Index words, const float* b, Index b_stride,
@@ -166,10 +167,20 @@ struct Tile {
         sums[i][j] += at(c + smaller(i, rows - 1) * stride + j * LANES);
   }
   ALWAYS_INLINE void write_to(float* c, Index stride, Index rows) const {
-    UNROLL for (int i = 0; i < ROWS; i++)
-      if (i < rows) UNROLL for (int j = 0; j < VECTORS; j++) at(c + i * stride + j * LANES) = sums[i][j];
+    UNROLL for (int i = 0; i < ROWS; i++) {
+      if (i >= rows) break;
+      UNROLL for (int j = 0; j < VECTORS; j++) at(c + i * stride + j * LANES) = sums[i][j];
+    }
   }
 };
+
+// Calls `function` with `pairs` as a constant.
+template <class Function>
+INLINE void with_pairs(bool pairs, Function function) {
+  if constexpr (HAS_BF16)
+    if (pairs) return function(std::true_type());
+  function(std::false_type());
+}
 
 // Calls `function` with a constant: the number of a tile's vectors that these columns need.
 template <int VECTORS = TILE_VECTORS, class Function>
