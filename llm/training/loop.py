@@ -96,7 +96,8 @@ class TrainingLoop:
         self.earlier_logs = len(self.state.log_history)
         self.resumed = start.manifest["progress"] if start else {}
         trainer.base_comparison.base = self.resumed.get("base_model")
-        steps.set_token_budget(trainer.choose_token_budget(self.resumed.get("micro_batch_tokens")))
+        budget = self.resumed.get("micro_batch_tokens", 0) if start else None
+        steps.set_token_budget(trainer.choose_token_budget(steps, budget))
 
     def run(self, explicit_resume: bool) -> None:
         trainer, state = self.trainer, self.state

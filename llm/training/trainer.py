@@ -406,7 +406,7 @@ class SFTTrainer(transformers.Trainer):
     def get_total_train_batch_size(self, args: Any) -> int:
         return self.settings.global_batch
 
-    def choose_token_budget(self, earlier: int | None) -> int:
+    def choose_token_budget(self, steps: StepSource, earlier: int | None) -> int:
         """The tokens up to which micro-batches are merged. `earlier` is the checkpoint's value."""
         asked = self.settings.micro_batch_tokens
         pads = getattr(self.train_dataset.args, "pad_to_max_length", False)  # not in a corpus
@@ -417,7 +417,9 @@ class SFTTrainer(transformers.Trainer):
         elif asked is not None:
             self.token_budget = asked
         elif not self.overridden_method():  # the user's loss may be a mean over the micro-batch
-            self.token_budget = token_budget.default_budget(self.runner, self.settings, earlier)
+            self.token_budget = token_budget.default_budget(
+                self.runner, self.settings, steps, earlier
+            )
         return self.token_budget
 
     def own_examples(self, examples: Examples) -> Iterator[Example]:

@@ -110,7 +110,7 @@ def test_a_long_row_gets_a_micro_batch_of_its_own(tmp_path):
 
 @pytest.mark.parametrize(
     ("budget", "expected"),
-    [(0, [90, *[9] * 7]), (30, [90, 27, 18, 18]), (100, [90, 63]), (200, [153])],
+    [(0, [90, *[9] * 7]), (30, [90, 27, 18, 18]), (100, [90, 63]), (200, [153]), (None, [90, 63])],
 )
 def test_micro_batches_are_joined_up_to_a_token_budget(budget, expected, tmp_path):
     rows = [
@@ -122,6 +122,20 @@ def test_micro_batches_are_joined_up_to_a_token_budget(budget, expected, tmp_pat
     trainer.criterion.loss = lambda batch, scale: sizes.append(batch.tokens) or loss(batch, scale)
     assert_same_step(run_step(trainer), stock_step(tiny.model(), rows))
     assert sizes == expected
+
+
+def test_a_cpu_joins_up_to_the_largest_micro_batch_that_the_run_has_anyway(tmp_path):
+    def budget(sizes, earlier=None, **keys):
+        rows = [{"input_ids": [n] * size, "labels": [n] * size} for n, size in enumerate(sizes, 1)]
+        keys = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2} | keys
+        trainer = one_step_trainer(tiny.model(), rows, tmp_path, **keys)
+        return trainer.choose_token_budget(trainer.get_train_dataloader(), earlier)
+
+    assert budget([30, 20, 15, 10]) == 40
+    assert budget([1500] * 4) == 2048
+    assert budget([30, 20], gradient_accumulation_steps=1) == 0
+    # A resumed run divides its steps as before, unless that was on a device with more room.
+    assert [budget([30, 20, 15, 10], earlier) for earlier in (0, 35, 8192)] == [0, 35, 40]
 
 
 def test_a_token_budget_that_would_change_the_loss_is_not_applied(tmp_path):

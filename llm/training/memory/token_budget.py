@@ -1,12 +1,13 @@
 """The token budget: how large a step's micro-batches may get when they are merged.
 
-A GPU waits for the host unless a micro-batch has thousands of tokens, and the gradient does not
-depend on how a step is divided.
+A GPU waits for the host unless a micro-batch has thousands of tokens, and a CPU reads every weight
+once for each micro-batch. The gradient does not depend on how a step is divided.
 """
 
 import torch
 
 from llm.arguments import TrainingArguments
+from llm.data.batching.steps import EpochSteps, StepSource
 from llm.modeling.runner import Runner
 from llm.modeling.structure import rope_rescaling_length
 from llm.parallel.plan import ParallelPlan
@@ -17,6 +18,8 @@ from llm.training.memory.estimate import tokens_that_fit
 MAX_DEFAULT_BUDGET = 8192
 # The share to use of the memory that gradients and optimizer leave free, since estimates are rough.
 _USED_SHARE = 0.5
+# A CPU gains nothing from a larger micro-batch. Its budget is read from so many of the first steps.
+_MAX_CPU_BUDGET, _SAMPLED_STEPS = 2048, 100
 
 
 def why_not_joined(runner: Runner, args: TrainingArguments, pads: bool) -> str | None:
@@ -37,12 +40,20 @@ def may_retry(args: TrainingArguments) -> bool:
     return args.processes == 1 and not args.galore_optim_per_parameter
 
 
-def default_budget(runner: Runner, args: TrainingArguments, earlier: int | None) -> int:
-    """Chosen from the GPU's free memory, unless a checkpoint has an `earlier` one. 0 is off."""
+def default_budget(
+    runner: Runner, args: TrainingArguments, steps: StepSource, earlier: int | None
+) -> int:
+    """The budget of a run that sets none, where 0 is off. `earlier` is its checkpoint's."""
     device = runner.device
-    if device.type != "cuda" or args.parallel_dims.splits_model or not may_retry(args):
+    if args.parallel_dims.splits_model or not may_retry(args):
         return 0
-    if earlier:
+    if device.type == "cpu":
+        # A host that runs out of memory ends the process, so joining must not raise the peak.
+        largest = _largest_micro_batch(steps, args)
+        return largest if earlier is None else min(largest, earlier)
+    if device.type != "cuda":
+        return 0
+    if earlier is not None:
         return earlier
     if runner.is_recurrent:  # the estimate does not know what a scan keeps for its backward pass
         return 0
@@ -50,6 +61,19 @@ def default_budget(runner: Runner, args: TrainingArguments, earlier: int | None)
     free = torch.cuda.mem_get_info(device)[0] + cached
     fitting = tokens_that_fit(ParallelPlan(runner.model, args), runner, free)
     return min(int(_USED_SHARE * fitting) // 256 * 256, MAX_DEFAULT_BUDGET)
+
+
+def _largest_micro_batch(steps: StepSource, args: TrainingArguments) -> int:
+    """The tokens in the largest micro-batch of the first steps. 0 if there is nothing to join."""
+    if not isinstance(steps, EpochSteps) or steps.batcher.accumulation == 1:
+        return 0
+    largest = 0
+    for number in range(min(args.total_steps(len(steps)), _SAMPLED_STEPS)):
+        for groups in steps.batcher.divide(steps.groups(number)):
+            largest = max(largest, sum(group.tokens for group in groups))
+        if largest >= _MAX_CPU_BUDGET:
+            return _MAX_CPU_BUDGET
+    return largest
 
 
 def tree_room(check: MemoryCheck) -> int:
