@@ -288,6 +288,15 @@ def test_rows_with_answers_that_are_not_learned_are_counted():
     }
 
 
+def test_answers_mean_the_same_beside_a_prompt_of_messages():
+    prompt, call = [{"role": "user", "content": "q"}], {"name": "f", "arguments": {"n": 1}}
+    read = RowSchema().read({"prompt": prompt, "answers": ["a", "b"]})
+    assert (read.messages[-1]["content"], read.other_answers) == ("a", ("b",))
+    row = {"answers": [call], "tools": [{"name": "f"}]}
+    chat, text = (RowSchema().read(row | {"prompt": each}) for each in (prompt, "q"))
+    assert chat.messages[-1] == text.messages[-1] and chat.messages[-1]["tool_calls"]
+
+
 def test_xlams_answers_are_tool_calls():
     call = {"name": "f", "arguments": {"n": 1}}
     row = {"query": "q", "answers": json.dumps([call]), "tools": json.dumps([{"name": "f"}])}

@@ -57,6 +57,12 @@ def read_conversation(
     other_answers: list[str] = []
     prompt = parts.get("prompt")
     is_chat = isinstance(prompt, list) and any(isinstance(item, dict) for item in prompt)
+    if "response" in parts and names["response"] == "`answers`":
+        if "tools" in parts:  # xLAM's function calls
+            calls = read_calls(parts["response"], names["response"])
+            parts["response"] = {"role": "assistant", "content": "", "tool_calls": calls}
+        elif is_chat or not isinstance(prompt, list):
+            parts["response"], *other_answers = _alternatives(parts["response"], names["response"])
     if "messages" in parts:
         messages = read_messages(parts["messages"], names["messages"], tags)
         # XTuner's and ms-swift's spellings of plain text.
@@ -70,10 +76,7 @@ def read_conversation(
         messages = _turns(prompt, parts["response"], names)
     else:
         messages = [{"role": "user", "content": as_text(prompt, names["prompt"])}]
-        response = parts["response"]
-        if names["response"] == "`answers`" and "tools" not in parts:
-            response, *other_answers = _alternatives(response, names["response"])
-        reply = _reply(response, names["response"], tags, "tools" in parts)
+        reply = _reply(parts["response"], names["response"], tags)
         if reply[0]["role"] == "assistant":
             messages += reply
         elif any(messages[0]["content"].strip() in turn["content"] for turn in reply):
@@ -182,10 +185,8 @@ def _alternatives(value: Any, name: str) -> list[str]:
     return list(dict.fromkeys(texts))
 
 
-def _reply(value: Any, name: str, tags: Mapping[str, str], has_tools: bool) -> list[Message]:
+def _reply(value: Any, name: str, tags: Mapping[str, str]) -> list[Message]:
     """A list or an object is learned as JSON, unless it is the assistant's own message."""
-    if name == "`answers`" and has_tools:  # xLAM's function calls
-        return [{"role": "assistant", "content": "", "tool_calls": read_calls(value, name)}]
     items = value if isinstance(value, list) else [value]
     if items and all(map(is_message, items)):
         speakers = [item.get("role") or item.get("from") for item in items]
