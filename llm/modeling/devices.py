@@ -125,6 +125,17 @@ def is_out_of_memory(error: BaseException) -> bool:
     return error.__cause__ is not None and is_out_of_memory(error.__cause__)  # a pipeline wraps it
 
 
+def drop_failed_backward() -> None:
+    """Frees the graph of a backward pass that raised an error on the CPU.
+
+    Its remaining nodes stay in autograd's queue, where the newest node goes first. So only a pass
+    over a node that counts as older than them gets them out.
+    """
+    root: Any = torch.zeros((), requires_grad=True).clone()
+    root.grad_fn._set_sequence_nr(0)
+    root.backward()
+
+
 def describe_hardware(device: torch.device) -> dict[str, Any]:
     on_host = device.type in ("cpu", "mps")
     name = _processor() if on_host else getattr(torch, device.type).get_device_name(device)

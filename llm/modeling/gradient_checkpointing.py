@@ -103,6 +103,8 @@ class GradientCheckpointing:
                 "this model's layers share."
             )
 
+        # The calls of a run's earlier layers, until its last layer makes them.
+        self.noted: list[Forward] = []
         self.forwards: dict[nn.Module, Forward] = {}
         if self.granularity == "core_attn":
             self.forwards = {
@@ -149,7 +151,7 @@ class GradientCheckpointing:
 
         Each layer but the last only records its arguments. The last one then runs them all.
         """
-        noted: list[Forward] = []
+        noted = self.noted
 
         def note(index: int, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
             noted[index:] = [lambda x: forwards[index](x, *args, **kwargs)]

@@ -117,6 +117,7 @@ class Runner:
         fusions = Fusions(model, self.family, fast, args, self.kernels)
         # `unfused` maps each kernel switch that is not available to the reason.
         self.unfused, self._forwards = fusions.unfused, fusions.forwards
+        self._waiting = fusions.waiting
         if self.is_recurrent:
             self._forwards |= recurrent_forwards(self.core.get_decoder())
         self._choose_attention(fast)
@@ -185,15 +186,17 @@ class Runner:
             return
         shared, batch = step.shared_prefix
         kept: dict[Hashable, LayerState] = {}
-        with self.active(), self.precision.autocast(self.device):
-            # A recomputed layer comes by again, and its first states must stay.
-            self.forward(batch.to(self.device), keep_states=kept.setdefault)
-        # The micro-batches' gradients accumulate on detached copies, and are propagated once.
-        for key, state in kept.items():
-            shared.states[key] = [x.detach().float().requires_grad_(x.requires_grad) for x in state]
-        states = [x for state in kept.values() for x in state]
-        copies = [x for key in kept for x in shared.states[key]]
         try:
+            with self.active(), self.precision.autocast(self.device):
+                # A recomputed layer comes by again, and its first states must stay.
+                self.forward(batch.to(self.device), keep_states=kept.setdefault)
+            # The micro-batches' gradients accumulate on detached copies, and are propagated once.
+            for key, state in kept.items():
+                shared.states[key] = [
+                    x.detach().float().requires_grad_(x.requires_grad) for x in state
+                ]
+            states = [x for state in kept.values() for x in state]
+            copies = [x for key in kept for x in shared.states[key]]
             yield
             if reached := [i for i, copy in enumerate(copies) if copy.grad is not None]:
                 with self.active():
@@ -202,7 +205,7 @@ class Runner:
                     )
         finally:
             shared.states.clear()
-            kept.clear()
+            kept.clear()  # a checkpoint's graph refers to it, in a cycle that Python cannot collect
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -215,6 +218,10 @@ class Runner:
         try:
             yield
         finally:
+            # After an error, these would keep the whole pass's activations alive.
+            self._waiting.clear()
+            if self.recompute:
+                self.recompute.noted.clear()
             self.config._attn_implementation = before
             for module in self._forwards:
                 vars(module).pop("forward", None)

@@ -23,7 +23,7 @@ from llm.data.batching.steps import StepSource, StreamSteps
 from llm.display import print_sanitized
 from llm.errors import DivergedError, InputError, StoppedError, first_line
 from llm.evaluation.inference_runner import EvaluationInterruptedError
-from llm.modeling.devices import is_out_of_memory, peak_memory
+from llm.modeling.devices import drop_failed_backward, is_out_of_memory, peak_memory
 from llm.modeling.structure import all_modules, all_weights
 from llm.parallel.workers import AllRanks
 from llm.training.checkpointing.saving import (
@@ -230,6 +230,7 @@ class TrainingLoop:
                     may_retry(trainer.settings) and step.split_smaller and is_out_of_memory(error)
                 ):
                     raise
+            drop_failed_backward()
             self.too_large = step.largest
             trainer.note("The device ran out of memory, so large micro-batches are split further.")
 

@@ -4,10 +4,10 @@ import inspect
 import types
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from llm.arguments import ModelArgument
 from llm.families import ModelSpec
@@ -28,6 +28,8 @@ class Kernel(ABC):
     args: ModelArgument
     # The innermost operations, already chosen for the run's device and dtype.
     ops: TorchOps
+    # An input and its output, computed before a module is called. `Runner.active` drops the rest.
+    waiting: dict[nn.Module, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     @abstractmethod
     def handles(self, module: Any) -> bool:

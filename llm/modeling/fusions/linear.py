@@ -159,7 +159,7 @@ class _JoinedLinears(Kernel):
         if not (joins_weights or any(each.adapter or each.trained() for each in linears)):
             return {}
         compute = _as_one_matrix if joins_weights else _side_by_side
-        waiting: dict[nn.Module, tuple[Tensor, Tensor]] = {}
+        waiting = self.waiting
 
         def forward(layer: Any, x: Tensor) -> Tensor:
             if layer not in waiting or waiting[layer][0] is not x:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch import Tensor, nn
+
 from llm.arguments import ModelArgument
 from llm.families import ModelSpec
 from llm.modeling.fusions.kernel import Forwards, Kernel
@@ -42,6 +44,7 @@ class Fusions:
     ) -> None:
         self.forwards: Forwards = {}
         self.fallbacks: list[str] = []
+        self.waiting: dict[nn.Module, tuple[Tensor, Tensor]] = {}
         reason = "this model runs its stock code" if fast else "fast_path is off"
         self.unfused = {kind.switch: reason for kind in (FusedLora, *KERNELS) if kind.switch}
         if fast:
@@ -51,7 +54,7 @@ class Fusions:
         if spec is not None:
             self._apply(OwnMatmul(spec, args, ops), model)
             for kind in KERNELS:
-                self._apply(kind(spec, args, ops), model.get_decoder())
+                self._apply(kind(spec, args, ops, self.waiting), model.get_decoder())
         # The gated MLPs that are fused.
         self.gated = {module for module in self.forwards if "down_proj" in module._modules}
 
