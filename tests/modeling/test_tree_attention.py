@@ -8,6 +8,7 @@ from llm.data.batching.layout import Layout
 from llm.modeling.attention import varlen
 from llm.modeling.attention.portable import portable_attention
 from tests.modeling.test_kernels import replace_flash
+from tests.support.memory import Allocations
 
 SCALE = 0.3
 
@@ -76,3 +77,14 @@ def test_the_memory_that_is_kept_grows_with_the_tree(attend, window):
         return sum(storages.values())
 
     assert kept_bytes(40) <= 4.1 * kept_bytes(10)
+
+
+@pytest.mark.parametrize("history_first", [False, True])
+def test_the_peak_of_the_backward_pass_grows_with_the_tree(history_first):
+    def peak(turns):
+        inputs = inputs_for(layout := conversation(turns, history_first=history_first))
+        with Allocations() as allocations:
+            portable_attention(*inputs, layout, SCALE, window=9).sum().backward()
+        return allocations.peak
+
+    assert peak(24) <= 4.1 * peak(6)

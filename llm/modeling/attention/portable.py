@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -69,12 +70,29 @@ def _segment_by_segment(
         if not (segment.ancestors or past):
             outputs.append(attend(q, *keys_and_values))
             continue
-        parts = [*before, *(x for index in segment.ancestors for x in own[index]), *keys_and_values]
+        earlier = [*before, *(x for index in segment.ancestors for x in own[index])]
         if copies_again:
-            outputs.append(checkpoint(joined, q, *parts, use_reentrant=False))
+            last = _CopiedGradient.apply(*keys_and_values)
+            outputs.append(checkpoint(joined, q, *earlier, *last, use_reentrant=False))
         else:
-            outputs.append(joined(q, *parts))
+            outputs.append(joined(q, *earlier, *keys_and_values))
     return torch.cat(outputs)
+
+
+class _CopiedGradient(torch.autograd.Function):
+    """The identity, for a part of a `cat`.
+
+    The part's gradient is a view of the whole one. It waits until all segments have theirs, and
+    would keep each segment's copy of its ancestors' gradients alive so long.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, *parts: Tensor) -> tuple[Tensor, ...]:
+        return tuple(part.view_as(part) for part in parts)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
+        return tuple(grad.clone() for grad in grads)
 
 
 def attention_weights(
