@@ -18,6 +18,8 @@ from llm.parallel.ranks import Ranks
 
 # With three or more ranks, the buckets' borders affect the rounding of the sums.
 _BUCKET_BYTES = 2**26
+# The bucket that starts last overlaps with nothing, so even an adapter's gradients make several.
+_SMALL_BUCKETS = 8
 # Each bucket that is being summed is an fp32 copy, so this limits the extra memory.
 _MOST_IN_FLIGHT = 2
 
@@ -27,7 +29,8 @@ class GradientSum:
 
     def __init__(self, weights: Sequence[Tensor], ranks: Ranks, device: torch.device) -> None:
         self.weights, self.ranks, self.device = weights, ranks, device
-        self._unstarted = list(_buckets(weights))
+        size = min(_BUCKET_BYTES, sum(weight.nbytes for weight in weights) // _SMALL_BUCKETS)
+        self._unstarted = list(_buckets(weights, size))
         self._in_flight: deque[_BucketSum] = deque()
         # The gradients of the started buckets. Their weights have none until `finish`.
         self._sums: dict[Tensor, Tensor] = {}
@@ -83,7 +86,7 @@ class GradientSum:
 
 def all_reduce_sum(group: Any, tensors: Sequence[Tensor], device: torch.device) -> None:
     """Sums each tensor over the group's ranks, in place, one bucket after another."""
-    for bucket in _buckets(tensors):
+    for bucket in _buckets(tensors, _BUCKET_BYTES):
         _BucketSum(group, bucket, device).wait()
 
 
@@ -109,12 +112,12 @@ class _BucketSum:
         torch._foreach_copy_(list(self.tensors), sums)
 
 
-def _buckets(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+def _buckets(tensors: Sequence[Tensor], size: int) -> Iterator[list[Tensor]]:
     bucket: list[Tensor] = []
     filled = 0
     for tensor in tensors:
         bucket.append(tensor)
         filled += tensor.nbytes
-        if filled >= _BUCKET_BYTES or tensor is tensors[-1]:
+        if filled >= size or tensor is tensors[-1]:
             yield bucket
             bucket, filled = [], 0

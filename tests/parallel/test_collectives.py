@@ -1,5 +1,7 @@
 """What the ranks send each other in a training step."""
 
+from unittest import mock
+
 import torch
 import torch.distributed as dist
 
@@ -11,6 +13,7 @@ from llm.training.loop import TrainingLoop
 from tests.parallel.test_layouts import PIPELINE, STAGE3, on, weights
 from tests.support import tiny
 from tests.support.processes import on_ranks
+from tests.support.stock import with_lora
 
 
 def counted_steps(commands):
@@ -68,6 +71,23 @@ def test_a_step_pickles_nothing_and_sums_during_the_backward_pass(job, tmp_path)
         )
     results = job.record(job.out / "2")["results"]
     assert results["train_computed_tokens"] < results["train_tokens"] * 0.7  # the prefix was shared
+
+
+def test_most_of_an_adapter_is_sent_before_the_backward_pass_reaches_the_first_layer(monkeypatch):
+    model, sent, early = with_lora(tiny.model(num_hidden_layers=8, layer_types=None)), [], []
+    monkeypatch.setattr(dist, "all_reduce", lambda x, **_: sent.append(x.nbytes) or mock.Mock())
+
+    def watch(layer, inputs, output):
+        output.register_hook(lambda _: early.append(sum(sent)))
+
+    model.get_decoder().layers[0].register_forward_hook(watch)
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    total = gradient_sum.GradientSum(trained, Ranks(), torch.device("cpu"))
+    total.overlap_next_backward()
+    model(torch.arange(9)[None]).logits.sum().backward()
+    total.finish()
+    assert sum(sent) == sum(weight.nbytes for weight in trained)
+    assert early == [sum(sent) * 7 / 8] and len(sent) == 8
 
 
 def uneven_sums():
