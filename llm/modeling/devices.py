@@ -78,6 +78,11 @@ def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
+def send_like(numbers: Any, like: torch.Tensor) -> torch.Tensor:
+    """`like.new_tensor(numbers)`, which would make the host wait for the device."""
+    return send(torch.tensor(numbers, dtype=like.dtype), like.device)
+
+
 def total_memory(device: torch.device) -> int | None:
     if device.type in ("cpu", "mps"):
         return psutil.virtual_memory().total

@@ -13,6 +13,7 @@ from llm.arguments import TrainingArguments
 from llm.arguments.preference import WITHOUT_REFERENCE
 from llm.data.batching.batches import Batch
 from llm.data.examples import Example
+from llm.modeling.devices import send, send_like
 from llm.objectives import Outputs, Workers
 from llm.objectives.pair_losses import FORMULAS, Pairs, kto_pair
 from llm.objectives.preference import PreferenceObjective, logprobs_by_sequence
@@ -87,9 +88,9 @@ class PairLoss(PreferenceObjective):
             rows = list(by_sequence)
             for number in range(0, len(rows), 2):
                 in_reply = torch.from_numpy(np.flatnonzero(masks[number]) - 1)
-                rows[number] = rows[number][in_reply.to(by_sequence.device)]
+                rows[number] = rows[number][send(in_reply, by_sequence.device)]
             by_sequence = pad_sequence(rows, batch_first=True)
-        return by_sequence.unflatten(0, (-1, 2)), by_sequence.new_tensor(lengths).view(-1, 2)
+        return by_sequence.unflatten(0, (-1, 2)), send_like(lengths, by_sequence).view(-1, 2)
 
     @staticmethod
     def _split_sums(replies: Tensor, lengths: Tensor) -> Tensor:
@@ -147,7 +148,7 @@ class PairLoss(PreferenceObjective):
 
     def _kto_pair(self, logratios: Tensor) -> Tensor:
         means, gradient = (
-            x.to(logratios.device) for x in (self.mean_logratios, self.baseline_gradient)
+            send(x, logratios.device) for x in (self.mean_logratios, self.baseline_gradient)
         )
         # This is 0, and gives each log-ratio the gradient that reaches it through the baselines.
         through_baselines = (gradient[:, None] * (logratios - logratios.detach())).sum()

@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from llm.arguments import TrainingArguments
 from llm.data.batching.batches import Batch
 from llm.data.examples import Example
+from llm.modeling.devices import send, send_like
 from llm.objectives import Objective, Outputs, Workers
 
 
@@ -94,13 +95,13 @@ class GRPO(Objective):
         if not batch.members:
             return logprobs.sum(), {}
         replies = cast(Sequence[ScoredReply], batch.members)
-        lengths = torch.tensor(batch.target_counts, device=logprobs.device)
+        lengths = send(torch.tensor(batch.target_counts), logprobs.device)
 
         def per_token(values: Tensor) -> Tensor:
             return values.repeat_interleave(lengths, dim=-1, output_size=len(logprobs))
 
         def joined(rows: Iterable[Sequence[float] | None]) -> Tensor:
-            return logprobs.new_tensor([value for row in rows for value in row or ()])
+            return send_like([value for row in rows for value in row or ()], logprobs)
 
         old = logprobs.detach()
         if replies[0].old_logprobs:
@@ -111,7 +112,7 @@ class GRPO(Objective):
             ratios = per_token((by_reply.sum(0) / lengths).exp())
 
         advantage, weight = per_token(
-            logprobs.new_tensor([(reply.advantage, reply.weight) for reply in replies]).T
+            send_like([(reply.advantage, reply.weight) for reply in replies], logprobs).T
         )
         low = 1 - args.epsilon
         high = 1 + (args.epsilon if args.epsilon_high is None else args.epsilon_high)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from llm.data.batching.batches import Batch
 from llm.data.examples import Example
+from llm.modeling.devices import send_like
 from llm.modeling.structure import max_positions
 from llm.objectives import Outputs, Workers
 from llm.objectives.preference import PreferenceObjective, logprobs_by_sequence
@@ -43,11 +44,11 @@ class KTO(PreferenceObjective):
             return outputs.token_logprobs().sum(), {}
         args, logprobs = self.args, self.score(outputs, batch)
         logratios = logprobs - self.reference_scores(batch.members, logprobs.device)
-        ratings = logprobs.new_tensor([each.rating for each in batch.members])
+        ratings = send_like([each.rating for each in batch.members], logprobs)
         weights = torch.where(ratings > 0, args.desirable_weight, args.undesirable_weight)
         losses = weights * torch.sigmoid(-ratings * args.beta * (logratios - self.kl))
 
-        metrics = {"kl": logprobs.new_tensor(self.kl * batch.examples)}
+        metrics = {"kl": send_like(self.kl * batch.examples, logprobs)}
         for side, is_on_side in zip(_SIDES, (ratings > 0, ratings < 0), strict=True):
             metrics[f"count/{side}"] = is_on_side.sum()
             metrics[f"rewards/{side}"] = args.beta * logratios.where(is_on_side, 0).sum()

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
+
 
 class Metrics(dict[str, Any]):
     """Numbers or scalar tensors. Each is a sum, unless its name starts with `min_` or `max_`."""
@@ -20,7 +22,9 @@ class Metrics(dict[str, Any]):
     def add(self, other: Mapping[str, Any]) -> None:
         for name, value in other.items():
             if name in self and is_extreme(name):
-                self[name] = (min if name.startswith("min_") else max)(self[name], value)
+                # Python's own `min` would make the host wait for a tensor's device.
+                low, high = (torch.fmin, torch.fmax) if torch.is_tensor(value) else (min, max)
+                self[name] = (low if name.startswith("min_") else high)(self[name], value)
             else:
                 self[name] = self[name] + value
 

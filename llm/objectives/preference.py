@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from llm.data.batching.batches import Batch
 from llm.data.examples import Example
+from llm.modeling.devices import send
 from llm.objectives import Objective, Outputs
 
 
@@ -23,7 +24,7 @@ class PreferenceObjective(Objective):
 
     def reference_scores(self, examples: Sequence[Example], device: torch.device) -> Tensor:
         """[examples, ...]: what `score` gave for each, on the model as the run found it."""
-        return torch.tensor([self.reference[each.digest] for each in examples], device=device)
+        return send(torch.tensor([self.reference[each.digest] for each in examples]), device)
 
 
 def logprobs_by_sequence(outputs: Outputs, batch: Batch) -> Tensor:

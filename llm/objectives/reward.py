@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from llm.data.batching.batches import Batch
 from llm.data.examples import Example
+from llm.modeling.devices import send, send_like
 from llm.objectives import Objective, Outputs
 
 
@@ -30,16 +31,18 @@ class RewardLoss(Objective):
 
     def score(self, outputs: Outputs, batch: Batch) -> Tensor:
         """[examples, 2]: the rewards of each pair. A single reply has its reward twice."""
-        sizes = [1 + example.is_pair for example in batch.members]
-        return torch.stack([rewards[[0, -1]] for rewards in outputs.scores().split(sizes)])
+        sizes = torch.tensor([1 + example.is_pair for example in batch.members])
+        ends, scores = sizes.cumsum(0), outputs.scores()
+        return scores[send(torch.stack([ends - sizes, ends - 1], 1), scores.device)]
 
     def loss(self, outputs: Outputs, batch: Batch) -> tuple[Tensor, dict[str, Tensor]]:
         pairs = [number for number, example in enumerate(batch.members) if example.is_pair]
         if not pairs:
             return outputs.scores().sum() * 0, {}
-        args, rewards = self.args, self.score(outputs, batch)[pairs]
+        args, rewards = self.args, self.score(outputs, batch)
+        rewards = rewards[send(torch.tensor(pairs), rewards.device)]
         chosen, rejected = rewards.T
-        margins = rewards.new_tensor([batch.members[number].margin for number in pairs])
+        margins = send_like([batch.members[number].margin for number in pairs], rewards)
         losses = -F.logsigmoid(chosen - rejected - margins)
         losses = losses + args.center_rewards_coefficient * (chosen + rejected) ** 2
         losses = losses + args.reward_regularization * rewards.square().mean(1)

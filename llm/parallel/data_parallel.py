@@ -84,9 +84,13 @@ class DataParallel:
             started, self._sum = self._sum, None
             (started or GradientSum(self.trained, self.ranks, self.runner.device)).finish()
 
-    def norm(self, gradients: Sequence[Tensor]) -> Tensor:
-        """The norm of the whole model's gradient, given this rank's part of it."""
+    def own_norm(self, gradients: Sequence[Tensor]) -> Tensor:
+        """The norm of this rank's part of the gradient."""
         return torch.nn.utils.get_total_norm(gradients)
+
+    def whole_norm(self, own_norm: float) -> float:
+        """The norm of the whole model's gradient. Here every rank has all of it."""
+        return own_norm
 
     def with_whole_model(self, work: Callable[[], Any]) -> Any:
         """Runs `work`, in which each rank may make any number of forward passes of its own."""

@@ -151,14 +151,17 @@ class ModelParallel(DataParallel):
             gradients = gradients_of([shard.weight for shard in shards])
             all_reduce_sum(group, list(map(local_tensor, gradients)), self.runner.device)
 
-    def norm(self, gradients: Sequence[Tensor]) -> Tensor:
+    def own_norm(self, gradients: Sequence[Tensor]) -> Tensor:
         own = [
             local_tensor(p.weight.grad)
             for p in self.weight_shards
             if p.is_first and p.weight.grad is not None
         ]
-        norm = torch.nn.utils.get_total_norm([g for g in own if g.numel()]).item()
-        return torch.tensor(math.hypot(*(each for (each,) in self.ranks.gather_numbers([norm]))))
+        return torch.nn.utils.get_total_norm([g for g in own if g.numel()])
+
+    def whole_norm(self, own_norm: float) -> float:
+        norms = (each for (each,) in self.ranks.gather_numbers([own_norm]))
+        return torch.tensor(math.hypot(*norms)).item()  # rounded to fp32, as in one process
 
     def with_whole_model(self, work: Callable[[], Any]) -> Any:
         """Only for sharding. Each rank holds all weights meanwhile, in the computation's dtype."""

@@ -14,6 +14,7 @@ from llm.data.examples import Example
 from llm.errors import Faults, InputError
 from llm.inference.engine import Engine
 from llm.inference.loading import InferenceLoader
+from llm.modeling.devices import send
 from llm.modeling.precision import Precision
 
 _HUB_FIELDS = ("trust_remote_code", "hub_token", "from_aistudio", "aistudio_token")
@@ -90,7 +91,8 @@ class TeacherModel(FrozenModel):
 
         def logits(rows: Tensor) -> Tensor:
             found = self.logits(features[rows.to(features.device)]).to(rows.device)
-            if ends := list(self.replaced_end or ()):  # the student's gets the higher logit
+            if self.replaced_end:  # the student's gets the higher logit
+                ends = send(torch.tensor(self.replaced_end), found.device)
                 found[:, ends] = found[:, ends].sort().values
             return found
 

@@ -176,7 +176,7 @@ class TrainingLoop:
             total = self._gradient(step, count)
             self.parallel.all_reduce_gradients()
             self.hooks.before_update(updater.scale)
-            loss, applied = updater.clip(trainer.optimizer, total)
+            loss, metrics, applied = updater.clip(trainer.optimizer, total, criterion.metrics)
             if applied or not updater.lower_scale(state.global_step + 1, loss):
                 break
 
@@ -203,8 +203,7 @@ class TrainingLoop:
             seconds=time.perf_counter() - began,
         )
         memory = trainer.ranks.largest(peak_memory(self.args.device))
-        metrics = {name: float(total) for name, total in criterion.metrics.items() if applied}
-        totals = trainer.ranks.total_by_name(metrics)
+        totals = trainer.ranks.total_by_name(metrics if applied else {})
         totals.add(criterion.objective.step_metrics if applied else {})
         trainer.meter.add(tally, memory, totals, count if applied else 0)
         updater.finish(state.global_step, applied)

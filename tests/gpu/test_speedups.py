@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import TrainerCallback
 
+from llm.modeling.devices import send
 from llm.modeling.ops.portable import TORCH_OPS
 from llm.modeling.ops.selection import ModelSizes, triton_ops, wrong_operation
 from llm.training import SFTTrainer
@@ -72,6 +73,25 @@ def test_a_kernel_that_fails_its_check_gives_way(fault, kernels, tmp_path, monke
     assert any(fault in fallback for fallback in record["fallbacks"])
 
 
+def tensors_in(*trees):
+    return [x for x in tree_leaves(trees) if isinstance(x, torch.Tensor)]
+
+
+def makes_host_wait(name, args, kwargs, tensors):
+    """For an operation on CUDA, whose inputs and results are `tensors`."""
+    if name in ("_to_copy", "copy_"):
+        is_queued = kwargs.get("non_blocking") or args[2:] == (True,)
+        return any(x.is_cpu for x in tensors) and not is_queued
+    if name in ("index", "index_put", "index_put_"):
+        return any(x.is_cpu or x.dtype == torch.bool for x in tensors_in(args[1]))
+    if name == "repeat_interleave":
+        return kwargs.get("output_size") is None
+    if name == "lift_fresh":  # it follows the copy inside `torch.tensor`, which no mode sees
+        return args[0].numel() > 0
+    reads = ("_local_scalar_dense", "nonzero", "equal", "masked_select", "bincount")
+    return name in reads or "unique" in name
+
+
 class Launches(TorchDispatchMode):
     """Counts the operations that launch a kernel, and those that make the host wait."""
 
@@ -81,13 +101,12 @@ class Launches(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result, name = operation(*args, **kwargs or {}), operation.overloadpacket.__name__
-        tensors = [x for x in tree_leaves((args, kwargs, result)) if isinstance(x, torch.Tensor)]
+        tensors = tensors_in(args, kwargs, result)
         is_free = operation.is_view or "empty" in name or name == "_unsafe_view"
-        if any(x.is_cuda for x in tensors) and not (is_free or self.is_paused):
-            self.kernels[name] += 1
-            copies = name == "_to_copy" and any(x.is_cpu for x in tensors)
-            self.waits += name in ("_local_scalar_dense", "nonzero", "equal")
-            self.waits += copies and not kwargs.get("non_blocking")
+        if any(x.is_cuda for x in tensors) and not self.is_paused:
+            if not is_free:
+                self.kernels[name] += 1
+            self.waits += makes_host_wait(name, args, kwargs or {}, tensors)
         return result
 
     def as_one(self, launch):
@@ -102,6 +121,29 @@ class Launches(TorchDispatchMode):
                 self.is_paused = False
 
         return counted
+
+
+@pytest.mark.parametrize(
+    ("waits", "work"),
+    [
+        (0, lambda x: x + send(torch.tensor([1, 2]), CUDA)),
+        (0, lambda x: x[x].repeat_interleave(x, output_size=1)),
+        (1, lambda x: x.tolist()),
+        (1, lambda x: max(*x)),
+        (1, lambda x: torch.tensor([1, 2], device=CUDA)),
+        (1, lambda x: x.new_tensor(1)),
+        (1, lambda x: torch.ones(2).to(CUDA)),
+        (1, lambda x: x.copy_(torch.ones(2))),
+        (1, lambda x: x[[0, -1]]),
+        (1, lambda x: x[x > 0]),
+        (1, lambda x: x.repeat_interleave(x)),
+    ],
+)
+def test_each_kind_of_wait_is_counted(waits, work):
+    x = torch.arange(2, device=CUDA)
+    with Launches() as launches:
+        work(x)
+    assert launches.waits == waits
 
 
 def launches_in_a_step(layers, folder, monkeypatch):

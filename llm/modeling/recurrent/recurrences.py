@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from llm.data.batching.layout import Layout
+from llm.modeling.devices import send
 
 # The smallest chunk that Mamba's Triton kernel takes.
 _MIN_SCAN_CHUNK = 16
@@ -69,7 +70,7 @@ class CausalConvolution(Recurrence):
         source = self._after(self.start(layout), inputs[0])
         if (key := ("convolution", self.history, source.device)) not in layout.kernel_cache:
             layout.kernel_cache[key] = [
-                torch.from_numpy(each).to(source.device) for each in self._indices(layout)
+                send(torch.from_numpy(each), source.device) for each in self._indices(layout)
             ]
         extended, own, last = layout.kernel_cache[key]
         outputs = self.convolve(source.index_select(1, extended).mT).mT
@@ -122,7 +123,7 @@ class GatedDeltaRule(Recurrence):
 
     def over_layout(self, inputs: Sequence[Tensor], layout: Layout) -> tuple[Tensor, list[Tensor]]:
         """With fla, all segments that have equally many ancestors run in one kernel call."""
-        if not has_fla(inputs[0].device):
+        if not has_fla(device := inputs[0].device):
             return super().over_layout(inputs, layout)
         segments, parts = layout.segments, _by_segment(inputs, layout)
         depths = [len(segment.ancestors) for segment in segments]
@@ -138,8 +139,9 @@ class GatedDeltaRule(Recurrence):
             elif start is not None:
                 start = torch.cat([start] * len(level))
             joined = [torch.cat(each, 1) for each in zip(*(parts[i] for i in level), strict=True)]
-            cu_seqlens = torch.tensor([0, *accumulate(lengths)]).to(inputs[0].device)
-            output, state = self.advance(joined, start, cu_seqlens=cu_seqlens)
+            if (key := ("delta rule", depth, device)) not in layout.kernel_cache:
+                layout.kernel_cache[key] = send(torch.tensor([0, *accumulate(lengths)]), device)
+            output, state = self.advance(joined, start, cu_seqlens=layout.kernel_cache[key])
             outputs.update(zip(level, output.split(lengths, 1), strict=True))
             states.update(zip(level, state.split(1), strict=True))
         in_order = range(len(segments))

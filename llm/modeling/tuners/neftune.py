@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from llm.data.batching.batches import Batch
+from llm.modeling.devices import send
 
 
 @contextmanager
@@ -16,7 +17,7 @@ def adding_noise(embedding: nn.Module, batch: Batch, alpha: float) -> Iterator[N
         lengths = batch.use_counts.sum(1, keepdim=True)
     else:  # under noise nothing is shared, so each segment is an example
         sizes = torch.tensor([segment.length for segment in batch.layout.segments])
-        lengths = sizes.repeat_interleave(sizes)[None].to(batch.use_counts.device)
+        lengths = send(sizes.repeat_interleave(sizes)[None], batch.use_counts.device)
 
     def add(module: nn.Module, inputs: Any, output: Tensor) -> Tensor:
         bound = alpha * (lengths * output.shape[-1]).rsqrt().unsqueeze(-1)

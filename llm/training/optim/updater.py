@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from llm.arguments import TrainingArguments
 from llm.data.batching.batches import Step
 from llm.errors import DivergedError
+from llm.modeling.devices import send
 from llm.parallel.data_parallel import DataParallel
 from llm.parallel.weight_shard import local_tensor
 from llm.training.optim.bf16_step import step_in_fp32
@@ -47,8 +49,13 @@ class Updater:
         early = self.args.galore_optim_per_parameter and not self.why_gradients_are_kept
         return optimizer.taking_gradients(early and len(step.batches) == 1)
 
-    def clip(self, optimizer: Any, own_loss: Tensor) -> tuple[float, bool]:
-        """Unscales and clips the gradients. Returns the step's loss, and whether to apply them."""
+    def clip(
+        self, optimizer: Any, own_loss: Tensor, metrics: Mapping[str, Tensor]
+    ) -> tuple[float, dict[str, float], bool]:
+        """Unscales and clips the gradients.
+
+        Returns the step's loss, this rank's `metrics` as numbers, and whether to apply the step.
+        """
         gradients = [
             local_tensor(weight.grad) for weight in self.parallel.trained if weight.grad is not None
         ]
@@ -58,13 +65,16 @@ class Updater:
         if isinstance(optimizer, GaLore):  # projecting is linear, so clip the projections
             freed = optimizer.freed_norms
             low_rank = [w.grad for w in optimizer.low_rank.values() if w.grad is not None]
-        norm = self.parallel.norm([*gradients, *freed]).to(own_loss)
-        # The step's only synchronization with the device.
-        loss, self.gradient_norm = torch.stack([own_loss, norm]).tolist()
+        scalars = (own_loss, self.parallel.own_norm([*gradients, *freed]), *metrics.values())
+        stacked = torch.stack([send(x, own_loss.device).reshape(()) for x in scalars])
+        # All that the host needs of a step is read here, so that it waits for the device once.
+        loss, own_norm, *sums = stacked.tolist()
+        self.gradient_norm = self.parallel.whole_norm(own_norm)
         (loss,) = self.parallel.ranks.total([loss])
         if 0 < (factor := self.args.max_grad_norm / (self.gradient_norm + 1e-6)) < 1:
             _multiply([*gradients, *low_rank], factor)
-        return loss, math.isfinite(loss) and math.isfinite(self.gradient_norm)
+        is_finite = math.isfinite(loss) and math.isfinite(self.gradient_norm)
+        return loss, dict(zip(metrics, sums, strict=True)), is_finite
 
     def step(self, optimizer: Any, number: int) -> None:
         """Applies the gradients of step `number`."""
