@@ -78,6 +78,11 @@ def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
+def send_like(numbers: Any, like: torch.Tensor) -> torch.Tensor:
+    """`like.new_tensor(numbers)`, which would make the host wait for the device."""
+    return send(torch.tensor(numbers, dtype=like.dtype), like.device)
+
+
 def total_memory(device: torch.device) -> int | None:
     if device.type in ("cpu", "mps"):
         return psutil.virtual_memory().total
@@ -123,6 +128,17 @@ def is_out_of_memory(error: BaseException) -> bool:
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or _OUT_OF_MEMORY.search(str(error)):
         return True
     return error.__cause__ is not None and is_out_of_memory(error.__cause__)  # a pipeline wraps it
+
+
+def drop_failed_backward() -> None:
+    """Frees the graph of a backward pass that raised an error on the CPU.
+
+    Its remaining nodes stay in autograd's queue, where the newest node goes first. So only a pass
+    over a node that counts as older than them gets them out.
+    """
+    root: Any = torch.zeros((), requires_grad=True).clone()
+    root.grad_fn._set_sequence_nr(0)
+    root.backward()
 
 
 def describe_hardware(device: torch.device) -> dict[str, Any]:

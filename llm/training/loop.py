@@ -23,7 +23,7 @@ from llm.data.batching.steps import StepSource, StreamSteps
 from llm.display import print_sanitized
 from llm.errors import DivergedError, InputError, StoppedError, first_line
 from llm.evaluation.inference_runner import EvaluationInterruptedError
-from llm.modeling.devices import is_out_of_memory, peak_memory
+from llm.modeling.devices import drop_failed_backward, is_out_of_memory, peak_memory
 from llm.modeling.structure import all_modules, all_weights
 from llm.parallel.workers import AllRanks
 from llm.training.checkpointing.saving import (
@@ -177,7 +177,7 @@ class TrainingLoop:
             total = self._gradient(step, count)
             self.parallel.all_reduce_gradients()
             self.hooks.before_update(updater.scale)
-            loss, applied = updater.clip(trainer.optimizer, total)
+            loss, metrics, applied = updater.clip(trainer.optimizer, total, criterion.metrics)
             if applied or not updater.lower_scale(state.global_step + 1, loss):
                 break
 
@@ -204,8 +204,7 @@ class TrainingLoop:
             seconds=time.perf_counter() - began,
         )
         memory = trainer.ranks.largest(peak_memory(self.args.device))
-        metrics = {name: float(total) for name, total in criterion.metrics.items() if applied}
-        totals = trainer.ranks.total_by_name(metrics)
+        totals = trainer.ranks.total_by_name(metrics if applied else {})
         totals.add(criterion.objective.step_metrics if applied else {})
         trainer.meter.add(tally, memory, totals, count if applied else 0)
         updater.finish(state.global_step, applied)
@@ -231,6 +230,7 @@ class TrainingLoop:
                     may_retry(trainer.settings) and step.split_smaller and is_out_of_memory(error)
                 ):
                     raise
+            drop_failed_backward()
             self.too_large = step.largest
             trainer.note("The device ran out of memory, so large micro-batches are split further.")
 
