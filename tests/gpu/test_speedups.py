@@ -14,6 +14,7 @@ from llm.modeling.ops.portable import TORCH_OPS
 from llm.modeling.ops.selection import ModelSizes, triton_ops, wrong_operation
 from llm.training import SFTTrainer
 from tests.gpu.test_commands import error, is_ampere, on_host
+from tests.objectives import test_repeated_targets
 from tests.support import tiny
 from tests.support.stock import assert_same_step, one_step_trainer, run_step, stock_step, with_lora
 
@@ -146,7 +147,7 @@ def test_each_kind_of_wait_is_counted(waits, work):
     assert launches.waits == waits
 
 
-def launches_in_a_step(layers, folder, monkeypatch):
+def launches_in_a_step(layers, folder, monkeypatch, rows=ROWS):
     """Of `qwen/lora.json`'s batch and method."""
     from llm.modeling.ops import triton_kernels
 
@@ -164,7 +165,7 @@ def launches_in_a_step(layers, folder, monkeypatch):
     model = tiny.model("qwen2", num_hidden_layers=layers, layer_types=None).bfloat16()
     keys = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "max_steps": 2}
     trainer = one_step_trainer(
-        with_lora(model).cuda(), ROWS, folder, device="cuda", bf16=True, **keys
+        with_lora(model).cuda(), rows, folder, device="cuda", bf16=True, **keys
     )
     trainer.add_callback(counting := Counting())
     trainer.train()
@@ -179,6 +180,11 @@ def test_a_lora_step_makes_few_launches_and_waits_once(kernels, tmp_path):
     print(f"{step} operations in a step of 24 layers, and {layer.total()} in each: {layer}")
     assert layer.total() <= 80 and step <= 3000
     assert large.waits == 1
+
+
+def test_a_step_with_repeated_targets_waits_once(kernels, tmp_path):
+    with pytest.MonkeyPatch.context() as patch:
+        assert launches_in_a_step(1, tmp_path, patch, test_repeated_targets.ROWS).waits == 1
 
 
 def micro_batches(trainer):

@@ -12,6 +12,8 @@ from transformers import AutoModelForCausalLM
 
 from llm import cli
 from llm.families.table import model_types
+from tests.data.test_tokenization import REWRITING
+from tests.data.test_trees import agent_log
 from tests.support import tiny
 from tests.support.pairwise import pairwise
 from tests.support.processes import run_on_ranks
@@ -161,6 +163,20 @@ def test_packs_streams_and_other_settings(job, tmp_path):
         ({"fast_path": False}, [STAGE3]),
         ({"model_name_or_path": moe, "lora": True}, [STAGE3, PIPELINE]),
         (best | {"greater_is_better": True}, [STAGE2, PIPELINE]),
+    ]
+    compare(job, 2, cases)
+
+
+@pytest.mark.thorough
+def test_a_log_whose_rows_repeat_their_targets(job, tmp_path):
+    family, sizes = MODELS["untied"]
+    model = saved(tmp_path / "model", family, **sizes, max_position_embeddings=1024)
+    (template := tmp_path / "template.jinja").write_text(REWRITING)
+    rows = tiny.write_rows(tmp_path / "log.json", [r for n in range(3) for r in agent_log(n, 8)])
+    job.keys |= STEPS | {"model_name_or_path": model, "dataset_name_or_path": rows, "val_size": 8}
+    cases = [
+        ({}, [TENSOR, PIPELINE]),
+        ({"lora": True, "chat_template": template}, [SEQUENCE, VIRTUAL, STAGE3, {}]),
     ]
     compare(job, 2, cases)
 
