@@ -194,7 +194,7 @@ class StepSource(abc.ABC):
                     f"A step computes {ratio:.1f} times its distinct tokens, because long "
                     "conversations are split among micro-batches of up to "
                     f"{max(group.tokens for group in groups):,} tokens. If memory allows, raise "
-                    "micro_batch_tokens above that."
+                    "micro_batch_tokens above that, or the batch size."
                 )
         return step
 
