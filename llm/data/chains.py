@@ -5,13 +5,17 @@ import json
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from llm.data.chat.reasoning import split_reasoning, tags_in
 from llm.data.schemas.conversation import Conversation
 from llm.data.schemas.messages import Message, is_supervised
 
-# One entry for each reply before a row's last, oldest first: the row's key, and `said` until then.
-HISTORY_DTYPE = np.dtype([("key", "<u8"), ("said", "<u8")])
+# One entry for each reply before a row's last, oldest first: the row's key, and `said` until that
+# reply and until the next.
+HISTORY_DTYPE = np.dtype([("key", "<u8"), ("said", "<u8"), ("next", "<u8")])
+# A log goes on in one way, or in a few. An opening that goes on in more is a stock one.
+_MAX_BRANCHES = 8
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False, sort_keys=True, default=str)
 
@@ -41,6 +45,16 @@ class ChatHashes(NamedTuple):
     def last_two(self) -> tuple[int, ...]:
         """`exact_before`, `exact`, `said_before` and `said` of a block's index. 0 means none."""
         return (0, 0, *self.exact)[-2:] + (0, 0, *self.said)[-2:]
+
+
+def stock_openings(history: NDArray[Any]) -> NDArray[np.uint64]:
+    """The `said` of each start that many conversations share, such as a greeting or few shots.
+
+    A row that has nothing more than such a start does not make one chain of them.
+    """
+    branches = history["said"][np.unique(history["next"], return_index=True)[1]]
+    said, counts = np.unique(branches, return_counts=True)
+    return said[counts > _MAX_BRANCHES]
 
 
 class _RunningHash:

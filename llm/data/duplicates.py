@@ -7,11 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llm.data.account import first_places
+from llm.data.chains import stock_openings
 from llm.data.examples import DatasetPart, Examples
 from llm.data.sources.source import Source, first_rows
 from llm.data.token_blocks import ParsedRow, parse_row
 
 IN_TRAIN, IN_HELD_OUT = "also in train", "also in dev or test"
+CHAINED_TO_HELD_OUT = "the start or a continuation of a dev or test row"
 
 
 class RowMatches(NamedTuple):
@@ -48,10 +50,13 @@ def contained_keys(parts: Sequence[DatasetPart]) -> NDArray[np.uint64]:
 
 def drop_held_out(part: DatasetPart, held_out: Sequence[DatasetPart]) -> DatasetPart:
     """Drops the rows that a held-out row equals or starts with, and those that start with one."""
-    history = part.block.history
-    said = [np.empty(0, np.uint64), *(each.block.index["said"] for each in held_out)]
-    continuing = history["key"][np.isin(history["said"], np.concatenate(said))]
-    return drop_rows(part, np.append(contained_keys(held_out), continuing), IN_HELD_OUT)
+    history, none = part.block.history, np.empty(0, np.uint64)
+    said = np.concatenate([none, *(each.block.index["said"] for each in held_out)])
+    continuing = history["key"][
+        np.isin(history["said"], np.setdiff1d(said, stock_openings(history)))
+    ]
+    part = drop_rows(part, row_keys(held_out), IN_HELD_OUT)
+    return drop_rows(part, np.append(contained_keys(held_out), continuing), CHAINED_TO_HELD_OUT)
 
 
 def source_keys(source: Source, encoding: str | None) -> NDArray[np.uint64]:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from llm.arguments import DataArgument
 from llm.data.account import RowAccount
+from llm.data.chains import stock_openings
 from llm.data.examples import DatasetPart
 from llm.data.token_blocks import REPLY_BITS
 from llm.display import printable
@@ -19,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 _NOT_DRAWN = "not drawn"
 _MAX_ROWS = 10**7
+_LAST_HASH = np.iinfo(np.uint64).max
 
 
 def apportion(total: int, weights: Sequence[float]) -> list[int]:
@@ -75,7 +77,9 @@ def _groups(part: DatasetPart, rows: NDArray[Any]) -> tuple[NDArray[np.uint64], 
     if rows["second"].any() or rows["rating"].any():  # a prompt's other replies would leak
         groups |= np.uint64(REPLY_BITS)
     history = part.history()
-    links = history[np.isin(history["said"], rows["said"])]
+    is_stock = np.isin(rows["said"], stock_openings(history))
+    groups[is_stock] = _LAST_HASH  # it is learned with the rows that start with it anyway
+    links = history[np.isin(history["said"], rows["said"][~is_stock])]
     is_continued = np.isin(rows["said"], links["said"])
     groups[is_continued] = rows["said"][is_continued]
     keys, oldest = np.unique(links["key"], return_index=True)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llm.arguments import DataArgument
+from llm.data.chains import stock_openings
 from llm.data.duplicates import IN_TRAIN, RowMatches, contained_keys, drop_rows, source_keys
 from llm.data.examples import DatasetPart
 from llm.data.formats.tables import NoHeaderError
@@ -34,16 +35,20 @@ def remove_train_overlap(
     if not (parts["dev"] or parts["test"]):
         return
     training = [pick.source for pick in picks["train"] + picks["seen"]]
-    trained = np.concatenate([contained_keys(parts["train"]), *_unloaded_keys(args, picks["seen"])])
+    if stream:  # it cannot skip all the rows that start with a greeting, for one row's sake
+        trained = stock_openings(np.concatenate([each.history() for each in stream.head.parts]))
+    else:
+        unloaded = _unloaded_keys(args, picks["seen"])
+        trained = np.concatenate([contained_keys(parts["train"]), *unloaded])
     for split in HELD_OUT:
         unseen = []
         for number, part in enumerate(parts[split]):
             source = picks[split][number].source if number < len(picks[split]) else None
             if source and any(source.label == each.label for each in training):
                 logger.warning(f"{source.label} is named as {split} data too: it is not held out.")
-            elif stream:
-                stream.scored.append(part)
             else:
+                if stream:
+                    stream.scored.append(part)
                 part = _unseen(part, trained, split, split in required, calibrates)
             unseen += [part] if len(part.block.index) else []
         parts[split] = unseen

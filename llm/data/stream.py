@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import itertools
+import logging
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from llm.data.account import RowAccount
-from llm.data.duplicates import drop_held_out
+from llm.data.duplicates import CHAINED_TO_HELD_OUT, drop_held_out
 from llm.data.examples import DatasetPart, Examples
 from llm.data.formats.rows import Row, RowTooLargeError
 from llm.data.mixing import held_out_counts
@@ -23,6 +24,8 @@ from llm.data.token_blocks import (
     raising_row_errors,
 )
 from llm.errors import InputError
+
+logger = logging.getLogger(__name__)
 
 # A checkpoint's position counts in windows, so these two are part of its format.
 WINDOW_ROWS, _WINDOW_CHARACTERS = 4096, 2**25
@@ -115,6 +118,7 @@ class Stream:
         self.fallbacks = self.head.fallbacks
         # Dev rows may be scored before their duplicates are reached, so the stream skips those.
         self.scored = list(self.held_out)
+        self._warned_of_chains = False
 
     def window(self, repeats: bool = True) -> Examples:
         """The next rows, in the sources' shares. It ends early where an epoch does."""
@@ -148,7 +152,15 @@ class Stream:
                     f"Every row of {reader.pick.source.label} is in dev or test too, so none is "
                     "left to train on. Hold out other rows."
                 )
-        return Examples(self.args, parts, self.day)
+        window = Examples(self.args, parts, self.day)
+        chained = window.account.dropped.get(CHAINED_TO_HELD_OUT)
+        if chained and not self._warned_of_chains:
+            self._warned_of_chains = True
+            logger.warning(
+                f"{chained:,} of the next {window.account.read:,} rows are skipped, since each is "
+                f"{CHAINED_TO_HELD_OUT}. The run's end counts all such rows."
+            )
+        return window
 
     def cursors(self) -> list[dict[str, Any]]:
         return [dataclasses.asdict(reader.cursor) for reader in self._readers]

@@ -82,7 +82,7 @@ class BlockBuilder:
         self._tokens: list[NDArray[np.int32]] = [np.empty(0, np.int32)]
         self._supervised: list[NDArray[np.bool_]] = [np.empty(0, bool)]
         self._index: list[tuple[Any, ...]] = []
-        self._history: list[tuple[int | None, int]] = []
+        self._history: list[tuple[int | None, int, int]] = []
 
     def keep(
         self, encoded: EncodedRow, row: Row, key: int | None = None, chat: ChatHashes | None = None
@@ -113,7 +113,7 @@ class BlockBuilder:
                 account.supervised += learned
         kept = len(self._index) > before
         if kept and chat:
-            self._history += [(key, said) for said in chat.said[:-1]]
+            self._history += [(key, *pair) for pair in itertools.pairwise(chat.said)]
         account.kept += kept
         account.truncated += kept and encoded.truncated
         return kept

@@ -1,5 +1,6 @@
 """One call of `train`: locks the output folder, finds a checkpoint, and records the outcome."""
 
+import functools
 import json
 from contextlib import nullcontext, suppress
 from os import PathLike
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING
 from llm.checkpoint.checkpoints import Checkpoint
 from llm.data import Examples
 from llm.data.batching.steps import EpochSteps, StepSource, StreamSteps
+from llm.data.duplicates import CHAINED_TO_HELD_OUT
 from llm.data.stream import Stream
 from llm.errors import InputError, ScullerError, StoppedError
 from llm.parallel.plan import ParallelPlan
@@ -94,6 +96,8 @@ def launch(trainer: "SFTTrainer", resume: str | PathLike[str] | bool | None) -> 
                 "goes on from its weights on the corrected data."
             )
             loop.train_state.forget_best_checkpoint()  # earlier scores may be of other rows
+        if start and start.has_older_data_rules and isinstance(steps, StreamSteps):
+            steps.checks.append(functools.partial(_note_newly_skipped, trainer))
         if start:
             identity = resumed
         elif last_run:
@@ -137,6 +141,15 @@ def _seek(steps: StepSource, start: Checkpoint, identity: Identity, is_explicit:
         steps.load_state_dict(None)  # the old position means nothing in the new stream
         return True
     return bool(resuming.corrected_data(start, identity))
+
+
+def _note_newly_skipped(trainer: "SFTTrainer", window: Examples) -> None:
+    """A stream's position tells only of its current window, but a later one may differ."""
+    if CHAINED_TO_HELD_OUT in window.account.dropped:
+        trainer.note(
+            "The earlier release that began this run trained on rows that continue dev or test "
+            "rows. They are now skipped, so the steps differ from here on."
+        )
 
 
 def _identity(trainer: "SFTTrainer") -> Identity:

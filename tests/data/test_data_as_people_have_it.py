@@ -292,6 +292,8 @@ def test_answers_mean_the_same_beside_a_prompt_of_messages():
     prompt, call = [{"role": "user", "content": "q"}], {"name": "f", "arguments": {"n": 1}}
     read = RowSchema().read({"prompt": prompt, "answers": ["a", "b"]})
     assert (read.messages[-1]["content"], read.other_answers) == ("a", ("b",))
+    reply = {"role": "assistant", "content": "a"}
+    assert RowSchema().read({"prompt": prompt, "answers": [reply]}).messages[-1] == reply
     row = {"answers": [call], "tools": [{"name": "f"}]}
     chat, text = (RowSchema().read(row | {"prompt": each}) for each in (prompt, "q"))
     assert chat.messages[-1] == text.messages[-1] and chat.messages[-1]["tool_calls"]

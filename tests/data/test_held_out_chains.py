@@ -1,18 +1,20 @@
 """No dev row is the start of a training row, as it would be in an agent's log split by rows."""
 
+import json
 import random
 
 import pytest
 
 from llm.arguments import DataArgument
-from llm.data import load_splits
-from llm.data.duplicates import IN_HELD_OUT, IN_TRAIN
+from llm.data import load_splits, stream
+from llm.data.duplicates import CHAINED_TO_HELD_OUT, IN_TRAIN
 from llm.errors import InputError
 from tests.data.test_trees import without_old_reasoning
 from tests.support import tiny
 from tests.support.rows import chat
 
 TOKENIZER = tiny.tokenizer()
+GREETED = [chat("Hi", "Hello", f"{n}?", "Yes") for n in range(20)]
 
 
 def log(name, turns):
@@ -48,10 +50,19 @@ def test_val_size_holds_out_whole_logs(rows_of, keys):
     assert len({rows[number][0] for number in dev}) == 2
 
 
-def test_rows_that_only_start_alike_are_held_out_by_their_own_hashes():
-    rows = [chat("Hi", "Hello", f"{n}?", "Yes") for n in range(20)] + [chat("Hi", "Hey")]
-    keys = load_splits(DataArgument(), TOKENIZER, data=rows)["train"].column("key")
-    assert split_rows(rows, val_size=5)[1] == sorted(keys.argsort()[:5])
+@pytest.mark.parametrize("short", [("Hi", "Hello"), ("Hi", "Hello", "Anyone?")])
+def test_rows_that_open_with_one_greeting_are_held_out_by_their_own_hashes(short):
+    rows = [*GREETED, chat(*short)]
+    keys = load_splits(DataArgument(), TOKENIZER, data=rows)["train"].column("key")[:20]
+    train, dev = split_rows(rows, val_size=19)
+    assert dev == sorted(keys.argsort()[:19]) and 20 in train
+
+
+def test_logs_that_open_with_one_greeting_are_still_held_out_whole():
+    said = [("Hi", "Hello", f"{name}?", "Yes", "Sure?", "Yes") for name in range(10)]
+    rows = [chat(*texts[:end]) for texts in said for end in (2, 4, 6)]
+    dev = split_rows(rows, val_size=4)[1]
+    assert [number % 3 for number in dev] == [1, 2, 1, 2] and len({n // 3 for n in dev}) == 2
 
 
 def test_a_log_that_is_most_of_the_data_is_trained_on(caplog):
@@ -71,9 +82,32 @@ def test_a_given_dev_row_that_a_training_row_starts_with_is_not_scored(splits, t
     assert numbers(dev) == [1, 2] and dev.account.dropped == {IN_TRAIN: 1}
 
 
-def test_a_stream_skips_the_rest_of_a_held_out_log(tmp_path):
+def test_a_stream_skips_the_rest_of_a_held_out_log(tmp_path, caplog):
     first, second, third = log("a", 3)
     path = tiny.write_rows(tmp_path / "train.json", [second, first, third, *log("b", 2)])
     args = DataArgument(dataset_name_or_path=path, lazy=True, val_size=1)
     window = load_splits(args, TOKENIZER)["train"].window()
-    assert numbers(window) == [3, 4] and window.account.dropped == {IN_HELD_OUT: 2}
+    assert numbers(window) == [3, 4] and window.account.dropped == {CHAINED_TO_HELD_OUT: 2}
+    assert "2 of the next 4 rows are skipped" in caplog.text
+
+
+@pytest.mark.parametrize("others", [1, 200], ids=["in the first rows", "only later"])
+def test_a_stream_keeps_the_rows_that_start_with_a_held_out_greeting(others, tmp_path):
+    rows = [chat("Hi", "Hello"), *(chat(f"{n}!", "No") for n in range(others)), *GREETED]
+    path = tiny.write_rows(tmp_path / "train.json", rows)
+    splits = load_splits(DataArgument(dataset_name_or_path=path, lazy=True, val_size=2), TOKENIZER)
+    assert numbers(splits["train"].window()) == list(range(2, len(rows)))
+    assert numbers(splits["dev"]) == ([1] if others == 1 else [0, 1])
+
+
+def test_an_older_streamed_run_is_told_when_its_rows_change(job, tmp_path, monkeypatch):
+    monkeypatch.setattr(stream, "WINDOW_ROWS", 2)
+    first, second = log("a", 2)
+    rows = [first, *(chat(f"{n}?", "Yes") for n in range(3)), second]
+    job.keys |= {"dataset_name_or_path": tiny.write_rows(tmp_path / "train.json", rows)}
+    job.keys |= {"lazy": True, "val_size": 1, "per_device_train_batch_size": 2, "save_steps": 1}
+    job.run(max_steps=1, gradient_accumulation_steps=1)
+    manifest = json.loads((file := job.out / "checkpoint-1/checkpoint.json").read_text())
+    file.write_text(json.dumps(manifest | {"data_rules": 1}))
+    job.run(max_steps=2, gradient_accumulation_steps=1, resume_from_checkpoint=True)
+    assert any("the steps differ from here on" in each for each in job.record()["fallbacks"])

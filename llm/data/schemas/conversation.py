@@ -61,7 +61,7 @@ def read_conversation(
         if "tools" in parts:  # xLAM's function calls
             calls = read_calls(parts["response"], names["response"])
             parts["response"] = {"role": "assistant", "content": "", "tool_calls": calls}
-        elif is_chat or not isinstance(prompt, list):
+        elif not isinstance(prompt, list) or (is_chat and not _are_messages(parts["response"])):
             parts["response"], *other_answers = _alternatives(parts["response"], names["response"])
     if "messages" in parts:
         messages = read_messages(parts["messages"], names["messages"], tags)
@@ -135,6 +135,11 @@ def is_message(value: Any) -> bool:
     return isinstance(speaker, str) and speaker.lower() in ROLES
 
 
+def _are_messages(value: Any) -> bool:
+    items = value if isinstance(value, list) else [value]
+    return bool(items) and all(map(is_message, items))
+
+
 def _is_document(message: Message) -> bool:
     is_text = message.keys() == {"role", "content"} and bool(message["content"].strip())
     return is_text and message["role"] in (PRETRAIN, "assistant")
@@ -187,8 +192,8 @@ def _alternatives(value: Any, name: str) -> list[str]:
 
 def _reply(value: Any, name: str, tags: Mapping[str, str]) -> list[Message]:
     """A list or an object is learned as JSON, unless it is the assistant's own message."""
-    items = value if isinstance(value, list) else [value]
-    if items and all(map(is_message, items)):
+    if _are_messages(value):
+        items = value if isinstance(value, list) else [value]
         speakers = [item.get("role") or item.get("from") for item in items]
         if {speakers[0], speakers[-1]} & {"assistant", "gpt"}:
             return read_messages(items, name, tags)
