@@ -143,8 +143,8 @@ class TrainingArguments(LaunchArgument, PostTrainingArgument):
     micro_batch_tokens: int | None = option(
         None,
         "For speed, join the micro-batches of a step up to this many tokens. 0 turns this off. If "
-        "unset, a single process chooses it: on a GPU from the free memory, and on a CPU so that "
-        "the peak memory does not grow.",
+        "unset, a single process chooses it: on a GPU from the free memory, and on a CPU from the "
+        "run's largest micro-batch.",
         at_least=0,
     )
     num_train_epochs: float = option(

@@ -128,6 +128,18 @@ def test_attention_equals_sdpa_under_the_trees_mask(window, dtype, kernels, thre
     assert_near(*(torch.cat([g.flatten() for g in each]) for each in (found_grads, expected_grads)))
 
 
+def test_attention_takes_extreme_scores(kernels):
+    layout = Layout()
+    layout.add(70)
+    inputs = [(size * torch.randn(70, 1, 22)).requires_grad_() for size in (1e6, 1e6, 1)]
+    found = kernels.attention_for(inputs[0])(*inputs, layout, 0.3, None)
+    expected = F.scaled_dot_product_attention(
+        *(x.double().transpose(0, 1) for x in inputs), is_causal=True, scale=0.3
+    ).transpose(0, 1)
+    assert_near(found, expected)
+    assert_near(*(torch.autograd.grad(y.sum(), inputs[2])[0] for y in (found, expected)))
+
+
 def test_the_loss_takes_extreme_logits(kernels):
     logits, targets = 300 * torch.randn(5, 9001), torch.tensor([9000, 1, 0, 4, 5])
     logits[0, :8500], logits[3, 9], logits[4, 9] = -torch.inf, torch.nan, torch.inf

@@ -125,14 +125,18 @@ def test_micro_batches_are_joined_up_to_a_token_budget(budget, expected, tmp_pat
 
 
 def test_a_cpu_joins_up_to_the_largest_micro_batch_that_the_run_has_anyway(tmp_path):
-    def budget(sizes, earlier=None, **keys):
-        rows = [{"input_ids": [n] * size, "labels": [n] * size} for n, size in enumerate(sizes, 1)]
+    def budget(sizes, earlier=None, token=None, **keys):
+        texts = [[token or number] * size for number, size in enumerate(sizes, 1)]
+        rows = [{"input_ids": text, "labels": text} for text in texts]
         keys = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2} | keys
         trainer = one_step_trainer(tiny.model(), rows, tmp_path, **keys)
         return trainer.choose_token_budget(trainer.get_train_dataloader(), earlier)
 
     assert budget([30, 20, 15, 10]) == 40
     assert budget([1500] * 4) == 2048
+    one_long = {"sizes": [10] * 15 + [90], "per_device_train_batch_size": 1}
+    assert {budget(**one_long, seed=seed) for seed in range(3)} == {90}  # in any step
+    assert budget([200] * 4, token=7) == 200  # a common prefix counts once
     assert budget([30, 20], gradient_accumulation_steps=1) == 0
     # A resumed run divides its steps as before, unless that was on a device with more room.
     assert [budget([30, 20, 15, 10], earlier) for earlier in (0, 35, 8192)] == [0, 35, 40]

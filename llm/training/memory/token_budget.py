@@ -48,8 +48,8 @@ def default_budget(
     if args.parallel_dims.splits_model or not may_retry(args):
         return 0
     if device.type == "cpu":
-        # A host that runs out of memory ends the process, so joining must not raise the peak.
-        largest = _largest_micro_batch(steps, args)
+        # A host that runs out of memory ends the process, so no micro-batch may get larger.
+        largest = _largest_micro_batch(steps)
         return largest if earlier is None else min(largest, earlier)
     if device.type != "cuda":
         return 0
@@ -63,14 +63,16 @@ def default_budget(
     return min(int(_USED_SHARE * fitting) // 256 * 256, MAX_DEFAULT_BUDGET)
 
 
-def _largest_micro_batch(steps: StepSource, args: TrainingArguments) -> int:
-    """The tokens in the largest micro-batch of the first steps. 0 if there is nothing to join."""
+def _largest_micro_batch(steps: StepSource) -> int:
+    """The tokens in the largest micro-batch of the first steps. 0 if there is nothing to join.
+
+    It does not depend on the run's length, so that a run that is extended divides its steps alike.
+    """
     if not isinstance(steps, EpochSteps) or steps.batcher.accumulation == 1:
         return 0
     largest = 0
-    for number in range(min(args.total_steps(len(steps)), _SAMPLED_STEPS)):
-        for groups in steps.batcher.divide(steps.groups(number)):
-            largest = max(largest, sum(group.tokens for group in groups))
+    for number in range(min(len(steps), _SAMPLED_STEPS)):
+        largest = max(largest, steps.batcher.step(steps.groups(number)).largest)
         if largest >= _MAX_CPU_BUDGET:
             return _MAX_CPU_BUDGET
     return largest

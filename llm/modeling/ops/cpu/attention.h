@@ -15,7 +15,8 @@ struct Block {
   Index start, length, position, previous;
 };
 
-// Its matrices are [tokens, heads * size], but `log_sums` is [heads, tokens], in base 2.
+// Its matrices are [tokens, heads * size], but `log_sums` is [heads, tokens], over `scale`.
+// Scores are scaled only after a maximum is subtracted, so that none can round to above it.
 template <bool PAIRS>
 struct Attention {
   Matrix query, key, value, output, log_sums;
@@ -100,14 +101,14 @@ struct Attention {
           tops[0] = larger(at(scores + k * BLOCK + q), tops[0]);
           tops[1] = larger(at(scores + (k + 1) * BLOCK + q), tops[1]);
         }
-        const Vector top = larger(larger(tops[0], tops[1]) * factor, at(highest + q));
+        const Vector top = larger(larger(tops[0], tops[1]), at(highest + q));
         for (Index k = 0; k < keys.length; k += 2) {
-          Vector even = power_of_two(at(scores + k * BLOCK + q) * factor - top, PAIRS);
-          Vector odd = power_of_two(at(scores + (k + 1) * BLOCK + q) * factor - top, PAIRS);
+          Vector even = power_of_two((at(scores + k * BLOCK + q) - top) * factor, PAIRS);
+          Vector odd = power_of_two((at(scores + (k + 1) * BLOCK + q) - top) * factor, PAIRS);
           added += even + odd;
           put_two_keys(scores, k, q, even, odd);
         }
-        Vector decay = power_of_two(at(highest + q) - top);
+        Vector decay = power_of_two((at(highest + q) - top) * factor);
         at(highest + q) = top, at(total + q) = at(total + q) * decay + added;
         if (other != index)
           for (Index j = 0; j < size; j++) at(sums + j * BLOCK + q) *= decay;
@@ -121,7 +122,8 @@ struct Attention {
     }
     write_transposed(sums, queries_of(output, own, head), queries);
     float* log_sum = (float*)log_sums.address(head, own.start - past);
-    for (Index q = 0; q < own.length; q++) log_sum[q] = highest[q] + __builtin_log2f(total[q]);
+    for (Index q = 0; q < own.length; q++)
+      log_sum[q] = highest[q] + __builtin_logf(total[q]) / scale;
   }
 
   // Writes the gradient of one block of queries, and adds to those of one head's keys and values.
@@ -156,7 +158,7 @@ struct Attention {
           Vector slope[2];
           UNROLL for (int i = 0; i < 2; i++) {
             const Index row = (k + i) * BLOCK;
-            Vector weight = power_of_two(at(scores + row + q) * factor - at(log_sum + q), PAIRS);
+            Vector weight = power_of_two((at(scores + row + q) - at(log_sum + q)) * factor, PAIRS);
             slope[i] = weight * (at(slopes + row + q) * slope_factor - at(mean_slope + q));
             if (k + i == keys.length) slope[i] = Vector{};
             // In place, as the left operands of the keys' and the values' products.
