@@ -65,7 +65,7 @@ def test_a_shared_prefix_is_computed_once_and_gives_the_rows_own_gradient(family
     # In one micro-batch, and in eight that continue from a pass of the prefix's own.
     for size in (8, 1):
         batching = {"per_device_train_batch_size": size, "gradient_accumulation_steps": 8 // size}
-        trainer = one_step_trainer(model, ROWS, tmp_path, **batching)
+        trainer = one_step_trainer(model, ROWS, tmp_path, micro_batch_tokens=0, **batching)
         with model.get_input_embeddings().register_forward_pre_hook(
             lambda _, inputs: embedded.append(str(inputs[0][0].tolist()))
         ):

@@ -34,6 +34,7 @@ WAYS = {
 def our_step(model, folder, way, rows=ROWS):
     size, accumulation, data, others = WAYS[way]
     batching = {"per_device_train_batch_size": size, "gradient_accumulation_steps": accumulation}
+    batching["micro_batch_tokens"] = 0  # joining would make the ways alike
     return run_step(one_step_trainer(model, rows, folder, data, **batching, **others))
 
 
