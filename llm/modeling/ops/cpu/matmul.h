@@ -7,6 +7,8 @@
 #include "tiles.h"
 
 constexpr Index PANEL_WORDS = 1024, PANEL_ROWS = 1536, MAX_TERMS = MAX_PREFETCHED;
+// Few rows, as in LoRA's gradients, read a panel so seldom that it pays to keep it in the L1 cache.
+constexpr Index FEW_ROWS = 128, SHORT_PANEL_WORDS = 128;
 // With fewer rows, as in decoding, packing the weights takes longer than multiplying them.
 constexpr Index MIN_ROWS = 16;
 // An `a` that cannot be read in place is packed in strips of whole tiles and whole vectors.
@@ -45,9 +47,10 @@ struct Matmul {
     Pass pass;
     pass.count = 0;
     const Index width = smaller(TILE_COLUMNS, output.columns - column);
-    for (Index filled = 0; term < count && filled < PANEL_WORDS && width > 0;) {
+    const Index depth = output.rows <= FEW_ROWS ? SHORT_PANEL_WORDS : PANEL_WORDS;
+    for (Index filled = 0; term < count && filled < depth && width > 0;) {
       const Term& t = terms[term];
-      Index words = smaller(t.words - word, PANEL_WORDS - filled), start = word << pairs;
+      Index words = smaller(t.words - word, depth - filled), start = word << pairs;
       Matrix b = t.b.part(start, smaller(words << pairs, t.b.rows - start), column, width);
       pass.pieces[pass.count++] = {&t, word, words, filled * TILE_COLUMNS, b};
       filled += words, word += words;
