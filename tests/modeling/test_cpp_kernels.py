@@ -100,6 +100,21 @@ def test_matmul_takes_any_shape_and_layout(rows, depths, columns, dtype, kernels
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("outputs", "inputs"), [(129, 2), (200, 7), (256, 32), (333, 128), (9, 300)]
+)
+def test_weight_gradients_are_the_kernels_own(
+    outputs, inputs, dtype, kernels, threads, monkeypatch
+):
+    monkeypatch.delattr(type(TORCH_OPS), "matmul")
+    grad, x = torch.randn(601, outputs).to(dtype), torch.randn(601, inputs).to(dtype)
+    for wanted in (torch.float32, dtype):
+        found = kernels.weight_gradient(grad, x, wanted)
+        assert found.is_contiguous() and found.dtype == wanted
+        assert_near(found, grad.double().T @ x.double())
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("window", [None, 1, 64, 65, 150])
 def test_attention_equals_sdpa_under_the_trees_mask(window, dtype, kernels, threads):
     layout = Layout(prefix=67)

@@ -134,7 +134,7 @@ def _results(
     gate, up, grad = (draw(sizes.mlp_width) for _ in range(3))
     yield "gate", (ops.gate(sizes.activation, gate, up),)
     yield "gate's gradient", ops.gate_backward(sizes.activation, gate, up, grad)
-    yield "weight gradient", (ops.weight_gradient(draw(24), draw(8), torch.float32),)
+    yield "weight gradient", (ops.weight_gradient(draw(136), draw(8), torch.float32),)
     targets = torch.linspace(0, sizes.vocabulary - 1, _TOKENS).long().to(device)
     yield "loss", ops.cross_entropy(4 * draw(sizes.vocabulary), targets, 2.0)
     if device.type != "cpu":  # the others are torch's own there

@@ -65,12 +65,6 @@ struct Attention {
     for (Index i = 0; i < key_heads * count; i++)
       pack(keys_of(m, blocks[i % count], i / count), PAIRS, packed + i * slab, padded);
   }
-  // Writes [size, queries] out as [queries, size].
-  void write_transposed(float* source, const Matrix target, float* spare) const {
-    pack(matrix_of(source, size, target.rows, BLOCK).transposed(), false, spare, padded);
-    for (Index row = 0; row < target.rows; row++)
-      for (Index j = 0; j < size; j += LANES) store(target, row, j, at(spare + row * padded + j));
-  }
   // Writes LANES queries of keys `k` and `k + 1`, packed as the right operand of a product.
   static void put_two_keys(float* packed, Index k, Index q, Vector even, Vector odd) {
     if (PAIRS) at(packed + k / 2 * BLOCK + q) = pairs_of(even, odd);
@@ -120,7 +114,7 @@ struct Attention {
       Vector inverse = 1.f / at(total + q);
       for (Index j = 0; j < size; j++) at(sums + j * BLOCK + q) *= inverse;
     }
-    write_transposed(sums, queries_of(output, own, head), queries);
+    write_transposed(sums, BLOCK, queries_of(output, own, head), queries);
     float* log_sum = (float*)log_sums.address(head, own.start - past);
     for (Index q = 0; q < own.length; q++)
       log_sum[q] = highest[q] + __builtin_logf(total[q]) / scale;
@@ -177,7 +171,7 @@ struct Attention {
       };
       add_to_keys(slopes, query_rows, key_sums), add_to_keys(scores, grad_rows, value_sums);
     }
-    write_transposed(sums, queries_of(grad_query, own, head), queries);
+    write_transposed(sums, BLOCK, queries_of(grad_query, own, head), queries);
   }
 
   // What the task of this block and head will read and write, if there is such a task.

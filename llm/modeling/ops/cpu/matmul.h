@@ -62,10 +62,13 @@ struct Matmul {
 
   template <int VECTORS, bool PAIRS>
   void panel(Index first_row, Index end_row, Index column, float* packed, float* sums) const {
-    const Matrix target =
-        output.part(0, end_row, column, smaller(TILE_COLUMNS, output.columns - column));
+    const Index width = smaller(TILE_COLUMNS, output.columns - column);
+    const Matrix place = output.part(first_row, end_row - first_row, column, width);
+    // A transposed output is first finished in `sums`.
+    const bool is_transposed = output.column_stride != 1;
+    const Matrix target = is_transposed ? matrix_of(sums, place.rows, width, TILE_COLUMNS) : place;
     float offsets[TILE_COLUMNS] = {};
-    for (Index j = 0; bias.data && j < target.columns; j += LANES)
+    for (Index j = 0; bias.data && j < width; j += LANES)
       at(offsets + j) = load(bias, 0, column + j);
     Pass pass = pass_from(0, 0, column);
     for (bool is_first = true, is_last = false; !is_last; is_first = false) {
@@ -90,7 +93,7 @@ struct Matmul {
         }
         float* kept = sums + (row - first_row) * TILE_COLUMNS;
         if (!is_first) tile.add(kept, TILE_COLUMNS, rows);
-        if (is_last) finish(tile.sums, target.part(row, rows, 0, target.columns), offsets);
+        if (is_last) finish(tile.sums, target.part(row - first_row, rows, 0, width), offsets);
         else tile.write_to(kept, TILE_COLUMNS, rows);
       };
       for (Index row = first_row; row < end_row; row += TILE_ROWS) {
@@ -101,6 +104,7 @@ struct Matmul {
       }
       pass = next;
     }
+    if (is_transposed) write_transposed(sums, TILE_COLUMNS, place.transposed(), packed);
   }
 
   // Writes a tile to the output. One that is not whole vectors goes through `edge`.
@@ -147,7 +151,7 @@ static bool is_supported(const Matrix* m, Index count) {
     if (a.rows != output.rows || a.columns != b.rows || b.columns != output.columns) return false;
     if (a.is_bf16 != m[2].is_bf16 || !is_contiguous(a) || !is_contiguous(b)) return false;
   }
-  return output.column_stride == 1;
+  return output.column_stride == 1 || (output.row_stride == 1 && output.rows <= FEW_ROWS);
 }
 
 // The matrices are the output, the bias, and each term's a and b. The a's set the precision.

@@ -12,6 +12,7 @@ from llm.modeling.ops.cpu.attention import tree_attention
 from llm.modeling.ops.cpu.library import AVX2, AVX512_BF16, load_library
 from llm.modeling.ops.portable import Activation, TorchOps
 
+# `FEW_ROWS` in matmul.h.
 _MAX_RANK = 128
 
 
@@ -61,10 +62,11 @@ class CppOps(TorchOps):
     def weight_gradient(self, grad: Tensor, inputs: Tensor, dtype: torch.dtype) -> Tensor:
         if not self.has_own_matmul:
             return super().weight_gradient(grad, inputs, dtype)
+        output = grad.new_empty(grad.shape[1], inputs.shape[1], dtype=dtype)
         # For LoRA's B: the kernel is faster with the narrow operand on the left.
         if inputs.shape[1] <= _MAX_RANK < grad.shape[1]:
-            return self.weight_gradient(inputs, grad, dtype).T.contiguous()
-        output = grad.new_empty(grad.shape[1], inputs.shape[1], dtype=dtype)
+            self.matmul(output.T, [(inputs.T, grad)])
+            return output
         return self.matmul(output, [(grad.T, inputs)])
 
     def attention_for(self, query: Tensor) -> Callable[..., Tensor] | None:

@@ -112,6 +112,15 @@ static void pack(const Matrix& source, bool pairs, float* packed, Index stride) 
   kinds[source.column_stride == 1][pairs][source.is_bf16](source, packed, stride);
 }
 
+// Writes the transpose of fp32 `source`. `spare` must hold the target, with rows of whole vectors.
+static void write_transposed(float* source, Index stride, const Matrix target, float* spare) {
+  const Index padded = round_up(target.columns, LANES);
+  pack(matrix_of(source, target.columns, target.rows, stride).transposed(), false, spare, padded);
+  for (Index row = 0; row < target.rows; row++)
+    for (Index j = 0; j < target.columns; j += LANES)
+      store(target, row, j, at(spare + row * padded + j));
+}
+
 // The left operand of a product, as [rows, words]. It need not be packed.
 struct Words {
   const float* data;
