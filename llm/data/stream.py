@@ -117,7 +117,8 @@ class Stream:
         self.head = Examples(args, [self._head(reader) for reader in self._readers], self.day)
         self.fallbacks = self.head.fallbacks
         # Dev rows may be scored before their duplicates are reached, so the stream skips those.
-        self.scored = list(self.held_out)
+        # `remove_train_overlap` adds them, with `held_out` among them.
+        self.scored: list[DatasetPart] = []
         self._warned_of_chains = False
 
     def window(self, repeats: bool = True) -> Examples:

@@ -20,6 +20,8 @@ def rouge_and_bleu(pairs: Pairs) -> dict[str, float]:
 
 
 def closest_reference(output: str, references: Sequence[str]) -> str:
+    if len(references) == 1:  # as in most data, where ROUGE-L need not be computed twice
+        return references[0]
     return max(references, key=lambda reference: _rouge_l(output, reference))
 
 

@@ -85,8 +85,10 @@ def launch(trainer: "SFTTrainer", resume: str | PathLike[str] | bool | None) -> 
             check(trainer.train_dataset)
             if isinstance(steps, StreamSteps):
                 steps.checks.append(check)
+            has_trees = isinstance(steps, EpochSteps) and steps.items.has_trees
             # The user's own loss may be a mean over the micro-batch.
-            room = 0 if trainer.overridden_method() else tree_room(check)
+            if (has_trees or isinstance(steps, StreamSteps)) and not trainer.overridden_method():
+                room = tree_room(check)
         if isinstance(steps, EpochSteps | StreamSteps):
             steps.set_tree_room(room)
         loop = TrainingLoop(trainer, steps, start)

@@ -15,8 +15,8 @@ struct Row {
   char* data;
   bool is_bf16;
 
-  ALWAYS_INLINE Row(const Matrix& m, Index row, bool is_bf16, Index column = 0)
-      : data(m.data + (row * m.row_stride + column) * (4 >> is_bf16)), is_bf16(is_bf16) {}
+  ALWAYS_INLINE Row(const Matrix& m, Index row, bool is_bf16)
+      : data(m.data + row * m.row_stride * (4 >> is_bf16)), is_bf16(is_bf16) {}
   ALWAYS_INLINE char* address(Columns c) const { return data + c.first * (4 >> is_bf16); }
   ALWAYS_INLINE Vector operator[](Columns c) const {
     return c.count == LANES ? read(address(c), is_bf16) : read_part(address(c), is_bf16, c.count);
