@@ -88,7 +88,8 @@ def launch(trainer: "SFTTrainer", resume: str | PathLike[str] | bool | None) -> 
             has_trees = isinstance(steps, EpochSteps) and steps.items.has_trees
             # The user's own loss may be a mean over the micro-batch.
             if (has_trees or isinstance(steps, StreamSteps)) and not trainer.overridden_method():
-                room = tree_room(check)
+                progress = start.manifest["progress"] if start else {}
+                room = tree_room(check, progress.get("tree_room"))
         if isinstance(steps, EpochSteps | StreamSteps):
             steps.set_tree_room(room)
         loop = TrainingLoop(trainer, steps, start)

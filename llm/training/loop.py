@@ -289,6 +289,7 @@ class TrainingLoop:
         path = trainer.output.path / f"checkpoint-{state.global_step}"
         loop_state = {
             "micro_batch_tokens": trainer.token_budget,
+            "tree_room": self.steps.tree_room,
             "owes_evaluation": control.should_evaluate,
             "stopped_early": control.should_training_stop and state.global_step < state.max_steps,
             "base_model": trainer.base_comparison.base,

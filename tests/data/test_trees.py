@@ -135,6 +135,26 @@ def test_a_long_conversation_is_computed_once_or_the_run_says_so(
     assert is_whole or f"computes {ratio:.1f} times" in caplog.text
 
 
+@pytest.mark.parametrize(("before", "after"), [(2**20, 2**40), (2**40, 2**20)])
+def test_a_resumed_run_keeps_its_trees_size_unless_the_host_is_smaller(
+    before, after, tmp_path, monkeypatch
+):
+    examples = load([conversation(0, 8)], tiny.tokenizer(REWRITING), max_length=520)
+
+    def computed_tokens(memory, steps, checkpoint=None):
+        monkeypatch.setattr(check, "usable_memory", lambda device: memory)
+        args = TrainingArguments(output_dir=tmp_path, device="cpu", save_steps=1, max_steps=steps)
+        args.per_device_train_batch_size = 1
+        model = tiny.model(max_position_embeddings=1024)
+        trainer = SFTTrainer(model, args, train_dataset=examples)
+        trainer.train(checkpoint)
+        return trainer.meter.run.computed_tokens
+
+    first = computed_tokens(before, 1)
+    second = computed_tokens(after, 2, tmp_path / "checkpoint-1") - first
+    assert second == first if before < after else second > 1.15 * first
+
+
 @pytest.mark.parametrize("others", [0, 3])
 def test_a_large_tree_is_spread_over_the_ranks(others):
     examples = load([conversation(0, 12), *(conversation(n + 1, 1) for n in range(others))])

@@ -154,6 +154,7 @@ class StepSource(abc.ABC):
     """Where the training loop gets the micro-batches of each optimizer step from."""
 
     batcher: MicroBatcher
+    tree_room = 0
     # Whether to warn, once, of trees that cost much more because they are split.
     _warns_of_splits = False
 
@@ -179,7 +180,7 @@ class StepSource(abc.ABC):
 
     def set_tree_room(self, tokens: int) -> None:
         """Sets `MicroBatcher.tree_room` for training, and warns if trees still do not fit."""
-        self.batcher = replace(self.batcher, tree_room=tokens)
+        self.batcher, self.tree_room = replace(self.batcher, tree_room=tokens), tokens
         self._warns_of_splits = self.batcher.rank == 0
 
     def _step_of(self, groups: Sequence[ExampleGroup]) -> Step:

@@ -76,7 +76,7 @@ class MemoryCheck:
         """About how many tokens a micro-batch can have, with some memory left over."""
         short, long = (self._needed(n, n, is_trained=True) for n in (_PROBED, 2 * _PROBED))
         spare = _SAFE_SHARE * self.room - short
-        # Rounded, so that a resumed run divides its steps alike although the free memory varies.
+        # Rounded, so that a repeated run divides its steps alike although the free memory varies.
         return (1 + int(_SPARE_SHARE * spare / max(long - short, 1))) * _PROBED if spare > 0 else 0
 
     def _needed(self, length: int, learned: int, is_trained: bool) -> int:

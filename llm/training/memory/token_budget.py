@@ -78,12 +78,17 @@ def _largest_micro_batch(steps: StepSource) -> int:
     return largest
 
 
-def tree_room(check: MemoryCheck) -> int:
+def tree_room(check: MemoryCheck, earlier: int | None = None) -> int:
     """The tokens up to which the tree of a long conversation may stay in one micro-batch.
 
     A retry is not enough to make that safe, since a host that runs out of memory ends the process.
+    A resumed run keeps its checkpoint's value, `earlier`, so that it divides its steps alike.
     """
     args = check.plan.args
     if args.micro_batch_tokens is not None or not may_retry(args):
         return 0
-    return 0 if why_not_joined(check.runner, args, pads=False) else check.spare_tokens()
+    if why_not_joined(check.runner, args, pads=False):
+        return 0
+    if earlier is None:
+        return check.spare_tokens()
+    return min(earlier, check.spare_tokens()) if check.on_cpu else earlier
