@@ -185,5 +185,6 @@ def test_a_command_works_or_explains_at_each_numbers_limits(verb, tmp_path, thor
     keys = [key for its_verb, key in numeric_fields() if its_verb == verb]
     keys = keys if thorough else [key for key in keys if key not in SLOW][::6]
     statuses, printed = run_with_limits(run_at_limits, verb, keys, tmp_path)
-    assert set(statuses) <= {0, 1, 2} and 0 in statuses
+    stopped = {143} if "exit_duration_in_mins" in keys else set()  # as on SIGTERM
+    assert set(statuses) <= {0, 1, 2} | stopped and 0 in statuses
     assert printed.count("error: ") == sum(map(bool, statuses))

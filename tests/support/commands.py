@@ -65,7 +65,8 @@ class Commands:
             "merge": {"lora_path": self.adapter, "max_shard_size": [None, 8e-5][variant]},
             "quant": model | {"do_ptq": True, "quant_type": f"weight_only_int{8 - 4 * variant}"},
             "convert": model | {"pipeline_parallel_degree": 1 + variant},
-            "eval": model | scoring | {"limit": 1 + variant},
+            # A resumed run has other batches, which would change the scores' last digits.
+            "eval": model | scoring | {"limit": 1 + variant, "batch_size": 1},
             "report": {"input_dir": self.folder / ["runs/adapter", "runs"][variant]},
             "sweep": scored | {"variants": {f"variant{variant}": {}}},
         }[name]
