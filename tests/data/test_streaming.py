@@ -1,5 +1,6 @@
 """Streaming: every row comes, little is held, and a resume goes on at the same example."""
 
+import gc
 import json
 import tracemalloc
 from collections import Counter
@@ -108,9 +109,11 @@ def test_memory_does_not_grow_with_the_rows_read(write, tokenizer):
     steps = steps_of(tokenizer, 16, dataset_name_or_path=write("a", 5000))
     take(steps, 20, tokenizer)
     tracemalloc.start()
-    held = [
-        take(steps, count, tokenizer) and tracemalloc.get_traced_memory()[0] for count in (20, 200)
-    ]
+    held = []
+    for count in (20, 200):
+        take(steps, count, tokenizer)
+        gc.collect()  # it empties Python's lists of freed tuples, which would count as held
+        held.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert held[1] - held[0] < 3200 * 50  # 3,200 examples would hold several times that
 
