@@ -15,6 +15,7 @@ from llm.modeling.runner import Runner
 class Fsdp:
     def __init__(self, runner: Runner, parallel_dims: ParallelDims, mesh: Any) -> None:
         self.zero_stage, self.units = parallel_dims.zero_stage, list[Any]()
+        self._has_run = False
         compute = runner.precision.compute
         self.settings: dict[str, Any] = {
             "mesh": mesh["replica", "shard"]
@@ -39,6 +40,8 @@ class Fsdp:
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
         self.units.append(unit)
+        if is_root:
+            unit.register_forward_pre_hook(lambda *_: setattr(self, "_has_run", True))
 
     def before_batch(self, is_last: bool) -> None:
         """Sets what stays unsharded during a step: gradients in ZeRO-1, weights in ZeRO-1 and 2."""
@@ -67,6 +70,7 @@ class Fsdp:
 
     def reset(self) -> None:
         """Like `release`, but also after a pass that an exception has cut short."""
-        if reset_iteration := getattr(self.units[-1], "reset_iter_state", None):  # a recent method
-            reset_iteration()
+        # Only recent versions of torch have this method, and it fails before the first pass.
+        if self._has_run and hasattr(self.units[-1], "reset_iter_state"):
+            self.units[-1].reset_iter_state()
         self.release()

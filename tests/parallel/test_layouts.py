@@ -132,9 +132,10 @@ def test_the_start_up_check_runs_under_sharding(job, tmp_path):
     job.keys |= STEPS | {"max_steps": 2, "save_strategy": "no"}
     families = ("nemotron_h", "gemma4_text", "stablelm")
     cases = [({"model_name_or_path": saved(tmp_path / f, f)}, [STAGE3]) for f in families]
-    compare(job, 2, cases)
-    records = [json.loads((job.out / f"{n}-{n}" / "run.json").read_text()) for n in range(3)]
-    assert [each["checks"][0]["status"] for each in records] == ["passed", "passed", "failed"]
+    compare(job, 2, [*cases, ({"fast_path": False}, [STAGE3])])
+    records = [json.loads((job.out / f"{n}-{n}" / "run.json").read_text()) for n in range(4)]
+    statuses = [each["checks"][0]["status"] for each in records]
+    assert statuses == ["passed", "passed", "failed", "skipped"]
 
 
 @pytest.mark.thorough
@@ -160,7 +161,6 @@ def test_packs_streams_and_other_settings(job, tmp_path):
         ({"lazy": True, "optim": "sgd", "adam_epsilon": None}, [STAGE2]),
         ({"lora_path": adapter, "lora_plus_scale": 2}, [TENSOR, STAGE3]),
         ({"freeze_trainable_layers": 1}, [SEQUENCE, STAGE3]),
-        ({"fast_path": False}, [STAGE3]),
         ({"model_name_or_path": moe, "lora": True}, [STAGE3, PIPELINE]),
         (best | {"greater_is_better": True}, [STAGE2, PIPELINE]),
     ]
