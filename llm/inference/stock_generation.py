@@ -90,6 +90,7 @@ class StockBatch:
                     attention_mask=self._mask,
                     max_new_tokens=self._max_new_tokens,
                     logits_processor=[self._take_turn],
+                    synced_gpus=False,  # or under FSDP it waits for the other ranks at each token
                 )
             raise RuntimeError("The model's `generate` stopped before its replies had ended.")
         except BaseException as error:  # the engine's thread raises it, unless it has closed us

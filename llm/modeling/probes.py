@@ -61,7 +61,12 @@ def ignores_left_padding(model: Any) -> bool:
         max_new_tokens=2, pad_token_id=0, output_logits=True, return_dict_in_generate=True
     )
     alone, after_padding = (
-        model.generate(input_ids=each, attention_mask=each.ne(0).long(), generation_config=config)
+        model.generate(
+            input_ids=each,
+            attention_mask=each.ne(0).long(),
+            generation_config=config,
+            synced_gpus=False,
+        )
         for each in (row, padded)
     )
     return not _differ(alone.logits[0], after_padding.logits[0], model.dtype, loose=0.03)

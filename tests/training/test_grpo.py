@@ -115,6 +115,7 @@ LAYOUTS = [{"beta": 0.1}, {"sharding": "stage2", "lora": True}, DISTILL]
     "layout",
     [
         {"sharding": "stage3", "beta": 0.1},
+        {"sharding": "stage3", "fast_path": False},
         *(pytest.param(layout, marks=pytest.mark.thorough) for layout in LAYOUTS),
     ],
     ids=str,
