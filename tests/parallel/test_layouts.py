@@ -128,6 +128,11 @@ def test_data_tensor_and_pipeline_at_once(job, model, tmp_path):
     compare(job, 8, [({"lora": lora}, layouts) for lora in (False, True)])
 
 
+def test_an_adapter_starts_alike_where_building_the_model_draws_random_numbers(job, tmp_path):
+    job.keys |= STEPS | {"max_steps": 2, "save_strategy": "no", "lora": True}
+    compare(job, 2, [({"model_name_or_path": saved(tmp_path / "model", "gemma3")}, [STAGE3])])
+
+
 def test_the_start_up_check_runs_under_sharding(job, tmp_path):
     job.keys |= STEPS | {"max_steps": 2, "save_strategy": "no"}
     families = ("nemotron_h", "gemma4_text", "stablelm")

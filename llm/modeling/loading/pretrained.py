@@ -189,7 +189,9 @@ def build_empty(args: ModelArgument, config: Any, dtype: torch.dtype) -> Any:
 
 def build_deferred(args: ModelArgument, config: Any, dtype: torch.dtype, is_random: bool) -> Any:
     """A model on `meta` that is complete but for its weights' values."""
-    model = build_empty(args, config, dtype)
+    # Some constructors draw random numbers, and a new adapter would then start differently.
+    with torch.random.fork_rng([]):
+        model = build_empty(args, config, dtype)
     model.tie_weights()
     if not is_random and (generation := read_generation_config("model_name_or_path", args)):
         model.generation_config = generation
