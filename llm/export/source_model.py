@@ -158,4 +158,8 @@ class SourceModel:
             structure.untie(self.config)
 
     def build_empty(self) -> Any:
-        return pretrained.build_empty(self.args, copy.deepcopy(self.config), torch.float32)
+        config = copy.deepcopy(self.config)
+        # An MoE's balancing loss needs all layers in one pass, and only training uses it.
+        if getattr(text := config.get_text_config(), "output_router_logits", False):
+            text.output_router_logits = False
+        return pretrained.build_empty(self.args, config, torch.float32)

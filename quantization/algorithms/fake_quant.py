@@ -100,6 +100,8 @@ class FakeQuantization:
 
 def _is_mergeable(layer: Any) -> bool:
     """Whether its output is that of one weight: a float one, plus any low-rank update."""
+    if hasattr(layer, "base_layer") and not isinstance(getattr(layer, "lora_A", 0), nn.ModuleDict):
+        return False  # another kind of adapter than LoRA
     drops = any(isinstance(part, nn.Dropout) for part in layer.modules())
     is_variant = getattr(layer, "lora_variant", None) or any(
         getattr(layer, "lora_bias", {}).values()

@@ -97,6 +97,17 @@ def test_each_familys_export_computes_what_the_run_scored(family, quant):
     assert len(found["errors"]) + len(found["left_float"]) == matrices + experts
 
 
+def test_a_model_that_was_trained_with_a_balancing_loss_exports_alike(quant):
+    exports = []
+    for is_balanced in (False, True):
+        quant.use(tiny.model("mixtral", output_router_logits=is_balanced))
+        folder = quant.export(**GPTQ, group_size=8, do_eval=True, readers="transformers")
+        config = json.loads((folder / "config.json").read_text())
+        assert config["output_router_logits"] == is_balanced
+        exports.append((quant.weights(), quant.record()["results"]["eval_loss"]))
+    assert exports[0] == exports[1]
+
+
 def test_correction_keeps_the_calibration_rows_nearer_to_the_float_model(quant):
     quant.use(tiny.model(intermediate_size=96))  # wide enough to be corrected by its outputs
     rows = list(torch.randint(tiny.VOCABULARY, (4, 200)))
@@ -313,6 +324,7 @@ def test_odd_widths_survive(keys, quant):
         (INT4 | {"export_format": "gguf", "symmetric": False}, "symmetric groups of 32"),
         ({"do_ptq": True, "quant_type": "float16"}, "is for export_format gguf"),
         ({"do_qat": True, "lora": True, "use_dora": True}, "cannot be combined with use_dora"),
+        ({"do_qat": True, "peft_method": "lokr"}, "cannot be combined with peft_method"),
     ],
 )  # fmt: skip
 def test_faults_are_found_before_anything_is_written(keys, message, quant):

@@ -96,6 +96,11 @@ def test_the_export_is_prompted_as_it_was_tuned(keys, quant):
     assert "new_tokens" in quant.printed and "zork" not in (folder / "tokenizer.json").read_text()
 
 
+def test_qat_refuses_a_saved_adapter_that_is_not_lora(job, quant, tmp_path):
+    job.run(peft_method="lokr", max_steps=1, output_dir=(adapter := tmp_path / "adapter"))
+    assert "Merge any adapter first" in quant.run(2, **QAT, lora_path=adapter)
+
+
 @pytest.mark.parametrize(
     ("family", "keys"),
     [

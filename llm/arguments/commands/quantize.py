@@ -35,7 +35,7 @@ BATCHING_FIELDS = (
 # QAT rounds each merged weight in every step, which rules these out.
 _NOT_UNDER_QAT = (
     *("use_dora", "adalora", "lora_dropout", "weight_quantize_algo", "llamapro_num_new_blocks"),
-    *("fuse_attention_qkv", "fuse_attention_ffn"),
+    *("peft_method", "fuse_attention_qkv", "fuse_attention_ffn"),
 )
 
 
