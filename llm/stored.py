@@ -5,6 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from llm.errors import InputError
 
 # The format of `run.json`, which is written by `llm.reporting` and also read as a config.
@@ -33,3 +35,9 @@ def read_versioned(file: Path, file_format: str | None, newest: int) -> dict[str
 def digest(text: str, length: int = 16) -> str:
     """A short hash, for cache keys and fingerprints. Checkpoints hold some, so it cannot change."""
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:length]
+
+
+def may_change_unnoticed(file: Path) -> bool:
+    """Whether the file is on tmpfs, where a write through a memory map leaves its times alone."""
+    kinds = {Path(each.mountpoint): each.fstype for each in psutil.disk_partitions(all=True)}
+    return next((kinds[up] for up in file.resolve().parents if up in kinds), None) == "tmpfs"

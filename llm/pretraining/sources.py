@@ -27,7 +27,7 @@ from llm.data.sources.folders import INDEX_CACHE, is_document_file, text_files
 from llm.data.sources.source import Source
 from llm.data.sources.split_names import HELD_OUT, group_by_split
 from llm.errors import Faults, InputError
-from llm.stored import digest, read_json_object
+from llm.stored import digest, may_change_unnoticed, read_json_object
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +58,8 @@ class CorpusSource:
         facts = [(name, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for name, s in stats]
 
         def scanned() -> str:
+            if any(map(may_change_unnoticed, self.file.files)):
+                return json.dumps(self.file.scan())
             return json.dumps(self.cache.get(facts, lambda: np.array(self.file.scan())).tolist())
 
         return json.loads(once_per_node(ascii(facts), scanned))

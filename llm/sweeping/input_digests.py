@@ -16,6 +16,7 @@ from llm.data.sources.folders import (
 from llm.errors import InputError
 from llm.outputs.inputs import data_paths, model_paths
 from llm.outputs.inventory import without_results
+from llm.stored import may_change_unnoticed
 from llm.sweeping.jobs import Job
 
 # By path: a file's size and times, and the digest that it had with them.
@@ -52,7 +53,7 @@ class InputDigests:
     def _digest(self, file: Path) -> dict[str, Any]:
         stat = file.stat()
         stamp = [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]  # no program can set the last
-        if self._known.get(str(file), {}).get("stamp") != stamp:
+        if self._known.get(str(file), {}).get("stamp") != stamp or may_change_unnoticed(file):
             self._known[str(file)] = {"stamp": stamp, "sha256": file_digest(file)}
         return self._known[str(file)]
 
