@@ -24,7 +24,7 @@ Digests = dict[str, dict[str, Any]]
 
 
 class InputDigests:
-    """A file is read again only if it was touched, so a rerun does not read every model."""
+    """A file is read again only if it was touched or is on tmpfs, so a rerun skips most models."""
 
     def __init__(self, root: Path, earlier: Iterable[Digests]) -> None:
         self.root = root
